@@ -1,0 +1,22 @@
+"""The server's settings: parsed once, frozen, and handed to every process.
+
+Each field of each section is a flag of `moeserve serve`, under vLLM's name where vLLM has one.
+"""
+
+from moeserve.config.api import ApiSettings, ChatSettings, Limits
+from moeserve.config.model import ModelSettings
+from moeserve.config.parallel import ParallelSettings
+from moeserve.config.runner import CacheSettings, RunnerSettings
+from moeserve.config.scheduler import SchedulerSettings
+from moeserve.config.section import Section
+
+
+class Settings(Section):
+    model: ModelSettings = ModelSettings()
+    runner: RunnerSettings = RunnerSettings()
+    cache: CacheSettings = CacheSettings()
+    scheduler: SchedulerSettings = SchedulerSettings()
+    parallel: ParallelSettings = ParallelSettings()
+    api: ApiSettings = ApiSettings()
+    chat: ChatSettings = ChatSettings()
+    limits: Limits = Limits()

@@ -1,0 +1,27 @@
+"""Which checkpoint to serve, and in which number formats."""
+
+from typing import Annotated, Any, Literal
+
+from moeserve.config.section import Section, flag
+
+DEFAULT_MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
+
+
+class ModelSettings(Section):
+    model: Annotated[str, flag("a checkpoint folder or a Hugging Face name", "--model-path")] = DEFAULT_MODEL
+    revision: Annotated[str | None, flag("the branch, tag or commit to download")] = None
+    download_dir: Annotated[str | None, flag("where downloads go, in place of the Hugging Face cache")] = None
+    tokenizer: Annotated[str | None, flag("a folder or name to take the tokenizer from instead")] = None
+    load_format: Annotated[
+        Literal["auto", "safetensors", "dummy"], flag("`dummy` makes random weights from the config alone")
+    ] = "auto"
+    hf_overrides: Annotated[dict[str, Any], flag("JSON laid over config.json")] = {}
+    dtype: Annotated[Literal["auto", "bfloat16", "float32"], flag("the type of activations")] = "auto"
+    quantization: Annotated[str | None, flag("`fp8` or `nvfp4` quantises while loading", "-q")] = None
+    activation_quantization: Annotated[
+        Literal["auto", "none"], flag("`none` feeds quantised weights with unquantised activations")
+    ] = "auto"
+    max_model_len: Annotated[
+        int | None, flag("the longest prompt plus reply; -1 is the longest that fits", "--context-length")
+    ] = None
+    seed: Annotated[int, flag("seeds dummy weights and requests that bring no seed")] = 0

@@ -1,0 +1,19 @@
+"""How the model is spread over ranks and nodes."""
+
+from typing import Annotated
+
+from moeserve.config.section import Section, flag
+
+
+class ParallelSettings(Section):
+    data_parallel_size: Annotated[int, flag("groups that each have their own requests", "-dp", ge=1)] = 1
+    tensor_parallel_size: Annotated[int, flag("ranks in each such group", "-tp", "--tp-size", ge=1)] = 1
+    enable_expert_parallel: Annotated[bool, flag("shard the experts over all ranks", "-ep")] = False
+    nnodes: Annotated[int, flag("machines that serve together", ge=1)] = 1
+    node_rank: Annotated[int, flag("this machine's index; 0 serves the API", ge=0)] = 0
+    master_addr: Annotated[str, flag("the address of node 0")] = "127.0.0.1"
+    master_port: Annotated[int, flag("the port at which nodes meet", ge=1, le=65535)] = 29501
+
+    @property
+    def world_size(self) -> int:
+        return self.data_parallel_size * self.tensor_parallel_size

@@ -1,0 +1,14 @@
+"""What a section of the settings is made of."""
+
+from typing import Any
+
+import msgspec
+
+
+class Section(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """A group of flags."""
+
+
+def flag(description: str, *aliases: str, **bounds: Any) -> msgspec.Meta:
+    """Annotate a field with its help text, other spellings, and msgspec's bounds (`ge`, `le`…)."""
+    return msgspec.Meta(description=description, extra={"aliases": aliases}, **bounds)

@@ -1,0 +1,1 @@
+"""A rank: its loop, its runner, and the supervisor that starts it."""

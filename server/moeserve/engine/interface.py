@@ -1,0 +1,32 @@
+"""What the loop needs of a runner. Tests put a fake behind it."""
+
+from typing import Protocol
+
+from msgspec import Struct
+
+from moeserve.scheduler.plan import Capacity, StepPlan, StepResult, TokenMasks
+
+
+class StepShape(Struct, frozen=True):
+    """What ranks that share experts agree on before a step."""
+
+    max_tokens: int  # on the busiest rank
+    decode_only: bool  # on every rank
+    num_drafts: int  # the same on every rank that decodes
+
+
+class PendingStep(Protocol):
+    def result(self) -> StepResult:
+        """Wait for the device."""
+
+
+class Runner(Protocol):
+    capacity: Capacity
+    vocab_size: int
+    device_name: str
+
+    def forward(self, plan: StepPlan, shape: StepShape) -> None:
+        """Launch the model without waiting for it. An empty plan still joins every collective."""
+
+    def sample(self, masks: TokenMasks | None) -> PendingStep:
+        """Launch sampling and drafting for the last `forward`."""

@@ -1,0 +1,92 @@
+"""What the scheduler and the runner tell each other. Plans are plain messages, so ranks can share them."""
+
+from msgspec import Struct
+
+from moeserve.protocol import Logprobs, SamplingParams
+
+# Padding rows read and write these; no sequence ever owns them.
+NULL_PAGE = 0
+NULL_SLOT = 0
+
+
+class Capacity(Struct, frozen=True):
+    """What the runner allocated. Pages and slots count from 1, snapshots from 0."""
+
+    page_size: int
+    num_pages: int
+    num_slots: int
+    max_model_len: int
+    max_step_tokens: int
+    has_slot_state: bool = False  # then a prefix hit needs a snapshot at its end, as well as pages
+    num_snapshots: int = 0
+    max_drafts: int = 0  # a step may touch this many positions past a sequence's last token
+    rows_look_ahead: bool = False  # cache row p depends on token p + 1, as a draft head's does
+
+
+class Admission(Struct, array_like=True):
+    """A sequence takes a slot, for the first time or after preemption."""
+
+    slot: int
+    token_ids: list[int]  # the prompt, and what it generated before any preemption
+    prompt_len: int
+    num_cached: int  # tokens that the prefix cache supplies
+    sampling: SamplingParams
+    snapshot: int | None = None  # restores the slot's state; without one it is cleared
+
+
+class PageGrant(Struct, array_like=True):
+    """Entries of a slot's page table, from `first_index` on."""
+
+    slot: int
+    first_index: int
+    pages: list[int]
+
+
+class Chunk(Struct, array_like=True):
+    """A run of tokens that the host knows: part of a prompt, or of a recompute."""
+
+    slot: int
+    start: int
+    length: int
+    samples: bool  # it reaches the last known token, so the step yields the next
+    scores_prompt: bool = False  # report the logprob of each prompt token that these positions predict
+    snapshot: int | None = None  # save the slot's state here once the chunk has run
+
+
+class StepPlan(Struct):
+    admissions: list[Admission] = []
+    grants: list[PageGrant] = []
+    # These sequences each run their newest token and `num_drafts` drafts, which only the device knows yet.
+    decode_slots: list[int] = []
+    decode_lengths: list[int] = []  # context with those tokens in it: exact without drafts, else a bound
+    num_drafts: int = 0
+    chunks: list[Chunk] = []
+
+    @property
+    def num_tokens(self) -> int:
+        return len(self.decode_slots) * (1 + self.num_drafts) + sum(chunk.length for chunk in self.chunks)
+
+    @property
+    def sampling_slots(self) -> list[int]:
+        """The sequences that yield tokens, in the order of a `StepResult`."""
+        return self.decode_slots + [chunk.slot for chunk in self.chunks if chunk.samples]
+
+
+class TokenMasks(Struct):
+    """Which tokens some of a step's sampled positions may take.
+
+    Positions are numbered in order: 1 + num_drafts for each decode, then one for each chunk that samples.
+    """
+
+    rows: list[int]
+    bits: bytes  # int32 [len(rows), ceil(vocab / 32)]; bit i % 32 of word i // 32 allows token i
+
+
+class StepResult(Struct):
+    token_ids: list[list[int]] = []  # for each sampling slot: accepted drafts, then one more token
+    logprobs: dict[int, list[Logprobs]] = {}  # by slot, for those that asked
+    prompt_logprobs: dict[int, list[Logprobs]] = {}  # by slot, for chunks that score
+    next_drafts: list[list[int]] = []  # for each sampling slot, `max_drafts` tokens; empty without drafts
+    non_finite_slots: list[int] = []  # their logits held NaN or infinity
+    floor_seconds: float = 0.0
+    expert_imbalance: float | None = None
