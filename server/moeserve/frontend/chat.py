@@ -1,0 +1,100 @@
+"""A conversation and the pieces of a reply, in the form that every protocol is translated to."""
+
+from typing import Any, Literal
+
+from msgspec import Struct
+
+Role = Literal["system", "user", "assistant", "tool"]
+
+
+class Tool(Struct, frozen=True):
+    name: str
+    description: str | None = None
+    parameters: dict[str, Any] | None = None  # a JSON schema
+    strict: bool | None = None  # a grammar holds the arguments to the schema
+
+
+class ToolCall(Struct, frozen=True):
+    id: str
+    name: str
+    arguments: str  # a JSON object
+
+
+class Message(Struct, frozen=True):
+    role: Role
+    content: str = ""
+    reasoning: str | None = None
+    tool_calls: tuple[ToolCall, ...] = ()
+    tool_call_id: str | None = None  # the call that a tool message answers
+    name: str | None = None
+
+
+class NamedTool(Struct, frozen=True):
+    name: str
+
+
+ToolChoice = Literal["auto", "none", "required"] | NamedTool
+
+
+class Chat(Struct, frozen=True):
+    messages: list[Message]
+    tools: list[Tool] = []
+    tool_choice: ToolChoice = "auto"
+    parallel_tool_calls: bool = True
+    reasoning_effort: str | None = None  # "none" turns thinking off, anything else turns it on
+    template_kwargs: dict[str, Any] = {}
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+
+
+ConstraintKind = Literal["json_object", "json_schema", "regex", "choice", "grammar", "structural_tag"]
+
+
+class Constraint(Struct, frozen=True):
+    """What a reply must match. Schemas and structural tags may be objects or JSON text."""
+
+    kind: ConstraintKind
+    value: Any = None
+    param: str = "response_format"  # the request field that an error names
+
+
+class ReasoningDelta(Struct, frozen=True, gc=False):
+    text: str
+
+
+class TextDelta(Struct, frozen=True, gc=False):
+    text: str
+
+
+class CallStart(Struct, frozen=True, gc=False):
+    index: int
+    id: str
+    name: str
+
+
+class ArgumentsDelta(Struct, frozen=True, gc=False):
+    index: int
+    text: str
+
+
+Delta = ReasoningDelta | TextDelta | CallStart | ArgumentsDelta
+
+
+class Reply(Struct, frozen=True):
+    reasoning: str
+    text: str
+    tool_calls: list[ToolCall]
+
+
+def join_deltas(deltas: list[Delta]) -> Reply:
+    """The unstreamed reply: it is made of the streamed pieces, so the two always agree."""
+    starts = [delta for delta in deltas if isinstance(delta, CallStart)]
+    arguments: list[list[str]] = [[] for _ in starts]
+    for delta in deltas:
+        if isinstance(delta, ArgumentsDelta):
+            arguments[delta.index].append(delta.text)
+    return Reply(
+        reasoning="".join(delta.text for delta in deltas if isinstance(delta, ReasoningDelta)),
+        text="".join(delta.text for delta in deltas if isinstance(delta, TextDelta)),
+        tool_calls=[ToolCall(start.id, start.name, "".join(arguments[start.index])) for start in starts],
+    )

@@ -1,0 +1,1 @@
+"""The gRPC stubs, which protos/generate writes."""
