@@ -1,0 +1,64 @@
+"""Launches Triton kernels, or compiles them side by side ahead of their first use."""
+
+import os
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextvars import ContextVar
+from typing import Any
+
+import triton
+
+from moeserve_kernels.operation import Kernel, Spec
+from moeserve_kernels.target import Target
+
+INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
+
+_compiled: ContextVar[list[Any] | None] = ContextVar("compiled", default=None)
+
+
+class TritonKernel(Kernel[Spec]):
+    name = "triton"
+    capturable = True
+
+    @classmethod
+    def refusal(cls, spec: Spec, target: Target) -> str | None:
+        if not target.is_gpu:
+            return "needs a GPU"
+        if target.capability < 89:
+            return "needs compute capability 8.9 or later"
+        return None if target.dtype.itemsize == 2 else "needs bfloat16 activations"
+
+
+def launch(kernel: Any, grid: tuple[int, ...], target: Target, *args: Any, **options: Any) -> None:
+    """Launch a kernel that takes a constexpr `PDL` and calls `await_inputs(PDL)` before it reads them."""
+    overlap = target.capability >= 90 and not INTERPRETED
+    compiled = _compiled.get()
+    if compiled is not None:
+        compiled.append(kernel.warmup(*args, grid=grid, PDL=overlap, launch_pdl=overlap, **options))
+    elif all(grid):
+        kernel[grid](*args, PDL=overlap, launch_pdl=overlap, **options)
+
+
+def compile_only(work: Callable[[], object]) -> list[Any]:
+    """Compile every kernel that `work` launches, on all cores, and run none of them.
+
+    The outputs of those launches are never written, so `work` may not use them as indices.
+    """
+    futures: list[Any] = []
+    token = _compiled.set(futures)
+    try:
+        with ThreadPoolExecutor(os.cpu_count()) as pool, triton.AsyncCompileMode(pool, ignore_errors=True):
+            work()
+    finally:
+        _compiled.reset(token)
+    # Errors surface only here: raised while Triton's compile mode is closing, they would leave it open.
+    kernels = (future.result() if hasattr(future, "result") else future for future in futures)
+    return list({kernel.hash: kernel for kernel in kernels}.values())
+
+
+def compile_ahead(work: Callable[[], object]) -> None:
+    """As `compile_only`, and also build each kernel's launcher, which costs a run of the C compiler."""
+    kernels = compile_only(work)
+    build_launcher = triton.runtime.driver.active.launcher_cls
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        list(pool.map(lambda kernel: build_launcher(kernel.src, kernel.metadata), kernels))

@@ -1,0 +1,37 @@
+"""Routed experts in plain torch."""
+
+import torch
+from torch import Tensor
+
+from moeserve_kernels.gemm.reference import MlpSpec, input_format, mlp
+from moeserve_kernels.operation import Kernel
+from moeserve_kernels.routing import Routing
+from moeserve_kernels.rows import Fp8Rows, Rows, in_format
+from moeserve_kernels.target import Target
+
+
+class Experts(Kernel[MlpSpec]):
+    def __init__(self, spec: MlpSpec, target: Target) -> None:
+        super().__init__(spec, target)
+        self.spec = spec
+        self.input_format = input_format(spec.gate, target)
+
+    def __call__(self, rows: Rows, routing: Routing, shared: Tensor | None = None) -> Tensor:
+        """Each row's weighted sum over its experts, plus `shared`. A row that goes nowhere adds zeros."""
+        spec, rows = self.spec, in_format(rows, self.input_format)
+        total = torch.zeros(len(routing.experts), spec.down.shape[1], device=self.target.device)
+        for expert in routing.experts.unique().tolist():
+            if expert >= 0:
+                tokens, picks = (routing.experts == expert).nonzero(as_tuple=True)
+                one = MlpSpec(spec.gate[expert], spec.up[expert], spec.down[expert], spec.limit)
+                output = mlp(_take(rows, tokens), one, self.target).to(self.target.dtype)
+                total.index_add_(0, tokens, output * routing.weights[tokens, picks, None])
+        return (total if shared is None else total + shared).to(self.target.dtype)
+
+
+def _take(rows: Rows, tokens: Tensor) -> Rows:
+    if isinstance(rows, Tensor):
+        return rows[tokens]
+    return Fp8Rows(
+        rows.values.view(torch.uint8)[tokens].view(rows.values.dtype), rows.scales[tokens], rows.format
+    )

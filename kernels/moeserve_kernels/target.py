@@ -1,0 +1,38 @@
+"""The device and the number formats that kernels are built for."""
+
+from dataclasses import dataclass, replace
+
+import torch
+
+
+@dataclass(frozen=True)
+class Target:
+    """On the meta device it describes a card that is not there, so that choices can be previewed."""
+
+    device: torch.device
+    dtype: torch.dtype = torch.bfloat16  # of activations
+    capability: int = 0  # 90 for Hopper, 0 for a CPU
+    multiprocessors: int = 1
+    quantize_activations: bool = True
+    deterministic: bool = False  # a row's result may not depend on the rows beside it
+
+    @classmethod
+    def detect(cls, device: torch.device | str, dtype: torch.dtype = torch.bfloat16) -> "Target":
+        device = torch.device(device)
+        if device.type != "cuda":
+            return cls(device, dtype)
+        card = torch.cuda.get_device_properties(device)
+        return cls(device, dtype, 10 * card.major + card.minor, card.multi_processor_count)
+
+    @property
+    def is_gpu(self) -> bool:
+        return self.capability > 0
+
+    @property
+    def shared_memory(self) -> int:
+        """Bytes that one block may use."""
+        return (227 if 90 <= self.capability < 120 else 99) * 1024
+
+    def exact(self) -> "Target":
+        """The same device in float32 with unquantised activations: what errors are measured against."""
+        return replace(self, dtype=torch.float32, quantize_activations=False)

@@ -1,0 +1,1 @@
+"""Reads a checkpoint: its config, and its tensors in whichever format they were published."""

@@ -1,0 +1,18 @@
+"""Everything that a forward pass knows about its step."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from moeserve_kernels.paging import PagedBatch
+
+
+@dataclass(frozen=True)
+class Batch(PagedBatch):
+    token_ids: Tensor  # [tokens] int32
+    token_slots: Tensor  # [tokens] int32: each token's sequence; 0, the null slot, for padding
+    history: Tensor  # [slots, positions] int32: every token of each sequence so far
+    caches: Mapping[str, Tensor]  # the pools that the model declared, by name
+    max_rank_tokens: int  # no rank that shares experts with this one has more tokens in this step
+    fixed_shapes: bool  # every such rank has exactly that many, and nothing may be read on the host

@@ -1,0 +1,51 @@
+"""What a layer is built from: its place in the checkpoint, the kernels on offer, and the rank's share."""
+
+from dataclasses import dataclass, field, replace
+
+import torch
+from torch import Tensor
+
+from moeserve.checkpoint.source import ALL, WeightSource
+from moeserve.layers.caches import Pool
+from moeserve.parallel.mesh import Meshes
+from moeserve_kernels.operation import K, Operation, Spec
+from moeserve_kernels.selection import Selector
+from moeserve_kernels.target import Target
+from moeserve_kernels.weights import Weight
+
+
+@dataclass(frozen=True)
+class Builder:
+    source: WeightSource
+    selector: Selector
+    meshes: Meshes
+    page_size: int
+    max_positions: int  # the longest sequence, with room for drafts past its end
+    fp8_cache: bool = False
+    max_drafts: int = 0
+    pools: list[Pool] = field(default_factory=list)
+    path: str = ""
+
+    @property
+    def target(self) -> Target:
+        return self.selector.target
+
+    def __truediv__(self, name: str | int) -> "Builder":
+        return replace(self, path=self.name(name))
+
+    def name(self, child: str | int) -> str:
+        return f"{self.path}.{child}" if self.path else str(child)
+
+    def tensor(self, name: str, *shape: int, dtype: torch.dtype = torch.float32, rows: slice = ALL) -> Tensor:
+        return self.source.tensor(self.name(name), shape, dtype, rows)
+
+    def weight(self, name: str, outputs: int, inputs: int, rows: slice = ALL, columns: slice = ALL) -> Weight:
+        return self.source.linear(self.name(name), (outputs, inputs), rows, columns)
+
+    def kernel(self, operation: Operation[Spec, K], spec: Spec) -> K:
+        return self.selector.build(operation, spec)
+
+    def declare(self, pool: Pool) -> str:
+        """Ask the engine for a cache. It arrives in `Batch.caches` under the name returned."""
+        self.pools.append(pool)
+        return pool.name

@@ -1,0 +1,26 @@
+"""The two kinds of storage that a model may declare. Their contents are opaque to the engine."""
+
+from dataclasses import dataclass
+
+import torch
+
+
+@dataclass(frozen=True)
+class PagedPool:
+    """Grows with a sequence. Allocated as [pages, *shape]; all pools share one page table."""
+
+    name: str
+    shape: tuple[int, ...]  # of one page
+    dtype: torch.dtype
+
+
+@dataclass(frozen=True)
+class SlotPool:
+    """One entry for each running sequence, zeroed or restored on admission. Allocated as [slots, *shape]."""
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+
+Pool = PagedPool | SlotPool

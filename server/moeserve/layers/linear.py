@@ -1,0 +1,32 @@
+"""Dense projections and the gated MLP."""
+
+from torch import Tensor
+
+from moeserve.checkpoint.fusing import concatenate
+from moeserve.layers.batch import Batch
+from moeserve.layers.builder import Builder
+from moeserve_kernels.gemm import LINEAR, MLP, Linear, LinearSpec, MlpSpec
+from moeserve_kernels.rows import Rows
+from moeserve_kernels.weights import Weight
+
+
+def linear(build: Builder, *weights: Weight, float32_output: bool = False) -> Linear:
+    """One product for projections that share an input; their outputs lie side by side."""
+    weight = weights[0] if len(weights) == 1 else concatenate(weights)
+    return build.kernel(LINEAR, LinearSpec(weight, float32_output))
+
+
+class GatedMlp:
+    """down(silu(gate(x)) * up(x)), its width shared among the tensor-parallel ranks."""
+
+    def __init__(self, build: Builder, channels: int, width: int, limit: float | None = None) -> None:
+        self._group = build.meshes.tensor
+        share = self._group.share(width)
+        gate = build.weight("gate_proj", width, channels, rows=share)
+        up = build.weight("up_proj", width, channels, rows=share)
+        down = build.weight("down_proj", channels, width, columns=share)
+        self.partial = build.kernel(MLP, MlpSpec(gate, up, down, limit))
+        self.input_format = self.partial.input_format
+
+    def __call__(self, x: Rows, batch: Batch) -> Tensor:
+        return self._group.all_reduce(self.partial(x))

@@ -1,0 +1,1 @@
+"""One file for each family of models: the maths, over shared layers."""

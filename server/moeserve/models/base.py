@@ -1,0 +1,56 @@
+"""What the engine needs of a model."""
+
+from abc import ABC, abstractmethod
+from typing import Any, ClassVar
+
+import msgspec
+from torch import Tensor
+
+from moeserve.layers.batch import Batch
+from moeserve.layers.builder import Builder
+from moeserve.layers.rope import RopeConfig
+
+
+class ModelConfig(msgspec.Struct, frozen=True, kw_only=True):
+    """The keys of config.json that every family has. A family's subclass adds its own."""
+
+    vocab_size: int
+    hidden_size: int
+    num_hidden_layers: int
+    num_attention_heads: int
+    max_position_embeddings: int
+    rms_norm_eps: float = 1e-6
+    tie_word_embeddings: bool = False
+    rope_parameters: RopeConfig = RopeConfig()
+
+
+class DraftHead(ABC):
+    """A checkpoint's multi-token-prediction head. It declares caches of its own."""
+
+    @abstractmethod
+    def __call__(self, hidden: Tensor, batch: Batch) -> Tensor:
+        """From the hidden state at each position and the *next* token in `batch`, the next hidden state."""
+
+    @abstractmethod
+    def logits(self, hidden: Tensor) -> Tensor:
+        """Float32 scores for the token after that one."""
+
+
+class Model(ABC):
+    config_class: ClassVar[type[ModelConfig]]
+    page_multiple: ClassVar[int] = 1  # a page's tokens must be a multiple of this
+
+    @abstractmethod
+    def __init__(self, config: Any, build: Builder) -> None: ...
+
+    @abstractmethod
+    def __call__(self, batch: Batch) -> Tensor:
+        """The hidden state of every token, as `logits` and a draft head take it."""
+
+    @abstractmethod
+    def logits(self, hidden: Tensor) -> Tensor:
+        """Float32 [rows, vocab_size], the same on every tensor-parallel rank."""
+
+    def build_draft_head(self, build: Builder) -> DraftHead | None:
+        """Load the checkpoint's own head, if this family's is supported."""
+        return None

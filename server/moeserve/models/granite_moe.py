@@ -1,0 +1,64 @@
+"""Granite MoE: a plain mixture of experts with four fixed multipliers."""
+
+from torch import Tensor
+
+from moeserve.layers.attention import GroupedQueryAttention, Heads
+from moeserve.layers.batch import Batch
+from moeserve.layers.builder import Builder
+from moeserve.layers.decoder import Block, PreNormStack, decoder_layer
+from moeserve.layers.moe import MixtureOfExperts, router
+from moeserve.layers.norm import rms_norm
+from moeserve.layers.rope import build_rope
+from moeserve.layers.vocabulary import Embedding, OutputHead
+from moeserve.models.base import Model, ModelConfig
+from moeserve_kernels.rope import Rope
+from moeserve_kernels.routing import RoutingRule
+
+
+class GraniteMoeConfig(ModelConfig, kw_only=True):
+    num_key_value_heads: int
+    num_experts: int
+    num_experts_per_tok: int
+    intermediate_size: int
+    embedding_multiplier: float = 1.0
+    attention_multiplier: float = 1.0
+    residual_multiplier: float = 1.0
+    logits_scaling: float = 1.0
+
+    @property
+    def heads(self) -> Heads:
+        dim = self.hidden_size // self.num_attention_heads
+        return Heads(self.num_attention_heads, self.num_key_value_heads, dim)
+
+
+class GraniteMoe(Model):
+    config_class = GraniteMoeConfig
+
+    def __init__(self, config: GraniteMoeConfig, build: Builder) -> None:
+        model = build / "model"
+        rope = build_rope(build, config.rope_parameters, config.heads.dim)
+        self.config = config
+        self.embed = Embedding(model / "embed_tokens", config.vocab_size, config.hidden_size)
+        layers = [_layer(config, model / "layers" / i, rope) for i in range(config.num_hidden_layers)]
+        final_norm = rms_norm(model / "norm", config.hidden_size, config.rms_norm_eps)
+        blocks = [block for layer in layers for block in layer]
+        self.stack = PreNormStack(blocks, final_norm, config.residual_multiplier)
+        self.head = OutputHead(build, "lm_head", self.embed, config.tie_word_embeddings)
+
+    def __call__(self, batch: Batch) -> Tensor:
+        return self.stack(self.embed(batch.token_ids) * self.config.embedding_multiplier, batch)
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return self.head(hidden) / self.config.logits_scaling
+
+
+def _layer(config: GraniteMoeConfig, build: Builder, rope: Rope) -> list[Block]:
+    channels, moe = config.hidden_size, build / "block_sparse_moe"
+    attention = GroupedQueryAttention(
+        build / "self_attn", channels, config.heads, rope, config.attention_multiplier
+    )
+    route = router(
+        moe / "router.layer", config.num_experts, channels, RoutingRule(config.num_experts_per_tok)
+    )
+    experts = MixtureOfExperts(moe / "experts", route, config.intermediate_size)
+    return decoder_layer(build, attention, experts, channels, config.rms_norm_eps)

@@ -1,0 +1,77 @@
+"""Qwen3-MoE: grouped-query attention with normalised heads, and softmax-routed experts."""
+
+from torch import Tensor
+
+from moeserve.layers.attention import GroupedQueryAttention, Heads
+from moeserve.layers.batch import Batch
+from moeserve.layers.builder import Builder
+from moeserve.layers.decoder import Block, PreNormStack, Sublayer, decoder_layer
+from moeserve.layers.linear import GatedMlp
+from moeserve.layers.moe import MixtureOfExperts, router
+from moeserve.layers.norm import rms_norm
+from moeserve.layers.rope import build_rope
+from moeserve.layers.vocabulary import Embedding, OutputHead
+from moeserve.models.base import Model, ModelConfig
+from moeserve_kernels.rope import Rope
+from moeserve_kernels.routing import RoutingRule
+
+
+class Qwen3MoeConfig(ModelConfig, kw_only=True):
+    num_key_value_heads: int
+    num_experts: int
+    num_experts_per_tok: int
+    moe_intermediate_size: int
+    head_dim: int | None = None
+    intermediate_size: int = 6144
+    norm_topk_prob: bool = False
+    decoder_sparse_step: int = 1
+    mlp_only_layers: tuple[int, ...] = ()
+
+    @property
+    def heads(self) -> Heads:
+        dim = self.head_dim or self.hidden_size // self.num_attention_heads
+        return Heads(self.num_attention_heads, self.num_key_value_heads, dim)
+
+    def is_dense(self, layer: int) -> bool:
+        return layer in self.mlp_only_layers or (layer + 1) % self.decoder_sparse_step != 0
+
+
+class Qwen3Moe(Model):
+    config_class = Qwen3MoeConfig
+
+    def __init__(self, config: Qwen3MoeConfig, build: Builder) -> None:
+        model = build / "model"
+        rope = build_rope(build, config.rope_parameters, config.heads.dim)
+        self.embed = Embedding(model / "embed_tokens", config.vocab_size, config.hidden_size)
+        layers = [_layer(config, model / "layers" / i, i, rope) for i in range(config.num_hidden_layers)]
+        final_norm = rms_norm(model / "norm", config.hidden_size, config.rms_norm_eps)
+        self.stack = PreNormStack([block for layer in layers for block in layer], final_norm)
+        self.head = OutputHead(build, "lm_head", self.embed, config.tie_word_embeddings)
+
+    def __call__(self, batch: Batch) -> Tensor:
+        return self.stack(self.embed(batch.token_ids), batch)
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return self.head(hidden)
+
+
+def _layer(config: Qwen3MoeConfig, build: Builder, index: int, rope: Rope) -> list[Block]:
+    attention = _attention(config, build / "self_attn", rope)
+    mlp = _mlp(config, build / "mlp", index)
+    return decoder_layer(build, attention, mlp, config.hidden_size, config.rms_norm_eps)
+
+
+def _attention(config: Qwen3MoeConfig, build: Builder, rope: Rope) -> Sublayer:
+    heads = config.heads
+    norms = build.tensor("q_norm.weight", heads.dim), build.tensor("k_norm.weight", heads.dim)
+    return GroupedQueryAttention(
+        build, config.hidden_size, heads, rope, qk_norms=norms, eps=config.rms_norm_eps
+    )
+
+
+def _mlp(config: Qwen3MoeConfig, build: Builder, layer: int) -> Sublayer:
+    if config.is_dense(layer):
+        return GatedMlp(build, config.hidden_size, config.intermediate_size)
+    rule = RoutingRule(config.num_experts_per_tok, renormalize=config.norm_topk_prob)
+    route = router(build / "gate", config.num_experts, config.hidden_size, rule)
+    return MixtureOfExperts(build / "experts", route, config.moe_intermediate_size)

@@ -1,0 +1,1 @@
+"""Groups of ranks, and how tokens travel to experts and back."""

@@ -1,0 +1,66 @@
+"""Compiles kernels for a GPU that is not there: `python -m tests.support.cross_compile CAPABILITY CASE...`
+
+A case is a module in tests/kernels/compile_cases whose `launch_all(target)` calls kernels on CPU tensors.
+One JSON line is printed for each kernel.
+"""
+
+import importlib
+import json
+import re
+import subprocess
+import sys
+import tempfile
+from functools import partial
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from moeserve_kernels.launch import compile_only
+from moeserve_kernels.target import Target
+
+
+class AbsentGpu:
+    def __init__(self, capability):
+        self.capability = capability
+
+    def get_current_target(self):
+        return GPUTarget("cuda", self.capability, 32)
+
+    def get_current_device(self):
+        return self.capability
+
+    def get_current_stream(self, device):
+        return 0
+
+
+def pretend_target(capability):
+    triton.runtime.driver.set_active(AbsentGpu(capability))
+    return Target(torch.device("cpu"), capability=capability, multiprocessors=132)
+
+
+def resources(kernel):
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(kernel.asm["cubin"])
+        file.flush()
+        usage = subprocess.check_output(
+            [triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True
+        )
+    registers, stack = re.search(r"REG:(\d+) STACK:(\d+)", usage).groups()
+    return {
+        "name": kernel.name,
+        "shared": kernel.metadata.shared,
+        "registers": int(registers),
+        "spilled": int(stack),
+        "wgmma": "wgmma.mma_async" in kernel.asm["ptx"],
+    }
+
+
+if __name__ == "__main__":
+    for capability in sys.argv[1].split(","):
+        target = pretend_target(int(capability))
+        for case in sys.argv[2:]:
+            launch_all = importlib.import_module(f"tests.kernels.compile_cases.{case}").launch_all
+            for kernel in compile_only(partial(launch_all, target)):
+                where = {"case": case, "capability": target.capability, "limit": target.shared_memory}
+                print(json.dumps(where | resources(kernel)), flush=True)
