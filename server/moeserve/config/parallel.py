@@ -1,14 +1,20 @@
 """How the model is spread over ranks and nodes."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 from moeserve.config.section import Section, flag
+
+DispatchMode = Literal["auto", "high-throughput", "low-latency"]
 
 
 class ParallelSettings(Section):
     data_parallel_size: Annotated[int, flag("groups that each have their own requests", "-dp", ge=1)] = 1
     tensor_parallel_size: Annotated[int, flag("ranks in each such group", "-tp", "--tp-size", ge=1)] = 1
     enable_expert_parallel: Annotated[bool, flag("shard the experts over all ranks", "-ep")] = False
+    expert_dispatch: Annotated[DispatchMode, flag("force one way for tokens to reach experts")] = "auto"
+    expert_placement: Annotated[str | None, flag("a file made by `moeserve place-experts`")] = None
+    record_expert_load: Annotated[str | None, flag("a folder in which to record each expert's load")] = None
+    record_expert_steps: Annotated[int, flag("also keep the routing of up to this many steps", ge=0)] = 0
     nnodes: Annotated[int, flag("machines that serve together", ge=1)] = 1
     node_rank: Annotated[int, flag("this machine's index; 0 serves the API", ge=0)] = 0
     master_addr: Annotated[str, flag("the address of node 0")] = "127.0.0.1"

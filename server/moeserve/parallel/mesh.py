@@ -1,24 +1,41 @@
 """The groups of ranks that share a layer's work."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-from torch import Tensor
+import torch
 
+from moeserve.config.parallel import DispatchMode
+from moeserve.parallel.group import Group
+from moeserve.parallel.load import ExpertLoad
 
-@dataclass(frozen=True)
-class Group:
-    rank: int = 0
-    size: int = 1
-
-    def share(self, total: int, unit: int = 1) -> slice:
-        """This rank's part of `total` things, such as heads, that are each `unit` wide."""
-        return slice(total * self.rank // self.size * unit, total * (self.rank + 1) // self.size * unit)
-
-    def all_reduce(self, x: Tensor) -> Tensor:
-        return x
+__all__ = ["Group", "Meshes"]
 
 
 @dataclass(frozen=True)
 class Meshes:
-    tensor: Group = Group()  # shards attention, dense MLPs and the output layer
-    expert: Group = Group()  # shards the experts
+    tensor: Group = field(default_factory=Group)  # shards attention, dense MLPs and the output layer
+    expert: Group = field(default_factory=Group)  # holds whole experts; if it is one rank, `tensor` cuts them
+    host: Group = field(default_factory=Group)  # the ranks of both, on the CPU
+    device: torch.device = field(default_factory=lambda: torch.device("cpu"))
+    ranks_on_device: int = 1
+    dispatch: DispatchMode = "auto"
+    load: ExpertLoad = field(default_factory=ExpertLoad)
+
+    @property
+    def exchanges_tokens(self) -> bool:
+        """Whether tokens travel. They need not where every expert's rank has them already."""
+        forced = self.dispatch != "auto" and self.expert.transport is not None
+        return forced or self.expert.size > self.tensor.size
+
+    @property
+    def capturable(self) -> bool:
+        """Whether a CUDA graph can hold a decode step's collectives."""
+        reads_counts = self.exchanges_tokens and self.dispatch == "high-throughput"
+        return not (self.tensor.through_host or self.expert.through_host or reads_counts)
+
+    def minimum(self, *values: int) -> list[int]:
+        """The smallest of each value over all ranks that this one works with."""
+        return self.host.minimum(*values)
+
+    def close(self) -> None:
+        self.load.save()

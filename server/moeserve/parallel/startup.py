@@ -1,0 +1,90 @@
+"""Gives a rank its device and joins it to the others."""
+
+import logging
+import os
+from dataclasses import replace
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+
+from moeserve.config import Settings
+from moeserve.errors import StartupError
+from moeserve.parallel.group import Group
+from moeserve.parallel.mesh import Meshes
+from moeserve.parallel.network import why_nccl_uses_tcp
+from moeserve.parallel.rendezvous import meet
+
+log = logging.getLogger(__name__)
+
+
+def build_meshes(settings: Settings, rank: int) -> Meshes:
+    """`rank` is data-parallel index * tensor-parallel size + tensor-parallel index."""
+    parallel = settings.parallel
+    local_ranks = parallel.world_size // parallel.nnodes
+    device, sharers = _claim_device(settings.runner.device, rank % local_ranks, local_ranks)
+    meshes = Meshes(device=device, ranks_on_device=sharers, dispatch=parallel.expert_dispatch)
+    # Forcing a mode takes even a lone rank through the transport, so that one GPU can try it.
+    shares_experts = parallel.enable_expert_parallel and (
+        parallel.world_size > 1 or parallel.expert_dispatch != "auto"
+    )
+    if shares_experts or parallel.tensor_parallel_size > 1:
+        meshes = _join(meshes, settings, rank, shares_experts)
+    return meshes
+
+
+def _claim_device(wanted: str, local_rank: int, local_ranks: int) -> tuple[torch.device, int]:
+    """This rank's device, and how many ranks use it."""
+    if wanted == "cpu" or (wanted == "auto" and not torch.cuda.is_available()):
+        if "OMP_NUM_THREADS" not in os.environ:
+            torch.set_num_threads(max(torch.get_num_threads() // local_ranks, 1))
+        return torch.device("cpu"), local_ranks
+    if not torch.cuda.is_available():
+        raise StartupError("--device cuda was given, but torch finds no GPU.")
+    gpus = torch.cuda.device_count()
+    index = local_rank % gpus
+    torch.cuda.set_device(index)
+    if local_rank == 0 and local_ranks > gpus:
+        log.warning("%d ranks share %d GPUs, which is slow and only good for testing.", local_ranks, gpus)
+    return torch.device("cuda", index), len(range(index, local_ranks, gpus))
+
+
+def _join(meshes: Meshes, settings: Settings, rank: int, shares_experts: bool) -> Meshes:
+    parallel, tensor_size = settings.parallel, settings.parallel.tensor_parallel_size
+    store = meet(parallel, rank, settings.supervisor.join_timeout)
+    # NCCL refuses two ranks on one GPU, and all ranks must use the same transport.
+    store.set(
+        f"owns a gpu/{rank}", "yes" if meshes.device.type == "cuda" and meshes.ranks_on_device == 1 else ""
+    )
+    nccl = all(store.get(f"owns a gpu/{other}") for other in range(parallel.world_size))
+    size = parallel.world_size if shares_experts else tensor_size
+    if nccl and size > parallel.world_size // parallel.nnodes and (reason := why_nccl_uses_tcp(os.environ)):
+        log.warning("NCCL will use TCP between nodes, which is many times slower than RDMA: %s.", reason)
+    # The supervisor's watchdog catches stalls. A collective may have to wait out another rank's loading.
+    timeout = timedelta(seconds=settings.supervisor.startup_timeout)
+    dist.init_process_group(
+        "nccl" if nccl else "gloo",
+        store=dist.PrefixStore(f"replica {rank // size}", store),
+        rank=rank % size,
+        world_size=size,
+        timeout=timeout,
+        device_id=meshes.device if nccl else None,
+    )
+    everyone = Group(rank % size, size, dist.group.WORLD, not nccl, settings.runner.deterministic)
+    on_host = dist.new_group(backend="gloo", timeout=timeout) if nccl else everyone.transport
+    return replace(
+        meshes,
+        tensor=_neighbours(everyone, tensor_size, timeout),
+        expert=everyone if shares_experts else Group(),
+        host=replace(everyone, transport=on_host, through_host=True),
+    )
+
+
+def _neighbours(everyone: Group, size: int, timeout: timedelta) -> Group:
+    """The run of `size` consecutive ranks that this one is in."""
+    if size == 1:
+        return Group()
+    if size == everyone.size:
+        return everyone
+    transport, _ = dist.new_subgroups(size, timeout=timeout)
+    return replace(everyone, rank=everyone.rank % size, size=size, transport=transport)
