@@ -1,8 +1,68 @@
-"""What the CPU's kernels share."""
+"""What the CPU's kernels share: weights laid out for the fastest product that torch has here.
+
+Decode is bound by the bytes it reads, so weights stay 16 bits wide wherever that loses nothing.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import torch
+from torch import Tensor
+from torch.nn.functional import linear
+
+from moeserve_kernels.operation import Kernel, Spec, relative_error
+from moeserve_kernels.target import Target
+from moeserve_kernels.weights import DenseWeight, Fp4Weight, Fp8Weight, Weight
+
+# Multiplies float32 rows by a weight's transpose, and gives float32.
+Product = Callable[[Tensor], Tensor]
+
+# What rounding a weight to float16 may cost: as good as nothing, or a hundredth of FP8 inputs' own error.
+LOSSLESS = 1e-5
+LOST_IN_FP8 = 3e-4
+
+
+class CpuKernel(Kernel[Spec]):
+    name = "cpu"
+
+    @classmethod
+    def refusal(cls, spec: Spec, target: Target) -> str | None:
+        return None if target.device.type == "cpu" and not target.is_gpu else "runs on the CPU"
+
+
+def multiplies_bfloat16() -> bool:
+    """Whether this CPU has BF16 instructions. Without them, torch's BF16 products are many times slower."""
+    return torch.cpu._is_avx512_bf16_supported()
 
 
 def best_dtype() -> torch.dtype:
-    """The activation type in which this CPU multiplies fastest."""
-    return torch.bfloat16 if torch.cpu._is_amx_tile_supported() else torch.float32
+    """The activation type in which this CPU is fastest."""
+    return torch.bfloat16 if multiplies_bfloat16() else torch.float32
+
+
+def prepare_product(parts: Sequence[Weight], target: Target, may_round: bool = False) -> Product:
+    """One product for weights whose outputs lie side by side. `may_round` allows BF16 results."""
+    dense = [part.values for part in parts if isinstance(part, DenseWeight)]
+    in_bfloat16 = len(dense) == len(parts) and {target.dtype, *(x.dtype for x in dense)} == {torch.bfloat16}
+    if may_round and in_bfloat16 and multiplies_bfloat16():
+        narrow = torch.cat(dense)
+        return lambda x: linear(x.bfloat16(), narrow).float()
+    fp4 = [part for part in parts if isinstance(part, Fp4Weight)]
+    if len(fp4) == len(parts):
+        # Short of their last scale, FP4 weights are exact in float16.
+        scales = torch.cat([part.row_scales for part in fp4])
+        unscaled = _widened([replace(part, row_scales=torch.ones(part.shape[0])) for part in fp4], LOSSLESS)
+        return lambda x: unscaled(x).mul_(scales)
+    fp8_inputs = target.quantize_activations and all(isinstance(part, Fp8Weight) for part in parts)
+    return _widened(parts, LOST_IN_FP8 if fp8_inputs else LOSSLESS)
+
+
+def _widened(parts: Sequence[Weight], tolerance: float) -> Product:
+    values = torch.cat([part.dequantize() for part in parts])
+    has_fbgemm = torch.backends.quantized.engine in ("x86", "fbgemm")
+    if not (has_fbgemm and relative_error(values.half(), values) <= tolerance):
+        return lambda x: linear(x, values)
+    # FBGEMM reads float16 weights, and multiplies and sums in float32.
+    packed = torch.ops.quantized.linear_prepack_fp16(values, None)
+    multiply = torch.ops.quantized.linear_dynamic_fp16.default
+    return lambda x: multiply(x, packed)

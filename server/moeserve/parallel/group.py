@@ -47,7 +47,7 @@ class Group:
         return gathered.view(copies.shape)
 
     def exchange(self, rows: Tensor, sent: list[int] | None = None, due: list[int] | None = None) -> Arrival:
-        """Start to send rank i the next `sent[i]` rows and to take `due[i]` from it; by default equal parts."""
+        """Start to send rank i the next `sent[i]` rows and to take `due[i]` from it, or equal parts."""
         if self.transport is None:
             return lambda: rows
         outgoing = rows.cpu() if self.through_host else rows

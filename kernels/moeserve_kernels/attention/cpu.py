@@ -1,0 +1,50 @@
+"""Grouped-query attention on the CPU: one copy out of the pages, then torch's fused attention."""
+
+import torch
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
+
+from moeserve_kernels.attention.reference import Attention, AttentionSpec
+from moeserve_kernels.cpu import CpuKernel
+from moeserve_kernels.paging import PagedBatch, Span
+from moeserve_kernels.target import Target
+
+
+class CpuAttention(CpuKernel[AttentionSpec], Attention):
+    def __init__(self, spec: AttentionSpec, target: Target) -> None:
+        super().__init__(spec, target)
+        self._planes = torch.arange(2 * spec.kv_heads)[:, None]  # a page holds each head's keys, then values
+
+    @classmethod
+    def refusal(cls, spec: AttentionSpec, target: Target) -> str | None:
+        if spec.kv_scales or spec.local_chunk:
+            return "has no FP8 cache or local attention"
+        return super().refusal(spec, target)
+
+    def _read(self, cache: Tensor, batch: PagedBatch, span: Span) -> tuple[Tensor, Tensor]:
+        spec = self.spec
+        pages = batch.page_table[span.slot, : -(-span.length // spec.page_size)]
+        planes = self._planes.add(pages, alpha=2 * spec.kv_heads).flatten()
+        gathered = cache.view(-1, spec.page_size * spec.head_dim).index_select(0, planes)
+        keys, values = gathered.view(2, spec.kv_heads, -1, spec.head_dim)[:, :, : span.length].float()
+        return keys, values
+
+    def _attend(self, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+        spec, count, length = self.spec, len(queries), keys.shape[1]
+        if count == 1:  # a key head's queries act as its rows, so that its keys are read once
+            rows = queries.float().view(1, spec.kv_heads, -1, spec.head_dim)
+            mixed = scaled_dot_product_attention(rows, keys[None], values[None], scale=spec.scale)
+            return mixed.reshape(queries.shape)
+        visible = (
+            None if count == length else torch.ones(count, length, dtype=torch.bool).tril_(length - count)
+        )
+        mixed = scaled_dot_product_attention(
+            queries.float().transpose(0, 1)[None],
+            keys[None],
+            values[None],
+            visible,
+            is_causal=visible is None,
+            scale=spec.scale,
+            enable_gqa=True,
+        )
+        return mixed[0].transpose(0, 1)

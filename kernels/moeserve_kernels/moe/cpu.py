@@ -1,0 +1,67 @@
+"""Routed experts on the CPU: two products for each expert, and all else for many experts at once."""
+
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+import torch
+from torch import Tensor
+
+from moeserve_kernels.cpu import CpuKernel, Product, prepare_product
+from moeserve_kernels.gemm.cpu import activate
+from moeserve_kernels.gemm.reference import MlpSpec, input_format
+from moeserve_kernels.moe.reference import Experts
+from moeserve_kernels.routing import Routing
+from moeserve_kernels.rows import Rows, as_seen, in_format
+from moeserve_kernels.target import Target
+from moeserve_kernels.weights import Weight
+
+# Experts are taken together until they have this many rows: few calls, and activations that stay in cache.
+ROWS_AT_ONCE = 96
+
+
+class CpuExperts(CpuKernel[MlpSpec], Experts):
+    def __init__(self, spec: MlpSpec, target: Target) -> None:
+        super().__init__(spec, target)
+        self._gate_up = _prepare_each([spec.gate, spec.up], target)
+        self._down = _prepare_each([spec.down], target)
+        self._limit, self._hidden_format = spec.limit, input_format(spec.down, target)
+        self._channels = spec.down.shape[1]
+        del self.spec  # or the weights would be held twice
+
+    def __call__(self, rows: Rows, routing: Routing, shared: Tensor | None = None) -> Tensor:
+        x = as_seen(in_format(rows, self.input_format))
+        experts, picks = routing.experts.flatten().sort(stable=True)
+        tokens, weights = picks // routing.experts.shape[1], routing.weights.flatten()[picks, None]
+        total = torch.zeros(len(x), self._channels)
+        for run, counts in _runs(experts):
+            gate_up = _multiply(self._gate_up, counts, x.index_select(0, tokens[run]))
+            outputs = _multiply(self._down, counts, activate(gate_up, self._limit, self._hidden_format))
+            total.index_add_(0, tokens[run], outputs.mul_(weights[run]))
+        return (total if shared is None else total.add_(shared)).to(self.target.dtype)
+
+
+def _prepare_each(stacks: Sequence[Weight], target: Target) -> list[Product]:
+    def prepare(expert: int) -> Product:
+        return prepare_product([stack[expert] for stack in stacks], target, may_round=True)
+
+    with ThreadPoolExecutor(torch.get_num_threads()) as pool:  # packing one weight uses only one core
+        return list(pool.map(prepare, range(stacks[0].shape[0])))
+
+
+def _runs(sorted_experts: Tensor) -> Iterator[tuple[slice, dict[int, int]]]:
+    """Stretches of the sorted picks, each with the number of rows of every expert in it."""
+    start, *totals = torch.bincount(sorted_experts + 1, minlength=1).tolist()  # first, picks that go nowhere
+    stop, counts = start, {}
+    for expert, count in enumerate(totals):
+        if count:
+            counts[expert] = count
+            stop += count
+        if stop - start >= ROWS_AT_ONCE or expert == len(totals) - 1:
+            yield slice(start, stop), counts
+            start, counts = stop, {}
+
+
+def _multiply(products: Sequence[Product], counts: dict[int, int], x: Tensor) -> Tensor:
+    parts = x.split_with_sizes(list(counts.values()))
+    outputs = [products[expert](part) for expert, part in zip(counts, parts, strict=True)]
+    return torch.cat(outputs) if len(outputs) > 1 else outputs[0]

@@ -1,0 +1,100 @@
+"""The CPU's kernels against the torch references."""
+
+import gc
+import weakref
+from dataclasses import replace
+
+import pytest
+import torch
+
+from moeserve_kernels import cpu
+from moeserve_kernels.attention import ATTENTION, AttentionSpec
+from moeserve_kernels.attention.cpu import CpuAttention
+from moeserve_kernels.gemm import LINEAR, MLP, LinearSpec, MlpSpec
+from moeserve_kernels.gemm.cpu import CpuLinear, CpuMlp
+from moeserve_kernels.moe import EXPERTS, Experts
+from moeserve_kernels.moe.cpu import CpuExperts
+from moeserve_kernels.operation import relative_error
+from moeserve_kernels.rope import Rope
+from moeserve_kernels.routing import Routing
+from moeserve_kernels.rows import FP8
+from moeserve_kernels.selection import mismatch
+from moeserve_kernels.target import Target
+from moeserve_kernels.weights import DenseWeight, Fp4Weight, Fp8Weight
+
+BF16 = Target(torch.device("cpu"))
+EXACT = BF16.exact()
+TARGETS = {"bf16": BF16, "float32": replace(BF16, dtype=torch.float32), "exact": EXACT}
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+def weight(format, *shape):
+    *stack, outputs, inputs = shape
+    if format == "fp8":
+        scales = (torch.rand(*stack, -(-outputs // 128), inputs // 128) + 0.5) / 2000
+        return Fp8Weight((torch.randn(shape) * 100).clamp(-448, 448).to(FP8), scales)
+    if format == "nvfp4":
+        packed = torch.randint(256, (*stack, outputs, inputs // 2), dtype=torch.uint8)
+        scales = (torch.rand(*stack, outputs, inputs // 16) * 400).to(FP8)
+        return Fp4Weight(packed, scales, (torch.rand(*stack, outputs) + 0.5) * 1e-4)
+    return DenseWeight((torch.randn(shape) * 0.05).to(getattr(torch, format)))
+
+
+def mlp_spec(format, *stack):
+    gate, up = weight(format, *stack, 128, 256), weight(format, *stack, 128, 256)
+    return MlpSpec(gate, up, weight(format, *stack, 256, 128), limit=1.5)
+
+
+@pytest.mark.parametrize("bf16_instructions", [False, True])
+@pytest.mark.parametrize("target", TARGETS.values(), ids=TARGETS)
+@pytest.mark.parametrize("format", ["bfloat16", "float32", "fp8", "nvfp4"])
+def test_products_match(format, target, bf16_instructions, monkeypatch):
+    monkeypatch.setattr(cpu, "multiplies_bfloat16", lambda: bf16_instructions)
+    for operation, kernel, spec in [
+        (LINEAR, CpuLinear, LinearSpec(weight(format, 200, 256))),
+        (LINEAR, CpuLinear, LinearSpec(weight(format, 200, 256), float32_output=True)),
+        (MLP, CpuMlp, mlp_spec(format)),
+        (EXPERTS, CpuExperts, mlp_spec(format, 4)),
+    ]:
+        assert mismatch(operation, kernel(spec, target), spec) is None, kernel
+
+
+@pytest.mark.parametrize("size", [1e-7, 1e6])
+def test_weights_outside_the_range_of_float16_stay_exact(size):
+    spec = LinearSpec(DenseWeight((torch.randn(64, 64) * size).bfloat16()))
+    assert mismatch(LINEAR, CpuLinear(spec, EXACT), spec) is None
+
+
+@pytest.mark.parametrize("tokens", [0, 1, 7, 300])
+def test_experts_take_any_routing(tokens):
+    spec = mlp_spec("bfloat16", 9)
+    chosen = torch.rand(tokens, 9).topk(3).indices.int()
+    chosen[(chosen == 4) | (torch.rand(tokens, 3) < 0.2)] = -1
+    x, shared = torch.randn(2, tokens, 256)
+    x[(chosen < 0).all(dim=1)] = torch.nan
+    routing = Routing(chosen, torch.rand(tokens, 3))
+    actual = CpuExperts(spec, EXACT)(x, routing, shared)
+    assert actual.shape == x.shape
+    assert relative_error(actual, Experts(spec, EXACT)(x, routing, shared)) < 1e-5
+
+
+def test_a_kernel_lets_go_of_the_weights_it_was_given():
+    spec = mlp_spec("bfloat16", 2)
+    given = weakref.ref(spec.gate.values)
+    experts = CpuExperts(spec, EXACT)
+    del spec
+    gc.collect()
+    assert experts and given() is None
+
+
+@pytest.mark.parametrize("target", [BF16, EXACT], ids=["bf16", "exact"])
+@pytest.mark.parametrize(("heads", "kv_heads"), [(8, 2), (3, 3)])
+def test_attention_matches(heads, kv_heads, target):
+    angles = torch.outer(torch.arange(256.0), torch.rand(16))
+    rope = Rope(torch.cat((angles.cos(), angles.sin()), dim=1))
+    spec = AttentionSpec(heads, kv_heads, 32, 0.2, 16, rope, tuple(torch.rand(2, 32) + 0.5))
+    assert mismatch(ATTENTION, CpuAttention(spec, target), spec) is None
