@@ -1,0 +1,56 @@
+"""Multi-head latent attention, with the latent's norm, RoPE and cache append."""
+
+import torch
+from torch import Tensor
+
+from moeserve_kernels.mla.formats import LatentCache
+from moeserve_kernels.mla.reference import Mla, MlaSpec, RowLists
+from moeserve_kernels.operation import Operation, probe_rows
+from moeserve_kernels.paging import PagedBatch
+from moeserve_kernels.paging_probe import ScatteredPages
+from moeserve_kernels.rows import as_seen
+
+__all__ = ["MLA", "Mla", "MlaSpec", "RowLists"]
+
+
+def _describe(spec: MlaSpec) -> str:
+    features = {
+        "fp8 cache": spec.kv_scale,
+        f"top {spec.selected}": spec.selected,
+        f"to {spec.output_format}": spec.output_format,
+    }
+    shape = f"{spec.heads}x{spec.key_dim}+{spec.rope.dims}/{spec.value_dim} of rank {spec.rank}"
+    return ", ".join((shape, *(name for name, value in features.items() if value)))
+
+
+def _probe(mla: Mla, spec: MlaSpec) -> list[Tensor]:
+    target = mla.target
+    long = min(300, len(spec.rope.table))
+    short = long // 10 + 2
+    pages = ScatteredPages((long, short), spec.page_size, target.device)
+    cache = LatentCache.poisoned(pages.num_pages, mla.cache_format, spec.page_size, target.device)
+    steps = (
+        pages.batch(chunks=[(1, 0, long - short), (2, 0, short - 2)]),
+        pages.batch(decodes=[(2, short - 1)], chunks=[(1, long - short, long - 1)]),
+        pages.batch(decodes=[(1, long), (2, short), (0, 0)]),
+    )
+    results = []
+    for i, step in enumerate(steps):
+        tokens = len(step.positions)
+        queries = probe_rows(target, tokens, spec.heads * (spec.key_dim + spec.rope.dims), seed=i)
+        latents = probe_rows(target, tokens, spec.rank + spec.rope.dims, seed=10 + i)
+        rows = _some_rows(step, spec.selected) if spec.selected else None
+        results.append(as_seen(mla(queries, latents, cache.pages, step, rows)))
+    return results
+
+
+def _some_rows(batch: PagedBatch, count: int) -> RowLists:
+    """Rows that this step writes, with gaps among them."""
+    tokens = len(batch.positions)
+    picks = torch.randint(-tokens // 4, tokens, (tokens, count), generator=torch.Generator().manual_seed(0))
+    picks = picks.to(batch.cache_rows.device)
+    counts = (batch.positions + 1).clamp(max=count)
+    return RowLists(torch.where(picks < 0, -1, batch.cache_rows[picks]), counts)
+
+
+MLA = Operation("mla", (), Mla, _describe, _probe)

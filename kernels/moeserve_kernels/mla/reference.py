@@ -1,0 +1,147 @@
+"""Multi-head latent attention over a paged cache, in plain torch."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from moeserve_kernels.mla.formats import FORMATS, CacheFormat, LatentCache, plain_format
+from moeserve_kernels.norm.reference import rms_norm
+from moeserve_kernels.operation import Kernel
+from moeserve_kernels.paging import PagedBatch
+from moeserve_kernels.rope import Rope
+from moeserve_kernels.rows import FP8, Fp8Format, Rows, in_format
+from moeserve_kernels.target import Target
+
+# Bounds the temporary tensors that a long prompt needs.
+VALUES_AT_ONCE = 1 << 26
+
+
+@dataclass(frozen=True)
+class MlaSpec:
+    expansion: Tensor  # [heads, key_dim + value_dim, rank]: takes a latent to each head's key and value
+    key_dim: int  # without the rotated channels, which follow these in a query
+    rope: Rope
+    latent_norm: Tensor  # [rank] float32
+    eps: float
+    scale: float
+    page_size: int
+    kv_scale: float | None = None  # if given, the cache holds FP8 values over it
+    selected: int = 0  # if not 0, each query lists this many rows, and an FP8 cache has V3.2's format
+    output_format: Fp8Format | None = None
+
+    @property
+    def heads(self) -> int:
+        return self.expansion.shape[0]
+
+    @property
+    def value_dim(self) -> int:
+        return self.expansion.shape[1] - self.key_dim
+
+    @property
+    def rank(self) -> int:
+        return self.expansion.shape[2]
+
+    def cache_format(self, dtype: torch.dtype) -> CacheFormat:
+        if self.kv_scale and self.selected:
+            return FORMATS["v3.2"].resized(self.rank + self.rope.dims, self.rope.dims)
+        return plain_format(FP8 if self.kv_scale else dtype, self.rank, self.rope.dims)
+
+
+class RowLists(NamedTuple):
+    """The cache rows that each query sees."""
+
+    rows: Tensor  # [tokens, width] int32; -1 is no row
+    counts: Tensor | None = None  # [tokens] int32: the entries after this many are not read
+
+    def masked(self) -> Tensor:
+        """The rows, with -1 for those past each count."""
+        if self.counts is None:
+            return self.rows
+        listed = torch.arange(self.rows.shape[1], device=self.rows.device) < self.counts[:, None]
+        return torch.where(listed, self.rows, -1)
+
+
+def attend(
+    queries: Tensor, keys: Tensor, visible: Tensor, scale: float, value_dim: int, sinks: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    """Every head reads the same keys, whose first channels are the values. Also gives the log-sum-exp.
+
+    `queries` is [tokens, heads, channels], `keys` [tokens or 1, n, channels] and `visible` [tokens, n].
+    """
+    keys = keys.to(queries.dtype).float().squeeze(0)
+    scores = (queries.float() @ keys.mT * scale).masked_fill(~visible[:, None], -torch.inf)
+    total = scores.logsumexp(dim=2)
+    if sinks is not None:
+        total = torch.logaddexp(total, sinks)
+    weights = (scores - total[..., None]).exp().masked_fill(~visible[:, None], 0).to(queries.dtype)
+    return (weights.float() @ keys[..., :value_dim]).to(queries.dtype), total
+
+
+def cached_rows(batch: PagedBatch, slot: int, count: int, page_rows: int) -> Tensor:
+    """Where a sequence's first `count` rows are, in a pool with `page_rows` of them to a page."""
+    index = torch.arange(count, device=batch.page_table.device)
+    return batch.page_table[slot, index // page_rows] * page_rows + index % page_rows
+
+
+class Mla(Kernel[MlaSpec]):
+    def __init__(self, spec: MlaSpec, target: Target) -> None:
+        super().__init__(spec, target)
+        self.spec = spec
+        self.output_format = spec.output_format if target.quantize_activations else None
+        self.cache_format = spec.cache_format(target.dtype)
+        self.cache_scale = spec.kv_scale if spec.kv_scale and not self.cache_format.group else 1.0
+
+    def __call__(
+        self,
+        queries: Tensor,
+        latents: Tensor,
+        pages: Tensor,
+        batch: PagedBatch,
+        lists: RowLists | None = None,
+    ) -> Rows:
+        """Normalise and rotate, append to the cache's `pages`, and attend causally. Padding gives zeros.
+
+        `queries` is [tokens, heads * (key_dim + rope)] and `latents` [tokens, rank + rope]; both may be
+        slices of wider rows. With `lists`, a token sees only the rows listed for it.
+        """
+        spec = self.spec
+        cache = LatentCache(pages, self.cache_format, spec.page_size)
+        self._append(latents, cache, batch)
+        folded = self._fold(queries, batch.positions)
+        mixed = self._listed(folded, cache, lists.masked()) if lists else self._causal(folded, cache, batch)
+        values = torch.einsum("thr,hvr->thv", mixed.float(), spec.expansion[:, spec.key_dim :].float())
+        return in_format((values * self.cache_scale).flatten(1).to(queries.dtype), self.output_format)
+
+    def _append(self, latents: Tensor, cache: LatentCache, batch: PagedBatch) -> None:
+        spec = self.spec
+        latent = rms_norm(latents[:, : spec.rank], spec.latent_norm, spec.eps)
+        key = spec.rope.rotate(latents[:, None, spec.rank :], batch.positions)[:, 0]
+        cache.write(batch.cache_rows, torch.cat((latent, key), dim=1) * (1 / self.cache_scale))
+
+    def _fold(self, queries: Tensor, positions: Tensor) -> Tensor:
+        """Queries that score a cached row directly: [tokens, heads, rank + rope]."""
+        spec = self.spec
+        plain, turning = queries.unflatten(1, (spec.heads, -1)).split((spec.key_dim, spec.rope.dims), dim=2)
+        latent = torch.einsum("thk,hkr->thr", plain.float(), spec.expansion[:, : spec.key_dim].float())
+        return torch.cat((latent, spec.rope.rotate(turning, positions)), dim=2).to(queries.dtype)
+
+    def _causal(self, folded: Tensor, cache: LatentCache, batch: PagedBatch) -> Tensor:
+        spec = self.spec
+        mixed = folded.new_zeros(len(folded), spec.heads, spec.rank)
+        for span in batch.spans():
+            keys = cache.read(cached_rows(batch, span.slot, span.length, spec.page_size))[None]
+            order = torch.arange(span.length, device=keys.device)
+            tokens = torch.arange(span.tokens.start, span.tokens.stop, device=keys.device)
+            for some in tokens.split(max(VALUES_AT_ONCE // (spec.heads * span.length), 1)):
+                visible = order < (span.length - span.tokens.stop + some + 1)[:, None]
+                mixed[some] = attend(folded[some], keys, visible, spec.scale * self.cache_scale, spec.rank)[0]
+        return mixed
+
+    def _listed(self, folded: Tensor, cache: LatentCache, rows: Tensor) -> Tensor:
+        step = max(VALUES_AT_ONCE // (rows.shape[1] * folded.shape[2]), 1)
+        parts = zip(folded.split(step), rows.split(step), strict=True)
+        return torch.cat(
+            [attend(q, cache.read(r), r >= 0, self.spec.scale, self.spec.rank)[0] for q, r in parts]
+        )

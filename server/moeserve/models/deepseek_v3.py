@@ -1,0 +1,157 @@
+"""DeepSeek V2 and V3, with R1, V3.1 and Kimi K2: latent attention, and shared and routed experts."""
+
+import torch
+from torch import Tensor
+
+from moeserve.layers.batch import Batch
+from moeserve.layers.builder import Builder
+from moeserve.layers.decoder import Block, PreNormStack, Sublayer, decoder_layer
+from moeserve.layers.linear import GatedMlp, linear
+from moeserve.layers.mla import LatentAttention, LatentHeads
+from moeserve.layers.moe import MixtureOfExperts, router
+from moeserve.layers.norm import rms_norm
+from moeserve.layers.rope import build_rope
+from moeserve.layers.vocabulary import Embedding, OutputHead
+from moeserve.models.base import DraftHead, Model, ModelConfig
+from moeserve_kernels.routing import RoutingRule
+from moeserve_kernels.rows import plain
+
+
+class DeepseekV3Config(ModelConfig, kw_only=True):
+    intermediate_size: int
+    moe_intermediate_size: int
+    num_experts: int
+    num_experts_per_tok: int
+    n_shared_experts: int = 1
+    first_k_dense_replace: int = 3
+    n_group: int = 8
+    topk_group: int = 4
+    norm_topk_prob: bool = True
+    routed_scaling_factor: float = 2.5
+    q_lora_rank: int | None = None
+    kv_lora_rank: int = 512
+    qk_nope_head_dim: int = 128
+    qk_rope_head_dim: int = 64
+    v_head_dim: int = 128
+    rope_interleave: bool = True
+    num_nextn_predict_layers: int = 1
+
+    @property
+    def heads(self) -> LatentHeads:
+        return LatentHeads(
+            self.num_attention_heads,
+            self.qk_nope_head_dim,
+            self.v_head_dim,
+            self.q_lora_rank,
+            self.kv_lora_rank,
+        )
+
+    @property
+    def softmax_scale(self) -> float:
+        gain = self.rope_parameters.yarn_gain(self.rope_parameters.mscale_all_dim or 0)
+        return gain**2 * (self.qk_nope_head_dim + self.qk_rope_head_dim) ** -0.5
+
+    @property
+    def routing(self) -> RoutingRule:
+        return RoutingRule(
+            self.num_experts_per_tok,
+            "sigmoid",
+            renormalize=self.norm_topk_prob,
+            scale=self.routed_scaling_factor,
+            groups=self.n_group,
+            top_groups=self.topk_group,
+        )
+
+    def is_dense(self, layer: int) -> bool:
+        return layer < self.first_k_dense_replace
+
+
+class DeepseekV2Config(DeepseekV3Config, kw_only=True):
+    n_shared_experts: int = 2
+    first_k_dense_replace: int = 0
+    routed_scaling_factor: float = 1.0
+    topk_method: str = "greedy"
+
+    @property
+    def routing(self) -> RoutingRule:
+        grouped = self.topk_method == "group_limited_greedy"
+        return RoutingRule(
+            self.num_experts_per_tok,
+            renormalize=False,
+            scale=self.routed_scaling_factor,
+            groups=self.n_group if grouped else 1,
+            top_groups=self.topk_group if grouped else 1,
+            group_score="max",
+        )
+
+
+class DeepseekV3(Model):
+    config_class = DeepseekV3Config
+
+    def __init__(self, config: DeepseekV3Config, build: Builder) -> None:
+        model, depth = build / "model", config.num_hidden_layers
+        self.config = config
+        self.rope = build_rope(build, config.rope_parameters, config.qk_rope_head_dim, config.rope_interleave)
+        self.embed = Embedding(model / "embed_tokens", config.vocab_size, config.hidden_size)
+        blocks = [block for i in range(depth) for block in self.layer(build, i)]
+        self.stack = PreNormStack(blocks, rms_norm(model / "norm", config.hidden_size, config.rms_norm_eps))
+        self.head = OutputHead(build, "lm_head", self.embed, config.tie_word_embeddings)
+        for draft_layer in range(depth, depth + config.num_nextn_predict_layers):
+            build.source.skip(model.name(f"layers.{draft_layer}.*"))
+
+    def __call__(self, batch: Batch) -> Tensor:
+        return self.stack(self.embed(batch.token_ids), batch)
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return self.head(hidden)
+
+    def build_draft_head(self, build: Builder) -> DraftHead | None:
+        stored = build.source.has(build.name(f"model.layers.{self.config.num_hidden_layers}.enorm.weight"))
+        return MultiTokenHead(self, build) if stored else None
+
+    def layer(self, root: Builder, index: int) -> list[Block]:
+        config, build = self.config, root / "model.layers" / index
+        attention, mlp = self.attention(build / "self_attn"), _mlp(config, build / "mlp", index)
+        return decoder_layer(build, attention, mlp, config.hidden_size, config.rms_norm_eps)
+
+    def attention(self, build: Builder) -> Sublayer:
+        config = self.config
+        return LatentAttention(build, config.hidden_size, config.heads, self.rope, config.softmax_scale)
+
+
+class DeepseekV2(DeepseekV3):
+    config_class = DeepseekV2Config
+
+
+class MultiTokenHead(DraftHead):
+    """One more layer, stored after the model's last. It shares the embedding and the output layer."""
+
+    def __init__(self, model: DeepseekV3, root: Builder) -> None:
+        config = model.config
+        channels, eps = config.hidden_size, config.rms_norm_eps
+        build = root / "model.layers" / config.num_hidden_layers
+        self.model = model
+        self.token_norm = rms_norm(build / "enorm", channels, eps)
+        self.hidden_norm = rms_norm(build / "hnorm", channels, eps)
+        self.join = linear(build, build.weight("eh_proj", channels, 2 * channels))
+        blocks = model.layer(root, config.num_hidden_layers)
+        self.stack = PreNormStack(blocks, rms_norm(build / "shared_head.norm", channels, eps))
+
+    def __call__(self, hidden: Tensor, batch: Batch) -> Tensor:
+        parts = self.token_norm(self.model.embed(batch.token_ids)), self.hidden_norm(hidden)
+        return self.stack(self.join(torch.cat([plain(part) for part in parts], dim=1)), batch)
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return self.model.logits(hidden)
+
+
+def _mlp(config: DeepseekV3Config, build: Builder, layer: int) -> Sublayer:
+    channels, width, rule = config.hidden_size, config.moe_intermediate_size, config.routing
+    if config.is_dense(layer):
+        return GatedMlp(build, channels, config.intermediate_size)
+    bias = "e_score_correction_bias" if rule.scoring == "sigmoid" else None
+    route = router(build / "gate", config.num_experts, channels, rule, bias)
+    shared = None
+    if config.n_shared_experts:
+        shared = GatedMlp(build / "shared_experts", channels, config.n_shared_experts * width).partial
+    return MixtureOfExperts(build / "experts", route, width, shared)
