@@ -1,0 +1,1 @@
+"""From schemas, patterns and tool choices to grammars that a rank can follow."""

@@ -1,0 +1,106 @@
+"""The grammar for a request. Whatever cannot be enforced is refused, never ignored."""
+
+import json
+from typing import Any
+
+import msgspec
+
+from moeserve.config.api import Limits
+from moeserve.frontend.chat import Chat, Constraint, NamedTool
+from moeserve.frontend.errors import InvalidRequest
+from moeserve.frontend.grammar.checker import GrammarChecker
+from moeserve.frontend.grammar.lark import Lark, SpecialTokens
+from moeserve.frontend.grammar.tags import structural_tag
+from moeserve.frontend.grammar.tools import CallGrammar
+from moeserve.frontend.parsers.dialects import Dialect
+from moeserve.frontend.tokenizer import Tokenizer
+
+_PROBLEM_CHARACTERS = 400
+
+
+class GrammarBuilder:
+    def __init__(self, tokenizer: Tokenizer, dialect: Dialect, limits: Limits) -> None:
+        self._dialect = dialect
+        self._limits = limits
+        self._checker = GrammarChecker(tokenizer.folder / "tokenizer.json", limits.max_grammar_seconds)
+        added = tokenizer.backend.get_added_tokens_decoder().items()
+        # llguidance also takes an added token for special if it looks like a tag.
+        self._special = SpecialTokens(
+            {t.content: i for i, t in added if t.special or (t.content[:1], t.content[-1:]) == ("<", ">")}
+        )
+
+    def build(self, constraint: Constraint | None, chat: Chat | None) -> str | None:
+        """`chat` is given if the reply may call its tools. A constraint then holds for a reply that calls none."""
+        must_call = chat is not None and chat.tool_choice != "auto"
+        if constraint is None and not (chat and (must_call or any(tool.strict for tool in chat.tools))):
+            return None
+        lark = Lark(self._special)
+        options = []
+        if constraint is not None and not must_call:
+            options.append(self._constrained(lark, constraint))
+            grammar = self._checked(lark.finish(options[0]), constraint.param)
+            if chat is None:
+                return grammar
+        assert chat is not None
+        calls = self._call_grammar(lark, chat)
+        options.append(calls.calls() if must_call or constraint else calls.text_or_calls())
+        return self._checked(lark.finish(lark.any_of(options)), "tools")
+
+    def _call_grammar(self, lark: Lark, chat: Chat) -> CallGrammar:
+        choice, tools, parallel = chat.tool_choice, chat.tools, chat.parallel_tool_calls
+        if isinstance(choice, NamedTool):
+            tools, parallel = [tool for tool in tools if tool.name == choice.name], False
+        self._check_size([tool.parameters for tool in tools], "tools", outer_levels=1)
+        return CallGrammar(lark, self._dialect, tools, parallel)
+
+    def _constrained(self, lark: Lark, constraint: Constraint) -> str:
+        kind, value = constraint.kind, constraint.value
+        self._check_size(value, constraint.param)
+        try:
+            if kind in ("json_schema", "structural_tag") and isinstance(value, str):
+                value = msgspec.json.decode(value)
+                self._check_size(value, constraint.param)
+            match kind, value:
+                case "json_object", _:
+                    return lark.json({"type": "object"})
+                case "json_schema", dict():
+                    return lark.json(value)
+                case "structural_tag", dict():
+                    return structural_tag(lark, value)
+                case "regex", str():
+                    return lark.regex(value)
+                case "grammar", str():
+                    return lark.grammar(value)
+                case "choice", [_, *_] if all(isinstance(option, str) for option in value):
+                    return lark.any_of(map(lark.literal, value))
+        except (ValueError, msgspec.MsgspecError, RecursionError) as error:
+            raise InvalidRequest(str(error)[:_PROBLEM_CHARACTERS], constraint.param) from None
+        wanted = {"regex": "a string", "grammar": "a string", "choice": "a list of strings, not empty"}
+        raise InvalidRequest(f"the {kind} must be {wanted.get(kind, 'a JSON object')}", constraint.param)
+
+    def _check_size(self, value: Any, field: str, outer_levels: int = 0) -> None:
+        limits, level = self._limits, [value]
+        for _ in range(limits.max_schema_depth + outer_levels):
+            containers = (item.values() if isinstance(item, dict) else item for item in level if _nests(item))
+            level = [child for children in containers for child in children]
+        if any(map(_nests, level)):
+            raise InvalidRequest(
+                f"nests deeper than {limits.max_schema_depth} levels (--max-schema-depth)", field
+            )
+        text = (
+            value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, separators=(",", ":"))
+        )
+        if len(text.encode(errors="replace")) > limits.max_schema_bytes:
+            raise InvalidRequest(
+                f"is larger than {limits.max_schema_bytes} bytes (--max-schema-bytes)", field
+            )
+
+    def _checked(self, grammar: str, field: str) -> str:
+        if problem := self._checker.problem(grammar):
+            reason = problem.split("\n")[0][:_PROBLEM_CHARACTERS]
+            raise InvalidRequest(f"cannot be enforced: {reason}", field)
+        return grammar
+
+
+def _nests(value: Any) -> bool:
+    return isinstance(value, dict | list | tuple)

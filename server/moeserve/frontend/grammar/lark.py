@@ -1,0 +1,86 @@
+"""Writes a grammar in llguidance's dialect of Lark. Each method returns an expression to use in a rule."""
+
+import json
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from llguidance import grammar_from
+
+_ANY = "/(?s:.*)/"
+# Unbounded white space lets a model pad a reply until it runs out of tokens.
+_JSON_SPACE = r"[\x20\x0A\x0D\x09]{1,48}"
+
+
+def _quoted(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
+
+
+class SpecialTokens:
+    """The tokens that no text in a grammar matches, so that it has to name them."""
+
+    def __init__(self, ids: Mapping[str, int]) -> None:
+        self.ids = ids
+        longest_first = sorted(ids, key=len, reverse=True)
+        self.pattern = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
+
+
+class Lark:
+    def __init__(self, special: SpecialTokens) -> None:
+        self._special = special
+        self._rules: list[str] = []
+        self._grammars: list[dict[str, Any]] = []
+
+    def finish(self, start: str) -> str:
+        main = {"name": "reply", "lark_grammar": "\n".join([f"start: {start}", *self._rules])}
+        return json.dumps({"grammars": [main, *self._grammars]})
+
+    def literal(self, text: str) -> str:
+        # Splitting by a pattern with a group puts the matches at the odd places.
+        pieces = enumerate(self._special.pattern.split(text))
+        words = [
+            f"<[{self._special.ids[piece]}]>" if i % 2 else _quoted(piece) for i, piece in pieces if piece
+        ]
+        return " ".join(words) or '""'
+
+    def any_of(self, options: Iterable[str]) -> str:
+        return self.rule(" | ".join(options))
+
+    def rule(self, body: str, options: str = "") -> str:
+        name = f"rule_{len(self._rules)}"
+        self._rules.append(f"{name}{options}: {body}")
+        return name
+
+    def terminal(self, body: str) -> str:
+        name = f"TEXT_{len(self._rules)}"
+        self._rules.append(f"{name}: {body}")
+        return name
+
+    def any_text(self) -> str:
+        return self.terminal(_ANY)
+
+    def text_through(self, marker: str) -> str:
+        """Any text, up to and with the first marker, be it spelt out or written with its special tokens."""
+        spelt = self.rule(f"{_ANY} {_quoted(marker)}", "[lazy]")
+        token = self._special.pattern.search(marker)
+        if token is None:
+            return spelt
+        before = self.terminal(f"{_ANY} {_quoted(marker[: token.start()])}")
+        return self.any_of([spelt, f"{before} {self.literal(marker[token.start() :])}"])
+
+    def json(self, schema: Mapping[str, Any], lenient: bool = False) -> str:
+        """A lenient schema ignores the keywords that cannot be enforced. Any other is refused for them."""
+        options = {"whitespace_pattern": _JSON_SPACE, "lenient": lenient, "coerce_one_of": lenient}
+        return self._embed({"json_schema": {**schema, "x-guidance": options}})
+
+    def regex(self, pattern: str) -> str:
+        return self._embed(json.loads(grammar_from("regex", pattern))["grammars"][0])
+
+    def grammar(self, text: str) -> str:
+        """Lark or GBNF. Raises ValueError for GBNF that does not parse."""
+        return self._embed(json.loads(grammar_from("grammar", text))["grammars"][0])
+
+    def _embed(self, grammar: dict[str, Any]) -> str:
+        name = f"part_{len(self._grammars)}"
+        self._grammars.append({**grammar, "name": name})
+        return self.rule(f"@{name}")
