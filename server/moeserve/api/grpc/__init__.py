@@ -1,0 +1,1 @@
+"""The gRPC services: adapters between protobuf messages and the frontend."""

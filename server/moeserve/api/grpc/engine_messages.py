@@ -1,0 +1,102 @@
+"""The generation messages of vllm.grpc.engine.VllmEngine, which carry token ids and no text."""
+
+from typing import Any
+
+from smg_grpc_proto.generated import vllm_engine_pb2 as pb
+
+from moeserve.api.grpc.requests import constraint_of, given, token_controls
+from moeserve.config.api import Limits
+from moeserve.frontend.errors import InvalidRequest
+from moeserve.frontend.events import Prompt, ScoredToken, Update, Usage
+from moeserve.frontend.request import GenerationRequest, Sampling
+
+_NOT_BUILT = {
+    "mm_inputs": "this server takes text only",
+    "extra_mm_inputs": "this server takes text only",
+    "media_refs": "this server takes text only",
+    "kv_transfer_params": "this server does not transfer its cache",
+    "kv_transfer_params_json": "this server does not transfer its cache",
+}
+
+
+def generation_request(request: Any, identity: dict[str, Any], limits: Limits) -> GenerationRequest:
+    """The gateway has applied the checkpoint's defaults, so nothing is left to them."""
+    for field, _ in request.ListFields():
+        if field.name in _NOT_BUILT:
+            raise InvalidRequest(_NOT_BUILT[field.name], field.name)
+    params = request.sampling_params
+    return GenerationRequest(
+        **identity,
+        prompts=[request.text if request.HasField("text") else list(request.tokenized.input_ids)],
+        truncate_prompt_tokens=given(params, "truncate_prompt_tokens"),
+        n=params.n or 1,
+        sampling=Sampling(
+            max_tokens=given(params, "max_tokens"),
+            temperature=given(params, "temperature", 1.0),
+            top_p=params.top_p or 1.0,
+            top_k=params.top_k,
+            min_p=params.min_p,
+            presence_penalty=params.presence_penalty,
+            frequency_penalty=params.frequency_penalty,
+            repetition_penalty=params.repetition_penalty or 1.0,
+            seed=given(params, "seed"),
+            **token_controls(params, limits),
+        ),
+        constraint=constraint_of(params, "constraint", "sampling_params"),
+        grammar_from_first_token=params.grammar_from_first_token,
+        logprobs=given(params, "logprobs"),
+        prompt_logprobs=given(params, "prompt_logprobs"),
+        detokenize=False,
+        skip_special_tokens=params.skip_special_tokens,
+        include_stop_str_in_output=params.include_stop_str_in_output,
+    )
+
+
+def chunk(update: Update, usage: Usage) -> Any:
+    fields = _common_fields(update, usage)
+    return pb.GenerateResponse(chunk=pb.GenerateStreamChunk(token_ids=update.token_ids, **fields))
+
+
+def complete(whole: Update, usage: Usage) -> Any:
+    """A choice with no finish was aborted."""
+    matched = whole.finish.matched if whole.finish else None
+    message = pb.GenerateComplete(
+        output_ids=whole.token_ids,
+        finish_reason=whole.finish.reason if whole.finish else "abort",
+        **{"matched_stop_str" if isinstance(matched, str) else "matched_token_id": matched},
+        **_common_fields(whole, usage),
+    )
+    return pb.GenerateResponse(complete=message)
+
+
+def _common_fields(update: Update, usage: Usage) -> dict[str, Any]:
+    return {
+        "index": update.index,
+        "prompt_tokens": usage.prompt_tokens,
+        "completion_tokens": len(update.token_ids),
+        "cached_tokens": usage.cached_tokens,
+        "output_logprobs": _output_logprobs(update.logprobs) if update.logprobs else None,
+        "input_logprobs": _input_logprobs(update.prompt) if update.prompt else None,
+    }
+
+
+def _top(token: ScoredToken) -> Any:
+    return pb.TopLogProbs(values=[c.logprob for c in token.top], token_ids=[c.token_id for c in token.top])
+
+
+def _output_logprobs(tokens: list[ScoredToken]) -> Any:
+    return pb.OutputLogProbs(
+        token_logprobs=[token.logprob for token in tokens],
+        token_ids=[token.token_id for token in tokens],
+        top_logprobs=map(_top, tokens),
+    )
+
+
+def _input_logprobs(prompt: Prompt) -> Any:
+    if prompt.logprobs is None:
+        return None
+    return pb.InputLogProbs(
+        token_logprobs=[{}, *({"value": token.logprob} for token in prompt.logprobs)],
+        token_ids=prompt.token_ids,
+        top_logprobs=[{}, *map(_top, prompt.logprobs)],
+    )
