@@ -1,0 +1,1 @@
+"""The HTTP routes: OpenAI's and Anthropic's, and vLLM's additions."""

@@ -1,0 +1,1 @@
+"""OpenAI's routes, with the fields that vLLM adds to them."""

@@ -1,0 +1,1 @@
+"""Text in, text out: everything between a protocol's wire format and a rank's token ids."""

@@ -1,0 +1,194 @@
+"""The frontend: the one `generate()` that every protocol adapts, and the server's state as callers see it."""
+
+import asyncio
+import contextlib
+import logging
+import random
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from moeserve.config import Settings
+from moeserve.frontend import preparation
+from moeserve.frontend.admission import Admission
+from moeserve.frontend.chat import Chat
+from moeserve.frontend.engine_client import EngineClient, EngineError
+from moeserve.frontend.errors import InvalidRequest, Unavailable, UnknownModel
+from moeserve.frontend.generation import Generation, Shared
+from moeserve.frontend.metrics import Metrics
+from moeserve.frontend.request import GenerationRequest
+from moeserve.frontend.served_model import ServedModel, load_model_text
+from moeserve.frontend.shared_cells import SharedCells
+from moeserve.frontend.tracing import Tracer
+from moeserve.frontend.validation import check_chat, check_request, check_token_ids
+from moeserve.protocol import Load, RankReady, StepReport
+
+logger = logging.getLogger(__name__)
+
+_SEEDS = 2**63
+
+
+class Frontend:
+    """Each API process has one. They share the queue's limits and the metrics through a file in `run_dir`."""
+
+    def __init__(self, settings: Settings, engine: EngineClient, run_dir: Path, api_index: int = 0) -> None:
+        self.settings = settings
+        self.model_names = settings.api.served_model_name or (settings.model.model,)
+        self.started_at = int(time.time())
+        self._engine = engine
+        cells = SharedCells(run_dir / "counters", api_index, settings.api.api_server_count)
+        self._metrics = Metrics(cells, settings, self.model_names[0])
+        admission = Admission(cells, settings.limits, self._metrics.rejections)
+        self._shared = Shared(engine, admission, self._metrics, settings.limits, self._on_close)
+        endpoint = settings.api.otlp_traces_endpoint
+        self._tracer = Tracer(endpoint, self.model_names[0]) if endpoint else None
+        self._random = random.Random(f"{settings.model.seed}/{api_index}")
+        self._model: ServedModel | None = None
+        self._draining = False
+        self._open: set[Generation] = set()
+        self._drained = asyncio.Event()
+        self._watchers: list[Callable[[], None]] = []
+
+    async def load(self, folder: Path, tokenizer_folder: Path) -> None:
+        """Return once requests can be answered."""
+        text = await asyncio.to_thread(load_model_text, self.settings, folder, tokenizer_folder)
+        sizes = await self._engine.ready()
+        eos = tuple(token_id for token_id in text.eos_token_ids if token_id < sizes.vocab_size)
+        fields = vars(text) | {"eos_token_ids": eos}
+        self._model = ServedModel(**fields, vocab_size=sizes.vocab_size, max_model_len=sizes.max_model_len)
+        self._notify()
+
+    @property
+    def alive(self) -> bool:
+        """True while loading, too."""
+        return self._engine.healthy
+
+    @property
+    def ready(self) -> bool:
+        return self._model is not None and self.alive and not self._draining
+
+    def check_healthy(self) -> ServedModel:
+        if not self.alive:
+            raise Unavailable("The engine has stopped.")
+        return self.model
+
+    def check_ready(self) -> ServedModel:
+        if self._draining:
+            raise Unavailable("The server is shutting down.")
+        return self.check_healthy()
+
+    def watch(self, callback: Callable[[], None]) -> None:
+        """Call back when loading ends and when draining starts."""
+        self._watchers.append(callback)
+
+    @property
+    def model(self) -> ServedModel:
+        if self._model is None:
+            raise Unavailable("The model is still loading.")
+        return self._model
+
+    def ranks(self) -> list[RankReady]:
+        return self._engine.ranks if self._model else []
+
+    def loads(self) -> list[Load]:
+        return self._engine.loads
+
+    def on_report(self, report: StepReport) -> None:
+        if report.stats:
+            self._metrics.record_step(report.stats)
+
+    def render_metrics(self) -> str:
+        return self._metrics.render(self.ready, self.ranks(), self.loads())
+
+    def check_model_name(self, name: str | None) -> None:
+        # Load tools take the checkpoint's own name from the list of models, and send it back.
+        if name and name not in self.model_names and name != self.settings.model.model:
+            served = self.model_names[0]
+            raise UnknownModel(
+                f"The model `{name[:200]}` does not exist; this server has `{served}`.", "model"
+            )
+
+    async def generate(self, request: GenerationRequest) -> Generation:
+        """Refuse the request with a RequestError, or queue all of it. The caller must close what it gets."""
+        self.check_model_name(request.model)
+        if not self.ready:
+            self._metrics.rejections["unavailable"].add()
+        model, limits = self.check_ready(), self.settings.limits
+        check_request(request, limits, model.vocab_size)
+        generation = Generation(request, self._shared)
+        self._open.add(generation)
+        with contextlib.ExitStack() as unless_started:
+            unless_started.enter_context(generation)
+            if preparation.is_quick_to_prepare(request):
+                prompts = preparation.prepare(request, model, limits)
+            else:
+                prompts = await asyncio.to_thread(preparation.prepare, request, model, limits)
+            try:
+                generation.start(prompts, self._seeds(request), model.tokenizer)
+            except EngineError as error:
+                raise Unavailable(f"The engine has stopped: {error}") from None
+            unless_started.pop_all()
+        return generation
+
+    async def tokenize(self, prompt: str | Chat, add_special_tokens: bool | None = None) -> list[int]:
+        model, limits = self.model, self.settings.limits
+        if isinstance(prompt, Chat):
+            check_chat(prompt, limits)
+        return await asyncio.to_thread(preparation.tokenize, prompt, add_special_tokens, model, limits)
+
+    async def detokenize(self, token_ids: list[int]) -> str:
+        if len(token_ids) > (limit := self.settings.limits.max_tokenize_chars):
+            raise InvalidRequest(f"tokens has more than {limit:,} ids (--max-tokenize-chars).", "tokens")
+        check_token_ids(token_ids, self.model.vocab_size, "tokens")
+        return await asyncio.to_thread(self.model.tokenizer.decode, token_ids)
+
+    def reset_prefix_cache(self) -> None:
+        self.check_ready()
+        self._engine.reset_prefix_cache()
+
+    async def drain(self, seconds: float) -> None:
+        """Refuse new requests, and give the open ones so long to finish. Those that do not get an error."""
+        self._draining = True
+        self._notify()
+        if self._open:
+            logger.info("Waiting up to %g s for %d open requests.", seconds, len(self._open))
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._drained.wait(), seconds)
+        for generation in list(self._open):
+            generation.fail(Unavailable("The server shut down before this request had finished."))
+
+    def close(self) -> None:
+        if self._tracer:
+            self._tracer.close()
+
+    def _seeds(self, request: GenerationRequest) -> list[int]:
+        """One for each of the `n` samples, so that a prompt's reply does not depend on those sent with it."""
+        seed = request.sampling.seed
+        first = self._random.randrange(_SEEDS) if seed is None or seed == -1 else seed
+        return [(first + sample) % _SEEDS for sample in range(request.n)]
+
+    def _notify(self) -> None:
+        for callback in self._watchers:
+            callback()
+
+    def _on_close(self, generation: Generation) -> None:
+        self._open.remove(generation)
+        if self._draining and not self._open:
+            self._drained.set()
+        if generation.finish_reasons:
+            self._report(generation)
+
+    def _report(self, generation: Generation) -> None:
+        if self._tracer:
+            self._tracer.record(generation)
+        extra = {"request_id": generation.request.request_id}
+        if generation.error:
+            logger.warning("A request failed: %s", generation.error, extra=extra)
+        elif self.settings.api.enable_log_requests:
+            usage, timings = generation.usage, generation.timings
+            logger.info(
+                "Finished (%s): %d prompt tokens, %d cached, %d generated; first in %.3f s, last in %.3f s.",
+                *("/".join(sorted(set(generation.finish_reasons))), usage.prompt_tokens, usage.cached_tokens),
+                *(usage.completion_tokens, timings.first_token, timings.total),
+                extra=extra,
+            )
