@@ -12,15 +12,15 @@ from moeserve_kernels.attention import ATTENTION, AttentionSpec
 from moeserve_kernels.attention.cpu import CpuAttention
 from moeserve_kernels.gemm import LINEAR, MLP, LinearSpec, MlpSpec
 from moeserve_kernels.gemm.cpu import CpuLinear, CpuMlp
-from moeserve_kernels.moe import EXPERTS, Experts
+from moeserve_kernels.moe import EXPERTS, Experts, ExpertsSpec
 from moeserve_kernels.moe.cpu import CpuExperts
 from moeserve_kernels.operation import relative_error
 from moeserve_kernels.rope import Rope
 from moeserve_kernels.routing import Routing
-from moeserve_kernels.rows import FP8
 from moeserve_kernels.selection import mismatch
 from moeserve_kernels.target import Target
-from moeserve_kernels.weights import DenseWeight, Fp4Weight, Fp8Weight
+from moeserve_kernels.weights import DenseWeight
+from tests.support.random_weights import random_weight
 
 BF16 = Target(torch.device("cpu"))
 EXACT = BF16.exact()
@@ -32,33 +32,21 @@ def seeded():
     torch.manual_seed(0)
 
 
-def weight(format, *shape):
-    *stack, outputs, inputs = shape
-    if format == "fp8":
-        scales = (torch.rand(*stack, -(-outputs // 128), inputs // 128) + 0.5) / 2000
-        return Fp8Weight((torch.randn(shape) * 100).clamp(-448, 448).to(FP8), scales)
-    if format == "nvfp4":
-        packed = torch.randint(256, (*stack, outputs, inputs // 2), dtype=torch.uint8)
-        scales = (torch.rand(*stack, outputs, inputs // 16) * 400).to(FP8)
-        return Fp4Weight(packed, scales, (torch.rand(*stack, outputs) + 0.5) * 1e-4)
-    return DenseWeight((torch.randn(shape) * 0.05).to(getattr(torch, format)))
-
-
-def mlp_spec(format, *stack):
-    gate, up = weight(format, *stack, 128, 256), weight(format, *stack, 128, 256)
-    return MlpSpec(gate, up, weight(format, *stack, 256, 128), limit=1.5)
+def projections(format, *stack):
+    shapes = ((128, 256), (128, 256), (256, 128))
+    return [random_weight(format, *stack, *shape, seed=seed) for seed, shape in enumerate(shapes)]
 
 
 @pytest.mark.parametrize("bf16_instructions", [False, True])
 @pytest.mark.parametrize("target", TARGETS.values(), ids=TARGETS)
-@pytest.mark.parametrize("format", ["bfloat16", "float32", "fp8", "nvfp4"])
+@pytest.mark.parametrize("format", ["bf16", "fp8", "nvfp4", "mxfp4"])
 def test_products_match(format, target, bf16_instructions, monkeypatch):
     monkeypatch.setattr(cpu, "multiplies_bfloat16", lambda: bf16_instructions)
     for operation, kernel, spec in [
-        (LINEAR, CpuLinear, LinearSpec(weight(format, 200, 256))),
-        (LINEAR, CpuLinear, LinearSpec(weight(format, 200, 256), float32_output=True)),
-        (MLP, CpuMlp, mlp_spec(format)),
-        (EXPERTS, CpuExperts, mlp_spec(format, 4)),
+        (LINEAR, CpuLinear, LinearSpec(random_weight(format, 200, 256))),
+        (LINEAR, CpuLinear, LinearSpec(random_weight(format, 200, 256), float32_output=True)),
+        (MLP, CpuMlp, MlpSpec(*projections(format), limit=1.5)),
+        (EXPERTS, CpuExperts, ExpertsSpec(*projections(format, 4), limit=1.5, top_k=2)),
     ]:
         assert mismatch(operation, kernel(spec, target), spec) is None, kernel
 
@@ -71,7 +59,7 @@ def test_weights_outside_the_range_of_float16_stay_exact(size):
 
 @pytest.mark.parametrize("tokens", [0, 1, 7, 300])
 def test_experts_take_any_routing(tokens):
-    spec = mlp_spec("bfloat16", 9)
+    spec = ExpertsSpec(*projections("bf16", 9), top_k=3)
     chosen = torch.rand(tokens, 9).topk(3).indices.int()
     chosen[(chosen == 4) | (torch.rand(tokens, 3) < 0.2)] = -1
     x, shared = torch.randn(2, tokens, 256)
@@ -83,7 +71,7 @@ def test_experts_take_any_routing(tokens):
 
 
 def test_a_kernel_lets_go_of_the_weights_it_was_given():
-    spec = mlp_spec("bfloat16", 2)
+    spec = ExpertsSpec(*projections("bf16", 2), top_k=1)
     given = weakref.ref(spec.gate.values)
     experts = CpuExperts(spec, EXACT)
     del spec

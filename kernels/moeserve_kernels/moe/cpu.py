@@ -8,8 +8,8 @@ from torch import Tensor
 
 from moeserve_kernels.cpu import CpuKernel, Product, prepare_product
 from moeserve_kernels.gemm.cpu import activate
-from moeserve_kernels.gemm.reference import MlpSpec, input_format
-from moeserve_kernels.moe.reference import Experts
+from moeserve_kernels.gemm.reference import input_format
+from moeserve_kernels.moe.reference import Experts, ExpertsSpec
 from moeserve_kernels.routing import Routing
 from moeserve_kernels.rows import Rows, as_seen, in_format
 from moeserve_kernels.target import Target
@@ -19,8 +19,8 @@ from moeserve_kernels.weights import Weight
 ROWS_AT_ONCE = 96
 
 
-class CpuExperts(CpuKernel[MlpSpec], Experts):
-    def __init__(self, spec: MlpSpec, target: Target) -> None:
+class CpuExperts(CpuKernel[ExpertsSpec], Experts):
+    def __init__(self, spec: ExpertsSpec, target: Target) -> None:
         super().__init__(spec, target)
         self._gate_up = _prepare_each([spec.gate, spec.up], target)
         self._down = _prepare_each([spec.down], target)

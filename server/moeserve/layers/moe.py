@@ -1,13 +1,18 @@
 """A mixture of experts: route, dispatch, experts, combine."""
 
 from collections.abc import Callable
+from functools import partial
 
+import torch
 from torch import Tensor
 
+from moeserve.checkpoint.source import ALL
 from moeserve.layers.batch import Batch
 from moeserve.layers.builder import Builder
-from moeserve_kernels.gemm import MlpSpec
-from moeserve_kernels.moe import EXPERTS
+from moeserve.parallel.dispatch import Dispatcher
+from moeserve.parallel.placement import Placement
+from moeserve_kernels.dispatch import LOCATOR, PACKER, LocatorSpec, PackerSpec
+from moeserve_kernels.moe import EXPERTS, ExpertsSpec
 from moeserve_kernels.routing import ROUTER, Router, RouterSpec, Routing, RoutingRule
 from moeserve_kernels.rows import Rows, plain
 
@@ -31,14 +36,51 @@ class MixtureOfExperts:
     ) -> None:
         """`build` is at the module that holds the experts' weights."""
         count, channels = route.spec.weight.shape
-        weights = build.source.experts(build.path, count, (width, channels), range(count))
-        self.route, self.shared = route, shared
-        self.experts = build.kernel(EXPERTS, MlpSpec(*weights, limit))
+        meshes, top_k = build.meshes, route.spec.rule.top_k
+        placement = meshes.placement(build.path, count)
+        # A rank holds some experts whole, or else a part of every expert's width.
+        rows = meshes.tensor.share(width) if meshes.expert.size == 1 else ALL
+        held = placement.held[meshes.expert.rank]
+        weights = build.source.experts(build.path, count, (width, channels), held, rows)
+        self.route, self.shared, self.group = route, shared, meshes.tensor
+        self.experts = build.kernel(EXPERTS, ExpertsSpec(*weights, limit, top_k))
         self.input_format = self.experts.input_format
+        self.locate = _locator(build, placement, top_k)
+        self.dispatch = None
+        if meshes.exchanges_tokens:
+            spec = PackerSpec(
+                meshes.expert.size, placement.places_per_rank, top_k, channels, self.input_format
+            )
+            self.dispatch = Dispatcher(meshes, build.kernel(PACKER, spec), self.experts)
 
     def __call__(self, x: Rows, batch: Batch) -> Tensor:
         return self.mix(x, self.route(plain(x), batch.token_slots), x, batch)
 
     def mix(self, x: Rows, routing: Routing, shared_input: Rows, batch: Batch) -> Tensor:
         """For families that route, or feed their experts, in a way of their own."""
-        return self.experts(x, routing, self.shared(shared_input) if self.shared else None)
+
+        def shared() -> Tensor | None:
+            return self.shared(shared_input) if self.shared else None
+
+        if self.locate:
+            routing = Routing(self.locate(routing.experts), routing.weights)
+        if self.dispatch:
+            part = self.dispatch(x, routing, shared, batch.max_rank_tokens, batch.fixed_shapes)
+        else:
+            part = self.experts(x, routing, shared())
+        return self.group.all_reduce(part)
+
+
+def _locator(build: Builder, placement: Placement, top_k: int) -> Callable[[Tensor], Tensor] | None:
+    """From experts to their places, counting the load. Places are this rank's own unless tokens travel."""
+    meshes, device, stride = build.meshes, build.target.device, placement.places_per_rank
+    if not (meshes.expert.size > 1 or meshes.exchanges_tokens or meshes.load.recorder):
+        return None
+    turns = placement.turns(first=meshes.expert.rank // meshes.tensor.size)
+    if build.target.deterministic:  # the copy that serves a token decides the order of its sum
+        turns = [places[:1] for places in placement.places]
+    window = range(meshes.expert.size * stride)
+    if not meshes.exchanges_tokens:
+        window = window[meshes.expert.share(len(window))]
+    spec = LocatorSpec(torch.tensor(turns, dtype=torch.int32, device=device), top_k, window)
+    return partial(build.kernel(LOCATOR, spec), counts=meshes.load.watch(build.path, placement, device))

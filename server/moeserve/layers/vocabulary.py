@@ -1,11 +1,15 @@
 """The two layers that span the vocabulary: the embedding and the output head."""
 
+import torch
 from torch import Tensor
-from torch.nn.functional import embedding
+from torch.nn.functional import embedding, pad
 
 from moeserve.layers.builder import Builder
 from moeserve.layers.linear import linear
+from moeserve.parallel.mesh import Group
 from moeserve_kernels.weights import DenseWeight
+
+SCALE_BLOCK = 128
 
 
 class Embedding:
@@ -17,11 +21,28 @@ class Embedding:
 
 
 class OutputHead:
+    """Each tensor-parallel rank scores a part of the vocabulary, and all get the whole."""
+
     def __init__(self, build: Builder, name: str, embed: Embedding, tied: bool) -> None:
+        self._vocab_size, channels = embed.table.shape
+        self._group = build.meshes.tensor
+        self._part = -(-self._vocab_size // (self._group.size * SCALE_BLOCK)) * SCALE_BLOCK
+        if self._part * (self._group.size - 1) >= self._vocab_size:  # too small to give every rank a block
+            self._group, self._part = Group(), self._vocab_size
+        first = self._group.rank * self._part
+        rows = slice(first, min(first + self._part, self._vocab_size))
         if tied:
             build.source.skip(build.name(f"{name}.weight"))
-        weight = DenseWeight(embed.table) if tied else build.weight(name, *embed.table.shape)
+        weight = (
+            DenseWeight(embed.table[rows]) if tied else build.weight(name, self._vocab_size, channels, rows)
+        )
         self._project = linear(build, weight, float32_output=True)
 
     def __call__(self, hidden: Tensor) -> Tensor:
-        return self._project(hidden)
+        scores = self._project(hidden)
+        if self._group.size == 1:
+            return scores
+        if short := self._part - scores.shape[1]:
+            scores = pad(scores, (0, short))
+        *parts, last = self._group.all_gather(scores)
+        return torch.cat((*parts, last[:, : self._vocab_size - len(parts) * self._part]), dim=1)

@@ -1,14 +1,132 @@
-"""Counts the tokens that each expert gets."""
+"""Counts the tokens that each expert gets. The counting is done on the device, and read without waiting."""
+
+import logging
+import time
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from moeserve.errors import StartupError
+from moeserve.parallel import records
+from moeserve.parallel.group import Group
+from moeserve.parallel.placement import Placement, imbalance
+
+log = logging.getLogger(__name__)
+
+WINDOW_STEPS = 16
+SAVE_SECONDS = 30
+
+
+class Recorder:
+    """Keeps one rank's counts in a folder: their totals, and each of the first `max_steps` steps."""
+
+    def __init__(self, folder: Path, rank: int, max_steps: int) -> None:
+        self._load_file = folder / records.LOAD_NAME.format(rank=rank)
+        self._steps_file = folder / records.STEPS_NAME.format(rank=rank)
+        self._max_steps, self._saved_steps = max_steps, 0
+        self._steps: list[Tensor] = []  # the totals after each
+        self._due = 0.0
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            self._steps_file.unlink(missing_ok=True)
+            records.write_json(self._load_file, records.LoadFile({}))
+        except OSError as error:
+            raise StartupError(f"Cannot record expert load in {folder}: {error.strerror}.") from error
+
+    def end_step(self, load: "ExpertLoad") -> None:
+        if len(self._steps) < self._max_steps:
+            self._steps.append(load.totals().to("cpu", non_blocking=True))
+        if time.monotonic() > self._due:
+            self.save(load)
+
+    def save(self, load: "ExpertLoad") -> None:
+        self._due = time.monotonic() + SAVE_SECONDS
+        totals = load.totals().cpu().numpy()  # waits for the copies of the steps too
+        layers = {
+            name: records.LayerLoad(experts.tolist(), ranks)
+            for (name, experts), ranks in zip(
+                load.by_expert(totals).items(), load.by_rank(totals), strict=True
+            )
+        }
+        try:
+            records.write_json(self._load_file, records.LoadFile(layers))
+            if len(self._steps) > self._saved_steps:
+                steps = np.diff(torch.stack(self._steps).numpy(), axis=0, prepend=0)
+                by_layer = {name: x.astype(np.int32, order="C") for name, x in load.by_expert(steps).items()}
+                records.write_steps(self._steps_file, by_layer)
+                self._saved_steps = len(steps)
+        except OSError as error:
+            log.warning("The expert load was not saved: %s.", error)
 
 
 class ExpertLoad:
-    imbalance: float | None = None
+    """A counter for every place of every layer. With no layer to watch, it costs nothing."""
+
+    def __init__(self, group: Group | None = None, recorder: Recorder | None = None) -> None:
+        self.imbalance: float | None = None  # over the last window of steps
+        self.recorder = recorder
+        self._group = group or Group()
+        self._placements: dict[str, Placement] = {}
+        self._counters: list[Tensor] = []
+        self._steps = 0
+        self._warm_up: Tensor | int = 0
+        self._window_start: Tensor | int = 0
+        self._window: tuple[Tensor, torch.cuda.Event | None] | None = None  # on its way to the host
+
+    def watch(self, layer: str, placement: Placement, device: torch.device) -> Tensor:
+        """The counters to which that layer adds its picks."""
+        places = len(placement.held) * placement.places_per_rank
+        self._placements[layer] = placement
+        self._counters.append(torch.zeros(places, dtype=torch.int64, device=device))
+        return self._counters[-1]
 
     def start(self) -> None:
-        """Forget the warm-up."""
+        """Forget what has been counted so far."""
+        if self._counters:
+            self._warm_up = torch.cat(self._counters)
 
     def end_step(self) -> None:
-        """Every rank calls this once a step."""
+        """Every rank calls this once a step, since the last step of a window is a collective."""
+        if not self._counters:
+            return
+        self._steps += 1
+        if self._group.size > 1 and self._steps % WINDOW_STEPS == 0:
+            self._close_window()
+        if self._window and (self._window[1] is None or self._window[1].query()):
+            self.imbalance, self._window = imbalance(self.by_rank(self._window[0].numpy())), None
+        if self.recorder:
+            self.recorder.end_step(self)
 
     def save(self) -> None:
-        """Write the recording."""
+        if self.recorder and self._counters:
+            self.recorder.save(self)
+
+    def totals(self) -> Tensor:
+        """The tokens that this rank has sent to each place, layer after layer."""
+        return torch.cat(self._counters) - self._warm_up
+
+    def by_rank(self, counts: np.ndarray) -> list[list[int]]:
+        return [part.reshape(self._group.size, -1).sum(axis=1).tolist() for part in self._by_layer(counts)]
+
+    def by_expert(self, counts: np.ndarray) -> dict[str, np.ndarray]:
+        """Sums the copies of each expert on the last axis."""
+        sums = {}
+        for (name, placement), part in zip(self._placements.items(), self._by_layer(counts), strict=True):
+            starts = np.cumsum([0, *map(len, placement.places[:-1])])
+            in_expert_order = [place for places in placement.places for place in places]
+            sums[name] = np.add.reduceat(part[..., in_expert_order], starts, axis=-1)
+        return sums
+
+    def _by_layer(self, counts: np.ndarray) -> list[np.ndarray]:
+        return np.split(
+            counts, np.cumsum([len(counter) for counter in self._counters[:-1]], dtype=int), axis=-1
+        )
+
+    def _close_window(self) -> None:
+        totals = self.totals()
+        window = self._group.all_reduce((totals - self._window_start).float())
+        on_host = window.to("cpu", non_blocking=True)
+        self._window = on_host, torch.cuda.current_stream().record_event() if window.is_cuda else None
+        self._window_start = totals

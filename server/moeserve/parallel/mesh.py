@@ -1,14 +1,20 @@
 """The groups of ranks that share a layer's work."""
 
+import logging
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 import torch
 
 from moeserve.config.parallel import DispatchMode
+from moeserve.errors import StartupError
 from moeserve.parallel.group import Group
 from moeserve.parallel.load import ExpertLoad
+from moeserve.parallel.placement import Placement
 
 __all__ = ["Group", "Meshes"]
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -19,6 +25,7 @@ class Meshes:
     device: torch.device = field(default_factory=lambda: torch.device("cpu"))
     ranks_on_device: int = 1
     dispatch: DispatchMode = "auto"
+    placements: Mapping[str, Placement] | None = None  # by layer, if the user gave any
     load: ExpertLoad = field(default_factory=ExpertLoad)
 
     @property
@@ -32,6 +39,18 @@ class Meshes:
         """Whether a CUDA graph can hold a decode step's collectives."""
         reads_counts = self.exchanges_tokens and self.dispatch == "high-throughput"
         return not (self.tensor.through_host or self.expert.through_host or reads_counts)
+
+    def placement(self, layer: str, experts: int) -> Placement:
+        if self.placements is None:
+            return Placement.even(experts, self.expert.size)
+        if layer not in self.placements:
+            log.warning("--expert-placement does not name %s, so its experts are spread evenly.", layer)
+            return Placement.even(experts, self.expert.size)
+        if (placed := len(self.placements[layer].places)) != experts:
+            raise StartupError(
+                f"--expert-placement has {placed} experts for {layer}, and the model {experts}."
+            )
+        return self.placements[layer]
 
     def minimum(self, *values: int) -> list[int]:
         """The smallest of each value over all ranks that this one works with."""

@@ -4,15 +4,20 @@ import logging
 import os
 from dataclasses import replace
 from datetime import timedelta
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
 
 from moeserve.config import Settings
+from moeserve.config.parallel import ParallelSettings
 from moeserve.errors import StartupError
 from moeserve.parallel.group import Group
+from moeserve.parallel.load import ExpertLoad, Recorder
 from moeserve.parallel.mesh import Meshes
 from moeserve.parallel.network import why_nccl_uses_tcp
+from moeserve.parallel.placement import Placement
+from moeserve.parallel.records import read_placements
 from moeserve.parallel.rendezvous import meet
 
 log = logging.getLogger(__name__)
@@ -23,14 +28,38 @@ def build_meshes(settings: Settings, rank: int) -> Meshes:
     parallel = settings.parallel
     local_ranks = parallel.world_size // parallel.nnodes
     device, sharers = _claim_device(settings.runner.device, rank % local_ranks, local_ranks)
-    meshes = Meshes(device=device, ranks_on_device=sharers, dispatch=parallel.expert_dispatch)
+    meshes = Meshes(
+        device=device,
+        ranks_on_device=sharers,
+        dispatch=parallel.expert_dispatch,
+        placements=_placements(parallel),
+    )
+    recorder = _recorder(parallel, rank)
     # Forcing a mode takes even a lone rank through the transport, so that one GPU can try it.
     shares_experts = parallel.enable_expert_parallel and (
         parallel.world_size > 1 or parallel.expert_dispatch != "auto"
     )
     if shares_experts or parallel.tensor_parallel_size > 1:
         meshes = _join(meshes, settings, rank, shares_experts)
-    return meshes
+    return replace(meshes, load=ExpertLoad(meshes.expert, recorder))
+
+
+def _placements(parallel: ParallelSettings) -> dict[str, Placement] | None:
+    if parallel.expert_placement is None:
+        return None
+    if not parallel.enable_expert_parallel:
+        raise StartupError("--expert-placement needs --enable-expert-parallel.")
+    return read_placements(Path(parallel.expert_placement), parallel.world_size)
+
+
+def _recorder(parallel: ParallelSettings, rank: int) -> Recorder | None:
+    """The ranks of a tensor group see the same tokens, so only the first records them."""
+    if parallel.record_expert_steps and parallel.record_expert_load is None:
+        raise StartupError("--record-expert-steps needs --record-expert-load.")
+    replica, follower = divmod(rank, parallel.tensor_parallel_size)
+    if follower or parallel.record_expert_load is None:
+        return None
+    return Recorder(Path(parallel.record_expert_load), replica, parallel.record_expert_steps)
 
 
 def _claim_device(wanted: str, local_rank: int, local_ranks: int) -> tuple[torch.device, int]:

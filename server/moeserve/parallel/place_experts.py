@@ -1,0 +1,42 @@
+"""`moeserve place-experts`: turns a recorded load into a placement."""
+
+import argparse
+from collections.abc import Sequence
+from pathlib import Path
+
+from moeserve.errors import StartupError
+from moeserve.parallel.placement import Placement, imbalance
+from moeserve.parallel.records import PlacementFile, read_loads, write_json
+
+
+def main(argv: Sequence[str]) -> int:
+    parser = argparse.ArgumentParser(
+        prog="moeserve place-experts",
+        description="Spread experts evenly by load, with copies of the hottest.",
+    )
+    parser.add_argument("recordings", nargs="+", type=Path, help="folders or files from --record-expert-load")
+    parser.add_argument("--ranks", type=int, required=True, help="the ranks that will share the experts")
+    parser.add_argument("--redundant", type=int, default=0, help="extra copies in each layer (default: 0)")
+    parser.add_argument("-o", "--output", type=Path, required=True, help="the file for --expert-placement")
+    args = parser.parse_args(argv)
+    if args.ranks < 1 or args.redundant < 0:
+        parser.error("--ranks must be at least 1, and --redundant at least 0")
+    try:
+        print(_place(args.recordings, args.ranks, args.redundant, args.output))
+    except StartupError as error:
+        parser.exit(1, f"{error}\n")
+    return 0
+
+
+def _place(recordings: Sequence[Path], ranks: int, redundant: int, output: Path) -> str:
+    loads = read_loads(recordings)
+    before = imbalance([Placement.even(len(load), ranks).rank_loads(load) for load in loads.values()])
+    if before is None:
+        raise StartupError("The recording holds no tokens: send the server some requests first.")
+    placements = {name: Placement.balanced(load, ranks, redundant) for name, load in loads.items()}
+    after = imbalance([placements[name].rank_loads(load) for name, load in loads.items()])
+    try:
+        write_json(output, PlacementFile({name: list(map(list, p.held)) for name, p in placements.items()}))
+    except OSError as error:
+        raise StartupError(f"Cannot write {output}: {error.strerror}.") from error
+    return f"Wrote {output}. On this load, the busiest rank goes from {before:.2f}× to {after:.2f}× the mean."

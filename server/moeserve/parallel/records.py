@@ -1,0 +1,118 @@
+"""The files of expert parallelism: recorded loads, recorded steps and placements."""
+
+import json
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Annotated, TypeVar
+
+import msgspec
+import numpy as np
+import safetensors
+import safetensors.numpy
+
+from moeserve.errors import StartupError
+from moeserve.parallel.placement import Placement
+
+VERSION = 1
+LOAD_NAME = "expert-load-{rank}.json"
+STEPS_NAME = "expert-steps-{rank}.safetensors"
+
+Counts = Annotated[list[Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]], msgspec.Meta(min_length=1)]
+Content = TypeVar("Content")
+
+
+class LayerLoad(msgspec.Struct):
+    """Where the tokens of one data-parallel rank went."""
+
+    experts: Counts
+    ranks: Counts
+
+
+class LoadFile(msgspec.Struct):
+    layers: dict[str, LayerLoad]
+    version: int = VERSION
+
+
+class PlacementFile(msgspec.Struct):
+    layers: dict[str, list[Counts]]  # the experts that each rank holds
+    version: int = VERSION
+
+
+def write_json(path: Path, content: LoadFile | PlacementFile) -> None:
+    _write_whole(path, msgspec.json.encode(content) + b"\n")
+
+
+def read_loads(paths: Iterable[Path]) -> dict[str, list[int]]:
+    """Tokens for each layer's experts, summed over load files and folders of them."""
+    totals: dict[str, list[int]] = {}
+    for path in _files(paths, LOAD_NAME):
+        for name, layer in _read_json(path, LoadFile, "a recorded load").layers.items():
+            so_far = totals.get(name, [0] * len(layer.experts))
+            if len(so_far) != len(layer.experts):
+                raise StartupError(f"{path} was recorded with another model than the files before it.")
+            totals[name] = [a + b for a, b in zip(so_far, layer.experts, strict=True)]
+    return totals
+
+
+def read_placements(path: Path, ranks: int) -> dict[str, Placement]:
+    layers = _read_json(path, PlacementFile, "an expert placement").layers
+    for name, held in layers.items():
+        if len(held) != ranks:
+            raise StartupError(f"{path} places experts on {len(held)} ranks, but {ranks} share them here.")
+        present = set().union(*held)
+        if absent := set(range(len(present))) - present:
+            raise StartupError(f"{path} gives expert {min(absent)} of {name} to no rank.")
+    return {name: Placement(held) for name, held in layers.items()}
+
+
+def write_steps(path: Path, steps: Mapping[str, np.ndarray]) -> None:
+    """`steps` has int32 [steps, experts] for each layer: the tokens that each step sent to each expert."""
+    _write_whole(path, safetensors.numpy.save(dict(steps), {"version": str(VERSION)}))
+
+
+def read_steps(paths: Iterable[Path]) -> list[dict[str, np.ndarray]]:
+    """What `write_steps` was given, for each file. Ranks that share experts number their steps alike."""
+    recordings = []
+    for path in _files(paths, STEPS_NAME):
+        try:
+            with safetensors.safe_open(path, "numpy") as file:
+                _check_version(path, (file.metadata() or {}).get("version"), "a recording of steps")
+                recordings.append({name: file.get_tensor(name) for name in file.offset_keys()})
+        except (OSError, safetensors.SafetensorError) as error:
+            raise StartupError(f"Cannot read {path} as a recording of steps: {error}.") from error
+    return recordings
+
+
+def _files(paths: Iterable[Path], name: str) -> list[Path]:
+    files, pattern = [], name.format(rank="*")
+    for path in paths:
+        found = sorted(path.glob(pattern)) if path.is_dir() else [path]
+        if not found:
+            raise StartupError(f"{path} holds no {pattern}.")
+        files += found
+    return files
+
+
+def _read_json(path: Path, kind: type[Content], what: str) -> Content:
+    try:
+        content = json.loads(path.read_bytes())  # it takes any of the encodings that editors save
+        _check_version(path, content.get("version") if isinstance(content, dict) else None, what)
+        return msgspec.convert(content, kind)
+    except OSError as error:
+        raise StartupError(f"Cannot read {path}: {error.strerror}.") from error
+    except (ValueError, RecursionError, msgspec.ValidationError) as error:
+        raise StartupError(f"{path} is not {what}: {error}.") from error
+
+
+def _check_version(path: Path, version: object, what: str) -> None:
+    if version is None:
+        raise StartupError(f"{path} is not {what}: it has no version.")
+    if str(version) != str(VERSION):
+        raise StartupError(f"{path} has version {version}, and this release reads only version {VERSION}.")
+
+
+def _write_whole(path: Path, data: bytes) -> None:
+    """A reader, or a crash, finds the old file or the new one."""
+    partial = path.with_name(f".{path.name}.partial")
+    partial.write_bytes(data)
+    partial.replace(path)
