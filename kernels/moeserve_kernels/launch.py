@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextvars import ContextVar
 from typing import Any
 
+import torch
 import triton
 
 from moeserve_kernels.operation import Kernel, Spec
@@ -16,17 +17,21 @@ INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 _compiled: ContextVar[list[Any] | None] = ContextVar("compiled", default=None)
 
 
+def triton_refusal(target: Target) -> str | None:
+    if not target.is_gpu:
+        return "needs a GPU"
+    if target.capability < 89:
+        return "needs compute capability 8.9 or later"
+    return None if target.dtype == torch.bfloat16 else "needs bfloat16 activations"
+
+
 class TritonKernel(Kernel[Spec]):
     name = "triton"
     capturable = True
 
     @classmethod
     def refusal(cls, spec: Spec, target: Target) -> str | None:
-        if not target.is_gpu:
-            return "needs a GPU"
-        if target.capability < 89:
-            return "needs compute capability 8.9 or later"
-        return None if target.dtype.itemsize == 2 else "needs bfloat16 activations"
+        return triton_refusal(target)
 
 
 def launch(kernel: Any, grid: tuple[int, ...], target: Target, *args: Any, **options: Any) -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import Any, ClassVar, Generic, TypeVar
 
 import torch
@@ -11,12 +12,21 @@ from moeserve_kernels.target import Target
 
 Spec = TypeVar("Spec")
 
+# Kernels choose their tiles by these token counts alone, so running each one reaches every variant.
+BUCKETS = tuple(2**power for power in range(13))
+DISTINCT_ROWS = 8
+
+
+def bucket(tokens: int) -> int:
+    return min(1 << max(tokens - 1, 0).bit_length(), BUCKETS[-1])
+
 
 class Kernel(Generic[Spec]):
     """One way to run an operation. An instance is built for one layer and owns that layer's weights."""
 
     name: ClassVar[str] = "reference"
     capturable: ClassVar[bool] = False  # it never reads the device on the host, so a graph can hold it
+    largest_probe: ClassVar[int] = DISTINCT_ROWS  # more tokens than this bring no new variant of it
 
     def __init__(self, spec: Spec, target: Target) -> None:
         self.target = target
@@ -49,3 +59,18 @@ def probe_rows(target: Target, *shape: int, seed: int = 0) -> Tensor:
     """Normal values that bfloat16 holds exactly, so that every target sees the same ones."""
     generator = torch.Generator(target.device).manual_seed(seed)
     return torch.randn(shape, generator=generator, device=target.device).bfloat16().to(target.dtype)
+
+
+def probe_buckets(kernel: Kernel[Any], run: Callable[[Tensor], Tensor]) -> list[Tensor]:
+    """Probe an operation whose rows are independent. `run` takes indices into DISTINCT_ROWS fixed rows.
+
+    Large batches repeat those rows and report each value's extremes, so the reference need not run them.
+    """
+
+    @cache
+    def extremes(tokens: int) -> Tensor:
+        rows = torch.arange(-tokens, 0, device=kernel.target.device) % DISTINCT_ROWS
+        copies = run(rows).unflatten(0, (-1, min(tokens, DISTINCT_ROWS)))
+        return torch.cat((copies.amin(dim=0), copies.amax(dim=0))).float()
+
+    return [extremes(min(tokens, kernel.largest_probe)) for tokens in BUCKETS]

@@ -10,7 +10,7 @@ from moeserve_kernels.paging import Chunks, Decodes, PagedBatch
 
 
 class ScatteredPages:
-    """Gives sequences of up to the given lengths their pages in a shuffled order. Sequence i has slot i + 1."""
+    """Gives sequences of up to these lengths their pages in a shuffled order. Sequence i has slot i + 1."""
 
     def __init__(self, lengths: Sequence[int], page_size: int, device: torch.device, first_page: int = 1):
         counts = [-(-length // page_size) for length in lengths]

@@ -63,3 +63,35 @@ def in_format(rows: Rows, format: Fp8Format | None) -> Rows:
 def as_seen(rows: Rows) -> Tensor:
     """The float32 values that a product sees."""
     return rows.float() if isinstance(rows, Tensor) else rows.dequantize()
+
+
+class RowsBuffer:
+    """Uninitialised rows for a kernel to fill: plain, in `format`, or both."""
+
+    def __init__(
+        self, shape: tuple[int, int], device: torch.device, format: Fp8Format | None, keep_plain: bool = True
+    ) -> None:
+        self.format = format
+        self.plain = self.values = self.scales = None
+        if keep_plain or format is None:
+            self.plain = torch.empty(shape, dtype=torch.bfloat16, device=device)
+        if format is not None:
+            self.values = torch.empty(shape, dtype=FP8, device=device)
+            self.scales = torch.empty((shape[0], -(-shape[1] // format.group)), device=device)
+
+    @property
+    def tensors(self) -> tuple[Tensor, ...]:
+        """Those of the plain rows, the values and the scales that exist."""
+        return tuple(tensor for tensor in (self.plain, self.values, self.scales) if tensor is not None)
+
+    @property
+    def constants(self) -> dict[str, int]:
+        format = self.format or Fp8Format()
+        return {"GROUP": format.group, "POWER_OF_TWO": format.power_of_two}
+
+    @property
+    def rows(self) -> Rows:
+        if self.format and self.values is not None and self.scales is not None:
+            return Fp8Rows(self.values, self.scales, self.format, self.plain)
+        assert self.plain is not None
+        return self.plain

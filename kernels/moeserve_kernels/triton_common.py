@@ -29,3 +29,42 @@ def quantize_groups(x, POWER_OF_TWO: tl.constexpr):
     if POWER_OF_TWO:
         scales = ((scales.to(tl.int32, bitcast=True) + 0x7FFFFF) & ~0x7FFFFF).to(tl.float32, bitcast=True)
     return (x * tl.div_rn(tl.full(scales.shape, 1.0, tl.float32), scales)[:, None]).to(tl.float8e4nv), scales
+
+
+@triton.jit
+def store_quantized(
+    x, values, scales, rows, live, first_column, CHANNELS: tl.constexpr, GROUP: tl.constexpr,
+    POWER_OF_TWO: tl.constexpr,
+):  # fmt: skip
+    """Quantise a float32 tile of whole groups into the `live` ones of `rows` of an `Fp8Rows`.
+
+    `first_column` is a scalar, or one for each row as a column vector.
+    """
+    HEIGHT: tl.constexpr = x.shape[0]
+    WIDTH: tl.constexpr = x.shape[1]
+    GROUPS: tl.constexpr = (CHANNELS + GROUP - 1) // GROUP
+    quantized, scale = quantize_groups(x.reshape(HEIGHT * WIDTH // GROUP, GROUP), POWER_OF_TWO)
+    rows, live = rows.to(tl.int64)[:, None], live[:, None]
+    columns = first_column + tl.arange(0, WIDTH)[None, :]
+    tl.store(
+        values + rows * CHANNELS + columns, quantized.reshape(HEIGHT, WIDTH), live & (columns < CHANNELS)
+    )
+    groups = first_column // GROUP + tl.arange(0, WIDTH // GROUP)[None, :]
+    tl.store(scales + rows * GROUPS + groups, scale.reshape(HEIGHT, WIDTH // GROUP), live & (groups < GROUPS))
+
+
+@triton.jit
+def store_rows(
+    x, output, rows, live, first_column, CHANNELS: tl.constexpr, GROUP: tl.constexpr,
+    POWER_OF_TWO: tl.constexpr,
+):  # fmt: skip
+    """Write a float32 tile to the tensors of a `RowsBuffer`. The FP8 copy is made from the rounded rows."""
+    rounded = x.to(tl.bfloat16)
+    if len(output) != 2:
+        columns = first_column + tl.arange(0, x.shape[1])[None, :]
+        inside = live[:, None] & (columns < CHANNELS)
+        tl.store(output[0] + rows.to(tl.int64)[:, None] * CHANNELS + columns, rounded, inside)
+    if len(output) != 1:
+        values, scales = output[len(output) - 2], output[len(output) - 1]
+        widened = rounded.to(tl.float32)
+        store_quantized(widened, values, scales, rows, live, first_column, CHANNELS, GROUP, POWER_OF_TWO)

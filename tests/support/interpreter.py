@@ -31,5 +31,6 @@ def create_dot(builder, a, b, accumulator, input_precision, max_num_imprecise_ac
 
 
 def mend():
+    tl.constexpr.__rmod__ = lambda self, other: other % self.value  # constants are plain ints here
     interpreter._convert_float = convert_float
     interpreter.InterpreterBuilder.create_dot = create_dot

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from moeserve_kernels.attention.reference import Attention, AttentionSpec
+from moeserve_kernels.attention.triton_attention import TritonAttention
 from moeserve_kernels.operation import Operation, probe_rows
 from moeserve_kernels.paging_probe import ScatteredPages
 from moeserve_kernels.rows import as_seen
@@ -34,7 +35,7 @@ def _probe(attention: Attention, spec: AttentionSpec) -> list[Tensor]:
     steps = (
         pages.batch(chunks=[(1, 0, long // 2), (2, 0, short - 2)]),
         pages.batch(decodes=[(2, short - 1)], chunks=[(1, long // 2, long - 1)]),
-        pages.batch(decodes=[(1, long), (2, short), (0, 0)]),
+        pages.batch(decodes=[(1, long), (2, short)] + [(0, 0)] * (target.multiprocessors // 4 + 1)),
     )
     channels = (spec.heads + 2 * spec.kv_heads) * spec.head_dim
     return [
@@ -43,4 +44,4 @@ def _probe(attention: Attention, spec: AttentionSpec) -> list[Tensor]:
     ]
 
 
-ATTENTION = Operation("attention", (), Attention, _describe, _probe)
+ATTENTION = Operation("attention", (TritonAttention,), Attention, _describe, _probe)

@@ -2,8 +2,10 @@
 
 from torch import Tensor
 
+from moeserve_kernels.gemm.cublas import CublasLinear
 from moeserve_kernels.gemm.reference import Linear, LinearSpec, Mlp, MlpSpec
-from moeserve_kernels.operation import Operation, probe_rows
+from moeserve_kernels.gemm.triton_linear import NativeFp4Linear, NativeFp4Mlp, TritonLinear, TritonMlp
+from moeserve_kernels.operation import DISTINCT_ROWS, Operation, probe_buckets, probe_rows
 from moeserve_kernels.weights import describe
 
 __all__ = ["LINEAR", "MLP", "Linear", "LinearSpec", "Mlp", "MlpSpec"]
@@ -20,13 +22,18 @@ def describe_mlp(spec: MlpSpec) -> str:
     return " and ".join((describe(spec.gate), *formats)) + " clamped" * (spec.limit is not None)
 
 
-def _probe_linear(linear: Linear, spec: LinearSpec) -> list[Tensor]:
-    return [linear(probe_rows(linear.target, n, spec.weight.shape[1])).float() for n in (1, 19)]
+def _probe(kernel: Linear | Mlp, channels: int) -> list[Tensor]:
+    x = probe_rows(kernel.target, DISTINCT_ROWS, channels)
+    return probe_buckets(kernel, lambda rows: kernel(x[rows]))
 
 
-def _probe_mlp(mlp: Mlp, spec: MlpSpec) -> list[Tensor]:
-    return [mlp(probe_rows(mlp.target, n, spec.gate.shape[1])).float() for n in (1, 19)]
-
-
-LINEAR = Operation("linear", (), Linear, _describe_linear, _probe_linear)
-MLP = Operation("mlp", (), Mlp, describe_mlp, _probe_mlp)
+LINEAR: Operation[LinearSpec, Linear] = Operation(
+    "linear",
+    (CublasLinear, NativeFp4Linear, TritonLinear),
+    Linear,
+    _describe_linear,
+    lambda linear, spec: _probe(linear, spec.weight.shape[1]),
+)
+MLP: Operation[MlpSpec, Mlp] = Operation(
+    "mlp", (NativeFp4Mlp, TritonMlp), Mlp, describe_mlp, lambda mlp, spec: _probe(mlp, spec.gate.shape[1])
+)

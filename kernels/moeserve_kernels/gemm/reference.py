@@ -7,9 +7,9 @@ from torch import Tensor
 from torch.nn.functional import silu
 
 from moeserve_kernels.operation import Kernel
-from moeserve_kernels.rows import Fp8Format, Rows, as_seen, in_format
+from moeserve_kernels.rows import FP8, FP8_MAX, Fp8Format, Rows, as_seen, in_format
 from moeserve_kernels.target import Target
-from moeserve_kernels.weights import Fp8Weight, Weight
+from moeserve_kernels.weights import E2M1_VALUES, Fp4Weight, Fp8Weight, Weight
 
 
 @dataclass(frozen=True)
@@ -32,9 +32,27 @@ def input_format(weight: Weight, target: Target) -> Fp8Format | None:
     return weight.input_format if isinstance(weight, Fp8Weight) and target.quantize_activations else None
 
 
+def fp4_input_scale(weight: Weight, target: Target) -> float | None:
+    """The static scale of NVFP4 activations, where the checkpoint has one and the tensor cores can use it."""
+    native = target.capability >= 100 and target.quantize_activations
+    return weight.input_scale if native and isinstance(weight, Fp4Weight) and weight.group == 16 else None
+
+
+def round_to_nvfp4(x: Tensor, input_scale: float) -> Tensor:
+    """The float32 values of `x` once quantised in groups of 16. Ties go to the even code."""
+    groups = x.float().unflatten(1, (-1, 16)) / input_scale
+    scales = (groups.abs().amax(dim=2, keepdim=True) / 6).clamp(max=FP8_MAX).to(FP8).float()
+    sizes = (groups / scales.clamp(min=1e-30)).abs().clamp(max=E2M1_VALUES[7])
+    spacing = torch.where(sizes < 2, 0.5, torch.where(sizes < 4, 1.0, 2.0))
+    return ((sizes / spacing).round() * spacing * groups.sign() * scales * input_scale).flatten(1)
+
+
 def product(rows: Rows, weight: Weight, target: Target) -> Tensor:
     """rows @ weight.T in float32, from the inputs that a kernel would see."""
-    return as_seen(in_format(rows, input_format(weight, target))) @ weight.dequantize().T
+    x = as_seen(in_format(rows, input_format(weight, target)))
+    if input_scale := fp4_input_scale(weight, target):
+        x = round_to_nvfp4(x, input_scale)
+    return x @ weight.dequantize().T
 
 
 def swiglu(gate: Tensor, up: Tensor, limit: float | None) -> Tensor:

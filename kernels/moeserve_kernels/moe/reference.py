@@ -1,5 +1,7 @@
 """Routed experts in plain torch."""
 
+from dataclasses import dataclass
+
 import torch
 from torch import Tensor
 
@@ -10,8 +12,13 @@ from moeserve_kernels.rows import Fp8Rows, Rows, in_format
 from moeserve_kernels.target import Target
 
 
-class Experts(Kernel[MlpSpec]):
-    def __init__(self, spec: MlpSpec, target: Target) -> None:
+@dataclass(frozen=True)
+class ExpertsSpec(MlpSpec):
+    top_k: int = 1  # the width of the routing that calls will bring
+
+
+class Experts(Kernel[ExpertsSpec]):
+    def __init__(self, spec: ExpertsSpec, target: Target) -> None:
         super().__init__(spec, target)
         self.spec = spec
         self.input_format = input_format(spec.gate, target)

@@ -3,6 +3,7 @@
 from torch import Tensor
 
 from moeserve_kernels.norm.reference import Norm, NormSpec
+from moeserve_kernels.norm.triton_norm import TritonNorm
 from moeserve_kernels.operation import Operation, probe_rows
 from moeserve_kernels.rows import as_seen, plain
 
@@ -19,4 +20,4 @@ def _probe(norm: Norm, spec: NormSpec) -> list[Tensor]:
     return [as_seen(alone), as_seen(added), plain(added).float(), residual.float()]
 
 
-NORM = Operation("norm", (), Norm, _describe, _probe)
+NORM = Operation("norm", (TritonNorm,), Norm, _describe, _probe)

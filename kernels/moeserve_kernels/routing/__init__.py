@@ -3,8 +3,9 @@
 import torch
 from torch import Tensor
 
-from moeserve_kernels.operation import Operation, probe_rows, relative_error
+from moeserve_kernels.operation import DISTINCT_ROWS, Operation, probe_buckets, probe_rows
 from moeserve_kernels.routing.reference import Router, RouterSpec, Routing, RoutingRule
+from moeserve_kernels.routing.triton_router import TritonRouter
 
 __all__ = ["ROUTER", "Router", "RouterSpec", "Routing", "RoutingRule"]
 
@@ -18,19 +19,14 @@ def _describe(spec: RouterSpec) -> str:
 
 def _probe(router: Router, spec: RouterSpec) -> list[Tensor]:
     experts, channels = spec.weight.shape
-    results = []
-    for tokens in (3, 19, 300):
-        x = probe_rows(router.target, tokens, channels)
-        routing = router(x, torch.arange(tokens, dtype=torch.int32, device=x.device))
-        everyone = torch.arange(experts, device=x.device)
-        results.append(((routing.experts[..., None] == everyone) * routing.weights[..., None]).sum(dim=1))
-    return [torch.cat(results)]
+    x = probe_rows(router.target, DISTINCT_ROWS, channels)
+    everyone = torch.arange(experts, device=x.device)
+
+    def weights_by_expert(rows: Tensor) -> Tensor:
+        routing = router(x[rows], live=rows.int())
+        return ((routing.experts[..., None] == everyone) * routing.weights[..., None]).sum(dim=1)
+
+    return probe_buckets(router, weights_by_expert)
 
 
-def _error(actual: Tensor, expected: Tensor) -> float:
-    """Forgives one row, since rounding may settle a near tie either way."""
-    kept = (actual - expected).square().sum(dim=1).argsort()[:-1]
-    return relative_error(actual[kept], expected[kept])
-
-
-ROUTER = Operation("router", (), Router, _describe, _probe, _error)
+ROUTER = Operation("router", (TritonRouter,), Router, _describe, _probe)

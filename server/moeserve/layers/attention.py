@@ -26,7 +26,7 @@ class Heads:
         sizes = [n for n in range(1, self.queries + 1) if self._splits(n)]
         if group.size not in sizes:
             raise StartupError(
-                f"{self.queries} query heads and {self.keys} key heads cannot be shared by {group.size} ranks: "
+                f"{self.queries} query heads and {self.keys} key heads cannot split over {group.size} ranks: "
                 f"--tensor-parallel-size may be {', '.join(map(str, sizes))}."
             )
         first_key = self.keys * group.rank // group.size

@@ -39,7 +39,7 @@ def decoder_layer(
 
 @dataclass(frozen=True)
 class PreNormStack:
-    """x += scale * sublayer(norm(x)) for each block, then the final norm. Each sum fuses into the next norm."""
+    """x += scale * sublayer(norm(x)) for each block, then a final norm. Each sum fuses into the next norm."""
 
     blocks: Sequence[Block]
     final_norm: Norm

@@ -1,0 +1,91 @@
+"""A weight laid out for one kernel, and the linear layers and MLPs that any such kernel can run."""
+
+from abc import ABC, abstractmethod
+from typing import ClassVar, NamedTuple
+
+import torch
+from torch import Tensor
+
+from moeserve_kernels.gemm.reference import Linear, LinearSpec, Mlp, MlpSpec, input_format
+from moeserve_kernels.operation import BUCKETS
+from moeserve_kernels.rows import Fp8Format, Rows, RowsBuffer, plain
+from moeserve_kernels.target import Target
+from moeserve_kernels.weights import Weight
+
+
+class Groups(NamedTuple):
+    """Which expert makes each output row. Row token * top_k + i belongs to that token's i-th expert."""
+
+    experts: Tensor  # [tokens, top_k] int32, distinct within a token; -1 is no expert
+    counts: Tensor | None = None  # [experts] int32
+    members: Tensor | None = None  # [experts, tokens] int32: each expert's rows, the first `counts` valid
+
+
+class Product(ABC):
+    """rows @ weight.T, or with `up` the SwiGLU of two such products. Stacked weights need `Groups`."""
+
+    def __init__(self, weight: Weight, target: Target, up: Weight | None, limit: float | None) -> None:
+        self.target, self.limit, self.gated = target, limit, up is not None
+        *stack, self.outputs, self.inputs = weight.shape
+        self.experts = stack[0] if stack else 1
+        self.input_format = input_format(weight, target)
+
+    @classmethod
+    @abstractmethod
+    def refusal(cls, weight: Weight, target: Target) -> str | None: ...
+
+    @abstractmethod
+    def __call__(self, rows: Rows, groups: Groups | None = None, feeds: Fp8Format | None = None) -> Rows:
+        """The result is in the format `feeds` if the kernel can fuse that. Rows of no expert are garbage."""
+
+    def needs_members(self, tokens: int, top_k: int) -> bool:
+        """Whether `Groups` must be sorted by expert."""
+        return True
+
+    def _buffer(self, tokens: int, groups: Groups | None, format: Fp8Format | None) -> RowsBuffer:
+        rows = groups.experts.numel() if groups else tokens
+        return RowsBuffer((rows, self.outputs), self.target.device, format, keep_plain=False)
+
+
+def mlp_refusal(product: type[Product], spec: MlpSpec, target: Target) -> str | None:
+    if spec.gate.format != spec.up.format:
+        return "needs gate and up in one format"
+    return product.refusal(spec.gate, target) or product.refusal(spec.down, target)
+
+
+class ProductLinear(Linear):
+    capturable = True
+    largest_probe = BUCKETS[-1]
+    product_class: ClassVar[type[Product]]
+
+    def __init__(self, spec: LinearSpec, target: Target) -> None:
+        self.target = target
+        self.product = self.product_class(spec.weight, target, None, None)
+        self.input_format = self.product.input_format
+        self.output_dtype = torch.float32 if spec.float32_output else target.dtype
+
+    @classmethod
+    def refusal(cls, spec: LinearSpec, target: Target) -> str | None:
+        return cls.product_class.refusal(spec.weight, target)
+
+    def __call__(self, rows: Rows) -> Tensor:
+        return plain(self.product(rows)).to(self.output_dtype)
+
+
+class ProductMlp(Mlp):
+    capturable = True
+    largest_probe = BUCKETS[-1]
+    product_class: ClassVar[type[Product]]
+
+    def __init__(self, spec: MlpSpec, target: Target) -> None:
+        self.target = target
+        self.gate_up = self.product_class(spec.gate, target, spec.up, spec.limit)
+        self.down = self.product_class(spec.down, target, None, None)
+        self.input_format = self.gate_up.input_format
+
+    @classmethod
+    def refusal(cls, spec: MlpSpec, target: Target) -> str | None:
+        return mlp_refusal(cls.product_class, spec, target)
+
+    def __call__(self, rows: Rows) -> Tensor:
+        return plain(self.down(self.gate_up(rows, feeds=self.down.input_format)))

@@ -1,0 +1,48 @@
+"""Experts on a GPU: two grouped products, with the gather, SwiGLU and requantisation inside them."""
+
+from typing import ClassVar
+
+from torch import Tensor
+
+from moeserve_kernels.gemm.product import Groups, Product, mlp_refusal
+from moeserve_kernels.gemm.triton_linear import NativeFp4Product, TritonProduct
+from moeserve_kernels.moe.reference import Experts, ExpertsSpec
+from moeserve_kernels.moe.triton_grouping import combine, group_by_expert
+from moeserve_kernels.operation import BUCKETS
+from moeserve_kernels.routing.reference import Routing
+from moeserve_kernels.rows import Rows, plain
+from moeserve_kernels.target import Target
+
+
+class FusedExperts(Experts):
+    capturable = True
+    largest_probe = BUCKETS[-1]
+    product_class: ClassVar[type[Product]]
+
+    def __init__(self, spec: ExpertsSpec, target: Target) -> None:
+        self.target = target
+        self.gate_up = self.product_class(spec.gate, target, spec.up, spec.limit)
+        self.down = self.product_class(spec.down, target, None, None)
+        self.input_format = self.gate_up.input_format
+
+    @classmethod
+    def refusal(cls, spec: ExpertsSpec, target: Target) -> str | None:
+        return mlp_refusal(cls.product_class, spec, target)
+
+    def __call__(self, rows: Rows, routing: Routing, shared: Tensor | None = None) -> Tensor:
+        routing = Routing(routing.experts.contiguous(), routing.weights.contiguous())
+        groups = Groups(routing.experts)
+        if self.gate_up.needs_members(*routing.experts.shape):
+            groups = group_by_expert(routing.experts, self.gate_up.experts, self.target)
+        hidden = self.gate_up(rows, groups, feeds=self.down.input_format)
+        return combine(plain(self.down(hidden, groups)), routing, shared, self.target)
+
+
+class TritonExperts(FusedExperts):
+    name = "triton"
+    product_class = TritonProduct
+
+
+class NativeFp4Experts(FusedExperts):
+    name = "native-fp4"
+    product_class = NativeFp4Product

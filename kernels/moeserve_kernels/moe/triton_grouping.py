@@ -1,0 +1,72 @@
+# mypy: allow-untyped-defs
+"""The two ends of the experts: sorting rows by expert, and summing each token's rows again."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from moeserve_kernels.gemm.product import Groups
+from moeserve_kernels.launch import launch
+from moeserve_kernels.routing.reference import Routing
+from moeserve_kernels.target import Target
+from moeserve_kernels.triton_common import await_inputs
+
+SCANNED_TOKENS = 1024
+COMBINED_CHANNELS = 512
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def _group(chosen, tokens, counts, members, TOP_K: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr):
+    """Each block scans every choice for its own expert, so nothing is zeroed first and nothing is atomic."""
+    await_inputs(PDL)
+    expert = tl.program_id(0)
+    picks = tl.arange(0, triton.next_power_of_2(TOP_K))[None, :]
+    count = 0
+    for first in range(0, tokens, BLOCK):
+        token = first + tl.arange(0, BLOCK)[:, None]
+        rows = token * TOP_K + picks
+        mine = tl.load(chosen + rows, (token < tokens) & (picks < TOP_K), -1) == expert
+        row = tl.max(tl.where(mine, rows, -1), axis=1)
+        found = (row >= 0).to(tl.int32)
+        tl.store(members + expert * tokens + count + tl.cumsum(found) - 1, row, row >= 0)
+        count += tl.sum(found)
+    tl.store(counts + expert, count)
+
+
+@triton.jit
+def _combine(
+    results, chosen, weights, shared, output, CHANNELS: tl.constexpr, TOP_K: tl.constexpr,
+    BLOCK: tl.constexpr, PDL: tl.constexpr,
+):  # fmt: skip
+    await_inputs(PDL)
+    token = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    inside = columns < CHANNELS
+    total = tl.zeros((BLOCK,), tl.float32)
+    for pick in tl.static_range(TOP_K):
+        row = token * TOP_K + pick
+        routed = tl.load(chosen + row) >= 0
+        result = tl.load(results + row * CHANNELS + columns, inside & routed, 0.0)
+        total += result.to(tl.float32) * tl.load(weights + row, routed, 0.0)
+    if shared is not None:
+        total += tl.load(shared + token * CHANNELS + columns, inside).to(tl.float32)
+    tl.store(output + token * CHANNELS + columns, total, inside)
+
+
+def group_by_expert(chosen: Tensor, experts: int, target: Target) -> Groups:
+    tokens, top_k = chosen.shape
+    counts, members = chosen.new_empty(experts), chosen.new_empty(experts, tokens)
+    launch(_group, (experts,), target, chosen, tokens, counts, members, top_k, SCANNED_TOKENS, num_warps=8)
+    return Groups(chosen, counts, members)
+
+
+def combine(results: Tensor, routing: Routing, shared: Tensor | None, target: Target) -> Tensor:
+    """Sums in the order of each token's picks, whatever else is in the batch."""
+    (tokens, top_k), channels = routing.experts.shape, results.shape[1]
+    output = torch.empty(tokens, channels, dtype=results.dtype, device=results.device)
+    launch(
+        _combine, (tokens, triton.cdiv(channels, COMBINED_CHANNELS)), target,
+        results, *routing, shared, output, channels, top_k, COMBINED_CHANNELS, num_warps=2,
+    )  # fmt: skip
+    return output

@@ -1,0 +1,31 @@
+"""Qwen3-30B-A3B's layers, with few experts."""
+
+import torch
+
+from moeserve_kernels.attention.triton_attention import TritonAttention
+from moeserve_kernels.gemm import LinearSpec
+from moeserve_kernels.gemm.triton_linear import TritonLinear
+from moeserve_kernels.moe.fused import NativeFp4Experts, TritonExperts
+from moeserve_kernels.norm.triton_norm import TritonNorm
+from moeserve_kernels.operation import probe_rows
+from moeserve_kernels.routing.triton_router import TritonRouter
+from moeserve_kernels.rows import Fp8Format
+from tests.kernels.test_attention import QWEN3_30B, attention_spec, run_steps
+from tests.kernels.test_experts import experts_spec, run_on
+from tests.kernels.test_norm import norm_spec
+from tests.kernels.test_routing import router_spec
+from tests.support.random_weights import random_weight
+
+
+def launch_all(target):
+    x = probe_rows(target, 2, 2048)
+    TritonNorm(norm_spec(target, 2048, Fp8Format()), target).after_adding(x, x)
+    TritonRouter(router_spec(target, "deepseek-v3", 2048), target)(x, torch.ones(2, dtype=torch.int32))
+    TritonLinear(LinearSpec(random_weight("fp8", 5120, 2048)), target)(x)
+    run_steps((9, 9), [([(1, 9)], [(2, 0, 9)])])(TritonAttention(attention_spec(target, **QWEN3_30B), target))
+    for format, tokens in (("fp8", 2048), ("bf16", 2048), ("nvfp4", 2)):
+        spec = experts_spec(format, 8, 768, 2048, 8, "cpu")
+        run_on(tokens, spec)(TritonExperts(spec, target))
+    spec = experts_spec("nvfp4", 8, 768, 2048, 8, "cpu", input_scale=0.01)
+    if NativeFp4Experts.refusal(spec, target) is None:
+        run_on(2, spec)(NativeFp4Experts(spec, target))

@@ -1,0 +1,92 @@
+from dataclasses import replace
+
+import pytest
+import torch
+
+from moeserve_kernels.gemm import LINEAR, MLP, Linear, LinearSpec, Mlp, MlpSpec
+from moeserve_kernels.gemm.reference import round_to_nvfp4
+from moeserve_kernels.gemm.triton_fp4_inputs import quantize_fp4
+from moeserve_kernels.gemm.triton_linear import TritonLinear, TritonMlp
+from moeserve_kernels.operation import probe_rows
+from moeserve_kernels.rows import Fp8Format, quantize_rows
+from moeserve_kernels.selection import mismatch
+from moeserve_kernels.triton_quantize import to_format
+from moeserve_kernels.weights import Fp4Weight
+from tests.support.matching import assert_matches
+from tests.support.random_weights import FORMATS, random_weight
+
+
+def with_outliers(target, tokens, channels):
+    x = probe_rows(target, tokens, channels)
+    x[:, 5::97] *= 64
+    return x
+
+
+def mlp_spec(format, width, channels, device, limit=None):
+    shapes = (width, channels), (width, channels), (channels, width)
+    return MlpSpec(*(random_weight(format, *s, device=device, seed=i) for i, s in enumerate(shapes)), limit)
+
+
+@pytest.mark.parametrize("tokens", [3, 130])
+@pytest.mark.parametrize("format", FORMATS)
+def test_linear_with_partial_blocks(target, format, tokens):
+    spec = LinearSpec(random_weight(format, 200, 320, device=target.device))
+    assert_matches(TritonLinear, Linear, spec, target, lambda k: k(with_outliers(k.target, tokens, 320)))
+
+
+def test_fp8_weights_take_unquantised_rows_and_give_float32(target):
+    spec = LinearSpec(random_weight("fp8", 128, 256, device=target.device), float32_output=True)
+    target = replace(target, quantize_activations=False)
+    assert_matches(TritonLinear, Linear, spec, target, lambda k: k(probe_rows(k.target, 5, 512)[:, :256]))
+
+
+@pytest.mark.parametrize(("tokens", "limit"), [(2, None), (257, 0.5)])
+@pytest.mark.parametrize("format", ["bf16", "fp8", "fp8-32", "nvfp4"])
+def test_mlp(target, format, tokens, limit):
+    spec = mlp_spec(format, 192, 128, target.device, limit)
+    assert_matches(TritonMlp, Mlp, spec, target, lambda k: k(probe_rows(k.target, tokens, 128)))
+
+
+@pytest.mark.parametrize("format", [Fp8Format(), Fp8Format(32, power_of_two=True)], ids=str)
+def test_quantiser_gives_the_reference_bytes(target, format):
+    x = with_outliers(target, 11, 320)
+    x[3] = 0
+    ours, expected = to_format(x, format, target), quantize_rows(x, format)
+    assert torch.equal(ours.scales, expected.scales)
+    assert torch.equal(ours.values.view(torch.uint8), expected.values.view(torch.uint8))
+
+
+def test_nvfp4_activations_round_as_the_reference_does(target):
+    x = with_outliers(target, 4, 288)
+    packed, scales = quantize_fp4(x, 0.125, target)
+    ours = Fp4Weight(packed, scales, torch.full((4,), 0.125, device=target.device)).dequantize()
+    # A GPU's fast division may settle a tie the other way.
+    assert (ours != round_to_nvfp4(x, 0.125)).float().mean() < 0.01
+
+
+QWEN_AND_DEEPSEEK = [(5120, 2048), (2048, 4096), (2112, 7168), (24576, 1536), (7168, 16384)]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("shape", QWEN_AND_DEEPSEEK, ids=str)
+@pytest.mark.parametrize("format", ["fp8", "nvfp4"])
+@pytest.mark.parametrize("kernel", LINEAR.kernels, ids=lambda kernel: kernel.name)
+def test_linear_at_real_shapes(target, kernel, format, shape):
+    spec = LinearSpec(random_weight(format, *shape, device=target.device))
+    if reason := kernel.refusal(spec, target):
+        pytest.skip(reason)
+    assert mismatch(LINEAR, kernel(spec, target), spec) is None
+    for tokens in (3, 13, 45, 777):
+        x = with_outliers(target, tokens, shape[1])
+        assert_matches(kernel, Linear, spec, target, lambda k, x=x: k(x.to(k.target.dtype)))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("width", "channels"), [(18432, 7168), (10944, 2048)])
+@pytest.mark.parametrize("format", ["fp8-ue8m0", "nvfp4"])
+@pytest.mark.parametrize("kernel", MLP.kernels, ids=lambda kernel: kernel.name)
+def test_mlp_at_real_shapes(target, kernel, format, width, channels):
+    spec = mlp_spec(format, width, channels, target.device, limit=2.0)
+    if reason := kernel.refusal(spec, target):
+        pytest.skip(reason)
+    assert mismatch(MLP, kernel(spec, target), spec) is None

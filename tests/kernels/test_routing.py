@@ -1,0 +1,59 @@
+import pytest
+import torch
+
+from moeserve_kernels.operation import probe_rows
+from moeserve_kernels.routing import ROUTER, Router, RouterSpec, RoutingRule
+from moeserve_kernels.routing.triton_router import TritonRouter
+from moeserve_kernels.selection import mismatch
+
+RULES = {
+    "qwen3": (128, RoutingRule(8), False),
+    "deepseek-v2": (160, RoutingRule(6, "softmax", False, 16.0, 8, 3, "max"), False),
+    "deepseek-v3": (256, RoutingRule(8, "sigmoid", True, 2.5, 8, 4), True),
+    "kimi": (384, RoutingRule(8, "sigmoid", True, 2.8), True),
+    "deepseek-v4": (48, RoutingRule(6, "sqrtsoftplus", True, 1.5), True),
+    "llama4": (16, RoutingRule(1, "sigmoid", False), False),
+}
+
+
+def router_spec(target, family, channels=128):
+    experts, rule, biased = RULES[family]
+    weight = probe_rows(target, experts, channels, seed=1) * 2 ** -(channels.bit_length() // 2)
+    return RouterSpec(weight, rule, probe_rows(target, experts, seed=2).float() / 4 - 1 if biased else None)
+
+
+def both(target, spec, x, live, chosen=None):
+    live = torch.tensor(live, dtype=torch.int32, device=target.device)
+    return (kernel(spec, target)(x, live, chosen) for kernel in (TritonRouter, Router))
+
+
+@pytest.mark.parametrize("family", RULES)
+def test_picks_the_reference_experts_and_weights(target, family):
+    ours, expected = both(target, router_spec(target, family), probe_rows(target, 6, 128), [1, 2, 0, 4, 5, 6])
+    assert torch.equal(ours.experts, expected.experts)
+    assert ours.experts[2].eq(-1).all()
+    torch.testing.assert_close(ours.weights, expected.weights, rtol=1e-4, atol=1e-7)
+
+
+def test_given_experts_replace_the_choice(target):
+    chosen = torch.tensor([[5, 47, 0, 9, 3, 30]], dtype=torch.int32, device=target.device)
+    ours, expected = both(target, router_spec(target, "deepseek-v4"), probe_rows(target, 1, 128), [1], chosen)
+    assert torch.equal(ours.experts, chosen)
+    torch.testing.assert_close(ours.weights, expected.weights, rtol=1e-4, atol=0)
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("family", ["qwen3", "deepseek-v2", "deepseek-v3"])
+def test_nan_scores_still_give_distinct_experts_in_range(target, family):
+    spec = router_spec(target, family)
+    ours, _ = both(target, spec, probe_rows(target, 1, 128) * torch.nan, [1])
+    chosen = set(ours.experts[0].tolist())
+    assert len(chosen) == spec.rule.top_k
+    assert chosen <= set(range(len(spec.weight)))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("family", "channels"), [("qwen3", 2048), ("deepseek-v3", 7168)])
+def test_real_shapes(target, family, channels):
+    spec = router_spec(target, family, channels)
+    assert mismatch(ROUTER, TritonRouter(spec, target), spec) is None
