@@ -9,6 +9,7 @@ from moeserve.config.parallel import ParallelSettings
 from moeserve.config.runner import CacheSettings, RunnerSettings
 from moeserve.config.scheduler import SchedulerSettings
 from moeserve.config.section import Section
+from moeserve.config.supervisor import LogSettings, SupervisorSettings
 
 
 class Settings(Section):
@@ -20,3 +21,5 @@ class Settings(Section):
     api: ApiSettings = ApiSettings()
     chat: ChatSettings = ChatSettings()
     limits: Limits = Limits()
+    supervisor: SupervisorSettings = SupervisorSettings()
+    logs: LogSettings = LogSettings()

@@ -16,6 +16,9 @@ class StepShape(Struct, frozen=True):
 
 
 class PendingStep(Protocol):
+    def ready(self) -> bool:
+        """Whether `result` would return at once."""
+
     def result(self) -> StepResult:
         """Wait for the device."""
 

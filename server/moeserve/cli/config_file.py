@@ -1,0 +1,52 @@
+"""Reads `--config FILE.yaml`: a mapping from flag names to values."""
+
+import codecs
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from moeserve.errors import StartupError
+
+
+def read_config_file(path: str) -> dict[str, Any]:
+    """Scalars stay text, as on the command line: YAML would read the key `0123` as 83."""
+    try:
+        text = _decode(Path(path).expanduser().read_bytes())
+        root = yaml.compose(text, yaml.SafeLoader)
+        if root is None:
+            return {}
+        if not isinstance(root, yaml.MappingNode):
+            raise StartupError(f"{path} must hold lines such as `max-model-len: 32K`.")
+        return _read_entries(root, path)
+    except OSError as error:
+        raise StartupError(f"Cannot read {path}: {error.strerror}.") from error
+    except yaml.MarkedYAMLError as error:  # its own message quotes the line, which may hold a key
+        line = f" at line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise StartupError(f"{path} is not valid YAML{line}: {error.problem}.") from None
+    except (yaml.YAMLError, ValueError, RecursionError):
+        raise StartupError(f"{path} is not YAML text in UTF-8.") from None
+
+
+def _decode(data: bytes) -> str:
+    return data.decode(
+        "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
+    )
+
+
+def _read_entries(root: yaml.MappingNode, path: str) -> dict[str, Any]:
+    entries: dict[str, Any] = {}
+    for key, node in root.value:
+        name = str(key.value).lstrip("-").replace("_", "-")
+        if name in entries:
+            raise StartupError(f"{path} sets {name} twice; the second is at line {key.start_mark.line + 1}.")
+        entries[name] = _read_node(node)
+    return {name: value for name, value in entries.items() if value is not None}
+
+
+def _read_node(node: yaml.Node) -> Any:
+    if isinstance(node, yaml.ScalarNode):
+        return None if node.tag.endswith(":null") else node.value
+    if isinstance(node, yaml.SequenceNode):
+        return [_read_node(item) for item in node.value]
+    return yaml.safe_load(yaml.serialize(node))

@@ -1,0 +1,54 @@
+"""A rank that has a scheduler, joined to its sockets."""
+
+from moeserve.config import Settings
+from moeserve.engine.guided import GuidedSequences
+from moeserve.engine.guides import Guides
+from moeserve.engine.interface import Runner
+from moeserve.engine.loop import Loop
+from moeserve.engine.mailbox import Mailbox
+from moeserve.engine.peers import Alone, Peers
+from moeserve.errors import StartupError
+from moeserve.protocol import RankReady
+from moeserve.scheduler.scheduler import Scheduler
+from moeserve.supervisor.wiring import RankAddress, Wiring
+
+
+class Leader:
+    """Creating one tells every API process that this data-parallel rank is ready."""
+
+    def __init__(
+        self, runner: Runner, guides: Guides, mailbox: Mailbox, settings: Settings, wiring: Wiring
+    ) -> None:
+        rank = wiring.ranks.index(mailbox.address) // settings.parallel.tensor_parallel_size
+        capacity = runner.capacity
+        self.scheduler = scheduler = Scheduler(capacity, settings.scheduler, len(wiring.api))
+        if scheduler.max_model_len < 2:
+            raise StartupError("The cache is too small for any request: give it more memory.")
+        self._mailbox = mailbox
+        self._loop = Loop(
+            runner,
+            scheduler,
+            GuidedSequences(guides, scheduler),
+            _find_peers(mailbox, settings, wiring, rank),
+            lambda api_index, report: mailbox.send([wiring.api[api_index]], report),
+            rank,
+            settings.scheduler.draft_token_budget,
+        )
+        limits = (scheduler.max_model_len, scheduler.max_num_seqs, capacity.page_size, capacity.num_pages)
+        mailbox.send(wiring.api, RankAddress(rank, mailbox.address))
+        mailbox.send(wiring.api, RankReady(rank, runner.device_name, runner.vocab_size, *limits))
+
+    def turn(self) -> None:
+        requests = self._mailbox.requests
+        self._mailbox.fetch(0 if requests else self._loop.idle_seconds)
+        while requests:
+            self._loop.handle(requests.popleft())
+        self._loop.step()
+
+
+def _find_peers(mailbox: Mailbox, settings: Settings, wiring: Wiring, rank: int) -> Peers | Alone:
+    size = settings.parallel.tensor_parallel_size
+    followers = wiring.ranks[rank * size + 1 : (rank + 1) * size]
+    leaders = wiring.ranks[::size] if settings.parallel.enable_expert_parallel else []
+    schedulers = [address for address in leaders if address != mailbox.address]
+    return Peers(mailbox, schedulers, followers) if schedulers or followers else Alone()

@@ -1,0 +1,113 @@
+"""The rank's one loop: plan and launch a step, then commit the one before it while the device works."""
+
+import time
+from collections.abc import Callable
+from typing import NamedTuple
+
+from moeserve.engine.guided import GuidedSequences
+from moeserve.engine.interface import PendingStep, Runner
+from moeserve.engine.peers import Alone, Peers
+from moeserve.protocol import Abort, StepReport, StepStats, Submit, ToRank
+from moeserve.scheduler.scheduler import Scheduler, Step
+
+# Beyond this many decode tokens in a step, verifying drafts costs more than it saves.
+GPU_DRAFT_BUDGET = 128
+CPU_DRAFT_BUDGET = 16
+HEARTBEAT_SECONDS = 0.25
+COMPILE_POLL_SECONDS = 0.002
+
+
+class InFlight(NamedTuple):
+    step: Step
+    pending: PendingStep
+    launched_at: float
+
+
+class Loop:
+    def __init__(
+        self,
+        runner: Runner,
+        scheduler: Scheduler,
+        guided: GuidedSequences,
+        peers: Peers | Alone,
+        send: Callable[[int, StepReport], None],
+        rank: int = 0,
+        draft_budget: int | None = None,
+    ) -> None:
+        self._runner = runner
+        self._scheduler = scheduler
+        self._guided = guided
+        self._peers = peers
+        self._send = send
+        self._rank = rank
+        on_cpu = runner.device_name.lower().startswith("cpu")
+        draft_budget = draft_budget or (CPU_DRAFT_BUDGET if on_cpu else GPU_DRAFT_BUDGET)
+        self._draft_budget = min(draft_budget, runner.capacity.max_step_tokens)
+        self._most_running = 0
+        self._in_flight: InFlight | None = None
+        self._committed_at = 0.0
+        self._reported_at = 0.0
+
+    @property
+    def idle_seconds(self) -> float:
+        """How long the caller may wait for a message before the next `step`."""
+        scheduler = self._scheduler
+        if self._in_flight or scheduler.running or scheduler.waiting or self._peers.expects_round:
+            return 0
+        return COMPILE_POLL_SECONDS if self._guided.compiling else HEARTBEAT_SECONDS
+
+    def handle(self, message: ToRank) -> None:
+        if isinstance(message, Submit):
+            self._guided.submit(message)
+        elif isinstance(message, Abort):
+            for sequence_id in message.sequence_ids:
+                self._guided.abort(sequence_id)
+        else:
+            self._scheduler.cache.reset()
+
+    def step(self) -> None:
+        if self._in_flight and self._in_flight.pending.ready():
+            self.commit()  # there is nothing to overlap with, so its tokens go out now
+        if self._guided.compiling:
+            self._guided.admit_compiled()
+        step = self._scheduler.plan(self._draft_length())
+        shape, self._most_running = self._peers.agree(step.plan, len(self._scheduler.running))
+        if not shape.max_tokens:
+            self.commit()
+            if self._scheduler.has_outputs or time.monotonic() >= self._reported_at + HEARTBEAT_SECONDS:
+                self._report(None)
+            return
+        launched_at = time.monotonic()
+        self._peers.share_plan(step.plan, shape)
+        self._runner.forward(step.plan, shape)
+        self.commit()
+        masks = self._guided.masks(step)
+        self._peers.share_masks(masks)
+        self._in_flight = InFlight(step, self._runner.sample(masks), launched_at)
+
+    def commit(self) -> None:
+        """Wait for the step in flight, if there is one, and report it."""
+        if self._in_flight is None:
+            return
+        (step, pending, launched_at), self._in_flight = self._in_flight, None
+        result = pending.result()
+        began_at, self._committed_at = max(launched_at, self._committed_at), time.monotonic()
+        self._guided.note_drafts(step, result)
+        self._scheduler.commit(step, result)
+        stats = self._scheduler.take_stats()
+        stats.seconds = self._committed_at - began_at
+        stats.floor_seconds, stats.expert_imbalance = result.floor_seconds, result.expert_imbalance
+        self._report(stats)
+
+    def _draft_length(self) -> int:
+        """Every sequence running at the last plan may decode in this one, and no other can."""
+        affordable = self._draft_budget // max(self._most_running, 1) - 1
+        return max(0, min(self._runner.capacity.max_drafts, affordable))
+
+    def _report(self, stats: StepStats | None) -> None:
+        load = self._scheduler.load()
+        load.waiting += len(self._guided.compiling)
+        for api_index, outputs in enumerate(self._scheduler.take_outputs()):
+            self._send(api_index, StepReport(self._rank, outputs, load, stats if api_index == 0 else None))
+            self._guided.advance(outputs)
+        self._reported_at = time.monotonic()

@@ -1,0 +1,69 @@
+"""A rank's sockets, and the messages that ranks send each other."""
+
+from collections import deque
+from collections.abc import Iterable
+
+import msgspec
+import zmq
+from msgspec import Struct
+
+from moeserve.engine.interface import StepShape
+from moeserve.protocol import ToRank
+from moeserve.scheduler.plan import StepPlan, TokenMasks
+from moeserve.supervisor.wiring import drain, open_inbox, open_outbox
+
+# A flood of requests may delay a step by only so much.
+MAX_MESSAGES_A_STEP = 512
+
+
+class Offer(Struct, tag=True):
+    """What a scheduler would run in one round, sent to all that share its experts."""
+
+    round: int
+    tokens: int
+    decode_only: bool
+    running: int
+
+
+class Forward(Struct, tag=True):
+    plan: StepPlan
+    shape: StepShape
+
+
+class Sample(Struct, tag=True):
+    masks: TokenMasks | None
+
+
+class Mailbox:
+    def __init__(self, address: str) -> None:
+        self.address = address
+        self.requests: deque[ToRank] = deque()
+        self.offers: list[Offer] = []
+        self.orders: deque[Forward | Sample] = deque()
+        self._context = zmq.Context()
+        self._inbox = open_inbox(self._context, address)
+        self._outboxes: dict[str, zmq.Socket] = {}
+        self._encoder = msgspec.msgpack.Encoder()
+        self._decoder = msgspec.msgpack.Decoder(ToRank | Offer | Forward | Sample)
+
+    def fetch(self, wait_seconds: float) -> None:
+        """Sort what has arrived into the three queues."""
+        if wait_seconds:
+            self._inbox.poll(int(wait_seconds * 1000))
+        for message in drain(self._inbox, self._decoder, MAX_MESSAGES_A_STEP):
+            if isinstance(message, Offer):
+                self.offers.append(message)
+            elif isinstance(message, Forward | Sample):
+                self.orders.append(message)
+            else:
+                self.requests.append(message)
+
+    def send(self, addresses: Iterable[str], message: Struct) -> None:
+        data = self._encoder.encode(message)
+        for address in addresses:
+            if address not in self._outboxes:
+                self._outboxes[address] = open_outbox(self._context, address)
+            self._outboxes[address].send(data)
+
+    def close(self) -> None:
+        self._context.destroy()

@@ -1,0 +1,98 @@
+"""The other ranks that must take the same steps as this one."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from moeserve.engine.interface import PendingStep, Runner, StepShape
+from moeserve.engine.mailbox import Forward, Mailbox, Offer, Sample
+from moeserve.scheduler.plan import StepPlan, TokenMasks
+
+POLL_SECONDS = 0.25
+
+
+class Agreement(NamedTuple):
+    shape: StepShape  # no step is taken if it has no tokens
+    most_running: int  # on any rank, so that all choose the same draft length next
+
+
+class Alone:
+    """A rank with no peers."""
+
+    expects_round = False
+
+    def agree(self, plan: StepPlan, running: int) -> Agreement:
+        return Agreement(StepShape(plan.num_tokens, not plan.chunks, plan.num_drafts), running)
+
+    def share_plan(self, plan: StepPlan, shape: StepShape) -> None:
+        pass
+
+    def share_masks(self, masks: TokenMasks | None) -> None:
+        pass
+
+
+class Peers:
+    """`schedulers` share experts with this rank. `followers` are its tensor-parallel ranks.
+
+    In a round, every scheduler sends its offer to all the others. One with work opens a round, and the
+    offer wakes the rest. Rounds follow each other until one in which nobody has work; then all sleep.
+    """
+
+    def __init__(self, mailbox: Mailbox, schedulers: Sequence[str], followers: Sequence[str]) -> None:
+        self._mailbox = mailbox
+        self._schedulers = schedulers
+        self._followers = followers
+        self._round = 0
+        self._awake = False
+        self._most_running = 0
+
+    @property
+    def expects_round(self) -> bool:
+        return self._awake or bool(self._mailbox.offers)
+
+    def agree(self, plan: StepPlan, running: int) -> Agreement:
+        offers = [Offer(self._round, plan.num_tokens, not plan.chunks, running)]
+        if offers[0].tokens or self.expects_round:
+            offers += self._exchange(offers[0])
+            self._most_running = max(offer.running for offer in offers)
+        max_tokens = max(offer.tokens for offer in offers)
+        self._awake = max_tokens > 0
+        shape = StepShape(max_tokens, all(offer.decode_only for offer in offers), plan.num_drafts)
+        return Agreement(shape, self._most_running)
+
+    def share_plan(self, plan: StepPlan, shape: StepShape) -> None:
+        if self._followers:
+            self._mailbox.send(self._followers, Forward(plan, shape))
+
+    def share_masks(self, masks: TokenMasks | None) -> None:
+        if self._followers:
+            self._mailbox.send(self._followers, Sample(masks))
+
+    def _exchange(self, own: Offer) -> list[Offer]:
+        mailbox = self._mailbox
+        mailbox.send(self._schedulers, own)
+        # A quick peer's offer for the next round can come before a slow one's for this.
+        while len(theirs := [o for o in mailbox.offers if o.round == own.round]) < len(self._schedulers):
+            mailbox.fetch(POLL_SECONDS)
+        mailbox.offers = [offer for offer in mailbox.offers if offer.round != own.round]
+        self._round += 1
+        return theirs
+
+
+class Follower:
+    """A tensor-parallel rank without a scheduler: it makes the same calls as its leader."""
+
+    def __init__(self, runner: Runner, mailbox: Mailbox) -> None:
+        self._runner = runner
+        self._mailbox = mailbox
+        self._pending: PendingStep | None = None
+
+    def turn(self) -> None:
+        self._mailbox.fetch(POLL_SECONDS)
+        while self._mailbox.orders:
+            order = self._mailbox.orders.popleft()
+            if isinstance(order, Sample):
+                self._pending = self._runner.sample(order.masks)
+                continue
+            self._runner.forward(order.plan, order.shape)
+            if self._pending:
+                self._pending.result()  # the runner reuses a step's buffers two steps later

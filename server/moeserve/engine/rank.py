@@ -1,0 +1,27 @@
+"""A rank's process."""
+
+import gc
+import signal
+
+from msgspec.structs import replace
+
+from moeserve.engine.runner import build_runner
+from moeserve.engine.serving import take_steps
+from moeserve.parallel.startup import build_meshes
+from moeserve.supervisor.child import Child
+
+# The loop makes few cycles, and a pass over young objects costs as much as a small step.
+YOUNG_OBJECTS_BEFORE_COLLECTION = 100_000
+
+
+def serve(child: Child) -> None:
+    # A service manager may signal every process at once, and the API needs the ranks while it drains.
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    settings = replace(child.settings, model=replace(child.settings.model, model=str(child.folder)))
+    meshes = build_meshes(settings, child.index)
+    runner = build_runner(settings, child.folder, meshes)
+    gc.collect()
+    gc.freeze()
+    gc.set_threshold(YOUNG_OBJECTS_BEFORE_COLLECTION)
+    take_steps(runner, child)
+    meshes.close()

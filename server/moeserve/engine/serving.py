@@ -1,0 +1,25 @@
+"""Keeps a runner at work until the supervisor dismisses the rank."""
+
+from contextlib import ExitStack, closing
+
+from moeserve.engine.guides import Guides
+from moeserve.engine.interface import Runner
+from moeserve.engine.leader import Leader
+from moeserve.engine.mailbox import Mailbox
+from moeserve.engine.peers import Follower
+from moeserve.supervisor.child import Child
+
+
+def take_steps(runner: Runner, child: Child) -> None:
+    with ExitStack() as held:
+        mailbox = held.enter_context(closing(Mailbox(child.wiring.ranks[child.index])))
+        role: Leader | Follower
+        if child.index % child.settings.parallel.tensor_parallel_size:
+            role = Follower(runner, mailbox)
+        else:
+            guides = Guides(child.tokenizer_folder / "tokenizer.json", runner.vocab_size)
+            role = Leader(runner, held.enter_context(closing(guides)), mailbox, child.settings, child.wiring)
+        child.ready()
+        while not child.dismissed.is_set():
+            child.beat()
+            role.turn()

@@ -1,0 +1,197 @@
+"""An API process's line to the ranks. Everything here runs on the event loop, and nothing blocks it."""
+
+import asyncio
+import logging
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from itertools import count
+
+import msgspec
+import zmq
+
+from moeserve.frontend.dispatcher import Dispatcher
+from moeserve.protocol import (
+    Abort,
+    FromRank,
+    Load,
+    RankReady,
+    ResetPrefixCache,
+    SamplingParams,
+    SequenceOutput,
+    StepReport,
+    Submit,
+    ToRank,
+)
+from moeserve.supervisor.wiring import RankAddress, Wiring, drain, open_inbox, open_outbox
+
+logger = logging.getLogger(__name__)
+
+# Other work gets the event loop after this many messages.
+MESSAGES_A_TURN = 8
+
+
+class EngineError(Exception):
+    """The engine has failed, or is not ready yet."""
+
+
+@dataclass(slots=True)
+class OpenSequence:
+    rank: int
+    prompt_len: int
+    on_output: Callable[[SequenceOutput], None] | None  # None once aborted, until the rank confirms
+
+
+class EngineClient:
+    def __init__(
+        self,
+        wiring: Wiring,
+        api_index: int,
+        on_report: Callable[[StepReport], None] | None = None,
+        stall_seconds: float = 120,
+    ) -> None:
+        self.ranks: list[RankReady] = []  # filled once all are ready
+        self.loads = [Load() for _ in range(wiring.data_parallel_size)]
+        self.failure: str | None = None
+        self._api_index = api_index
+        self._on_report = on_report
+        self._stall_seconds = stall_seconds
+        self._ids = count(api_index, len(wiring.api))
+        self._open: dict[int, OpenSequence] = {}
+        self._dispatcher = Dispatcher([])
+        self._announced: dict[int, RankReady] = {}
+        self._heard_at: dict[int, float] = {}
+        self._settled = asyncio.Event()  # ready, or failed
+        self._encoder = msgspec.msgpack.Encoder()
+        self._decoder = msgspec.msgpack.Decoder(FromRank | RankAddress)
+        self._context = zmq.Context()
+        self._inbox = open_inbox(self._context, wiring.api[api_index])
+        self._outboxes: dict[int, zmq.Socket] = {}
+        self._loop = asyncio.get_running_loop()
+        self._loop.add_reader(self._inbox.fileno(), self._receive)
+        self._loop.call_soon(self._receive)
+
+    @property
+    def open_sequences(self) -> int:
+        return len(self._open)
+
+    @property
+    def healthy(self) -> bool:
+        """True while loading too: only a failure or a rank that has gone silent counts against it."""
+        silent = self.ranks and time.monotonic() - min(self._heard_at.values()) > self._stall_seconds
+        return self.failure is None and not silent
+
+    async def ready(self) -> RankReady:
+        """Wait for every rank. The limits returned hold on all of them."""
+        await self._settled.wait()
+        self._check_usable()
+        return min(self.ranks, key=lambda rank: rank.max_model_len)
+
+    def submit(
+        self,
+        prompt: list[int],
+        sampling: SamplingParams,
+        on_output: Callable[[SequenceOutput], None],
+        *,
+        priority: int = 0,
+        cache_salt: str | None = None,
+    ) -> int:
+        """Start a sequence and return its id. The last call of `on_output` has a finish reason."""
+        self._check_usable()
+        sequence_id = next(self._ids)
+        # Encoded first, so that a value which cannot be sent leaves nothing behind.
+        data = self._encoder.encode(
+            Submit(sequence_id, self._api_index, prompt, sampling, priority, cache_salt)
+        )
+        rank = self._dispatcher.assign(prompt, cache_salt)
+        self._open[sequence_id] = OpenSequence(rank, len(prompt), on_output)
+        self._outboxes[rank].send(data)
+        return sequence_id
+
+    def abort(self, sequence_ids: Iterable[int]) -> None:
+        """Their callbacks are not called again. Ids that have ended are ignored."""
+        by_rank = defaultdict(list)
+        for sequence_id in sequence_ids:
+            sequence = self._open.get(sequence_id)
+            if sequence and sequence.on_output:
+                sequence.on_output = None
+                by_rank[sequence.rank].append(sequence_id)
+        for rank, ids in by_rank.items():
+            self._send(rank, Abort(ids))
+
+    def reset_prefix_cache(self) -> None:
+        self._check_usable()
+        self._dispatcher.forget_prefixes()
+        for rank in self._outboxes:
+            self._send(rank, ResetPrefixCache())
+
+    def close(self) -> None:
+        if not self._inbox.closed:
+            self._fail("The server has shut down.")
+            self._loop.remove_reader(self._inbox.fileno())
+            self._context.destroy()
+
+    def _check_usable(self) -> None:
+        if self.failure or not self.ranks:
+            raise EngineError(self.failure or "The model is still loading.")
+
+    def _send(self, rank: int, message: ToRank) -> None:
+        self._outboxes[rank].send(self._encoder.encode(message))
+
+    def _receive(self) -> None:
+        if self._inbox.closed:
+            return
+        messages = drain(self._inbox, self._decoder, MESSAGES_A_TURN)
+        if len(messages) == MESSAGES_A_TURN:
+            self._loop.call_soon(self._receive)  # ZeroMQ signals only once for all that is waiting
+        for message in messages:
+            if isinstance(message, StepReport):
+                self._take_report(message)
+            elif isinstance(message, RankAddress):
+                self._outboxes[message.rank] = open_outbox(self._context, message.address)
+            elif isinstance(message, RankReady):
+                self._take_ready(message)
+            else:
+                self._fail(message.reason)
+
+    def _take_ready(self, ready: RankReady) -> None:
+        self._announced[ready.rank] = ready
+        self._heard_at[ready.rank] = time.monotonic()
+        if len(self._announced) == len(self.loads):
+            self.ranks = [self._announced[rank] for rank in range(len(self.loads))]
+            cache_tokens = [rank.num_pages * rank.page_size for rank in self.ranks]
+            self._dispatcher = Dispatcher(cache_tokens, first_choice=self._api_index)
+            self._settled.set()
+
+    def _take_report(self, report: StepReport) -> None:
+        self._heard_at[report.rank] = time.monotonic()
+        self.loads[report.rank] = report.load
+        self._deliver(report.outputs)
+        if self.ranks:
+            self._dispatcher.observe(report.rank, report.load)
+        if self._on_report:
+            try:
+                self._on_report(report)
+            except Exception:
+                logger.exception("Could not record a step")
+
+    def _deliver(self, outputs: list[SequenceOutput]) -> None:
+        for output in outputs:
+            sequence = self._open.get(output.sequence_id)
+            if sequence is None:
+                continue
+            if output.finish_reason:
+                del self._open[output.sequence_id]
+                self._dispatcher.release(sequence.rank, sequence.prompt_len)
+            if sequence.on_output:
+                try:
+                    sequence.on_output(output)
+                except Exception:
+                    logger.exception("Aborting a sequence whose output could not be handled")
+                    self.abort([output.sequence_id])
+
+    def _fail(self, reason: str) -> None:
+        self.failure = self.failure or reason
+        self._settled.set()
+        self._deliver([SequenceOutput(sequence_id, [], "error", error=reason) for sequence_id in self._open])

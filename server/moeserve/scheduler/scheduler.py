@@ -1,0 +1,284 @@
+"""Spends each step's token budget, and turns what the runner sampled into outputs.
+
+A step is planned while the one before it still runs, so at most two are uncommitted. The device runs
+steps in order. That is why a sequence can give up its slot and pages at any moment: whatever a step in
+flight still writes there is overwritten by the next owner, and its result is dropped at commit.
+"""
+
+import time
+from bisect import bisect_left, insort
+from dataclasses import dataclass, field
+from itertools import count
+from operator import attrgetter
+
+from moeserve.config.scheduler import SchedulerSettings
+from moeserve.protocol import FinishReason, Load, SequenceOutput, StepStats, Submit
+from moeserve.scheduler.cache import CacheManager, Hit
+from moeserve.scheduler.plan import NULL_SLOT, Admission, Capacity, Chunk, PageGrant, StepPlan, StepResult
+from moeserve.scheduler.sequence import Sequence
+
+# Admission looks this far past sequences that wait for another's prefix.
+MAX_DEFERRED = 32
+
+_order = attrgetter("order")
+
+
+@dataclass(slots=True)
+class Step:
+    """A plan, and the sequences behind its slots."""
+
+    plan: StepPlan
+    decoding: list[Sequence] = field(default_factory=list)
+    prefilling: list[Sequence] = field(default_factory=list)  # one for each chunk
+
+    @property
+    def sampling(self) -> list[Sequence]:
+        chunks = zip(self.prefilling, self.plan.chunks, strict=True)
+        return self.decoding + [sequence for sequence, chunk in chunks if chunk.samples]
+
+
+class Scheduler:
+    def __init__(self, capacity: Capacity, settings: SchedulerSettings, api_count: int = 1) -> None:
+        self.cache = CacheManager(capacity, settings.enable_prefix_caching)
+        # One sequence must fit the pool alone, with its drafts: then the oldest always advances.
+        pool_tokens = capacity.num_pages * capacity.page_size - 2 * capacity.max_drafts
+        self.max_model_len = min(capacity.max_model_len, pool_tokens)
+        self.max_num_seqs = min(capacity.num_slots, capacity.max_step_tokens)
+        self.running: list[Sequence] = []  # both are sorted by `order`
+        self.waiting: list[Sequence] = []
+        self._step_tokens = capacity.max_step_tokens
+        self._chunk_tokens = settings.long_prefill_token_threshold or capacity.max_step_tokens
+        self._by_priority = settings.scheduling_policy == "priority"
+        self._free_slots = list(range(self.max_num_seqs, 0, -1))
+        self._sequences: dict[int, Sequence] = {}
+        self._waiting_tokens = 0
+        self._arrivals = count()
+        self._outputs: list[list[SequenceOutput]] = [[] for _ in range(api_count)]
+        self._stats = StepStats()
+
+    def add(self, request: Submit) -> None:
+        order = (request.priority if self._by_priority else 0, next(self._arrivals))
+        sequence = Sequence(request, order, self.max_model_len)
+        self._sequences[sequence.id] = sequence
+        self._enqueue(sequence)
+        if not 0 < sequence.prompt_len <= self.max_model_len - min(request.sampling.max_tokens, 1):
+            problem = (
+                f"a prompt of {sequence.prompt_len} tokens does not fit a context of {self.max_model_len}"
+            )
+            self.end(sequence.id, "error", problem)
+
+    def end(self, sequence_id: int, reason: FinishReason, error: str | None = None) -> None:
+        """End a sequence from outside. One that has already ended is left alone."""
+        if sequence := self._sequences.get(sequence_id):
+            self.emit(sequence.api_index, SequenceOutput(sequence_id, [], reason, error=error))
+            self._retire(sequence)
+
+    def preempt(self, sequence: Sequence) -> None:
+        """Take everything from a running sequence. It may not be readmitted before the next commit."""
+        self._release(sequence)
+        sequence.prompt_logprobs = []
+        self._enqueue(sequence)
+        self._stats.preemptions += 1
+
+    def plan(self, num_drafts: int = 0) -> Step:
+        """Decodes go first, then prompts that have begun, then new ones."""
+        step = Step(StepPlan(num_drafts=num_drafts))
+        num_running = len(self.running)
+        unfinished_prompts = self._plan_decodes(step)
+        budget = self._step_tokens - step.plan.num_tokens
+        for sequence in unfinished_prompts:
+            if budget:
+                budget -= self._plan_chunk(step, sequence, budget)
+        if len(self.running) == num_running:  # a step that preempts admits nothing
+            self._plan_admissions(step, budget)
+        return step
+
+    def commit(self, step: Step, result: StepResult) -> None:
+        sampling = step.sampling
+        if result.non_finite_slots:
+            self._fail_non_finite(step, set(result.non_finite_slots))
+        for sequence, chunk in zip(step.prefilling, step.plan.chunks, strict=True):
+            self._commit_chunk(sequence, chunk, result)
+        if step.plan.num_drafts and step.decoding:
+            self._settle_drafts(step, result)
+        self._commit_tokens(sampling, result)
+        self._stats.tokens += step.plan.num_tokens
+
+    def emit(self, api_index: int, output: SequenceOutput) -> None:
+        self._outputs[api_index].append(output)
+
+    @property
+    def has_outputs(self) -> bool:
+        return any(self._outputs)
+
+    def take_outputs(self) -> list[list[SequenceOutput]]:
+        """What is new for each API process."""
+        outputs, self._outputs = self._outputs, [[] for _ in self._outputs]
+        return outputs
+
+    def take_stats(self) -> StepStats:
+        stats, self._stats = self._stats, StepStats()
+        return stats
+
+    def load(self) -> Load:
+        tokens = self._waiting_tokens + sum([len(sequence.tokens) for sequence in self.running])
+        usage = 1 - self.cache.pages.available / self.cache.pages.size
+        return Load(len(self.running), len(self.waiting), tokens, usage)
+
+    def _plan_decodes(self, step: Step) -> list[Sequence]:
+        """Returns the running sequences that are not decoding yet."""
+        plan, decoding = step.plan, step.decoding
+        width = 1 + plan.num_drafts
+        unfinished_prompts = []
+        for sequence in self.running:  # preemption only ever shortens the part not yet visited
+            planned = sequence.planned
+            if planned < sequence.prefill_end:
+                unfinished_prompts.append(sequence)
+            elif planned + 1 < sequence.max_len:  # else the step in flight may well be its last
+                planned += width
+                if planned <= sequence.room or self._make_room(plan, sequence, planned):
+                    sequence.planned = planned
+                    decoding.append(sequence)
+        plan.decode_slots = [sequence.slot for sequence in decoding]
+        plan.decode_lengths = [sequence.planned for sequence in decoding]
+        return unfinished_prompts
+
+    def _make_room(self, plan: StepPlan, sequence: Sequence, length: int) -> bool:
+        while (grant := self.cache.grow(sequence, length)) is None:
+            victim = self.running[-1]
+            if victim.planned + 1 >= victim.max_len and victim.planned >= victim.prefill_end:
+                return False  # it is about to finish, so sitting out one step is cheaper
+            self.preempt(victim)
+            if victim is sequence:
+                return False
+        plan.grants.append(grant)
+        return True
+
+    def _plan_admissions(self, step: Step, budget: int) -> None:
+        deferred = 0
+        while budget and self._free_slots and deferred < min(len(self.waiting), MAX_DEFERRED):
+            sequence = self.waiting[deferred]
+            hit = self.cache.find(sequence)
+            if hit is None:
+                deferred += 1
+            # A page is kept back for each running sequence, or the newcomer would soon be preempted.
+            elif self.cache.admit(sequence, hit, spare_pages=len(self.running)):
+                self._admit(step.plan, sequence, hit)
+                budget -= self._plan_chunk(step, sequence, budget)
+            else:
+                break
+
+    def _admit(self, plan: StepPlan, sequence: Sequence, hit: Hit) -> None:
+        self._dequeue(sequence)
+        insort(self.running, sequence, key=_order)
+        slot = sequence.slot = self._free_slots.pop()
+        sequence.prefill_end = len(sequence.tokens)
+        cached = sequence.planned
+        plan.admissions.append(
+            Admission(slot, sequence.tokens[:], sequence.prompt_len, cached, sequence.sampling, hit.snapshot)
+        )
+        plan.grants.append(PageGrant(slot, 0, sequence.pages[:]))
+        if sequence.admitted_at is None:
+            sequence.admitted_at, sequence.cached_tokens = time.monotonic(), cached
+            self._stats.prefix_queries += sequence.prompt_len
+            self._stats.prefix_hits += cached
+
+    def _plan_chunk(self, step: Step, sequence: Sequence, budget: int) -> int:
+        start = sequence.planned
+        end = min(sequence.prefill_end, start + min(budget, self._chunk_tokens))
+        snapshot = None
+        if sequence.snapshot_points and sequence.snapshot_points[-1] <= end:
+            point = sequence.snapshot_points.pop()
+            if (snapshot := self.cache.reserve_snapshot()) is not None:
+                end = point
+            else:
+                sequence.snapshot_points.clear()
+        sequence.planned = end
+        samples = end == sequence.prefill_end
+        step.plan.chunks.append(
+            Chunk(sequence.slot, start, end - start, samples, sequence.scores_prompt, snapshot)
+        )
+        step.prefilling.append(sequence)
+        return end - start
+
+    def _fail_non_finite(self, step: Step, slots: set[int]) -> None:
+        for sequence in step.decoding + step.prefilling:
+            if sequence.slot in slots:
+                sequence.decoding = False  # so that its release publishes nothing more
+                self.cache.distrust(sequence)
+                self.end(sequence.id, "error", "the model's logits were not finite")
+
+    def _commit_chunk(self, sequence: Sequence, chunk: Chunk, result: StepResult) -> None:
+        if sequence.slot != NULL_SLOT:
+            self.cache.publish(sequence, chunk.start + chunk.length, chunk.snapshot)
+            sequence.decoding = chunk.samples
+            if chunk.scores_prompt:
+                sequence.prompt_logprobs += result.prompt_logprobs.get(chunk.slot, [])
+        if chunk.snapshot is not None:
+            self.cache.snapshots.release([chunk.snapshot])
+
+    def _settle_drafts(self, step: Step, result: StepResult) -> None:
+        """Planning assumed that every draft would be accepted."""
+        num_drafts, stats = step.plan.num_drafts, self._stats
+        accepted_by_position = [0] * num_drafts
+        for sequence, token_ids in zip(step.decoding, result.token_ids, strict=False):
+            if sequence.slot != NULL_SLOT:
+                sequence.planned -= 1 + num_drafts - len(token_ids)
+                stats.drafts += 1
+                for position in range(len(token_ids) - 1):
+                    accepted_by_position[position] += 1
+        stats.draft_tokens = stats.drafts * num_drafts
+        stats.accepted_by_position = accepted_by_position
+
+    def _commit_tokens(self, sampling: list[Sequence], result: StepResult) -> None:
+        outputs, logprobs = self._outputs, result.logprobs
+        for sequence, token_ids in zip(sampling, result.token_ids, strict=True):
+            if sequence.slot == NULL_SLOT:
+                continue
+            output = SequenceOutput(sequence.id, token_ids)
+            outputs[sequence.api_index].append(output)
+            if logprobs:
+                output.logprobs = logprobs.get(sequence.slot)
+            if not sequence.started:
+                output.started = sequence.start()
+            tokens = sequence.tokens
+            if len(tokens) + len(token_ids) < sequence.max_len and sequence.stop_ids.isdisjoint(token_ids):
+                tokens += token_ids
+            else:
+                _cut_at_end(output, sequence)
+                tokens += output.token_ids
+                self._retire(sequence)
+
+    def _retire(self, sequence: Sequence) -> None:
+        del self._sequences[sequence.id]
+        if sequence.slot == NULL_SLOT:
+            self._dequeue(sequence)
+        else:
+            self._release(sequence)
+
+    def _release(self, sequence: Sequence) -> None:
+        """The one way out of a slot: for a finish, an abort, an error or a preemption."""
+        if sequence.decoding:
+            self.cache.publish(sequence, len(sequence.tokens) - 1)
+        self.cache.release(sequence)
+        del self.running[bisect_left(self.running, sequence.order, key=_order)]
+        self._free_slots.append(sequence.slot)
+        sequence.slot, sequence.decoding = NULL_SLOT, False
+
+    def _enqueue(self, sequence: Sequence) -> None:
+        insort(self.waiting, sequence, key=_order)
+        self._waiting_tokens += len(sequence.tokens)
+
+    def _dequeue(self, sequence: Sequence) -> None:
+        del self.waiting[bisect_left(self.waiting, sequence.order, key=_order)]
+        self._waiting_tokens -= len(sequence.tokens)
+
+
+def _cut_at_end(output: SequenceOutput, sequence: Sequence) -> None:
+    """Drop whatever follows a stop token or the length limit."""
+    token_ids = output.token_ids[: sequence.max_len - len(sequence.tokens)]
+    stop = next((index for index, token in enumerate(token_ids) if token in sequence.stop_ids), None)
+    output.finish_reason = "length" if stop is None else "stop"
+    output.token_ids = token_ids if stop is None else token_ids[: stop + 1]
+    if output.logprobs is not None:
+        output.logprobs = output.logprobs[: len(output.token_ids)]

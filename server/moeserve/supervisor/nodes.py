@@ -1,0 +1,195 @@
+"""The lines between the supervisors of several nodes. Each other node has one to node 0."""
+
+import asyncio
+import contextlib
+import logging
+import socket
+from typing import Any
+
+import msgspec
+
+from moeserve.config import Settings
+from moeserve.errors import StartupError
+from moeserve.supervisor import notes
+from moeserve.supervisor.watch import Deadline, Watch
+from moeserve.supervisor.wiring import NODE_PORT_OFFSET, ranks_of_node
+
+logger = logging.getLogger(__name__)
+
+RETRY_SECONDS = 0.25
+CONNECT_SECONDS = 5
+FLUSH_SECONDS = 1
+# These may differ between nodes: they name a place on one machine.
+LOCAL_FLAGS = (
+    *("model", "download_dir", "tokenizer", "node_rank", "master_addr"),
+    *("expert_placement", "record_expert_load"),
+)
+
+
+class Line:
+    """Both ends beat. Silence, a break, or the other's failure is a failure here too."""
+
+    def __init__(self, name: str, writer: asyncio.StreamWriter, watch: Watch, seconds: float) -> None:
+        self.ready = asyncio.Event()
+        self.roster: asyncio.Future[list[str]] = asyncio.Future()
+        self.stopped = asyncio.Event()
+        self.host: str = writer.get_extra_info("peername")[0]
+        self._writer = writer
+        self._watch = watch
+        self._deadline = Deadline(name, seconds, f"was silent for {seconds:g} s (--watchdog-timeout)")
+
+    def tell(self, note: notes.Note) -> None:
+        if not self._writer.is_closing():
+            self._writer.write(notes.encode(note))
+
+    async def keep(self, reader: asyncio.StreamReader, *, leads: bool) -> None:
+        self._watch.deadlines.append(self._deadline)
+        beating = asyncio.create_task(self._beat())
+        async for note in notes.read_notes(reader):
+            self._deadline.waited = 0
+            if isinstance(note, notes.Ready):
+                self.ready.set()
+            elif isinstance(note, notes.Roster):
+                self.roster.set_result(note.hosts)
+            elif isinstance(note, notes.Stop):
+                self.stopped.set()
+                self._watch.stopping.set()
+            elif isinstance(note, notes.Failed):
+                self._watch.fail(note.reason)
+        beating.cancel()
+        if leads or not self.stopped.is_set():
+            self._watch.fail(f"The connection to {self._deadline.name} was lost.")
+
+    async def close(self, last: notes.Note) -> None:
+        self.tell(last)
+        self._writer.close()
+        with contextlib.suppress(OSError):
+            await asyncio.wait_for(self._writer.wait_closed(), FLUSH_SECONDS)
+
+    async def _beat(self) -> None:
+        while True:
+            self.tell(notes.Beat())
+            await asyncio.sleep(notes.BEAT_SECONDS)
+
+
+class FirstNode:
+    """Node 0, which is also what a lone machine is."""
+
+    def __init__(self, settings: Settings, watch: Watch) -> None:
+        self._settings = settings
+        self._watch = watch
+        self._lines: dict[int, Line] = {}
+        self._others = range(1, settings.parallel.nnodes)
+        self._complete = asyncio.Event()
+
+    async def meet(self) -> None:
+        if not self._others:
+            return
+        port = self._settings.parallel.master_port + NODE_PORT_OFFSET
+        seconds = self._settings.supervisor.join_timeout
+        try:
+            listener = socket.create_server(("", port))
+        except OSError as error:
+            raise StartupError(f"Cannot listen for other nodes on port {port}: {error.strerror}.") from error
+        server = await asyncio.start_server(self._greet, sock=listener)
+        logger.info("Waiting for the other nodes on port %d", port)
+        try:
+            await asyncio.wait_for(self._complete.wait(), seconds)
+        except TimeoutError:
+            absent = " and ".join(self._name(node) for node in self._others if node not in self._lines)
+            raise StartupError(
+                f"Waited {seconds:g} s in vain for {absent} to join (--join-timeout)."
+            ) from None
+        finally:
+            server.close()
+
+    async def roster(self) -> list[str]:
+        """Wait until every node has the checkpoint, so that no rank waits for a download elsewhere."""
+        for line in self._lines.values():
+            await line.ready.wait()
+        hosts = [self._lines[node].host for node in self._others]
+        for line in self._lines.values():
+            line.tell(notes.Roster(hosts))
+        return [self._settings.parallel.master_addr, *hosts]
+
+    async def drain(self) -> None:
+        """Other nodes have no API to drain."""
+
+    async def close(self, last: notes.Note) -> None:
+        await asyncio.gather(*(line.close(last) for line in self._lines.values()))
+
+    async def _greet(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        join = await anext(notes.read_notes(reader), None)
+        if not isinstance(join, notes.Join):
+            writer.close()  # a port scan, or a probe
+            return
+        line = Line(self._name(join.node), writer, self._watch, self._settings.supervisor.watchdog_timeout)
+        if problem := self._find_problem(join):
+            logger.error(problem)
+            await line.close(notes.Failed(problem))
+            return
+        self._lines[join.node] = line
+        if len(self._lines) == len(self._others):
+            self._complete.set()
+        with contextlib.suppress(asyncio.CancelledError):  # asyncio logs a handler that is cancelled at exit
+            await line.keep(reader, leads=True)
+
+    def _find_problem(self, join: notes.Join) -> str | None:
+        for name, ours in shared_flags(self._settings).items():
+            if (theirs := join.flags.get(name)) != ours:
+                return f"--{name.replace('_', '-')} is {theirs} on node {join.node} but {ours} on node 0."
+        return f"Two machines were given --node-rank {join.node}." if join.node in self._lines else None
+
+    def _name(self, node: int) -> str:
+        ranks = ranks_of_node(self._settings, node)
+        span = f"rank {ranks[0]}" if len(ranks) == 1 else f"ranks {ranks[0]} to {ranks[-1]}"
+        return f"node {node} ({span})"
+
+
+class OtherNode:
+    def __init__(self, settings: Settings, watch: Watch) -> None:
+        self._settings = settings
+        self._watch = watch
+        self._line: Line | None = None
+
+    async def meet(self) -> None:
+        parallel, seconds = self._settings.parallel, self._settings.supervisor.join_timeout
+        host, port = parallel.master_addr, parallel.master_port + NODE_PORT_OFFSET
+        logger.info("Joining node 0 at %s:%d", host, port)
+        try:
+            reader, writer = await asyncio.wait_for(_connect(host, port), seconds)
+        except TimeoutError:
+            raise StartupError(f"Node 0 did not answer at {host}:{port} within {seconds:g} s.") from None
+        self._line = Line("node 0", writer, self._watch, self._settings.supervisor.watchdog_timeout)
+        self._line.tell(notes.Join(parallel.node_rank, shared_flags(self._settings)))
+        self._keeping = asyncio.create_task(self._line.keep(reader, leads=False))
+
+    async def roster(self) -> list[str]:
+        assert self._line
+        self._line.tell(notes.Ready())
+        return [self._settings.parallel.master_addr, *await asyncio.shield(self._line.roster)]
+
+    async def drain(self) -> None:
+        """Our ranks must keep working until node 0 has finished its open requests."""
+        if self._line:
+            self._line.tell(notes.Stop())
+            await self._line.stopped.wait()
+
+    async def close(self, last: notes.Note) -> None:
+        if self._line:
+            await self._line.close(last)
+
+
+def shared_flags(settings: Settings) -> dict[str, Any]:
+    flags = {"api_server_count": settings.api.api_server_count}
+    for section in (settings.model, settings.runner, settings.cache, settings.scheduler, settings.parallel):
+        flags |= msgspec.json.decode(msgspec.json.encode(section))
+    return {name: value for name, value in flags.items() if name not in LOCAL_FLAGS}
+
+
+async def _connect(host: str, port: int) -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:
+    while True:
+        with contextlib.suppress(OSError):  # node 0 may not be up yet, nor its name known
+            async with asyncio.timeout(CONNECT_SECONDS):
+                return await asyncio.open_connection(host, port, family=socket.AF_INET)
+        await asyncio.sleep(RETRY_SECONDS)

@@ -1,0 +1,179 @@
+"""The life of one node: fetch the checkpoint, start the processes, serve, then drain or fail."""
+
+import asyncio
+import contextlib
+import logging
+import signal
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from pathlib import Path
+from typing import TypeVar
+
+import msgspec
+import zmq
+
+from moeserve.checkpoint import hub
+from moeserve.config import Settings
+from moeserve.errors import StartupError
+from moeserve.protocol import EngineFailed
+from moeserve.supervisor import notes
+from moeserve.supervisor.display import ProgressDisplay, announce
+from moeserve.supervisor.nodes import FirstNode, OtherNode
+from moeserve.supervisor.ports import reserve_ports
+from moeserve.supervisor.process import Process
+from moeserve.supervisor.watch import Watch
+from moeserve.supervisor.wiring import Wiring, local_wiring, network_wiring, open_outbox, ranks_of_node
+
+logger = logging.getLogger(__name__)
+Result = TypeVar("Result")
+
+API_TARGET = "moeserve.api.process:serve"
+RANK_TARGET = "moeserve.engine.rank:serve"
+# A process that was asked to leave is killed after this long.
+GRACE_SECONDS = 5
+DELIVERY_SECONDS = 0.5
+# The path of a local socket holds about 100 bytes.
+MAX_TEMP_FOLDER_BYTES = 70
+
+
+def supervise(settings: Settings, rank_target: str = RANK_TARGET) -> int:
+    """Serve until asked to stop, or until something fails. Returns the exit code."""
+    with contextlib.ExitStack() as held:
+        settings = reserve_ports(settings, held)
+        parent = None if len(tempfile.gettempdir().encode()) <= MAX_TEMP_FOLDER_BYTES else "/tmp"
+        run_dir = held.enter_context(tempfile.TemporaryDirectory(prefix="moeserve-", dir=parent))
+        return asyncio.run(Supervisor(settings, Path(run_dir), rank_target).run())
+
+
+class Supervisor:
+    def __init__(self, settings: Settings, run_dir: Path, rank_target: str) -> None:
+        self._settings = settings
+        self._run_dir = run_dir
+        self._rank_target = rank_target
+        self._watch = Watch()
+        self._leads = settings.parallel.node_rank == 0
+        self._node = (FirstNode if self._leads else OtherNode)(settings, self._watch)
+        self._display = ProgressDisplay(settings)
+        self._apis: list[Process] = []
+        self._ranks: list[Process] = []
+
+    async def run(self) -> int:
+        loop = asyncio.get_running_loop()
+        loop.add_signal_handler(signal.SIGTERM, self._watch.stopping.set)
+        loop.add_signal_handler(signal.SIGINT, self._interrupt)
+        life, failure = asyncio.create_task(self._live()), asyncio.create_task(self._watch.failure())
+        try:
+            await asyncio.wait([life, failure], return_when=asyncio.FIRST_COMPLETED)
+            if self._watch.has_failed:
+                life.cancel()
+                await self._end_in_failure(await failure)
+                return 1
+            life.result()
+            await self._end_cleanly()
+            return 0
+        finally:
+            await _end(self._apis + self._ranks, Process.kill)
+
+    def _interrupt(self) -> None:
+        if self._watch.stopping.is_set():
+            self._watch.fail("Interrupted while draining.")
+        self._watch.stopping.set()
+
+    async def _live(self) -> None:
+        starting = asyncio.create_task(self._start())
+        starting.add_done_callback(self._check_start)
+        try:
+            await self._watch.stopping.wait()
+        finally:
+            starting.cancel()
+        seconds = self._settings.api.shutdown_timeout
+        logger.info("Stopping: open requests have %g s to finish", seconds)
+        await self._node.drain()
+        await _end(self._apis, Process.drain, seconds + GRACE_SECONDS)
+
+    def _check_start(self, starting: "asyncio.Task[None]") -> None:
+        if starting.cancelled() or (error := starting.exception()) is None:
+            return
+        if not isinstance(error, StartupError):
+            logger.error("Could not start", exc_info=error)
+        self._watch.fail(str(error))
+
+    async def _start(self) -> None:
+        began, settings = time.monotonic(), self._settings
+        model, parallel = settings.model, settings.parallel
+        place = (model.revision, model.download_dir)
+        folder = tokenizer = await _in_thread(lambda: hub.fetch_metadata(model.model, *place))
+        if name := model.tokenizer:
+            tokenizer = await _in_thread(lambda: hub.fetch_metadata(name, None, model.download_dir))
+
+        async def spawn(name: str, target: str, index: int, wiring: Wiring) -> Process:
+            paths = (str(folder), str(tokenizer), str(self._run_dir))
+            launch = notes.Launch(name, target, index, settings, *paths, wiring)
+            return await Process(launch, self._watch, self._display.show).start()
+
+        for index in range(settings.api.api_server_count if self._leads else 0):
+            self._apis.append(await spawn(f"API process {index}", API_TARGET, index, self._wire([])))
+        await self._node.meet()
+        if model.load_format != "dummy":
+            folder = await _in_thread(lambda: hub.fetch_weights(model.model, *place, self._display.show))
+        wiring = self._wire(await self._node.roster())
+        logger.info("Loading %s", model.model)
+        for rank in ranks_of_node(settings, parallel.node_rank):
+            self._ranks.append(await spawn(f"rank {rank}", self._rank_target, rank, wiring))
+        for process in self._ranks + self._apis:
+            await process.ready.wait()
+        if self._leads:
+            announce(settings, time.monotonic() - began)
+        else:
+            logger.info("Ready; node 0 serves the API")
+
+    def _wire(self, node_hosts: list[str]) -> Wiring:
+        if self._settings.parallel.nnodes == 1:
+            return local_wiring(self._settings, self._run_dir)
+        return network_wiring(self._settings, node_hosts)
+
+    async def _end_cleanly(self) -> None:
+        await self._node.close(notes.Stop())
+        await _end(self._ranks, Process.dismiss)
+        logger.info("Stopped")
+
+    async def _end_in_failure(self, reason: str) -> None:
+        logger.error("%s", reason)
+        for rank in self._ranks:
+            rank.kill()
+        await self._node.close(notes.Failed(reason))
+        if not any(api.ready.is_set() for api in self._apis):
+            return
+        with zmq.Context() as context, contextlib.ExitStack() as outboxes:
+            for address in self._wire([]).api:
+                outbox = outboxes.enter_context(open_outbox(context, address))
+                outbox.send(msgspec.msgpack.encode(EngineFailed(reason)))
+            await asyncio.sleep(DELIVERY_SECONDS)
+            await _end(self._apis, Process.drain)
+
+
+async def _end(
+    processes: Sequence[Process], ask: Callable[[Process], None], seconds: float = GRACE_SECONDS
+) -> None:
+    for process in processes:
+        ask(process)
+    if processes:
+        await asyncio.wait([process.exited for process in processes], timeout=seconds)
+
+
+async def _in_thread(work: Callable[[], Result]) -> Result:
+    """Unlike `asyncio.to_thread`, this lets the process exit in the middle of a download."""
+    future: Future[Result] = Future()
+    future.set_running_or_notify_cancel()
+
+    def run() -> None:
+        try:
+            future.set_result(work())
+        except Exception as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return await asyncio.wrap_future(future)
