@@ -1,0 +1,155 @@
+"""A checkpoint's config.json, in one spelling whichever tool wrote it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+import msgspec
+
+from moeserve.checkpoint.json_file import read_json
+from moeserve.checkpoint.quantization import Quantization, read_quantization
+from moeserve.errors import StartupError
+
+Config = TypeVar("Config", bound=msgspec.Struct)
+
+SPELLINGS = {
+    "num_local_experts": "num_experts",
+    "n_routed_experts": "num_experts",
+    "num_mtp_layers": "num_nextn_predict_layers",
+    "torch_dtype": "dtype",
+}
+UNSCALED_ROPE_KEYS = ("rope_theta", "partial_rotary_factor")
+
+# Settings that change the maths, with their harmless values. A family that implements one declares its key.
+HARMLESS: dict[str, tuple[Any, ...]] = {
+    "hidden_act": ("silu", "swish"),
+    "attention_bias": (False,),
+    "mlp_bias": (False,),
+    "sliding_window": (),
+    "dual_chunk_attention_config": (),
+    "attn_logit_softcapping": (),
+    "final_logit_softcapping": (),
+    "clip_qkv": (),
+    "swiglu_limit": (),
+    "moe_layer_freq": (1,),
+    "rope_interleave": (True,),
+    "is_causal": (True,),
+}
+COUNTS = (
+    "vocab_size",
+    "hidden_size",
+    "num_hidden_layers",
+    "num_attention_heads",
+    "num_key_value_heads",
+    "num_experts",
+    "num_experts_per_tok",
+    "max_position_embeddings",
+)
+
+
+@dataclass(frozen=True)
+class CheckpointConfig:
+    model_type: str
+    values: dict[str, Any]
+    quantization: Quantization
+
+    @property
+    def vocab_size(self) -> int:
+        return self._required("vocab_size")
+
+    @property
+    def max_length(self) -> int:
+        """The longest sequence that the model allows, stretched RoPE included."""
+        length, rope = self._required("max_position_embeddings"), self.values["rope_parameters"]
+        if rope["rope_type"] == "yarn":
+            return max(length, int(rope["original_max_position_embeddings"] * rope["factor"]))
+        return int(length * rope.get("factor", 1)) if rope["rope_type"] == "linear" else length
+
+    def context_length(self, requested: int | None) -> int:
+        """The length to build for, given --max-model-len."""
+        if requested is None or requested == -1:
+            return self.max_length
+        if not 0 < requested <= self.max_length:
+            raise StartupError(
+                f"--max-model-len {requested} is outside this model's range of 1 to {self.max_length}; "
+                "a longer context needs RoPE scaling in --hf-overrides."
+            )
+        return requested
+
+    def typed(self, config_class: type[Config]) -> Config:
+        """The values that a family reads. Refuses settings that it would silently ignore."""
+        for key in HARMLESS.keys() & self.values.keys() - set(config_class.__struct_fields__):
+            if self.values[key] not in HARMLESS[key]:
+                setting = f"{key} to {msgspec.json.encode(self.values[key]).decode()}"
+                raise StartupError(
+                    f"The config sets {setting}, which is not supported for {self.model_type}."
+                )
+        try:
+            return msgspec.convert(self.values, config_class, strict=False)
+        except msgspec.ValidationError as error:
+            raise StartupError(f"The config does not describe a {self.model_type} model: {error}.") from None
+
+    def _required(self, key: str) -> int:
+        if key not in self.values:
+            raise StartupError(f"The config has no {key}.")
+        return int(self.values[key])
+
+
+def read_config(folder: Path, overrides: Mapping[str, Any] | None = None) -> CheckpointConfig:
+    if not (folder / "config.json").exists():
+        raise StartupError(f"{folder} has no config.json, so it is not a checkpoint folder.")
+    try:
+        values = _overridden(_flattened(read_json(folder / "config.json")), _flattened(overrides or {}))
+        quantization = read_quantization(values, read_json(folder / "hf_quant_config.json"))
+    except (AttributeError, TypeError, ValueError) as error:
+        raise StartupError(f"The config in {folder} has a value of the wrong type: {error}.") from None
+    if not isinstance(values.get("model_type"), str):
+        raise StartupError(f"{folder / 'config.json'} has no model_type.")
+    _check_counts(values)
+    return CheckpointConfig(values["model_type"].removesuffix("_text"), values, quantization)
+
+
+def _flattened(config: Mapping[str, Any]) -> dict[str, Any]:
+    """The text model's settings, at the top level and under our spellings."""
+    merged = {**config, **(config.get("text_config") or {})}
+    merged.pop("text_config", None)
+    respelled = {SPELLINGS[key]: value for key, value in merged.items() if key in SPELLINGS}
+    return {key: value for key, value in merged.items() if key not in SPELLINGS} | _without_nulls(respelled)
+
+
+def _overridden(config: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
+    rope = _rope_settings(config)
+    if overrides.keys() & {"rope_scaling", "rope_parameters"}:  # a new scaling replaces the old one whole
+        rope = {key: rope[key] for key in UNSCALED_ROPE_KEYS if key in rope}
+    values = _without_nulls(config | overrides)
+    rope = {"rope_type": "default"} | rope | _rope_settings(overrides)
+    if rope["rope_type"] != "default":
+        length = values.get("max_position_embeddings", 1)
+        original = int(rope.setdefault("original_max_position_embeddings", length))
+        rope["factor"] = float(rope.get("factor", length / max(original, 1)))
+    for key in ("rope_scaling", "rope_theta"):
+        values.pop(key, None)
+    if values.get("use_sliding_window") is False:
+        values.pop("sliding_window", None)
+    return values | {"rope_parameters": rope}
+
+
+def _rope_settings(config: dict[str, Any]) -> dict[str, Any]:
+    rope = _without_nulls({key: config.get(key) for key in UNSCALED_ROPE_KEYS})
+    for key in ("rope_parameters", "rope_scaling"):
+        part = _without_nulls(config.get(key) or {})
+        rope |= {"rope_type": part.pop("type")} | part if "type" in part else part
+    return rope
+
+
+def _without_nulls(values: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in values.items() if value is not None}
+
+
+def _check_counts(values: dict[str, Any]) -> None:
+    for key in COUNTS:
+        if key in values and (type(values[key]) is not int or values[key] < 1):
+            raise StartupError(f"The config's {key} must be a positive whole number, not {values[key]!r}.")
+    if values.get("num_experts_per_tok", 0) > values.get("num_experts", float("inf")):
+        raise StartupError("The config's num_experts_per_tok is more than its number of experts.")

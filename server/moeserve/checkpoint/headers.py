@@ -1,0 +1,116 @@
+"""Where each tensor lies in a checkpoint's safetensors files."""
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+
+import msgspec
+import torch
+
+from moeserve.checkpoint.shards import INDEX, require_weights, shard_paths, weight_map
+from moeserve.errors import StartupError
+
+DTYPES = {
+    "F64": torch.float64,
+    "F32": torch.float32,
+    "F16": torch.float16,
+    "BF16": torch.bfloat16,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E5M2": torch.float8_e5m2,
+    "F8_E8M0": torch.uint8,  # exponents are only ever used as bytes
+    "I64": torch.int64,
+    "I32": torch.int32,
+    "I16": torch.int16,
+    "I8": torch.int8,
+    "U8": torch.uint8,
+    "BOOL": torch.bool,
+}
+LARGEST_HEADER = 100_000_000  # the format's own limit
+
+
+@dataclass(slots=True)
+class Stored:
+    """A tensor on disk."""
+
+    name: str
+    path: Path
+    offset: int
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    transposed: bool = False  # a matrix that lies on disk with its two axes swapped
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.numel * self.dtype.itemsize
+
+    def reshaped(self, *shape: int) -> "Stored":
+        return Stored(self.name, self.path, self.offset, self.dtype, shape)
+
+    def expert(self, index: int, transposed: bool) -> "Stored":
+        """One entry along the first axis."""
+        offset, shape = self.offset + index * self.nbytes // self.shape[0], self.shape[1:]
+        transposed = transposed and len(shape) == 2
+        return Stored(
+            self.name, self.path, offset, self.dtype, shape[::-1] if transposed else shape, transposed
+        )
+
+    def __str__(self) -> str:
+        return f"{self.name} ({str(self.dtype).removeprefix('torch.')} {list(self.shape)})"
+
+
+class _Entry(msgspec.Struct):
+    dtype: str
+    shape: tuple[int, ...]
+    data_offsets: tuple[int, int]
+
+
+def read_headers(folder: Path) -> dict[str, Stored]:
+    require_weights(folder)
+    index = weight_map(folder)
+    tensors: dict[str, Stored] = {}
+    for path in shard_paths(folder):
+        file = str(path.relative_to(folder))
+        for stored in _read_header(path):
+            if stored.name in tensors and stored.name not in index:
+                raise StartupError(f"{stored.name} is in both {tensors[stored.name].path.name} and {file}.")
+            if stored.name not in tensors or index[stored.name] == file:
+                tensors[stored.name] = stored
+    if lost := next((name for name in index if name not in tensors), None):
+        raise StartupError(f"{INDEX} puts {lost} in {index[lost]}, which does not hold it.")
+    return tensors
+
+
+def _read_header(path: Path) -> list[Stored]:
+    try:
+        size = path.stat().st_size
+        with path.open("rb") as file:
+            prefix = file.read(8)
+            if prefix == b"version ":
+                raise StartupError(f"{path} is a Git LFS pointer and not the weights: run `git lfs pull`.")
+            length = int.from_bytes(prefix, "little")
+            if not 0 < length <= min(size - 8, LARGEST_HEADER):
+                raise StartupError(f"{path} is cut short or is not a safetensors file: download it again.")
+            header = msgspec.json.decode(file.read(length), type=dict[str, msgspec.Raw])
+        header.pop("__metadata__", None)
+        decode = msgspec.json.Decoder(_Entry).decode
+        return [_located(name, decode(entry), path, 8 + length, size) for name, entry in header.items()]
+    except OSError as error:
+        raise StartupError(f"{path} cannot be read: {error.strerror}.") from None
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise StartupError(f"{path} has a damaged header ({error}): download it again.") from None
+
+
+def _located(name: str, entry: _Entry, path: Path, data_start: int, file_size: int) -> Stored:
+    if entry.dtype not in DTYPES:
+        raise StartupError(f"{name} in {path.name} has the type {entry.dtype}, which is not supported.")
+    start, stop = entry.data_offsets
+    stored = Stored(name, path, data_start + start, DTYPES[entry.dtype], entry.shape)
+    if min((start, *entry.shape)) < 0 or stop - start != stored.nbytes:
+        raise StartupError(f"{path} has a damaged header: the size of {name} does not fit its shape.")
+    if data_start + stop > file_size:
+        raise StartupError(f"{path} is cut short, so it lacks {name}: download it again.")
+    return stored

@@ -1,0 +1,128 @@
+"""The weight source that reads safetensors files."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from moeserve.checkpoint.catalog import Aliases, Catalog, renamer
+from moeserve.checkpoint.cuts import Cut
+from moeserve.checkpoint.experts import Projection, find_experts
+from moeserve.checkpoint.formats import FLOATS, HOST, SCALES, Decoder, Module
+from moeserve.checkpoint.headers import Stored
+from moeserve.checkpoint.hub import Progress
+from moeserve.checkpoint.quantization import DENSE, Quantization
+from moeserve.checkpoint.quantizing import quantized_stack
+from moeserve.checkpoint.reader import Reader
+from moeserve.checkpoint.source import ALL
+from moeserve.errors import StartupError
+from moeserve_kernels.target import Target
+from moeserve_kernels.weights import Fp4Weight, Weight
+
+KEY_SCALES = ("k_scale", "k_proj.k_scale", "kv_a_proj_with_mqa.k_scale", "attn.k_scale", "kv_scale")
+VALUE_SCALES = ("v_scale", "v_proj.v_scale", "kv_a_proj_with_mqa.v_scale", "attn.v_scale", "kv_scale")
+
+
+class StoredWeights:
+    def __init__(
+        self,
+        folder: Path,
+        quantization: Quantization,
+        target: Target,
+        aliases: Aliases = (),
+        progress: Progress | None = None,
+    ) -> None:
+        self._catalog = Catalog(folder, aliases)
+        self._reader = Reader()
+        self._decoder = Decoder(self._reader, quantization, target)
+        self._wanted = (quantization if quantization.while_loading else Quantization()).schemes(
+            renamer(aliases)
+        )
+        self._target = target
+        self._progress = progress
+
+    def has(self, name: str) -> bool:
+        return name in self._catalog.tensors or (
+            name.endswith(".weight") and f"{name}_packed" in self._catalog.tensors
+        )
+
+    def tensor(self, name: str, shape: Sequence[int], dtype: torch.dtype, rows: slice = ALL) -> Tensor:
+        stored, module = self._catalog.tensors.get(name), self._catalog.module(name.removesuffix(".weight"))
+        if len(shape) == 2 and dtype in FLOATS and module.find(SCALES) and module.values.dtype not in FLOATS:
+            return self.linear(module.name, (shape[0], shape[1]), rows).dequantize().to(dtype)
+        if stored is None:
+            raise StartupError(f"The checkpoint lacks the tensor {name}.")
+        if stored.shape != tuple(shape) and not stored.numel == math.prod(shape) == 1:
+            raise StartupError(f"{stored} should have the shape {list(shape)} according to the config.")
+        if dtype in FLOATS and stored.dtype not in FLOATS:
+            raise StartupError(f"{stored} should hold unquantised values, or have a scale beside it.")
+        self._use([stored])
+        length, width = shape[0] if shape else 1, math.prod(shape[1:])
+        taken = range(length)[rows]
+        data = self._reader.stack([stored.reshaped(length, width)], taken, range(width), self._target.device)
+        return data.view((len(taken), *shape[1:]) if shape else ()).to(dtype)
+
+    def linear(self, name: str, shape: tuple[int, int], rows: slice = ALL, columns: slice = ALL) -> Weight:
+        module = self._catalog.module(name)
+        return self._stack([module], [0], Cut.of(shape, rows, columns))[0]
+
+    def experts(
+        self, name: str, count: int, shape: tuple[int, int], experts: Sequence[int], rows: slice = ALL
+    ) -> tuple[Weight, Weight, Weight]:
+        gate, up, down = find_experts(self._catalog, name, count, shape)
+        share = range(shape[0])[rows]
+
+        def widening(projection: Projection) -> Weight:
+            taken = slice(projection.first_row + share.start, projection.first_row + share.stop)
+            return self._stack(projection.modules, experts, Cut.of(projection.shape, taken, ALL))
+
+        return widening(gate), widening(up), self._stack(down.modules, experts, Cut.of(down.shape, ALL, rows))
+
+    def kv_scales(self, attention: str) -> tuple[float, float]:
+        return self._cache_scale(attention, KEY_SCALES), self._cache_scale(attention, VALUE_SCALES)
+
+    def skip(self, pattern: str) -> None:
+        self._catalog.skip(pattern)
+
+    def finish(self) -> None:
+        """Refuse a checkpoint with tensors that were neither read nor skipped."""
+        self._catalog.check_all_used()
+        if self._progress:
+            self._progress("Loading", self._catalog.total_bytes, self._catalog.total_bytes)
+
+    def close(self) -> None:
+        self._reader.close()
+
+    def _stack(self, modules: list[Module], chosen: Sequence[int], cut: Cut) -> Weight:
+        """The chosen modules' weights. The others are some other rank's to read."""
+        self._use([stored for module in modules for stored in module.parts_in_use()])
+        mine = [modules[index] for index in chosen]
+        scheme = self._wanted(modules[0].name)
+        if scheme != DENSE and modules[0].values.dtype in FLOATS:
+            return quantized_stack(
+                lambda run: self._decoder.read(mine[run], cut).dequantize(),
+                (len(mine), *cut.shape),
+                scheme,
+                self._target,
+            )
+        weight = self._decoder.read(mine, cut)
+        if isinstance(weight, Fp4Weight):  # over all experts, so that every rank quantises a token alike
+            return replace(weight, input_scale=self._decoder.input_scale(modules))
+        return weight
+
+    def _cache_scale(self, attention: str, names: Sequence[str]) -> float:
+        found = (self._catalog.tensors.get(f"{attention}.{name}") for name in names)
+        if (stored := next(filter(None, found), None)) is None:
+            return 1.0
+        flat = stored.reshaped(1, stored.numel)
+        # Of one scale for each head, the largest clips nothing. An uncalibrated one is zero or less.
+        scale = float(self._reader.stack([flat], range(1), range(flat.numel), HOST).float().max())
+        return scale if 0 < scale < math.inf else 1.0
+
+    def _use(self, tensors: list[Stored]) -> None:
+        if self._progress:
+            self._progress("Loading", self._catalog.used_bytes, self._catalog.total_bytes)
+        self._catalog.use(tensors)
