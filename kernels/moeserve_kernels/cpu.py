@@ -6,6 +6,7 @@ Decode is bound by the bytes it reads, so weights stay 16 bits wide wherever tha
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
+import psutil
 import torch
 from torch import Tensor
 from torch.nn.functional import linear
@@ -20,6 +21,7 @@ Product = Callable[[Tensor], Tensor]
 # What rounding a weight to float16 may cost: as good as nothing, or a hundredth of FP8 inputs' own error.
 LOSSLESS = 1e-5
 LOST_IN_FP8 = 3e-4
+SAMPLED_ROWS = 64
 
 
 class CpuKernel(Kernel[Spec]):
@@ -40,6 +42,16 @@ def best_dtype() -> torch.dtype:
     return torch.bfloat16 if multiplies_bfloat16() else torch.float32
 
 
+def has_room_to_widen(stored_bytes: int) -> bool:
+    """Whether a quantised checkpoint of this size fits in memory four times over, as it may need to."""
+    return 4 * stored_bytes < psutil.virtual_memory().available
+
+
+def widening_refusal(weights: Sequence[Weight], target: Target) -> str | None:
+    fits = target.widen_weights or all(isinstance(weight, DenseWeight) for weight in weights)
+    return None if fits else "the weights would not fit in memory once widened"
+
+
 def prepare_product(parts: Sequence[Weight], target: Target, may_round: bool = False) -> Product:
     """One product for weights whose outputs lie side by side. `may_round` allows BF16 results."""
     dense = [part.values for part in parts if isinstance(part, DenseWeight)]
@@ -58,11 +70,20 @@ def prepare_product(parts: Sequence[Weight], target: Target, may_round: bool = F
 
 
 def _widened(parts: Sequence[Weight], tolerance: float) -> Product:
-    values = torch.cat([part.dequantize() for part in parts])
-    has_fbgemm = torch.backends.quantized.engine in ("x86", "fbgemm")
-    if not (has_fbgemm and relative_error(values.half(), values) <= tolerance):
+    values = torch.cat(
+        [part.values if isinstance(part, DenseWeight) else part.dequantize() for part in parts]
+    )
+    values = values.float()
+    if torch.backends.quantized.engine not in ("x86", "fbgemm") or not _fits_float16(values, tolerance):
         return lambda x: linear(x, values)
     # FBGEMM reads float16 weights, and multiplies and sums in float32.
     packed = torch.ops.quantized.linear_prepack_fp16(values, None)
     multiply = torch.ops.quantized.linear_dynamic_fp16.default
     return lambda x: multiply(x, packed)
+
+
+def _fits_float16(values: Tensor, tolerance: float) -> bool:
+    """Any one value may overflow. Lost precision comes from the weight's format, so some rows show it."""
+    sample = values[:: max(len(values) // SAMPLED_ROWS, 1)]
+    in_range = torch.stack(values.aminmax()).half().isfinite().all()
+    return bool(in_range) and relative_error(sample.half(), sample) <= tolerance

@@ -17,7 +17,7 @@ from moeserve_kernels.moe.cpu import CpuExperts
 from moeserve_kernels.operation import relative_error
 from moeserve_kernels.rope import Rope
 from moeserve_kernels.routing import Routing
-from moeserve_kernels.selection import mismatch
+from moeserve_kernels.selection import Selector, mismatch
 from moeserve_kernels.target import Target
 from moeserve_kernels.weights import DenseWeight
 from tests.support.random_weights import random_weight
@@ -68,6 +68,12 @@ def test_experts_take_any_routing(tokens):
     actual = CpuExperts(spec, EXACT)(x, routing, shared)
     assert actual.shape == x.shape
     assert relative_error(actual, Experts(spec, EXACT)(x, routing, shared)) < 1e-5
+
+
+def test_quantised_weights_stay_narrow_when_memory_is_short():
+    selector = Selector(replace(EXACT, widen_weights=False))
+    assert selector.build(LINEAR, LinearSpec(random_weight("fp8", 128, 128))).name == "reference"
+    assert selector.build(LINEAR, LinearSpec(random_weight("bf16", 128, 128))).name == "cpu"
 
 
 def test_a_kernel_lets_go_of_the_weights_it_was_given():

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from moeserve_kernels.cpu import CpuKernel, prepare_product
+from moeserve_kernels.cpu import CpuKernel, prepare_product, widening_refusal
 from moeserve_kernels.gemm.reference import Linear, LinearSpec, Mlp, MlpSpec, input_format, swiglu
 from moeserve_kernels.rows import Fp8Format, Rows, as_seen, in_format
 from moeserve_kernels.target import Target
@@ -13,6 +13,10 @@ class CpuLinear(CpuKernel[LinearSpec], Linear):
         super().__init__(spec, target)
         self._product = prepare_product([spec.weight], target, may_round=not spec.float32_output)
         del self.spec  # or the weights would be held twice
+
+    @classmethod
+    def refusal(cls, spec: LinearSpec, target: Target) -> str | None:
+        return super().refusal(spec, target) or widening_refusal([spec.weight], target)
 
     def __call__(self, rows: Rows) -> Tensor:
         return self._product(as_seen(in_format(rows, self.input_format))).to(self.output_dtype)
@@ -25,6 +29,10 @@ class CpuMlp(CpuKernel[MlpSpec], Mlp):
         self._down = prepare_product([spec.down], target)
         self._limit, self._hidden_format = spec.limit, input_format(spec.down, target)
         del self.spec
+
+    @classmethod
+    def refusal(cls, spec: MlpSpec, target: Target) -> str | None:
+        return super().refusal(spec, target) or widening_refusal([spec.gate, spec.up, spec.down], target)
 
     def __call__(self, rows: Rows) -> Tensor:
         gate_up = self._gate_up(as_seen(in_format(rows, self.input_format)))

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 from torch import Tensor
 
-from moeserve_kernels.cpu import CpuKernel, Product, prepare_product
+from moeserve_kernels.cpu import CpuKernel, Product, prepare_product, widening_refusal
 from moeserve_kernels.gemm.cpu import activate
 from moeserve_kernels.gemm.reference import input_format
 from moeserve_kernels.moe.reference import Experts, ExpertsSpec
@@ -27,6 +27,10 @@ class CpuExperts(CpuKernel[ExpertsSpec], Experts):
         self._limit, self._hidden_format = spec.limit, input_format(spec.down, target)
         self._channels = spec.down.shape[1]
         del self.spec  # or the weights would be held twice
+
+    @classmethod
+    def refusal(cls, spec: ExpertsSpec, target: Target) -> str | None:
+        return super().refusal(spec, target) or widening_refusal([spec.gate, spec.up, spec.down], target)
 
     def __call__(self, rows: Rows, routing: Routing, shared: Tensor | None = None) -> Tensor:
         x = as_seen(in_format(rows, self.input_format))

@@ -43,7 +43,9 @@ class MixtureOfExperts:
         held = placement.held[meshes.expert.rank]
         weights = build.source.experts(build.path, count, (width, channels), held, rows)
         self.route, self.shared, self.group = route, shared, meshes.tensor
-        self.experts = build.kernel(EXPERTS, ExpertsSpec(*weights, limit, top_k))
+        self.experts = build.kernel(
+            EXPERTS, ExpertsSpec(*weights, limit, top_k, live_share=len(held) / count)
+        )
         self.input_format = self.experts.input_format
         self.locate = _locator(build, placement, top_k)
         self.dispatch = None

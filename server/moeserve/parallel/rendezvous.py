@@ -2,6 +2,7 @@
 
 import socket
 import time
+from contextlib import suppress
 from datetime import timedelta
 
 import torch.distributed as dist
@@ -33,14 +34,22 @@ def meet(parallel: ParallelSettings, rank: int, timeout: float) -> dist.Store:
         wait_for_workers=False,
         master_listen_fd=listener,
     )
-    store.set(f"joined/{rank}", "")
-    while absent := [other for other in range(parallel.world_size) if not store.check([f"joined/{other}"])]:
-        if time.monotonic() > deadline:
-            per_node = parallel.world_size // parallel.nnodes
-            names = ", ".join(f"rank {other} (node {other // per_node})" for other in absent)
-            raise StartupError(f"Waited {timeout:g} s in vain for {names} to join at {host}:{port}.")
-        time.sleep(POLL_SECONDS)
+    if absent := _absentees(store, rank, parallel.world_size, deadline):
+        per_node = parallel.world_size // parallel.nnodes
+        names = ", ".join(f"rank {other} (node {other // per_node})" for other in absent)
+        raise StartupError(f"Gave up waiting for {names} to join at {host}:{port}.")
     return store
+
+
+def _absentees(store: dist.Store, rank: int, ranks: int, deadline: float) -> list[int]:
+    absent = [other for other in range(ranks) if other != rank]
+    with suppress(dist.DistError):  # rank 0 gave up first
+        store.set(f"joined/{rank}", "")
+        while absent := [other for other in absent if not store.check([f"joined/{other}"])]:
+            if time.monotonic() > deadline:
+                break
+            time.sleep(POLL_SECONDS)
+    return absent
 
 
 def _listen(family: socket.AddressFamily, address: str, port: int) -> int:
