@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from moeserve_kernels.mla.formats import LatentCache
+from moeserve_kernels.mla.fused import GluonMla, TritonMla
 from moeserve_kernels.mla.reference import Mla, MlaSpec, RowLists
 from moeserve_kernels.operation import Operation, probe_rows
 from moeserve_kernels.paging import PagedBatch
@@ -53,4 +54,4 @@ def _some_rows(batch: PagedBatch, count: int) -> RowLists:
     return RowLists(torch.where(picks < 0, -1, batch.cache_rows[picks]), counts)
 
 
-MLA = Operation("mla", (), Mla, _describe, _probe)
+MLA = Operation("mla", (GluonMla, TritonMla), Mla, _describe, _probe)

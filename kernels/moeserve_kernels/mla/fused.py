@@ -1,0 +1,105 @@
+"""Latent attention on a GPU: folded for decodes, and expanded for prompts where that is less work."""
+
+import torch
+from torch import Tensor
+
+from moeserve_kernels.launch import TritonKernel
+from moeserve_kernels.mla.formats import LatentCache
+from moeserve_kernels.mla.gluon_attend import GLUON_ATTENDER, gluon_refusal
+from moeserve_kernels.mla.keys import Keys
+from moeserve_kernels.mla.reference import Mla, MlaSpec, RowLists
+from moeserve_kernels.mla.triton_attend import triton_attender
+from moeserve_kernels.mla.triton_fold import append, fold, unfold
+from moeserve_kernels.mla.triton_prefill import PrefillTiles, expanded_attention
+from moeserve_kernels.paging import Chunks, PagedBatch
+from moeserve_kernels.rows import Rows, RowsBuffer
+from moeserve_kernels.target import Target
+
+
+class TritonMla(TritonKernel[MlaSpec], Mla):
+    def __init__(self, spec: MlaSpec, target: Target) -> None:
+        super().__init__(spec, target)
+        self.attender = triton_attender(spec.heads, target)
+        self.prefill_tiles = PrefillTiles.best(target)
+        self.folded_at_once = 256 if target.deterministic else 1024  # tokens; it bounds the scratch memory
+
+    @classmethod
+    def refusal(cls, spec: MlaSpec, target: Target) -> str | None:
+        if any(n < 16 or n & (n - 1) for n in (spec.key_dim, spec.value_dim, spec.rank, spec.rope.dims)):
+            return "needs widths that are powers of two, from 16"
+        if spec.output_format and spec.value_dim % spec.output_format.group:
+            return "needs whole groups of FP8 outputs in each head"
+        return super().refusal(spec, target)
+
+    def __call__(
+        self,
+        queries: Tensor,
+        latents: Tensor,
+        pages: Tensor,
+        batch: PagedBatch,
+        lists: RowLists | None = None,
+    ) -> Rows:
+        spec, tokens = self.spec, len(queries)
+        cache = LatentCache(pages, self.cache_format, spec.page_size)
+        output = RowsBuffer((tokens, spec.heads * spec.value_dim), queries.device, self.output_format, False)
+        append(latents, cache, self.cache_scale, batch, spec, self.target)
+        if lists:
+            self._folded(queries, batch, range(tokens), Keys(cache, lists.rows, lists.counts), output)
+            return output.rows
+        if decodes := batch.decodes:
+            keys = Keys(cache, batch.page_table, decodes.lengths, decodes.slots, decodes.width)
+            self._folded(queries, batch, range(decodes.num_tokens), keys, output)
+        if batch.chunks:
+            self._chunks(queries, cache, batch, batch.chunks, output)
+        return output.rows
+
+    def _chunks(
+        self, queries: Tensor, cache: LatentCache, batch: PagedBatch, chunks: Chunks, output: RowsBuffer
+    ) -> None:
+        spec, target = self.spec, self.target
+        if not target.deterministic and _expanding_pays(chunks, spec):
+            tiles = self.prefill_tiles
+            expanded_attention(queries, cache, self.cache_scale, batch, chunks, output, spec, tiles, target)
+            return
+        first, end = chunks.host_starts[0], chunks.host_starts[-1]
+        slots = chunks.slots.repeat_interleave(chunks.starts.diff(), output_size=end - first)
+        keys = Keys(cache, batch.page_table, batch.positions[first:end] + 1, slots)
+        self._folded(queries, batch, range(first, end), keys, output)
+
+    def _folded(
+        self, queries: Tensor, batch: PagedBatch, tokens: range, keys: Keys, output: RowsBuffer
+    ) -> None:
+        spec, target = self.spec, self.target
+        for first in tokens[:: self.folded_at_once]:
+            some = slice(first, min(first + self.folded_at_once, tokens.stop))
+            folded = fold(queries[some], batch.positions[some], spec, target)
+            mixed = folded.new_empty(len(folded), spec.heads, spec.rank)
+            totals = folded.new_empty(len(folded), spec.heads, dtype=torch.float32)
+            scale = spec.scale * self.cache_scale
+            self.attender(folded, keys, scale, mixed, totals, target, first_token=first - tokens.start)
+            unfold(mixed, self.cache_scale, output, first, spec, target)
+
+
+class GluonMla(TritonMla):
+    name = "gluon"
+
+    def __init__(self, spec: MlaSpec, target: Target) -> None:
+        super().__init__(spec, target)
+        self.attender = GLUON_ATTENDER
+
+    @classmethod
+    def refusal(cls, spec: MlaSpec, target: Target) -> str | None:
+        formats = [spec.cache_format(target.dtype)]
+        return super().refusal(spec, target) or gluon_refusal(formats, spec.rank, target)
+
+
+def _expanding_pays(chunks: Chunks, spec: MlaSpec) -> bool:
+    """Expanding makes each pair of query and key cheaper, at the price of a product for each cached key."""
+    pairs = cached = 0.0
+    for length, start, end in zip(
+        chunks.host_lengths, chunks.host_starts, chunks.host_starts[1:], strict=False
+    ):
+        pairs += (end - start) * (length - (end - start) / 2)
+        cached += length - (end - start)
+    width = spec.key_dim + spec.value_dim
+    return cached * width * spec.rank <= pairs * max(2 * spec.rank - width, 0)

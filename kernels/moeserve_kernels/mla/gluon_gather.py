@@ -1,0 +1,148 @@
+# mypy: allow-untyped-defs
+"""The warp group that feeds Hopper's latent attention: queries and tiles of rows, into shared memory."""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import async_copy, fence_async_shared, mbarrier
+
+from moeserve_kernels.mla.triton_attend import find_rows
+from moeserve_kernels.mla.triton_cache import RUN, fetch_body, fetch_tail, locate, to_bfloat16, widen_body
+from moeserve_kernels.mla.triton_split import program_tokens, token_share
+
+SIZE = gl.constexpr(64)  # heads in a program, rows in a tile, and channels in a strip
+VALUE_DIM = gl.constexpr(512)
+HALF = gl.constexpr(256)
+TAIL = gl.constexpr(64)
+STAGES = gl.constexpr(2)
+# A thread moves 16 bytes at a time: eight bfloat16 channels, or a run of FP8 ones.
+COPIED = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
+WIDENED = gl.constexpr(gl.BlockedLayout([1, 1, RUN.value], [8, 4, 1], [4, 1, 1], [2, 1, 0]))
+
+
+@gluon.jit
+def signal(barrier, wanted=True):
+    """Arrive once, when the whole warp group has come this far."""
+    gl.thread_barrier()
+    mbarrier.arrive(barrier, pred=wanted)
+
+
+@gluon.jit
+def tile_range(plan, token):
+    """As `token_share`, but an empty share gets a tile of no rows, for its result to go out through."""
+    by_token, by_program, extra_tiles = plan
+    first, end, count, row = token_share(by_token, by_program, token, extra_tiles, SIZE)
+    empty = end <= first
+    return (
+        gl.where(empty, extra_tiles, first),
+        gl.where(empty, extra_tiles + 1, end),
+        gl.where(empty, 0, count),
+        row,
+    )
+
+
+@gluon.jit
+def _copy(left, right, tail, source, live, HAS_TAIL: gl.constexpr):
+    """Start copying rows of bfloat16. Those that are not live become zeros."""
+    half = gl.arange(0, HALF, gl.SliceLayout(0, COPIED))[None, :]
+    source = gl.multiple_of(source, [16, 16])
+    async_copy.async_copy_global_to_shared(left, source + half, live, ".cg")
+    async_copy.async_copy_global_to_shared(right, source + (HALF + half), live, ".cg")
+    if HAS_TAIL:
+        columns = VALUE_DIM + gl.arange(0, TAIL, gl.SliceLayout(0, COPIED))[None, :]
+        async_copy.async_copy_global_to_shared(tail, source + columns, live, ".cg")
+
+
+@gluon.jit
+def _fill(tiles, step, pages, rows, PAGE: gl.constexpr):
+    """Bring `rows` into this step's stage, once its last readers have left it."""
+    FORMAT: gl.constexpr = PAGE.format
+    STRIPS: gl.constexpr = FORMAT.body // SIZE
+    left, right, tail, bias, _full, free = tiles
+    stage = step % STAGES
+    records, scales = locate(pages, gl.maximum(rows, 0), PAGE)
+    if FORMAT.body_type == "bfloat16":
+        mbarrier.wait(free.index(stage), step // STAGES & 1 ^ 1)
+        source, live = records.to(gl.pointer_type(gl.bfloat16))[:, None], rows[:, None] >= 0
+        _copy(
+            left.index(stage),
+            right.index(stage),
+            tail.index(stage),
+            source,
+            live,
+            FORMAT.channels > VALUE_DIM,
+        )
+    else:
+        records, scales, live = (
+            records[:, None][:, :, None],
+            scales[:, None][:, :, None],
+            rows[:, None][:, :, None] >= 0,
+        )
+        runs = gl.arange(0, SIZE // RUN, gl.SliceLayout(0, gl.SliceLayout(2, WIDENED)))[None, :][:, :, None]
+        within = gl.arange(0, RUN, gl.SliceLayout(0, gl.SliceLayout(1, WIDENED)))[None, :][:, None, :]
+        # All loads are under way before the wait, so their latency passes while the stage is still in use.
+        fetched = ()
+        for strip in gl.static_range(STRIPS):
+            fetched += (fetch_body(records, scales, live, strip * (SIZE // RUN) + runs, within, FORMAT),)
+        if FORMAT.tail:
+            last = fetch_tail(gl.multiple_of(records, [16, 16, 16]), live, runs * RUN + within, FORMAT)
+        mbarrier.wait(free.index(stage), step // STAGES & 1 ^ 1)
+        for strip in gl.static_range(STRIPS):
+            _store_strip(tiles, stage, widen_body(*fetched[strip], within, FORMAT), strip)
+        if FORMAT.tail:
+            _store_strip(tiles, stage, to_bfloat16(last), STRIPS)
+        fence_async_shared()
+    bias.index(stage).store(gl.where(rows >= 0, 0.0, float("-inf")))
+
+
+@gluon.jit
+def _store_strip(tiles, stage, x, STRIP: gl.constexpr):
+    buffer = tiles[STRIP * SIZE // HALF].index(stage)
+    buffer.slice(STRIP * SIZE % HALF, SIZE, dim=1).store(x.reshape(SIZE, SIZE))
+
+
+@gluon.jit
+def _rows(tile, extra_tiles, index, count, extra_index, extra_width, PAGE: gl.constexpr, PAGED: gl.constexpr):
+    if PAGE.format.body_type == "bfloat16":
+        keys = gl.arange(0, SIZE, gl.SliceLayout(1, COPIED))
+    else:
+        keys = gl.arange(0, SIZE, gl.SliceLayout(1, gl.SliceLayout(2, WIDENED)))
+    if extra_index is not None:
+        is_extra = tile < extra_tiles
+        index, count = gl.where(is_extra, extra_index, index), gl.where(is_extra, extra_width, count)
+        tile = gl.where(is_extra, tile, tile - extra_tiles)
+    return find_rows(index, tile * SIZE + keys, count, PAGE, PAGED)
+
+
+@gluon.jit
+def gather(
+    plan, query, tiles, queries, heads, pages, index, index_stride, extra_pages, extra_index, extra_stride,
+    extra_width, PAGE: gl.constexpr, EXTRA: gl.constexpr, PAGED: gl.constexpr,
+):  # fmt: skip
+    CHANNELS: gl.constexpr = PAGE.format.channels
+    _, by_program, extra_tiles = plan
+    query_left, query_right, query_tail, query_free = query
+    full = tiles[4]
+    head = gl.program_id(0) * SIZE + gl.arange(0, SIZE, gl.SliceLayout(1, COPIED))[:, None]
+    step = 0
+    first_token, end_token = program_tokens(by_program)
+    for token in range(first_token, end_token):
+        first, end, count, row = tile_range(plan, token)
+        own = index + row * index_stride
+        extra = None if extra_index is None else extra_index + row * extra_stride
+        rows = _rows(first, extra_tiles, own, count, extra, extra_width, PAGE, PAGED)
+        mbarrier.wait(query_free, (token - first_token) & 1 ^ 1)
+        source = queries + (gl.cast(token, gl.int64) * heads + head) * CHANNELS
+        _copy(query_left, query_right, query_tail, source, head < heads, CHANNELS > VALUE_DIM)
+        for tile in range(first, end):
+            following = _rows(tile + 1, extra_tiles, own, count, extra, extra_width, PAGE, PAGED)
+            if extra_index is not None and tile < extra_tiles:
+                _fill(tiles, step, extra_pages, rows, EXTRA)
+            else:
+                _fill(tiles, step, pages, rows, PAGE)
+            # The stage is full when the copies have landed too, the query's among them.
+            async_copy.mbarrier_arrive(full.index(step % STAGES))
+            signal(full.index(step % STAGES))
+            rows = following
+            step += 1
+    async_copy.commit_group()
+    async_copy.wait_group(0)

@@ -1,0 +1,126 @@
+# mypy: allow-untyped-defs
+"""The steps around folded attention: the cache append, and each head's product into and out of the latent."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from moeserve_kernels.launch import launch
+from moeserve_kernels.mla.formats import LatentCache
+from moeserve_kernels.mla.reference import MlaSpec
+from moeserve_kernels.mla.triton_cache import PageLayout, rotate, store_row, store_tail
+from moeserve_kernels.paging import PagedBatch
+from moeserve_kernels.rows import RowsBuffer
+from moeserve_kernels.target import Target
+from moeserve_kernels.triton_common import await_inputs, store_rows
+
+FEW_TOKENS = 16
+
+
+def append(
+    latents: Tensor, cache: LatentCache, cache_scale: float, batch: PagedBatch, spec: MlaSpec, target: Target
+) -> None:
+    launch(
+        _append, (len(latents),), target, latents, latents.stride(0), batch.positions, batch.cache_rows,
+        cache.pages, spec.latent_norm, spec.rope.table, spec.eps, 1 / cache_scale, PAGE=PageLayout.of(cache),
+        INTERLEAVED=spec.rope.interleaved, num_warps=1,
+    )  # fmt: skip
+
+
+def fold(queries: Tensor, positions: Tensor, spec: MlaSpec, target: Target) -> Tensor:
+    """Queries that score a cached row directly: [tokens, heads, rank + rope]."""
+    tokens, block, columns = len(queries), _token_block(len(queries), target), min(spec.rank, 128)
+    folded = queries.new_empty(tokens, spec.heads, spec.rank + spec.rope.dims)
+    launch(
+        _fold, (spec.rank // columns, triton.cdiv(tokens, block), spec.heads), target, queries,
+        queries.stride(0), positions, spec.rope.table, spec.expansion, folded, tokens, KEY=spec.key_dim,
+        VALUE=spec.value_dim, RANK=spec.rank, ROPE=spec.rope.dims, INTERLEAVED=spec.rope.interleaved,
+        TOKENS=block, COLUMNS=columns,
+    )  # fmt: skip
+    return folded
+
+
+def unfold(
+    mixed: Tensor, gain: float, output: RowsBuffer, first_row: int, spec: MlaSpec, target: Target
+) -> None:
+    """Take [tokens, heads, rank] to each head's values, in the rows of `output` from `first_row` on."""
+    tokens, block = len(mixed), _token_block(len(mixed), target)
+    launch(
+        _unfold, (triton.cdiv(tokens, block), spec.heads), target, mixed, spec.expansion, output.tensors,
+        tokens, first_row, gain, HEADS=spec.heads, KEY=spec.key_dim, VALUE=spec.value_dim, RANK=spec.rank,
+        TOKENS=block, DEPTH=min(spec.rank, 64), **output.constants,
+        num_stages=4 if target.capability != 90 or block > 16 else 8,
+    )  # fmt: skip
+
+
+def _token_block(tokens: int, target: Target) -> int:
+    return FEW_TOKENS if tokens <= FEW_TOKENS and not target.deterministic else 64
+
+
+@triton.jit(do_not_specialize=["positions", "cache_rows"])
+def _append(
+    latents, stride, positions, cache_rows, pages, norm, table, eps, gain, PAGE: tl.constexpr,
+    INTERLEAVED: tl.constexpr, PDL: tl.constexpr,
+):  # fmt: skip
+    RANK: tl.constexpr = PAGE.format.body
+    columns, tail = tl.arange(0, RANK), tl.arange(0, PAGE.format.tail)
+    weight = tl.load(norm + columns)
+    await_inputs(PDL)
+    token = tl.program_id(0).to(tl.int64)
+    row = tl.load(cache_rows + token)
+    latent = tl.load(latents + token * stride + columns).to(tl.float32)
+    key = tl.load(latents + token * stride + RANK + tail[None, :]).to(tl.float32)
+    key = rotate(key, table, tl.load(positions + token + tl.arange(0, 1)), INTERLEAVED)
+    store_row(pages, row, latent * tl.rsqrt(tl.sum(latent * latent) / RANK + eps) * weight * gain, PAGE)
+    store_tail(pages, row, key * gain, tail[None, :], PAGE)
+
+
+@triton.jit(do_not_specialize=["positions", "tokens"])
+def _fold(
+    queries, stride, positions, table, expansion, folded, tokens, KEY: tl.constexpr, VALUE: tl.constexpr,
+    RANK: tl.constexpr, ROPE: tl.constexpr, INTERLEAVED: tl.constexpr, TOKENS: tl.constexpr,
+    COLUMNS: tl.constexpr, PDL: tl.constexpr,
+):  # fmt: skip
+    head, depth = tl.program_id(2), tl.arange(0, KEY)
+    columns = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    weight = tl.load(expansion + (head * (KEY + VALUE) + depth[:, None]) * RANK + columns)
+    await_inputs(PDL)
+    token = (tl.program_id(1) * TOKENS + tl.arange(0, TOKENS)).to(tl.int64)
+    live = token[:, None] < tokens
+    source = queries + token[:, None] * stride + head * (KEY + ROPE)
+    target = folded + (token[:, None] * tl.num_programs(2) + head) * (RANK + ROPE)
+    query = tl.load(source + depth[None, :], live, 0.0)
+    if tl.program_id(0) == 0:
+        tail = tl.arange(0, ROPE)[None, :]
+        turning = tl.load(source + KEY + tail, live, 0.0).to(tl.float32)
+        turned = rotate(turning, table, tl.load(positions + token, token < tokens, 0), INTERLEAVED)
+        tl.store(target + RANK + tail, turned.to(tl.bfloat16), live)
+    tl.store(target + columns, tl.dot(query, weight).to(tl.bfloat16), live)
+
+
+@triton.jit(do_not_specialize=["tokens", "first_row"])
+def _unfold(
+    mixed, expansion, output, tokens, first_row, gain, HEADS: tl.constexpr, KEY: tl.constexpr,
+    VALUE: tl.constexpr, RANK: tl.constexpr, TOKENS: tl.constexpr, DEPTH: tl.constexpr, GROUP: tl.constexpr,
+    POWER_OF_TWO: tl.constexpr, PDL: tl.constexpr,
+):  # fmt: skip
+    await_inputs(PDL)
+    head, depth = tl.program_id(1), tl.arange(0, DEPTH)
+    token = tl.program_id(0) * TOKENS + tl.arange(0, TOKENS)
+    source = mixed + (token[:, None].to(tl.int64) * HEADS + head) * RANK + depth[None, :]
+    weight = expansion + (head * (KEY + VALUE) + KEY + tl.arange(0, VALUE)[None, :]) * RANK + depth[:, None]
+    values = tl.zeros((TOKENS, VALUE), tl.float32)
+    for start in range(0, RANK, DEPTH):
+        values = tl.dot(
+            tl.load(source + start, token[:, None] < tokens, 0.0), tl.load(weight + start), values
+        )
+    store_rows(
+        values * gain,
+        output,
+        first_row + token,
+        token < tokens,
+        head * VALUE,
+        HEADS * VALUE,
+        GROUP,
+        POWER_OF_TWO,
+    )

@@ -1,0 +1,204 @@
+# mypy: allow-untyped-defs
+"""Shares tiles of keys among a fixed number of programs, and merges the tokens that this cuts in parts.
+
+The tokens' tiles are laid end to end, and each program takes an equal stretch, so any mix of lengths
+keeps the whole GPU busy. In deterministic mode a token's cuts depend on its own length alone.
+"""
+
+from dataclasses import dataclass
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from moeserve_kernels.launch import launch
+from moeserve_kernels.mla.keys import Keys
+from moeserve_kernels.target import Target
+from moeserve_kernels.triton_common import await_inputs
+
+FIXED_PARTS = 4
+FIXED_PART_KEYS = tl.constexpr(512)  # the least that is worth a cut
+START_COST = tl.constexpr(1)  # of a token's query and output, in tiles
+PROGRAMS_AT_ONCE = 16
+FEW_TOKENS = 16
+
+
+@dataclass(frozen=True)
+class Split:
+    """A plan on the device, and room for two parts a program: its first token's and its last's."""
+
+    by_token: Tensor  # [tokens, 4]: its keys, its row of the index, its first program, its end program
+    by_program: Tensor  # [programs, 4]: first token, end token, first tile of the first, end tile of the last
+    parts: Tensor  # [2 * programs, heads, value_dim]
+    part_totals: Tensor  # [2 * programs, heads]: log-sum-exp
+
+    @property
+    def programs(self) -> int:
+        return len(self.by_program)
+
+
+def plan_split(
+    keys: Keys, first_token: int, output: Tensor, programs: int, tile: int, target: Target
+) -> Split:
+    """Plan for the tokens of `output` [tokens, heads, value_dim], which start at `first_token` of `keys`."""
+    tokens, heads, value_dim = output.shape
+    if target.deterministic:
+        programs = tokens * FIXED_PARTS
+    split = Split(
+        keys.index.new_empty(tokens, 4),
+        keys.index.new_empty(programs, 4),
+        output.new_empty(2 * programs, heads, value_dim),
+        output.new_empty(2 * programs, heads, dtype=torch.float32),
+    )
+    launch(
+        _plan, (triton.cdiv(programs, PROGRAMS_AT_ONCE),), target, split.by_token, split.by_program,
+        keys.counts, keys.slots, keys.width, keys.index.shape[1], triton.cdiv(keys.extra_width, tile),
+        first_token, tokens, programs, TILE=tile, PARTS=FIXED_PARTS * target.deterministic,
+        BLOCK=PROGRAMS_AT_ONCE,
+    )  # fmt: skip
+    return split
+
+
+def merge_parts(split: Split, output: Tensor, totals: Tensor, target: Target) -> None:
+    tokens, heads, value_dim = output.shape
+    parts, head_block = (32, 1) if tokens <= FEW_TOKENS and not target.deterministic else (4, 4)
+    launch(
+        _merge, (min(tokens, split.programs), triton.cdiv(heads, head_block)), target, split.by_token,
+        split.by_program, split.parts, split.part_totals, output, totals, tokens, heads, VALUE=value_dim,
+        PARTS=parts, HEADS=head_block, num_warps=8,
+    )  # fmt: skip
+
+
+@triton.jit(do_not_specialize=range(2, 10))
+def _plan(
+    by_token, by_program, counts, slots, width, list_width, extra_tiles, first_token, tokens, programs,
+    TILE: tl.constexpr, PARTS: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
+):  # fmt: skip
+    await_inputs(PDL)
+    program = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    if PARTS:
+        token, part = program // PARTS, program % PARTS
+        live = token < tokens
+        count, row = _keys_of(first_token + token, live, counts, slots, width, list_width)
+        tiles = extra_tiles + tl.cdiv(count, TILE)
+        span = tl.maximum(tl.cdiv(tiles, PARTS), FIXED_PART_KEYS // TILE)
+        used = tl.maximum(tl.cdiv(tiles, span), 1)
+        _store_four(by_token, token, live & (part == 0), count, row, program, program + used)
+        _store_four(by_program, program, live, token, token + (part < used), part * span, (part + 1) * span)
+        return
+
+    STEP: tl.constexpr = 256
+    total = 0
+    for base in range(0, tokens, STEP):
+        token = base + tl.arange(0, STEP)
+        count, _ = _keys_of(first_token + token, token < tokens, counts, slots, width, list_width)
+        total += tl.sum(tl.where(token < tokens, START_COST + extra_tiles + tl.cdiv(count, TILE), 0))
+    span = tl.cdiv(total, programs)
+    low, high = program * span, (program + 1) * span
+    first, end = tl.zeros_like(program), tl.zeros_like(program)
+    first_start, last_start = tl.zeros_like(program), tl.zeros_like(program)
+    before = 0
+    for base in range(0, tokens, STEP):
+        token = base + tl.arange(0, STEP)
+        live = token < tokens
+        count, row = _keys_of(first_token + token, live, counts, slots, width, list_width)
+        cost = tl.where(live, START_COST + extra_tiles + tl.cdiv(count, TILE), 0)
+        ends = before + tl.cumsum(cost)
+        starts = ends - cost
+        before += tl.sum(cost)
+        _store_four(
+            by_token, token, live & (tl.program_id(0) == 0), count, row, starts // span, tl.cdiv(ends, span)
+        )
+        done = live[None, :] & (ends[None, :] <= low[:, None])
+        begun = live[None, :] & (starts[None, :] < high[:, None])
+        first += tl.sum(done.to(tl.int32), axis=1)
+        end += tl.sum(begun.to(tl.int32), axis=1)
+        first_start = tl.maximum(first_start, tl.max(tl.where(done, ends[None, :], 0), axis=1))
+        last_start = tl.maximum(last_start, tl.max(tl.where(begun, starts[None, :], 0), axis=1))
+    first_tile = tl.maximum(low - first_start - START_COST, 0)
+    _store_four(
+        by_program, program, program < programs, first, end, first_tile, high - last_start - START_COST
+    )
+
+
+@triton.jit
+def _keys_of(token, live, counts, slots, width, list_width):
+    """How many keys of the main cache each token has, and its row of the index."""
+    if slots is not None:
+        count = tl.load(counts + token // width, live, 0) - (width - 1 - token % width)
+        row = tl.load(slots + token // width, live, 0)
+    else:
+        count, row = tl.zeros_like(token) + list_width, token
+        if counts is not None:
+            count = tl.minimum(count, tl.load(counts + token, live, 0))
+    return tl.maximum(count, 0), row
+
+
+@triton.jit
+def _store_four(table, rows, live, a, b, c, d):
+    tl.store(table + 4 * rows, a, live)
+    tl.store(table + 4 * rows + 1, b, live)
+    tl.store(table + 4 * rows + 2, c, live)
+    tl.store(table + 4 * rows + 3, d, live)
+
+
+@triton.jit
+def program_tokens(by_program):
+    entry = by_program + 4 * tl.program_id(1)
+    return tl.load(entry), tl.load(entry + 1)
+
+
+@triton.jit
+def token_share(by_token, by_program, token, extra_tiles, TILE: tl.constexpr):
+    """This program's tiles of a token, which may be none; then the token's keys and its row of the index."""
+    first, end = program_tokens(by_program)
+    entry = by_program + 4 * tl.program_id(1)
+    first_tile, last_end = tl.load(entry + 2), tl.load(entry + 3)
+    count, row = tl.load(by_token + 4 * token), tl.load(by_token + 4 * token + 1)
+    tiles = extra_tiles + (count + TILE - 1) // TILE
+    end_tile = tl.where(token == end - 1, tl.minimum(last_end, tiles), tiles)
+    return tl.where(token == first, first_tile, 0), end_tile, count, row.to(tl.int64)
+
+
+@triton.jit
+def token_output(by_token, token, heads, output, totals, parts, part_totals, VALUE: tl.constexpr):
+    """Where this program's result for a token goes, and whether it is the token's first part."""
+    first, end = tl.load(by_token + 4 * token + 2), tl.load(by_token + 4 * token + 3)
+    opens, whole = first == tl.program_id(1), end == first + 1
+    at = tl.where(whole, token, 2 * tl.program_id(1) + opens).to(tl.int64) * heads
+    return tl.where(whole, output, parts) + at * VALUE, tl.where(whole, totals, part_totals) + at, opens
+
+
+@triton.jit(do_not_specialize=["totals", "tokens", "heads"])
+def _merge(
+    by_token, by_program, parts, part_totals, output, totals, tokens, heads, VALUE: tl.constexpr,
+    PARTS: tl.constexpr, HEADS: tl.constexpr, PDL: tl.constexpr,
+):  # fmt: skip
+    await_inputs(PDL)
+    # Where tokens outnumber programs, only the last one that a program begins can have been cut.
+    each_token = tl.num_programs(0) == tokens
+    token = tl.where(each_token, tl.program_id(0), tl.load(by_program + 4 * tl.program_id(0) + 1) - 1).to(
+        tl.int64
+    )
+    first, end = tl.load(by_token + 4 * token + 2), tl.load(by_token + 4 * token + 3)
+    if (end == first + 1) | (~each_token & (first != tl.program_id(0))):
+        return
+    head, columns = tl.program_id(1) * HEADS + tl.arange(0, HEADS), tl.arange(0, VALUE)
+    peak = tl.full((HEADS,), -1e30, tl.float32)
+    mass, mixed = tl.zeros((HEADS,), tl.float32), tl.zeros((HEADS, VALUE), tl.float32)
+    for base in range(first, end, PARTS):
+        program = base + tl.arange(0, PARTS)[:, None]
+        at = (2 * program + (program == first)).to(tl.int64) * heads + head[None, :]
+        live = (program < end) & (head < heads)[None, :]
+        total = tl.load(part_totals + at, live, float("-inf"))
+        part = tl.load(parts + at[:, :, None] * VALUE + columns, live[:, :, None], 0.0).to(tl.float32)
+        new_peak = tl.maximum(peak, tl.max(total, axis=0))
+        weights, decay = tl.exp(total - new_peak[None, :]), tl.exp(peak - new_peak)
+        mass = mass * decay + tl.sum(weights, axis=0)
+        mixed = mixed * decay[:, None] + tl.sum(part * weights[:, :, None], axis=0)
+        peak = new_peak
+    at = token * heads + head
+    mixed *= tl.where(mass == 0, 0.0, 1 / mass)[:, None]
+    tl.store(output + at[:, None] * VALUE + columns, mixed.to(tl.bfloat16), (head < heads)[:, None])
+    tl.store(totals + at, peak + tl.log(mass), head < heads)
