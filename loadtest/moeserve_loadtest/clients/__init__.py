@@ -1,0 +1,1 @@
+"""Clients: each sends a request and times its stream."""
