@@ -1,5 +1,6 @@
 """The checkpoint's tokenizer, and the bytes that each of its tokens stands for."""
 
+import json
 import re
 from pathlib import Path
 
@@ -100,7 +101,8 @@ def _load_backend(path: Path) -> tokenizers.Tokenizer:
             f"{path.parent} has no tokenizer.json; name a folder that has one with --tokenizer."
         )
     try:
-        backend = tokenizers.Tokenizer.from_buffer(path.read_text(encoding="utf-8-sig").encode())
+        data = path.read_bytes()
+        backend = tokenizers.Tokenizer.from_str(data.decode(json.detect_encoding(data)))
     except Exception as error:  # the library raises no narrower type
         raise StartupError(f"{path} is damaged: {error}.") from None
     backend.no_truncation()  # some checkpoints keep these from their training

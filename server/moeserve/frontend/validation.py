@@ -37,7 +37,7 @@ def check_request(request: GenerationRequest, limits: Limits, vocab_size: int) -
         ("prompt_logprobs", request.prompt_logprobs),
     ):
         if count is not None:
-            _check_limit(field, count, limits, "max_logprobs", "alternatives")
+            check_limit(field, count, limits, "max_logprobs", "alternatives")
             _check_range(field, count, 0, vocab_size)
     _check_range("priority", request.priority, -_INT32, _INT32)
     if request.truncate_prompt_tokens != -1:
@@ -51,11 +51,11 @@ def check_request(request: GenerationRequest, limits: Limits, vocab_size: int) -
 def check_sampling(sampling: Sampling, limits: Limits) -> None:
     for field, (low, high) in _RANGES.items():
         _check_range(field, getattr(sampling, field), low, high)
-    _check_limit("stop", len(sampling.stop), limits, "max_stop_strings", "strings")
+    check_limit("stop", len(sampling.stop), limits, "max_stop_strings", "strings")
     for stop in sampling.stop:
-        _check_limit("stop", len(stop.encode()), limits, "max_stop_string_bytes", "bytes in a string")
-    _check_limit("stop_token_ids", len(sampling.stop_token_ids), limits, "max_listed_tokens", "ids")
-    _check_limit("logit_bias", len(sampling.logit_bias), limits, "max_listed_tokens", "ids")
+        check_limit("stop", len(stop.encode()), limits, "max_stop_string_bytes", "bytes in a string")
+    check_limit("stop_token_ids", len(sampling.stop_token_ids), limits, "max_listed_tokens", "ids")
+    check_limit("logit_bias", len(sampling.logit_bias), limits, "max_listed_tokens", "ids")
     if not all(map(math.isfinite, sampling.logit_bias.values())):
         raise InvalidRequest("logit_bias must hold finite numbers.", "logit_bias")
 
@@ -63,8 +63,8 @@ def check_sampling(sampling: Sampling, limits: Limits) -> None:
 def check_chat(chat: Chat, limits: Limits) -> None:
     if not chat.messages:
         raise InvalidRequest("messages must not be empty.", "messages")
-    _check_limit("messages", len(chat.messages), limits, "max_messages", "messages")
-    _check_limit("tools", len(chat.tools), limits, "max_tools", "tools")
+    check_limit("messages", len(chat.messages), limits, "max_messages", "messages")
+    check_limit("tools", len(chat.tools), limits, "max_tools", "tools")
 
 
 def check_token_ids(token_ids: Collection[int], vocab_size: int, field: str) -> None:
@@ -77,22 +77,22 @@ def check_token_ids(token_ids: Collection[int], vocab_size: int, field: str) -> 
 
 
 def check_text_to_tokenize(text: str, limits: Limits, field: str) -> None:
-    _check_limit(field, len(text), limits, "max_tokenize_chars", "characters")
+    check_limit(field, len(text), limits, "max_tokenize_chars", "characters")
 
 
 def check_prompt_logprobs(request: GenerationRequest, prompts: Sequence[list[int]], limits: Limits) -> None:
     if request.prompt_logprobs is not None:
         count = sum(map(len, prompts)) * request.n * (request.prompt_logprobs + 1)
-        _check_limit("prompt_logprobs", count, limits, "max_prompt_logprobs", "values")
+        check_limit("prompt_logprobs", count, limits, "max_prompt_logprobs", "values")
 
 
 def _check_choices(request: GenerationRequest, limits: Limits) -> None:
     if not request.chat and not request.prompts:
         raise InvalidRequest("prompt must not be empty.", "prompt")
-    _check_limit("n", request.n, limits, "max_n", "choices")
+    check_limit("n", request.n, limits, "max_n", "choices")
     _check_range("n", request.n, 1, math.inf)
-    _check_limit("prompt", len(request.prompts), limits, "max_prompts", "prompts")
-    _check_limit("n", request.choices, limits, "max_choices", "choices over all prompts")
+    check_limit("prompt", len(request.prompts), limits, "max_prompts", "prompts")
+    check_limit("n", request.choices, limits, "max_choices", "choices over all prompts")
 
 
 def _check_range(field: str, value: float | None, low: float, high: float) -> None:
@@ -101,7 +101,7 @@ def _check_range(field: str, value: float | None, low: float, high: float) -> No
         raise InvalidRequest(f"{field} must be {allowed}, not {value}.", field)
 
 
-def _check_limit(field: str, count: int, limits: Limits, name: str, unit: str) -> None:
+def check_limit(field: str, count: int, limits: Limits, name: str, unit: str) -> None:
     limit = getattr(limits, name)
     if count > limit:
         flag = "--" + name.replace("_", "-")

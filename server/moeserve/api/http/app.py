@@ -4,6 +4,7 @@ A streamed token passes through no middleware and no framework, only the loop in
 """
 
 import asyncio
+import codecs
 import logging
 from collections.abc import Awaitable
 from typing import Any
@@ -13,10 +14,17 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from moeserve.api.access import key_accepted, request_id_from
-from moeserve.api.http.body import parse_body, read_body
 from moeserve.api.http.call import Call, EventStream, Route, Text, encode_json
-from moeserve.api.http.errors import ErrorReply, Unauthorized, UnknownRoute, WrongMethod, status_of
+from moeserve.api.http.errors import (
+    BodyTooLarge,
+    ErrorReply,
+    Unauthorized,
+    UnknownRoute,
+    WrongMethod,
+    status_of,
+)
 from moeserve.api.http.routes import ROUTES
+from moeserve.frontend import bounded_json
 from moeserve.frontend.errors import GenerationFailed, RequestError
 from moeserve.frontend.service import Frontend
 
@@ -60,19 +68,17 @@ class App:
         route = self._routes.get(scope["path"].rstrip("/"))
         try:
             route = self._admit(route, scope["method"], headers)
-            arguments = []
-            if route.body:
-                raw = await read_body(
-                    receive, headers.get("content-length", ""), self._limits.max_request_bytes
-                )
-                arguments.append(parse_body(raw, route.body, self._limits))
-                del raw  # a stream may last for hours
+            arguments = [await self._parse(receive, headers, route.body)] if route.body else []
             with Call(self._frontend, request_id, headers) as call:
                 await _unless_caller_leaves(receive, writer.reply(route.handler(call, *arguments)))
         except ConnectionError:
             pass
         except Exception as error:
             await writer.refuse(_as_request_error(error, request_id), route)
+
+    async def _parse(self, receive: Receive, headers: dict[str, str], kind: Any) -> Any:
+        body = await _read_body(receive, headers.get("content-length", ""), self._limits.max_request_bytes)
+        return bounded_json.decode(body, kind, self._limits)
 
     def _admit(self, route: Route | None, method: str, headers: dict[str, str]) -> Route:
         if route is None or route.needs_key:
@@ -127,6 +133,22 @@ class _Writer:
         pairs = (*headers.items(), ("x-request-id", self._request_id))
         encoded = [(name.encode(), value.encode()) for name, value in pairs]
         await self._send({"type": "http.response.start", "status": status, "headers": encoded})
+
+
+async def _read_body(receive: Receive, content_length: str, limit: int) -> bytes:
+    """Raises ConnectionError if the caller leaves first."""
+    body = bytearray()
+    promised = int(content_length) if content_length.isdecimal() else 0
+    more = True
+    while max(promised, len(body)) <= limit:
+        if not more:
+            return bytes(body).removeprefix(codecs.BOM_UTF8)
+        message = await receive()
+        if message["type"] == "http.disconnect":
+            raise ConnectionError
+        body += message["body"]
+        more = message.get("more_body", False)
+    raise BodyTooLarge(f"The body is larger than {limit:,} bytes (--max-request-bytes).")
 
 
 async def _unless_caller_leaves(receive: Receive, work: Awaitable[None]) -> None:

@@ -56,11 +56,15 @@ class FunctionCallItem(_Item, tag="function_call"):
 OutputItem = MessageItem | ReasoningItem | FunctionCallItem
 
 
+class InputTokens(CachedTokens):
+    cache_write_tokens: int = 0  # tokens billed for being cached
+
+
 class ResponseUsage(Struct):
     input_tokens: int
     output_tokens: int
     total_tokens: int
-    input_tokens_details: CachedTokens
+    input_tokens_details: InputTokens
     output_tokens_details: ReasoningTokens
 
 
@@ -143,7 +147,7 @@ class _ResponseReplier:
                 usage.prompt_tokens,
                 usage.completion_tokens,
                 usage.prompt_tokens + usage.completion_tokens,
-                CachedTokens(usage.cached_tokens),
+                InputTokens(usage.cached_tokens),
                 ReasoningTokens(usage.reasoning_tokens),
             ),
         )
@@ -193,7 +197,7 @@ class _ResponseReplier:
                 "output_item.done", output_index=block.index, item=self._item(block, status_if_closed)
             )
 
-    def _event(self, name: str, **fields: Any) -> bytes:
+    def _event(self, name: str, /, **fields: Any) -> bytes:
         event = ResponseEvent(f"response.{name}", next(self._numbers), **fields)
         return named_event(event.type, event)
 
