@@ -4,12 +4,45 @@ from typing import Annotated, Literal
 
 from moeserve.config.section import Section, flag
 
+HEAD_METHODS = ("mtp", "deepseek_mtp", "qwen3_next_mtp", "qwen3_5_mtp")
+LOOKUP_METHODS = ("ngram", "ngram_gpu")
+MOST_DRAFTS = 15
+LONGEST_NGRAM = 32
+
 
 class DraftSettings(Section):
+    """vLLM's `--speculative-config`."""
+
     method: str = "mtp"
     num_speculative_tokens: int = 1
-    prompt_lookup_min: int = 2
-    prompt_lookup_max: int = 4
+    prompt_lookup_min: int | None = None
+    prompt_lookup_max: int | None = None
+    model: str | None = None  # read only to be refused in plain words
+
+    def __post_init__(self) -> None:
+        if self.model is not None:
+            raise ValueError(
+                f"a separate draft model ({self.model}) is not supported: set method to mtp or ngram"
+            )
+        if self.method not in HEAD_METHODS + LOOKUP_METHODS:
+            raise ValueError(f"the draft method {self.method!r} is not supported: use mtp or ngram")
+        if not 1 <= self.num_speculative_tokens <= MOST_DRAFTS:
+            raise ValueError(f"num_speculative_tokens must be from 1 to {MOST_DRAFTS}")
+        shortest, longest = self.ngram_sizes
+        if not 1 <= shortest <= longest <= LONGEST_NGRAM:
+            raise ValueError(
+                f"prompt_lookup_min and prompt_lookup_max must be in order, from 1 to {LONGEST_NGRAM}"
+            )
+
+    @property
+    def uses_head(self) -> bool:
+        return self.method in HEAD_METHODS
+
+    @property
+    def ngram_sizes(self) -> tuple[int, int]:
+        """The shortest and longest match. Where only one is given, the other equals it."""
+        given = [size for size in (self.prompt_lookup_min, self.prompt_lookup_max) if size is not None]
+        return (given[0], given[-1]) if given else (2, 4)
 
 
 class RunnerSettings(Section):
@@ -27,3 +60,9 @@ class CacheSettings(Section):
     num_gpu_blocks_override: Annotated[int | None, flag("the cache's size in pages")] = None
     kv_cache_dtype: Annotated[Literal["auto", "fp8", "fp8_e4m3"], flag("the type of cached keys")] = "auto"
     block_size: Annotated[int | None, flag("tokens in a cache page")] = None
+
+    def __post_init__(self) -> None:
+        for name in ("kv_cache_memory_bytes", "num_gpu_blocks_override", "block_size"):
+            value = getattr(self, name)
+            if value is not None and value < 1:
+                raise ValueError(f"--{name.replace('_', '-')} must be at least 1")

@@ -1,5 +1,6 @@
 """The two kinds of storage that a model may declare. Their contents are opaque to the engine."""
 
+import math
 from dataclasses import dataclass
 
 import torch
@@ -24,3 +25,8 @@ class SlotPool:
 
 
 Pool = PagedPool | SlotPool
+
+
+def entry_bytes(pool: Pool) -> int:
+    """The size of one page, or of one slot."""
+    return math.prod(pool.shape) * pool.dtype.itemsize

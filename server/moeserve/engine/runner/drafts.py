@@ -1,0 +1,64 @@
+"""Guesses at each sequence's next tokens. They are written after its history, where the next step finds them.
+
+A draft is accepted if the model samples that very token, so a drafter can change speed but never output.
+"""
+
+from dataclasses import replace
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from moeserve.engine.runner.batches import Batches, Computed
+from moeserve.engine.runner.layout import Layout
+from moeserve.engine.runner.state import SlotState
+from moeserve.layers.batch import Batch
+from moeserve.models.base import DraftHead
+from moeserve_kernels.drafting import Lookup
+from moeserve_kernels.sampling import SampledRows, Sampler
+
+
+class Drafter(Protocol):
+    def __call__(self, step: Computed, state: SlotState, batches: Batches) -> None:
+        """Draft for the step's sampling slots, whose new tokens have been accepted."""
+
+
+class LookupDrafter:
+    def __init__(self, lookup: Lookup) -> None:
+        self._lookup = lookup
+
+    def __call__(self, step: Computed, state: SlotState, batches: Batches) -> None:
+        self._lookup(state.tables, step.sampling_slots)
+
+
+class HeadDrafter:
+    """Drafts as many tokens as this step verified. Under load that is none, and it only fills its cache."""
+
+    def __init__(self, head: DraftHead, sampler: Sampler) -> None:
+        self._head, self._sampler = head, sampler
+
+    def __call__(self, step: Computed, state: SlotState, batches: Batches) -> None:
+        layout, slots = step.layout, step.sampling_slots
+        hidden = self._head(step.hidden, _with_next_tokens(step.batch))
+        if layout.width == 1:
+            return
+        places = torch.arange(len(slots), dtype=torch.int32, device=slots.device)
+        last_rows = (
+            places + places.clamp(max=layout.decodes) * (layout.width - 1) + state.accepted[: len(slots)]
+        )
+        hidden = step.sampled(hidden).index_select(0, last_rows)
+        lengths = state.tables.lengths[slots]
+        most_sequences = layout.decodes if layout.fixed_shapes else layout.max_rank_tokens
+        one_each = Layout(len(slots), 1, most_sequences, layout.fixed_shapes)
+        for depth in range(layout.width - 1):
+            if depth:
+                hidden = self._head(hidden, _with_next_tokens(batches.build(one_each, slots, skip=depth - 1)))
+            # The draft takes the noise that the model will take at that position, so the two tend to agree.
+            rows = SampledRows(slots, lengths + (depth - 1), state.knobs)
+            draft = self._sampler.choose(self._head.logits(hidden).contiguous(), rows)
+            state.tables.history[slots, lengths + depth] = draft.clamp(min=0)
+
+
+def _with_next_tokens(batch: Batch) -> Batch:
+    next_tokens: Tensor = batch.history[batch.token_slots, batch.positions + 1]
+    return replace(batch, token_ids=next_tokens)

@@ -1,0 +1,64 @@
+"""What kernels are built for, and which ones were chosen."""
+
+import logging
+import os
+import shutil
+import sysconfig
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+
+from moeserve.config import Settings
+from moeserve.errors import StartupError
+from moeserve_kernels.cpu import best_dtype
+from moeserve_kernels.selection import Selector
+from moeserve_kernels.target import Target
+
+logger = logging.getLogger(__name__)
+
+
+def choose_target(settings: Settings, device: torch.device) -> Target:
+    if device.type == "cuda":
+        check_toolchain()
+    name = settings.model.dtype
+    native = torch.bfloat16 if device.type == "cuda" else best_dtype()
+    return replace(
+        Target.detect(device, native if name == "auto" else getattr(torch, name)),
+        quantize_activations=settings.model.activation_quantization != "none",
+        deterministic=settings.runner.deterministic,
+    )
+
+
+def check_toolchain() -> None:
+    """Triton builds a small C module to launch each kernel."""
+    missing = []
+    if not any(map(shutil.which, [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"])):
+        missing.append("a C compiler")
+    # Debian's default scheme points into /usr/local, where its headers are not.
+    scheme = sysconfig.get_default_scheme().replace("posix_local", "posix_prefix")
+    if not Path(sysconfig.get_path("include", scheme), "Python.h").exists():
+        missing.append("Python's headers")
+    if missing:
+        raise StartupError(
+            f"Triton needs {' and '.join(missing)} to run on a GPU: on Debian or Ubuntu, "
+            "`apt install gcc python3-dev`."
+        )
+
+
+def kernel_table(selector: Selector) -> str:
+    rows = [("operation", "shape", "layers", "kernel", "passed over")]
+    for choice in selector.choices.values():
+        reasons = "; ".join(f"{name}: {reason}" for name, reason in (choice.declined | choice.failed).items())
+        rows.append((choice.operation, choice.shape, str(choice.layers), choice.kernel.name, reasons))
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+
+
+def warn_of_failed_kernels(selector: Selector) -> None:
+    for choice in selector.choices.values():
+        for name, reason in choice.failed.items():
+            logger.warning(
+                "The %s kernel for %s (%s) failed its self-check, so %s runs instead: %s",
+                name, choice.operation, choice.shape, choice.kernel.name, reason,
+            )  # fmt: skip

@@ -1,0 +1,99 @@
+"""What the device knows about each slot. The host sends only changes, and never reads it back."""
+
+from array import array
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from moeserve.engine.runner.transfer import ALIGNMENT, aligned_starts, ints, upload, zeros
+from moeserve.scheduler.plan import NULL_SLOT, Admission, Capacity, StepPlan
+from moeserve_kernels.batching import SlotTables
+from moeserve_kernels.sampling import KNOB_WORDS, Knobs
+
+# Below this a temperature is greedy. The other bounds keep every product within float32.
+COLDEST = 1e-5
+EXTREME = 1e6
+
+
+def knobs_of(admission: Admission, vocab_size: int) -> Knobs:
+    sampling = admission.sampling
+    return Knobs(
+        temperature=min(sampling.temperature, EXTREME) if sampling.temperature >= COLDEST else 0.0,
+        top_p=max(sampling.top_p, 1e-30),
+        min_p=sampling.min_p,
+        presence_penalty=sampling.presence_penalty,
+        frequency_penalty=sampling.frequency_penalty,
+        repetition_penalty=min(max(sampling.repetition_penalty, 1 / EXTREME), EXTREME),
+        top_k=sampling.top_k if sampling.top_k < vocab_size else 0,
+        prompt_len=admission.prompt_len,
+        seed=sampling.seed,
+    )
+
+
+def table_pages(capacity: Capacity) -> int:
+    """The width of the page table. A step may overshoot the context by its drafts, and then draft again."""
+    return -(-(capacity.max_model_len + 2 * capacity.max_drafts + 1) // capacity.page_size)
+
+
+class SlotState:
+    """The tables share one allocation, so that a step's changes are one copy and one scatter."""
+
+    def __init__(self, capacity: Capacity, vocab_size: int, device: torch.device) -> None:
+        slots, pages = capacity.num_slots + 1, table_pages(capacity)
+        widths = pages * capacity.page_size, 1, pages, KNOB_WORDS, 1, 1
+        starts = aligned_starts([slots * width for width in widths], ALIGNMENT // 4)
+        self._words = zeros((starts[-1],), torch.int32, device)
+        history, lengths, page_table, self.knobs, decode_slots, accepted = (
+            self._words[start : start + slots * width].view(slots, width)
+            for start, width in zip(starts, widths, strict=False)
+        )
+        self.tables = SlotTables(history, lengths[:, 0], page_table)
+        self.decode_slots = decode_slots[:, 0]  # those of the current step, then padding
+        self.accepted = accepted[:, 0]  # drafts that each of the step's sequences has confirmed
+        self._vocab_size = vocab_size
+        self._sent_slots: list[int] = []
+
+    def apply(self, plan: StepPlan) -> None:
+        """A step that only goes on decoding the same sequences sends nothing."""
+        writes, tables = _Writes(), self.tables
+        for admission in plan.admissions:
+            writes.put(tables.history, admission.slot, admission.token_ids)
+            writes.put(tables.lengths, admission.slot, [len(admission.token_ids)])
+            writes.put(self.knobs, admission.slot, array("i", knobs_of(admission, self._vocab_size).pack()))
+        first, stride = int(tables.page_table.storage_offset()), tables.page_table.stride(0)
+        for grant in plan.grants:
+            writes.put_at(first + grant.slot * stride + grant.first_index, grant.pages)
+        if plan.decode_slots != self._sent_slots:
+            vacated = len(self._sent_slots) - len(plan.decode_slots)
+            writes.put(self.decode_slots, 0, plan.decode_slots + [NULL_SLOT] * vacated)
+            self._sent_slots = list(plan.decode_slots)
+        writes.send(self._words)
+
+    def ahead(self, slots: Tensor, count: int) -> Tensor:
+        """The `count` drafts that follow each slot's known tokens."""
+        offsets = torch.arange(count, dtype=torch.int32, device=slots.device)
+        return self.tables.history[slots[:, None], self.tables.lengths[slots][:, None] + offsets]
+
+
+class _Writes:
+    """Runs of words on their way into views of one flat tensor."""
+
+    def __init__(self) -> None:
+        self._shifts: list[int] = []  # from a run's place among the values to its place on the device
+        self._sizes: list[int] = []
+        self._values: list[int] = []
+
+    def put(self, table: Tensor, row: int, values: Sequence[int]) -> None:
+        self.put_at(int(table.storage_offset()) + row * table.stride(0), values)
+
+    def put_at(self, start: int, values: Sequence[int]) -> None:
+        self._shifts.append(start - len(self._values))
+        self._sizes.append(len(values))
+        self._values += values
+
+    def send(self, words: Tensor) -> None:
+        if self._values:
+            places = np.repeat(np.array(self._shifts, np.int64), self._sizes) + np.arange(len(self._values))
+            words.scatter_(0, *upload(words.device, places, ints(self._values)))

@@ -1,0 +1,95 @@
+import pytest
+import torch
+
+from moeserve_kernels.batching import BATCHER, NO_DRAFT, Batcher, BatcherSpec, SlotTables
+from moeserve_kernels.batching.triton_batching import TritonBatcher
+from moeserve_kernels.drafting import LOOKUP, Lookup, LookupSpec
+from moeserve_kernels.drafting.triton_lookup import TritonLookup
+from moeserve_kernels.sampling import FAILED
+from moeserve_kernels.selection import mismatch
+
+
+@pytest.fixture
+def ints(target):
+    return lambda values: torch.as_tensor(values).to(target.device, torch.int32)
+
+
+@pytest.fixture
+def tables(ints):
+    history = [[0] * 8, [11, 12, 13, 14, 15, 16, 0, 0], [21, 22, NO_DRAFT, NO_DRAFT, 0, 0, 0, 0], [31] * 8]
+    return SlotTables(ints(history), ints([0, 4, 2, 3]), ints([[0, 0], [5, 2], [7, 9], [1, 3]]))
+
+
+@pytest.fixture(params=[Batcher, TritonBatcher])
+def batcher(request, target):
+    return request.param(BatcherSpec(page_size=4), target)
+
+
+@pytest.mark.parametrize(("operation", "spec"), [(BATCHER, BatcherSpec(64)), (LOOKUP, LookupSpec(2, 4, 3))])
+def test_the_self_checks_pass(target, operation, spec):
+    assert mismatch(operation, operation.kernels[0](spec, target), spec) is None
+
+
+def test_gather_lays_out_decodes_padding_and_chunks(batcher, tables, ints):
+    gathered = batcher.gather(tables, ints([1, 0, 2]), 2, ints([[3, 1], [3, 2]]))
+    assert gathered.token_ids.tolist() == [14, 15, 0, 0, 22, 0, 31, 31]
+    assert gathered.token_slots.tolist() == [1, 1, 0, 0, 2, 0, 3, 3]
+    assert gathered.positions.tolist() == [3, 4, 0, 0, 1, 2, 1, 2]
+    assert gathered.cache_rows.tolist() == [23, 8, 0, 0, 29, 30, 5, 6]
+    assert gathered.decode_lengths.tolist() == [5, 0, 3]
+
+
+def test_gather_can_start_among_the_drafts(batcher, tables, ints):
+    gathered = batcher.gather(tables, ints([1, 0]), 1, ints([]).view(0, 2), skip=2)
+    assert (gathered.token_ids.tolist(), gathered.decode_lengths.tolist()) == ([16, 0], [6, 0])
+
+
+@pytest.mark.parametrize(
+    ("chosen", "grown"),
+    [
+        ([15, 16, 99], [15, 16, 99]),
+        ([15, 98, 99], [15, 98]),
+        ([97, 16, 99], [97]),
+        ([15, FAILED, 9], [15, 0]),
+    ],
+)
+def test_accept_keeps_the_drafts_before_the_first_difference(batcher, tables, ints, chosen, grown):
+    accepted = ints([9] * 4)
+    batcher.accept(tables, ints([1, 0, 2, 3]), 3, 3, ints([*chosen, 0, 0, 0, 40, 0, 0, 50]), accepted)
+    known = [
+        row[:length] for row, length in zip(tables.history.tolist(), tables.lengths.tolist(), strict=True)
+    ]
+    assert known == [[], [11, 12, 13, 14, *grown], [21, 22, 40], [31, 31, 31, 50]]
+    assert accepted.tolist() == [len(grown) - 1, 0, 0, 0]
+    assert not tables.history[0].any()
+
+
+@pytest.mark.gpu
+def test_the_last_slot_of_a_table_past_32_bit_offsets(target, ints):
+    history = torch.zeros(2100, 2**20, dtype=torch.int32, device=target.device)
+    tables = SlotTables(history, ints([0] * 2099 + [3]), ints([[0]] * 2100))
+    history[-1, :3] = ints([7, 8, 7])
+    batcher, slots = TritonBatcher(BatcherSpec(64), target), ints([2099])
+    batcher.accept(tables, slots, 1, 1, ints([8]), ints([0]))
+    TritonLookup(LookupSpec(2, 2, 1), target)(tables, slots)
+    assert batcher.gather(tables, slots, 2, ints([]).view(0, 2)).token_ids.tolist() == [8, 7]
+
+
+@pytest.mark.parametrize("kind", [Lookup, TritonLookup])
+@pytest.mark.parametrize(
+    ("tokens", "drafts"),
+    [
+        ([1, 2, 3, 4, 5, 9, 1, 2], [3, 4, 5]),
+        ([1, 2, 3, 1, 2, 4, 9, 1, 2], [4, 9, 1]),  # the latest
+        ([7, 1, 2, 3, 8, 1, 2, 4, 7, 1, 2], [3, 8, 1]),  # the longest
+        ([5, 6, 5, 6], [5, 6, 5]),
+        ([4, 4, 4], [4, 4, 4]),
+        ([1, 2, 3, 2], [NO_DRAFT] * 3),  # too short a match
+        ([1], [NO_DRAFT] * 3),
+        ([*range(100, 5000), 2146, 2147, 2148], [2149, 2150, 2151]),  # across two blocks
+    ],
+)
+def test_lookup_drafts_what_followed_the_ending_before(target, ints, kind, tokens, drafts):
+    history = ints([[0] * (len(tokens) + 4), [*tokens, 0, 0, 0, 0]])
+    kind(LookupSpec(2, 3, 3), target)(SlotTables(history, ints([0, len(tokens)]), history), ints([0, 1]))
+    assert history.tolist() == [[0] * (len(tokens) + 4), [*tokens, *drafts, 0]]
