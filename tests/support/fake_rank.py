@@ -4,6 +4,7 @@
 JSON arguments for FakeRunner.
 """
 
+import asyncio
 import json
 import os
 import signal
@@ -13,6 +14,7 @@ import threading
 from contextlib import asynccontextmanager, closing, contextmanager
 from pathlib import Path
 
+from moeserve.checkpoint.config import read_config
 from moeserve.config import Settings
 from moeserve.engine.guides import Guides
 from moeserve.engine.leader import Leader
@@ -21,8 +23,8 @@ from moeserve.engine.peers import Follower
 from moeserve.engine.serving import take_steps
 from moeserve.frontend.engine_client import EngineClient
 from moeserve.supervisor.wiring import local_wiring
-from tests.support.fake_runner import FakeRunner
-from tests.support.offline import NoGuides
+from tests.support.fake_runner import VOCAB_SIZE, FakeRunner
+from tests.support.offline import NoGuides, Reply
 
 
 @contextmanager
@@ -68,11 +70,33 @@ async def fake_engine(script=None, step_seconds=0.0, *, on_report=None, tokenize
         yield engine
 
 
+async def ask(engine, prompt, sampling, **options):
+    reply, ended = Reply(0), asyncio.Event()
+
+    def take(output):
+        reply.take(output)
+        if output.finish_reason:
+            ended.set()
+
+    reply.id = engine.submit(prompt, sampling, take, **options)
+    await asyncio.wait_for(ended.wait(), 60)
+    return reply
+
+
+def write_fake_model(folder):
+    """All that a server with fake ranks needs: a config and a tokenizer with a token for each byte."""
+    from tests.support.scripted_api import write_text_files  # it imports the API, which a rank does not need
+
+    config = {"model_type": "qwen3_moe", "vocab_size": VOCAB_SIZE, "max_position_embeddings": 4096}
+    (folder / "config.json").write_text(json.dumps(config))
+    return write_text_files(folder)
+
+
 def serve(child):
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     settings = child.settings
     from_flags = {
-        "vocab_size": json.loads((child.folder / "config.json").read_text()).get("vocab_size"),
+        "vocab_size": read_config(child.folder).vocab_size,
         "max_model_len": settings.model.max_model_len,
         "num_slots": settings.scheduler.max_num_seqs,
         "max_step_tokens": settings.scheduler.max_num_batched_tokens,

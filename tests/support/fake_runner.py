@@ -12,7 +12,7 @@ from moeserve.protocol import Logprobs, SamplingParams
 from moeserve.scheduler.plan import NULL_PAGE, NULL_SLOT, Capacity, StepResult
 
 VOCAB_SIZE = 320
-LETTERS = range(97, 123)
+LETTERS = range(64, 90)  # a to z in a byte-level vocabulary
 SMALL = {"page_size": 16, "num_pages": 4096, "num_slots": 64, "max_model_len": 4096, "max_step_tokens": 512}
 
 

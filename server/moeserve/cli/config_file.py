@@ -1,6 +1,7 @@
 """Reads `--config FILE.yaml`: a mapping from flag names to values."""
 
 import codecs
+import json
 from pathlib import Path
 from typing import Any
 
@@ -24,8 +25,8 @@ def read_config_file(path: str) -> dict[str, Any]:
     except yaml.MarkedYAMLError as error:  # its own message quotes the line, which may hold a key
         line = f" at line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise StartupError(f"{path} is not valid YAML{line}: {error.problem}.") from None
-    except (yaml.YAMLError, ValueError, RecursionError):
-        raise StartupError(f"{path} is not YAML text in UTF-8.") from None
+    except (yaml.YAMLError, ValueError, TypeError, RecursionError):
+        raise StartupError(f"{path} must be UTF-8 text, with values that JSON could hold too.") from None
 
 
 def _decode(data: bytes) -> str:
@@ -49,4 +50,4 @@ def _read_node(node: yaml.Node) -> Any:
         return None if node.tag.endswith(":null") else node.value
     if isinstance(node, yaml.SequenceNode):
         return [_read_node(item) for item in node.value]
-    return yaml.safe_load(yaml.serialize(node))
+    return json.dumps(yaml.safe_load(yaml.serialize(node)))

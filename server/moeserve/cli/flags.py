@@ -114,7 +114,7 @@ class _Parser(argparse.ArgumentParser):
             name, *keys = head.split(".")
             name = name.replace("_", "-")
             if keys:
-                _set_nested(nested.setdefault(name, {}), keys, value if equals else next(words, ""))
+                _set_nested(name, nested.setdefault(name, {}), keys, value if equals else next(words, ""))
             elif equals and f"no-{name}" in self._names:
                 result.append(f"--{name}" if _as_truth(name, value) else f"--no-{name}")
             else:
@@ -156,9 +156,11 @@ class _Parser(argparse.ArgumentParser):
         group.add_argument(*spellings, **{"dest": name} | options)
 
 
-def _set_nested(mapping: dict[str, Any], keys: list[str], text: str) -> None:
+def _set_nested(name: str, mapping: dict[str, Any], keys: list[str], text: str) -> None:
     for key in keys[:-1]:
         mapping = mapping.setdefault(key, {})
+        if not isinstance(mapping, dict):
+            raise StartupError(f"--{name} gives {key} both a value and keys.")
     try:
         mapping[keys[-1]] = read_json(text)
     except ValueError:

@@ -95,4 +95,4 @@ class Follower:
                 continue
             self._runner.forward(order.plan, order.shape)
             if self._pending:
-                self._pending.result()  # the runner reuses a step's buffers two steps later
+                self._pending.result()  # so that launches stay at most one step ahead of the device

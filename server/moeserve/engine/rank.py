@@ -19,7 +19,7 @@ def serve(child: Child) -> None:
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     settings = replace(child.settings, model=replace(child.settings.model, model=str(child.folder)))
     meshes = build_meshes(settings, child.index)
-    runner = build_runner(settings, child.folder, meshes)
+    runner = build_runner(settings, child.folder, meshes, child.progress)
     gc.collect()
     gc.freeze()
     gc.set_threshold(YOUNG_OBJECTS_BEFORE_COLLECTION)

@@ -1,0 +1,173 @@
+import msgspec
+import pytest
+
+from moeserve.cli import main
+from moeserve.cli.flags import parse_command_line, parse_settings
+from moeserve.config import Settings
+from moeserve.errors import StartupError
+
+
+def parse(line, **environ):
+    return parse_settings(line.split(), environ)
+
+
+def from_file(tmp_path, text, line="", encoding="utf-8"):
+    (tmp_path / "config.yaml").write_bytes(text.encode(encoding))
+    return parse(f"--config {tmp_path / 'config.yaml'} {line}")
+
+
+def test_no_flags_give_the_defaults():
+    assert parse("") == Settings()
+
+
+def test_a_vllm_command_line():
+    settings, remarks = parse_command_line(
+        [
+            *(
+                "Qwen/Qwen3-30B-A3B-FP8",
+                "--host",
+                "0.0.0.0",
+                "--gpu_memory_utilization=0.9",
+                "-tp",
+                "2",
+                "-ep",
+            ),
+            *(
+                "--served-model-name",
+                "a_b",
+                "c",
+                "--no-enable-prefix-caching",
+                "--trust-remote-code",
+                "-pp",
+                "1",
+            ),
+            *("--speculative-config", '{"method": "ngram", "num_speculative_tokens": 3}'),
+            *("--allowed-origins", '["https://a.example"]', "--compilation-config.level=3"),
+        ],
+        {},
+    )
+    assert settings.model.model == "Qwen/Qwen3-30B-A3B-FP8" and settings.cache.gpu_memory_utilization == 0.9
+    assert settings.parallel.tensor_parallel_size == 2 and settings.parallel.enable_expert_parallel
+    assert settings.api.served_model_name == ("a_b", "c")
+    assert settings.api.allowed_origins == ("https://a.example",)
+    assert settings.runner.speculative_config.num_speculative_tokens == 3
+    assert not settings.scheduler.enable_prefix_caching
+    assert [remark.split()[0] for remark in remarks] == [
+        *("--trust-remote-code", "--pipeline-parallel-size", "--compilation-config")
+    ]
+
+
+@pytest.mark.parametrize(
+    ("line", "same"),
+    [
+        ("--model-path m --tp-size 2 --context-length 9", "m -tp 2 --max-model-len 9"),
+        ("--max-running-requests 8 --disable-radix-cache", "--max-num-seqs 8 --no-enable-prefix-caching"),
+        ("--no_enable_prefix_caching", "--enable-prefix-caching=False"),
+        ("--enforce-eager=true", "--no-enforce-eager --enforce-eager"),
+        ("--hf-overrides.a.b_c 2 --hf_overrides.d=e", '--hf-overrides {"a":{"b_c":2},"d":"e"}'),
+        ("--port 1 m --port 2", "m --port 2"),
+        ("--api-key a --api-key b", "--api-key a b"),
+        ("--log-level DEBUG --no-enable-lora --cpu-offload-gb 0", "--log-level debug"),
+        ("--max-model-len auto", "--max-model-len -1"),
+    ],
+)
+def test_other_spellings(line, same):
+    assert parse(line) == parse(same) != Settings()
+
+
+@pytest.mark.parametrize(
+    ("text", "value"),
+    [("1k", 1000), ("1K", 1024), ("25.6k", 25_600), ("2G", 2**31), ("-1", -1), ("1e+06", 10**6)],
+)
+def test_sizes(text, value):
+    assert parse(f"--max-model-len {text}").model.max_model_len == value
+
+
+@pytest.mark.parametrize(
+    ("line", "words"),
+    [
+        ("--enable-lora", "--enable-lora.*LoRA"),
+        ("--kv-transfer-config {}", "--kv-transfer-config"),
+        ("--cpu-offload-gb 8", "--cpu-offload-gb"),
+        ("-pp 2", "--pipeline-parallel-size"),
+        ("--max-model-length 5", "did you mean --max-model-len"),
+        ("--max-model-len 1.5", "--max-model-len.*whole number"),
+        ("--max-num-seqs 0", "--max-num-seqs"),
+        ("--port 70000", "--port.*65535"),
+        ("--port", "--port"),
+        ("--gpu-memory-utilization nan", "not a number"),
+        ("--dtype int4", "--dtype.*bfloat16"),
+        ("--hf-overrides {a}", "--hf-overrides.*JSON"),
+        ("--hf-overrides.a 1 --hf-overrides.a.b 2", "--hf-overrides"),
+        ('--speculative-config {"metod":"mtp"}', "metod"),
+        ("--enforce-eager=maybe", "--enforce-eager"),
+        ("a --model b", "more than one model"),
+        ("--nnodes 2", "1 ranks.*--nnodes 2"),
+        ("--node-rank 1", "--node-rank 1"),
+        ("--api-key=", "--api-key is empty"),
+        ("--config /nowhere.yaml", "Cannot read /nowhere.yaml"),
+    ],
+)
+def test_a_mistake_is_named_in_one_line(line, words):
+    with pytest.raises(StartupError, match=words) as caught:
+        parse(line)
+    assert "\n" not in str(caught.value)
+
+
+def test_the_key_comes_from_the_environment_unless_a_flag_gives_one():
+    assert parse("", VLLM_API_KEY="[x").api.api_key == ("[x",)
+    assert parse("--api-key y", VLLM_API_KEY="x").api.api_key == ("y",)
+    assert parse("", VLLM_API_KEY="").api.api_key == ()
+
+
+@pytest.mark.parametrize(
+    ("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n")]
+)
+def test_a_config_file_gives_way_to_the_command_line(tmp_path, encoding, newline):
+    lines = [
+        *("model: m", "port: 1", "max_model_len: 32K", "api-key: 0123", "served-model-name: [é, 1.10]"),
+        *("no-enable-prefix-caching: true", "enforce-eager: yes", "trust-remote-code: true", "revision:"),
+        *("hf-overrides:", "  rope_scaling: {factor: 4.0}", "tp: 2"),
+    ]
+    assert from_file(tmp_path, newline.join(lines), "--port 2", encoding) == parse(
+        "m --port 2 --max-model-len 32768 --api-key 0123 --served-model-name é 1.10 -tp 2 --enforce-eager "
+        '--no-enable-prefix-caching --hf-overrides {"rope_scaling":{"factor":4.0}}'
+    )
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("prot: 1", "unknown flag --prot"),
+        ("port: 1\nport: 2", "twice.*line 2"),
+        ("port: [1, 2]", "--port"),
+        ("- port", "must hold lines"),
+        ('port: 1\napi-key: "secret', "line 2"),
+        ("enable-lora: true", "LoRA"),
+        ("hf-overrides: {when: 2025-01-01, set: !!set {a}}", "--hf-overrides|config.yaml"),
+    ],
+)
+def test_a_bad_config_file_is_refused_without_quoting_it(tmp_path, text, words):
+    with pytest.raises(StartupError, match=words) as caught:
+        from_file(tmp_path, text)
+    assert "secret" not in str(caught.value)
+
+
+def test_help_lists_every_field(capsys):
+    with pytest.raises(SystemExit):
+        main(["serve", "--help"])
+    listed = capsys.readouterr().out.replace(",", " ").split()
+    for section in msgspec.structs.fields(Settings):
+        assert all(
+            f"--{field.name.replace('_', '-')}" in listed for field in msgspec.structs.fields(section.type)
+        )
+
+
+def test_the_command_reports_mistakes_without_a_traceback(capsys):
+    assert main(["serve", "--enable-lora"]) == 1
+    assert (
+        capsys.readouterr().err
+        == "moeserve: Remove --enable-lora: moeserve does not support LoRA adapters.\n"
+    )
+    assert main(["bench", "nothing"]) == 2
+    assert "bench serve" in capsys.readouterr().err
