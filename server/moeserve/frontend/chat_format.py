@@ -3,15 +3,16 @@
 from collections.abc import Sequence
 from typing import Any
 
-import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
 from moeserve.config.api import ChatSettings, Limits
 from moeserve.errors import StartupError
+from moeserve.frontend import bounded_json
 from moeserve.frontend.chat import Chat, Constraint, Message, NamedTool
 from moeserve.frontend.errors import InvalidRequest
 from moeserve.frontend.grammar.builder import GrammarBuilder
+from moeserve.frontend.grammar.tools import json_parameters
 from moeserve.frontend.parsers.calls import NAME
 from moeserve.frontend.parsers.dialects import DIALECTS, THINK_END, THINK_START, dialect_of_template
 from moeserve.frontend.parsers.output import OutputParser, ReplyShape, Thought
@@ -44,6 +45,7 @@ class ChatFormat:
     def __init__(self, tokenizer: Tokenizer, model_type: str, settings: ChatSettings, limits: Limits) -> None:
         _check_parser_names(settings)
         self._tokenizer = tokenizer
+        self._limits = limits
         self._default_variables = _with_both_switches(settings.default_chat_template_kwargs)
         self.template = find_template(tokenizer.folder, tokenizer.config, settings.chat_template)
 
@@ -69,7 +71,7 @@ class ChatFormat:
         if not chat.messages:
             raise InvalidRequest("must not be empty", "messages")
         _check_tools(chat)
-        messages = [_with_checked_calls(message, index) for index, message in enumerate(chat.messages)]
+        messages = [_with_checked_calls(message, i, self._limits) for i, message in enumerate(chat.messages)]
         variables = dict(self._default_variables)
         if (effort := chat.reasoning_effort) is not None:
             variables |= dict.fromkeys(_SWITCHES, effort != "none") | {"reasoning_effort": effort}
@@ -100,6 +102,7 @@ class ChatFormat:
             schemas={tool.name: tool.parameters or {} for tool in chat.tools},
             parallel_calls=chat.parallel_tool_calls,
             enforced=grammar is not None and constraint is None,
+            json_parameters=json_parameters(self._dialect, chat) if grammar else frozenset(),
         )
         return ReplyFormat(shape, grammar, thinking, self._thought_marker_ids | self._call_marker_ids)
 
@@ -155,14 +158,11 @@ def _check_tools(chat: Chat) -> None:
         raise InvalidRequest("requires a call, but there are no tools", "tool_choice")
 
 
-def _with_checked_calls(message: Message, index: int) -> Message:
+def _with_checked_calls(message: Message, index: int, limits: Limits) -> Message:
     if not message.tool_calls:
         return message
     calls = tuple(replace(call, arguments=call.arguments.strip() or "{}") for call in message.tool_calls)
     for number, call in enumerate(calls):
-        try:
-            msgspec.json.decode(call.arguments, type=dict[str, Any])
-        except (msgspec.MsgspecError, RecursionError, UnicodeError):
-            field = f"messages[{index}].tool_calls[{number}].arguments"
-            raise InvalidRequest("must be a JSON object", field) from None
+        field = f"messages[{index}].tool_calls[{number}].arguments"
+        bounded_json.decode(call.arguments.encode(), dict[str, Any], limits, field)
     return replace(message, tool_calls=calls)

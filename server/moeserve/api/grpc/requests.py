@@ -7,10 +7,10 @@ from google.protobuf.message import Message as ProtoMessage
 
 from moeserve.api.access import request_id_from
 from moeserve.config.api import Limits
-from moeserve.frontend import chat
+from moeserve.frontend import bounded_json, chat
 from moeserve.frontend.errors import InvalidRequest
 from moeserve.frontend.request import GenerationRequest, Sampling
-from moeserve.frontend.validation import _check_limit as check_limit
+from moeserve.frontend.validation import check_limit
 from moeserve.v1 import inference_pb2 as pb
 
 _COMPLETION_TOKENS = 16
@@ -140,9 +140,4 @@ def _tool(tool: pb.Tool, index: int, limits: Limits) -> chat.Tool:
 
 
 def _json_object(text: str, field: str, limits: Limits) -> dict[str, Any] | None:
-    import msgspec
-
-    try:
-        return msgspec.json.decode(text, type=dict[str, Any]) if text else None
-    except (msgspec.MsgspecError, RecursionError) as error:
-        raise InvalidRequest(str(error), field) from None
+    return bounded_json.decode(text.encode(), dict[str, Any], limits, field) if text else None

@@ -111,5 +111,5 @@ def _credentials(certificate: str, key: str) -> grpc.ServerCredentials:
         return grpc.ssl_server_credentials([(Path(key).read_bytes(), Path(certificate).read_bytes())])
     except OSError as error:
         raise StartupError(
-            f"--ssl-certfile and --ssl-keyfile must be a PEM certificate and its key: {error}."
+            f"--ssl-certfile and --ssl-keyfile must be a matching PEM pair: {error}."
         ) from None

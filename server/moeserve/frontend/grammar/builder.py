@@ -6,12 +6,12 @@ from typing import Any
 import msgspec
 
 from moeserve.config.api import Limits
-from moeserve.frontend.chat import Chat, Constraint, NamedTool
+from moeserve.frontend.chat import Chat, Constraint
 from moeserve.frontend.errors import InvalidRequest
 from moeserve.frontend.grammar.checker import GrammarChecker
 from moeserve.frontend.grammar.lark import Lark, SpecialTokens
 from moeserve.frontend.grammar.tags import structural_tag
-from moeserve.frontend.grammar.tools import CallGrammar
+from moeserve.frontend.grammar.tools import CallGrammar, callable_tools
 from moeserve.frontend.parsers.dialects import Dialect
 from moeserve.frontend.tokenizer import Tokenizer
 
@@ -30,7 +30,7 @@ class GrammarBuilder:
         )
 
     def build(self, constraint: Constraint | None, chat: Chat | None) -> str | None:
-        """`chat` is given if the reply may call its tools. A constraint then holds for a reply that calls none."""
+        """`chat` is given if the reply may call its tools. The constraint holds if it calls none."""
         must_call = chat is not None and chat.tool_choice != "auto"
         if constraint is None and not (chat and (must_call or any(tool.strict for tool in chat.tools))):
             return None
@@ -42,16 +42,10 @@ class GrammarBuilder:
             if chat is None:
                 return grammar
         assert chat is not None
-        calls = self._call_grammar(lark, chat)
+        self._check_size([tool.parameters for tool in callable_tools(chat)], "tools", outer_levels=1)
+        calls = CallGrammar(lark, self._dialect, chat)
         options.append(calls.calls() if must_call or constraint else calls.text_or_calls())
         return self._checked(lark.finish(lark.any_of(options)), "tools")
-
-    def _call_grammar(self, lark: Lark, chat: Chat) -> CallGrammar:
-        choice, tools, parallel = chat.tool_choice, chat.tools, chat.parallel_tool_calls
-        if isinstance(choice, NamedTool):
-            tools, parallel = [tool for tool in tools if tool.name == choice.name], False
-        self._check_size([tool.parameters for tool in tools], "tools", outer_levels=1)
-        return CallGrammar(lark, self._dialect, tools, parallel)
 
     def _constrained(self, lark: Lark, constraint: Constraint) -> str:
         kind, value = constraint.kind, constraint.value
@@ -97,7 +91,9 @@ class GrammarBuilder:
 
     def _checked(self, grammar: str, field: str) -> str:
         if problem := self._checker.problem(grammar):
-            reason = problem.split("\n")[0][:_PROBLEM_CHARACTERS]
+            reason = " ".join(problem.split())
+            if len(reason) > _PROBLEM_CHARACTERS:  # the middle quotes the grammar
+                reason = f"{reason[: _PROBLEM_CHARACTERS // 2]} … {reason[-_PROBLEM_CHARACTERS // 2 :]}"
             raise InvalidRequest(f"cannot be enforced: {reason}", field)
         return grammar
 

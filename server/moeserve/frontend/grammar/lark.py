@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from llguidance import grammar_from
+from llguidance import grammar_from, regex_to_lark
 
 _ANY = "/(?s:.*)/"
 # Unbounded white space lets a model pad a reply until it runs out of tokens.
@@ -36,11 +36,12 @@ class Lark:
         return json.dumps({"grammars": [main, *self._grammars]})
 
     def literal(self, text: str) -> str:
-        # Splitting by a pattern with a group puts the matches at the odd places.
-        pieces = enumerate(self._special.pattern.split(text))
-        words = [
-            f"<[{self._special.ids[piece]}]>" if i % 2 else _quoted(piece) for i, piece in pieces if piece
-        ]
+        # The lexer never backs up, so "\n" and "\n</a>" as two words would make "\n<b>" impossible.
+        body = text.lstrip("\n")
+        words = ['"\\n"'] * (len(text) - len(body))
+        for index, piece in enumerate(self._special.pattern.split(body)):
+            if piece:  # the pattern has a group, so its matches are at the odd places
+                words.append(f"<[{self._special.ids[piece]}]>" if index % 2 else _quoted(piece))
         return " ".join(words) or '""'
 
     def any_of(self, options: Iterable[str]) -> str:
@@ -74,11 +75,13 @@ class Lark:
         return self._embed({"json_schema": {**schema, "x-guidance": options}})
 
     def regex(self, pattern: str) -> str:
-        return self._embed(json.loads(grammar_from("regex", pattern))["grammars"][0])
+        return self._embed(
+            {"lark_grammar": f"start: /{regex_to_lark(pattern, 'd')}/" if pattern else 'start: ""'}
+        )
 
     def grammar(self, text: str) -> str:
         """Lark or GBNF. Raises ValueError for GBNF that does not parse."""
-        return self._embed(json.loads(grammar_from("grammar", text))["grammars"][0])
+        return self._embed({"lark_grammar": grammar_from("grammar", text)})
 
     def _embed(self, grammar: dict[str, Any]) -> str:
         name = f"part_{len(self._grammars)}"

@@ -1,10 +1,9 @@
 """Grammars that hold a reply to well-formed tool calls, in the model's own dialect."""
 
 import json
-from collections.abc import Sequence
 from typing import Any
 
-from moeserve.frontend.chat import Tool
+from moeserve.frontend.chat import Chat, NamedTool, Tool
 from moeserve.frontend.errors import InvalidRequest
 from moeserve.frontend.grammar.lark import Lark
 from moeserve.frontend.parsers.calls import KEY
@@ -16,12 +15,17 @@ _DEFINITIONS = {"$defs", "definitions"}
 _PLAIN_OBJECT = {"type", "properties", "required", "additionalProperties"} | _NOTES | _DEFINITIONS
 
 
+def callable_tools(chat: Chat) -> list[Tool]:
+    choice = chat.tool_choice
+    return [tool for tool in chat.tools if not isinstance(choice, NamedTool) or tool.name == choice.name]
+
+
 class CallGrammar:
-    def __init__(self, lark: Lark, dialect: Dialect, tools: Sequence[Tool], parallel: bool) -> None:
+    def __init__(self, lark: Lark, dialect: Dialect, chat: Chat) -> None:
         self._lark = lark
         self._dialect = dialect
-        self._tools = tools
-        self._parallel = parallel
+        self._tools = callable_tools(chat)
+        self._parallel = chat.parallel_tool_calls and not isinstance(chat.tool_choice, NamedTool)
 
     def calls(self) -> str:
         """One call or more, and nothing else."""
@@ -61,7 +65,7 @@ class CallGrammar:
         """The properties in the schema's order, a line each."""
         properties, required = _properties(tool, root)
         lines = []
-        for key, schema in (properties | {key: True for key in required if key not in properties}).items():
+        for key, schema in properties.items():
             if not isinstance(key, str) or not KEY.fullmatch(key):
                 raise InvalidRequest(f"this model cannot write {tool.name}'s parameter {key!r}", "tools")
             if schema is not False or key in required:
@@ -73,16 +77,37 @@ class CallGrammar:
     def _value(self, form: Parameters, schema: Any, root: dict[str, Any], lenient: bool) -> str:
         lark = self._lark
         text_start, end = form.text_key_end + form.padding, form.padding + form.end
+        json_start = form.json_key_end + form.padding
+        if _needs_json(schema, root, lenient):
+            return f"{lark.literal(json_start)} {lark.json(_standalone(schema, root), lenient)} {lark.literal(end)}"
         if options := _string_options(schema, root):
             return lark.any_of(lark.literal(text_start + option + end) for option in options)
-        as_text = f"{lark.literal(text_start)} {lark.text_through(form.end)}"
-        if _is_any_string(schema) or (
-            lenient and isinstance(schema, dict) and schema.get("type") == "string"
-        ):
-            return as_text
-        value = lark.json(_standalone(schema, root), lenient)
-        as_json = f"{lark.literal(form.json_key_end + form.padding)} {value} {lark.literal(end)}"
-        return lark.any_of([as_text, as_json]) if _is_optional_string(schema) else as_json
+        text = f"{lark.literal(text_start)} {lark.text_through(form.end)}"
+        if _is_optional_string(schema) and json_start != text_start:
+            return lark.any_of([text, lark.literal(f"{json_start}null{end}")])
+        return text
+
+
+def json_parameters(dialect: Dialect, chat: Chat) -> frozenset[tuple[str, str]]:
+    """The (tool, parameter) pairs that the grammar writes as JSON between tags, even if they are strings."""
+    form = dialect.blocks[0].call
+    if not isinstance(form, Marked) or form.parameters is None:
+        return frozenset()
+    roots = [(tool, _arguments_schema(tool)) for tool in callable_tools(chat)]
+    return frozenset(
+        (tool.name, key)
+        for tool, root in roots
+        for key, schema in _properties(tool, root)[0].items()
+        if _needs_json(schema, root, lenient=not tool.strict)
+    )
+
+
+def _needs_json(schema: Any, root: dict[str, Any], lenient: bool) -> bool:
+    """Bare text cannot be held to a pattern, a format or a length."""
+    is_string = isinstance(schema, dict) and schema.get("type") == "string"
+    if is_string and (lenient or schema.keys() - _NOTES == {"type"}):
+        return False
+    return not (_is_optional_string(schema) or _string_options(schema, root))
 
 
 def _arguments_schema(tool: Tool) -> dict[str, Any]:
@@ -106,15 +131,11 @@ def _properties(tool: Tool, root: dict[str, Any]) -> tuple[dict[str, Any], list[
         raise InvalidRequest(f"the parameters of {tool.name} are not the schema of an object", "tools")
     if tool.strict and (others := sorted(schema.keys() - _PLAIN_OBJECT)):
         raise InvalidRequest(f"this model's calls cannot be held to {tool.name}'s {others[0]}", "tools")
-    return properties, required
+    return properties | {key: True for key in required if key not in properties}, required
 
 
 def _all_strings(values: list[Any]) -> bool:
     return all(isinstance(value, str) for value in values)
-
-
-def _is_any_string(schema: Any) -> bool:
-    return isinstance(schema, dict) and schema.keys() - _NOTES == {"type"} and schema["type"] == "string"
 
 
 def _is_optional_string(schema: Any) -> bool:

@@ -22,11 +22,13 @@ class CallReader:
         self,
         scanner: Scanner,
         schemas: dict[str, dict[str, Any]],
+        json_parameters: frozenset[tuple[str, str]],
         on_name: Callable[[str, str | None], None],
         on_arguments: Sink,
     ) -> None:
         self._scanner = scanner
         self._schemas = schemas
+        self._json_parameters = json_parameters
         self._on_name = on_name
         self._on_arguments = on_arguments
 
@@ -71,7 +73,7 @@ class CallReader:
         if form.parameters is None:
             yield from self._object()
         else:
-            yield from self._parameters(form.parameters, self._schemas.get(name, {}), form.end)
+            yield from self._parameters(form.parameters, name, form.end)
 
     def _string(self) -> Reading[str]:
         pieces: list[str] = []
@@ -118,7 +120,7 @@ class CallReader:
             character = yield from scanner.peek()
             if character == '"' and depth:
                 yield from self._json_string(sink)
-            elif character == "{" or (depth and character in ("[", "]", "}")):
+            elif character in ("{", "[") or (depth and character in ("]", "}")):
                 sink(scanner.take(1))
                 depth += 1 if character in "{[" else -1
                 if not depth:
@@ -127,18 +129,35 @@ class CallReader:
                 raise Malformed
             yield from scanner.take_while(_JSON_SCALAR_RUN, sink)
 
-    def _parameters(self, form: Parameters, schema: dict[str, Any], call_end: str) -> Reading[None]:
+    def _parameters(self, form: Parameters, name: str, call_end: str) -> Reading[None]:
         scanner, separator = self._scanner, ""
         self._on_arguments("{")
         while (yield from scanner.accept_phrase(form.start)):
             key = yield from scanner.read(KEY)
             self._on_arguments(f"{separator}{to_json(key)}: ")
-            yield from self._value(form, values.parameter_types(schema, key))
+            if (name, key) in self._json_parameters:
+                yield from self._json_value(form)
+            else:
+                yield from self._value(form, values.parameter_types(self._schemas.get(name, {}), key))
             separator = ", "
         # Only the end tag tells that no parameter is missing.
         if not (yield from scanner.sees(call_end.split()[0])):
             raise Malformed
         self._on_arguments("}")
+
+    def _json_value(self, form: Parameters) -> Reading[None]:
+        """A grammar wrote it, so it is valid, and its strings may hold the end tag."""
+        scanner = self._scanner
+        yield from scanner.expect(form.json_key_end)
+        yield from scanner.skip_space()
+        first = yield from scanner.peek()
+        if first == '"':
+            yield from self._json_string(self._on_arguments)
+        elif first in ("[", "{"):
+            yield from self._brackets(self._on_arguments)
+        else:
+            self._on_arguments((yield from scanner.read(_JSON_SCALAR_RUN)).strip())
+        yield from scanner.expect(form.end)
 
     def _value(self, form: Parameters, types: set[str]) -> Reading[None]:
         scanner = self._scanner

@@ -28,6 +28,7 @@ class ReplyShape(Struct, frozen=True, kw_only=True):
     schemas: dict[str, dict[str, Any]] = {}  # of the arguments, by tool
     parallel_calls: bool = True
     enforced: bool = False  # by a grammar, so calls need not be held
+    json_parameters: frozenset[tuple[str, str]] = frozenset()  # (tool, key): the grammar makes them JSON
 
 
 class _Prose:
@@ -167,7 +168,10 @@ class OutputParser:
             if call.name is not None and (self._shape.enforced or call.length > HELD_ARGUMENTS):
                 self._release(call)
 
-        yield from CallReader(self._scanner, self._shape.schemas, on_name, on_arguments).read(block.call)
+        reader = CallReader(
+            self._scanner, self._shape.schemas, self._shape.json_parameters, on_name, on_arguments
+        )
+        yield from reader.read(block.call)
         self._release(call)
         self._call = _Call()
         self._scanner.record()

@@ -4,8 +4,8 @@ import os
 from pathlib import Path
 from typing import Any
 
+from moeserve.checkpoint.json_file import read_json
 from moeserve.errors import StartupError
-from moeserve.frontend.json_files import read_json_object
 
 
 def find_template(folder: Path, tokenizer_config: dict[str, Any], override: str | None) -> str | None:
@@ -19,7 +19,7 @@ def find_template(folder: Path, tokenizer_config: dict[str, Any], override: str 
         return _read(file)
     template = tokenizer_config.get("chat_template")
     if template is None:
-        template = read_json_object(folder / "chat_template.json").get("chat_template")
+        template = read_json(folder / "chat_template.json").get("chat_template")
     if isinstance(template, list):
         named = {entry.get("name"): entry.get("template") for entry in template if isinstance(entry, dict)}
         template = named.get("default", template)

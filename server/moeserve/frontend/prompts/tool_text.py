@@ -42,7 +42,8 @@ def describe_tools(dialect: Dialect, tools: Sequence[Tool]) -> str:
         if block.separator:
             chaining = f"chain them with {to_json(block.separator)} between them"
     sections = (
-        f"### {tool.name}\nDescription: {tool.description or ''}\n\nParameters: {json.dumps(tool.parameters or {})}"
+        f"### {tool.name}\nDescription: {tool.description or ''}\n\n"
+        f"Parameters: {json.dumps(tool.parameters or {})}"
         for tool in tools
     )
     return _TOOLS.format(tools="\n\n".join(sections), example=example, chaining=chaining)

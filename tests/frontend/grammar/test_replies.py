@@ -1,0 +1,215 @@
+"""A model that picks tokens at random must still give valid replies."""
+
+import json
+import re
+
+import jsonschema
+import pytest
+
+from moeserve.frontend.chat import Chat, Constraint, Message, NamedTool, Tool, ToolCall, join_deltas
+from moeserve.frontend.parsers.dialects import DIALECTS, write_calls
+from moeserve.protocol import SamplingParams
+from tests.support.chat_model import EOS, allowed_tokens, babble, chat_format, started_guide
+
+SCHEMA = {
+    "type": "object",
+    "properties": {
+        "city": {"type": "string", "description": "Any text"},
+        "code": {"type": "string", "pattern": "^[0-9]{3}$"},
+        "unit": {"$ref": "#/$defs/unit"},
+        "days": {"type": "integer", "minimum": 1, "maximum": 14},
+        "note": {"anyOf": [{"type": "string"}, {"type": "null"}]},
+        "stops": {"type": "array", "items": {"$ref": "#/$defs/stop"}, "maxItems": 2},
+        "wet": {"type": "boolean"},
+    },
+    "required": ["city", "code", "days"],
+    "additionalProperties": False,
+    "$defs": {
+        "unit": {"enum": ["°C", "12", "true"]},
+        "stop": {
+            "type": "object",
+            "properties": {"name": {"type": "string", "maxLength": 5}, "next": {"$ref": "#/$defs/stop"}},
+            "required": ["name"],
+            "additionalProperties": False,
+        },
+    },
+}
+TOOLS = [Tool("weather", "", SCHEMA, strict=True), Tool("ping", strict=True)]
+ARGUMENT_SCHEMAS = {"weather": SCHEMA, "ping": {"const": {}}}
+FAMILIES = sorted({dialect: name for name, dialect in DIALECTS.items()}.values())
+USER = [Message("user", "Go")]
+
+
+@pytest.fixture(scope="module")
+def hermes(tokenizer):
+    return chat_format(tokenizer.folder)
+
+
+@pytest.fixture(scope="module", params=FAMILIES)
+def family(request, tokenizer):
+    return chat_format(tokenizer.folder, tool_call_parser=request.param), DIALECTS[request.param]
+
+
+@pytest.fixture(scope="module")
+def prepare(tokenizer):
+    def prepare(model, constraint=None, thinking=False, budget=None, **fields):
+        chat = Chat(USER, template_kwargs={"enable_thinking": thinking}, **fields)
+        form = model.reply_format(chat, tokenizer.encode(model.render(chat), False), constraint, budget)
+        stop = (tokenizer.token_id(EOS),)
+        return form, SamplingParams(900, stop_token_ids=stop, grammar=form.grammar, thinking=form.thinking)
+
+    return prepare
+
+
+@pytest.fixture(scope="module")
+def replies(prepare, guides, tokenizer):
+    def replies(*request, seeds=20, **fields):
+        form, sampling = prepare(*request, **fields)
+        hidden = tokenizer.special_ids - form.marker_ids
+        finished = []
+        for seed in range(seeds):
+            if (tokens := babble(guides, sampling, tokenizer, seed)) is not None:
+                parser, text = form.new_parser(), tokenizer.decode([t for t in tokens if t not in hidden])
+                finished.append(join_deltas(parser.feed(text) + parser.finish()))
+        assert len(finished) >= seeds // 2
+        return finished
+
+    return replies
+
+
+@pytest.fixture(scope="module")
+def accepts(prepare, guides, tokenizer):
+    def accepts(text, *request, **fields):
+        guide = started_guide(guides, prepare(*request, **fields)[1])
+        rest = (text + EOS).encode()
+        while rest:
+            allowed = allowed_tokens(guides.masks([(guide, 0, [])]))[0].tolist()
+            fitting = [token for token in allowed if rest.startswith(tokenizer.token_bytes[token])]
+            token = max(fitting, key=lambda token: len(tokenizer.token_bytes[token]), default=None)
+            if token is None:
+                return False
+            guide.advance([token])
+            rest = rest[len(tokenizer.token_bytes[token]) :]
+        return token == tokenizer.token_id(EOS)
+
+    return accepts
+
+
+@pytest.mark.parametrize("thinking", [False, True, None])
+def test_every_finished_reply_matches_its_schema(hermes, replies, thinking):
+    found = replies(hermes, Constraint("json_schema", SCHEMA), thinking, seeds=40)
+    for reply in found:
+        jsonschema.validate(json.loads(reply.text), SCHEMA)
+    assert any(reply.reasoning for reply in found) == (thinking is not False)
+    assert len({reply.text for reply in found}) > len(found) // 2
+
+
+@pytest.mark.parametrize(
+    ("kind", "value", "pattern"),
+    [
+        ("json_object", None, r"(?s)\{.*\}"),
+        ("json_schema", '{"type": "integer", "minimum": 10, "maximum": 99}', r"[1-9][0-9]"),
+        ("regex", r"\d{2}/[a-c]+", r"[0-9]{2}/[a-c]+"),
+        ("choice", ["yes", 'say "no"', "🦉\n", "a\\b\x7f"], 'yes|say "no"|🦉\n|a\\\\b\x7f'),
+        ("grammar", 'start: "a" item+ "}"\nitem: "x" | "y"', r"a[xy]+\}"),
+        ("grammar", 'root ::= "b" [0-9] ("," [0-9])*', r"b\d(,\d)*"),
+    ],
+)
+def test_other_constraints(hermes, replies, kind, value, pattern):
+    for reply in replies(hermes, Constraint(kind, value), True):
+        assert re.fullmatch(pattern, reply.text)
+
+
+def test_required_calls_match_their_schemas(family, replies):
+    found = replies(family[0], thinking=True, tools=TOOLS, tool_choice="required", seeds=10)
+    for reply in found:
+        assert reply.tool_calls and not reply.text
+        for call in reply.tool_calls:
+            jsonschema.validate(json.loads(call.arguments), ARGUMENT_SCHEMAS[call.name])
+    assert {call.name for reply in found for call in reply.tool_calls} == {"weather", "ping"}
+
+
+def test_a_named_tool_is_called_once(family, replies):
+    for reply in replies(family[0], tools=TOOLS, tool_choice=NamedTool("weather"), seeds=4):
+        assert [call.name for call in reply.tool_calls] == ["weather"]
+
+
+def test_strict_tools_leave_the_model_free_to_answer_or_to_call_as_it_was_trained(family, accepts):
+    model, dialect = family
+    good = {"city": "Oslo\n<b>", "code": "123", "unit": "°C", "days": 3, "stops": [{"name": "a"}]}
+
+    def calls(arguments):
+        weather = ToolCall("", "weather", json.dumps(arguments, ensure_ascii=False))
+        text = write_calls(dialect, [weather, ToolCall("", "ping", "{}")]).replace(">\n\n</", ">\n</")
+        # A string with a pattern is written as JSON.
+        return text.replace("\n123\n", '\n"123"\n').replace('"true">123', '"false">"123"')
+
+    assert accepts("No tool is needed <here>.", model, tools=TOOLS)
+    assert accepts(calls(good), model, tools=TOOLS)
+    assert not accepts(calls(good), model, tools=TOOLS, parallel_tool_calls=False)
+    assert not accepts(calls({**good, "days": 15}), model, tools=TOOLS)
+    if dialect.blocks[0].opener:
+        assert accepts("Let me look.\n\n" + calls(good), model, tools=TOOLS)
+        assert not accepts("Let me look.\n\n" + calls({**good, "unit": "K"}), model, tools=TOOLS)
+
+
+def test_a_schema_beside_tools_holds_for_the_replies_that_call_none(hermes, replies):
+    found = replies(hermes, Constraint("choice", ['"yes"']), tools=TOOLS)
+    assert {(reply.text, bool(reply.tool_calls)) for reply in found} == {('"yes"', False), ("", True)}
+
+
+NUMBER = {"type": "json_schema", "json_schema": {"type": "integer"}}
+TAG = {"type": "tag", "begin": "<f=a>", "content": NUMBER, "end": "</f>"}
+
+
+@pytest.mark.parametrize(
+    ("tag", "good", "bad"),
+    [
+        (
+            {
+                "structures": [{"begin": "<f=a>", "schema": {"type": "integer"}, "end": "</f>"}],
+                "triggers": ["<f="],
+            },
+            ["plain", "so <f=a>1</f> and <f=a>22</f>."],
+            ["<f=a>x</f>", "<f=b>1</f>", "<f=a>1"],
+        ),
+        (
+            {"format": {"type": "triggered_tags", "triggers": ["<f="], "tags": [TAG], "at_least_one": True}},
+            ["<f=a>1</f> and"],
+            ["plain"],
+        ),
+        (
+            {"format": {"type": "tags_with_separator", "tags": [TAG], "separator": ";"}},
+            ["", "<f=a>1</f>;<f=a>2</f>"],
+            ["<f=a>1</f>,"],
+        ),
+        (
+            {
+                "format": {
+                    "type": "sequence",
+                    "elements": [
+                        {
+                            "type": "tag",
+                            "begin": "<tool_call>",
+                            "content": {"type": "any_text"},
+                            "end": "</tool_call>",
+                        },
+                        {"type": "any_text"},
+                        {"type": "const_string", "value": "=>"},
+                        {"type": "or", "elements": [NUMBER, {"type": "regex", "pattern": "[ab]"}]},
+                    ],
+                }
+            },
+            ["<tool_call>hm</tool_call> so =>7", "<tool_call></tool_call>=>a"],
+            ["<tool_call>hm</tool_call>=>c"],
+        ),
+    ],
+)
+def test_structural_tags(hermes, accepts, tag, good, bad):
+    constraint = Constraint("structural_tag", json.dumps({"type": "structural_tag", **tag}))
+    assert [text for text in good + bad if accepts(text, hermes, constraint)] == good
+
+
+def test_json_cannot_be_padded_without_end(hermes, accepts):
+    assert accepts('{\n    "a": 1\n}', hermes, Constraint("json_object"))
+    assert not accepts("{" + " " * 200 + "}", hermes, Constraint("json_object"))

@@ -1,0 +1,229 @@
+import json
+import os
+from pathlib import Path
+
+import pytest
+
+from moeserve.errors import StartupError
+from moeserve.frontend.chat import Chat, Constraint, Message, NamedTool, Tool, ToolCall
+from moeserve.frontend.errors import InvalidRequest
+from moeserve.frontend.parsers.dialects import DIALECTS
+from moeserve.frontend.tokenizer import Tokenizer
+from tests.support.chat_model import CHATML, chat_format, write_chat_model
+
+SCHEMA = {"type": "object", "properties": {"city": {"type": "string", "description": "<Zürich> & 'more'"}}}
+TOOLS = [Tool("weather", "Forecast 🌦", SCHEMA), Tool("ping", strict=True)]
+CALLS = (
+    ToolCall("a", "weather", '{"city": "Zürich", "days": [1, 2], "wet": true}'),
+    ToolCall("b", "ping", "{}"),
+)
+SYSTEM, USER = Message("system", "Be brief."), Message("user", " Weather? {{ 1 + 1 }}\n")
+ROUND = [
+    Message("assistant", reasoning="Two calls.", tool_calls=CALLS),
+    Message("tool", "Rain", tool_call_id="a"),
+    Message("tool", "pong", tool_call_id="b"),
+]
+ANSWER = Message("assistant", "It rains. ", reasoning="So.")
+HISTORIES = [
+    [USER],
+    [SYSTEM, USER, ANSWER, USER],
+    [USER, Message("assistant", "<think>\nold\n</think>\n\nHi"), USER],
+    [SYSTEM, USER, *ROUND],
+    [USER, *ROUND, ANSWER, USER, Message("assistant", "Again.", tool_calls=CALLS[:1]), ROUND[1]],
+]
+OWN_TEMPLATE = """\
+{{ bos_token }}
+{% for tool in tools or [] %}
+    {{ tool | tojson(indent=2) }}
+{% endfor %}
+{% for message in messages %}
+    {% if message.role == "nobody" %}{% continue %}{% endif %}
+    {% generation %}<|im_start|>{{ message.role }} {{ message.reasoning_content }} {{ message.content | trim }}
+    {%- for call in message.tool_calls or [] %}<tool_call>{{ call.function | tojson }}{% endfor %}
+    {{- eos_token }}{% endgeneration %}
+{% endfor %}
+{{ "go" if add_generation_prompt }} {{ enable_thinking }} {{ strftime_now("%%") }}
+"""
+PUBLISHED = sorted(Path(os.environ.get("MOESERVE_TEST_TEMPLATES", "/nonexistent")).glob("*.jinja"))
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return write_chat_model(tmp_path_factory.mktemp("model"), template=None)
+
+
+@pytest.fixture(scope="module")
+def oracle(folder):
+    from transformers import AutoTokenizer
+
+    return AutoTokenizer.from_pretrained(folder)
+
+
+def openai_form(message, parse_arguments):
+    def call(each):
+        arguments = json.loads(each.arguments) if parse_arguments else each.arguments
+        return {"id": each.id, "type": "function", "function": {"name": each.name, "arguments": arguments}}
+
+    extras = {
+        "reasoning_content": message.reasoning,
+        "tool_calls": [call(each) for each in message.tool_calls],
+        "tool_call_id": message.tool_call_id,
+    }
+    return {"role": message.role, "content": message.content, **{k: v for k, v in extras.items() if v}}
+
+
+@pytest.mark.parametrize("file", [None, *PUBLISHED], ids=lambda file: file.stem if file else "own")
+def test_prompts_equal_those_of_transformers(folder, oracle, file):
+    source = file.read_text() if file else OWN_TEMPLATE
+    model, tokenizer = chat_format(folder, chat_template=source), Tokenizer(folder)
+    is_deepseek = "<｜User｜>" in source  # its templates ignore tools, and take arguments as text
+    functions = [
+        {"name": "weather", "description": "Forecast 🌦", "parameters": SCHEMA},
+        {"name": "ping", "strict": True},
+    ]
+    switch = "thinking" if is_deepseek else "enable_thinking"
+    cases = [(history, {"add_generation_prompt": flag}) for history in HISTORIES for flag in (True, False)]
+    cases.append(([USER, ANSWER], {"continue_final_message": True, "add_generation_prompt": False}))
+    for history, ending in cases:
+        for with_tools in (False,) if is_deepseek else (False, True):
+            for variables in ({}, {switch: True}, {switch: False}):
+                expected = oracle.apply_chat_template(
+                    [openai_form(message, not is_deepseek) for message in history],
+                    tools=[{"type": "function", "function": f} for f in functions] if with_tools else None,
+                    chat_template=source,
+                    **ending,
+                    **variables,
+                )["input_ids"]
+                prompt = model.render(Chat(history, TOOLS * with_tools, template_kwargs=variables, **ending))
+                assert prompt == oracle.decode(expected)
+                assert tokenizer.encode(prompt, False) == expected
+
+
+@pytest.mark.parametrize(
+    "source",
+    [pytest.param({"model_type": name}, id=name) for name in ("deepseek_v32", "deepseek_v4", "deepseek_v41")]
+    + [pytest.param({"chat_template": CHATML, "tool_call_parser": name}, id=name) for name in DIALECTS]
+    + [pytest.param({"chat_template": str(file)}, id=file.stem) for file in PUBLISHED],
+)
+def test_tools_calls_and_results_reach_the_prompt_once(folder, source):
+    prompt = chat_format(folder, **source).render(Chat([SYSTEM, USER, *ROUND], TOOLS))
+    assert "weather" in prompt and "ping" in prompt
+    assert prompt.count(json.dumps(SCHEMA)) + prompt.count(json.dumps(SCHEMA, ensure_ascii=False)) == 1
+    assert [prompt.count(text) for text in ("Be brief.", "[1, 2]", "Rain", "pong")] == [1, 1, 1, 1]
+
+
+@pytest.mark.parametrize("file", PUBLISHED, ids=lambda file: file.stem)
+def test_the_parser_chosen_from_a_template_reads_the_calls_that_it_writes(folder, file):
+    model, chat = chat_format(folder, chat_template=str(file)), Chat([USER], TOOLS[:1])
+    history = model.render(Chat([USER, ROUND[0]], add_generation_prompt=False))
+    parser = model.reply_format(chat, [], None, None).new_parser()
+    parser.feed(history)
+    assert parser.num_calls == 2
+
+
+def test_deepseek_is_told_of_tools_as_its_model_card_says(folder):
+    template = "{% for m in messages %}{{ m.content }}|{% endfor %}{# <｜tool▁sep｜> #}"
+    prompt = chat_format(folder, chat_template=template).render(
+        Chat([SYSTEM, USER], [Tool("f", "Eff", {"a": 1})])
+    )
+    assert prompt.startswith(
+        "Be brief.\n\n## Tools\nYou have access to the following tools:\n\n"
+        '### f\nDescription: Eff\n\nParameters: {"a": 1}\n\n'
+        "IMPORTANT: ALWAYS adhere to this exact format for tool use:\n<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>"
+        "tool_call_name<｜tool▁sep｜>tool_call_arguments<｜tool▁call▁end｜>{additional_tool_calls}<｜tool▁calls▁end｜>\n"
+    )
+
+
+def test_a_system_message_that_the_template_refuses_stays_in_place(folder):
+    check = "{% for m in messages[1:] if m.role == 'system' %}{{ raise_exception('No') }}{% endfor %}"
+    chat = Chat([SYSTEM, SYSTEM, USER, ANSWER, Message("system", "Late")], add_generation_prompt=False)
+    prompt = chat_format(folder, chat_template=check + CHATML).render(chat)
+    assert prompt.startswith("<|im_start|>system\nBe brief.\n\nBe brief.<|im_end|>")
+    assert prompt.endswith("<|im_start|>user\nLate<|im_end|>\n")
+
+
+@pytest.mark.parametrize(
+    ("fields", "default", "thought"),
+    [
+        ({}, {}, "possible"),
+        ({}, {"thinking": False}, "none"),
+        ({"reasoning_effort": "low"}, {"enable_thinking": False}, "open"),
+        ({"reasoning_effort": "none"}, {}, "none"),
+        ({"reasoning_effort": "none", "template_kwargs": {"thinking": True}}, {}, "open"),
+        ({"messages": [Message("user", "What is <think>")]}, {}, "possible"),
+        ({"messages": [USER, Message("assistant", "<think>So")], "continue_final_message": True}, {}, "open"),
+        ({"messages": [USER, Message("assistant", "So")], "continue_final_message": True}, {}, "none"),
+    ],
+)
+def test_thinking_switches(folder, fields, default, thought):
+    model = chat_format(folder, chat_template=CHATML, default_chat_template_kwargs=default)
+    chat = Chat(**{"messages": [USER], **fields})
+    form = model.reply_format(chat, Tokenizer(folder).encode(model.render(chat), False), None, 5)
+    assert form.shape.thought == thought
+    assert (form.thinking and form.thinking.already_open) == {"none": None, "open": True, "possible": False}[
+        thought
+    ]
+
+
+def test_a_bare_prompt_holds_its_grammar_back_only_for_an_open_thought(folder):
+    model, tokenizer = chat_format(folder, chat_template=CHATML), Tokenizer(folder)
+    forms = [
+        model.reply_format(None, tokenizer.encode(prompt, False), Constraint("json_object"), None)
+        for prompt in ("Hi<think>\n", "Hi")
+    ]
+    assert [form.thinking is not None for form in forms] == [True, False]
+
+
+@pytest.mark.parametrize(
+    "attempt",
+    ["{{ ''.__class__.__mro__ }}", "{{ messages.append(1) }}", "{% include 'other' %}", "{{ 1 / 0 }}"],
+)
+def test_a_template_that_leaves_its_sandbox_or_fails_refuses_the_request(folder, attempt):
+    with pytest.raises(InvalidRequest, match="chat template"):
+        chat_format(folder, chat_template=attempt).render(Chat([USER]))
+
+
+@pytest.mark.parametrize(
+    ("chat", "field"),
+    [
+        (Chat([USER], [Tool("two words")]), "tools[0].name"),
+        (Chat([USER], [Tool("f"), Tool("f")]), "tools[1].name"),
+        (Chat([USER], TOOLS, NamedTool("other")), "tool_choice"),
+        (Chat([USER], [], "required"), "tool_choice"),
+        (
+            Chat([Message("assistant", tool_calls=(ToolCall("", "f", "[]"),))]),
+            "messages[0].tool_calls[0].arguments",
+        ),
+    ],
+)
+def test_a_bad_chat_names_its_field(folder, chat, field):
+    with pytest.raises(InvalidRequest) as refusal:
+        chat_format(folder, chat_template=CHATML).render(chat)
+    assert refusal.value.field == field
+
+
+@pytest.mark.parametrize(
+    ("settings", "words"),
+    [
+        ({"chat_template": "missing.jinja"}, "neither a file"),
+        ({"chat_template": "\n{% if %}"}, "line 2"),
+        ({"tool_call_parser": "other"}, "hermes"),
+        ({"reasoning_parser": "other"}, "qwen3"),
+    ],
+)
+def test_bad_flags_stop_start_up(folder, settings, words):
+    with pytest.raises(StartupError, match=words):
+        chat_format(folder, **settings)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_template_file_wins_however_it_was_saved(tmp_path, encoding):
+    write_chat_model(tmp_path, [{"name": "default", "template": "{{ 'listed' }}"}])
+    assert chat_format(tmp_path).render(Chat([USER])) == "listed"
+    (tmp_path / "chat_template.jinja").write_bytes("é\r\n{{ 1 }}\r\n".encode(encoding))
+    assert chat_format(tmp_path).render(Chat([USER])) == "é\n1"
+
+
+def test_a_model_with_no_template_says_so(folder):
+    with pytest.raises(InvalidRequest, match="--chat-template"):
+        chat_format(folder).render(Chat([USER]))
