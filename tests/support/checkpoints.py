@@ -11,7 +11,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from moeserve.config import ModelSettings
+from moeserve.config.model import ModelSettings
 from moeserve.layers.batch import Batch
 from moeserve.layers.caches import PagedPool
 from moeserve.models.loading import load_model

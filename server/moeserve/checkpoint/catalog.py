@@ -7,6 +7,7 @@ from pathlib import Path
 
 from moeserve.checkpoint.formats import PARTS, Module
 from moeserve.checkpoint.headers import Stored, read_headers
+from moeserve.checkpoint.hub import Progress
 from moeserve.errors import StartupError
 
 Aliases = Sequence[tuple[str, str]]  # regular expressions and their replacements, applied in order
@@ -45,23 +46,29 @@ class Catalog:
             module, _, part = name.rpartition(".")
             if part in PARTS:
                 self._parts.setdefault(module, {})[part] = stored
-        self._unused = {stored.name: (name, stored.nbytes) for name, stored in self.tensors.items()}
-        self._skipped = list(ALWAYS_SKIPPED)
-        self.total_bytes = sum(size for _, size in self._unused.values())
-        self.used_bytes = 0
 
     def module(self, name: str) -> Module:
         return Module(name, self._parts.get(name, {}))
 
+
+class Ledger:
+    """Accounts for every tensor of a catalog during one load."""
+
+    def __init__(self, catalog: Catalog, progress: Progress | None) -> None:
+        self._unused = {stored.name: (name, stored.nbytes) for name, stored in catalog.tensors.items()}
+        self._skipped = list(ALWAYS_SKIPPED)
+        self._progress = progress
+        self._done, self._total = 0, sum(size for _, size in self._unused.values())
+
     def use(self, tensors: Iterable[Stored]) -> None:
-        for stored in tensors:
-            if entry := self._unused.pop(stored.name, None):
-                self.used_bytes += entry[1]
+        """Call this before reading them."""
+        self._report(self._done)
+        self._done += sum(self._unused.pop(stored.name, ("", 0))[1] for stored in tensors)
 
     def skip(self, pattern: str) -> None:
         self._skipped.append(pattern)
 
-    def check_all_used(self) -> None:
+    def settle(self) -> None:
         skipped = re.compile("|".join(map(fnmatch.translate, self._skipped)))
         if left := sorted(on_disk for on_disk, (name, _) in self._unused.items() if not skipped.match(name)):
             others = f" and {len(left) - 1} more" * (len(left) > 1)
@@ -69,3 +76,8 @@ class Catalog:
                 "The checkpoint has tensors that its config has no use for, so answers could be wrong: "
                 f"{left[0]}{others}."
             )
+        self._report(self._total)
+
+    def _report(self, done: int) -> None:
+        if self._progress:
+            self._progress("Loading", done, self._total)

@@ -19,6 +19,8 @@ SPELLINGS = {
     "num_mtp_layers": "num_nextn_predict_layers",
     "torch_dtype": "dtype",
 }
+# Llama 4 Scout allows ten times this, for which RoPE's table alone takes 5 GB.
+LONGEST_DEFAULT_CONTEXT = 2**20
 UNSCALED_ROPE_KEYS = ("rope_theta", "partial_rotary_factor")
 
 # Settings that change the maths, with their harmless values. A family that implements one declares its key.
@@ -68,7 +70,9 @@ class CheckpointConfig:
 
     def context_length(self, requested: int | None) -> int:
         """The length to build for, given --max-model-len."""
-        if requested is None or requested == -1:
+        if requested is None:
+            return min(self.max_length, LONGEST_DEFAULT_CONTEXT)
+        if requested == -1:
             return self.max_length
         if not 0 < requested <= self.max_length:
             raise StartupError(

@@ -66,7 +66,10 @@ class Decoder:
         values = _alike(modules, VALUES)
         if values[0].dtype in FLOATS:
             _expect(values[0], cut.whole)
-            return DenseWeight(self._on_device(values, cut.rows, cut.columns).to(self.target.dtype))
+            data = self._on_device(values, cut.rows, cut.columns)
+            # The CPU's kernels choose their own type, and BF16 widens without loss.
+            as_stored = data.is_cpu and data.dtype == torch.bfloat16
+            return DenseWeight(data if as_stored else data.to(self.target.dtype))
         if values[0].dtype == FP8:
             return self._fp8(modules, values, cut)
         if values[0].dtype in BYTES:
@@ -153,6 +156,8 @@ class Decoder:
         part = modules[0].find(INPUT_SCALES)
         if part is None:
             return None
+        if self.target.device.type == "meta":
+            return 1.0
         stored = [module.parts[part] for module in modules if part in module.parts]
         shape, dtype = (1, stored[0].numel), stored[0].dtype
         stored = [one.reshaped(*shape) for one in stored if one.numel == shape[1] and one.dtype == dtype]

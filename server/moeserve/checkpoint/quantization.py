@@ -104,7 +104,7 @@ class Quantization:
             f"--quantization {flag} does not fit this checkpoint, which is {found}: drop the flag."
         )
 
-    def schemes(self, rename: Callable[[str], str]) -> Callable[[str], Scheme]:
+    def schemes(self, rename: Callable[[str], str] = str) -> Callable[[str], Scheme]:
         """A function from a module's name to its scheme. `rename` turns the config's names into ours."""
         rules = [(_matcher(patterns, rename), scheme) for patterns, scheme in self.rules]
         return lambda module: next((scheme for matches, scheme in rules if matches(module)), DENSE)

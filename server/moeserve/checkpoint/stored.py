@@ -3,12 +3,11 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from moeserve.checkpoint.catalog import Aliases, Catalog, renamer
+from moeserve.checkpoint.catalog import Catalog, Ledger
 from moeserve.checkpoint.cuts import Cut
 from moeserve.checkpoint.experts import Projection, find_experts
 from moeserve.checkpoint.formats import FLOATS, HOST, SCALES, Decoder, Module
@@ -28,21 +27,13 @@ VALUE_SCALES = ("v_scale", "v_proj.v_scale", "kv_a_proj_with_mqa.v_scale", "attn
 
 class StoredWeights:
     def __init__(
-        self,
-        folder: Path,
-        quantization: Quantization,
-        target: Target,
-        aliases: Aliases = (),
-        progress: Progress | None = None,
+        self, catalog: Catalog, quantization: Quantization, target: Target, progress: Progress | None = None
     ) -> None:
-        self._catalog = Catalog(folder, aliases)
+        self._catalog, self._target = catalog, target
+        self._ledger = Ledger(catalog, progress)
         self._reader = Reader()
         self._decoder = Decoder(self._reader, quantization, target)
-        self._wanted = (quantization if quantization.while_loading else Quantization()).schemes(
-            renamer(aliases)
-        )
-        self._target = target
-        self._progress = progress
+        self._wanted = (quantization if quantization.while_loading else Quantization()).schemes()
 
     def has(self, name: str) -> bool:
         return name in self._catalog.tensors or (
@@ -59,7 +50,7 @@ class StoredWeights:
             raise StartupError(f"{stored} should have the shape {list(shape)} according to the config.")
         if dtype in FLOATS and stored.dtype not in FLOATS:
             raise StartupError(f"{stored} should hold unquantised values, or have a scale beside it.")
-        self._use([stored])
+        self._ledger.use([stored])
         length, width = shape[0] if shape else 1, math.prod(shape[1:])
         taken = range(length)[rows]
         data = self._reader.stack([stored.reshaped(length, width)], taken, range(width), self._target.device)
@@ -85,20 +76,18 @@ class StoredWeights:
         return self._cache_scale(attention, KEY_SCALES), self._cache_scale(attention, VALUE_SCALES)
 
     def skip(self, pattern: str) -> None:
-        self._catalog.skip(pattern)
+        self._ledger.skip(pattern)
 
     def finish(self) -> None:
         """Refuse a checkpoint with tensors that were neither read nor skipped."""
-        self._catalog.check_all_used()
-        if self._progress:
-            self._progress("Loading", self._catalog.total_bytes, self._catalog.total_bytes)
+        self._ledger.settle()
 
     def close(self) -> None:
         self._reader.close()
 
     def _stack(self, modules: list[Module], chosen: Sequence[int], cut: Cut) -> Weight:
         """The chosen modules' weights. The others are some other rank's to read."""
-        self._use([stored for module in modules for stored in module.parts_in_use()])
+        self._ledger.use([stored for module in modules for stored in module.parts_in_use()])
         mine = [modules[index] for index in chosen]
         scheme = self._wanted(modules[0].name)
         if scheme != DENSE and modules[0].values.dtype in FLOATS:
@@ -121,8 +110,3 @@ class StoredWeights:
         # Of one scale for each head, the largest clips nothing. An uncalibrated one is zero or less.
         scale = float(self._reader.stack([flat], range(1), range(flat.numel), HOST).float().max())
         return scale if 0 < scale < math.inf else 1.0
-
-    def _use(self, tensors: list[Stored]) -> None:
-        if self._progress:
-            self._progress("Loading", self._catalog.used_bytes, self._catalog.total_bytes)
-        self._catalog.use(tensors)

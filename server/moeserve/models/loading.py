@@ -2,10 +2,13 @@
 
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
-from dataclasses import dataclass
-from pathlib import Path
+from dataclasses import dataclass, replace
+from functools import cached_property
 
-from moeserve.checkpoint.config import CheckpointConfig, read_config
+import torch
+
+from moeserve.checkpoint.catalog import Catalog
+from moeserve.checkpoint.config import read_config
 from moeserve.checkpoint.dummy import DummyWeights
 from moeserve.checkpoint.hub import Progress, fetch_metadata, fetch_weights
 from moeserve.checkpoint.source import WeightSource
@@ -15,23 +18,14 @@ from moeserve.errors import StartupError
 from moeserve.layers.builder import Builder
 from moeserve.layers.caches import Pool
 from moeserve.models.base import DraftHead, Model, ModelConfig
-from moeserve.models.deepseek_v3 import DeepseekV2, DeepseekV3
-from moeserve.models.granite_moe import GraniteMoe
-from moeserve.models.qwen3_moe import Qwen3Moe
+from moeserve.models.families import family_of
+from moeserve.models.splits import check_split
 from moeserve.parallel.mesh import Meshes
 from moeserve_kernels.selection import NoKernelError, Selector
 from moeserve_kernels.target import Target
 
-# By the config's model_type.
-FAMILIES: dict[str, type[Model]] = {
-    "deepseek_v2": DeepseekV2,
-    "deepseek_v3": DeepseekV3,
-    "granitemoe": GraniteMoe,
-    "kimi_k2": DeepseekV3,
-    "qwen3_moe": Qwen3Moe,
-}
-
-DEFAULT_PAGE_SIZE = 16
+GPU_PAGE_SIZE = 64
+CPU_PAGE_SIZE = 16
 
 
 @dataclass(frozen=True)
@@ -56,63 +50,74 @@ def load_model(
     progress: Progress | None = None,
 ) -> LoadedModel:
     """Build this rank's share of the model on the selector's device."""
-    folder = fetch_metadata(settings.model, settings.revision, settings.download_dir)
-    checkpoint = read_config(folder, settings.hf_overrides)
-    family = family_of(checkpoint)
-    config = checkpoint.typed(family.config_class)
-    max_length = checkpoint.context_length(settings.max_model_len)
-    page_size = _page_size(page_size, family)
-    with _weights(settings, checkpoint, selector.target, progress) as source:
-        build = Builder(
-            source,
-            selector,
-            meshes or Meshes(),
-            page_size,
-            max_length + max_drafts + 1,
-            fp8_cache,
-            max_drafts,
-        )
+    blueprint = Blueprint(settings, page_size, fp8_cache, max_drafts, draft_head)
+    if settings.load_format != "dummy":
+        fetch_weights(settings.model, settings.revision, settings.download_dir, progress)
+    meshes = meshes or Meshes()
+    blueprint.check_split(meshes.tensor.size, meshes.expert.size, selector.target)
+    with blueprint.weights(selector.target, progress) as source:
+        return blueprint.build(source, selector, meshes)
+
+
+class Blueprint:
+    """A model with everything settled but its device and its share. It can be built many times."""
+
+    def __init__(
+        self,
+        settings: ModelSettings,
+        page_size: int | None = None,
+        fp8_cache: bool = False,
+        max_drafts: int = 0,
+        draft_head: bool = False,
+    ) -> None:
+        self.folder = fetch_metadata(settings.model, settings.revision, settings.download_dir)
+        self.checkpoint = read_config(self.folder, settings.hf_overrides)
+        self.family = family_of(self.checkpoint.model_type)
+        self.config = self.checkpoint.typed(self.family.config_class)
+        self.quantization = self.checkpoint.quantization.with_flag(settings.quantization)
+        self.max_length = self.checkpoint.context_length(settings.max_model_len)
+        self._settings, self._page_size, self._fp8_cache = settings, page_size, fp8_cache
+        self._max_drafts, self._draft_head = max_drafts, draft_head
+        self._aliases = getattr(self.family, "tensor_aliases", ())
+        if page_size is not None and (page_size < 1 or page_size % self.family.page_multiple):
+            raise StartupError(f"--block-size must be a positive multiple of {self.family.page_multiple}.")
+
+    @cached_property
+    def _catalog(self) -> Catalog:
+        return Catalog(self.folder, self._aliases)
+
+    @contextmanager
+    def weights(self, target: Target, progress: Progress | None = None) -> Iterator[WeightSource]:
+        """On leaving, every tensor must have been read or skipped."""
+        if self._settings.load_format == "dummy":
+            yield DummyWeights(self.quantization, target, self._aliases, self._settings.seed)
+            return
+        with closing(StoredWeights(self._catalog, self.quantization, target, progress)) as source:
+            yield source
+            source.finish()
+
+    def build(self, source: WeightSource, selector: Selector, meshes: Meshes) -> LoadedModel:
+        usual = GPU_PAGE_SIZE if selector.target.is_gpu else CPU_PAGE_SIZE
+        page_size = self._page_size or max(usual, self.family.page_multiple)
+        # A head may draft ahead of a step whose own drafts already ran past the end.
+        positions = self.max_length + 2 * self._max_drafts + 1
+        build = Builder(source, selector, meshes, page_size, positions, self._fp8_cache, self._max_drafts)
         try:
-            model = family(config, build)
-            head = model.build_draft_head(build) if draft_head else None
+            model = self.family(self.config, build)
+            head = model.build_draft_head(build) if self._draft_head else None
         except NoKernelError as error:
             raise StartupError(str(error)) from None
-    if draft_head and head is None:
-        raise StartupError(
-            f"This {checkpoint.model_type} model has no draft head: use the ngram method instead."
-        )
-    return LoadedModel(model, config, build.pools, head, page_size, max_length)
+        if self._draft_head and head is None:
+            raise StartupError("This checkpoint has no draft head: use the ngram method instead.")
+        return LoadedModel(model, self.config, build.pools, head, page_size, self.max_length)
 
+    def check_split(self, tensor_size: int, expert_size: int, target: Target) -> None:
+        if tensor_size == 1 or not self.checkpoint.quantization.rules:
+            return
+        preview = replace(target, device=torch.device("meta"))
 
-def family_of(checkpoint: CheckpointConfig) -> type[Model]:
-    if checkpoint.model_type not in FAMILIES:
-        raise StartupError(
-            f"Models of type {checkpoint.model_type} are not supported: the types that are "
-            f"are {', '.join(sorted(FAMILIES))}."
-        )
-    return FAMILIES[checkpoint.model_type]
+        def build(meshes: Meshes) -> None:
+            with self.weights(preview) as source:
+                self.build(source, Selector(preview), meshes)
 
-
-def _page_size(requested: int | None, family: type[Model]) -> int:
-    if requested is None:
-        return max(DEFAULT_PAGE_SIZE, family.page_multiple)
-    if requested < 1 or requested % family.page_multiple:
-        raise StartupError(
-            f"--block-size must be a positive multiple of {family.page_multiple} for this model."
-        )
-    return requested
-
-
-@contextmanager
-def _weights(
-    settings: ModelSettings, checkpoint: CheckpointConfig, target: Target, progress: Progress | None
-) -> Iterator[WeightSource]:
-    quantization = checkpoint.quantization.with_flag(settings.quantization)
-    aliases = getattr(family_of(checkpoint), "tensor_aliases", ())
-    if settings.load_format == "dummy":
-        yield DummyWeights(quantization, target, aliases, settings.seed)
-        return
-    folder: Path = fetch_weights(settings.model, settings.revision, settings.download_dir, progress)
-    with closing(StoredWeights(folder, quantization, target, aliases, progress)) as source:
-        yield source
-        source.finish()
+        check_split(build, tensor_size, expert_size, self.config.num_attention_heads)

@@ -1,0 +1,26 @@
+"""The families that can be served."""
+
+from moeserve.errors import StartupError
+from moeserve.models.base import Model
+from moeserve.models.deepseek_v3 import DeepseekV2, DeepseekV3
+from moeserve.models.granite_moe import GraniteMoe
+from moeserve.models.llama4 import Llama4
+from moeserve.models.qwen3_moe import Qwen3Moe
+
+# By the config's model_type, less any `_text` at its end.
+FAMILIES: dict[str, type[Model]] = {
+    "deepseek_v2": DeepseekV2,
+    "deepseek_v3": DeepseekV3,
+    "granitemoe": GraniteMoe,
+    "kimi_k2": DeepseekV3,
+    "llama4": Llama4,
+    "qwen3_moe": Qwen3Moe,
+}
+
+
+def family_of(model_type: str) -> type[Model]:
+    if model_type not in FAMILIES:
+        raise StartupError(
+            f"The model type {model_type} is not supported: use {', '.join(sorted(FAMILIES))}."
+        )
+    return FAMILIES[model_type]
