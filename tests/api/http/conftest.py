@@ -27,15 +27,23 @@ async def http(server):
 @pytest.fixture
 async def sdk(server):
     """It checks every reply against the SDK's own types."""
-    options = dict(
-        base_url=f"{server.url}/v1", api_key="none", max_retries=0, _strict_response_validation=True
-    )
+    options = {
+        "base_url": f"{server.url}/v1",
+        "api_key": "none",
+        "max_retries": 0,
+        "_strict_response_validation": True,
+    }
     async with openai.AsyncOpenAI(**options) as client:
         yield client
 
 
 @pytest.fixture
 async def claude(server):
-    options = dict(base_url=server.url, api_key="none", max_retries=0, _strict_response_validation=True)
+    options = {
+        "base_url": server.url,
+        "api_key": "none",
+        "max_retries": 0,
+        "_strict_response_validation": True,
+    }
     async with anthropic.AsyncAnthropic(**options) as client:
         yield client

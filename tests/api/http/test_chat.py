@@ -35,7 +35,7 @@ async def test_each_choice_of_a_stream_opens_with_its_role(sdk):
 @pytest.mark.parametrize("tokens_per_step", [1, 7, 999])
 async def test_reasoning_and_calls_are_the_same_streamed_and_whole(sdk, engine, tokens_per_step):
     engine.reply, engine.tokens_per_step = f"<think>hmm</think>Sure.\n{CALL % 5}\n{CALL % 6}", tokens_per_step
-    request = dict(model="m", messages=HI, tools=[ADD])
+    request = {"model": "m", "messages": HI, "tools": [ADD]}
     whole = await sdk.chat.completions.create(**request)
     async with sdk.chat.completions.stream(**request) as stream:
         streamed = await stream.get_final_completion()
@@ -109,7 +109,7 @@ async def test_every_spelling_of_a_format_gives_a_grammar(http, engine):
 
 async def test_logprobs_carry_the_bytes_of_split_characters(sdk, engine):
     engine.reply = "é"
-    request = dict(model="m", messages=HI, logprobs=True, top_logprobs=2, max_tokens=2)
+    request = {"model": "m", "messages": HI, "logprobs": True, "top_logprobs": 2, "max_tokens": 2}
     whole = (await sdk.chat.completions.create(**request)).choices[0].logprobs.content
     assert bytes(byte for token in whole for byte in token.bytes).decode() == "é"
     assert [other.logprob for other in whole[0].top_logprobs] == [-0.25, -1.0]

@@ -134,10 +134,15 @@ async def test_prompt_logprobs_in_vllms_form(http):
 
 
 async def test_fields_reach_the_engine(http, engine):
-    fields = dict(
-        temperature=0.5, top_p=0.9, top_k=7, min_p=0.1, presence_penalty=1.0, frequency_penalty=-1.0
-    )
-    fields |= dict(repetition_penalty=1.2, min_tokens=2, max_tokens=9, seed=3)
+    fields = {
+        "temperature": 0.5,
+        "top_p": 0.9,
+        "top_k": 7,
+        "min_p": 0.1,
+        "presence_penalty": 1.0,
+        "frequency_penalty": -1.0,
+    }
+    fields |= {"repetition_penalty": 1.2, "min_tokens": 2, "max_tokens": 9, "seed": 3}
     await post(http, **fields, logit_bias={"5": 900}, priority=-4, cache_salt="blue", made_up_field=[1])
     (sent,) = engine.submitted
     assert {name: getattr(sent.sampling, name) for name in fields} == fields

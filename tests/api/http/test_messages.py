@@ -10,7 +10,7 @@ CALL = '<tool_call>\n{"name": "add", "arguments": {"a": 2}}\n</tool_call>'
 async def test_whole_and_streamed_agree(claude, engine, tokens_per_step):
     engine.reply, engine.tokens_per_step = f"<think>hmm</think>Sure.\n{CALL}\n{CALL}", tokens_per_step
     engine.cached_tokens = 16
-    request = dict(model="m", messages=HI, tools=[ADD])
+    request = {"model": "m", "messages": HI, "tools": [ADD]}
     whole = await claude.messages.create(**request, max_tokens=500)
     async with claude.messages.stream(**request, max_tokens=500) as stream:
         streamed = await stream.get_final_message()

@@ -98,7 +98,7 @@ async def test_bodies_that_are_not_requests(http):
 
 
 async def test_the_context_is_checked_before_a_stream_starts(http):
-    fits = dict(prompt=[7] * (MAX_MODEL_LEN - 2), stream=True)
+    fits = {"prompt": [7] * (MAX_MODEL_LEN - 2), "stream": True}
     assert (await post(http, "/v1/completions", **fits, max_tokens=2)).status_code == 200
     for reply in [
         await post(http, "/v1/completions", **fits, max_tokens=3),

@@ -8,7 +8,7 @@ REPLY = '<think>hmm</think>Sure.\n<tool_call>\n{"name": "add", "arguments": {"a"
 
 async def test_whole_and_streamed_agree(sdk, engine):
     engine.reply = REPLY
-    request = dict(model="m", input="Hi", instructions="Add.", tools=[ADD, {"type": "web_search"}])
+    request = {"model": "m", "input": "Hi", "instructions": "Add.", "tools": [ADD, {"type": "web_search"}]}
     whole = await sdk.responses.create(**request)
     async with sdk.responses.stream(**request) as stream:
         events = [event async for event in stream]
