@@ -17,7 +17,7 @@ def cautions(run: Run, records: list[Record], strains: list[Strain], dataset: Da
     if run.interrupted:
         yield "Interrupted: requests that were still open are left out, so throughput is understated."
     if failed := run.figures["failed"]:
-        yield f"{failed:,} of {len(records):,} requests failed, and count towards no throughput or latency."
+        yield f"{failed:,} of {len(records):,} requests failed; throughput and latencies leave them out."
     if not run.figures["completed"]:
         return
     if signs := list(_signs_of_strain(run, strains)):

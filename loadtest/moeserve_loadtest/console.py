@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import re
 import sys
+import textwrap
 import time
 from collections.abc import Iterator, Sequence
 
@@ -61,7 +62,7 @@ def print_cautions(run: Run) -> None:
 
 
 def print_result(run: Run, reporting: Reporting) -> None:
-    lines = []
+    lines: list[str] = []
     for title, rows in _sections(run, reporting):
         lines.append(title.center(WIDTH, "-" if lines else "="))
         for name, value in rows.items():
@@ -71,9 +72,11 @@ def print_result(run: Run, reporting: Reporting) -> None:
 
 
 def print_table(header: Sequence[str], rows: Sequence[Sequence[str]], text_columns: int) -> None:
-    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, collapse_padding=True)
     for index, name in enumerate(header):
-        table.add_column(Text(plain(name)), justify="left" if index < text_columns else "right", no_wrap=True)
+        width = max([9, *(len(row[index]) for row in rows)])
+        title = Text("\n".join(textwrap.wrap(plain(name), width, break_long_words=False)))
+        table.add_column(title, justify="left" if index < text_columns else "right", no_wrap=True)
     for row in rows:
         table.add_row(*(Text(plain(cell)) for cell in row))
     Console(width=1000).print(table)  # a narrow terminal may wrap it, but no digit is cut
@@ -103,9 +106,9 @@ def _sections(run: Run, reporting: Reporting) -> Iterator[tuple[str, dict[str, f
         latency("send_lag", "send lag") | {"CPU (% of a core)": 100 * run.figures["client_cpu"]},
     )
     if figure("spec_decode_num_drafts"):
-        rates = enumerate(run.spec_decode_per_position_acceptance_rates)
-        by_position = {f"  Position {position} (%)": 100 * rate for position, rate in rates}
-        yield "Speculative Decoding", {name: figure(key) for name, key in DRAFTS.items()} | by_position
+        yield "Speculative Decoding", {name: figure(key) for name, key in DRAFTS.items()}
+    if rates := run.spec_decode_per_position_acceptance_rates:
+        yield "Per-position acceptance (%)", {f"  Position {n}": 100 * rate for n, rate in enumerate(rates)}
     if run.failures:
         yield "Failures", {failure.cause: failure.count for failure in run.failures}
 

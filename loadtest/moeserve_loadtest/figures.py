@@ -13,7 +13,7 @@ from moeserve_loadtest.settings import Reporting
 
 STANDARD_PERCENTILES = (90, 99)
 MOST_TIMELINE_STEPS = 200
-SHORTEST_TIMELINE_STEP = 0.25
+SHORTEST_TIMELINE_STEP = 0.5
 
 
 def analyse(run: Run, outcome: Outcome, reporting: Reporting) -> None:
@@ -73,6 +73,7 @@ def _throughput(outcome: Outcome, done: list[Record]) -> dict[str, float]:
         "total_input_tokens": asked,
         "total_output_tokens": answered,
         "request_throughput": len(done) / outcome.duration,
+        "input_throughput": asked / outcome.duration,
         "output_throughput": answered / outcome.duration,
         "total_token_throughput": (asked + answered) / outcome.duration,
     }

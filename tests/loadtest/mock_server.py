@@ -21,6 +21,7 @@ class Script:
     reasoning_chunks: int = 0
     reasoning_field: str = "reasoning"
     fault: str | None = None  # error, flat_error, drop, no_finish, short, garbage, hang, overloaded
+    preamble: bool = True  # a comment line and, in chat, a role-only chunk
     usage: bool = True
     cached_tokens: int = 0
     line_end: bytes = b"\n"
@@ -35,7 +36,10 @@ class Seen:
 
     @property
     def prompt(self):
-        return self.body.get("prompt") or " ".join(message["content"] for message in self.body["messages"])
+        contents = [message["content"] for message in self.body.get("messages", [])]
+        return self.body.get("prompt") or " ".join(
+            c if isinstance(c, str) else c[0]["text"] for c in contents
+        )
 
     @property
     def max_tokens(self):
@@ -166,8 +170,9 @@ class MockServer:
     def _events(self, seen, script):
         chat = "messages" in seen.body
         tokens = seen.max_tokens - (script.fault == "short")
-        yield 0, b": keep-alive"
-        if chat:
+        if script.preamble:
+            yield 0, b": keep-alive"
+        if script.preamble and chat:
             yield 0, {"choices": [{"index": 0, "delta": {"role": "assistant", "content": ""}}]}
         for index, sent in enumerate(range(0, tokens, script.tokens_per_chunk)):
             due = script.first + index * script.gap

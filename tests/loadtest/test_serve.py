@@ -111,7 +111,8 @@ def test_the_result_has_vllms_keys_and_no_secret(bench, tmp_path):
     keys = """date backend endpoint_type label model_id tokenizer_id num_prompts request_rate burstiness
         max_concurrency duration completed failed total_input_tokens total_output_tokens request_throughput
         request_goodput output_throughput total_token_throughput max_output_tokens_per_s latencies queue_times
-        max_concurrent_requests std_ttft_ms p99.9_itl_ms input_lens output_lens start_times ttfts itls errors"""
+        max_concurrent_requests std_ttft_ms p99.9_itl_ms input_lens output_lens start_times ttfts itls
+        generated_texts errors"""
     flags = "--save_detailed --metric-percentiles 50,99.9 --metadata gpu=H200 completed=9 --api-key s3cret"
     with MockServer(key="s3cret") as server:
         result = bench(server.url, f"{SMALL} {flags}").result
@@ -154,7 +155,7 @@ def test_the_servers_metrics_give_its_queue_cache_and_draft_acceptance(bench):
     assert set(result["server"]["cache"]) == {0.5}
     assert result["spec_decode_per_position_acceptance_rates"] == [0.8, 0.5, 0.2]
     assert (result["spec_decode_acceptance_rate"], result["spec_decode_acceptance_length"]) == (50, 2.5)
-    assert f"{'  Position 1 (%):':<40} 50.00" in outcome.out
+    assert f"{'  Position 1:':<40} 50.00" in outcome.out
 
 
 def test_an_unreachable_server_gives_one_sentence(bench):

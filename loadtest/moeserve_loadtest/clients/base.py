@@ -42,7 +42,7 @@ class Stream:
 
     def __init__(self, request: Request) -> None:
         self._keep_text = request.keep_text
-        self._pieces: list[str] = []
+        self._text = bytearray()  # far smaller than a list of pieces
         self._blanks: list[int] = []
         self.record = Record(sent=time.perf_counter())
 
@@ -53,7 +53,7 @@ class Stream:
                 return
             record.totals.append(total)
         if text:
-            self._pieces.append(text)
+            self._text += text.encode()
         else:
             self._blanks.append(len(record.times))
         record.times.append(now)
@@ -77,7 +77,7 @@ class Stream:
             del record.totals[:]
             self._drop_idle_blanks()
         if self._keep_text or not record.has_usage:
-            record.text = "".join(self._pieces)
+            record.text = self._text.decode()
         return record
 
     def _drop_idle_blanks(self) -> None:

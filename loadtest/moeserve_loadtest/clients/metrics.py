@@ -79,7 +79,7 @@ class Scraper:
         return ServerSeries(times, column("running"), column("waiting"), column("cache"))
 
     def counter_figures(self) -> dict[str, float]:
-        figures = {}
+        figures: dict[str, float] = {}
         if (preemptions := self._increase("preemptions")) is not None:
             figures["preemptions"] = preemptions
         drafts, drafted = self._increase("drafts"), self._increase("draft_tokens")

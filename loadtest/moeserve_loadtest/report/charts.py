@@ -5,6 +5,7 @@ import math
 import re
 import warnings
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 from msgspec import Struct
@@ -23,7 +24,7 @@ except ImportError as error:
 
 PALETTE = ("#2563eb", "#ea580c", "#059669", "#9333ea", "#db2777", "#0891b2", "#a16207", "#475569")
 BLUE, AMBER, GREEN, RED, GREY, INK = "#2563eb", "#f59e0b", "#059669", "#dc2626", "#cbd5e1", "#475569"
-STYLE = {
+STYLE: dict[Any, Any] = {
     "svg.fonttype": "none",
     "text.parse_math": False,
     "font.size": 9.5,
@@ -80,7 +81,8 @@ def distribution(runs: Sequence[Run], colours: Sequence[str], latency: str, name
         for run, colour in zip(runs, colours, strict=True):
             values = run.percentiles_ms.get(latency, [])
             if len(values) == len(PERCENTILE_GRID):
-                axes.plot(np.maximum(values, 0.01), PERCENTILE_GRID, color=colour)
+                # A few chunks that came together would stretch the axis down to nothing.
+                axes.plot(np.maximum(values, max(values[50] / 10, 0.01)), PERCENTILE_GRID, color=colour)
         axes.set(xlabel=f"{name} (ms)", ylabel="Percentile", ylim=(0, 102))
         _scale(axes, "x")
 
@@ -187,9 +189,9 @@ def _mark_points(axes: Axes, series: Sequence[Series]) -> None:
     for one, line in zip(series, axes.lines[1::2], strict=True):
         for mark, place in zip(one.marks, np.array(line.get_xydata()), strict=True):
             spot = to_fraction.transform(place)
-            if np.isfinite(spot).all() and all((abs(spot - other) > 0.05).any() for other in taken):
+            if np.isfinite(spot).all() and all((abs(spot - other) > (0.08, 0.06)).any() for other in taken):
                 taken.append(spot)
-                style = {"color": one.colour, "ha": "left", "va": "top", "fontsize": 8.5}
+                style: dict[str, Any] = {"color": one.colour, "ha": "left", "va": "top", "fontsize": 8.5}
                 axes.annotate(mark, place, xytext=(3, -4), textcoords="offset points", **style)
 
 

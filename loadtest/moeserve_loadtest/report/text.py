@@ -67,7 +67,7 @@ def facts(runs: list[Run]) -> dict[str, str]:
     found: dict[str, dict[str, None]] = {}
     for run in runs:
         limits = ", ".join(f"{name.upper()} ≤ {limit:g} ms" for name, limit in run.goodput_limits_ms.items())
-        day = re.sub(r"^(\d{4})(\d\d)(\d\d)-\d{6}$", r"\1-\2-\3", run.date)
+        day = re.sub(r"^(\d{4})-?(\d\d)-?(\d\d)[-T].*", r"\1-\2-\3", run.date)
         own = {
             "Label": run.label,
             "Model": run.model_id,
