@@ -173,6 +173,7 @@ async def serving(*, loaded=True, generation_config=None, **sections):
             loading.cancel()
             await frontend.drain(0)
             await http.stop()
+            frontend.close()
 
 
 async def until(condition, seconds=20):

@@ -8,12 +8,11 @@ from moeserve.frontend.chat_format import ReplyFormat
 from moeserve.frontend.errors import InvalidRequest
 from moeserve.frontend.request import GenerationRequest, Sampling
 from moeserve.frontend.served_model import ServedModel
-from moeserve.frontend.validation import check_prompt_logprobs, check_text_to_tokenize, check_token_ids
+from moeserve.frontend.validation import check_limit, check_prompt_logprobs, check_token_ids
 from moeserve.protocol import SamplingParams
 
 _GREEDY_BELOW = 1e-5  # smaller temperatures overflow the logits, and a smaller top_p keeps one token
 _MAX_BIAS = 100.0
-_INLINE_TOKENS = 2**16
 _PASSED_ON = ("min_p", "presence_penalty", "frequency_penalty", "repetition_penalty")
 
 
@@ -22,13 +21,6 @@ class PreparedPrompt(msgspec.Struct):
     echo: str | None
     params: SamplingParams  # each choice adds its seed
     reply_format: ReplyFormat
-
-
-def is_quick_to_prepare(request: GenerationRequest) -> bool:
-    """Whether preparing costs less than handing the request to a thread would."""
-    if request.chat or request.constraint or request.echo or len(request.prompts) > 1:
-        return False
-    return isinstance(request.prompts[0], list) and len(request.prompts[0]) <= _INLINE_TOKENS
 
 
 def prepare(request: GenerationRequest, model: ServedModel, limits: Limits) -> list[PreparedPrompt]:
@@ -55,7 +47,7 @@ def tokenize(
     """The tokens that `prepare` would make, whether or not they fit the context."""
     is_chat = isinstance(prompt, Chat)
     text = model.chat_format.render(prompt) if isinstance(prompt, Chat) else prompt
-    check_text_to_tokenize(text, limits, _prompt_field(is_chat))
+    check_limit(_prompt_field(is_chat), len(text), limits, "max_tokenize_chars", "characters")
     return _encode(text, add_special_tokens, is_chat, model)
 
 

@@ -5,7 +5,7 @@ import contextlib
 import logging
 import random
 import time
-from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 from moeserve.config import Settings
@@ -13,14 +13,15 @@ from moeserve.frontend import preparation
 from moeserve.frontend.admission import Admission
 from moeserve.frontend.chat import Chat
 from moeserve.frontend.engine_client import EngineClient, EngineError
-from moeserve.frontend.errors import InvalidRequest, Unavailable, UnknownModel
+from moeserve.frontend.errors import Unavailable, UnknownModel
 from moeserve.frontend.generation import Generation, Shared
 from moeserve.frontend.metrics import Metrics
 from moeserve.frontend.request import GenerationRequest
 from moeserve.frontend.served_model import ServedModel, load_model_text
 from moeserve.frontend.shared_cells import SharedCells
 from moeserve.frontend.tracing import Tracer
-from moeserve.frontend.validation import check_chat, check_request, check_token_ids
+from moeserve.frontend.validation import check_chat, check_limit, check_request, check_token_ids
+from moeserve.frontend.workers import Workers
 from moeserve.protocol import Load, RankReady, StepReport
 
 logger = logging.getLogger(__name__)
@@ -47,7 +48,7 @@ class Frontend:
         self._draining = False
         self._open: set[Generation] = set()
         self._drained = asyncio.Event()
-        self._watchers: list[Callable[[], None]] = []
+        self._workers = Workers()
 
     async def load(self, folder: Path, tokenizer_folder: Path) -> None:
         """Return once requests can be answered."""
@@ -56,7 +57,6 @@ class Frontend:
         eos = tuple(token_id for token_id in text.eos_token_ids if token_id < sizes.vocab_size)
         fields = vars(text) | {"eos_token_ids": eos}
         self._model = ServedModel(**fields, vocab_size=sizes.vocab_size, max_model_len=sizes.max_model_len)
-        self._notify()
 
     @property
     def alive(self) -> bool:
@@ -76,10 +76,6 @@ class Frontend:
         if self._draining:
             raise Unavailable("The server is shutting down.")
         return self.check_healthy()
-
-    def watch(self, callback: Callable[[], None]) -> None:
-        """Call back when loading ends and when draining starts."""
-        self._watchers.append(callback)
 
     @property
     def model(self) -> ServedModel:
@@ -119,10 +115,9 @@ class Frontend:
         self._open.add(generation)
         with contextlib.ExitStack() as unless_started:
             unless_started.enter_context(generation)
-            if preparation.is_quick_to_prepare(request):
-                prompts = preparation.prepare(request, model, limits)
-            else:
-                prompts = await asyncio.to_thread(preparation.prepare, request, model, limits)
+            prompts = await self._workers.prepare(
+                request, partial(preparation.prepare, request, model, limits)
+            )
             try:
                 generation.start(prompts, self._seeds(request), model.tokenizer)
             except EngineError as error:
@@ -134,13 +129,14 @@ class Frontend:
         model, limits = self.model, self.settings.limits
         if isinstance(prompt, Chat):
             check_chat(prompt, limits)
-        return await asyncio.to_thread(preparation.tokenize, prompt, add_special_tokens, model, limits)
+        return await self._workers.run(
+            [prompt], partial(preparation.tokenize, prompt, add_special_tokens, model, limits)
+        )
 
     async def detokenize(self, token_ids: list[int]) -> str:
-        if len(token_ids) > (limit := self.settings.limits.max_tokenize_chars):
-            raise InvalidRequest(f"tokens has more than {limit:,} ids (--max-tokenize-chars).", "tokens")
+        check_limit("tokens", len(token_ids), self.settings.limits, "max_tokenize_chars", "ids")
         check_token_ids(token_ids, self.model.vocab_size, "tokens")
-        return await asyncio.to_thread(self.model.tokenizer.decode, token_ids)
+        return await self._workers.run([token_ids], partial(self.model.tokenizer.decode, token_ids))
 
     def reset_prefix_cache(self) -> None:
         self.check_ready()
@@ -149,7 +145,6 @@ class Frontend:
     async def drain(self, seconds: float) -> None:
         """Refuse new requests, and give the open ones so long to finish. Those that do not get an error."""
         self._draining = True
-        self._notify()
         if self._open:
             logger.info("Waiting up to %g s for %d open requests.", seconds, len(self._open))
             with contextlib.suppress(TimeoutError):
@@ -158,6 +153,7 @@ class Frontend:
             generation.fail(Unavailable("The server shut down before this request had finished."))
 
     def close(self) -> None:
+        self._workers.close()
         if self._tracer:
             self._tracer.close()
 
@@ -166,10 +162,6 @@ class Frontend:
         seed = request.sampling.seed
         first = self._random.randrange(_SEEDS) if seed is None or seed == -1 else seed
         return [(first + sample) % _SEEDS for sample in range(request.n)]
-
-    def _notify(self) -> None:
-        for callback in self._watchers:
-            callback()
 
     def _on_close(self, generation: Generation) -> None:
         self._open.remove(generation)

@@ -76,10 +76,6 @@ def check_token_ids(token_ids: Collection[int], vocab_size: int, field: str) -> 
             )
 
 
-def check_text_to_tokenize(text: str, limits: Limits, field: str) -> None:
-    check_limit(field, len(text), limits, "max_tokenize_chars", "characters")
-
-
 def check_prompt_logprobs(request: GenerationRequest, prompts: Sequence[list[int]], limits: Limits) -> None:
     if request.prompt_logprobs is not None:
         count = sum(map(len, prompts)) * request.n * (request.prompt_logprobs + 1)

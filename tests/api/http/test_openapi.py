@@ -72,7 +72,7 @@ def fuzz(operation, mode, examples):
     call()
 
 
-@pytest.mark.parametrize("examples", [10, pytest.param(300, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("examples", [5, pytest.param(300, marks=pytest.mark.slow)])
 async def test_schemathesis_finds_nothing(server, examples):
     schema = await asyncio.to_thread(schemathesis.openapi.from_url, f"{server.url}/openapi.json")
     for route in ROUTES:

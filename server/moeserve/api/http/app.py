@@ -38,6 +38,10 @@ _STREAM_HEADERS = {
 _ERROR_HEADERS = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}, 503: {"retry-after": "1"}}
 
 
+class _CallerLeft(Exception):
+    """The connection closed before the reply was complete."""
+
+
 def build_app(frontend: Frontend) -> ASGIApp:
     api = frontend.settings.api
     if not api.allowed_origins:
@@ -71,7 +75,7 @@ class App:
             arguments = [await self._parse(receive, headers, route.body)] if route.body else []
             with Call(self._frontend, request_id, headers) as call:
                 await _unless_caller_leaves(receive, writer.reply(route.handler(call, *arguments)))
-        except ConnectionError:
+        except _CallerLeft:
             pass
         except Exception as error:
             await writer.refuse(_as_request_error(error, request_id), route)
@@ -136,7 +140,6 @@ class _Writer:
 
 
 async def _read_body(receive: Receive, content_length: str, limit: int) -> bytes:
-    """Raises ConnectionError if the caller leaves first."""
     body = bytearray()
     promised = int(content_length) if content_length.isdecimal() else 0
     more = True
@@ -145,14 +148,14 @@ async def _read_body(receive: Receive, content_length: str, limit: int) -> bytes
             return bytes(body).removeprefix(codecs.BOM_UTF8)
         message = await receive()
         if message["type"] == "http.disconnect":
-            raise ConnectionError
+            raise _CallerLeft
         body += message["body"]
         more = message.get("more_body", False)
     raise BodyTooLarge(f"The body is larger than {limit:,} bytes (--max-request-bytes).")
 
 
 async def _unless_caller_leaves(receive: Receive, work: Awaitable[None]) -> None:
-    """Cancel the work, and raise ConnectionError, if the connection closes first."""
+    """Cancel the work, and raise _CallerLeft, if the connection closes first."""
 
     async def watch() -> None:
         while (await receive())["type"] != "http.disconnect":
@@ -168,7 +171,7 @@ async def _unless_caller_leaves(receive: Receive, work: Awaitable[None]) -> None
                 watcher.cancel()
     except TimeoutError:
         if deadline.expired():
-            raise ConnectionError from None
+            raise _CallerLeft from None
         raise
 
 
