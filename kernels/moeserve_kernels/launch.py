@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import ContextVar
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -14,7 +15,15 @@ from moeserve_kernels.target import Target
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 
-_compiled: ContextVar[list[Any] | None] = ContextVar("compiled", default=None)
+
+@dataclass
+class Compilation:
+    pool: ThreadPoolExecutor
+    kernels: dict[object, Any] = field(default_factory=dict)  # each is compiled, or a future of that
+
+
+# Set while launches are to be compiled instead of run.
+compilation: ContextVar[Compilation | None] = ContextVar("compilation", default=None)
 
 
 def triton_refusal(target: Target) -> str | None:
@@ -37,9 +46,9 @@ class TritonKernel(Kernel[Spec]):
 def launch(kernel: Any, grid: tuple[int, ...], target: Target, *args: Any, **options: Any) -> None:
     """Launch a kernel that takes a constexpr `PDL` and calls `await_inputs(PDL)` before it reads them."""
     overlap = target.capability >= 90 and not INTERPRETED
-    compiled = _compiled.get()
-    if compiled is not None:
-        compiled.append(kernel.warmup(*args, grid=grid, PDL=overlap, launch_pdl=overlap, **options))
+    if ahead := compilation.get():
+        compiled = kernel.warmup(*args, grid=grid, PDL=overlap, launch_pdl=overlap, **options)
+        ahead.kernels[compiled] = compiled
     elif all(grid):
         kernel[grid](*args, PDL=overlap, launch_pdl=overlap, **options)
 
@@ -49,21 +58,20 @@ def compile_only(work: Callable[[], object]) -> list[Any]:
 
     The outputs of those launches are never written, so `work` may not use them as indices.
     """
-    futures: list[Any] = []
-    token = _compiled.set(futures)
-    try:
-        with ThreadPoolExecutor(os.cpu_count()) as pool, triton.AsyncCompileMode(pool, ignore_errors=True):
+    with ThreadPoolExecutor(os.cpu_count()) as pool, triton.AsyncCompileMode(pool, ignore_errors=True):
+        ahead = Compilation(pool)
+        token = compilation.set(ahead)
+        try:
             work()
-    finally:
-        _compiled.reset(token)
+        finally:
+            compilation.reset(token)
     # Errors surface only here: raised while Triton's compile mode is closing, they would leave it open.
-    kernels = (future.result() if hasattr(future, "result") else future for future in futures)
-    return list({kernel.hash: kernel for kernel in kernels}.values())
+    return [kernel.result() if hasattr(kernel, "result") else kernel for kernel in ahead.kernels.values()]
 
 
 def compile_ahead(work: Callable[[], object]) -> None:
     """As `compile_only`, and also build each kernel's launcher, which costs a run of the C compiler."""
-    kernels = compile_only(work)
+    kernels = [kernel for kernel in compile_only(work) if isinstance(kernel, triton.compiler.CompiledKernel)]
     build_launcher = triton.runtime.driver.active.launcher_cls
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         list(pool.map(lambda kernel: build_launcher(kernel.src, kernel.metadata), kernels))

@@ -15,6 +15,7 @@ class Target:
     multiprocessors: int = 1
     quantize_activations: bool = True
     deterministic: bool = False  # a row's result may not depend on the rows beside it
+    widen_weights: bool = True  # a CPU has room for quantised weights at 16 bits or more
 
     @classmethod
     def detect(cls, device: torch.device | str, dtype: torch.dtype = torch.bfloat16) -> "Target":

@@ -22,5 +22,9 @@ def test_kernels_compile_and_fit(capability):
     )
     assert run.returncode == 0, run.stderr[-4000:]
     kernels = [json.loads(line) for line in run.stdout.splitlines()]
-    assert {kernel["case"] for kernel in kernels} == set(CASES)
+    assert {kernel["case"] for kernel in kernels} >= {
+        c for c in CASES if capability == 90 or "hopper" not in c
+    }
+    # The assembler makes wgmma synchronous, with only a note, when it cannot follow the registers.
+    assert [kernel for kernel in kernels if kernel["serialized"]] == []
     assert [kernel for kernel in kernels if kernel["shared"] > kernel["limit"]] == []

@@ -16,6 +16,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+from moeserve_kernels.cuda.compiler import Binary
 from moeserve_kernels.launch import compile_only
 from moeserve_kernels.target import Target
 
@@ -40,8 +41,9 @@ def pretend_target(capability):
 
 
 def resources(kernel):
+    in_cuda = isinstance(kernel, Binary)
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
-        file.write(kernel.asm["cubin"])
+        file.write(kernel.cubin if in_cuda else kernel.asm["cubin"])
         file.flush()
         usage = subprocess.check_output(
             [triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True
@@ -49,10 +51,10 @@ def resources(kernel):
     registers, stack = re.search(r"REG:(\d+) STACK:(\d+)", usage).groups()
     return {
         "name": kernel.name,
-        "shared": kernel.metadata.shared,
+        "shared": 0 if in_cuda else kernel.metadata.shared,  # CUDA kernels assert their own
         "registers": int(registers),
         "spilled": int(stack),
-        "wgmma": "wgmma.mma_async" in kernel.asm["ptx"],
+        "serialized": in_cuda and "serialized" in kernel.log,
     }
 
 

@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from moeserve_kernels.attention.cpu import CpuAttention
+from moeserve_kernels.attention.hopper_attention import HopperAttention
 from moeserve_kernels.attention.reference import Attention, AttentionSpec
 from moeserve_kernels.attention.triton_attention import TritonAttention
 from moeserve_kernels.operation import Operation, probe_rows
@@ -44,4 +46,6 @@ def _probe(attention: Attention, spec: AttentionSpec) -> list[Tensor]:
     ]
 
 
-ATTENTION = Operation("attention", (TritonAttention,), Attention, _describe, _probe)
+ATTENTION = Operation(
+    "attention", (HopperAttention, TritonAttention, CpuAttention), Attention, _describe, _probe
+)

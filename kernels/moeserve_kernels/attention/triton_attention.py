@@ -1,7 +1,7 @@
 """Launches the Triton attention kernels for a step's decodes and chunks."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 import triton
@@ -25,6 +25,25 @@ class AttentionTile:
     keys: int
     warps: int
     stages: int
+
+
+@dataclass(frozen=True)
+class Runs:
+    """Runs of queries as the prefill kernels take them: chunks by their starts, decodes by their width."""
+
+    sequences: Chunks | Decodes
+
+    @property
+    def arguments(self) -> tuple[Tensor, Tensor, Tensor | None, int, int]:
+        runs = self.sequences
+        starts, width = (runs.starts, 0) if isinstance(runs, Chunks) else (None, runs.width)
+        return runs.slots, runs.lengths, starts, len(runs.slots), width
+
+    def blocks(self, rows_a_token: int, rows_a_block: int) -> int:
+        runs = self.sequences
+        if isinstance(runs, Decodes):
+            return len(runs.slots) * triton.cdiv(runs.width * rows_a_token, rows_a_block)
+        return (runs.host_starts[-1] - runs.host_starts[0]) * rows_a_token // rows_a_block + len(runs.slots)
 
 
 class TritonAttention(TritonKernel[AttentionSpec], Attention):
@@ -56,46 +75,31 @@ class TritonAttention(TritonKernel[AttentionSpec], Attention):
     def __call__(self, qkv: Tensor, cache: Tensor, batch: PagedBatch) -> Rows:
         queries = append(qkv, cache, batch, self.spec, self._norms, self.target)
         output = RowsBuffer((len(queries), queries.shape[1]), qkv.device, self.output_format)
-        if batch.decodes and self.target.deterministic:
-            self._decode_unsplit(queries, cache, batch.page_table, batch.decodes, output)
-        elif batch.decodes:
-            self._decode(queries, cache, batch.page_table, batch.decodes, output)
-        if batch.chunks:
-            self._prefill(queries, cache, batch.page_table, batch.chunks, output)
+        decodes, chunks, table = batch.decodes, batch.chunks, batch.page_table
+        if decodes and self.target.deterministic:
+            # Prefill's arithmetic, so that a token's result is the same whichever way it is scheduled.
+            tile = replace(self.prefill_tile, rows=64, warps=4)
+            self._attend_runs(queries, cache, table, Runs(decodes), tile, output)
+        elif decodes:
+            self._decode(queries, cache, table, decodes, output)
+        if chunks:
+            self._attend_runs(queries, cache, table, Runs(chunks), self.prefill_tile, output)
         return output.rows
 
-    def _prefill(
-        self, queries: Tensor, cache: Tensor, table: Tensor, chunks: Chunks, output: RowsBuffer
-    ) -> None:
-        tile, tokens = self.prefill_tile, chunks.host_starts[-1] - chunks.host_starts[0]
-        blocks = tokens * self._sharing // tile.rows + len(chunks.slots)
-        sequences = chunks.slots, chunks.lengths, chunks.starts, len(chunks.slots), 0
-        self._launch_prefill(queries, cache, table, sequences, blocks, tile, output)
-
-    def _decode_unsplit(
-        self, queries: Tensor, cache: Tensor, table: Tensor, decodes: Decodes, output: RowsBuffer
-    ) -> None:
-        """Prefill's arithmetic, so that a token's result is the same whichever way it is scheduled."""
-        tile = AttentionTile(64, self.prefill_tile.keys, 4, self.decode_tile.stages)
-        blocks = len(decodes.slots) * triton.cdiv(decodes.width * self._sharing, tile.rows)
-        sequences = decodes.slots, decodes.lengths, None, len(decodes.slots), decodes.width
-        self._launch_prefill(queries, cache, table, sequences, blocks, tile, output)
-
-    def _launch_prefill(
+    def _attend_runs(
         self,
         queries: Tensor,
         cache: Tensor,
         table: Tensor,
-        sequences: tuple[Tensor, Tensor, Tensor | None, int, int],
-        blocks: int,
+        runs: Runs,
         tile: AttentionTile,
         output: RowsBuffer,
     ) -> None:
         launch(
-            prefill, (blocks * self.spec.kv_heads,), self.target,
-            queries, cache, table, table.stride(0), *sequences, output.tensors, self._scale, self._v_scale,
-            *self._shape, tile.rows, tile.keys, **output.constants, num_warps=tile.warps, num_stages=tile.stages,
-            enable_fp_fusion=not self.target.deterministic,
+            prefill, (runs.blocks(self._sharing, tile.rows) * self.spec.kv_heads,), self.target,
+            queries, cache, table, table.stride(0), *runs.arguments, output.tensors, self._scale,
+            self._v_scale, *self._shape, tile.rows, tile.keys, **output.constants, num_warps=tile.warps,
+            num_stages=tile.stages, enable_fp_fusion=not self.target.deterministic,
         )  # fmt: skip
 
     def _decode(

@@ -55,8 +55,8 @@ def decode(
 
 @triton.jit(do_not_specialize=["lengths", "width", "wanted", "splits"])
 def merge(
-    partial, log_totals, lengths, width, wanted, splits, output, v_scale, HEADS: tl.constexpr, DIM: tl.constexpr,
-    LOCAL: tl.constexpr, KEYS: tl.constexpr, SPLITS: tl.constexpr, GROUP: tl.constexpr,
+    partial, log_totals, lengths, width, wanted, splits, output, v_scale, HEADS: tl.constexpr,
+    DIM: tl.constexpr, LOCAL: tl.constexpr, KEYS: tl.constexpr, SPLITS: tl.constexpr, GROUP: tl.constexpr,
     POWER_OF_TWO: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     token, head = tl.program_id(0), tl.program_id(1)

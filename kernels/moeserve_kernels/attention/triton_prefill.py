@@ -1,5 +1,5 @@
 # mypy: allow-untyped-defs
-"""Causal attention for runs of queries. A block's rows are consecutive tokens times one key head's queries."""
+"""Causal attention for runs of queries. A block's rows are tokens times one key head's queries."""
 
 import triton
 import triton.language as tl
@@ -10,7 +10,7 @@ from moeserve_kernels.triton_common import await_inputs, store_rows
 
 @triton.jit
 def _find_sequence(starts, sequences, block, SHARING: tl.constexpr, ROWS: tl.constexpr):
-    """Sequence s owns the blocks from (its first row // ROWS + s) on, which leaves room for its partial one."""
+    """Sequence s owns the blocks from (its first row // ROWS + s) on, leaving room for its partial one."""
     origin = tl.load(starts)
     count = 0
     for first in range(0, sequences, 128):
@@ -26,9 +26,10 @@ def _find_sequence(starts, sequences, block, SHARING: tl.constexpr, ROWS: tl.con
     do_not_specialize=["page_table", "table_stride", "slots", "lengths", "starts", "sequences", "width"]
 )
 def prefill(
-    queries, cache, page_table, table_stride, slots, lengths, starts, sequences, width, output, scale, v_scale,
-    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, PAGE: tl.constexpr, LOCAL: tl.constexpr,
-    ROWS: tl.constexpr, KEYS: tl.constexpr, GROUP: tl.constexpr, POWER_OF_TWO: tl.constexpr, PDL: tl.constexpr,
+    queries, cache, page_table, table_stride, slots, lengths, starts, sequences, width, output, scale,
+    v_scale, HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, PAGE: tl.constexpr,
+    LOCAL: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr, GROUP: tl.constexpr,
+    POWER_OF_TWO: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """Without `starts`, each sequence has `width` queries. Key tiles start at fixed positions either way."""
     await_inputs(PDL)

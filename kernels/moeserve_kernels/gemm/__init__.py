@@ -2,10 +2,13 @@
 
 from torch import Tensor
 
+from moeserve_kernels.gemm.cpu import CpuLinear, CpuMlp
 from moeserve_kernels.gemm.cublas import CublasLinear
+from moeserve_kernels.gemm.hopper_linear import HopperLinear, HopperMlp
 from moeserve_kernels.gemm.reference import Linear, LinearSpec, Mlp, MlpSpec
 from moeserve_kernels.gemm.triton_linear import NativeFp4Linear, NativeFp4Mlp, TritonLinear, TritonMlp
 from moeserve_kernels.operation import DISTINCT_ROWS, Operation, probe_buckets, probe_rows
+from moeserve_kernels.rows import in_format
 from moeserve_kernels.weights import describe
 
 __all__ = ["LINEAR", "MLP", "Linear", "LinearSpec", "Mlp", "MlpSpec"]
@@ -23,17 +26,23 @@ def describe_mlp(spec: MlpSpec) -> str:
 
 
 def _probe(kernel: Linear | Mlp, channels: int) -> list[Tensor]:
+    """Rows may come plain, or already quantised by the kernel before."""
     x = probe_rows(kernel.target, DISTINCT_ROWS, channels)
-    return probe_buckets(kernel, lambda rows: kernel(x[rows]))
+    quantized = probe_buckets(kernel, lambda rows: kernel(in_format(x[rows], kernel.input_format)))
+    return quantized + probe_buckets(kernel, lambda rows: kernel(x[rows]))
 
 
 LINEAR: Operation[LinearSpec, Linear] = Operation(
     "linear",
-    (CublasLinear, NativeFp4Linear, TritonLinear),
+    (CublasLinear, HopperLinear, NativeFp4Linear, TritonLinear, CpuLinear),
     Linear,
     _describe_linear,
     lambda linear, spec: _probe(linear, spec.weight.shape[1]),
 )
 MLP: Operation[MlpSpec, Mlp] = Operation(
-    "mlp", (NativeFp4Mlp, TritonMlp), Mlp, describe_mlp, lambda mlp, spec: _probe(mlp, spec.gate.shape[1])
+    "mlp",
+    (HopperMlp, NativeFp4Mlp, TritonMlp, CpuMlp),
+    Mlp,
+    describe_mlp,
+    lambda mlp, spec: _probe(mlp, spec.gate.shape[1]),
 )

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from moeserve_kernels.gemm.reference import Linear, LinearSpec, Mlp, MlpSpec, input_format
-from moeserve_kernels.operation import BUCKETS
+from moeserve_kernels.operation import BUCKETS, bucket
 from moeserve_kernels.rows import Fp8Format, Rows, RowsBuffer, plain
 from moeserve_kernels.target import Target
 from moeserve_kernels.weights import Weight
@@ -17,8 +17,14 @@ class Groups(NamedTuple):
     """Which expert makes each output row. Row token * top_k + i belongs to that token's i-th expert."""
 
     experts: Tensor  # [tokens, top_k] int32, distinct within a token; -1 is no expert
+    live_share: float = 1.0  # of picks, on average
     counts: Tensor | None = None  # [experts] int32
     members: Tensor | None = None  # [experts, tokens] int32: each expert's rows, the first `counts` valid
+
+    @property
+    def expected_rows(self) -> float:
+        """By bucket, so that tiles chosen from it were all warmed up."""
+        return bucket(len(self.experts)) * self.experts.shape[1] * self.live_share
 
 
 class Product(ABC):
@@ -38,7 +44,7 @@ class Product(ABC):
     def __call__(self, rows: Rows, groups: Groups | None = None, feeds: Fp8Format | None = None) -> Rows:
         """The result is in the format `feeds` if the kernel can fuse that. Rows of no expert are garbage."""
 
-    def needs_members(self, tokens: int, top_k: int) -> bool:
+    def needs_members(self, groups: Groups) -> bool:
         """Whether `Groups` must be sorted by expert."""
         return True
 

@@ -27,7 +27,7 @@ class ProductShape:
     gated: bool
 
 
-def choose_tile(shape: ProductShape, tokens: float, groups: int, target: Target) -> Tile:
+def choose_tile(shape: ProductShape, tokens: float, groups: float, target: Target) -> Tile:
     """The tile for `groups` products of about `tokens` rows each."""
     height = 16 if tokens <= 16 else 64 if tokens <= 96 else 128
     wide_blocks = groups * -(-tokens // height) * -(-shape.outputs // 128)

@@ -87,7 +87,7 @@ class TritonProduct(Product):
     def _tile(self, tokens: int, groups: Groups | None) -> Tile:
         if groups is None:
             return choose_tile(self.shape, bucket(tokens), 1, self.target)
-        rows = bucket(len(groups.experts)) * groups.experts.shape[1]
+        rows = groups.expected_rows
         return choose_tile(self.shape, rows / self.experts, min(rows, self.experts), self.target)
 
     def _launch(
@@ -107,8 +107,8 @@ class TritonProduct(Product):
         )
         launch(
             kernel.product, (row_tiles * triton.cdiv(self.outputs, tile.outputs), splits), self.target,
-            x, x_scales, x.stride(0), tokens, rows // max(len(x), 1), groups and (groups.counts, groups.members),
-            self._weight, self._up, output, self._gain, self.limit,
+            x, x_scales, x.stride(0), tokens, rows // max(len(x), 1),
+            groups and (groups.counts, groups.members), self._weight, self._up, output, self._gain, self.limit,
             self.outputs, self.inputs, self.experts, self._kind, self._block, self._strides,
             tile.tokens, tile.outputs, self.shape.depth, tile.stages,
             WEIGHTS_FIRST=tile.weights_first or self._kind == kernel.FP4.value, SPLITS=splits, **constants,

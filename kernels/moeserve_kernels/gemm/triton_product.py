@@ -170,10 +170,12 @@ def product(
                 up = _add_fp4(up, tile, high, second, outputs, start, K, BLOCK[1])
         else:
             tile = _load_inputs(x, live, start // 2, K // 2, DEPTH // 2)
-            scales = _load_inputs(x_scales + inputs * (K // 16), live, start // 16, K // 16, DEPTH // 16)
-            total = _add_native_fp4(total, tile, scales, first, outputs, start, K)
+            scales = x_scales + inputs[:, None] * (K // 16) + start // 16 + tl.arange(0, DEPTH // 16)[None, :]
+            total = _add_native_fp4(total, tile, tl.load(scales), first, outputs, start, K)
             if up_weight is not None:
-                up = _add_native_fp4(up, tile, scales, second, outputs, start, K)
+                # A load that cannot be merged with the first: sm_100's compiler fails on shared scales.
+                again = tl.load(scales, eviction_policy="evict_first")
+                up = _add_native_fp4(up, tile, again, second, outputs, start, K)
 
     result = _finish(total, first, outputs, gain, KIND, WEIGHTS_FIRST)
     if up_weight is not None:

@@ -1,13 +1,17 @@
 """Routed experts: gather, gate and up, SwiGLU, down, and the weighted sum."""
 
+from functools import partial
+
 import torch
 from torch import Tensor
 
 from moeserve_kernels.gemm import describe_mlp
-from moeserve_kernels.moe.fused import NativeFp4Experts, TritonExperts
+from moeserve_kernels.moe.cpu import CpuExperts
+from moeserve_kernels.moe.fused import HopperExperts, NativeFp4Experts, TritonExperts
 from moeserve_kernels.moe.reference import Experts, ExpertsSpec
 from moeserve_kernels.operation import DISTINCT_ROWS, Operation, probe_buckets, probe_rows
 from moeserve_kernels.routing import Routing
+from moeserve_kernels.rows import Fp8Format, in_format
 
 __all__ = ["EXPERTS", "Experts", "ExpertsSpec"]
 
@@ -27,8 +31,15 @@ def _probe(experts: Experts, spec: ExpertsSpec) -> list[Tensor]:
     ]
     chosen = torch.tensor(picks, dtype=torch.int32, device=x.device)
     weights = probe_rows(experts.target, *chosen.shape, seed=1).float().sigmoid()
-    experts(x, Routing(chosen, weights), shared=x)  # the variant that adds a shared expert compiles here
-    return probe_buckets(experts, lambda rows: experts(x[rows], Routing(chosen[rows], weights[rows])))
+
+    def run(format: Fp8Format | None, shared: bool, rows: Tensor) -> Tensor:
+        routing = Routing(chosen[rows], weights[rows])
+        return experts(in_format(x[rows], format), routing, x[rows] * 2**-10 if shared else None)
+
+    quantized = probe_buckets(experts, partial(run, experts.input_format, False))
+    return quantized + probe_buckets(experts, partial(run, None, True))
 
 
-EXPERTS = Operation("experts", (NativeFp4Experts, TritonExperts), Experts, _describe, _probe)
+EXPERTS = Operation(
+    "experts", (HopperExperts, NativeFp4Experts, TritonExperts, CpuExperts), Experts, _describe, _probe
+)

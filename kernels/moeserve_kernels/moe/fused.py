@@ -4,6 +4,7 @@ from typing import ClassVar
 
 from torch import Tensor
 
+from moeserve_kernels.gemm.hopper_linear import HopperProduct
 from moeserve_kernels.gemm.product import Groups, Product, mlp_refusal
 from moeserve_kernels.gemm.triton_linear import NativeFp4Product, TritonProduct
 from moeserve_kernels.moe.reference import Experts, ExpertsSpec
@@ -20,7 +21,7 @@ class FusedExperts(Experts):
     product_class: ClassVar[type[Product]]
 
     def __init__(self, spec: ExpertsSpec, target: Target) -> None:
-        self.target = target
+        self.target, self._live_share = target, spec.live_share
         self.gate_up = self.product_class(spec.gate, target, spec.up, spec.limit)
         self.down = self.product_class(spec.down, target, None, None)
         self.input_format = self.gate_up.input_format
@@ -31,11 +32,16 @@ class FusedExperts(Experts):
 
     def __call__(self, rows: Rows, routing: Routing, shared: Tensor | None = None) -> Tensor:
         routing = Routing(routing.experts.contiguous(), routing.weights.contiguous())
-        groups = Groups(routing.experts)
-        if self.gate_up.needs_members(*routing.experts.shape):
-            groups = group_by_expert(routing.experts, self.gate_up.experts, self.target)
+        groups = Groups(routing.experts, self._live_share)
+        if self.gate_up.needs_members(groups) or self.down.needs_members(groups):
+            groups = group_by_expert(groups, self.gate_up.experts, self.target)
         hidden = self.gate_up(rows, groups, feeds=self.down.input_format)
         return combine(plain(self.down(hidden, groups)), routing, shared, self.target)
+
+
+class HopperExperts(FusedExperts):
+    name = "hopper"
+    product_class = HopperProduct
 
 
 class TritonExperts(FusedExperts):

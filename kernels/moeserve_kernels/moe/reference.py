@@ -15,6 +15,7 @@ from moeserve_kernels.target import Target
 @dataclass(frozen=True)
 class ExpertsSpec(MlpSpec):
     top_k: int = 1  # the width of the routing that calls will bring
+    live_share: float = 1.0  # of picks, on average; the rest belong to other ranks
 
 
 class Experts(Kernel[ExpertsSpec]):

@@ -54,11 +54,12 @@ def _combine(
     tl.store(output + token * CHANNELS + columns, total, inside)
 
 
-def group_by_expert(chosen: Tensor, experts: int, target: Target) -> Groups:
+def group_by_expert(groups: Groups, experts: int, target: Target) -> Groups:
+    chosen = groups.experts
     tokens, top_k = chosen.shape
     counts, members = chosen.new_empty(experts), chosen.new_empty(experts, tokens)
     launch(_group, (experts,), target, chosen, tokens, counts, members, top_k, SCANNED_TOKENS, num_warps=8)
-    return Groups(chosen, counts, members)
+    return groups._replace(counts=counts, members=members)
 
 
 def combine(results: Tensor, routing: Routing, shared: Tensor | None, target: Target) -> Tensor:

@@ -42,7 +42,7 @@ class TritonNorm(TritonKernel[NormSpec], Norm):
     def _launch(self, x: Tensor, residual: Tensor | None, scale: float) -> Rows:
         tokens, channels = x.shape
         output = RowsBuffer((tokens, channels), x.device, self.output_format)
-        # At least a thread's worth of channels for each thread: two that shared one would race on the residual.
+        # Every thread gets channels of its own: two that shared one would race on the residual.
         block = max(triton.next_power_of_2(channels), 256)
         launch(
             _norm, (tokens,), self.target,

@@ -1,0 +1,119 @@
+// What the Hopper kernels share: shared-memory tiles, the ring that feeds them, and FP8 output.
+#pragma once
+#include "cuda/instructions.cuh"
+
+constexpr u32 ALL_LANES = 0xFFFFFFFF;
+constexpr int WARPGROUP = 128;
+
+DEVICE constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
+
+DEVICE int lane_id() { return threadIdx.x % 32; }
+
+// By way of a shuffle, which tells the compiler that it is the same in every lane.
+DEVICE int warp_id() { return __shfl_sync(ALL_LANES, threadIdx.x / 32, 0); }
+
+// In a tensor-core fragment, four neighbouring lanes (a quad) share rows `quad` and `quad + 8`.
+DEVICE int quad() { return lane_id() / 4; }
+
+DEVICE int quad_lane() { return threadIdx.x % 4; }
+
+DEVICE float quad_max(float x) {
+  x = fmaxf(x, __shfl_xor_sync(ALL_LANES, x, 1));
+  return fmaxf(x, __shfl_xor_sync(ALL_LANES, x, 2));
+}
+
+DEVICE float quad_sum(float x) {
+  x += __shfl_xor_sync(ALL_LANES, x, 1);
+  return x + __shfl_xor_sync(ALL_LANES, x, 2);
+}
+
+template <typename T, int COUNT>
+DEVICE void pin(T (&values)[COUNT]) {
+#pragma unroll
+  for (int i = 0; i < COUNT; ++i) pin(values[i]);
+}
+
+// A tile has rows of 128 bytes, whose 16-byte chunks are swizzled so that columns spread over the banks.
+DEVICE int swizzled(int row, int chunk) { return row * 128 + (chunk ^ row % 8) * 16; }
+
+// Describes a tile to wgmma. Adding n to it moves n chunks on. A transposed operand spans several tiles.
+DEVICE u64 describe(const void* tile, int bytes_to_next_tile = 16) {
+  constexpr u64 SWIZZLE_128 = u64(1) << 62, EIGHT_ROWS = u64(1024 / 16) << 32;
+  return SWIZZLE_128 | EIGHT_ROWS | u32(bytes_to_next_tile / 16) << 16 | (shared_address(tile) & 0x3FFFF) / 16;
+}
+
+// A thread's place in a ring of STAGES buffers.
+template <int STAGES>
+struct Cursor {
+  int stage = 0, parity = 0;
+
+  DEVICE void advance() {
+    if (++stage == STAGES) stage = 0, parity ^= 1;
+  }
+};
+
+// Hands buffers from a loading warpgroup to the multiplying warps and back.
+template <int STAGES>
+struct Ring {
+  u64 filled[STAGES], emptied[STAGES];
+
+  DEVICE void init(int fill_arrivals, int reading_warps) {
+    for (int i = 0; i < STAGES; ++i) barrier_init(filled + i, fill_arrivals), barrier_init(emptied + i, reading_warps);
+  }
+
+  DEVICE u64* await_empty(Cursor<STAGES> at) {
+    barrier_wait(emptied + at.stage, at.parity ^ 1);
+    return filled + at.stage;
+  }
+
+  DEVICE void await_full(Cursor<STAGES> at) { barrier_wait(filled + at.stage, at.parity); }
+
+  DEVICE void release(Cursor<STAGES> at) {
+    __syncwarp();
+    if (lane_id() == 0) barrier_arrive(emptied + at.stage);
+  }
+};
+
+DEVICE float first_of(u32 bf16_pair) { return __uint_as_float(bf16_pair << 16); }
+
+DEVICE float second_of(u32 bf16_pair) { return __uint_as_float(bf16_pair & 0xFFFF0000); }
+
+// Quantises the group of 128 channels that a quad holds as BF16 pairs, as `quantize_rows` does.
+// Returns the group's scale.
+template <bool POWER_OF_TWO>
+DEVICE float quantize_group(const u32 (&pairs)[16], u16 (&quantized)[16]) {
+  float peak = 1e-10f;
+#pragma unroll
+  for (u32 pair : pairs) peak = fmaxf(peak, fmaxf(fabsf(first_of(pair)), fabsf(second_of(pair))));
+  float scale = quad_max(peak) * (1.0f / 448);
+  if (POWER_OF_TWO) scale = __uint_as_float((__float_as_uint(scale) + 0x7FFFFF) & ~0x7FFFFFu);
+  const float inverse = __frcp_rn(scale);
+#pragma unroll
+  for (int i = 0; i < 16; ++i) quantized[i] = to_fp8_pair(first_of(pairs[i]) * inverse, second_of(pairs[i]) * inverse);
+  return scale;
+}
+
+// In each run of 32 channels of a row that a quad stores, a lane holds eight neighbours, as four pairs.
+DEVICE int pair_channel(int pair) { return pair / 4 * 32 + quad_lane() * 8 + pair % 4 * 2; }
+
+template <int PAIRS>
+DEVICE void store_bf16(u16* row, const u32 (&pairs)[PAIRS], int channels) {
+#pragma unroll
+  for (int i = 0; i < PAIRS; i += 4) {
+    if (pair_channel(i) < channels) *reinterpret_cast<uint4*>(row + pair_channel(i)) = {pairs[i], pairs[i + 1], pairs[i + 2], pairs[i + 3]};
+  }
+}
+
+// Every lane of the warp must call it, whether or not its row is `live`.
+template <bool POWER_OF_TWO>
+DEVICE void store_fp8_group(u8* values, float* scales, i64 start, const u32 (&pairs)[16], bool live) {
+  u16 quantized[16];
+  const float scale = quantize_group<POWER_OF_TWO>(pairs, quantized);
+  if (!live) return;
+  if (quad_lane() == 0) scales[start / 128] = scale;
+#pragma unroll
+  for (int i = 0; i < 16; i += 4) {
+    const uint2 bytes = {quantized[i] | u32(quantized[i + 1]) << 16, quantized[i + 2] | u32(quantized[i + 3]) << 16};
+    *reinterpret_cast<uint2*>(values + start + pair_channel(i)) = bytes;
+  }
+}

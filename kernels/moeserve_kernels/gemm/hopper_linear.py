@@ -1,0 +1,143 @@
+"""Launches the CUDA products for FP8 and FP4 weights on Hopper."""
+
+from functools import cache
+
+from moeserve_kernels.cuda.launch import CudaKernel, hopper_refusal
+from moeserve_kernels.gemm.hopper_layout import BLOCK, lay_out
+from moeserve_kernels.gemm.hopper_tiles import HopperShape, ThinTile, WideTile, choose_tile, is_thin
+from moeserve_kernels.gemm.product import Groups, Product, ProductLinear, ProductMlp
+from moeserve_kernels.gemm.reference import LinearSpec
+from moeserve_kernels.operation import bucket
+from moeserve_kernels.rows import Fp8Format, Fp8Rows, Rows
+from moeserve_kernels.target import Target
+from moeserve_kernels.triton_quantize import to_format
+from moeserve_kernels.weights import DenseWeight, Fp4Weight, Fp8Weight, Weight
+
+WIDE_THREADS = 384
+# Shared memory that the driver keeps for each block.
+RESERVED_BYTES = 1024
+
+
+class HopperProduct(Product):
+    def __init__(
+        self, weight: Weight, target: Target, up: Weight | None = None, limit: float | None = None
+    ) -> None:
+        super().__init__(weight, target, up, limit)
+        assert not isinstance(weight, DenseWeight) and not isinstance(up, DenseWeight)
+        blocks = lay_out(weight)
+        self._weights = (*blocks, *(lay_out(up) if up else blocks))
+        grouped, fp4 = len(weight.shape) == 3, isinstance(weight, Fp4Weight)
+        self.shape = HopperShape(self.outputs, self.inputs, self.experts * grouped, fp4, self.gated)
+        self._constants = (
+            ("N", self.outputs),
+            ("K", self.inputs),
+            ("EXPERTS", self.experts),
+            ("GROUPED", grouped),
+            ("FP4", fp4),
+            ("GATED", self.gated),
+            ("LIMIT", float(limit or 0)),
+            ("ROW_SCALED", blocks.row_scales is not None),
+            ("POWER_OF_TWO", bool(self.input_format and self.input_format.power_of_two)),
+        )
+        self._tiles: dict[tuple[int, float], ThinTile | WideTile] = {}
+
+    @classmethod
+    def refusal(cls, weight: Weight, target: Target) -> str | None:
+        if reason := hopper_refusal(target):
+            return reason
+        *_, outputs, inputs = weight.shape
+        if isinstance(weight, DenseWeight):
+            return "needs quantised weights"
+        if inputs % BLOCK or outputs % 8:
+            return "needs inputs in multiples of 128 and outputs in multiples of 8"
+        if isinstance(weight, Fp8Weight):
+            if weight.block != (BLOCK, BLOCK) and weight.block[1] < inputs:
+                return "needs FP8 scales by row or in blocks of 128x128"
+            if not target.quantize_activations:
+                return "needs FP8 activations"
+        return None
+
+    def needs_members(self, groups: Groups) -> bool:
+        return not is_thin(self.shape, bucket(len(groups.experts)), groups.expected_rows, self.target)
+
+    def __call__(self, rows: Rows, groups: Groups | None = None, feeds: Fp8Format | None = None) -> Rows:
+        count = len(rows.values if isinstance(rows, Fp8Rows) else rows)
+        tokens, output_rows = (len(groups.experts), groups.experts.numel()) if groups else (count, count)
+        tile = self.tile(bucket(tokens), groups.expected_rows if groups else bucket(tokens))
+        thin = isinstance(tile, ThinTile)
+        # The thin product quantises plain rows as it reads them.
+        rows = to_format(
+            rows, None if thin and not isinstance(rows, Fp8Rows) else self.input_format, self.target
+        )
+        x, x_scales = (rows.values, rows.scales.contiguous()) if isinstance(rows, Fp8Rows) else (rows, None)
+        if x.data_ptr() % 16 or x.stride(0) * x.itemsize % 16:
+            x = x.clone()
+
+        whole_groups = (
+            isinstance(tile, WideTile) and tile.width == BLOCK and self.gated and not self.shape.fp4
+        )
+        fuses = whole_groups and feeds and feeds.group == BLOCK and self.outputs % BLOCK == 0
+        output = self._buffer(tokens, groups, feeds if fuses else None)
+        kernel = _kernel(
+            self._constants, tile, x_scales is not None, output.format, self.target.shared_memory
+        )
+        kernel(
+            self._grid(tile, output_rows), x, x_scales, x.stride(0) * x.itemsize, tokens, output_rows // max(count, 1),
+            *((groups.experts, groups.counts, groups.members) if groups else (None, None, None)),
+            *self._weights, output.tensors[0], output.scales,
+        )  # fmt: skip
+        return output.rows
+
+    def tile(self, tokens: int, rows: float) -> ThinTile | WideTile:
+        if (tokens, rows) not in self._tiles:
+            self._tiles[tokens, rows] = choose_tile(self.shape, tokens, rows, self.target)
+        return self._tiles[tokens, rows]
+
+    def _grid(self, tile: ThinTile | WideTile, rows: int) -> tuple[int, int]:
+        if isinstance(tile, ThinTile):
+            return -(-self.outputs // BLOCK) * BLOCK // (16 * tile.slices), rows if self.shape.experts else -(
+                -rows // 8
+            )
+        return self.target.multiprocessors * tile.resident, min(rows, 1)
+
+
+@cache
+def _kernel(
+    constants: tuple[tuple[str, float], ...],
+    tile: ThinTile | WideTile,
+    fp8_input: bool,
+    output: Fp8Format | None,
+    shared_memory: int,
+) -> CudaKernel:
+    """Layers of one shape share their kernels."""
+    common = dict(constants, FP8_INPUT=fp8_input, RESIDENT=tile.resident)
+    if isinstance(tile, ThinTile):
+        cut = {"SLICES": tile.slices, "IN_FLIGHT": tile.in_flight}
+        return CudaKernel(
+            "gemm/thin_product.cu", **common, **cut, THREADS=32 * tile.warps, SHARED_BYTES=1024 * tile.warps
+        )
+    return CudaKernel(
+        f"gemm/wide_fp{4 if common['FP4'] else 8}_product.cu",
+        **common,
+        HEIGHT=tile.height,
+        WIDTH=tile.width,
+        SIDES=tile.sides,
+        FP8_OUTPUT=output is not None,
+        OUTPUT_POWER_OF_TWO=bool(output and output.power_of_two),
+        THREADS=WIDE_THREADS,
+        SHARED_BYTES=(shared_memory + RESERVED_BYTES) // tile.resident - RESERVED_BYTES,
+    )
+
+
+class HopperLinear(ProductLinear):
+    name = "hopper"
+    product_class = HopperProduct
+
+    @classmethod
+    def refusal(cls, spec: LinearSpec, target: Target) -> str | None:
+        return super().refusal(spec, target) or ("writes only bfloat16" if spec.float32_output else None)
+
+
+class HopperMlp(ProductMlp):
+    name = "hopper"
+    product_class = HopperProduct

@@ -1,0 +1,167 @@
+// A product for a few tokens, where only the weights' bytes count. Each warp streams 16 rows of them straight
+// into registers, and asks for the first of them before the previous kernel has finished.
+//
+// A block's warps cover SLICES such slices of rows, each split SPLITS ways along the inputs.
+// Its columns are eight tokens, or with GROUPED the one token of one pick, so nothing needs sorting.
+#include "gemm/product.cuh"
+
+constexpr int SIDES = GATED ? 2 : 1;
+constexpr int SPLITS = THREADS / 32 / SLICES;
+constexpr int CHUNKS = FP4 ? 2 : 4;
+
+// A lane's share of 16 outputs by 128 inputs.
+struct Fragment {
+  uint4 chunks[CHUNKS];
+  u32 scales;
+};
+
+DEVICE u32 word(const uint4& chunk, int i) { return i == 0 ? chunk.x : i == 1 ? chunk.y : i == 2 ? chunk.z : chunk.w; }
+
+DEVICE Fragment fetch(const Weights& weights, int expert, int first_row, int block) {
+  const u8* rows = weights.rows(expert, first_row) + block * (128 * ROW_BYTES);
+  Fragment fragment;
+#pragma unroll
+  for (int i = 0; i < CHUNKS; ++i) {
+    const int chunk = quad_lane() + i % 2 * 4;
+    fragment.chunks[i] = stream_16(rows + (FP4 ? chunk * 128 + quad() * 16 : swizzled(quad() + i / 2 * 8, chunk)));
+  }
+  fragment.scales = FP4 ? stream_4(rows + 1024 + lane_id() * 4)
+                        : stream_4(weights.block_scales + Weights::first_block(expert, first_row) + block);
+  return fragment;
+}
+
+// A lane's 32 inputs of one block: two runs of 16, in pairs. A quad holds one token.
+struct Inputs {
+  u32 pairs[16];  // BF16 for FP4 weights, else quantised and widened to FP16
+  float scales[2];  // of the two tokens whose sums this lane holds
+};
+
+DEVICE Inputs read_inputs(const Operands& op, int token, bool live, int block) {
+  const u8* x = op.x + i64(token) * op.x_stride + (block * 128 + quad_lane() * 16) * INPUT_BYTES;
+  Inputs inputs;
+  u32 words[8 * INPUT_BYTES];
+#pragma unroll
+  for (int i = 0; i < 2 * INPUT_BYTES; ++i) {
+    const u8* source = x + i / INPUT_BYTES * 64 * INPUT_BYTES + i % INPUT_BYTES * 16;
+    const uint4 chunk = live ? *reinterpret_cast<const uint4*>(source) : uint4{};
+#pragma unroll
+    for (int j = 0; j < 4; ++j) words[4 * i + j] = word(chunk, j);
+  }
+  if (!FP8_INPUT) {
+#pragma unroll
+    for (int i = 0; i < 8 * INPUT_BYTES; ++i) inputs.pairs[i] = words[i];
+  }
+  if (FP4) return inputs;
+
+  u16 quantized[16];
+  float scale;
+  if (FP8_INPUT) {
+    scale = live ? op.x_scales[token * BLOCKS + block] : 0;
+#pragma unroll
+    for (int i = 0; i < 16; ++i) quantized[i] = words[i / 2] >> i % 2 * 16;
+  } else {
+    scale = quantize_group<POWER_OF_TWO>(inputs.pairs, quantized);
+  }
+#pragma unroll
+  for (int i = 0; i < 16; ++i) inputs.pairs[i] = fp8_to_f16_pair(quantized[i]);
+  for (int i = 0; i < 2; ++i) inputs.scales[i] = __shfl_sync(ALL_LANES, scale, (2 * quad_lane() + i) * 4);
+  return inputs;
+}
+
+// A sum does not care which inputs a lane holds, as long as its weights and its inputs agree.
+DEVICE void accumulate(float (&sums)[4], const Fragment& w, const Inputs& x) {
+  float partial[2][4] = {};
+#pragma unroll
+  for (int run = 0; run < 2; ++run) {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      if constexpr (FP4) {
+        u32 a[4];
+        widen_fp4(word(w.chunks[run], i), fp4_scales(w.scales, run), a);
+        mma_bf16(sums, a, x.pairs[8 * run + i], x.pairs[8 * run + i + 4]);
+      } else {
+        const u32 upper = word(w.chunks[run], i), lower = word(w.chunks[run + CHUNKS / 2], i);
+        const u32 a[4] = {fp8_to_f16_pair(upper), fp8_to_f16_pair(lower), fp8_to_f16_pair(upper >> 16),
+                          fp8_to_f16_pair(lower >> 16)};
+        mma_f16(partial[run], a, x.pairs[8 * run + 2 * i], x.pairs[8 * run + 2 * i + 1]);
+      }
+    }
+  }
+  if constexpr (!FP4) {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) sums[i] += (partial[0][i] + partial[1][i]) * (__uint_as_float(w.scales) * x.scales[i % 2]);
+  }
+}
+
+// Undoes the shuffle of rows that lets the wide kernels store whole vectors.
+DEVICE int output_of(int row) {
+  constexpr int RUN = FP4 ? 16 : 32;
+  return row / RUN * RUN + row % 8 / 2 * (RUN / 4) + row % RUN / 8 * 2 + row % 2;
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) thin_product(PRODUCT_PARAMETERS) {
+  const Operands op = PRODUCT_OPERANDS;
+  const int slice = warp_id() / SPLITS, split = warp_id() % SPLITS;
+  const int first_row = (blockIdx.x * SLICES + slice) * 16;
+  const int token = GROUPED ? blockIdx.y / rows_per_input : blockIdx.y * 8 + quad();
+  const bool live = GROUPED ? quad() == 0 : token < tokens;
+
+  // Gate and up come straight after the router. By the time of `down`, its choice is two kernels old.
+  constexpr bool EARLY = !(GROUPED && GATED);
+  if (!EARLY) await_inputs();
+  const int expert = GROUPED ? chosen[blockIdx.y] : 0;
+  if (expert < 0) {
+    if (EARLY) await_inputs();
+    return;
+  }
+
+  // Each fragment's registers are refilled as soon as it is used, so IN_FLIGHT blocks are always on their way.
+  Fragment fragments[IN_FLIGHT][SIDES];
+  const auto refill = [&](int i, int block) {
+#pragma unroll
+    for (int side = 0; side < SIDES; ++side) {
+      if (block < BLOCKS) fragments[i][side] = fetch(op.weights[side], expert, first_row, block);
+    }
+  };
+#pragma unroll
+  for (int i = 0; i < IN_FLIGHT; ++i) refill(i, split + i * SPLITS);
+  if (EARLY) await_inputs();
+
+  float sums[SIDES][4] = {};
+  for (int first = 0; first < BLOCKS; first += IN_FLIGHT * SPLITS) {
+#pragma unroll
+    for (int i = 0; i < IN_FLIGHT; ++i) {
+      const int block = first + split + i * SPLITS;
+      if (BLOCKS % (IN_FLIGHT * SPLITS) != 0 && block >= BLOCKS) break;
+      const Inputs inputs = read_inputs(op, token, live, block);
+#pragma unroll
+      for (int side = 0; side < SIDES; ++side) accumulate(sums[side], fragments[i][side], inputs);
+      if (BLOCKS > IN_FLIGHT * SPLITS) refill(i, block + IN_FLIGHT * SPLITS);
+    }
+  }
+
+  auto& partial = *reinterpret_cast<float(*)[SLICES][SPLITS][SIDES][8][16]>(shared_memory());
+  static_assert(sizeof(partial) <= SHARED_BYTES);
+#pragma unroll
+  for (int side = 0; side < SIDES; ++side) {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) partial[slice][split][side][2 * quad_lane() + i % 2][quad() + i / 2 * 8] = sums[side][i];
+  }
+  __syncthreads();
+
+  const int columns = GROUPED ? 1 : min(8, tokens - int(blockIdx.y) * 8);
+  for (int i = threadIdx.x; i < columns * SLICES * 16; i += THREADS) {
+    const int row = i % (SLICES * 16), column = i / (SLICES * 16);
+    const int channel = output_of(blockIdx.x * SLICES * 16 + row);
+    float totals[SIDES] = {};
+#pragma unroll
+    for (int side = 0; side < SIDES; ++side) {
+#pragma unroll
+      for (int s = 0; s < SPLITS; ++s) totals[side] += partial[row / 16][s][side][column][row % 16];
+      totals[side] *= op.weights[side].row_scale(expert, channel);
+    }
+    const float result = GATED ? swiglu(totals[0], totals[SIDES - 1]) : totals[0];
+    const i64 output_row = GROUPED ? blockIdx.y : blockIdx.y * 8 + column;
+    if (channel < N) reinterpret_cast<u16*>(output)[output_row * N + channel] = to_bf16_pair(result, 0);
+  }
+}

@@ -1,0 +1,17 @@
+"""The CUDA kernels, at Qwen3-30B-A3B's widths."""
+
+from moeserve_kernels.attention.hopper_attention import HopperAttention
+from moeserve_kernels.moe.fused import HopperExperts
+from tests.kernels.test_attention import QWEN3_30B, attention_spec, run_steps
+from tests.kernels.test_experts import experts_spec, run_on
+
+
+def launch_all(target):
+    if target.capability != 90:
+        return
+    run_steps((9,), [([], [(1, 0, 9)])])(HopperAttention(attention_spec(target, **QWEN3_30B), target))
+    for format in ("fp8", "nvfp4"):
+        spec = experts_spec(format, 8, 768, 2048, 8, "cpu")
+        experts = HopperExperts(spec, target)
+        for tokens in (1, 8, 2048):
+            run_on(tokens, spec)(experts)

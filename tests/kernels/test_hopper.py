@@ -1,0 +1,68 @@
+"""The CUDA kernels at small shapes: on Hopper for real, and without a GPU on an emulation of its instructions."""
+
+import shutil
+from dataclasses import replace
+
+import pytest
+
+from moeserve_kernels.attention.hopper_attention import HopperAttention
+from moeserve_kernels.cuda import launch
+from moeserve_kernels.gemm import Linear, LinearSpec
+from moeserve_kernels.gemm.hopper_linear import HopperLinear
+from moeserve_kernels.moe import Experts
+from moeserve_kernels.moe.fused import HopperExperts
+from moeserve_kernels.rows import Fp8Format, in_format
+from tests.kernels.test_attention import assert_steps_match, attention_spec, run_steps
+from tests.kernels.test_experts import experts_spec, run_on
+from tests.kernels.test_gemm import with_outliers
+from tests.support.cuda_emulator import EmulatedKernel
+from tests.support.matching import assert_matches
+from tests.support.random_weights import random_weight
+
+
+@pytest.fixture(autouse=True)
+def hopper(target, monkeypatch):
+    if target.capability != 90:
+        pytest.skip("needs Hopper")
+    if target.device.type == "cpu":
+        if not shutil.which("g++"):
+            pytest.skip("the emulation needs g++")
+        monkeypatch.setattr(launch, "LoadedKernel", EmulatedKernel)
+
+
+@pytest.mark.parametrize(
+    ("format", "tokens"), [("fp8", 5), ("fp8", 150), ("fp8-channel", 20), ("mxfp4", 11), ("nvfp4", 150)]
+)
+def test_linear_with_a_partial_panel(target, format, tokens):
+    spec = LinearSpec(random_weight(format, 328, 384, device=target.device))
+
+    def run(linear):
+        return linear(in_format(with_outliers(linear.target, tokens, 384), linear.input_format))
+
+    assert_matches(HopperLinear, Linear, spec, target, run)
+
+
+@pytest.mark.parametrize("tokens", [3, 80])
+@pytest.mark.parametrize("format", ["fp8", "nvfp4"])
+def test_experts(target, format, tokens):
+    spec = experts_spec(format, 3, 128, 256, 2, target.device)
+    assert_matches(HopperExperts, Experts, spec, target, run_on(tokens, spec))
+
+
+STEPS = [
+    ([], [(1, 0, 70), (2, 0, 3)]),
+    ([(2, 4)], [(1, 70, 280), (3, 0, 1)]),
+    ([(1, 283), (0, 0), (2, 7), (3, 4)], [], 3),
+]
+
+
+@pytest.mark.parametrize(
+    ("shape", "deterministic"),
+    [
+        ({"heads": 2, "kv_heads": 1, "dim": 128, "page_size": 64, "output_format": Fp8Format()}, False),
+        ({"heads": 2, "kv_heads": 2, "dim": 64, "page_size": 16}, True),
+    ],
+)
+def test_attention_with_nan_in_unused_cache(target, shape, deterministic):
+    spec, target = attention_spec(target, **shape), replace(target, deterministic=deterministic)
+    assert_steps_match(HopperAttention, spec, target, run_steps((283, 7, 4), STEPS))

@@ -1,0 +1,31 @@
+"""Builds the CUDA kernels with the host's C++ compiler, against a CPU version of their instructions."""
+
+import ctypes
+import subprocess
+import tempfile
+from pathlib import Path
+
+from moeserve_kernels.cuda.compiler import PACKAGE, specialise
+
+ENTRY = """
+extern "C" __attribute__((visibility("default"))) bool run(unsigned x, unsigned y, const long long* words) {{
+  return cpu::run_grid({name}, {{x, y}}, words);
+}}
+"""
+FLAGS = "-std=c++20 -O1 -shared -fPIC -w -fno-strict-aliasing -fvisibility=hidden -U_FORTIFY_SOURCE".split()  # noqa: SIM905
+
+
+class EmulatedKernel:
+    """Stands in for `LoadedKernel`."""
+
+    def __init__(self, source, constants, arguments):
+        text = specialise(source, constants) + ENTRY.format(name=Path(source).stem)
+        includes = [f"-I{Path(__file__).with_name('emulated')}", f"-I{PACKAGE}"]
+        with tempfile.NamedTemporaryFile(suffix=".so") as library:
+            command = ["g++", *FLAGS, *includes, "-x", "c++", "-", "-o", library.name]
+            subprocess.run(command, input=text, text=True, check=True)
+            self._run = ctypes.CDLL(library.name).run
+        self._run.restype = ctypes.c_bool
+
+    def launch(self, grid, words):
+        assert self._run(*grid, (ctypes.c_int64 * len(words))(*words)), "the kernel deadlocked"
