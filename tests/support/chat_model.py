@@ -72,7 +72,7 @@ def allowed_tokens(masks):
 
 
 def babble(guides, sampling, tokenizer, seed):
-    """A reply's tokens without the last, or None if it did not finish. It leans to tokens that close things."""
+    """A reply's tokens without the last, or None if it did not finish. It likes to close things."""
     random = np.random.default_rng(seed)
     texts = [tokenizer.token_bytes[i] for i in range(tokenizer.backend.get_vocab_size())]
     weights = np.array([40.0 if set(text) & set(b'"]}<,') else 1.0 for text in texts])

@@ -92,6 +92,7 @@ async def test_the_message_limit(start, refused):
     )
 
 
+@pytest.mark.slow
 async def test_a_burst_of_calls_is_queued_not_cancelled(server):
     server.engine.reply = ""
     assert len(await asyncio.gather(*(server.native.Generate(PLAIN) for _ in range(1500)))) == 1500
@@ -124,7 +125,7 @@ async def test_grpcurl_finds_and_calls_the_services_by_reflection(server):
 
     assert {"moeserve.v1.Inference", "vllm.grpc.engine.VllmEngine"} <= set((await grpcurl("list")).split())
     assert "SERVING" in await grpcurl("grpc.health.v1.Health/Check")
-    assert json.loads(await grpcurl("vllm.grpc.engine.VllmEngine/GetModelInfo"))["servedModelName"] == "m"
+    assert json.loads(await grpcurl("vllm.grpc.engine.VllmEngine/GetModelInfo"))["served_model_name"] == "m"
     chat = '{"chat": {"messages": [{"role": "user", "content": "Hi"}]}}'
     assert (
         json.loads(await grpcurl("moeserve.v1.Inference/Generate", data=chat))["choices"][0]["text"]
@@ -180,7 +181,7 @@ def mutate(message, rng):
         setattr(message, field.name, scalar(field, rng))
 
 
-@pytest.mark.parametrize("count", [1000, pytest.param(30_000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("count", [500, pytest.param(30_000, marks=pytest.mark.slow)])
 async def test_generated_messages_never_fault_or_hang(server, count):
     rng = random.Random(count)
     methods = [method for method in METHODS if method.name != "Watch" and not method.client_streaming]

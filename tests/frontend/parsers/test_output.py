@@ -78,6 +78,10 @@ SAMPLES = [
     ("pythonic", f"<|python_start|>[add(a=2, b=5), note(text={TEXT!r}, tags=['x'], pin=True)]<|python_end|>"),
     ("pythonic", f"[add(a=2, b=5), note(text={json.dumps(TEXT, ensure_ascii=False)}, tags=['x'], pin=true)]"),
     ("pythonic", f'{{"name": "add", "parameters": {ADD}}}\n{{"name": "note", "parameters": {NOTE}}}'),
+    *(
+        ("pythonic", form % f'{{"name": "add", "parameters": {ADD}}}{{"name": "note", "parameters": {NOTE}}}')
+        for form in ("<|python_start|>%s<|python_end|>", "<|python_start|><|python_end|>%s")
+    ),
 ]
 each_sample = pytest.mark.parametrize(("dialect", "sample"), SAMPLES, ids=[name for name, _ in SAMPLES])
 quick = settings(max_examples=40, derandomize=True, deadline=None, database=None)
@@ -108,6 +112,7 @@ def test_every_cut_gives_the_same_calls(dialect, sample):
         assert parse([reply[:cut], reply[cut:]], dialect, thought="possible") == whole
 
 
+@pytest.mark.filterwarnings("ignore:invalid escape sequence")
 @each_sample
 @quick
 @given(data=st.data())

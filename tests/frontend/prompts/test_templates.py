@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 
+from moeserve.config.model import DEFAULT_MODEL
 from moeserve.errors import StartupError
 from moeserve.frontend.chat import Chat, Constraint, Message, NamedTool, Tool, ToolCall
 from moeserve.frontend.errors import InvalidRequest
@@ -38,7 +39,7 @@ OWN_TEMPLATE = """\
 {% endfor %}
 {% for message in messages %}
     {% if message.role == "nobody" %}{% continue %}{% endif %}
-    {% generation %}<|im_start|>{{ message.role }} {{ message.reasoning_content }} {{ message.content | trim }}
+    {% generation %}<|im_start|>{{ message.role }}{{ message.reasoning_content }}{{ message.content | trim }}
     {%- for call in message.tool_calls or [] %}<tool_call>{{ call.function | tojson }}{% endfor %}
     {{- eos_token }}{% endgeneration %}
 {% endfor %}
@@ -99,6 +100,24 @@ def test_prompts_equal_those_of_transformers(folder, oracle, file):
                 assert tokenizer.encode(prompt, False) == expected
 
 
+@pytest.mark.real_model
+def test_the_default_models_prompts_equal_those_of_transformers():
+    from huggingface_hub import snapshot_download
+    from transformers import AutoTokenizer
+
+    folder = Path(snapshot_download(DEFAULT_MODEL, allow_patterns=["*.json", "*.txt"]))
+    model, tokenizer, oracle = chat_format(folder), Tokenizer(folder), AutoTokenizer.from_pretrained(folder)
+    tools = [{"type": "function", "function": {"name": "ping", "strict": True}}]
+    for history in HISTORIES[:3]:  # its template leaves out earlier calls, which we add
+        for count in (0, 1):
+            messages = [openai_form(message, True) for message in history]
+            expected = oracle.apply_chat_template(messages, tools * count or None, add_generation_prompt=True)
+            assert (
+                tokenizer.encode(model.render(Chat(history, TOOLS[1:] * count)), False)
+                == expected["input_ids"]
+            )
+
+
 @pytest.mark.parametrize(
     "source",
     [pytest.param({"model_type": name}, id=name) for name in ("deepseek_v32", "deepseek_v4", "deepseek_v41")]
@@ -129,8 +148,10 @@ def test_deepseek_is_told_of_tools_as_its_model_card_says(folder):
     assert prompt.startswith(
         "Be brief.\n\n## Tools\nYou have access to the following tools:\n\n"
         '### f\nDescription: Eff\n\nParameters: {"a": 1}\n\n'
-        "IMPORTANT: ALWAYS adhere to this exact format for tool use:\n<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>"
-        "tool_call_name<｜tool▁sep｜>tool_call_arguments<｜tool▁call▁end｜>{additional_tool_calls}<｜tool▁calls▁end｜>\n"
+        "IMPORTANT: ALWAYS adhere to this exact format for tool use:\n"
+        "<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>"
+        "tool_call_name<｜tool▁sep｜>tool_call_arguments<｜tool▁call▁end｜>"
+        "{additional_tool_calls}<｜tool▁calls▁end｜>\n"
     )
 
 

@@ -13,7 +13,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-import grpc
+from grpc.aio import ServicerContext as Context
 from smg_grpc_proto.generated import common_pb2, vllm_engine_pb2_grpc
 from smg_grpc_proto.generated import vllm_engine_pb2 as pb
 
@@ -23,8 +23,6 @@ from moeserve.api.grpc.requests import call_identity, given
 from moeserve.frontend.events import Update
 from moeserve.frontend.generation import Generation
 from moeserve.frontend.service import Frontend
-
-Context = grpc.aio.ServicerContext
 
 _TOKENIZER_FILES = (
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"),

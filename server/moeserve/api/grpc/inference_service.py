@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Sequence
 
-import grpc
+from grpc.aio import ServicerContext as Context
 
 from moeserve import __version__
 from moeserve.api.grpc.requests import call_identity, chat_of, generation_request, given
@@ -14,8 +14,6 @@ from moeserve.frontend.generation import Generation
 from moeserve.frontend.service import Frontend
 from moeserve.v1 import inference_pb2 as pb
 from moeserve.v1 import inference_pb2_grpc
-
-Context = grpc.aio.ServicerContext
 
 _REASONS = {
     "stop": pb.FINISH_REASON_STOP,
@@ -47,18 +45,21 @@ class InferenceService(inference_pb2_grpc.InferenceServicer):
 
     async def GenerateStream(self, request: pb.GenerateRequest, context: Context) -> None:
         with await self._start(request, context) as generation:
-            names = {"id": generation.request.request_id, "model": self._model_name}
+            request_id, model = generation.request.request_id, self._model_name
             first = True
             async for updates in generation:
                 for update in _merged(updates):
-                    response = pb.GenerateStreamResponse(**names) if first else pb.GenerateStreamResponse()
-                    if first and update.prompt:
-                        response.prompt_logprobs.extend(_logprobs(update.prompt.logprobs))
+                    response = pb.GenerateStreamResponse()
+                    if first:
+                        response.id, response.model = request_id, model
+                        response.prompt_logprobs.extend(
+                            _logprobs(update.prompt.logprobs if update.prompt else None)
+                        )
                     first = False
                     _fill_delta(response.delta, update.deltas)
                     _fill_choice(response.delta, update, request)
                     await context.write(response)
-        last = pb.GenerateStreamResponse(**names)
+        last = pb.GenerateStreamResponse(id=request_id, model=model)
         _fill_totals(last, generation)
         await context.write(last)
 

@@ -86,7 +86,7 @@ def _options(settings: Settings) -> list[tuple[str, int]]:
         ("grpc.keepalive_permit_without_calls", 1),
         ("grpc.http2.min_ping_interval_without_data_ms", 1000),
         ("grpc.http2.max_ping_strikes", 0),
-        # By default gRPC cancels calls at random once 1,000 wait to be accepted. The frontend's queue decides.
+        # By default gRPC cancels calls at random once 1,000 wait to be accepted. Our queue decides instead.
         ("grpc.server.max_pending_requests", 2 * settings.limits.max_num_queued_reqs + 1000),
         ("grpc.server.max_pending_requests_hard_limit", 2 * settings.limits.max_num_queued_reqs + 3000),
     ]
@@ -110,6 +110,4 @@ def _credentials(certificate: str, key: str) -> grpc.ServerCredentials:
         ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(certificate, key, password="")
         return grpc.ssl_server_credentials([(Path(key).read_bytes(), Path(certificate).read_bytes())])
     except OSError as error:
-        raise StartupError(
-            f"--ssl-certfile and --ssl-keyfile must be a matching PEM pair: {error}."
-        ) from None
+        raise StartupError(f"--ssl-certfile and --ssl-keyfile must be a PEM pair: {error}.") from None

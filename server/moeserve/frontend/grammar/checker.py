@@ -8,6 +8,7 @@ import hashlib
 import json
 import queue
 import resource
+import signal
 import subprocess
 import sys
 import threading
@@ -28,14 +29,15 @@ class _Child:
             command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, start_new_session=True
         )
         self.stop = weakref.finalize(self, _stop, self._process)
-        if not self._read():
-            raise RuntimeError("The grammar checker did not start.")
+        self._started = bool(self._read())
 
     @property
     def alive(self) -> bool:
         return self._process.poll() is None
 
     def problem(self, grammar: str, seconds: float) -> str:
+        if not self._started:
+            return "llguidance cannot read this model's tokenizer"
         assert self._process.stdin is not None
         deadline = threading.Timer(seconds, self._process.kill)
         deadline.start()
@@ -49,7 +51,7 @@ class _Child:
         if answer:
             return json.loads(answer)
         self.stop()
-        if self._process.returncode == -9:
+        if self._process.returncode == -signal.SIGKILL:
             return f"it takes more than {seconds:g} s to compile (--max-grammar-seconds)"
         return "its rules or references nest too deeply to compile"
 

@@ -79,7 +79,8 @@ class CallGrammar:
         text_start, end = form.text_key_end + form.padding, form.padding + form.end
         json_start = form.json_key_end + form.padding
         if _needs_json(schema, root, lenient):
-            return f"{lark.literal(json_start)} {lark.json(_standalone(schema, root), lenient)} {lark.literal(end)}"
+            value = lark.json(_standalone(schema, root), lenient)
+            return f"{lark.literal(json_start)} {value} {lark.literal(end)}"
         if options := _string_options(schema, root):
             return lark.any_of(lark.literal(text_start + option + end) for option in options)
         text = f"{lark.literal(text_start)} {lark.text_through(form.end)}"

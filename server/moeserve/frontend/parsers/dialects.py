@@ -48,7 +48,7 @@ class Block(Struct, frozen=True, kw_only=True):
     White space is as the model was trained to write it. The parser takes any.
     """
 
-    opener: str
+    opener: str  # if empty, the block must start the reply and name a known tool
     lead: str = ""
     call: Envelope | Marked | Pythonic
     separator: str = "\n"
@@ -57,7 +57,7 @@ class Block(Struct, frozen=True, kw_only=True):
 
     @property
     def first_character(self) -> str:
-        """With no opener, a block is known by this at the start of the reply and by a tool's name."""
+        """Tells apart the blocks that have the same opener, or none."""
         return self.lead[:1] or "{"
 
 
@@ -143,6 +143,8 @@ LLAMA4 = Dialect(
         Block(opener="", call=Envelope("parameters")),
         _list("", Pythonic()),
         _list("<|python_start|>", Pythonic(), "<|python_end|>"),
+        Block(opener="<|python_start|>", call=Envelope("parameters"), closer="<|python_end|>"),
+        Block(opener="<|python_start|>", lead="<|python_end|>", call=Envelope("parameters")),
     )
 )
 

@@ -68,7 +68,7 @@ class OutputParser:
         self.num_calls = 0
         self._shape = shape
         self._blocks = shape.dialect.blocks if shape.dialect else ()
-        self._marked_blocks = {block.opener: block for block in self._blocks if block.opener}
+        self._openers = tuple(dict.fromkeys(block.opener for block in self._blocks if block.opener))
         self._deltas: list[Delta] = []
         self._scanner = Scanner()
         self._text = _Prose(lambda text: self._deltas.append(TextDelta(text)), " \n" if self._blocks else "")
@@ -99,19 +99,19 @@ class OutputParser:
             self._text.add("" if self.in_reasoning else space)
         if self.in_reasoning:
             yield from self._read_thought()
-        if unmarked := {block.first_character: block for block in self._blocks if not block.opener}:
+        if unmarked := {block.first_character for block in self._blocks if not block.opener}:
             self._text.add((yield from scanner.skip_space()))
-            if block := unmarked.get((yield from scanner.peek())):
-                yield from self._try_block(block)
-        while opener := (yield from scanner.take_until(tuple(self._marked_blocks), self._text.add)):
-            yield from self._try_block(self._marked_blocks[opener])
+            if (yield from scanner.peek()) in unmarked:
+                yield from self._try_block("")
+        while opener := (yield from scanner.take_until(self._openers, self._text.add)):
+            yield from self._try_block(opener)
         if space := self._text.take_held():
             self._deltas.append(TextDelta(space))
 
     def _read_thought(self) -> Reading[None]:
         scanner, dialect = self._scanner, self._shape.dialect
         thought = _Prose(lambda text: self._deltas.append(ReasoningDelta(text)), "\n")
-        ends = (THINK_END, *self._marked_blocks) if dialect and dialect.ends_reasoning else (THINK_END,)
+        ends = (THINK_END, *self._openers) if dialect and dialect.ends_reasoning else (THINK_END,)
         yield from scanner.read(_NEWLINES)
         if (yield from scanner.accept(THINK_START)):  # some models repeat the one that the prompt ends with
             yield from scanner.read(_NEWLINES)
@@ -120,11 +120,15 @@ class OutputParser:
             yield from scanner.accept(THINK_END)
             yield from scanner.read(_NEWLINES)
 
-    def _try_block(self, block: Block) -> Reading[None]:
+    def _try_block(self, opener: str) -> Reading[None]:
         """Whatever does not prove to be a call comes back as text."""
         scanner = self._scanner
         scanner.record(self._text.take_held())
-        scanner.take(len(block.opener))
+        scanner.take(len(opener))
+        yield from scanner.skip_space()
+        first = yield from scanner.peek()
+        blocks = [block for block in self._blocks if block.opener == opener]
+        block = next((block for block in blocks if block.first_character == first), blocks[0])
         try:
             yield from self._read_block(block)
             scanner.stop_recording()

@@ -3,7 +3,7 @@
 import itertools
 import json
 import secrets
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from msgspec.structs import replace
@@ -26,13 +26,18 @@ class TemplatedPrompts:
         user = Message("user", "hi")
         call = Message("assistant", tool_calls=(ToolCall("id", "f", json.dumps({"x": _PROBE})),))
         self._parses_arguments = True
-        if not self._shows([user, call], forbidden="{'x'"):
-            self._parses_arguments = False
-        self._shows_calls = self._shows([user, call])
-        self._shows_tools = self._shows([user], [Tool(_PROBE, "", {"type": "object", "properties": {}})])
+        with_object = self._probe([user, call])
+        # One that wants the arguments as text fails on an object, or prints it as Python would.
+        self._parses_arguments = _PROBE in with_object and f"{{'x': '{_PROBE}'}}" not in with_object
+        self._shows_calls = _PROBE in self._probe([user, call])
+        self._shows_tools = _PROBE in self._probe(
+            [user], [Tool(_PROBE, "", {"type": "object", "properties": {}})]
+        )
         quiet_call = Message("assistant", tool_calls=(ToolCall("id", "f", "{}"),))
-        self._shows_results = self._shows([user, quiet_call, Message("tool", _PROBE, tool_call_id="id")])
-        self._shows_late_system = self._shows(
+        self._shows_results = _PROBE in self._probe(
+            [user, quiet_call, Message("tool", _PROBE, tool_call_id="id")]
+        )
+        self._shows_late_system = _PROBE in self._probe(
             [user, Message("assistant", "hi"), Message("system", _PROBE), user]
         )
 
@@ -57,17 +62,16 @@ class TemplatedPrompts:
             raise InvalidRequest("the chat template leaves out the last message", "continue_final_message")
         return prompt if rest.startswith(" ") else prompt.rstrip()
 
-    def _shows(self, messages: list[Message], tools: list[Tool] | None = None, forbidden: str = "\0") -> bool:
+    def _probe(self, messages: list[Message], tools: Sequence[Tool] = ()) -> str:
         try:
-            prompt = self._render(messages, tools or [], {}, False)
+            return self._render(messages, tools, {}, False)
         except InvalidRequest:
-            return False
-        return _PROBE in prompt and forbidden not in prompt
+            return ""
 
     def _render(
         self,
         messages: list[Message],
-        tools: list[Tool],
+        tools: Sequence[Tool],
         variables: Mapping[str, Any],
         generation_prompt: bool,
     ) -> str:

@@ -1,0 +1,109 @@
+"""The expected prompts are written out from DeepSeek's published encoders."""
+
+import pytest
+
+from moeserve.frontend.chat import Chat, Message, Tool, ToolCall
+from moeserve.frontend.errors import InvalidRequest
+from tests.support.chat_model import chat_format, write_chat_model
+
+MARKS = {
+    "^": "<｜begin▁of▁sentence｜>",
+    "$": "<｜end▁of▁sentence｜>",
+    "[S]": "<｜System｜>",
+    "[U]": "<｜User｜>",
+    "[A]": "<｜Assistant｜>",
+    "@": "｜DSML｜",
+}
+TWO_TURNS = [
+    Message("system", "S"),
+    Message("user", "1"),
+    Message("assistant", "A", "R"),
+    Message("user", "2"),
+]
+CALLS = (ToolCall("a", "f", '{"x": "é", "y": [1]}'), ToolCall("b", "f", "{}"))
+TOOL_ROUND = [
+    *TWO_TURNS,
+    Message("assistant", "", "Call.", CALLS),
+    Message("tool", "second", tool_call_id="b"),
+    Message("tool", "first", tool_call_id="a"),
+]
+INVOKES = (
+    '<@invoke name="f">\n<@parameter name="x" string="true">é</@parameter>\n'
+    '<@parameter name="y" string="false">[1]</@parameter>\n</@invoke>\n<@invoke name="f">\n\n</@invoke>'
+)
+RESULTS = "[U]<tool_result>first</tool_result>\n\n<tool_result>second</tool_result>[A]<think>"
+EFFORT = "Reasoning Effort: %d (range 1-100, the higher the value, the more thorough the reasoning)\n\n"
+
+
+def spelt(text):
+    for mark, token in MARKS.items():
+        text = text.replace(mark, token)
+    return text
+
+
+@pytest.fixture(scope="module")
+def render(tmp_path_factory):
+    folder = write_chat_model(tmp_path_factory.mktemp("model"), template=None)
+    return lambda version, *chat, **fields: chat_format(folder, f"deepseek_{version}").render(
+        Chat(*chat, **fields)
+    )
+
+
+@pytest.mark.parametrize(
+    ("version", "effort", "expected"),
+    [
+        ("v32", None, "^S[U]1[A]</think>A$[U]2[A]</think>"),
+        ("v32", "high", "^S[U]1[A]</think>A$[U]2[A]<think>"),
+        ("v4", None, "^S[U]1[A]</think>A$[U]2[A]<think>"),
+        ("v4", "none", "^S[U]1[A]</think>A$[U]2[A]</think>"),
+        ("v41", None, f"^[S]{EFFORT % 75}S[U]1[A]</think>A$[U]2[A]<think>"),
+        ("v41", "20", f"^[S]{EFFORT % 20}S[U]1[A]</think>A$[U]2[A]<think>"),
+        ("v41", "none", "^[S]S[U]1[A]</think>A$[U]2[A]</think>"),
+    ],
+)
+def test_earlier_reasoning_is_dropped(render, version, effort, expected):
+    assert render(version, TWO_TURNS, reasoning_effort=effort) == spelt(expected)
+
+
+@pytest.mark.parametrize(
+    ("version", "expected"),
+    [
+        (
+            "v32",
+            "\n</functions>\n[U]1[A]</think>A$[U]2[A]<think>Call.</think>\n\n"
+            f"<@function_calls>\n{INVOKES}\n</@function_calls>$\n\n"
+            "<function_results>\n<result>first</result>\n<result>second</result>\n</function_results>\n\n<think>",
+        ),
+        (
+            "v4",
+            "invoke tool calls.\n[U]1[A]<think>R</think>A$[U]2[A]<think>Call.</think>\n\n"
+            f"<@tool_calls>\n{INVOKES}\n</@tool_calls>${RESULTS}",
+        ),
+        (
+            "v41",
+            "invoke tool calls.\n[U]1[A]<think>R</think>A$[U]2[A]<think>Call.</think>\n\n"
+            f"<@ calls>\n{INVOKES.replace('@', '@ ')}\n</@ calls>${RESULTS}",
+        ),
+    ],
+)
+def test_a_round_of_tool_calls(render, version, expected):
+    prompt = render(version, TOOL_ROUND, [Tool("f", "Eff")], template_kwargs={"thinking": True})
+    assert "S\n\n## Tools\n\n" in prompt and '\n{"name": "f", "description": "Eff"}\n' in prompt
+    assert prompt.endswith(spelt(expected))
+
+
+def test_effort(render):
+    assert render("v4", TWO_TURNS, reasoning_effort="max").startswith(
+        spelt("^Reasoning Effort: Beyond maximum")
+    )
+    with pytest.raises(InvalidRequest, match="reasoning_effort"):
+        render("v41", TWO_TURNS, reasoning_effort="101")
+
+
+def test_a_later_system_message_stays_in_place(render):
+    chat = [Message("user", "1"), Message("user", "2"), Message("system", "S")]
+    assert render("v41", chat, reasoning_effort="none") == spelt("^[U]1\n\n2[S]S[A]</think>")
+
+
+def test_a_reply_can_be_continued(render):
+    assert render("v4", TWO_TURNS[1:3], continue_final_message=True) == spelt("^[U]1[A]<think>R</think>A")
