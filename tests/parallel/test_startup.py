@@ -59,6 +59,7 @@ def test_a_taken_port_is_named():
     [
         ({"expert_placement": "placement.json"}, "needs --enable-expert-parallel"),
         ({"ep": True, "expert_placement": "absent.json"}, "Cannot read absent.json"),
+        ({"tp": 2, "nnodes": 2, "master_addr": "127.0.1.1"}, "is a loopback address here"),
         ({"record_expert_steps": 5}, "needs --record-expert-load"),
         ({"record_expert_load": f"{__file__}/folder"}, "Cannot record"),
     ],

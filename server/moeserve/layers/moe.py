@@ -9,12 +9,12 @@ from torch import Tensor
 from moeserve.checkpoint.source import ALL
 from moeserve.layers.batch import Batch
 from moeserve.layers.builder import Builder
-from moeserve.parallel.dispatch import Dispatcher
+from moeserve.parallel.dispatch import Dispatcher, Hop
 from moeserve.parallel.placement import Placement
 from moeserve_kernels.dispatch import LOCATOR, PACKER, LocatorSpec, PackerSpec
 from moeserve_kernels.moe import EXPERTS, ExpertsSpec
 from moeserve_kernels.routing import ROUTER, Router, RouterSpec, Routing, RoutingRule
-from moeserve_kernels.rows import Rows, plain
+from moeserve_kernels.rows import Fp8Format, Rows, plain
 
 # Gives this tensor-parallel rank's part of the shared expert's output, as `GatedMlp.partial` does.
 SharedExpert = Callable[[Rows], Tensor]
@@ -50,10 +50,9 @@ class MixtureOfExperts:
         self.locate = _locator(build, placement, top_k)
         self.dispatch = None
         if meshes.exchanges_tokens:
-            spec = PackerSpec(
-                meshes.expert.size, placement.places_per_rank, top_k, channels, self.input_format
+            self.dispatch = Dispatcher(
+                meshes, _hops(build, placement, route, self.input_format), self.experts
             )
-            self.dispatch = Dispatcher(meshes, build.kernel(PACKER, spec), self.experts)
 
     def __call__(self, x: Rows, batch: Batch) -> Tensor:
         return self.mix(x, self.route(plain(x), batch.token_slots), x, batch)
@@ -86,3 +85,13 @@ def _locator(build: Builder, placement: Placement, top_k: int) -> Callable[[Tens
         window = window[meshes.expert.share(len(window))]
     spec = LocatorSpec(torch.tensor(turns, dtype=torch.int32, device=device), top_k, window)
     return partial(build.kernel(LOCATOR, spec), counts=meshes.load.watch(build.path, placement, device))
+
+
+def _hops(build: Builder, placement: Placement, route: Router, format: Fp8Format | None) -> list[Hop]:
+    meshes, hops = build.meshes, []
+    places = meshes.expert.size * placement.places_per_rank
+    for group in meshes.across_and_within_nodes or (meshes.expert,):
+        places //= group.size
+        spec = PackerSpec(group.size, places, route.spec.rule.top_k, route.spec.weight.shape[1], format)
+        hops.append(Hop(group, build.kernel(PACKER, spec)))
+    return hops

@@ -1,11 +1,12 @@
 """Takes tokens to the ranks that hold their experts, and brings the results back."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from moeserve.parallel.group import Arrival, Group
 from moeserve.parallel.mesh import Meshes
 from moeserve_kernels.dispatch import Packer
 from moeserve_kernels.moe import Experts
@@ -17,19 +18,45 @@ EXPERT_ROWS_AT_ONCE = 16384
 
 
 @dataclass(frozen=True)
-class Shipment:
-    """What one mode of dispatch makes of a batch. Without counts, every rank gets an equal part."""
+class Hop:
+    """An exchange among one group's ranks, in either mode."""
 
-    packets: Tensor
+    group: Group
+    packer: Packer
+
+    def send(self, x: Rows, routing: Routing, capacity: int | None) -> "Trip":
+        """Low latency, with a `capacity`: room for that many tokens on every rank, so a graph can hold it.
+
+        High throughput, without: only the packets that are needed, their counts read on the host.
+        """
+        assert capacity is None or len(routing.experts) <= capacity
+        packets, slots, counts = self.packer.pack(x, routing, capacity)
+        if counts is None:
+            return Trip(self, self.group.exchange(packets), slots)
+        sent, due = torch.stack((counts, self.group.exchange(counts)())).tolist()
+        return Trip(self, self.group.exchange(packets[: sum(sent)], sent, due), slots, sent, due)
+
+
+@dataclass(frozen=True)
+class Trip:
+    """Packets in flight, and what it takes to bring their results home."""
+
+    hop: Hop
+    arrival: Arrival
     slots: Tensor
     sent: list[int] | None = None
     due: list[int] | None = None
+
+    def finish(self, results: Tensor, shared: Tensor | None = None) -> Tensor:
+        """Send back a row for each packet that arrived, and sum those that come back."""
+        returned = self.hop.group.exchange(results, self.due, self.sent)()
+        return self.hop.packer.combine(returned, self.slots, shared)
 
 
 @dataclass(frozen=True)
 class Dispatcher:
     meshes: Meshes
-    packer: Packer
+    hops: Sequence[Hop]
     experts: Experts
 
     def __call__(
@@ -44,38 +71,26 @@ class Dispatcher:
 
         The ranks of a tensor group have the same tokens, so each sends only its share of them.
         """
-        tensor, group, mode = self.meshes.tensor, self.meshes.expert, self.meshes.dispatch
-        tokens = len(routing.experts)
-        share = tensor.share(tokens)
-        if mode == "low-latency" or (mode == "auto" and fixed_shapes):
-            shipment = self._low_latency(*_rows_of(x, routing, share), -(-max_tokens // tensor.size))
-        else:
-            shipment = self._high_throughput(*_rows_of(x, routing, share))
-        arrival = group.exchange(shipment.packets, shipment.sent, shipment.due)
-        base = shared()  # while the tokens are in flight
-        returned = group.exchange(self._serve(arrival()), shipment.due, shipment.sent)()
+        tensor, mode, tokens = self.meshes.tensor, self.meshes.dispatch, len(routing.experts)
+        fixed = mode == "low-latency" or (mode == "auto" and fixed_shapes)
+        capacity, share = -(-max_tokens // tensor.size) if fixed else None, tensor.share(tokens)
+        trip = self.hops[0].send(*_rows_of(x, routing, share), capacity)
+        output = shared()  # while the tokens are in flight
+        results = self._serve(trip.arrival(), self.hops, fixed)
         if tensor.size == 1:
-            return self.packer.combine(returned, shipment.slots, base)
-        output = returned.new_zeros(tokens, returned.shape[1]) if base is None else base
-        output[share] = self.packer.combine(returned, shipment.slots, output[share])
+            return trip.finish(results, output)
+        if output is None:
+            output = results.new_zeros(tokens, results.shape[1])
+        output[share] = trip.finish(results, output[share])
         return output
 
-    def _low_latency(self, x: Rows, routing: Routing, capacity: int) -> Shipment:
-        """Room for every token on every rank: more bytes, but shapes that a graph can hold."""
-        assert len(routing.experts) <= capacity
-        packets, slots, _ = self.packer.pack(x, routing, capacity)
-        return Shipment(packets, slots)
-
-    def _high_throughput(self, x: Rows, routing: Routing) -> Shipment:
-        """Only the packets that are needed, at the price of reading their counts on the host."""
-        packets, slots, counts = self.packer.pack(x, routing)
-        assert counts is not None
-        sent, due = torch.stack((counts, self.meshes.expert.exchange(counts)())).tolist()
-        return Shipment(packets[: sum(sent)], slots, sent, due)
-
-    def _serve(self, packets: Tensor) -> Tensor:
-        """For each packet, the weighted sum over the experts that it names."""
-        results = [self.experts(*self.packer.unpack(part)) for part in packets.split(EXPERT_ROWS_AT_ONCE)]
+    def _serve(self, packets: Tensor, hops: Sequence[Hop], fixed: bool) -> Tensor:
+        """For each packet that came by the first hop, the weighted sum over the experts that it names."""
+        unpack, onward = hops[0].packer.unpack, hops[1:]
+        if onward:
+            trip = onward[0].send(*unpack(packets), len(packets) if fixed else None)
+            return trip.finish(self._serve(trip.arrival(), onward, fixed))
+        results = [self.experts(*unpack(part)) for part in packets.split(EXPERT_ROWS_AT_ONCE)]
         return torch.cat(results) if len(results) > 1 else results[0]
 
 

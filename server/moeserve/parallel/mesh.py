@@ -22,6 +22,8 @@ class Meshes:
     tensor: Group = field(default_factory=Group)  # shards attention, dense MLPs and the output layer
     expert: Group = field(default_factory=Group)  # holds whole experts; if it is one rank, `tensor` cuts them
     host: Group = field(default_factory=Group)  # the ranks of both, on the CPU
+    # `expert` as two groups: a token crosses to a node once, and only there fans out to its ranks.
+    across_and_within_nodes: tuple[Group, Group] | None = None
     device: torch.device = field(default_factory=lambda: torch.device("cpu"))
     ranks_on_device: int = 1
     dispatch: DispatchMode = "auto"

@@ -4,6 +4,7 @@ import ctypes
 import os
 import socket
 from collections.abc import Mapping
+from ipaddress import ip_address
 from pathlib import Path
 
 import psutil
@@ -19,9 +20,14 @@ def route_to(host: str, port: int) -> tuple[socket.AddressFamily, str]:
         family, kind, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_DGRAM)[0]
         with socket.socket(family, kind) as probe:
             probe.connect(address)
-            return family, probe.getsockname()[0]
+            own = probe.getsockname()[0]
     except OSError as error:
         raise StartupError(f"There is no route to --master-addr {host}: {error.strerror}.") from error
+    if ip_address(own).is_loopback and host not in (own, "localhost"):
+        raise StartupError(
+            f"--master-addr {host} is a loopback address here: give one that other nodes reach."
+        )
+    return family, own
 
 
 def confine_transports(own_address: str) -> None:

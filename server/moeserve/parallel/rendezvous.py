@@ -21,7 +21,7 @@ def meet(parallel: ParallelSettings, rank: int, timeout: float) -> dist.Store:
     confine_transports(own_address)
     deadline = time.monotonic() + timeout
     # Left to itself, the store listens on every interface.
-    listener = _listen(family, "" if parallel.nnodes > 1 else LOOPBACK, port) if rank == 0 else None
+    listener = _listen(family, own_address, port) if rank == 0 else None
     while listener is None and not _answers(host, port):
         if time.monotonic() > deadline:
             raise StartupError(f"Rank 0 did not answer at {host}:{port} within {timeout:g} s.")

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 
 from moeserve.config import Settings
 from moeserve.config.parallel import ParallelSettings
@@ -80,14 +81,13 @@ def _claim_device(wanted: str, local_rank: int, local_ranks: int) -> tuple[torch
 
 def _join(meshes: Meshes, settings: Settings, rank: int, shares_experts: bool) -> Meshes:
     parallel, tensor_size = settings.parallel, settings.parallel.tensor_parallel_size
-    store = meet(parallel, rank, settings.supervisor.join_timeout)
-    # NCCL refuses two ranks on one GPU, and all ranks must use the same transport.
-    store.set(
-        f"owns a gpu/{rank}", "yes" if meshes.device.type == "cuda" and meshes.ranks_on_device == 1 else ""
+    size, local_ranks = (
+        parallel.world_size if shares_experts else tensor_size,
+        parallel.world_size // parallel.nnodes,
     )
-    nccl = all(store.get(f"owns a gpu/{other}") for other in range(parallel.world_size))
-    size = parallel.world_size if shares_experts else tensor_size
-    if nccl and size > parallel.world_size // parallel.nnodes and (reason := why_nccl_uses_tcp(os.environ)):
+    store = meet(parallel, rank, settings.supervisor.join_timeout)
+    nccl = _each_has_own_gpu(store, rank, parallel.world_size, meshes.device)
+    if nccl and size > local_ranks and rank % local_ranks == 0 and (reason := why_nccl_uses_tcp(os.environ)):
         log.warning("NCCL will use TCP between nodes, which is many times slower than RDMA: %s.", reason)
     # The supervisor's watchdog catches stalls. A collective may have to wait out another rank's loading.
     timeout = timedelta(seconds=settings.supervisor.startup_timeout)
@@ -101,19 +101,36 @@ def _join(meshes: Meshes, settings: Settings, rank: int, shares_experts: bool) -
     )
     everyone = Group(rank % size, size, dist.group.WORLD, not nccl, settings.runner.deterministic)
     on_host = dist.new_group(backend="gloo", timeout=timeout) if nccl else everyone.transport
-    return replace(
+    meshes = replace(
         meshes,
-        tensor=_neighbours(everyone, tensor_size, timeout),
+        tensor=_subgroup(everyone, _grid(size, tensor_size), timeout),
         expert=everyone if shares_experts else Group(),
         host=replace(everyone, transport=on_host, through_host=True),
     )
+    if shares_experts and 1 < local_ranks < size:
+        nodes = _grid(size, local_ranks)
+        hops = _subgroup(everyone, nodes.T, timeout), _subgroup(everyone, nodes, timeout)
+        meshes = replace(meshes, across_and_within_nodes=hops)
+    return meshes
 
 
-def _neighbours(everyone: Group, size: int, timeout: timedelta) -> Group:
-    """The run of `size` consecutive ranks that this one is in."""
-    if size == 1:
+def _each_has_own_gpu(store: dist.Store, rank: int, ranks: int, device: torch.device) -> bool:
+    """NCCL refuses two ranks on one GPU, and all ranks must use the same transport."""
+    store.set(
+        f"gpu/{rank}", str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else "none"
+    )
+    return len({store.get(f"gpu/{other}") for other in range(ranks)} - {b"none"}) == ranks
+
+
+def _grid(ranks: int, width: int) -> Tensor:
+    return torch.arange(ranks).view(-1, width)
+
+
+def _subgroup(everyone: Group, grid: Tensor, timeout: timedelta) -> Group:
+    """The row of a grid of ranks that this one is in."""
+    if grid.shape[1] == 1:
         return Group()
-    if size == everyone.size:
+    if len(grid) == 1:
         return everyone
-    transport, _ = dist.new_subgroups(size, timeout=timeout)
-    return replace(everyone, rank=everyone.rank % size, size=size, transport=transport)
+    transport, _ = dist.new_subgroups_by_enumeration(grid.tolist(), timeout=timeout)
+    return replace(everyone, rank=dist.get_rank(transport), size=grid.shape[1], transport=transport)

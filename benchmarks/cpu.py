@@ -1,0 +1,105 @@
+"""Races `moeserve serve` against transformers' `generate` on the CPU: `python -m benchmarks.cpu`
+
+The server is timed over HTTP, so its figures include the API process. Each figure is a median.
+"""
+
+import argparse
+import gc
+import time
+from collections.abc import Callable
+from statistics import median
+
+import httpx
+import psutil
+import torch
+from rich.console import Console
+from rich.table import Table
+from transformers import AutoModelForCausalLM
+
+from moeserve.config.model import DEFAULT_MODEL
+from tests.support.server import running_server
+
+DECODE_PROMPT_TOKENS = 32
+
+Generate = Callable[[torch.Tensor, int], object]  # [requests, tokens] prompts, and the tokens to add to each
+
+
+def cpu_seconds() -> float:
+    """Of this process and all under it."""
+    process = psutil.Process()
+    return sum(sum(member.cpu_times()[:2]) for member in (process, *process.children(recursive=True)))
+
+
+def measure(generate: Generate, args: argparse.Namespace) -> dict[str, float]:
+    """Tokens a second for each load."""
+    clock = cpu_seconds if args.cpu_time else time.perf_counter
+
+    def seconds(requests: int, length: int, new_tokens: int) -> float:
+        prompts = torch.randint(1000, 30000, (requests, length), generator=torch.Generator().manual_seed(0))
+        times = []
+        for _ in range(args.passes):
+            began = clock()
+            generate(prompts, new_tokens)
+            times.append(clock() - began)
+        return median(times)
+
+    seconds(1, 4, 2)  # warms up
+    speeds = {}
+    for requests in (1, 8):
+        first, whole = (seconds(requests, DECODE_PROMPT_TOKENS, count) for count in (1, 1 + args.new_tokens))
+        speeds[f"decode, {requests} at once"] = requests * args.new_tokens / (whole - first)
+    for length in (128, 512):
+        speeds[f"prefill, {length} tokens"] = length / seconds(1, length, 1)
+    return speeds
+
+
+def measure_moeserve(args: argparse.Namespace) -> dict[str, float]:
+    with (
+        running_server(args.model, "--device=cpu", "--no-enable-prefix-caching") as server,
+        httpx.Client(base_url=server.url, timeout=None) as client,
+    ):
+
+        def generate(prompts: torch.Tensor, count: int) -> None:
+            body = {"prompt": prompts.tolist(), "max_tokens": count, "temperature": 0, "ignore_eos": True}
+            reply = client.post("/v1/completions", json=body).raise_for_status().json()
+            assert reply["usage"]["completion_tokens"] == len(prompts) * count
+
+        return measure(generate, args)
+
+
+def measure_transformers(args: argparse.Namespace, dtype: str) -> dict[str, float]:
+    model = AutoModelForCausalLM.from_pretrained(args.model, dtype=dtype)
+
+    def generate(prompts: torch.Tensor, count: int) -> None:
+        mask = torch.ones_like(prompts)
+        model.generate(
+            prompts, attention_mask=mask, min_new_tokens=count, max_new_tokens=count, do_sample=False
+        )
+
+    return measure(generate, args)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default=DEFAULT_MODEL)
+    parser.add_argument("--new-tokens", type=int, default=32)
+    parser.add_argument("--passes", type=int, default=3)
+    parser.add_argument("--dtypes", nargs="+", default=["float32", "bfloat16"], help="for transformers")
+    parser.add_argument("--cpu-time", action="store_true", help="for a busy machine, with OMP_NUM_THREADS=1")
+    args = parser.parse_args()
+    ours, theirs = measure_moeserve(args), []
+    for dtype in args.dtypes:
+        theirs.append(measure_transformers(args, dtype))
+        gc.collect()
+    title = f"Tokens a {'CPU ' * args.cpu_time}second on {torch.get_num_threads()} threads"
+    table = Table(
+        "load", "moeserve", *(f"transformers {d}" for d in args.dtypes), "over the best", title=title
+    )
+    for load, speed in ours.items():
+        others = [speeds[load] for speeds in theirs]
+        table.add_row(load, *(f"{value:.1f}" for value in (speed, *others)), f"{speed / max(others):.2f}×")
+    Console(width=120).print(table)
+
+
+if __name__ == "__main__":
+    main()

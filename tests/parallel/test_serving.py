@@ -1,0 +1,97 @@
+"""Whole servers in each layout, against transformers."""
+
+import re
+from concurrent.futures import ThreadPoolExecutor
+
+import httpx
+import pytest
+import torch
+
+from moeserve.config.model import DEFAULT_MODEL
+from moeserve.parallel.records import read_loads
+from tests.support.server import running_server, wait_until
+
+EXACT = ["--dtype=float32", "--activation-quantization=none", "--max-model-len=2000", "--max-num-seqs=16"]
+BURST = (150, 1, 2, 40, 3, 17, 5)
+NEW_TOKENS = 6
+
+
+def request(prompt, **fields):
+    return {"prompt": prompt, "temperature": 0, "ignore_eos": True, "max_tokens": NEW_TOKENS} | fields
+
+
+def logprobs_from(server, prompt):
+    """Of the prompt after its first token, and of the greedy reply."""
+    reply = httpx.post(
+        f"{server.url}/v1/completions", json=request(prompt, echo=True, logprobs=0), timeout=300
+    )
+    return reply.raise_for_status().json()["choices"][0]["logprobs"]["token_logprobs"][1:]
+
+
+@torch.no_grad()
+def logprobs_of(oracle, prompt):
+    tokens = torch.tensor([prompt])
+    for _ in range(NEW_TOKENS):
+        logprobs = oracle(tokens, use_cache=False).logits[0].log_softmax(dim=-1)
+        tokens = torch.cat((tokens, logprobs[-1].argmax().view(1, 1)), dim=1)
+    return pytest.approx(logprobs.gather(1, tokens[0, 1:, None])[:, 0].tolist(), abs=1e-3)
+
+
+def metric(server, name):
+    values = re.findall(rf"^{name}(?:{{.*}})? (\S+)$", httpx.get(f"{server.url}/metrics").text, re.MULTILINE)
+    assert values, name
+    return sum(map(float, values))
+
+
+def abandon_a_reply(server, prompt):
+    body = request(prompt, max_tokens=1500, stream=True)
+    with httpx.stream("POST", f"{server.url}/v1/completions", json=body, timeout=300) as reply:
+        next(reply.raise_for_status().iter_lines())
+
+
+@pytest.mark.parametrize(
+    ("model", "flags"),
+    [
+        ("qwen3_moe fp8", "-dp 4 -ep"),
+        pytest.param("deepseek_v3 nvfp4", "-dp 4 -ep --expert-dispatch low-latency", marks=pytest.mark.slow),
+        pytest.param("deepseek_v3 fp8", "-dp 2 -tp 2 -ep", marks=pytest.mark.slow),
+        pytest.param("qwen3_moe nvfp4", "-tp 4 -ep", marks=pytest.mark.slow),
+        pytest.param("deepseek_v3 fp8", "-dp 2 -tp 2", marks=pytest.mark.slow),
+    ],
+)
+def test_one_request_an_uneven_burst_and_aborts(model, flags, checkpoints, device, tmp_path):
+    checkpoint, generator = checkpoints[model], torch.Generator().manual_seed(0)
+    prompts = [torch.randint(4, 900, (length,), generator=generator).tolist() for length in BURST]
+    expected = [logprobs_of(checkpoint.oracle, prompt) for prompt in prompts]
+    small = [
+        "--max-num-batched-tokens=64",
+        "--num-gpu-blocks-override=512",
+        f"--record-expert-load={tmp_path}",
+    ]
+    with (
+        running_server(checkpoint.folder, *flags.split(), *EXACT, *small, f"--device={device}") as server,
+        ThreadPoolExecutor(16) as pool,
+    ):
+        assert logprobs_from(server, prompts[3]) == expected[3]
+        aborts = [pool.submit(abandon_a_reply, server, prompt) for prompt in prompts[:3]]
+        assert list(pool.map(lambda prompt: logprobs_from(server, prompt), prompts)) == expected
+        assert [abort.result() for abort in aborts] == [None] * 3
+        wait_until(lambda: metric(server, "vllm:num_requests_running") == 0)
+        assert metric(server, "vllm:generation_tokens_total") < 1500
+        for index in (0, 5):
+            assert logprobs_from(server, prompts[index]) == expected[index]
+        assert (metric(server, "moeserve_expert_imbalance_count") > 0) == ("-ep" in flags)
+    assert min(map(sum, read_loads([tmp_path]).values())) > 2 * sum(BURST)
+
+
+@pytest.mark.slow
+@pytest.mark.real_model
+def test_granite_on_two_ranks_that_share_its_experts():
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    texts = ["The capital of France is", "def fibonacci(n):\n    if n < 2:\n        return n\n"]
+    prompts = AutoTokenizer.from_pretrained(DEFAULT_MODEL)(texts).input_ids
+    with running_server("-dp=2", "-ep", "--device=cpu", *EXACT) as server, ThreadPoolExecutor() as pool:
+        actual = list(pool.map(lambda prompt: logprobs_from(server, prompt), prompts))
+    oracle = AutoModelForCausalLM.from_pretrained(DEFAULT_MODEL, dtype=torch.float32)
+    assert actual == [logprobs_of(oracle, prompt) for prompt in prompts]
