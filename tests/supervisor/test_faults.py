@@ -94,7 +94,7 @@ def test_it_listens_while_it_loads_and_can_be_stopped_then(model):
         with httpx.Client(
             base_url=f"http://127.0.0.1:{port}", transport=httpx.HTTPTransport(retries=8)
         ) as client:
-            assert [client.get(path).status_code for path in ("/health", "/ready")] == [200, 503]
+            assert [client.get(path).status_code for path in ("/live", "/ready")] == [200, 503]
         children = server.children()
         server.process.terminate()
         assert server.wait_for_exit() == 0

@@ -14,6 +14,8 @@ from pathlib import Path
 import psutil
 
 ROOT = Path(__file__).parents[2]
+SOURCES = [str(ROOT / folder) for folder in ("", "server", "kernels", "loadtest")]
+PYTHONPATH = os.pathsep.join([*SOURCES, *filter(None, [os.environ.get("PYTHONPATH")])])
 PATIENCE_SECONDS = 300
 
 
@@ -74,10 +76,9 @@ class Server:
 def running_server(*flags, fake=False, wait=True, env=None, wrapper=()):
     """`fake` puts a FakeRunner in each rank, and may be a dict of its arguments."""
     command = ["tests.support.fake_rank"] if fake else ["moeserve", "serve"]
-    paths = [ROOT, ROOT / "server", ROOT / "kernels", ROOT / "loadtest"]
     with tempfile.TemporaryDirectory() as scratch:
         environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"} | {
-            "PYTHONPATH": os.pathsep.join([*map(str, paths), *filter(None, [os.environ.get("PYTHONPATH")])]),
+            "PYTHONPATH": PYTHONPATH,
             "FAKE_RUNNER": json.dumps(fake if isinstance(fake, dict) else {}),
             "TMPDIR": scratch,
         }

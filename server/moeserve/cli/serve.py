@@ -5,6 +5,7 @@ import os
 from collections.abc import Sequence
 
 from moeserve.cli.flags import parse_command_line
+from moeserve.errors import StartupError
 from moeserve.logs import configure_logging
 from moeserve.supervisor.supervisor import RANK_TARGET, supervise
 
@@ -16,4 +17,8 @@ def main(argv: Sequence[str], rank_target: str = RANK_TARGET) -> int:
     configure_logging(settings.logs, "supervisor")
     for remark in remarks:
         logger.info(remark)
-    return supervise(settings, rank_target)
+    try:
+        return supervise(settings, rank_target)
+    except StartupError as error:
+        logger.error("%s", error)
+        return 1

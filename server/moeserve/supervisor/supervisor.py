@@ -64,6 +64,8 @@ class Supervisor:
         loop = asyncio.get_running_loop()
         loop.add_signal_handler(signal.SIGTERM, self._watch.stopping.set)
         loop.add_signal_handler(signal.SIGINT, self._interrupt)
+        if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as it is under nohup
+            loop.add_signal_handler(signal.SIGHUP, self._watch.stopping.set)
         life, failure = asyncio.create_task(self._live()), asyncio.create_task(self._watch.failure())
         try:
             await asyncio.wait([life, failure], return_when=asyncio.FIRST_COMPLETED)
