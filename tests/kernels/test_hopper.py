@@ -1,4 +1,4 @@
-"""The CUDA kernels at small shapes: on Hopper for real, and without a GPU on an emulation of its instructions."""
+"""The CUDA kernels at small shapes: for real on Hopper, and emulated where there is no GPU."""
 
 import shutil
 from dataclasses import replace

@@ -91,9 +91,9 @@ def _fragment_scales(scales: Tensor) -> Tensor:
 
 
 def _unsigned_scales(stored: Tensor, group: int) -> tuple[Tensor, Tensor]:
-    """A byte for each 16 inputs with five bits of exponent, none subnormal, and the gain that each row then needs.
+    """A byte for each 16 inputs, with five bits of exponent and no subnormals, and each row's gain.
 
-    The kernel reads byte b as the BF16 0x7000 | b << 4. Scales under 2^-29 of their row's largest are raised to that.
+    The kernel reads byte b as the BF16 0x7000 | b << 4, so scales stop at 2^-29 of their row's largest.
     """
     if group == 32:
         bits = stored.int().repeat_interleave(2, dim=2) << 3

@@ -82,7 +82,8 @@ class HopperProduct(Product):
             self._constants, tile, x_scales is not None, output.format, self.target.shared_memory
         )
         kernel(
-            self._grid(tile, output_rows), x, x_scales, x.stride(0) * x.itemsize, tokens, output_rows // max(count, 1),
+            self._grid(tile, output_rows), x, x_scales, x.stride(0) * x.itemsize, tokens,
+            output_rows // max(count, 1),
             *((groups.experts, groups.counts, groups.members) if groups else (None, None, None)),
             *self._weights, output.tensors[0], output.scales,
         )  # fmt: skip

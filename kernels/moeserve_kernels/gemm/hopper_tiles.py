@@ -64,7 +64,7 @@ def _thin_tile(shape: HopperShape, columns: float, target: Target) -> ThinTile:
 
 def _wide_fp8_tile(shape: HopperShape, tokens: float, groups: float, target: Target) -> WideTile:
     def cost(tile: WideTile) -> float:
-        """In cycles. A step has a fixed latency, then the tensor cores' time for each warpgroup that has rows."""
+        """In cycles: each step has a fixed latency, then tensor-core time for each warpgroup with rows."""
         step = tile.sides * (130 + tile.width * (2 if tokens <= 64 else 3))
         return _waves(shape, tile, tokens, groups, target) * step
 

@@ -108,8 +108,8 @@ class TritonProduct(Product):
         launch(
             kernel.product, (row_tiles * triton.cdiv(self.outputs, tile.outputs), splits), self.target,
             x, x_scales, x.stride(0), tokens, rows // max(len(x), 1),
-            groups and (groups.counts, groups.members), self._weight, self._up, output, self._gain, self.limit,
-            self.outputs, self.inputs, self.experts, self._kind, self._block, self._strides,
+            groups and (groups.counts, groups.members), self._weight, self._up, output, self._gain,
+            self.limit, self.outputs, self.inputs, self.experts, self._kind, self._block, self._strides,
             tile.tokens, tile.outputs, self.shape.depth, tile.stages,
             WEIGHTS_FIRST=tile.weights_first or self._kind == kernel.FP4.value, SPLITS=splits, **constants,
             num_warps=tile.warps, num_stages=tile.stages,

@@ -12,7 +12,7 @@ from moeserve_kernels.weights import Weight
 
 def linear(build: Builder, *weights: Weight, float32_output: bool = False) -> Linear:
     """One product for projections that share an input; their outputs lie side by side."""
-    weight = weights[0] if len(weights) == 1 else concatenate(weights)
+    weight = weights[0] if len(weights) == 1 else concatenate(weights, build.target.dtype)
     return build.kernel(LINEAR, LinearSpec(weight, float32_output))
 
 

@@ -1,6 +1,7 @@
 """What the engine needs of a model."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import msgspec
@@ -39,6 +40,8 @@ class DraftHead(ABC):
 class Model(ABC):
     config_class: ClassVar[type[ModelConfig]]
     page_multiple: ClassVar[int] = 1  # a page's tokens must be a multiple of this
+    # Regexes that turn other spellings of a tensor's name into the one that the layers ask for.
+    tensor_aliases: ClassVar[Sequence[tuple[str, str]]] = ()
 
     @abstractmethod
     def __init__(self, config: Any, build: Builder) -> None: ...

@@ -33,6 +33,7 @@ class GraniteMoeConfig(ModelConfig, kw_only=True):
 
 class GraniteMoe(Model):
     config_class = GraniteMoeConfig
+    tensor_aliases = ((r"\.router\.weight$", ".router.layer.weight"),)
 
     def __init__(self, config: GraniteMoeConfig, build: Builder) -> None:
         model = build / "model"
