@@ -11,14 +11,14 @@ import torch
 
 from moeserve.config import Settings
 from moeserve.errors import StartupError
-from moeserve_kernels.cpu import best_dtype
+from moeserve_kernels.cpu import best_dtype, has_room_to_widen
 from moeserve_kernels.selection import Selector
 from moeserve_kernels.target import Target
 
 logger = logging.getLogger(__name__)
 
 
-def choose_target(settings: Settings, device: torch.device) -> Target:
+def choose_target(settings: Settings, folder: Path, device: torch.device) -> Target:
     if device.type == "cuda":
         check_toolchain()
     name = settings.model.dtype
@@ -27,7 +27,13 @@ def choose_target(settings: Settings, device: torch.device) -> Target:
         Target.detect(device, native if name == "auto" else getattr(torch, name)),
         quantize_activations=settings.model.activation_quantization != "none",
         deterministic=settings.runner.deterministic,
+        widen_weights=has_room_to_widen(sum(file.stat().st_size for file in folder.glob("*.safetensors"))),
     )
+
+
+def forced_kernels(settings: Settings) -> dict[str, str]:
+    attention = settings.runner.attention_backend
+    return {"experts": settings.runner.moe_backend, "attention": attention, "mla": attention}
 
 
 def check_toolchain() -> None:

@@ -16,7 +16,12 @@ from moeserve.engine.runner import rehearsal, sizing
 from moeserve.engine.runner.drafts import Drafter, HeadDrafter, LookupDrafter
 from moeserve.engine.runner.floor import Floor, WeighingSelector, measure_bandwidth
 from moeserve.engine.runner.graphs import graph_layouts
-from moeserve.engine.runner.hardware import choose_target, kernel_table, warn_of_failed_kernels
+from moeserve.engine.runner.hardware import (
+    choose_target,
+    forced_kernels,
+    kernel_table,
+    warn_of_failed_kernels,
+)
 from moeserve.engine.runner.memory import Memory
 from moeserve.engine.runner.phases import Machinery
 from moeserve.engine.runner.runner import ModelRunner
@@ -45,7 +50,7 @@ def build_runner(
 ) -> ModelRunner:
     """`target` replaces the one that the settings describe."""
     try:
-        return _Startup(settings, meshes, target or choose_target(settings, meshes.device)).run(
+        return _Startup(settings, meshes, target or choose_target(settings, folder, meshes.device)).run(
             folder, progress
         )
     except torch.OutOfMemoryError:
@@ -60,9 +65,7 @@ class _Startup:
         self._settings, self._meshes, self._device = settings, meshes, target.device
         self._on_gpu = target.device.type == "cuda"
         self._memory = Memory(target.device, settings.cache.gpu_memory_utilization, meshes.ranks_on_device)
-        attention = settings.runner.attention_backend
-        forced = {"experts": settings.runner.moe_backend, "attention": attention, "mla": attention}
-        self._selector = WeighingSelector(target, forced)
+        self._selector = WeighingSelector(target, forced_kernels(settings))
         self._drafts = settings.runner.speculative_config
         self._max_drafts = self._drafts.num_speculative_tokens if self._drafts else 0
         self._draft_budget = settings.scheduler.draft_token_budget or GPU_DRAFT_BUDGET
