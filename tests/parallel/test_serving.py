@@ -1,5 +1,6 @@
 """Whole servers in each layout, against transformers."""
 
+import copy
 import re
 from concurrent.futures import ThreadPoolExecutor
 
@@ -9,6 +10,7 @@ import torch
 
 from moeserve.config.model import DEFAULT_MODEL
 from moeserve.parallel.records import read_loads
+from tests.support.checkpoints import write_checkpoint
 from tests.support.server import running_server, wait_until
 
 EXACT = ["--dtype=float32", "--activation-quantization=none", "--max-model-len=2000", "--max-num-seqs=16"]
@@ -95,3 +97,39 @@ def test_granite_on_two_ranks_that_share_its_experts():
         actual = list(pool.map(lambda prompt: logprobs_from(server, prompt), prompts))
     oracle = AutoModelForCausalLM.from_pretrained(DEFAULT_MODEL, dtype=torch.float32)
     assert actual == [logprobs_of(oracle, prompt) for prompt in prompts]
+
+
+@pytest.mark.gpu
+def test_decode_graphs_hold_nccl_dispatch_on_every_gpu(tmp_path):
+    """With one GPU this is a group of one. Every expert serves every token, so none is rerouted."""
+    gpus = torch.cuda.device_count()
+    sizes = {"num_experts": 8, "num_experts_per_tok": 8, "moe_intermediate_size": 128}
+    checkpoint = write_checkpoint(tmp_path, "qwen3_moe", "bf16", **sizes)
+    flags = [
+        f"-dp={min(gpus, 8)}",
+        "-ep",
+        "--expert-dispatch=low-latency",
+        "--max-num-seqs=8",
+        "--max-model-len=256",
+    ]
+    with running_server(tmp_path, *flags, "--num-gpu-blocks-override=256") as server:
+        assert re.search(r"with [1-9]\d* graphs", server.log)
+        body = request([list(range(4, 4 + length)) for length in BURST], logprobs=0, return_token_ids=True)
+        choices = (
+            httpx.post(f"{server.url}/v1/completions", json=body, timeout=300)
+            .raise_for_status()
+            .json()["choices"]
+        )
+    errors, allowed = [], []
+    rounded = copy.deepcopy(checkpoint.oracle).bfloat16()
+    for prompt, choice in zip(body["prompt"], choices, strict=True):
+        tokens, reply = torch.tensor([prompt + choice["token_ids"]]), slice(len(prompt) - 1, -1)
+        with torch.no_grad():
+            truth, peer = (
+                m(tokens).logits[0, reply].float().log_softmax(dim=-1) for m in (checkpoint.oracle, rounded)
+            )
+        errors.append(
+            torch.tensor(choice["logprobs"]["token_logprobs"]) - truth[range(NEW_TOKENS), choice["token_ids"]]
+        )
+        allowed.append(peer - truth)
+    assert torch.cat(errors).square().mean().sqrt() < 1.5 * torch.cat(allowed).square().mean().sqrt()
