@@ -7,7 +7,7 @@ from moeserve.frontend.series import SeriesSet
 from moeserve.frontend.shared_cells import SharedCells
 from moeserve.protocol import Load, RankReady, Started, StepStats
 
-# These hold all of vLLM's edges, so that queries which name an edge keep working, and add finer ones.
+# vLLM's edges, with finer ones among them.
 _FAST = (0.0005, 0.001, 0.002, 0.003, 0.004, 0.005, 0.0075, 0.01, 0.015, 0.02, 0.025, 0.035, 0.05, 0.075)
 _TOKEN_SECONDS = (*_FAST, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.75, 1, 2.5, 5, 7.5, 10, 20, 40, 80)
 _FIRST_TOKEN_SECONDS = (

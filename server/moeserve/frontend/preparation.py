@@ -64,18 +64,20 @@ def _fit_to_context(prompt: str | list[int], request: GenerationRequest, model: 
     field = _prompt_field(is_chat)
     reply = request.sampling.max_tokens
     room = model.max_model_len - (reply or 1)
-    whole = True
+    keep = request.truncate_prompt_tokens
     if isinstance(prompt, str):
         end = model.tokenizer.shorten(prompt, model.max_model_len)
-        token_ids, whole = _encode(end, request.add_special_tokens, is_chat, model), len(end) == len(prompt)
+        if len(end) < len(prompt) and keep is None:
+            raise _too_long("more than that", reply, model, field)
+        token_ids = _encode(end, request.add_special_tokens, is_chat, model)
     else:
         token_ids = prompt
-    if (keep := request.truncate_prompt_tokens) is not None:
+    if keep is not None:
         token_ids = token_ids[-(max(room, 1) if keep == -1 else keep) :]
     if not token_ids:
         raise InvalidRequest(f"{field} must hold at least one token.", field)
     if len(token_ids) > room:
-        raise _too_long(f"{'' if whole else 'at least '}{len(token_ids)}", reply, model, field)
+        raise _too_long(str(len(token_ids)), reply, model, field)
     check_token_ids(token_ids, model.vocab_size, field)
     return token_ids
 

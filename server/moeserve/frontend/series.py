@@ -20,7 +20,7 @@ class Counter:
         self._series = series
 
     def add(self, amount: float = 1) -> None:
-        self._own[self._cell] += amount  # type: ignore[call-overload]
+        self._own[self._cell] += amount
 
     def lines(self, totals: list[float]) -> list[str]:
         return [f"{self._series} {totals[self._cell]}"]

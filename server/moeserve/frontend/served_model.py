@@ -1,6 +1,6 @@
 """What the API process knows of the model: its text files, and the sizes that the ranks settled on."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ from moeserve.frontend.errors import InvalidRequest
 from moeserve.frontend.request import Sampling
 from moeserve.frontend.tokenizer import Tokenizer
 from moeserve.frontend.validation import check_sampling
+from moeserve.protocol import RankReady
 
 # generation_config.json's names, and ours.
 _DEFAULTED = {
@@ -38,6 +39,11 @@ class ModelText:
     chat_format: ChatFormat
     defaults: dict[str, Any]  # by the names of Sampling's fields
     eos_token_ids: tuple[int, ...]
+
+    def served_by(self, rank: RankReady) -> "ServedModel":
+        eos = tuple(token_id for token_id in self.eos_token_ids if token_id < rank.vocab_size)
+        fields = vars(replace(self, eos_token_ids=eos))
+        return ServedModel(**fields, vocab_size=rank.vocab_size, max_model_len=rank.max_model_len)
 
 
 @dataclass(frozen=True)
@@ -85,7 +91,7 @@ def _eos_token_ids(
     tokenizer: Tokenizer, config: dict[str, Any], generation: dict[str, Any]
 ) -> tuple[int, ...]:
     sources = (generation, config, config.get("text_config") or {})
-    listed = next((each["eos_token_id"] for each in sources if each.get("eos_token_id") is not None), [])
+    listed: Any = next((each["eos_token_id"] for each in sources if each.get("eos_token_id") is not None), [])
     ids = list(listed) if isinstance(listed, list) else [listed]
     if not all(isinstance(token_id, int) and token_id >= 0 for token_id in ids):
         raise StartupError(

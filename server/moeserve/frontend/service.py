@@ -53,10 +53,7 @@ class Frontend:
     async def load(self, folder: Path, tokenizer_folder: Path) -> None:
         """Return once requests can be answered."""
         text = await asyncio.to_thread(load_model_text, self.settings, folder, tokenizer_folder)
-        sizes = await self._engine.ready()
-        eos = tuple(token_id for token_id in text.eos_token_ids if token_id < sizes.vocab_size)
-        fields = vars(text) | {"eos_token_ids": eos}
-        self._model = ServedModel(**fields, vocab_size=sizes.vocab_size, max_model_len=sizes.max_model_len)
+        self._model = text.served_by(await self._engine.ready())
 
     @property
     def alive(self) -> bool:

@@ -52,7 +52,7 @@ def _operation(route: Route, schema_of: dict[Any, Any], needs_key: bool) -> dict
     if needs_key:
         operation["security"] = [{"key": []}]
         refusals["401"] = "The key is missing or wrong."
-    content = (
+    content: dict[str, Any] = (
         {"text/plain": {"schema": {"type": "string"}}}
         if route.reply is Text
         else _json(schema_of[route.reply])

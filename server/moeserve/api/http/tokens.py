@@ -41,7 +41,7 @@ class Tokens(Struct):
     tokens: list[int]
     count: int
     max_model_len: int
-    token_strs: list[str] | None
+    token_strs: list[str | None] | None
 
 
 class DetokenizeRequest(Struct):
