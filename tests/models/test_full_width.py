@@ -13,6 +13,7 @@ import torch
 from moeserve.config import ModelSettings
 from moeserve.models.loading import load_model
 from moeserve.protocol import SamplingParams
+from moeserve_kernels.gemm.cublas import CublasLinear
 from moeserve_kernels.selection import ERROR_RATIO, Selector
 from moeserve_kernels.target import Target
 from tests.support import interpreter
@@ -126,6 +127,7 @@ def subject(request, tmp_path_factory, device):
             patch.setattr(
                 "moeserve_kernels.selection.mismatch", lambda *_: None
             )  # it would take many minutes
+            patch.setattr(CublasLinear, "refusal", lambda *_: "is not interpreted")
         yield Subject(request.param, tmp_path_factory.mktemp("model"), target)
 
 

@@ -93,7 +93,7 @@ def write_config(folder, config, quantization=None):
 
 
 def exposing_weights(folder, fault=None):
-    """While this is entered, `--load-format dummy` gives such weights. `fault(name, values)` may spoil them."""
+    """Within this, `--load-format dummy` gives such weights. `fault(name, values)` may spoil them."""
     settings = {"channels": json.loads((folder / "config.json").read_text())["hidden_size"]}
     if fault:
         settings["fault"] = staticmethod(fault)

@@ -169,8 +169,9 @@ class _Startup:
         if graphs:
             runner.capture_graphs(graph_layouts(runner.capacity, self._draft_budget))
         tokens = runner.capacity.max_step_tokens  # the largest comes first, so that the rest reuse its memory
+        short = replace(runner.capacity, max_model_len=min(runner.capacity.max_model_len, tokens))
         while tokens:
-            rehearsal.rehearse(runner, rehearsal.mixed_step(runner.capacity, tokens))
+            rehearsal.rehearse(runner, rehearsal.mixed_step(short, tokens))
             tokens //= 4
 
 
