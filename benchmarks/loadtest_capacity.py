@@ -20,7 +20,11 @@ import tempfile
 import time
 from pathlib import Path
 
+import grpc
 import uvloop
+
+from moeserve.v1 import inference_pb2 as pb
+from moeserve.v1 import inference_pb2_grpc
 
 HEAD = b"HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\ntransfer-encoding: chunked\r\n\r\n"
 MODELS = b'HTTP/1.1 200 OK\r\ncontent-length: 21\r\n\r\n{"data":[{"id":"m"}]}'
@@ -47,7 +51,7 @@ def ending(chat: bool, prompt_tokens: int, tokens: int) -> bytes:
     return token(chat, "length") + usage + chunk(b"data: [DONE]\n\n") + chunk(b"")
 
 
-async def serve(listener: socket.socket, args: argparse.Namespace) -> None:
+async def serve_http(listener: socket.socket, args: argparse.Namespace) -> None:
     chat, waiting = args.backend == "openai-chat", list[asyncio.StreamWriter]()
 
     async def stream_all(writers: list[asyncio.StreamWriter], tokens: int) -> None:
@@ -79,12 +83,46 @@ async def serve(listener: socket.socket, args: argparse.Namespace) -> None:
     await (await asyncio.start_server(connection, sock=listener, backlog=args.streams)).serve_forever()
 
 
+async def serve_grpc(listener: socket.socket, args: argparse.Namespace) -> None:
+    all_open = asyncio.Barrier(args.streams)
+
+    class Service(inference_pb2_grpc.InferenceServicer):
+        async def GetModelInfo(self, request: object, context: object) -> pb.GetModelInfoResponse:
+            return pb.GetModelInfoResponse(names=["m"])
+
+        async def GenerateStream(
+            self, request: pb.GenerateRequest, context: grpc.aio.ServicerContext
+        ) -> None:
+            tokens, reply = request.sampling.max_tokens, pb.GenerateStreamResponse()
+            reply.delta.text, reply.delta.token_ids[:] = " word", [1000]
+            if tokens > 1:
+                await all_open.wait()
+            start = time.perf_counter()
+            for step in range(1, tokens):
+                await context.write(reply)
+                await asyncio.sleep(start + step * args.streams / args.rate - time.perf_counter())
+            reply.delta.finish.reason = pb.FINISH_REASON_LENGTH
+            reply.usage.prompt_tokens, reply.usage.completion_tokens = len(request.prompt.split()), tokens
+            await context.write(reply)
+
+    backlog = [
+        ("grpc.server.max_pending_requests", 1 << 20),
+        ("grpc.server.max_pending_requests_hard_limit", 1 << 20),
+    ]
+    server = grpc.aio.server(options=backlog)
+    inference_pb2_grpc.add_InferenceServicer_to_server(Service(), server)
+    server.add_insecure_port(f"127.0.0.1:{listener.getsockname()[1]}")
+    await server.start()
+    await server.wait_for_termination()
+
+
 def measure(port: int, args: argparse.Namespace, tokens: int) -> tuple[dict, float, int]:
     """The result, and the client's CPU seconds and peak bytes of memory."""
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "result.json")
         flags = f"serve --port {port} --backend {args.backend} --num-prompts {args.streams} --input-len 16"
         flags += f" --output-len {tokens} --processes {args.processes} --metrics-url none --no-progress"
+        flags += " --ready-check-timeout-sec 60"
         command = [sys.executable, "-c", CLIENT, *flags.split(), "--result-filename", str(path)]
         _, _, usage = os.wait4(subprocess.Popen(command, stdout=subprocess.DEVNULL).pid, 0)
         return json.loads(path.read_text()), usage.ru_utime + usage.ru_stime, 1024 * usage.ru_maxrss
@@ -96,13 +134,16 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, default=200)
     parser.add_argument("--rate", type=float, default=30_000)
     parser.add_argument("--processes", type=int, default=1)
-    parser.add_argument("--backend", choices=("openai", "openai-chat"), default="openai")
+    parser.add_argument("--backend", choices=("openai", "openai-chat", "grpc"), default="openai")
     args = parser.parse_args()
     _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard, 65_536), hard))
-    listener = socket.create_server(("127.0.0.1", 0), backlog=args.streams)
+    listener = socket.socket()
+    listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)  # gRPC binds the port again for itself
+    listener.bind(("127.0.0.1", 0))
+    server = serve_grpc if args.backend == "grpc" else serve_http
     context = multiprocessing.get_context("fork")
-    context.Process(target=lambda: uvloop.run(serve(listener, args)), daemon=True).start()
+    context.Process(target=lambda: uvloop.run(server(listener, args)), daemon=True).start()
 
     # A run of two tokens a stream gives the cost of starting, which is taken off.
     _, idle_cpu, idle_memory = measure(listener.getsockname()[1], args, 2)

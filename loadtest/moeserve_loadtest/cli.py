@@ -1,7 +1,9 @@
 """`moeserve bench`."""
 
 import asyncio
+import io
 import re
+import sys
 from argparse import Namespace
 from collections.abc import AsyncIterator
 from datetime import datetime
@@ -28,6 +30,8 @@ FORMATS = {".html": "html", ".htm": "html", ".md": "markdown", ".csv": "csv"}
 
 def main(argv: list[str]) -> int:
     """Takes the words after `moeserve bench`, and returns the exit status."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a label need not fit the terminal's encoding
     parser = build_parser()
     try:
         args = parser.parse_args(
@@ -66,6 +70,8 @@ async def _measure(args: Namespace) -> int:
                     _show(run, args.command, settings)
                 if run.interrupted:
                     raise asyncio.CancelledError
+                if not run.num_prompts:
+                    note(f"Warning: no request was due within --duration at {run.load}.")
         finally:
             if runs and (args.command == "sweep" or len(runs) > 1):
                 print_table(*summary(points(runs)))
@@ -149,6 +155,8 @@ def _compare(args: Namespace) -> int:
     comparisons, unmatched = compare(read_runs(args.before), read_runs(args.after))
     for comparison in comparisons:
         _print_comparison(comparison, args.format)
+    if any(len(point.runs) == 1 for one in comparisons for point in (one.before, one.after)):
+        note("One run cannot show what varies between runs: --num-runs 3 gives intervals that do.")
     problems = [f"{point.title}: B did not run this load" for point in unmatched]
     if args.max_regression is None:
         for problem in problems:
@@ -174,5 +182,3 @@ def _print_comparison(comparison: Comparison, kind: str) -> None:
         print()
     if not same_work(before.first, after.first):
         note(f"Warning: B ran another load ({after.title}).")
-    if min(len(before.runs), len(after.runs)) == 1:
-        note("One run cannot show what varies between runs: --num-runs 3 gives intervals that do.")

@@ -35,16 +35,16 @@ class Generator:
     async def run(self, plan: Plan) -> Outcome:
         """If cancelled, as by Ctrl-C, this drops the open streams and returns what had finished."""
         start, interrupted = time.perf_counter(), False
-        deadline = start + (self._load.duration or math.inf)
+        deadline = start + (self._load.duration or math.inf) + 1e-6  # the last arrival may be due just then
         try:
             async with asyncio.TaskGroup() as group:
                 for conversation in plan.conversations:
                     scheduled = start + conversation.at
-                    if scheduled > deadline + 1e-3:
+                    if scheduled > deadline:
                         break
                     await _sleep_until(scheduled)
                     ready = max(scheduled, await self._take_slot())
-                    if ready > deadline + 1e-3 or (conversation.at == 0 and time.perf_counter() > deadline):
+                    if ready > deadline:
                         break
                     group.create_task(self._converse(conversation, scheduled, ready))
                     await asyncio.sleep(0)  # lets it start before the next prompt is written

@@ -47,7 +47,10 @@ async def search(bench: Bench, load: Load, attainment: float) -> AsyncIterator[R
             trial = replace(trial, num_prompts=FEWEST_REQUESTS, duration=None)
         run = await bench.measure(trial, f"Trying {rate:.4g} req/s")
         if not run.interrupted:
-            run.meets_objective = run.figures["objective_attainment"] >= attainment and _keeps_up(run)
+            run.meets_objective = run.figures["objective_attainment"] >= attainment
+        if run.meets_objective and not _keeps_up(run):
+            run.meets_objective = False
+            run.warnings.append("Counted as a miss: the wait for a first token was still growing at the end.")
         yield run
         passed, failed = (rate, failed) if run.meets_objective else (passed, rate)
         rate = 2 * passed if math.isinf(failed) else math.sqrt(passed * failed) if passed else failed / 2

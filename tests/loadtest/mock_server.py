@@ -54,6 +54,7 @@ class MockServer:
     max_model_len: int = 4096
     slots: int = 1 << 20
     hold_until_open: int = 0
+    loading: int = 0  # how many first contacts get a 503
     metrics: bool = False
     count: object = lambda text: len(text.split())
     requests: list = field(default_factory=list)  # all but the client's one-token trial requests
@@ -90,6 +91,9 @@ class MockServer:
 
     async def _models(self, request):
         self._check_key(request)
+        if self.loading:
+            self.loading -= 1
+            raise web.HTTPServiceUnavailable
         return web.json_response(
             {"data": [{"id": "mock", "root": self.root, "max_model_len": self.max_model_len}]}
         )

@@ -108,6 +108,7 @@ def test_timestamps_in_their_usual_forms(read, content):
             'prompt,output_tokens\na,1\n"b,2\nc,3\n',
             "line 3: a quotation mark is out of place or never closed",
         ),
+        ('{"prompt": "a", "output_tokens": NaN}', "line 1: output_tokens is nan, not a number"),
         ("prompt,Prompt\na,b\n", "line 2: 'Prompt' is given twice"),
         ("name,age\na,1\n", "line 1: found no header with a prompt"),
         ("prompt\nok\ncafé\n".encode("cp1252"), "line 3: the text is not valid UTF-8"),

@@ -158,6 +158,12 @@ def test_the_servers_metrics_give_its_queue_cache_and_draft_acceptance(bench):
     assert f"{'  Position 1:':<40} 50.00" in outcome.out
 
 
+def test_a_server_that_is_loading_is_waited_for_if_asked(bench):
+    with MockServer(loading=2) as server:
+        assert "is not ready (HTTP 503)" in bench(server.url, SMALL).err
+        assert bench(server.url, SMALL, "--ready-check-timeout-sec", 60).result["completed"] == 4
+
+
 def test_an_unreachable_server_gives_one_sentence(bench):
     with socket.socket() as bound_but_not_listening:
         bound_but_not_listening.bind(("127.0.0.1", 0))

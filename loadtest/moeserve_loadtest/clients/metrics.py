@@ -6,6 +6,7 @@ from collections import defaultdict
 
 import aiohttp
 from msgspec import Struct
+from msgspec.structs import replace
 from prometheus_client.parser import text_string_to_metric_families
 
 from moeserve_loadtest.clients.http import open_session
@@ -52,7 +53,9 @@ class Scraper:
     """Samples from entry to exit. A server with no such page leaves no samples."""
 
     def __init__(self, url: str | None, target: Target) -> None:
-        self._url, self._target = url, target
+        # The key is the server's, so it goes to no other address.
+        is_own = url is not None and url.startswith(f"{target.base_url}/")
+        self._url, self._target = url, target if is_own else replace(target, headers={})
         self._samples: list[Sample] = []
 
     async def __aenter__(self) -> "Scraper":

@@ -22,7 +22,7 @@ class StrainGauge:
 
     def read(self) -> Strain:
         """The strain since the last reading."""
-        cpu = (time.thread_time() - self._cpu) / (time.perf_counter() - self._since)
+        cpu = (time.process_time() - self._cpu) / (time.perf_counter() - self._since)
         stall = float(np.percentile(self._delays, 95)) if self._delays else 0.0
         self._reset()
         return Strain(cpu, max(stall, 0.0))
@@ -31,7 +31,7 @@ class StrainGauge:
         self._task.cancel()
 
     def _reset(self) -> None:
-        self._since, self._cpu, self._delays = time.perf_counter(), time.thread_time(), array("d")
+        self._since, self._cpu, self._delays = time.perf_counter(), time.process_time(), array("d")
 
     async def _tick(self) -> None:
         while True:

@@ -22,7 +22,7 @@ def arrival_times(load: Load, count: int, seed: int) -> list[float]:
 def expected_count(load: Load) -> int | None:
     """The number of arrivals in the load's duration, if they come at a rate."""
     rate = 1 / np.mean(1 / _ramp_rates(load.ramp, 1000)) if load.ramp else load.request_rate
-    return max(1, round(rate * load.duration)) if load.duration and math.isfinite(rate) else None
+    return max(1, int(rate * load.duration + 1e-6)) if load.duration and math.isfinite(rate) else None
 
 
 def _ramp_rates(ramp: Ramp, count: int) -> np.ndarray:

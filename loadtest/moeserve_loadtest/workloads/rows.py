@@ -153,8 +153,9 @@ def _row(path: Path, line: int, items: Iterable[tuple[str, Any]]) -> Row:
     for name, value in items:
         if value is None or (isinstance(value, str) and not value.strip()):
             continue
-        if given.setdefault(_plain(name), value) != value and _field(name):
+        if (key := _plain(name)) in given and given[key] != value and _field(name):
             raise row.error(f"'{name.strip()}' is given twice, with different values")
+        given[key] = value
     for field, spellings in SPELLINGS.items():
         if spelling := next((spelling for spelling in spellings if spelling in given), None):
             row.fields[field] = given[spelling]

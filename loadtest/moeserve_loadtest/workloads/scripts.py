@@ -62,7 +62,10 @@ def file_scripts(rows: list[Row], dataset: Dataset, output_len: int | None) -> l
         session = row.fields.get("session") if dataset.turns is not None else None
         script = Script([], row.seconds(dataset.trace_seconds) if dataset.self_timed else 0.0)
         script = scripts.setdefault(index if session is None else str(session), script)
-        script.turns += _turns(row, output_len or row.count("output_tokens") or FILE_OUTPUT_LEN)
+        output_tokens = output_len or row.count("output_tokens")
+        if not output_tokens and dataset.name == "timed_trace":
+            raise row.error("found no output_length; give one in every row, or pass --output-len")
+        script.turns += _turns(row, output_tokens or FILE_OUTPUT_LEN)
     first = min(script.at for script in scripts.values())
     cut = [Script(script.turns[: dataset.turns or None], script.at - first) for script in scripts.values()]
     return sorted(cut, key=lambda script: script.at)
@@ -127,7 +130,7 @@ def _messages(row: Row) -> list[Message]:
     messages = []
     for entry in _list(row, "messages"):
         message = {key.lower(): value for key, value in entry.items()} if isinstance(entry, dict) else {}
-        role = str(message.pop("from", None) or message.get("role") or "").lower()
+        role = str(message.pop("from", None) or message.get("role") or "").strip().lower()
         if not role:
             raise row.error("a message has no role")
         if "value" in message:
