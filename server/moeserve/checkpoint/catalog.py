@@ -36,6 +36,7 @@ def renamer(aliases: Aliases) -> Callable[[str], str]:
 class Catalog:
     def __init__(self, folder: Path, aliases: Aliases = ()) -> None:
         rename = renamer(aliases)
+        self.folder = folder
         self.tensors: dict[str, Stored] = {}
         self._parts: dict[str, dict[str, Stored]] = {}
         for stored in read_headers(folder).values():

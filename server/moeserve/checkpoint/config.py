@@ -47,7 +47,16 @@ COUNTS = (
     "num_experts",
     "num_experts_per_tok",
     "max_position_embeddings",
+    "head_dim",
+    "moe_intermediate_size",
+    "n_group",
+    "topk_group",
+    "decoder_sparse_step",
+    "interleave_moe_layer_step",
+    "no_rope_layer_interval",
+    "floor_scale",
 )
+OBJECTS = ("text_config", "rope_scaling", "rope_parameters", "quantization_config")
 
 
 @dataclass(frozen=True)
@@ -116,7 +125,10 @@ def read_config(folder: Path, overrides: Mapping[str, Any] | None = None) -> Che
 
 def _flattened(config: Mapping[str, Any]) -> dict[str, Any]:
     """The text model's settings, at the top level and under our spellings."""
-    merged = {**config, **(config.get("text_config") or {})}
+    for key in OBJECTS:
+        if not isinstance(config.get(key) or {}, dict):
+            raise StartupError(f"The config's {key} must be a JSON object, not {config[key]!r}.")
+    merged = {**config, **(_flattened(text) if (text := config.get("text_config")) else {})}
     merged.pop("text_config", None)
     respelled = {SPELLINGS[key]: value for key, value in merged.items() if key in SPELLINGS}
     return {key: value for key, value in merged.items() if key not in SPELLINGS} | _without_nulls(respelled)
@@ -155,5 +167,7 @@ def _check_counts(values: dict[str, Any]) -> None:
     for key in COUNTS:
         if key in values and (type(values[key]) is not int or values[key] < 1):
             raise StartupError(f"The config's {key} must be a positive whole number, not {values[key]!r}.")
+    if values.get("num_attention_heads", 0) % values.get("num_key_value_heads", 1):
+        raise StartupError("The config's num_key_value_heads must divide its num_attention_heads.")
     if values.get("num_experts_per_tok", 0) > values.get("num_experts", float("inf")):
         raise StartupError("The config's num_experts_per_tok is more than its number of experts.")

@@ -4,6 +4,7 @@ import math
 import zlib
 from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -13,6 +14,8 @@ from moeserve.checkpoint.cuts import Cut
 from moeserve.checkpoint.quantization import Quantization
 from moeserve.checkpoint.quantizing import FP4_GROUPS, quantized_stack
 from moeserve.checkpoint.source import ALL
+from moeserve.checkpoint.tables import random_table
+from moeserve_kernels.ngrams.table import HostTable
 from moeserve_kernels.target import Target
 from moeserve_kernels.weights import Fp4Weight, Weight
 
@@ -22,6 +25,8 @@ INPUT_SCALE = 2.0**-7
 
 class DummyWeights:
     """A tensor depends only on its name and the seed, so every parallel layout holds the same model."""
+
+    tokenizer_file: Path | None = None
 
     def __init__(
         self, quantization: Quantization, target: Target, aliases: Aliases = (), seed: int = 0
@@ -36,8 +41,11 @@ class DummyWeights:
 
     def tensor(self, name: str, shape: Sequence[int], dtype: torch.dtype, rows: slice = ALL) -> Tensor:
         kept = (len(range(shape[0])[rows]), *shape[1:]) if shape else ()
-        if self._target.device.type == "meta" or not dtype.is_floating_point:
-            return torch.zeros(kept, dtype=dtype, device=self._target.device)
+        device = self._target.device
+        if device.type == "meta":
+            return torch.empty(kept, dtype=dtype, device=device)
+        if not dtype.is_floating_point:  # small and distinct within a row, as indices must be
+            return torch.arange(kept[-1], dtype=dtype, device=device).expand(kept).contiguous()
         values = self._random(name, shape)
         if len(shape) < 2:  # norm weights lie around 1, and biases around 0
             values = values * 0.1 + name.endswith("weight")
@@ -54,6 +62,9 @@ class DummyWeights:
 
         widening, narrowing = Cut.of(shape, rows, ALL), Cut.of((shape[1], shape[0]), ALL, rows)
         return stack("gate_proj", widening), stack("up_proj", widening), stack("down_proj", narrowing)
+
+    def host_table(self, name: str, shape: tuple[int, int]) -> HostTable:
+        return random_table(shape, self._generator(name, "cpu"), preview=self._target.device.type == "meta")
 
     def kv_scales(self, attention: str) -> tuple[float, float]:
         return 1.0, 1.0
@@ -77,7 +88,11 @@ class DummyWeights:
 
     def _random(self, name: str, shape: Sequence[int]) -> Tensor:
         """Uniform values that keep a product's outputs about as large as its inputs."""
-        device = self._target.device
-        generator = torch.Generator(device).manual_seed(zlib.crc32(f"{self._seed} {name}".encode()))
-        bound = math.sqrt(3 / math.prod(shape[1:]))
-        return torch.empty(tuple(shape), device=device).uniform_(-bound, bound, generator=generator)
+        values, bound = (
+            torch.empty(tuple(shape), device=self._target.device),
+            math.sqrt(3 / math.prod(shape[1:])),
+        )
+        return values.uniform_(-bound, bound, generator=self._generator(name, values.device))
+
+    def _generator(self, name: str, device: torch.device | str) -> torch.Generator:
+        return torch.Generator(device).manual_seed(zlib.crc32(f"{self._seed} {name}".encode()))

@@ -65,7 +65,7 @@ class Decoder:
     def read(self, modules: Sequence[Module], cut: Cut) -> Weight:
         values = _alike(modules, VALUES)
         if values[0].dtype in FLOATS:
-            _expect(values[0], cut.whole)
+            expect_shape(values[0], cut.whole)
             data = self._on_device(values, cut.rows, cut.columns)
             # The CPU's kernels choose their own type, and BF16 widens without loss.
             as_stored = data.is_cpu and data.dtype == torch.bfloat16
@@ -77,7 +77,7 @@ class Decoder:
         raise StartupError(f"{values[0]} is in a format that is not supported: use BF16, FP8 or FP4 weights.")
 
     def _fp8(self, modules: Sequence[Module], values: list[Stored], cut: Cut) -> Fp8Weight:
-        _expect(values[0], cut.whole)
+        expect_shape(values[0], cut.whole)
         scales = _alike(modules, SCALES)
         if block := self._block(scales[0], cut.whole):
             grid, block = self._block_scales(scales, block, cut, modules[0].name)
@@ -93,7 +93,9 @@ class Decoder:
             rows, columns = _grid(shape, block)
             if scales.shape in ((rows, columns), (rows, 1, columns, 1)):
                 return block
-        if scales.shape in ((), (1,), (1, 1), (shape[0],), (shape[0], 1)):
+        if scales.shape in ((), (1,), (shape[0],), (shape[0], 1)):
+            return None
+        if scales.numel == 1 and not self.quantization.fp8_blocks:
             return None
         raise StartupError(f"{scales} should have the shape {list(_grid(shape, blocks[0]))}.")
 
@@ -135,12 +137,12 @@ class Decoder:
 
     def _fp4(self, modules: Sequence[Module], values: list[Stored], cut: Cut) -> Fp4Weight:
         outputs, inputs = cut.whole
-        _expect(values[0], (outputs, inputs // 2))
+        expect_shape(values[0], (outputs, inputs // 2))
         scales = _alike(modules, SCALES)
         group = 16 if scales[0].dtype == FP8 else 32
         if group == 32 and scales[0].dtype not in BYTES:
             raise StartupError(f"{scales[0]} should hold E4M3 scales for NVFP4, or E8M0 ones for MXFP4.")
-        _expect(scales[0], (outputs, -(-inputs // group)))
+        expect_shape(scales[0], (outputs, -(-inputs // group)))
         grid = self._on_device(scales, cut.rows, cut.column_groups(group, modules[0].name))
         pairs = range(cut.columns.start // 2, cut.columns.stop // 2)
         packed = self._on_device(values, cut.rows, pairs).view(torch.uint8)
@@ -174,15 +176,15 @@ def _alike(modules: Sequence[Module], names: Sequence[str]) -> list[Stored]:
     """The same part of every module, checked to have one type and shape."""
     part = modules[0].find(names)
     if lacking := next((module for module in modules if part not in module.parts), None):
-        choices = " or ".join(names[:2])
-        raise StartupError(f"The checkpoint lacks the tensor {lacking.name}.{part or choices}.")
+        wanted = " or ".join(f"{lacking.name}.{name}" for name in ([part] if part else names[:2]))
+        raise StartupError(f"The checkpoint lacks the tensor {wanted}.")
     first, *rest = found = [module.parts[str(part)] for module in modules]
     if odd := next((one for one in rest if one.dtype != first.dtype or one.shape != first.shape), None):
         raise StartupError(f"{odd} differs from {first}, but a layer's experts must share one format.")
     return found
 
 
-def _expect(stored: Stored, shape: tuple[int, int]) -> None:
+def expect_shape(stored: Stored, shape: tuple[int, int]) -> None:
     if stored.shape != shape:
         raise StartupError(f"{stored} should have the shape {list(shape)} according to the config.")
 

@@ -38,6 +38,7 @@ EVERY_MODULE = ("*",)
 KEPT_DENSE = (
     r"re:(.*\.)?(lm_head|head|gate|router|eh_proj|fc|in_proj_(a|b|ba)|shared_expert_gate|weights_proj)$",
     "*.compressor.*",
+    "*.attn.indexer.wk",
 )
 MODELOPT_ALGORITHMS = {
     "FP8": ROW_FP8,

@@ -1,17 +1,21 @@
 """What layers ask of a checkpoint. Names are whole module paths; results are on the rank's device."""
 
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Protocol
 
 import torch
 from torch import Tensor
 
+from moeserve_kernels.ngrams.table import HostTable
 from moeserve_kernels.weights import Weight
 
 ALL = slice(None)
 
 
 class WeightSource(Protocol):
+    tokenizer_file: Path | None  # for models that hash the text of tokens; dummy weights have none
+
     def has(self, name: str) -> bool:
         """Whether an optional tensor exists."""
 
@@ -28,6 +32,9 @@ class WeightSource(Protocol):
 
         `shape` is one gate's, [width, channels]. `rows` cuts the width. An expert may be listed twice.
         """
+
+    def host_table(self, name: str, shape: tuple[int, int]) -> HostTable:
+        """A module's lookup table, left in host memory."""
 
     def kv_scales(self, attention: str) -> tuple[float, float]:
         """The key and value scales of an FP8 cache; 1 where the checkpoint has none."""

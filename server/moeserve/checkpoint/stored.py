@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -11,13 +12,14 @@ from moeserve.checkpoint.catalog import Catalog, Ledger
 from moeserve.checkpoint.cuts import Cut
 from moeserve.checkpoint.experts import Projection, find_experts
 from moeserve.checkpoint.formats import FLOATS, HOST, SCALES, Decoder, Module
-from moeserve.checkpoint.headers import Stored
 from moeserve.checkpoint.hub import Progress
 from moeserve.checkpoint.quantization import DENSE, Quantization
 from moeserve.checkpoint.quantizing import quantized_stack
 from moeserve.checkpoint.reader import Reader
 from moeserve.checkpoint.source import ALL
+from moeserve.checkpoint.tables import mapped_table
 from moeserve.errors import StartupError
+from moeserve_kernels.ngrams.table import HostTable
 from moeserve_kernels.target import Target
 from moeserve_kernels.weights import Fp4Weight, Weight
 
@@ -30,6 +32,7 @@ class StoredWeights:
         self, catalog: Catalog, quantization: Quantization, target: Target, progress: Progress | None = None
     ) -> None:
         self._catalog, self._target = catalog, target
+        self.tokenizer_file: Path | None = catalog.folder / "tokenizer.json"
         self._ledger = Ledger(catalog, progress)
         self._reader = Reader()
         self._decoder = Decoder(self._reader, quantization, target)
@@ -71,6 +74,11 @@ class StoredWeights:
             return self._stack(projection.modules, experts, Cut.of(projection.shape, taken, ALL))
 
         return widening(gate), widening(up), self._stack(down.modules, experts, Cut.of(down.shape, ALL, rows))
+
+    def host_table(self, name: str, shape: tuple[int, int]) -> HostTable:
+        module = self._catalog.module(name)
+        self._ledger.use(module.parts_in_use())
+        return mapped_table(module, shape, preview=self._target.device.type == "meta")
 
     def kv_scales(self, attention: str) -> tuple[float, float]:
         return self._cache_scale(attention, KEY_SCALES), self._cache_scale(attention, VALUE_SCALES)

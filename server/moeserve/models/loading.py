@@ -78,19 +78,18 @@ class Blueprint:
         self.max_length = self.checkpoint.context_length(settings.max_model_len)
         self._settings, self._page_size, self._fp8_cache = settings, page_size, fp8_cache
         self._max_drafts, self._draft_head = max_drafts, draft_head
-        self._aliases = getattr(self.family, "tensor_aliases", ())
         if page_size is not None and (page_size < 1 or page_size % self.family.page_multiple):
             raise StartupError(f"--block-size must be a positive multiple of {self.family.page_multiple}.")
 
     @cached_property
     def _catalog(self) -> Catalog:
-        return Catalog(self.folder, self._aliases)
+        return Catalog(self.folder, self.family.tensor_aliases)
 
     @contextmanager
     def weights(self, target: Target, progress: Progress | None = None) -> Iterator[WeightSource]:
         """On leaving, every tensor must have been read or skipped."""
         if self._settings.load_format == "dummy":
-            yield DummyWeights(self.quantization, target, self._aliases, self._settings.seed)
+            yield DummyWeights(self.quantization, target, self.family.tensor_aliases, self._settings.seed)
             return
         with closing(StoredWeights(self._catalog, self.quantization, target, progress)) as source:
             yield source

@@ -1,0 +1,61 @@
+"""Lookup tables too large for a GPU. They are mapped, never copied, so a node's ranks share one copy."""
+
+import mmap
+import warnings
+
+import torch
+from torch import Tensor
+
+from moeserve.checkpoint.formats import BYTES, SCALES, Module, expect_shape
+from moeserve.checkpoint.headers import Stored
+from moeserve.errors import StartupError
+from moeserve_kernels.ngrams.table import HostTable
+from moeserve_kernels.rows import FP8
+
+GROUP = 32  # channels that share a scale
+RANDOM_BYTES = 256 << 20  # the rest of a dummy table is zeros, which take no memory
+MAP_NORESERVE = 0x4000
+
+
+def mapped_table(module: Module, shape: tuple[int, int], preview: bool) -> HostTable:
+    values, part = module.values, module.find(SCALES)
+    expect_shape(values, shape)
+    if values.dtype in (torch.bfloat16, torch.float32):
+        return HostTable(_map(values, preview))
+    if values.dtype != FP8 or part is None or module.parts[part].dtype not in BYTES:
+        raise StartupError(f"{values} should be BF16, or E4M3 with E8M0 scales in {module.name}.scale.")
+    expect_shape(module.parts[part], (shape[0], shape[1] // GROUP))
+    return HostTable(_map(values, preview), _map(module.parts[part], preview).view(torch.uint8))
+
+
+def random_table(shape: tuple[int, int], generator: torch.Generator, preview: bool) -> HostTable:
+    rows, channels = shape
+    values, scales = _zeros(shape, preview), _zeros((rows, max(channels // GROUP, 1)), preview)
+    if not preview:
+        filled = RANDOM_BYTES // channels
+        # Any sign and mantissa, and an exponent low enough that the value lies within 2.
+        values[:filled].random_(generator=generator).bitwise_and_(0xBF)
+        scales[:filled].random_(126, 129, generator=generator)
+    return HostTable(values.view(FP8), scales)
+
+
+def _map(stored: Stored, preview: bool) -> Tensor:
+    if preview:
+        return torch.empty(stored.shape, dtype=stored.dtype, device="meta")
+    lead = stored.offset % mmap.ALLOCATIONGRANULARITY
+    with stored.path.open("rb") as file:
+        mapping = mmap.mmap(
+            file.fileno(), lead + stored.nbytes, access=mmap.ACCESS_READ, offset=stored.offset - lead
+        )
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "The given buffer is not writable")
+        return torch.frombuffer(mapping, dtype=stored.dtype, count=stored.numel, offset=lead).view(
+            stored.shape
+        )
+
+
+def _zeros(shape: tuple[int, int], preview: bool) -> Tensor:
+    if preview:
+        return torch.empty(shape, dtype=torch.uint8, device="meta")
+    mapping = mmap.mmap(-1, shape[0] * shape[1], flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | MAP_NORESERVE)
+    return torch.frombuffer(mapping, dtype=torch.uint8).view(shape)

@@ -1,0 +1,82 @@
+"""Checkpoints that llm-compressor, ModelOpt and transformers wrote, against transformers."""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from moeserve.config.model import ModelSettings
+from moeserve.models.loading import Blueprint, load_model
+from moeserve_kernels.selection import Selector
+from moeserve_kernels.target import Target
+from tests.support.checkpoints import forward_logprobs, load_exact
+
+OFFICIAL = Path(__file__).parents[1] / "fixtures" / "official"
+CASES = sorted(path.name for path in OFFICIAL.iterdir() if path.is_dir())
+CPU = Target.detect("cpu").exact()
+
+
+def worst_error(loaded, folder, device="cpu"):
+    expected = np.load(folder / "expected.npz")
+    actual = forward_logprobs(loaded, expected["token_ids"].tolist(), device)
+    return float((actual - torch.from_numpy(expected["logprobs"])).abs().max())
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_logprobs_match_transformers(case, device):
+    assert worst_error(load_exact(OFFICIAL / case, device), OFFICIAL / case, device) < 1e-3
+
+
+@pytest.mark.parametrize("dropped", ["hf_quant_config.json", "quantization_config"])
+@pytest.mark.parametrize("format", ["fp8", "nvfp4", "mixed"])
+def test_modelopt_may_be_declared_in_either_file(tmp_path, format, dropped):
+    folder = shutil.copytree(OFFICIAL / f"deepseek_v3.modelopt-{format}", tmp_path / "copy")
+    if dropped == "quantization_config":
+        config = json.loads((folder / "config.json").read_text())
+        del config[dropped]
+        (folder / "config.json").write_text(json.dumps(config))
+    else:
+        (folder / dropped).unlink()
+    assert Blueprint(ModelSettings(str(folder))).quantization.method == "modelopt"
+    assert worst_error(load_exact(folder), folder) < 1e-3
+
+
+@pytest.mark.parametrize(
+    ("case", "key", "value"),
+    [
+        ("qwen3_moe.ct-fp8-tensor", "k_scale", "v_scale"),
+        ("qwen3_moe.modelopt-fp8", "k_proj.k_scale", "v_proj.v_scale"),
+        ("deepseek_v3.ct-fp8-tensor", "k_scale", "v_scale"),
+    ],
+)
+def test_cache_scales_are_the_checkpoints(case, key, value):
+    attention, tensors = "model.layers.1.self_attn", load_file(OFFICIAL / case / "model.safetensors")
+    with Blueprint(ModelSettings(str(OFFICIAL / case))).weights(CPU) as source:
+        source.skip("*")
+        assert source.kv_scales(attention) == tuple(float(tensors[f"{attention}.{n}"]) for n in (key, value))
+
+
+@pytest.mark.parametrize("case", ["qwen3_moe.ct-fp8-tensor", "deepseek_v3.ct-fp8-tensor"])
+def test_an_fp8_cache_rounds_but_stays_close(case):
+    loaded = load_model(ModelSettings(str(OFFICIAL / case)), Selector(CPU), fp8_cache=True)
+    expected = np.load(OFFICIAL / case / "expected.npz")
+    errors = (forward_logprobs(loaded, expected["token_ids"].tolist()).numpy() - expected["logprobs"]) ** 2
+    assert 1e-3 < np.median(errors) ** 0.5 < 0.1
+
+
+@pytest.mark.parametrize(
+    ("case", "part", "as_multiplier"),
+    [("modelopt-nvfp4", "input_scale", float), ("ct-nvfp4", "input_global_scale", lambda x: 1 / float(x))],
+)
+def test_a_rank_takes_the_largest_input_scale_of_all_experts(case, part, as_multiplier):
+    folder, experts = OFFICIAL / f"qwen3_moe.{case}", "model.layers.0.mlp.experts"
+    tensors = load_file(folder / "model.safetensors")
+    scales = [as_multiplier(tensors[f"{experts}.{i}.down_proj.{part}"]) for i in range(4)]
+    with Blueprint(ModelSettings(str(folder))).weights(CPU) as source:
+        source.skip("*")
+        _, _, down = source.experts(experts, 4, (32, 64), [scales.index(min(scales))])
+    assert down.input_scale == pytest.approx(max(scales))

@@ -1,0 +1,155 @@
+import json
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+
+from moeserve.cli import main
+from moeserve.config.model import ModelSettings
+from moeserve.inspection.preview import held_bytes
+from moeserve.models.loading import load_model
+from moeserve.models.splits import layout_meshes
+from moeserve_kernels.selection import Selector
+from moeserve_kernels.target import Target
+from tests.support.checkpoints import write_checkpoint
+
+OFFICIAL = Path(__file__).parents[1] / "fixtures" / "official"
+QWEN3_30B = {
+    "model_type": "qwen3_moe",
+    "vocab_size": 151936,
+    "hidden_size": 2048,
+    "moe_intermediate_size": 768,
+    "num_hidden_layers": 48,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 4,
+    "head_dim": 128,
+    "num_experts": 128,
+    "num_experts_per_tok": 8,
+    "max_position_embeddings": 40960,
+    "quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]},
+}
+
+
+@pytest.fixture
+def inspect(capsys):
+    def run(folder, *flags):
+        assert main(["inspect", str(folder), "--gpu", "H100", "--json", *flags]) == 0
+        return json.loads(capsys.readouterr().out)
+
+    return run
+
+
+@pytest.fixture
+def qwen(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(QWEN3_30B))
+    return tmp_path
+
+
+def test_a_config_is_enough(qwen, inspect):
+    report = inspect(qwen, "--kv-cache-dtype", "fp8")
+    assert (round(report["parameters"] / 1e8), round(report["active_parameters"] / 1e8)) == (305, 34)
+    assert {"modules": "model.layers.*.mlp.experts", "format": "fp8 128x128", "count": 48} in report[
+        "formats"
+    ]
+    assert "reference" not in {choice["kernel"] for choice in report["kernels"]}
+    memory = report["memory"]
+    assert memory["weight_bytes"] == pytest.approx(31.2e9, rel=0.01)
+    assert memory["cache_bytes_per_token"] == 48 * 2 * 4 * 128
+    assert memory["fits"] and report["smallest"] == memory
+
+
+def test_the_text_names_the_flags_of_the_smallest_layout(qwen, capsys):
+    assert main(["inspect", str(qwen), "--gpu", "rtx 4090"]) == 0
+    text = capsys.readouterr().out
+    assert "1 GPU (does not fit)" in text
+    assert "2 GPUs: --tensor-parallel-size 2 --enable-expert-parallel" in text
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        (["--gpu", "V100"], "H200"),
+        (["--gpu-memory", "nan"], "positive"),
+        (
+            ["-tp", "4", "--hf-overrides.num_hidden_layers", "1"],
+            "may be 1, 2, or 4 with --enable-expert-parallel",
+        ),
+        (["--moe-backend", "absent"], "no experts kernel"),
+    ],
+)
+def test_refusals(qwen, capsys, flags, cause):
+    assert main(["inspect", str(qwen), *flags]) == 1
+    assert cause in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("case", sorted(path.name for path in OFFICIAL.iterdir() if path.is_dir()))
+def test_the_config_alone_foresees_what_the_tools_wrote(tmp_path, inspect, case):
+    if case == "deepseek_v3.fp8-block" or case == "deepseek_v3.fp8-block-ue8m0":
+        pytest.skip("transformers leaves a partial block unquantised, and does not say so")
+    shutil.copytree(OFFICIAL / case, tmp_path, dirs_exist_ok=True, ignore=shutil.ignore_patterns("model.*"))
+    foreseen, found = inspect(tmp_path), inspect(OFFICIAL / case)
+    assert (foreseen["formats_from"], found["formats_from"]) == ("config", "tensors")
+    assert foreseen["formats"] == found["formats"]
+    assert foreseen["memory"] == found["memory"]
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize(
+    ("family", "format"), [("granitemoe", "bf16"), ("qwen3_moe", "fp8"), ("deepseek_v3", "nvfp4")]
+)
+def test_memory_is_what_loading_takes(tmp_path, inspect, family, format, ranks):
+    """Here the torch references hold the weights. benchmarks/loading.py compares with a GPU's allocator."""
+    write_checkpoint(tmp_path, family, format)
+    forced = dict.fromkeys(("linear", "mlp", "experts"), "reference")
+    selector = Selector(Target(torch.device("cpu")), forced)
+    loaded = load_model(ModelSettings(str(tmp_path)), selector, layout_meshes(ranks, ranks, last=True))
+    (tmp_path / "model.safetensors").unlink()
+    report = inspect(tmp_path, "-tp", str(ranks), "-ep")
+    assert report["memory"]["weight_bytes"] == pytest.approx(held_bytes(loaded, "cpu"), rel=0.03)
+
+
+def test_views_and_closures_count_once():
+    table = torch.zeros(100, 10)
+    assert (
+        held_bytes([table[:5], {"again": table.T}, lambda: table, torch.zeros(3, device="meta")], "cpu")
+        == 4000
+    )
+
+
+# Billions of parameters, GB of weights, KiB of cache for a token, and the H200s needed.
+PUBLISHED = {
+    "Qwen--Qwen3-30B-A3B": (30.5, 61.1, 96, 1),
+    "Qwen--Qwen3-30B-A3B-FP8": (30.5, 31.2, 96, 1),
+    "Qwen--Qwen3-235B-A22B-FP8": (235, 236.4, 188, 2),
+    "RedHatAI--Qwen3-30B-A3B-FP8-BLOCK": (30.5, 31.2, 96, 1),
+    "RedHatAI--Qwen3-30B-A3B-NVFP4": (30.5, 18.1, 96, 1),
+    "nvidia--Qwen3-30B-A3B-NVFP4": (30.5, 18.1, 96, 1),
+    "nvidia--Qwen3-235B-A22B-NVFP4": (235, 134.1, 188, 2),
+    "deepseek-ai--DeepSeek-V2-Lite": (15.7, 31.4, 30.4, 1),
+    "deepseek-ai--DeepSeek-V3": (671, 673.2, 68.6, 8),
+    "deepseek-ai--DeepSeek-R1": (671, 673.2, 68.6, 8),
+    "nvidia--DeepSeek-V3-0324-NVFP4": (671, 396.8, 68.6, 4),
+    "nvidia--DeepSeek-V3.1-NVFP4": (671, 386.5, 68.6, 4),
+    "meta-llama--Llama-4-Scout-17B-16E-Instruct": (108, 215.5, 192, 2),
+    "RedHatAI--Llama-4-Scout-17B-16E-Instruct-FP8-dynamic": (108, 112.9, 192, 1),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.skipif("MOESERVE_TEST_CONFIGS" not in os.environ, reason="needs MOESERVE_TEST_CONFIGS")
+@pytest.mark.parametrize("name", PUBLISHED)
+def test_published_configs(tmp_path, inspect, name):
+    """The folder has <org>--<model>.json, and ModelOpt's side file as <org>--<model>.hf_quant_config.json."""
+    for path in Path(os.environ["MOESERVE_TEST_CONFIGS"]).iterdir():
+        for suffix, file in ((".json", "config.json"), (".hf_quant_config.json", "hf_quant_config.json")):
+            if path.name.replace(".reconstructed", "") == name + suffix:
+                shutil.copy(path, tmp_path / file)
+    parameters, weights, cache, gpus = PUBLISHED[name]
+    report = inspect(tmp_path, "--gpu", "H200")
+    layout = report["smallest"]["layout"]
+    assert report["parameters"] / 1e9 == pytest.approx(parameters, rel=0.005)
+    assert report["memory"]["weight_bytes"] / 1e9 == pytest.approx(weights, rel=0.01)
+    assert report["memory"]["cache_bytes_per_token"] / 1024 == pytest.approx(cache, rel=0.005)
+    assert layout["data_parallel_size"] * layout["tensor_parallel_size"] == gpus
