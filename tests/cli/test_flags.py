@@ -142,6 +142,7 @@ def test_a_config_file_gives_way_to_the_command_line(tmp_path, encoding, newline
         ("port: 1\nport: 2", "twice.*line 2"),
         ("port: [1, 2]", "--port"),
         ("- port", "must hold lines"),
+        ("", "must hold lines"),
         ('port: 1\napi-key: "secret', "line 2"),
         ("enable-lora: true", "LoRA"),
         ("hf-overrides: {when: 2025-01-01, set: !!set {a}}", "--hf-overrides|config.yaml"),

@@ -15,8 +15,6 @@ def read_config_file(path: str) -> dict[str, Any]:
     try:
         text = _decode(Path(path).expanduser().read_bytes())
         root = yaml.compose(text, yaml.SafeLoader)
-        if root is None:
-            return {}
         if not isinstance(root, yaml.MappingNode):
             raise StartupError(f"{path} must hold lines such as `max-model-len: 32K`.")
         return _read_entries(root, path)

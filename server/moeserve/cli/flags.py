@@ -59,7 +59,7 @@ class _Parser(argparse.ArgumentParser):
         super().__init__(
             prog="moeserve serve",
             usage="%(prog)s [MODEL] [flags]",
-            description="Underscores may stand for dashes. In numbers, 1k is 1000 and 1K is 1024.",
+            description="Switches have a --no- form. Underscores equal dashes. 1k is 1000, and 1K is 1024.",
             argument_default=argparse.SUPPRESS,
             allow_abbrev=False,
         )

@@ -39,7 +39,7 @@ def kind_of(annotation: Any) -> inspect.Type:
 def read_value(given: Any, annotation: Any) -> Any:
     """`given` is text, a list of texts, or what a YAML file held. Raises ValueError with the cause."""
     try:
-        return msgspec.convert(_interpret(given, kind_of(annotation)), annotation)
+        return msgspec.convert(_interpret(given, kind_of(annotation)), annotation, strict=False)
     except msgspec.ValidationError as error:
         raise ValueError(str(error)) from None
 

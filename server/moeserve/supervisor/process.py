@@ -36,7 +36,7 @@ class Process:
             # -P keeps the user's working directory from shadowing our imports.
             self._process = await asyncio.create_subprocess_exec(
                 *(sys.executable, "-P", "-m", "moeserve.supervisor.child", self.name),
-                stdin=theirs,
+                stdin=theirs.fileno(),
                 start_new_session=True,
             )
         reader, self._writer = await asyncio.open_connection(sock=ours)
