@@ -48,20 +48,23 @@ class Process:
         self.exited = asyncio.create_task(self._follow(reader))
         return self
 
-    def drain(self) -> None:
+    def allow_exit(self) -> None:
         self._may_exit = True
+
+    def drain(self) -> None:
+        self.allow_exit()
         with contextlib.suppress(ProcessLookupError):
             self._process.terminate()
 
     def dismiss(self) -> None:
-        self._may_exit = True
+        self.allow_exit()
         if self.ready.is_set():
             self._writer.write(notes.encode(notes.Stop()))
         else:
             self.kill()
 
     def kill(self) -> None:
-        self._may_exit = True
+        self.allow_exit()
         if not self.exited.done():
             self._kill_group()
 

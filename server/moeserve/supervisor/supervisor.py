@@ -17,6 +17,7 @@ import zmq
 
 from moeserve.checkpoint import hub
 from moeserve.config import Settings
+from moeserve.config.model import ModelSettings
 from moeserve.errors import StartupError
 from moeserve.protocol import EngineFailed
 from moeserve.supervisor import notes
@@ -32,6 +33,8 @@ Result = TypeVar("Result")
 
 API_TARGET = "moeserve.api.process:serve"
 RANK_TARGET = "moeserve.engine.rank:serve"
+CHECK_TARGET = "moeserve.engine.preflight:check"
+LONG_DOWNLOAD_SECONDS = 3
 # A process that was asked to leave is killed after this long.
 GRACE_SECONDS = 5
 DELIVERY_SECONDS = 0.5
@@ -59,6 +62,7 @@ class Supervisor:
         self._display = ProgressDisplay(settings)
         self._apis: list[Process] = []
         self._ranks: list[Process] = []
+        self._checks: list[Process] = []
 
     async def run(self) -> int:
         loop = asyncio.get_running_loop()
@@ -77,7 +81,7 @@ class Supervisor:
             await self._end_cleanly()
             return 0
         finally:
-            await _end(self._apis + self._ranks, Process.kill)
+            await _end(self._apis + self._ranks + self._checks, Process.kill)
 
     def _interrupt(self) -> None:
         if self._watch.stopping.is_set():
@@ -105,32 +109,39 @@ class Supervisor:
 
     async def _start(self) -> None:
         began, settings = time.monotonic(), self._settings
-        model, parallel = settings.model, settings.parallel
-        place = (model.revision, model.download_dir)
-        folder = tokenizer = await _in_thread(lambda: hub.fetch_metadata(model.model, *place))
-        if name := model.tokenizer:
-            tokenizer = await _in_thread(lambda: hub.fetch_metadata(name, None, model.download_dir))
-
-        async def spawn(name: str, target: str, index: int, wiring: Wiring) -> Process:
-            paths = (str(folder), str(tokenizer), str(self._run_dir))
-            launch = notes.Launch(name, target, index, settings, *paths, wiring)
-            return await Process(launch, self._watch, self._display.show).start()
-
+        self._folders = await _in_thread(lambda: _fetch_small_files(settings.model))
         for index in range(settings.api.api_server_count if self._leads else 0):
-            self._apis.append(await spawn(f"API process {index}", API_TARGET, index, self._wire([])))
+            self._apis.append(await self._spawn(f"API process {index}", API_TARGET, index, self._wire([])))
         await self._node.meet()
-        if model.load_format != "dummy":
-            folder = await _in_thread(lambda: hub.fetch_weights(model.model, *place, self._display.show))
+        if settings.model.load_format != "dummy":
+            await self._fetch_weights()
         wiring = self._wire(await self._node.roster())
-        logger.info("Loading %s", model.model)
-        for rank in ranks_of_node(settings, parallel.node_rank):
-            self._ranks.append(await spawn(f"rank {rank}", self._rank_target, rank, wiring))
+        logger.info("Loading %s", settings.model.model)
+        for rank in ranks_of_node(settings, settings.parallel.node_rank):
+            self._ranks.append(await self._spawn(f"rank {rank}", self._rank_target, rank, wiring))
         for process in self._ranks + self._apis:
             await process.ready.wait()
         if self._leads:
             announce(settings, time.monotonic() - began)
         else:
             logger.info("Ready; node 0 serves the API")
+
+    async def _fetch_weights(self) -> None:
+        model, show = self._settings.model, self._display.show
+        download = asyncio.create_task(
+            _in_thread(lambda: hub.fetch_weights(model.model, model.revision, model.download_dir, show))
+        )
+        await asyncio.wait([download], timeout=LONG_DOWNLOAD_SECONDS)
+        if (
+            not download.done()
+        ):  # nobody should wait for hundreds of gigabytes to hear that we cannot run them
+            self._checks.append(await self._spawn("the config check", CHECK_TARGET, 0, self._wire([])))
+            self._checks[0].allow_exit()
+        await download
+
+    async def _spawn(self, name: str, target: str, index: int, wiring: Wiring) -> Process:
+        launch = notes.Launch(name, target, index, self._settings, *self._folders, str(self._run_dir), wiring)
+        return await Process(launch, self._watch, self._display.show).start()
 
     def _wire(self, node_hosts: list[str]) -> Wiring:
         if self._settings.parallel.nnodes == 1:
@@ -155,6 +166,13 @@ class Supervisor:
                 outbox.send(msgspec.msgpack.encode(EngineFailed(reason)))
             await asyncio.sleep(DELIVERY_SECONDS)
             await _end(self._apis, Process.drain)
+
+
+def _fetch_small_files(model: ModelSettings) -> tuple[str, str]:
+    """The checkpoint's folder and the tokenizer's."""
+    folder = hub.fetch_metadata(model.model, model.revision, model.download_dir)
+    tokenizer = hub.fetch_metadata(model.tokenizer, None, model.download_dir) if model.tokenizer else folder
+    return str(folder), str(tokenizer)
 
 
 async def _end(

@@ -16,7 +16,7 @@ class Deadline:
     name: str
     seconds: float
     complaint: str  # follows the name
-    is_stopped: Callable[[], bool] = bool
+    is_stopped: Callable[[], bool] = lambda: False
     waited: float = 0.0
 
     def renew(self, seconds: float, complaint: str) -> None:
