@@ -93,7 +93,7 @@ class Requests:
         banned = set(sampling.stop_token_ids if sampling.min_tokens else ())
         tokens = [token for token in banned.union(sampling.logit_bias) if token < self._vocab_size]
         biases = np.array([sampling.logit_bias.get(token, 0) for token in tokens], np.float32)
-        free_from = admission.prompt_len + sampling.min_tokens - 1
+        free_from = min(admission.prompt_len + sampling.min_tokens, 2**31) - 1
         until = [free_from if token in banned else 0 for token in tokens]
         return np.stack((ints(tokens), biases.view(np.int32), ints(until)), axis=1)
 

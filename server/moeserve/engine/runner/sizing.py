@@ -62,6 +62,7 @@ def divide(
     left = budget - costs.slot * (limits.num_slots + 1 + snapshots) - costs.page
     # The history and the page table grow with the context, which shrinks to the pool if that is smaller.
     column = 4 * (limits.page_size + 1) * (limits.num_slots + 1) * pays_for_tables
+    left -= 2 * column  # for the drafts past its end, and the narrow tables
     pages = max(
         (left - column * table_pages(limits)) // max(costs.page, 1), left // max(costs.page + column, 1)
     )

@@ -1,0 +1,83 @@
+"""A model whose only memory is a recurrent state in a slot pool."""
+
+import pytest
+import torch
+
+from moeserve.layers.caches import PagedPool, SlotPool
+from moeserve.models.base import Model, ModelConfig
+from moeserve.models.families import FAMILIES
+from tests.support.exposing import write_config
+from tests.support.offline import Offline, every_way
+from tests.support.runners import EXACT, greedy, random_prompt, runner_for
+
+VOCAB, MODULUS = 6, 1009
+
+
+def advance(state, token):
+    return (state * 31 + token + 1) % MODULUS
+
+
+def continuation(prompt, count):
+    tokens, state = list(prompt), 0
+    for position in range(len(prompt) + count - 1):
+        state = advance(state, tokens[position])
+        if position == len(tokens) - 1:
+            tokens.append(state % 2)
+    return tokens[len(prompt) :]
+
+
+class Recurrent(Model):
+    """It keeps a version of its state for each draft, by position, so a rejected draft costs nothing."""
+
+    config_class = ModelConfig
+
+    def __init__(self, config, build):
+        self.versions = build.max_drafts + 1
+        self.state = build.declare(SlotPool("state", (self.versions,), torch.int32))
+        build.declare(PagedPool("rows", (build.page_size,), torch.float32))
+
+    def __call__(self, batch):
+        states, hidden = batch.caches[self.state], torch.zeros(len(batch.token_ids), 1)
+        for span in batch.spans():
+            for index in range(span.tokens.start, span.tokens.stop):
+                position = int(batch.positions[index])
+                state = advance(
+                    int(states[span.slot, (position - 1) % self.versions]), int(batch.token_ids[index])
+                )
+                states[span.slot, position % self.versions] = hidden[index] = state
+        return hidden
+
+    def logits(self, hidden):
+        return (hidden % 2 == torch.arange(VOCAB)).float()
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    monkeypatch.setitem(FAMILIES, "recurrent", Recurrent)
+    sizes = {
+        "hidden_size": 1,
+        "num_hidden_layers": 1,
+        "num_attention_heads": 1,
+        "max_position_embeddings": 256,
+    }
+    return write_config(tmp_path, {"model_type": "recurrent", "vocab_size": VOCAB} | sizes)
+
+
+@pytest.mark.parametrize("drafts", [None, '{"method": "ngram", "num_speculative_tokens": 3}'])
+def test_slots_are_cleared_saved_and_restored(folder, drafts):
+    runner = runner_for(folder, f"{EXACT} --load-format dummy", drafts=drafts)
+    prompt = random_prompt(53, vocab_size=VOCAB)
+    for way, reply in every_way(runner, prompt, greedy(40)).items():
+        assert reply.token_ids == continuation(prompt, 40), way
+
+    engine = Offline(runner, max_step_tokens=40)
+    prompts = [prompt[: 17 + 3 * i] + [i % VOCAB] * i for i in range(12)] * 2
+    replies = engine.generate(prompts, greedy(20))
+    assert [reply.token_ids for reply in replies] == [continuation(each, 20) for each in prompts]
+    assert sum(reply.cached_tokens > 0 for reply in replies) > 8
+
+
+def test_slots_and_snapshots_share_the_budget_with_pages(folder):
+    flags = "--load-format dummy --num-gpu-blocks-override 128 --kv-cache-memory-bytes 40"
+    capacity = runner_for(folder, flags).capacity
+    assert (capacity.has_slot_state, capacity.num_slots, capacity.num_snapshots) == (True, 4, 1)

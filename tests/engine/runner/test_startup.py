@@ -1,0 +1,128 @@
+import logging
+
+import pytest
+import torch
+
+from moeserve.cli.flags import parse_settings
+from moeserve.engine.runner import build_runner, hardware, rehearsal, sizing
+from moeserve.engine.runner.floor import Floor, WeighingSelector
+from moeserve.engine.runner.graphs import graph_layouts
+from moeserve.engine.runner.state import SlotState
+from moeserve.engine.runner.transfer import upload
+from moeserve.errors import StartupError
+from moeserve.models.loading import load_model
+from moeserve.parallel.mesh import Meshes
+from moeserve.scheduler.plan import Capacity, StepPlan
+from moeserve_kernels.gemm.cpu import CpuLinear
+from moeserve_kernels.target import Target
+from tests.support.exposing import FP8, QWEN3, write_config
+from tests.support.offline import Offline
+from tests.support.runners import greedy, random_prompt, runner_for
+
+PAGE_BYTES = 2 * 2 * 2 * 16 * 64 * 4  # layers, keys and values, heads, tokens, channels, float32
+
+
+def settings_for(folder, flags):
+    return parse_settings([str(folder), "--dtype=float32", *flags.split()], environ={})
+
+
+def capacity_with(checkpoint, flags):
+    return build_runner(settings_for(checkpoint.folder, flags), checkpoint.folder, Meshes()).capacity
+
+
+def test_the_cache_stays_within_the_bytes_given(checkpoint):
+    capacity = capacity_with(checkpoint, f"--kv-cache-memory-bytes {200 * PAGE_BYTES + 5}")
+    assert (capacity.num_pages, capacity.max_model_len) == (199, 2048)  # and the null page
+
+
+@pytest.mark.parametrize("flags", ["", "--max-model-len -1"])
+def test_a_context_that_was_not_chosen_shrinks_to_the_pool(checkpoint, flags):
+    assert capacity_with(checkpoint, f"--num-gpu-blocks-override 10 {flags}").max_model_len == 160
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (
+            "--num-gpu-blocks-override 10 --max-model-len 161",
+            "holds 160 tokens: raise --num-gpu-blocks-override",
+        ),
+        ("--kv-cache-memory-bytes 1000", "No memory is left for the cache: raise --kv-cache-memory-bytes"),
+        ("--moe-backend marlin", "no experts kernel named 'marlin'"),
+        ('--speculative-config {"method":"mtp"}', "no draft head"),
+        ('--speculative-config {"method":"eagle3"}', "'eagle3' is not supported"),
+        ('--speculative-config {"model":"tiny"}', "separate draft model"),
+        ('--speculative-config {"method":"ngram","prompt_lookup_min":3,"prompt_lookup_max":2}', "in order"),
+    ],
+)
+def test_a_setting_that_cannot_work_is_named(checkpoint, flags, message):
+    with pytest.raises(StartupError, match=message):
+        capacity_with(checkpoint, flags)
+
+
+def test_the_tables_of_a_long_context_are_paid_for_from_the_budget(tmp_path):
+    limits, costs, budget = Capacity(64, 0, 1024, 2**20, 8192), sizing.Costs(page=2**20, slot=0), 2**32
+    pages, _ = sizing.divide(settings_for(tmp_path, ""), limits, costs, budget, pays_for_tables=True)
+    state = SlotState(Capacity(64, pages, 1024, pages * 64, 8192), 1, torch.device("meta"))
+    assert 0.99 * budget < (pages + 1) * costs.page + state.knobs.untyped_storage().nbytes() <= budget
+
+
+def test_kernels_are_listed_and_a_failed_self_check_is_a_warning(checkpoint, caplog, monkeypatch):
+    monkeypatch.setattr(CpuLinear, "__call__", lambda self, rows: 1 / 0)
+    with caplog.at_level(logging.INFO, "moeserve"):
+        runner_for(checkpoint.folder)
+    assert any("experts" in line and "needs a GPU" in line for line in caplog.text.splitlines())
+    warnings = [record.getMessage() for record in caplog.records if record.levelno == logging.WARNING]
+    assert warnings and all(
+        "cpu kernel for linear" in text and "ZeroDivisionError" in text for text in warnings
+    )
+
+
+def test_a_missing_compiler_is_one_sentence(monkeypatch, tmp_path):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.delenv("CC", raising=False)
+    monkeypatch.setattr("sysconfig.get_path", lambda *_: str(tmp_path))
+    with pytest.raises(StartupError, match="needs a C compiler and Python's headers"):
+        hardware.check_toolchain()
+
+
+@pytest.mark.parametrize("flags", ["", "--max-num-seqs 1", "--max-model-len 2", "--max-num-batched-tokens 3"])
+def test_rehearsals_fit_any_limits_and_leave_no_trace(checkpoint, flags):
+    runner = runner_for(checkpoint.folder, f"--dtype float32 {flags}")
+    capacity, prompt = runner.capacity, random_prompt(1)
+    for tokens in (1, capacity.max_step_tokens):
+        plan = rehearsal.mixed_step(capacity, tokens)
+        assert plan.num_tokens == tokens or len(plan.admissions) == capacity.num_slots
+        rehearsal.rehearse(runner, plan)
+    rehearsal.rehearse(runner, rehearsal.decode_step(capacity.num_slots, 0, rehearsal.COSTLIEST))
+    assert Offline(runner).generate([prompt], greedy(1))[0].token_ids == checkpoint.greedy(prompt, 1)
+
+
+@pytest.mark.parametrize(("slots", "drafts"), [(1024, 0), (1000, 3), (5, 2), (1, 15)])
+def test_every_step_of_decodes_that_the_loop_plans_has_a_graph(slots, drafts):
+    layouts = graph_layouts(Capacity(64, 1, slots, 99, 8192, max_drafts=drafts), draft_budget=128)
+    assert len(layouts) < 50
+    for running in range(1, slots + 1):
+        width = max(1, min(drafts + 1, 128 // running))
+        assert (
+            min(each.decodes for each in layouts if each.width == width and each.decodes >= running)
+            <= 2 * running
+        )
+
+
+def test_everything_that_kernels_get_is_aligned():
+    state = SlotState(Capacity(3, 1, 4, 10, 8), 1, torch.device("cpu"))
+    sent = upload(torch.device("cpu"), *(torch.arange(size).int().numpy() for size in (1, 2, 5, 3)))
+    tensors = [*state.tables, state.knobs, state.decode_slots, state.accepted, *sent]
+    assert [tensor.storage_offset() % 4 for tensor in tensors] == [0] * len(tensors)
+
+
+def test_the_floor_counts_the_bytes_of_a_real_step(tmp_path):
+    """At 1,024 tokens of context Qwen3-30B-A3B in FP8 reads 3.47 GB for one sequence, and 30.1 GB for 32."""
+    write_config(tmp_path, QWEN3 | {"num_hidden_layers": 48}, FP8 | {"modules_to_not_convert": ["lm_head"]})
+    selector = WeighingSelector(Target(torch.device("meta")))
+    load_model(settings_for(tmp_path, "--load-format dummy").model, selector)
+    floor = Floor(selector, token_bytes=96 * 1024, sharing_groups=1, bandwidth=1e9)
+    for count, gigabytes in (1, 3.47), (32, 30.1):
+        plan = StepPlan(decode_slots=[1] * count, decode_lengths=[1024] * count)
+        assert floor.seconds(plan) == pytest.approx(gigabytes, rel=0.01)
