@@ -111,3 +111,12 @@ def test_a_failure_is_that_of_one_guide(guides, start, after, tmp_path):
     while not guide.ready:
         time.sleep(0.001)
     assert "missing.json" in guide.error
+
+
+def test_a_grammar_that_fails_part_way_cannot_end_as_if_it_had_matched(guides, start, tokenizer):
+    choices = " | ".join(f'"c" "{number}" "!"' for number in range(3000))  # more than one step may explore
+    guide = start(f'start: "a" /[ab]/ many\nmany: {choices}')
+    a = tokenizer.token_id("a")
+    rows = allowed_tokens(guides.masks([(guide, 0, [a, a, a, a])]))
+    assert "could not be followed" in guide.error
+    assert len(rows) == 5 and not any(tokenizer.token_id(EOS) in row for row in rows.values())

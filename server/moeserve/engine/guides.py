@@ -115,7 +115,7 @@ class Guide:
                 self._matched_tokens += 1
 
     def _ends_answer(self, matcher: LLMatcher, token_id: int) -> bool:
-        return token_id in self._sampling.stop_token_ids or matcher.is_stopped()
+        return token_id in self._sampling.stop_token_ids or (matcher.is_stopped() and not matcher.is_error())
 
     def _active_matcher(self) -> LLMatcher | None:
         """The matcher, if it has a say in the next token."""
@@ -130,8 +130,11 @@ class Guide:
                 mask[: vocabulary.words] = vocabulary.plain_tokens
             _allow(mask, thinking.end_token_id)
             return True
-        if self._active_matcher() is None:
+        if (matcher := self._active_matcher()) is None:
             return False
+        if matcher.is_error():  # no stop token, so that the sequence lives to report the error
+            mask[: vocabulary.words] = vocabulary.plain_tokens
+            return True
         if _allows(mask, vocabulary.end_id):
             mask[vocabulary.end_id // 32] ^= 1 << (vocabulary.end_id % 32)
             for token_id in self._sampling.stop_token_ids:

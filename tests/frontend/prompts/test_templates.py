@@ -228,6 +228,7 @@ def test_a_bad_chat_names_its_field(folder, chat, field):
     [
         ({"chat_template": "missing.jinja"}, "neither a file"),
         ({"chat_template": "\n{% if %}"}, "line 2"),
+        ({"chat_template": os.devnull}, "is empty"),
         ({"tool_call_parser": "other"}, "hermes"),
         ({"reasoning_parser": "other"}, "qwen3"),
     ],

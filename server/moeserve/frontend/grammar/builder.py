@@ -22,6 +22,7 @@ class GrammarBuilder:
     def __init__(self, tokenizer: Tokenizer, dialect: Dialect, limits: Limits) -> None:
         self._dialect = dialect
         self._limits = limits
+        self._last: tuple[Constraint, str] | None = None
         self._checker = GrammarChecker(tokenizer.folder / "tokenizer.json", limits.max_grammar_seconds)
         added = tokenizer.backend.get_added_tokens_decoder().items()
         # llguidance also takes an added token for special if it looks like a tag.
@@ -31,21 +32,31 @@ class GrammarBuilder:
 
     def build(self, constraint: Constraint | None, chat: Chat | None) -> str | None:
         """`chat` is given if the reply may call its tools. The constraint holds if it calls none."""
-        must_call = chat is not None and chat.tool_choice != "auto"
-        if constraint is None and not (chat and (must_call or any(tool.strict for tool in chat.tools))):
+        if chat is None:
+            return None if constraint is None else self._for_constraint(constraint)
+        must_call = chat.tool_choice != "auto"
+        if constraint is None and not must_call and not any(tool.strict for tool in chat.tools):
             return None
-        lark = Lark(self._special)
-        options = []
-        if constraint is not None and not must_call:
-            options.append(self._constrained(lark, constraint))
-            grammar = self._checked(lark.finish(options[0]), constraint.param)
-            if chat is None:
-                return grammar
-        assert chat is not None
         self._check_size([tool.parameters for tool in callable_tools(chat)], "tools", outer_levels=1)
+        lark = Lark(self._special)
         calls = CallGrammar(lark, self._dialect, chat)
-        options.append(calls.calls() if must_call or constraint else calls.text_or_calls())
-        return self._checked(lark.finish(lark.any_of(options)), "tools")
+        if must_call:
+            start = calls.calls()
+        elif constraint is None:
+            start = calls.text_or_calls()
+        else:
+            self._for_constraint(constraint)  # so that an error names its field
+            start = lark.any_of([self._constrained(lark, constraint), calls.calls()])
+        return self._checked(lark.finish(start), "tools")
+
+    def _for_constraint(self, constraint: Constraint) -> str:
+        """Every prompt of a batch asks for the same grammar, so the last one is kept."""
+        if (last := self._last) is not None and last[0] is constraint:
+            return last[1]
+        lark = Lark(self._special)
+        grammar = self._checked(lark.finish(self._constrained(lark, constraint)), constraint.param)
+        self._last = (constraint, grammar)
+        return grammar
 
     def _constrained(self, lark: Lark, constraint: Constraint) -> str:
         kind, value = constraint.kind, constraint.value

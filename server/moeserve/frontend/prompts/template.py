@@ -48,6 +48,8 @@ def _strftime_now(layout: str) -> str:
 
 class Template:
     def __init__(self, source: str, special_tokens: Mapping[str, str]) -> None:
+        if not source.strip():
+            raise StartupError("The chat template is empty; give one with --chat-template.")
         environment = ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, jinja2.ext.loopcontrols]
         )
