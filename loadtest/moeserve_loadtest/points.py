@@ -75,8 +75,10 @@ def points(runs: list[Run]) -> list[Point]:
 
 
 def same_work(one: Run, other: Run) -> bool:
-    if one.load != other.load:
-        return False
+    return one.load == other.load and same_shape(one, other)
+
+
+def same_shape(one: Run, other: Run) -> bool:
     if one.dataset_name and other.dataset_name:
         return one.shape == other.shape
     pairs = zip(one.lengths, other.lengths, strict=True)

@@ -111,6 +111,16 @@ def test_vllms_files_join_ours_with_a_comparison(cli, tmp_path):
     assert (tmp_path / "report.html").read_text().count("<th>A: vllm</th><th>B: ours</th>") == 2
 
 
+def test_vllms_files_of_one_run_each_make_one_curve(cli, tmp_path):
+    for concurrency in (2, 4):
+        summary = vllm_summary(concurrency, total_input_tokens=10_000 + 100 * concurrency)
+        (tmp_path / f"{concurrency}.json").write_text(json.dumps(summary))
+    assert cli("report", "2.json", "4.json").status == 0
+    curves = re.search(r'id="curves".*?</section>', (tmp_path / "report.html").read_text(), re.DOTALL)[0]
+    assert "×2" in curves and "×4" in curves
+    assert "<i " not in curves  # a second curve would need a legend
+
+
 def test_a_run_with_no_success_still_has_a_page(cli, tmp_path):
     path = save(tmp_path / "bad.json", analysed([record(0, [1.0], failure="timeout", error="No end.")]))
     assert cli("report", path).status == 0

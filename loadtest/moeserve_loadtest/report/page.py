@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from moeserve_loadtest.compare import compare
 from moeserve_loadtest.errors import BenchError
-from moeserve_loadtest.points import Point, number, points, same_work, summary
+from moeserve_loadtest.points import Point, number, points, same_shape, same_work, summary
 from moeserve_loadtest.report import charts, text
 from moeserve_loadtest.report.charts import Series
 from moeserve_loadtest.report.text import Table
@@ -79,7 +79,11 @@ def _warnings(point: Point) -> list[str]:
 
 def _differences(found: list[Point]) -> list[list[str]]:
     """For each point: its label, model, backend, load and shape, each blank where all points agree."""
-    rows = [(p.first.label, p.first.model_id, p.first.backend, p.first.load, p.first.shape) for p in found]
+    runs = [point.first for point in found]
+    # vLLM's mean lengths wander from run to run, so they take the name of a shape that they are close to.
+    named = sorted(runs, key=lambda run: run.dataset_name is None)
+    shapes = [next(other.shape for other in named if same_shape(run, other)) for run in runs]
+    rows = [(r.label, r.model_id, r.backend, r.load, shape) for r, shape in zip(runs, shapes, strict=True)]
     varies = [len(set(column)) > 1 for column in zip(*rows, strict=True)]
     return [[(cell or "") * shown for cell, shown in zip(row, varies, strict=True)] for row in rows]
 
