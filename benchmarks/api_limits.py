@@ -39,6 +39,8 @@ def tools(count: int) -> list[dict[str, Any]]:
 def growing() -> Iterator[Case]:
     for scale in (1, 10):
         yield f"prompt of {40 * scale} kB", COMPLETIONS, {"prompt": prose(40_000 * scale)}
+        scored = {"prompt": [777] * 1600 * scale, "echo": True, "logprobs": 20}
+        yield f"scoring {1600 * scale} tokens", COMPLETIONS, scored
         yield f"{1000 * scale} messages", CHAT, {"messages": HI * 1000 * scale}
         yield f"{50 * scale} tools", CHAT, {"messages": HI, "tools": tools(50 * scale)}
 

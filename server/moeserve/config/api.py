@@ -54,10 +54,13 @@ class Limits(Section):
     max_prompt_logprobs: Annotated[int, flag("the most prompt logprobs in a reply", ge=0)] = 2**22
     max_schema_bytes: Annotated[int, flag("the largest schema, regex or grammar", ge=1)] = 2**20
     max_schema_depth: Annotated[int, flag("the deepest nesting in a schema", ge=1)] = 64
+    max_total_grammar_bytes: Annotated[
+        int, flag("the most that a grammar's size times the choices may be", ge=1)
+    ] = 2**26
     max_grammar_seconds: Annotated[float, flag("the longest that a grammar may take to compile", gt=0)] = 10
     max_num_queued_reqs: Annotated[int, flag("the most sequences waiting or running", ge=1)] = 8192
     max_num_queued_tokens: Annotated[
         int, flag("the most prompt tokens of sequences that have no reply yet", ge=1)
     ] = 2**26
-    max_unread_bytes: Annotated[int, flag("output held for a stream that is not being read", ge=1)] = 2**22
+    max_unread_bytes: Annotated[int, flag("output held for a stream that is not being read", ge=1)] = 2**24
     max_reply_bytes: Annotated[int, flag("output held for a reply that is not streamed", ge=1)] = 2**30

@@ -1,6 +1,7 @@
 """One sequence's outputs, turned into text: detokenised, cut at stop strings, parsed and scored."""
 
 from collections.abc import Mapping
+from functools import partial
 
 from moeserve.frontend.chat import Delta
 from moeserve.frontend.detokenizer import Detokenizer, StopStrings
@@ -79,10 +80,10 @@ class Choice:
             finish.reason = "tool_calls"
 
     def _describe_prompt(self, started: Started) -> Prompt:
-        prompt = Prompt(self.prompt.token_ids, self.prompt.echo)
-        if self._request.prompt_logprobs is not None:
-            prompt.logprobs = _score(prompt.token_ids[1:], started.prompt_logprobs or [], self._token_bytes)
-        return prompt
+        token_ids, rows = self.prompt.token_ids, started.prompt_logprobs or []
+        wanted = self._request.prompt_logprobs is not None
+        score = partial(_score, token_ids[1:], rows, self._token_bytes) if wanted else None
+        return Prompt(token_ids, self.prompt.echo, score)
 
 
 def _score(token_ids: list[int], rows: list[Logprobs], token_bytes: Mapping[int, bytes]) -> list[ScoredToken]:

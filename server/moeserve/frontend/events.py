@@ -1,5 +1,8 @@
 """What a generation gives back, in no protocol's terms."""
 
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Literal
 
 from msgspec import Struct
@@ -23,12 +26,18 @@ class ScoredToken(Candidate, gc=False):
     top: list[Candidate]
 
 
-class Prompt(Struct):
+@dataclass
+class Prompt:
     """Comes with each choice's first update."""
 
     token_ids: list[int]
-    text: str | None = None  # only for `echo`
-    logprobs: list[ScoredToken] | None = None  # for token_ids[1:]
+    text: str | None  # only for `echo`
+    score: Callable[[], list[ScoredToken]] | None
+
+    @cached_property
+    def logprobs(self) -> list[ScoredToken] | None:
+        """For token_ids[1:]. There may be millions, so the thread that writes the reply makes them."""
+        return self.score() if self.score else None
 
 
 class Finish(Struct):

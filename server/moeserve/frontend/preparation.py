@@ -32,6 +32,11 @@ def prepare(request: GenerationRequest, model: ServedModel, limits: Limits) -> l
     prepared = []
     for prompt, token_ids in zip(prompts, encoded, strict=True):
         reply_format = model.chat_format.reply_format(request.chat, token_ids, request.constraint, budget)
+        # Each sequence carries its own copy of the grammar to a rank.
+        grammar_bytes = len(reply_format.grammar or "") * request.choices
+        check_limit(
+            "n", grammar_bytes, limits, "max_total_grammar_bytes", "bytes of grammar over all choices"
+        )
         params = _sampling_params(
             request, sampling, model, model.max_model_len - len(token_ids), reply_format
         )

@@ -5,8 +5,10 @@ import contextlib
 import logging
 import random
 import time
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from typing import TypeVar
 
 from moeserve.config import Settings
 from moeserve.frontend import preparation
@@ -14,6 +16,7 @@ from moeserve.frontend.admission import Admission
 from moeserve.frontend.chat import Chat
 from moeserve.frontend.engine_client import EngineClient, EngineError
 from moeserve.frontend.errors import Unavailable, UnknownModel
+from moeserve.frontend.events import Update
 from moeserve.frontend.generation import Generation, Shared
 from moeserve.frontend.metrics import Metrics
 from moeserve.frontend.request import GenerationRequest
@@ -25,6 +28,7 @@ from moeserve.frontend.workers import Workers
 from moeserve.protocol import Load, RankReady, StepReport
 
 logger = logging.getLogger(__name__)
+Reply = TypeVar("Reply")
 
 _SEEDS = 2**63
 
@@ -121,6 +125,15 @@ class Frontend:
                 raise Unavailable(f"The engine has stopped: {error}") from None
             unless_started.pop_all()
         return generation
+
+    async def whole_reply(self, generation: Generation, write: Callable[[list[Update]], Reply]) -> Reply:
+        """Collect the choices and write them, off the event loop if that could hold up other streams."""
+        choices = await generation.collect()
+        request, usage = generation.request, generation.usage
+        values = usage.completion_tokens * (1 + (request.logprobs or 0))
+        if request.prompt_logprobs is not None:
+            values += usage.prompt_tokens * request.n * (1 + request.prompt_logprobs)
+        return await self._workers.write(values, partial(write, choices))
 
     async def tokenize(self, prompt: str | Chat, add_special_tokens: bool | None = None) -> list[int]:
         model, limits = self.model, self.settings.limits

@@ -11,6 +11,7 @@ from moeserve.frontend.request import GenerationRequest
 Result = TypeVar("Result")
 
 _ORDINARY_SIZE = 2**16  # characters or token ids
+_INLINE_VALUES = 2**12
 _MESSAGE_SIZE = 64  # what a template adds to each message
 
 
@@ -32,6 +33,10 @@ class Workers:
         if len(inputs) == 1 and isinstance(inputs[0], list) and not _is_large(inputs):
             return work()  # checking some token ids costs less than waking a thread
         return await self.run(inputs, work)
+
+    async def write(self, values: int, work: Callable[[], Result]) -> Result:
+        """Put a reply of so many tokens and logprobs into its wire form."""
+        return await asyncio.wrap_future(self._large.submit(work)) if values > _INLINE_VALUES else work()
 
     def close(self) -> None:
         for pool in (self._ordinary, self._large, self._grammars):

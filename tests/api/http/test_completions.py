@@ -122,6 +122,11 @@ async def test_scoring_as_evaluators_do(http, engine):
     assert (reply["choices"][0]["text"], reply["usage"]["completion_tokens"]) == ("ab", 0)
 
 
+async def test_a_long_prompt_is_scored_at_every_position(http):
+    reply = await post(http, prompt="a" * 3000, echo=True, logprobs=5, max_tokens=1)
+    assert reply["choices"][0]["logprobs"]["token_logprobs"] == [None] + [-0.25] * 3000
+
+
 async def test_prompt_logprobs_in_vllms_form(http):
     rows = (await post(http, prompt="ab", prompt_logprobs=2))["choices"][0]["prompt_logprobs"]
     assert rows == [

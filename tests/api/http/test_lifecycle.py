@@ -87,6 +87,13 @@ async def test_a_stream_that_is_not_read_is_ended(server, http):
     writer.close()
 
 
+async def test_headers_that_never_end_are_refused(server):
+    reader, writer = await asyncio.open_connection("127.0.0.1", httpx.URL(server.url).port)
+    writer.write(b"GET /version HTTP/1.1\r\nx: ".ljust(2**16 + 1, b"a"))
+    assert (await reader.read()).startswith(b"HTTP/1.1 400")
+    writer.close()
+
+
 async def test_draining_finishes_open_streams_and_refuses_new_ones(server, http):
     server.engine.moving.clear()
     streams = [

@@ -148,11 +148,13 @@ async def test_limits_that_are_too_large_to_reach_cheaply():
         "max_prompt_logprobs": 6,
         "max_tokenize_chars": 3,
         "max_reply_bytes": 2000,
+        "max_total_grammar_bytes": 1000,
     }
     async with serving(limits=limits) as server, httpx.AsyncClient(base_url=server.url) as http:
         for path, within, past, flag in [
             ("/v1/completions", {"prompt_logprobs": 2}, {"prompt_logprobs": 3}, "--max-prompt-logprobs"),
             ("/v1/completions", {}, {"max_tokens": 999, "ignore_eos": True}, "--max-reply-bytes"),
+            ("/v1/completions", {"regex": "H"}, {"regex": "H", "n": 99}, "--max-total-grammar-bytes"),
             ("/tokenize", {"prompt": "abc"}, {"prompt": "abcd"}, "--max-tokenize-chars"),
             ("/detokenize", {"tokens": [7] * 3}, {"tokens": [7] * 4}, "--max-tokenize-chars"),
         ]:

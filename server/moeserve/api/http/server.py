@@ -6,6 +6,7 @@ import socket
 from collections.abc import Iterator
 
 import uvicorn
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from moeserve.api.http.app import build_app
 from moeserve.config.api import ApiSettings
@@ -13,7 +14,29 @@ from moeserve.errors import StartupError
 from moeserve.frontend.service import Frontend
 
 _BACKLOG = 8192
+_MAX_HEAD_BYTES = 2**16
 _KEEP_ALIVE_SECONDS = 75  # longer than load balancers keep an idle connection, so that they close it first
+
+
+class _BoundedHead(HttpToolsProtocol):
+    """uvicorn's fast parser keeps a request's line and headers, however long they grow."""
+
+    _head_bytes: int | None = 0  # None while a body arrives
+
+    def data_received(self, data: bytes) -> None:
+        if self._head_bytes is not None:
+            self._head_bytes += len(data)
+        super().data_received(data)
+        if (self._head_bytes or 0) > _MAX_HEAD_BYTES and not self.transport.is_closing():
+            self.send_400_response(f"The request's headers are longer than {_MAX_HEAD_BYTES} bytes.")
+
+    def on_headers_complete(self) -> None:
+        self._head_bytes = None
+        super().on_headers_complete()
+
+    def on_message_complete(self) -> None:
+        self._head_bytes = 0
+        super().on_message_complete()
 
 
 class _Uvicorn(uvicorn.Server):
@@ -41,6 +64,7 @@ async def start_http(frontend: Frontend, stop_seconds: int) -> HttpServer:
     config = uvicorn.Config(
         build_app(frontend),
         interface="asgi3",
+        http=_BoundedHead,
         lifespan="off",
         ws="none",
         log_config=None,

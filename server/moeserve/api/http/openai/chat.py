@@ -89,7 +89,7 @@ class ChatCompletionChunk(_ChatEnvelope, tag="chat.completion.chunk"):
 async def create_chat_completion(call: Call, body: ChatRequest) -> ChatCompletion | EventStream:
     """Reply to a conversation, with reasoning and tool calls parsed out."""
     replier = _ChatReplier(call, body, await call.generate(body.convert(call.request_id)))
-    return replier if body.stream else replier.whole(await replier.generation.collect())
+    return replier if body.stream else await call.frontend.whole_reply(replier.generation, replier.whole)
 
 
 class _ChatReplier(Replier):

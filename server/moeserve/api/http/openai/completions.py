@@ -66,10 +66,7 @@ async def create_completion(call: Call, body: CompletionRequest) -> Completion |
         prompt_logprobs=max(scored, default=None),
     )
     replier = _CompletionReplier(call, body, await call.generate(request))
-    if body.stream:
-        return replier
-    choices = [replier.choice(update) for update in await replier.generation.collect()]
-    return Completion(*replier.head, choices, *replier.totals())
+    return replier if body.stream else await call.frontend.whole_reply(replier.generation, replier.whole)
 
 
 class _CompletionReplier(Replier):
@@ -82,10 +79,13 @@ class _CompletionReplier(Replier):
         self._token_bytes = call.frontend.model.tokenizer.token_bytes
         self._offsets = [0] * generation.choices
 
-    def chunks(self, update: Update) -> list[Envelope]:
-        return [Completion(*self.head, [self.choice(update)])]
+    def whole(self, updates: list[Update]) -> Completion:
+        return Completion(*self.head, [self._choice(update) for update in updates], *self.totals())
 
-    def choice(self, update: Update) -> CompletionChoice:
+    def chunks(self, update: Update) -> list[Envelope]:
+        return [Completion(*self.head, [self._choice(update)])]
+
+    def _choice(self, update: Update) -> CompletionChoice:
         body = self._body
         logprobs = None if body.logprobs is None else self._logprobs(update)
         choice = CompletionChoice(update.index, update.text, logprobs, None)
