@@ -1,11 +1,15 @@
 """Real runners for whole-engine tests, and comparisons of their replies."""
 
+from unittest.mock import patch
+
 import torch
 
 from moeserve.cli.flags import parse_settings
 from moeserve.engine.runner import build_runner
+from moeserve.models.families import FAMILIES
 from moeserve.parallel.mesh import Meshes
 from moeserve.protocol import SamplingParams
+from tests.support.exposing import write_config
 
 SMALL = "--max-model-len 256 --max-num-seqs 8 --max-num-batched-tokens 256 --num-gpu-blocks-override 128"
 EXACT = "--dtype float32 --activation-quantization none"
@@ -21,6 +25,19 @@ def runner_for(folder, flags=EXACT, device="cpu", target=None, drafts=None):
     ]
     settings = parse_settings(argv, environ={})
     return build_runner(settings, folder, Meshes(device=torch.device(device)), target=target)
+
+
+def toy_runner(folder, family, vocab_size, flags="", drafts=None):
+    """For a `Model` subclass that has no weights."""
+    sizes = {
+        "hidden_size": 1,
+        "num_hidden_layers": 1,
+        "num_attention_heads": 1,
+        "max_position_embeddings": 256,
+    }
+    write_config(folder, {"model_type": "toy", "vocab_size": vocab_size} | sizes)
+    with patch.dict(FAMILIES, toy=family):
+        return runner_for(folder, f"{EXACT} --load-format dummy {flags}", drafts=drafts)
 
 
 def greedy(max_tokens, **options):

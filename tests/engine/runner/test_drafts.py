@@ -21,7 +21,7 @@ from tests.support.server import running_server
 VOCAB = 8
 DEPTH = 2
 DRAFTS = {
-    "ngram": '{"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1, "prompt_lookup_max": 3}',
+    "ngram": '{"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_max": 1}',
     "mtp": '{"method": "mtp", "num_speculative_tokens": 3}',
 }
 PROMPT = random_prompt(37, vocab_size=VOCAB)

@@ -5,10 +5,8 @@ import torch
 
 from moeserve.layers.caches import PagedPool, SlotPool
 from moeserve.models.base import Model, ModelConfig
-from moeserve.models.families import FAMILIES
-from tests.support.exposing import write_config
 from tests.support.offline import Offline, every_way
-from tests.support.runners import EXACT, greedy, random_prompt, runner_for
+from tests.support.runners import greedy, random_prompt, toy_runner
 
 VOCAB, MODULUS = 6, 1009
 
@@ -51,21 +49,9 @@ class Recurrent(Model):
         return (hidden % 2 == torch.arange(VOCAB)).float()
 
 
-@pytest.fixture
-def folder(tmp_path, monkeypatch):
-    monkeypatch.setitem(FAMILIES, "recurrent", Recurrent)
-    sizes = {
-        "hidden_size": 1,
-        "num_hidden_layers": 1,
-        "num_attention_heads": 1,
-        "max_position_embeddings": 256,
-    }
-    return write_config(tmp_path, {"model_type": "recurrent", "vocab_size": VOCAB} | sizes)
-
-
 @pytest.mark.parametrize("drafts", [None, '{"method": "ngram", "num_speculative_tokens": 3}'])
-def test_slots_are_cleared_saved_and_restored(folder, drafts):
-    runner = runner_for(folder, f"{EXACT} --load-format dummy", drafts=drafts)
+def test_slots_are_cleared_saved_and_restored(tmp_path, drafts):
+    runner = toy_runner(tmp_path, Recurrent, VOCAB, drafts=drafts)
     prompt = random_prompt(53, vocab_size=VOCAB)
     for way, reply in every_way(runner, prompt, greedy(40)).items():
         assert reply.token_ids == continuation(prompt, 40), way
@@ -77,7 +63,6 @@ def test_slots_are_cleared_saved_and_restored(folder, drafts):
     assert sum(reply.cached_tokens > 0 for reply in replies) > 8
 
 
-def test_slots_and_snapshots_share_the_budget_with_pages(folder):
-    flags = "--load-format dummy --num-gpu-blocks-override 128 --kv-cache-memory-bytes 40"
-    capacity = runner_for(folder, flags).capacity
+def test_slots_and_snapshots_share_the_budget_with_pages(tmp_path):
+    capacity = toy_runner(tmp_path, Recurrent, VOCAB, "--kv-cache-memory-bytes 40").capacity
     assert (capacity.has_slot_state, capacity.num_slots, capacity.num_snapshots) == (True, 4, 1)

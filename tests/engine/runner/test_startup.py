@@ -6,7 +6,6 @@ import torch
 from moeserve.cli.flags import parse_settings
 from moeserve.engine.runner import build_runner, hardware, rehearsal, sizing
 from moeserve.engine.runner.floor import Floor, WeighingSelector
-from moeserve.engine.runner.graphs import graph_layouts
 from moeserve.engine.runner.state import SlotState
 from moeserve.engine.runner.transfer import upload
 from moeserve.errors import StartupError
@@ -96,18 +95,6 @@ def test_rehearsals_fit_any_limits_and_leave_no_trace(checkpoint, flags):
         rehearsal.rehearse(runner, plan)
     rehearsal.rehearse(runner, rehearsal.decode_step(capacity.num_slots, 0, rehearsal.COSTLIEST))
     assert Offline(runner).generate([prompt], greedy(1))[0].token_ids == checkpoint.greedy(prompt, 1)
-
-
-@pytest.mark.parametrize(("slots", "drafts"), [(1024, 0), (1000, 3), (5, 2), (1, 15)])
-def test_every_step_of_decodes_that_the_loop_plans_has_a_graph(slots, drafts):
-    layouts = graph_layouts(Capacity(64, 1, slots, 99, 8192, max_drafts=drafts), draft_budget=128)
-    assert len(layouts) < 50
-    for running in range(1, slots + 1):
-        width = max(1, min(drafts + 1, 128 // running))
-        assert (
-            min(each.decodes for each in layouts if each.width == width and each.decodes >= running)
-            <= 2 * running
-        )
 
 
 def test_everything_that_kernels_get_is_aligned():

@@ -19,7 +19,12 @@ class Computed:
     layout: Layout
     batch: Batch
     hidden: Tensor
-    sampling_slots: Tensor  # the sequences that yield tokens, padding included
+    decode_slots: Tensor
+
+    @property
+    def sampling_slots(self) -> Tensor:
+        """The sequences that yield tokens, padding included."""
+        return self.layout.prefill.sampling_slots if self.layout.prefill else self.decode_slots
 
     def sampled(self, by_token: Tensor) -> Tensor:
         """The rows that are sampled from: all of each decode's, then the last of each finished prompt."""

@@ -44,11 +44,13 @@ class HeadDrafter:
             return
         places = torch.arange(len(slots), dtype=torch.int32, device=slots.device)
         last_rows = (
-            places + places.clamp(max=layout.decodes) * (layout.width - 1) + state.accepted[: len(slots)]
+            places
+            + places.clamp(max=layout.sampled_decodes) * (layout.width - 1)
+            + state.accepted[: len(slots)]
         )
         hidden = step.sampled(hidden).index_select(0, last_rows)
         lengths = state.tables.lengths[slots]
-        most_sequences = layout.decodes if layout.fixed_shapes else layout.max_rank_tokens
+        most_sequences = len(slots) if layout.fixed_shapes else layout.max_rank_tokens
         one_each = Layout(len(slots), 1, most_sequences, layout.fixed_shapes)
         for depth in range(layout.width - 1):
             if depth:

@@ -1,9 +1,9 @@
-"""CUDA graphs for steps that only decode."""
+"""CUDA graphs, for the steps that would otherwise take longer to launch than to run."""
 
 import gc
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Generic, TypeVar
 
@@ -11,14 +11,12 @@ import torch
 from torch import Tensor
 
 from moeserve.engine.runner.batches import Computed
-from moeserve.engine.runner.layout import Layout
+from moeserve.engine.runner.layout import Layout, Layouts
 from moeserve.engine.runner.phases import Chosen, Phases
-from moeserve.scheduler.plan import Capacity
+from moeserve.engine.runner.sizes import Size
+from moeserve.scheduler.plan import StepPlan
 
 T = TypeVar("T")
-
-# Padding reaches no expert and reads no cache, so sizes may lie far apart. Past these they go up by 128.
-SMALL_SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 160, 192, 224, 256, 320)
 
 
 class Graph(Generic[T]):
@@ -26,6 +24,7 @@ class Graph(Generic[T]):
 
     def __init__(self, work: Callable[[], T], pool: Any) -> None:
         self._graph = torch.cuda.CUDAGraph()
+        torch.cuda.synchronize()
         # NCCL's watchdog thread asks about its events meanwhile, which the default mode forbids.
         self._graph.capture_begin(pool=pool, capture_error_mode="thread_local")
         try:
@@ -41,47 +40,43 @@ class Graph(Generic[T]):
 
 @dataclass(frozen=True)
 class StepGraphs:
-    """They are apart so that masks can be made while the model runs, and extras can replace `choose`."""
+    """They are apart so that masks can be made while the model runs. A phase that has none runs eagerly."""
 
-    compute: Graph[Computed]
-    choose: Graph[Chosen]
-    draft: Graph[Tensor] | None
-
-
-def graph_layouts(capacity: Capacity, draft_budget: int) -> list[Layout]:
-    """Every layout that is worth a graph, largest first."""
-    layouts = []
-    for width in range(1, capacity.max_drafts + 2):
-        tokens = capacity.max_step_tokens if width == 1 else min(capacity.max_step_tokens, draft_budget)
-        most = min(capacity.num_slots, tokens // width)
-        # The scheduler verifies a longer draft whenever it can afford to, so smaller batches are rare.
-        fewest = 0 if width > capacity.max_drafts else min(most, draft_budget // (width + 1)) // 2
-        sizes = {size for size in (*SMALL_SIZES, *range(384, most, 128), most) if fewest < size <= most}
-        layouts += [Layout.of_decodes(size, width) for size in sizes]
-    return sorted(layouts, key=lambda layout: (layout.max_rank_tokens, layout.width), reverse=True)
+    compute: Graph[Computed] | None = None
+    choose: Graph[Chosen] | None = None
+    draft: Graph[Tensor] | None = None
 
 
-def capture(phases: Phases, layouts: list[Layout], drafts: bool) -> dict[tuple[int, int], StepGraphs]:
-    """Graphs by decodes and width. No slot may be decoding, so that every row is padding.
+def capture(phases: Phases, layouts: Layouts, sizes: list[Size], drafts: bool) -> dict[Size, StepGraphs]:
+    """No slot may be decoding, so that every row is padding.
 
-    All share one pool. That is safe because a step's graphs run together, and its results are copied out
-    before another step's run.
+    All graphs share one pool. That is safe because a step's graphs run together, and its results are copied
+    out before another step's run.
     """
-    pool, graphs = torch.cuda.graph_pool_handle(), {}
-    with _capture_stream():
-        for layout in layouts:
-            _run_eagerly(phases, layout, drafts)  # loads its kernels, which a capture may not do
-            torch.cuda.synchronize()
-            compute = Graph(partial(phases.compute, layout), pool)
-            choose = Graph(partial(phases.choose, compute.output), pool)
-            draft = Graph(partial(phases.draft, compute.output), pool) if drafts else None
-            graphs[layout.decodes, layout.width] = StepGraphs(compute, choose, draft)
-    for step in graphs.values():  # a graph's first launch also uploads it
-        step.compute()
-        step.choose()
-        if step.draft:
-            step.draft()
+    graphs = {}
+    with _capturing() as pool:
+        for size in sorted(sizes, key=lambda size: (not size.chunk_tokens, size.tokens), reverse=True):
+            layout = _with_host_lengths_withheld(layouts.padded(StepPlan(), size, size.width))
+            try:
+                _run_eagerly(phases, layout, drafts)  # loads its kernels, which a capture may not do
+            except _NeedsHostLengths:
+                break  # only sizes with chunks are left
+            graphs[size] = _capture_step(phases, layout, drafts, pool)
     return graphs
+
+
+def _capture_step(phases: Phases, layout: Layout, drafts: bool, pool: Any) -> StepGraphs:
+    compute = Graph(partial(phases.compute, layout), pool)
+    step = StepGraphs(compute)
+    if not layout.prefill:  # else the number of sampled rows varies
+        choose = Graph(partial(phases.choose, compute.output), pool)
+        step = StepGraphs(
+            compute, choose, Graph(partial(phases.draft, compute.output), pool) if drafts else None
+        )
+    for graph in (step.compute, step.choose, step.draft):
+        if graph:
+            graph()  # the first launch also uploads it
+    return step
 
 
 @torch.inference_mode()
@@ -92,16 +87,47 @@ def _run_eagerly(phases: Phases, layout: Layout, drafts: bool) -> None:
         phases.draft(step)
 
 
+class _NeedsHostLengths(Exception):
+    """The model plans its chunks on the host, so a graph would repeat one step's plan for every other."""
+
+
+class _Withheld:
+    """Stands in for one of a `Chunks`' host tuples. It tells only what every replay has in common."""
+
+    def __init__(self, known: dict[int, int]) -> None:
+        self._known = known
+
+    def __getitem__(self, index: object) -> int:
+        if isinstance(index, int) and index in self._known:
+            return self._known[index]
+        raise _NeedsHostLengths
+
+    def __len__(self) -> int:
+        raise _NeedsHostLengths
+
+
+def _with_host_lengths_withheld(layout: Layout) -> Layout:
+    if not (prefill := layout.prefill):
+        return layout
+    starts = prefill.chunks.host_starts
+    withheld: dict[str, Any] = {
+        "host_slots": _Withheld({}),
+        "host_lengths": _Withheld({}),
+        "host_starts": _Withheld({0: starts[0], -1: starts[-1]}),
+    }
+    return replace(layout, prefill=replace(prefill, chunks=replace(prefill.chunks, **withheld)))
+
+
 @contextmanager
-def _capture_stream() -> Iterator[None]:
-    """Stands in for `torch.cuda.graph`, which collects garbage and empties the cache for every graph."""
+def _capturing() -> Iterator[Any]:
+    """Yields a pool. It stands in for `torch.cuda.graph`, which collects garbage anew for every graph."""
     torch.cuda.synchronize()
     torch.cuda.empty_cache()
     collecting = gc.isenabled()
     gc.disable()  # freeing an old graph in the middle of a capture would spoil it
     try:
         with torch.cuda.stream(torch.cuda.Stream()):
-            yield
+            yield torch.cuda.graph_pool_handle()
     finally:
         if collecting:
             gc.enable()

@@ -45,8 +45,7 @@ class Phases:
     def compute(self, layout: Layout) -> Computed:
         decode_slots = self._state.decode_slots[: layout.decodes]
         batch = self._batches.build(layout, decode_slots)
-        sampling_slots = layout.prefill.sampling_slots if layout.prefill else decode_slots
-        return Computed(layout, batch, self._parts.model(batch), sampling_slots)
+        return Computed(layout, batch, self._parts.model(batch), decode_slots)
 
     def choose(self, step: Computed, extras: Extras | None = None) -> Chosen:
         """Sample every row, and extend each sequence by its confirmed drafts and one more token."""
@@ -59,7 +58,12 @@ class Phases:
             self._sample(logits, rows, extras) if extras else Chosen(self._parts.sampler.choose(logits, rows))
         )
         self._parts.batcher.accept(
-            state.tables, step.sampling_slots, layout.decodes, layout.width, chosen.tokens, state.accepted
+            state.tables,
+            step.sampling_slots,
+            layout.sampled_decodes,
+            layout.width,
+            chosen.tokens,
+            state.accepted,
         )
         return chosen
 

@@ -1,8 +1,7 @@
 """The runner: from a plan to launched work, and from there to a pending result."""
 
-from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -11,10 +10,11 @@ from moeserve.engine.runner.batches import Computed
 from moeserve.engine.runner.extras import Requests
 from moeserve.engine.runner.floor import Floor
 from moeserve.engine.runner.graphs import StepGraphs, capture
-from moeserve.engine.runner.layout import Layout, lay_out
+from moeserve.engine.runner.layout import Layouts
 from moeserve.engine.runner.phases import Machinery, Phases
 from moeserve.engine.runner.pools import Pools
 from moeserve.engine.runner.results import PendingResult, download_scores
+from moeserve.engine.runner.sizes import Size
 from moeserve.engine.runner.state import SlotState
 from moeserve.engine.runner.transfer import Arrival, download
 from moeserve.layers.caches import Pool
@@ -22,12 +22,14 @@ from moeserve.parallel.load import ExpertLoad
 from moeserve.scheduler.plan import Capacity, StepPlan, TokenMasks
 from moeserve_kernels.sampling import Scores
 
+_EAGER = StepGraphs()
+
 
 @dataclass(frozen=True)
 class _Launched:
     plan: StepPlan
     step: Computed
-    graphs: StepGraphs | None
+    graphs: StepGraphs
 
 
 class ModelRunner:
@@ -40,18 +42,17 @@ class ModelRunner:
         self.device_name = torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu"
         self.state = SlotState(capacity, self.vocab_size, device)
         self.pools = Pools(pools, capacity, device)
-        self.graphs: dict[tuple[int, int], StepGraphs] = {}
-        self._graph_sizes: dict[int, list[int]] = defaultdict(list)  # by width
+        self.graphs: dict[Size, StepGraphs] = {}
+        self._layouts = Layouts(device)
         self._phases = Phases(machinery, self.state, self.pools, capacity.max_drafts)
         self._requests = Requests(self.vocab_size)
         self._floor, self._load = floor, load
         self._launched: _Launched | None = None
 
-    def capture_graphs(self, layouts: list[Layout]) -> None:
+    def capture_graphs(self, sizes: list[Size]) -> None:
         self.state.apply(StepPlan())
-        self.graphs = capture(self._phases, layouts, drafts=self.capacity.max_drafts > 0)
-        for decodes, width in sorted(self.graphs):
-            self._graph_sizes[width].append(decodes)
+        self.graphs = capture(self._phases, self._layouts, sizes, drafts=self.capacity.max_drafts > 0)
+        self._layouts.offer(self.graphs)
 
     @torch.inference_mode()
     def forward(self, plan: StepPlan, shape: StepShape) -> None:
@@ -59,13 +60,10 @@ class ModelRunner:
         self.pools.admit(plan.admissions)
         for admission in plan.admissions:
             self._requests.admit(admission)
-        layout = lay_out(plan, shape, self._graph_sizes[1 + shape.num_drafts], self.device)
-        graphs = (
-            self.graphs.get((layout.decodes, layout.width))
-            if layout.fixed_shapes and not layout.prefill
-            else None
-        )
-        self._launched = _Launched(plan, graphs.compute() if graphs else self._phases.compute(layout), graphs)
+        layout = self._layouts.for_step(plan, shape)
+        graphs = self.graphs.get(layout.size, _EAGER) if layout.size else _EAGER
+        step = replace(graphs.compute(), layout=layout) if graphs.compute else self._phases.compute(layout)
+        self._launched = _Launched(plan, step, graphs)
 
     @torch.inference_mode()
     def sample(self, masks: TokenMasks | None) -> PendingResult:
@@ -73,11 +71,11 @@ class ModelRunner:
         plan, step, graphs = self._launched.plan, self._launched.step, self._launched.graphs
         self._launched = None
         extras = self._requests.extras(plan, masks)
-        chosen = graphs.choose() if graphs and not extras else self._phases.choose(step, extras)
+        chosen = graphs.choose() if graphs.choose and not extras else self._phases.choose(step, extras)
         prompt_scores = self._score_prompts(plan, step)
         drafts = None
         if self.capacity.max_drafts:
-            drafts = graphs.draft() if graphs and graphs.draft else self._phases.draft(step)
+            drafts = graphs.draft() if graphs.draft else self._phases.draft(step)
         self.pools.save_snapshots(plan.chunks)
         self._load.end_step()
         return PendingResult(
@@ -95,7 +93,7 @@ class ModelRunner:
 
     def _score_prompts(self, plan: StepPlan, step: Computed) -> dict[int, list[Scores]]:
         scores: dict[int, list[Scores]] = {}
-        starts = step.batch.chunks.host_starts if step.batch.chunks else ()
+        starts = step.layout.prefill.chunks.host_starts if step.layout.prefill else ()
         for chunk, first_token in zip(plan.chunks, starts, strict=False):
             if chunk.scores_prompt:
                 prompt_len, top = self._requests.prompts[chunk.slot]

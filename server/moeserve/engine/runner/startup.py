@@ -15,7 +15,6 @@ from moeserve.engine.loop import GPU_DRAFT_BUDGET
 from moeserve.engine.runner import rehearsal, sizing
 from moeserve.engine.runner.drafts import Drafter, HeadDrafter, LookupDrafter
 from moeserve.engine.runner.floor import Floor, WeighingSelector, measure_bandwidth
-from moeserve.engine.runner.graphs import graph_layouts
 from moeserve.engine.runner.hardware import (
     choose_target,
     forced_kernels,
@@ -25,6 +24,7 @@ from moeserve.engine.runner.hardware import (
 from moeserve.engine.runner.memory import Memory
 from moeserve.engine.runner.phases import Machinery
 from moeserve.engine.runner.runner import ModelRunner
+from moeserve.engine.runner.sizes import MIXED_TOKENS, Size, decode_sizes, mixed_sizes
 from moeserve.errors import StartupError
 from moeserve.models.loading import LoadedModel, load_model
 from moeserve.parallel.mesh import Meshes
@@ -153,21 +153,31 @@ class _Startup:
         def peak(plan: StepPlan) -> int:
             return self._memory.peak(partial(rehearsal.rehearse, trial, plan, fixed_shapes=True))
 
-        layouts = graph_layouts(trial.capacity, self._draft_budget)
-        decodes, drafts = layouts[0].decodes, layouts[0].width - 1
+        capacity = trial.capacity
+        decodes, width, _ = decode_sizes(capacity, self._draft_budget)[0]
         eager = max(
-            peak(rehearsal.mixed_step(trial.capacity, trial.capacity.max_step_tokens)),
-            peak(rehearsal.decode_step(decodes, drafts, rehearsal.COSTLIEST)),
+            peak(rehearsal.mixed_step(capacity, capacity.max_step_tokens)),
+            peak(rehearsal.decode_step(decodes, width - 1, rehearsal.COSTLIEST)),
         )
         if not graphs:
             return eager
-        pool = peak(rehearsal.decode_step(decodes, drafts, rehearsal.PLAIN))
-        return eager + pool + GRAPH_BYTES * len(layouts)
+        pool = max(
+            peak(rehearsal.decode_step(decodes, width - 1, rehearsal.PLAIN)),
+            eager * MIXED_TOKENS[-1] // max(capacity.max_step_tokens, MIXED_TOKENS[-1]),
+        )
+        return eager + pool + GRAPH_BYTES * len(self._graph_sizes(capacity))
+
+    def _graph_sizes(self, capacity: Capacity) -> list[Size]:
+        """Chunks get graphs only where padding them is harmless, and their tokens stay on this rank."""
+        sizes = decode_sizes(capacity, self._draft_budget)
+        if capacity.has_slot_state or self._meshes.exchanges_tokens:
+            return sizes
+        return sizes + mixed_sizes(capacity, self._draft_budget)
 
     def _warm_up(self, runner: ModelRunner, graphs: bool) -> None:
         """Self-checks have compiled our kernels. Torch's and cuBLAS's are loaded when first used."""
         if graphs:
-            runner.capture_graphs(graph_layouts(runner.capacity, self._draft_budget))
+            runner.capture_graphs(self._graph_sizes(runner.capacity))
         tokens = runner.capacity.max_step_tokens  # the largest comes first, so that the rest reuse its memory
         short = replace(runner.capacity, max_model_len=min(runner.capacity.max_model_len, tokens))
         while tokens:

@@ -14,7 +14,7 @@ from torch import Tensor
 # Triton compiles a kernel anew for a pointer that is not a multiple of this.
 ALIGNMENT = 16
 
-_TYPES = {"i4": torch.int32, "i8": torch.int64, "f4": torch.float32}
+_TYPES = {"i4": torch.int32, "i8": torch.int64}
 
 
 def ints(values: Sequence[int]) -> np.ndarray:
@@ -26,14 +26,17 @@ def aligned_starts(sizes: Sequence[int], unit: int = ALIGNMENT) -> list[int]:
     return list(accumulate((-(-size // unit) * unit for size in sizes), initial=0))
 
 
-def upload(device: torch.device, *arrays: np.ndarray) -> list[Tensor]:
-    """Send int32, int64 and float32 arrays in one copy."""
+def upload(device: torch.device, *arrays: np.ndarray, into: Tensor | None = None) -> list[Tensor]:
+    """Send int32 and int64 arrays in one copy: to new memory, or to the start of the bytes `into`."""
     starts = aligned_starts([array.nbytes for array in arrays])
     staging = torch.empty(starts[-1] + ALIGNMENT, dtype=torch.uint8, pin_memory=device.type == "cuda")
     host = staging.numpy()
     for array, start in zip(arrays, starts, strict=False):
         host[start : start + array.nbytes] = array.ravel().view(np.uint8)
-    sent = staging.to(device, non_blocking=True)
+    sent = (
+        torch.empty(len(staging), dtype=torch.uint8, device=device) if into is None else into[: len(staging)]
+    )
+    sent.copy_(staging, non_blocking=True)
     return [
         sent[start : start + array.nbytes].view(_TYPES[array.dtype.str[1:]]).view(array.shape)
         for array, start in zip(arrays, starts, strict=False)
