@@ -99,7 +99,10 @@ class ScriptedEngine:
         msgspec.msgpack.encode((prompt, sampling, priority))  # what cannot be sent fails here too
         self.submitted.append(Submitted(prompt, sampling, priority, cache_salt))
         sequence_id = next(self._ids)
-        self.running[sequence_id] = asyncio.create_task(self._run(sequence_id, prompt, sampling, on_output))
+        reply = cycle([*(encode(self.reply) if isinstance(self.reply, str) else self.reply), EOS])
+        self.running[sequence_id] = asyncio.create_task(
+            self._run(sequence_id, prompt, sampling, reply, on_output)
+        )
         return sequence_id
 
     def abort(self, sequence_ids):
@@ -110,8 +113,7 @@ class ScriptedEngine:
     def reset_prefix_cache(self):
         self.cache_resets += 1
 
-    async def _run(self, sequence_id, prompt, sampling, on_output):
-        reply = cycle([*(encode(self.reply) if isinstance(self.reply, str) else self.reply), EOS])
+    async def _run(self, sequence_id, prompt, sampling, reply, on_output):
         started = Started(self.cached_tokens, 0.002, 0.01, scores(prompt[1:], sampling.prompt_logprobs))
         said, finish = 0, None
         while finish is None:

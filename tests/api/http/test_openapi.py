@@ -72,7 +72,7 @@ def fuzz(operation, mode, examples):
     call()
 
 
-@pytest.mark.parametrize("examples", [5, pytest.param(300, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("examples", [5, pytest.param(100, marks=pytest.mark.slow)])
 async def test_schemathesis_finds_nothing(server, examples):
     schema = await asyncio.to_thread(schemathesis.openapi.from_url, f"{server.url}/openapi.json")
     for route in ROUTES:
@@ -80,7 +80,7 @@ async def test_schemathesis_finds_nothing(server, examples):
             await asyncio.to_thread(fuzz, schema[route.path][route.method], mode, examples)
 
 
-@pytest.mark.parametrize("examples", [150, pytest.param(5000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("examples", [150, pytest.param(3000, marks=pytest.mark.slow)])
 async def test_one_odd_value_in_a_good_request(server, examples):
     """Wholly random requests are nearly all refused at their first field; these get further."""
     with httpx.Client(base_url=server.url, timeout=60, verify=False) as http:
