@@ -5,6 +5,7 @@ Times cover the whole operation: the append, the products around the latent, and
 
 import argparse
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
@@ -86,11 +87,15 @@ def main() -> None:
     target = Target.detect("cuda")
     spec = mla_spec(target, positions=32000, output_format=Fp8Format())
     chosen = list(variants(spec, target, parser.parse_args().sweep))
-    compile_ahead(lambda: [MLA.probe(mla, mla.spec) for _, mla, _ in chosen])
+    with suppress(Exception):  # a variant that cannot be compiled says so in its turn
+        compile_ahead(lambda: [MLA.probe(mla, mla.spec) for _, mla, _ in chosen])
     for name, mla, timings in chosen:
-        print(f"{name}: {mismatch(MLA, mla, mla.spec) or 'matches the reference'}", flush=True)
-        for timing in timings:
-            timing(mla)
+        try:
+            print(f"{name}: {mismatch(MLA, mla, mla.spec) or 'matches the reference'}", flush=True)
+            for timing in timings:
+                timing(mla)
+        except Exception as error:
+            print(f"{name} failed: {error}", flush=True)
 
 
 if __name__ == "__main__":

@@ -9,6 +9,7 @@ from moeserve_kernels.mla.gluon_attend import GLUON_ATTENDER, gluon_refusal
 from moeserve_kernels.mla.keys import Keys
 from moeserve_kernels.mla.reference import Mla, MlaSpec, RowLists
 from moeserve_kernels.mla.triton_attend import triton_attender
+from moeserve_kernels.mla.triton_cache import format_refusal, powers_of_two
 from moeserve_kernels.mla.triton_fold import append, fold, unfold
 from moeserve_kernels.mla.triton_prefill import PrefillTiles, expanded_attention
 from moeserve_kernels.paging import Chunks, PagedBatch
@@ -21,15 +22,17 @@ class TritonMla(TritonKernel[MlaSpec], Mla):
         super().__init__(spec, target)
         self.attender = triton_attender(spec.heads, target)
         self.prefill_tiles = PrefillTiles.best(target)
-        self.folded_at_once = 256 if target.deterministic else 1024  # tokens; it bounds the scratch memory
+        self.folded_at_once = 1024  # tokens; it bounds the scratch memory
 
     @classmethod
     def refusal(cls, spec: MlaSpec, target: Target) -> str | None:
-        if any(n < 16 or n & (n - 1) for n in (spec.key_dim, spec.value_dim, spec.rank, spec.rope.dims)):
-            return "needs widths that are powers of two, from 16"
         if spec.output_format and spec.value_dim % spec.output_format.group:
             return "needs whole groups of FP8 outputs in each head"
-        return super().refusal(spec, target)
+        return (
+            super().refusal(spec, target)
+            or powers_of_two(spec.key_dim, spec.value_dim, spec.rank)
+            or format_refusal(spec.cache_format(target.dtype))
+        )
 
     def __call__(
         self,

@@ -106,11 +106,11 @@ def _rows(tile, extra_tiles, index, count, extra_index, extra_width, PAGE: gl.co
         keys = gl.arange(0, SIZE, gl.SliceLayout(1, COPIED))
     else:
         keys = gl.arange(0, SIZE, gl.SliceLayout(1, gl.SliceLayout(2, WIDENED)))
-    if extra_index is not None:
-        is_extra = tile < extra_tiles
-        index, count = gl.where(is_extra, extra_index, index), gl.where(is_extra, extra_width, count)
-        tile = gl.where(is_extra, tile, tile - extra_tiles)
-    return find_rows(index, tile * SIZE + keys, count, PAGE, PAGED)
+    if extra_index is not None and tile < extra_tiles:
+        rows = find_rows(extra_index, tile * SIZE + keys, extra_width, PAGE, False)
+    else:
+        rows = find_rows(index, (tile - extra_tiles) * SIZE + keys, count, PAGE, PAGED)
+    return rows
 
 
 @gluon.jit
@@ -128,7 +128,7 @@ def gather(
     for token in range(first_token, end_token):
         first, end, count, row = tile_range(plan, token)
         own = index + row * index_stride
-        extra = None if extra_index is None else extra_index + row * extra_stride
+        extra = None if extra_index is None else extra_index + gl.cast(token, gl.int64) * extra_stride
         rows = _rows(first, extra_tiles, own, count, extra, extra_width, PAGE, PAGED)
         mbarrier.wait(query_free, (token - first_token) & 1 ^ 1)
         source = queries + (gl.cast(token, gl.int64) * heads + head) * CHANNELS

@@ -1,5 +1,6 @@
 """Multi-head latent attention over a paged cache, in plain torch."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -7,6 +8,7 @@ import torch
 from torch import Tensor
 
 from moeserve_kernels.mla.formats import FORMATS, CacheFormat, LatentCache, plain_format
+from moeserve_kernels.mla.keys import Keys
 from moeserve_kernels.norm.reference import rms_norm
 from moeserve_kernels.operation import Kernel
 from moeserve_kernels.paging import PagedBatch
@@ -55,13 +57,6 @@ class RowLists(NamedTuple):
     rows: Tensor  # [tokens, width] int32; -1 is no row
     counts: Tensor | None = None  # [tokens] int32: the entries after this many are not read
 
-    def masked(self) -> Tensor:
-        """The rows, with -1 for those past each count."""
-        if self.counts is None:
-            return self.rows
-        listed = torch.arange(self.rows.shape[1], device=self.rows.device) < self.counts[:, None]
-        return torch.where(listed, self.rows, -1)
-
 
 def attend(
     queries: Tensor, keys: Tensor, visible: Tensor, scale: float, value_dim: int, sinks: Tensor | None = None
@@ -77,6 +72,19 @@ def attend(
         total = torch.logaddexp(total, sinks)
     weights = (scores - total[..., None]).exp().masked_fill(~visible[:, None], 0).to(queries.dtype)
     return (weights.float() @ keys[..., :value_dim]).to(queries.dtype), total
+
+
+def attend_listed(
+    queries: Tensor, sources: Sequence[tuple[LatentCache, Tensor]], scale: float, output: Tensor,
+    totals: Tensor, sinks: Tensor | None = None,
+) -> None:  # fmt: skip
+    """`attend` to the rows [tokens, n] that are listed for each cache."""
+    visible = torch.cat([rows >= 0 for _, rows in sources], dim=1)
+    step = max(VALUES_AT_ONCE // max(visible.shape[1] * queries.shape[2], 1), 1)
+    for start in range(0, len(queries), step):
+        some = slice(start, start + step)
+        keys = torch.cat([cache.read(rows[some]) for cache, rows in sources], dim=1)
+        output[some], totals[some] = attend(queries[some], keys, visible[some], scale, output.shape[2], sinks)
 
 
 def cached_rows(batch: PagedBatch, slot: int, count: int, page_rows: int) -> Tensor:
@@ -110,7 +118,12 @@ class Mla(Kernel[MlaSpec]):
         cache = LatentCache(pages, self.cache_format, spec.page_size)
         self._append(latents, cache, batch)
         folded = self._fold(queries, batch.positions)
-        mixed = self._listed(folded, cache, lists.masked()) if lists else self._causal(folded, cache, batch)
+        mixed = folded.new_zeros(len(folded), spec.heads, spec.rank)
+        if lists:
+            totals = torch.empty(mixed.shape[:2], device=mixed.device)
+            attend_listed(folded, [(cache, Keys(cache, *lists).listed())], spec.scale, mixed, totals)
+        else:
+            self._causal(folded, cache, batch, mixed)
         values = torch.einsum("thr,hvr->thv", mixed.float(), spec.expansion[:, spec.key_dim :].float())
         return in_format((values * self.cache_scale).flatten(1).to(queries.dtype), self.output_format)
 
@@ -127,9 +140,8 @@ class Mla(Kernel[MlaSpec]):
         latent = torch.einsum("thk,hkr->thr", plain.float(), spec.expansion[:, : spec.key_dim].float())
         return torch.cat((latent, spec.rope.rotate(turning, positions)), dim=2).to(queries.dtype)
 
-    def _causal(self, folded: Tensor, cache: LatentCache, batch: PagedBatch) -> Tensor:
+    def _causal(self, folded: Tensor, cache: LatentCache, batch: PagedBatch, mixed: Tensor) -> None:
         spec = self.spec
-        mixed = folded.new_zeros(len(folded), spec.heads, spec.rank)
         for span in batch.spans():
             keys = cache.read(cached_rows(batch, span.slot, span.length, spec.page_size))[None]
             order = torch.arange(span.length, device=keys.device)
@@ -137,11 +149,3 @@ class Mla(Kernel[MlaSpec]):
             for some in tokens.split(max(VALUES_AT_ONCE // (spec.heads * span.length), 1)):
                 visible = order < (span.length - span.tokens.stop + some + 1)[:, None]
                 mixed[some] = attend(folded[some], keys, visible, spec.scale * self.cache_scale, spec.rank)[0]
-        return mixed
-
-    def _listed(self, folded: Tensor, cache: LatentCache, rows: Tensor) -> Tensor:
-        step = max(VALUES_AT_ONCE // (rows.shape[1] * folded.shape[2]), 1)
-        parts = zip(folded.split(step), rows.split(step), strict=True)
-        return torch.cat(
-            [attend(q, cache.read(r), r >= 0, self.spec.scale, self.spec.rank)[0] for q, r in parts]
-        )

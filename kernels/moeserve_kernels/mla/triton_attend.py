@@ -25,7 +25,9 @@ from moeserve_kernels.triton_common import await_inputs
 LOG2_E = tl.constexpr(math.log2(math.e))
 # Stands for the peak of no scores: unlike minus infinity, it can be subtracted from itself.
 NO_PEAK = tl.constexpr(-1e30)
-VARYING = ["totals", "index", "index_stride", "extra_index", "extra_stride", "extra_width", "heads"]
+# In deterministic mode every token has room for parts of its own, which this bounds.
+FIXED_TOKENS_AT_ONCE = 256
+VARYING = ["sinks", "totals", "index", "index_stride", "extra_index", "extra_stride", "extra_width", "heads"]
 
 
 @dataclass(frozen=True)
@@ -43,21 +45,25 @@ class Attender:
         sinks: Tensor | None = None, first_token: int = 0,
     ) -> None:  # fmt: skip
         """Fill `output` [tokens, heads, value_dim] and the log-sum-exps `totals`. All are contiguous."""
+        step = FIXED_TOKENS_AT_ONCE if target.deterministic else max(len(queries), 1)
         _, heads, value_dim = output.shape
         head_tiles = triton.cdiv(heads, self.heads)
         programs = max(self.resident * target.multiprocessors // head_tiles, 1)
-        split = plan_split(keys, first_token, output, programs, self.keys, target)
         extra = keys.extra_cache
-        launch(
-            self.kernel, (head_tiles, split.programs), target, queries, sinks, output, totals, split.parts,
-            split.part_totals, split.by_token, split.by_program, keys.cache.pages, keys.index,
-            keys.index.stride(0), extra.pages if extra else None, keys.extra_index,
-            0 if keys.extra_index is None else keys.extra_index.stride(0), keys.extra_width, heads,
-            scale * LOG2_E.value, PAGE=PageLayout.of(keys.cache),
-            EXTRA=PageLayout.of(extra) if extra else None, PAGED=keys.slots is not None, VALUE=value_dim,
-            HEADS=self.heads, TILE=self.keys, **self.options,
-        )  # fmt: skip
-        merge_parts(split, output, totals, target)
+        for start in range(0, len(queries), step):
+            some = slice(start, start + step)
+            split = plan_split(keys, first_token + start, output[some], programs, self.keys, target)
+            extra_index = None if keys.extra_index is None else keys.extra_index[first_token + start :]
+            launch(
+                self.kernel, (head_tiles, split.programs), target, queries[some], sinks, output[some],
+                totals[some], split.parts, split.part_totals, split.by_token, split.by_program,
+                keys.cache.pages, keys.index, keys.index.stride(0), extra.pages if extra else None,
+                extra_index, 0 if extra_index is None else extra_index.stride(0), keys.extra_width, heads,
+                scale * LOG2_E.value, PAGE=PageLayout.of(keys.cache),
+                EXTRA=PageLayout.of(extra) if extra else None, PAGED=keys.slots is not None, VALUE=value_dim,
+                HEADS=self.heads, TILE=self.keys, **self.options,
+            )  # fmt: skip
+            merge_parts(split, output[some], totals[some], target)
 
 
 def triton_attender(heads: int, target: Target) -> Attender:
@@ -129,8 +135,8 @@ def _attend(
         state = peak, mass, tl.zeros((HEADS, VALUE), tl.float32)
         if extra_pages is not None:
             state = _walk(
-                state, query, query_tail, extra_pages, extra_index + row * extra_stride, first,
-                tl.minimum(end, extra_tiles), extra_width, scale, EXTRA, False, TILE,
+                state, query, query_tail, extra_pages, extra_index + tl.cast(token, tl.int64) * extra_stride,
+                first, tl.minimum(end, extra_tiles), extra_width, scale, EXTRA, False, TILE,
             )  # fmt: skip
         peak, mass, mixed = _walk(
             state, query, query_tail, pages, index + row * index_stride, tl.maximum(first - extra_tiles, 0),

@@ -34,6 +34,19 @@ class PageLayout:
         )
 
 
+def format_refusal(format: CacheFormat) -> str | None:
+    """Why these functions cannot handle a format that was resized, if they cannot."""
+    if format.body % RUN.value or format.group % RUN.value or format.record_bytes % RUN.value:
+        return "needs rows and groups in whole runs of 16"
+    return powers_of_two(format.group or RUN.value, format.tail or RUN.value)
+
+
+def powers_of_two(*widths: int) -> str | None:
+    return (
+        "needs widths that are powers of two, from 16" if any(n < 16 or n & (n - 1) for n in widths) else None
+    )
+
+
 @triton.jit
 def locate(pages, rows, PAGE: tl.constexpr):
     """Byte pointers to the records of `rows`, and to their scales."""
@@ -179,19 +192,3 @@ def _e2m1_codes(x):
     size = tl.abs(x)  # a tie goes to the even code
     codes = (size > 0.25).to(tl.int32) + (size >= 0.75) + (size > 1.25) + (size >= 1.75)
     return codes + (size > 2.5) + (size >= 3.5) + (size > 5.0) + tl.where(x < 0, 8, 0)
-
-
-@triton.jit
-def rotate(x, table, positions, INTERLEAVED: tl.constexpr):
-    """RoPE on all of float32 [rows, dims]."""
-    ROWS: tl.constexpr = x.shape[0]
-    PAIRS: tl.constexpr = x.shape[1] // 2
-    angles = table + positions[:, None].to(tl.int64) * (2 * PAIRS) + tl.arange(0, PAIRS)[None, :]
-    cos, sin = tl.load(angles), tl.load(angles + PAIRS)
-    if INTERLEAVED:
-        a, b = x.reshape(ROWS, PAIRS, 2).split()
-        turned = tl.join(a * cos - b * sin, b * cos + a * sin).reshape(x.shape)
-    else:
-        a, b = x.reshape(ROWS, 2, PAIRS).permute(0, 2, 1).split()
-        turned = tl.join(a * cos - b * sin, b * cos + a * sin).permute(0, 2, 1).reshape(x.shape)
-    return turned

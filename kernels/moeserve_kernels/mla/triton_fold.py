@@ -8,7 +8,8 @@ from torch import Tensor
 from moeserve_kernels.launch import launch
 from moeserve_kernels.mla.formats import LatentCache
 from moeserve_kernels.mla.reference import MlaSpec
-from moeserve_kernels.mla.triton_cache import PageLayout, rotate, store_row, store_tail
+from moeserve_kernels.mla.triton_cache import PageLayout, store_row, store_tail
+from moeserve_kernels.mla.triton_rope import rotate
 from moeserve_kernels.paging import PagedBatch
 from moeserve_kernels.rows import RowsBuffer
 from moeserve_kernels.target import Target
@@ -70,7 +71,7 @@ def _append(
     row = tl.load(cache_rows + token)
     latent = tl.load(latents + token * stride + columns).to(tl.float32)
     key = tl.load(latents + token * stride + RANK + tail[None, :]).to(tl.float32)
-    key = rotate(key, table, tl.load(positions + token + tl.arange(0, 1)), INTERLEAVED)
+    key = rotate(key, table, tl.load(positions + token + tl.arange(0, 1)), INTERLEAVED, key.shape[1])
     store_row(pages, row, latent * tl.rsqrt(tl.sum(latent * latent) / RANK + eps) * weight * gain, PAGE)
     store_tail(pages, row, key * gain, tail[None, :], PAGE)
 
@@ -93,7 +94,7 @@ def _fold(
     if tl.program_id(0) == 0:
         tail = tl.arange(0, ROPE)[None, :]
         turning = tl.load(source + KEY + tail, live, 0.0).to(tl.float32)
-        turned = rotate(turning, table, tl.load(positions + token, token < tokens, 0), INTERLEAVED)
+        turned = rotate(turning, table, tl.load(positions + token, token < tokens, 0), INTERLEAVED, ROPE)
         tl.store(target + RANK + tail, turned.to(tl.bfloat16), live)
     tl.store(target + columns, tl.dot(query, weight).to(tl.bfloat16), live)
 

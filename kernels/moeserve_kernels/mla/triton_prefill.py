@@ -19,7 +19,8 @@ from moeserve_kernels.launch import launch
 from moeserve_kernels.mla.formats import LatentCache
 from moeserve_kernels.mla.reference import MlaSpec
 from moeserve_kernels.mla.triton_attend import LOG2_E, NO_PEAK, find_rows
-from moeserve_kernels.mla.triton_cache import PageLayout, load_rows, load_tails, rotate
+from moeserve_kernels.mla.triton_cache import PageLayout, load_rows, load_tails
+from moeserve_kernels.mla.triton_rope import rotate
 from moeserve_kernels.paging import Chunks, PagedBatch
 from moeserve_kernels.rows import RowsBuffer
 from moeserve_kernels.target import Target
@@ -168,7 +169,7 @@ def _prefill(
     own = queries + token[:, None] * stride + head * (KEY + ROPE)
     query = tl.load(own + tl.arange(0, KEY)[None, :], live[:, None], 0.0)
     turning = tl.load(own + KEY + tl.arange(0, ROPE)[None, :], live[:, None], 0.0).to(tl.float32)
-    query_tail = rotate(turning, table, positions, INTERLEAVED).to(tl.bfloat16)
+    query_tail = rotate(turning, table, positions, INTERLEAVED, ROPE).to(tl.bfloat16)
 
     at = token * HEADS + head
     resumed = live & (low > 0)

@@ -86,8 +86,18 @@ def _plan(
         used = tl.maximum(tl.cdiv(tiles, span), 1)
         _store_four(by_token, token, live & (part == 0), count, row, program, program + used)
         _store_four(by_program, program, live, token, token + (part < used), part * span, (part + 1) * span)
-        return
+    else:
+        _balance(
+            by_token, by_program, program, counts, slots, width, list_width, extra_tiles, first_token, tokens,
+            programs, TILE,
+        )  # fmt: skip
 
+
+@triton.jit
+def _balance(
+    by_token, by_program, program, counts, slots, width, list_width, extra_tiles, first_token, tokens,
+    programs, TILE: tl.constexpr,
+):  # fmt: skip
     STEP: tl.constexpr = 256
     total = 0
     for base in range(0, tokens, STEP):

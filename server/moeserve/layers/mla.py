@@ -30,14 +30,14 @@ class LatentHeads:
     latent_rank: int
 
 
-def local_heads(heads: int, group: Group) -> int:
-    if heads % group.size:
-        sizes = ", ".join(str(n) for n in range(1, heads + 1) if heads % n == 0)
+def local_count(total: int, things: str, group: Group) -> int:
+    """This rank's equal share."""
+    if total % group.size:
+        sizes = ", ".join(str(n) for n in range(1, total + 1) if total % n == 0)
         raise StartupError(
-            f"{heads} attention heads cannot be shared by {group.size} ranks: "
-            f"--tensor-parallel-size may be {sizes}."
+            f"{total} {things} cannot be shared by {group.size} ranks: --tensor-parallel-size may be {sizes}."
         )
-    return heads // group.size
+    return total // group.size
 
 
 class LatentAttention:
@@ -47,7 +47,7 @@ class LatentAttention:
         self, build: Builder, channels: int, heads: LatentHeads, rope: Rope, scale: float, selected: int = 0
     ) -> None:
         self.group = build.meshes.tensor
-        count = local_heads(heads.count, self.group)
+        count = local_count(heads.count, "attention heads", self.group)
         self._build_inputs(build, channels, heads, rope.dims)
         values = self.group.share(heads.count, heads.value_dim)
         self.o_proj = linear(

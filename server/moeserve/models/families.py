@@ -3,6 +3,9 @@
 from moeserve.errors import StartupError
 from moeserve.models.base import Model
 from moeserve.models.deepseek_v3 import DeepseekV2, DeepseekV3
+from moeserve.models.deepseek_v4 import DeepseekV4
+from moeserve.models.deepseek_v32 import DeepseekV32
+from moeserve.models.deepseek_v41 import DeepseekV41
 from moeserve.models.granite_moe import GraniteMoe
 from moeserve.models.llama4 import Llama4
 from moeserve.models.qwen3_moe import Qwen3Moe
@@ -11,6 +14,9 @@ from moeserve.models.qwen3_moe import Qwen3Moe
 FAMILIES: dict[str, type[Model]] = {
     "deepseek_v2": DeepseekV2,
     "deepseek_v3": DeepseekV3,
+    "deepseek_v32": DeepseekV32,
+    "deepseek_v4": DeepseekV4,
+    "deepseek_v41": DeepseekV41,
     "granitemoe": GraniteMoe,
     "kimi_k2": DeepseekV3,
     "llama4": Llama4,

@@ -1,0 +1,89 @@
+# mypy: allow-untyped-defs
+"""N-gram tables in Triton: rows come straight from host memory, and are gated into the streams."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from moeserve_kernels.launch import TritonKernel, launch
+from moeserve_kernels.mla.formats import plain_format
+from moeserve_kernels.mla.triton_cache import pointer_to, powers_of_two
+from moeserve_kernels.ngrams import reference
+from moeserve_kernels.ngrams.reference import Gate, GateSpec, Lookup
+from moeserve_kernels.ngrams.table import HostTable
+from moeserve_kernels.target import Target
+from moeserve_kernels.triton_common import await_inputs
+
+ROWS = 8
+SMALLEST_MATCH = tl.constexpr(reference.SMALLEST_MATCH)
+
+
+class TritonLookup(TritonKernel[HostTable], Lookup):
+    def __init__(self, table: HostTable, target: Target) -> None:
+        super().__init__(table, target)
+        self.addresses = table.values.data_ptr(), None if table.scales is None else table.scales.data_ptr()
+        if target.device.type == "cuda":
+            self.addresses = table.device_addresses
+
+    @classmethod
+    def refusal(cls, table: HostTable, target: Target) -> str | None:
+        return super().refusal(table, target) or powers_of_two(table.values.shape[1], table.group)
+
+    def __call__(self, rows: Tensor) -> Tensor:
+        values = self.table.values
+        output = rows.new_empty(len(rows), rows.shape[1] * values.shape[1], dtype=torch.bfloat16)
+        launch(
+            _gather, (triton.cdiv(rows.numel(), ROWS),), self.target, *self.addresses, rows.contiguous(),
+            output, rows.numel(), ELEMENT=plain_format(values.dtype, 0).name, CHANNELS=values.shape[1],
+            GROUP=self.table.group, ALIGNMENT=min(self.addresses[0] & -self.addresses[0], 16), ROWS=ROWS,
+        )  # fmt: skip
+        return output
+
+
+class TritonGate(TritonKernel[GateSpec], Gate):
+    def __call__(self, streams: Tensor, projected: Tensor) -> None:
+        tokens, count, channels = streams.shape
+        launch(
+            _gate, (tokens, count), self.target, streams, projected, projected.stride(0), self.spec.weight,
+            self.spec.eps, CHANNELS=channels, BLOCK=triton.next_power_of_2(channels), num_warps=8,
+        )  # fmt: skip
+
+
+@triton.jit(do_not_specialize=["values", "scales", "count"])
+def _gather(
+    values, scales, rows, output, count, ELEMENT: tl.constexpr, CHANNELS: tl.constexpr, GROUP: tl.constexpr,
+    ALIGNMENT: tl.constexpr, ROWS: tl.constexpr, PDL: tl.constexpr,
+):  # fmt: skip
+    await_inputs(PDL)
+    place = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)).to(tl.int64)[:, None, None]
+    groups = tl.arange(0, CHANNELS // GROUP)[None, :, None]
+    columns, live = groups * GROUP + tl.arange(0, GROUP)[None, None, :], place < count
+    row = tl.load(rows + place, live, 0)
+    table = tl.multiple_of(values.to(tl.int64).to(pointer_to(ELEMENT)), ALIGNMENT)
+    x = tl.load(table + row * CHANNELS + columns, live, 0.0).to(tl.float32)
+    if scales is not None:
+        exponents = tl.load(
+            scales.to(tl.int64).to(pointer_to("ue8m0")) + row * (CHANNELS // GROUP) + groups, live, 0
+        )
+        x *= (exponents.to(tl.int32) << 23).to(tl.float32, bitcast=True)
+    tl.store(output + place * CHANNELS + columns, x.to(tl.bfloat16), live)
+
+
+@triton.jit
+def _gate(
+    streams, projected, stride, weight, eps, CHANNELS: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr
+):
+    await_inputs(PDL)
+    token, stream, count = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.num_programs(1)
+    columns = tl.arange(0, BLOCK)
+    inside, own = columns < CHANNELS, streams + (token * count + stream) * CHANNELS + columns
+    x = tl.load(own, inside, 0.0).to(tl.float32)
+    key = tl.load(projected + token * stride + stream * CHANNELS + columns, inside, 0.0).to(tl.float32)
+    value = tl.load(projected + token * stride + count * CHANNELS + columns, inside, 0.0).to(tl.float32)
+    sizes = tl.rsqrt(tl.sum(x * x) / CHANNELS + eps) * tl.rsqrt(tl.sum(key * key) / CHANNELS + eps)
+    match = (
+        tl.sum(x * key * tl.load(weight + stream * CHANNELS + columns, inside, 0.0)) * sizes * CHANNELS**-0.5
+    )
+    root = tl.sqrt(tl.maximum(tl.abs(match), SMALLEST_MATCH))
+    tl.store(own, (x + tl.sigmoid(tl.where(match < 0, -root, root)) * value).to(tl.bfloat16), inside)

@@ -1,0 +1,49 @@
+"""Norms and RoPE on part of the channels: for heads, and for rows on their way into a latent cache."""
+
+import torch
+from torch import Tensor
+
+from moeserve_kernels.mla.formats import LatentCache
+from moeserve_kernels.operation import Operation, probe_rows
+from moeserve_kernels.rotary.reference import Turn, TurnSpec, Writer, WriterSpec
+from moeserve_kernels.rotary.triton_rotary import TritonTurn, TritonWriter
+from moeserve_kernels.rows import as_seen
+
+__all__ = ["TURN", "WRITER", "Turn", "TurnSpec", "Writer", "WriterSpec"]
+
+PROBED_ROWS = 8
+
+
+def _describe_turn(spec: TurnSpec) -> str:
+    shape = f"{spec.heads}x{spec.dim} from {spec.first}" + " normalised" * (spec.eps is not None)
+    return shape + " backwards" * spec.backwards + f" to {spec.output_format}" * bool(spec.output_format)
+
+
+def _describe_writer(spec: WriterSpec) -> str:
+    norm = " after a norm" * (spec.weight is not None) + " with bias" * (spec.bias is not None)
+    return f"{spec.page_rows}x{spec.format.channels} {spec.format.name}{norm}"
+
+
+def _probe_turn(turn: Turn, spec: TurnSpec) -> list[Tensor]:
+    x = probe_rows(turn.target, PROBED_ROWS, spec.heads * spec.dim)
+    positions = torch.arange(PROBED_ROWS, dtype=torch.int32, device=x.device) * 37 % len(spec.rope.table)
+    return [as_seen(turn(x, positions))]
+
+
+def _probe_writer(writer: Writer, spec: WriterSpec) -> list[Tensor]:
+    x = probe_rows(writer.target, PROBED_ROWS, spec.format.channels)
+    rows = torch.arange(-1, PROBED_ROWS - 1, dtype=torch.int32, device=x.device) * 3
+    cache = LatentCache.poisoned(3 * PROBED_ROWS, spec.format, spec.page_rows, x.device)
+    writer(x, cache.pages, rows, rows % len(spec.rope.table) if spec.rope else None)
+    return [cache.read(rows)]
+
+
+def _stored_error(actual: Tensor, expected: Tensor) -> float:
+    """Forgives the worst value in a hundred, since rounding may settle a near tie either way."""
+    errors = (actual - expected).abs().flatten().sort().values
+    counted = errors[: len(errors) * 99 // 100] if errors.isfinite().all() else errors
+    return float(counted.norm() / expected.norm())
+
+
+TURN = Operation("head rope", (TritonTurn,), Turn, _describe_turn, _probe_turn)
+WRITER = Operation("cache writer", (TritonWriter,), Writer, _describe_writer, _probe_writer, _stored_error)

@@ -1,0 +1,49 @@
+"""DeepSeek V3.2: V3, with each token's attention limited to the rows that an indexer chooses."""
+
+from moeserve.layers.batch import Batch
+from moeserve.layers.builder import Builder
+from moeserve.layers.decoder import Sublayer
+from moeserve.layers.indexing import Chooser, Entries, IndexHeads, RowShape
+from moeserve.layers.linear import linear
+from moeserve.layers.mla import LATENT_EPS, LatentAttention
+from moeserve.models.deepseek_v3 import DeepseekV3, DeepseekV3Config
+from moeserve_kernels.mla import RowLists
+from moeserve_kernels.rope import Rope
+from moeserve_kernels.rows import Rows
+
+
+class DeepseekV32Config(DeepseekV3Config, kw_only=True):
+    q_lora_rank: int = 1536
+    index_n_heads: int = 64
+    index_head_dim: int = 128
+    index_topk: int = 2048
+    mlp_layer_types: tuple[str, ...] = ()
+
+    def is_dense(self, layer: int) -> bool:
+        listed = layer < len(self.mlp_layer_types)
+        return self.mlp_layer_types[layer] == "dense" if listed else super().is_dense(layer)
+
+
+class IndexedAttention(LatentAttention):
+    def __init__(self, build: Builder, config: DeepseekV32Config, rope: Rope) -> None:
+        channels, dim, indexer = config.hidden_size, config.index_head_dim, build / "indexer"
+        super().__init__(build, channels, config.heads, rope, config.softmax_scale, config.index_topk)
+        self.wk = linear(indexer, indexer.weight("wk", dim, channels))
+        # Unlike the layer, its indexer turns the first channels, and pairs them across halves.
+        shape = RowShape(dim, Rope(rope.table, interleaved=False), 0, "index-fp8")
+        weight, bias = indexer.tensor("k_norm.weight", dim), indexer.tensor("k_norm.bias", dim)
+        self.keys = Entries(indexer, shape, 1, weight, LATENT_EPS, bias)
+        heads = IndexHeads(config.index_n_heads, config.index_topk, config.q_lora_rank)
+        self.choose = Chooser(indexer, channels, heads, self.keys)
+
+    def select(self, x: Rows, query_latent: Rows, batch: Batch) -> RowLists:
+        self.keys.write(self.wk(x), batch, batch.cache_rows, batch.positions)
+        return self.choose(x, query_latent, batch).lists
+
+
+class DeepseekV32(DeepseekV3):
+    config_class = DeepseekV32Config
+    config: DeepseekV32Config
+
+    def attention(self, build: Builder) -> Sublayer:
+        return IndexedAttention(build, self.config, self.rope)

@@ -1,0 +1,236 @@
+"""DeepSeek V4: a window and compressed entries for attention, four residual streams, and hash routing."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import ClassVar, Literal
+
+import torch
+from msgspec.structs import replace
+from torch import Tensor
+from torch.nn.functional import embedding
+
+from moeserve.errors import StartupError
+from moeserve.layers.batch import Batch
+from moeserve.layers.builder import Builder
+from moeserve.layers.compressor import Compressor
+from moeserve.layers.decoder import Sublayer
+from moeserve.layers.indexing import Chooser, Entries, IndexHeads, RowShape
+from moeserve.layers.linear import GatedMlp
+from moeserve.layers.moe import MixtureOfExperts, router
+from moeserve.layers.norm import rms_norm
+from moeserve.layers.rope import RopeConfig, build_rope
+from moeserve.layers.streams import Streams, StreamShape
+from moeserve.layers.vocabulary import Embedding, OutputHead
+from moeserve.layers.window import Distant, Step, WindowAttention, WindowHeads
+from moeserve.models.base import Model, ModelConfig
+from moeserve_kernels.norm import Norm
+from moeserve_kernels.routing import RoutingRule
+from moeserve_kernels.rows import Rows, plain
+from moeserve_kernels.streams import Mixer
+
+# How transformers names the kinds of layer, with the ratios that the published configs give for them.
+INDEXED, UNINDEXED = "compressed_sparse_attention", "heavily_compressed_attention"
+RATIOS = {"sliding_attention": 0, INDEXED: 4, UNINDEXED: 128}
+
+
+class TwoRopes(RopeConfig, frozen=True):
+    """Published configs give only the scaling of layers with entries. transformers spells out both tables."""
+
+    main: RopeConfig | None = None
+    compress: RopeConfig | None = None
+
+
+class DeepseekV4Config(ModelConfig, kw_only=True):
+    rope_parameters: TwoRopes = TwoRopes()
+    compress_rope_theta: float = 160000.0
+    head_dim: int = 512
+    qk_rope_head_dim: int = 64
+    q_lora_rank: int = 1024
+    o_groups: int = 8
+    o_lora_rank: int = 1024
+    sliding_window: int = 128
+    index_n_heads: int = 64
+    index_head_dim: int = 128
+    index_topk: int = 512
+    moe_intermediate_size: int
+    num_experts: int
+    num_experts_per_tok: int
+    n_shared_experts: Literal[1] = 1
+    scoring_func: Literal["softmax", "sigmoid", "sqrtsoftplus"] = "sqrtsoftplus"
+    routed_scaling_factor: float = 1.5
+    swiglu_limit: float = 10.0
+    hc_mult: int = 4
+    hc_sinkhorn_iters: int = 20
+    hc_eps: float = 1e-6
+    # The kinds of layer, as published and then as transformers writes them.
+    compress_ratios: tuple[int, ...] = ()
+    num_hash_layers: int = 3
+    layer_types: tuple[str, ...] = ()
+    compress_rates: dict[str, int] = {}
+    mlp_layer_types: tuple[str, ...] = ()
+
+    @property
+    def ratios(self) -> list[int]:
+        """Each layer's tokens to an entry; 0 where it has only its window."""
+        rates = RATIOS | self.compress_rates
+        ratios = [rates.get(kind, -1) for kind in self.layer_types] or list(self.compress_ratios)
+        if len(ratios) < self.num_hidden_layers or min(ratios) < 0:
+            raise StartupError("The config's compress_ratios or layer_types do not describe every layer.")
+        return ratios[: self.num_hidden_layers]
+
+    @property
+    def ropes(self) -> tuple[RopeConfig, RopeConfig]:
+        """For layers with only a window, and for the rest. Neither changes the size of what it turns."""
+        given = self.rope_parameters
+        stretched = replace(given, rope_theta=self.compress_rope_theta, attention_factor=1.0)
+        return given.main or RopeConfig(given.rope_theta), given.compress or stretched
+
+    def is_indexed(self, layer: int) -> bool:
+        return (
+            self.layer_types[layer] == INDEXED if self.layer_types else self.ratios[layer] == RATIOS[INDEXED]
+        )
+
+    def is_hashed(self, layer: int) -> bool:
+        return (
+            self.mlp_layer_types[layer] == "hash_moe"
+            if self.mlp_layer_types
+            else layer < self.num_hash_layers
+        )
+
+
+@dataclass(frozen=True)
+class Layer:
+    attention_mixer: Mixer
+    attention_norm: Norm
+    attention: WindowAttention
+    mlp_mixer: Mixer
+    mlp_norm: Norm
+    mlp: Sublayer
+
+    def __call__(self, streams: Streams, step: Step) -> None:
+        streams.write(self.attention(self.attention_norm(streams.read(self.attention_mixer)), step))
+        streams.write(self.mlp(self.mlp_norm(streams.read(self.mlp_mixer)), step.batch))
+
+
+class DeepseekV4(Model):
+    config_class = DeepseekV4Config
+    page_multiple = 128
+    unit_queries: ClassVar[bool] = True
+    lagging_mixes: ClassVar[bool] = False
+    window_format: ClassVar[str] = "v4"
+    # From the published names, and from those that transformers writes, to the ones used here.
+    tensor_aliases = (
+        (r"^(model\.)?embed(_tokens)?\.", "model.embed_tokens."),
+        (r"^head\.", "lm_head."),
+        (r"^(layers\.|norm\.|hc_head)", r"model.\1"),
+        (r"hc_head\.hc_", "hc_head_"),
+        (r"\.attn\.norm\.", ".attn.kv_norm."),
+        (r"shared_experts\.w1\.", "shared_experts.gate_proj."),
+        (r"shared_experts\.w2\.", "shared_experts.down_proj."),
+        (r"shared_experts\.w3\.", "shared_experts.up_proj."),
+    )
+
+    def __init__(self, config: DeepseekV4Config, build: Builder) -> None:
+        model, channels = build / "model", config.hidden_size
+        self.config, self.ring = config, config.sliding_window + build.max_drafts
+        self.ratios = config.ratios
+        self.ropes = [
+            build_rope(build, rope, config.qk_rope_head_dim, interleaved=True) for rope in config.ropes
+        ]
+        self.shape = StreamShape(
+            config.hc_mult, channels, config.rms_norm_eps, config.hc_eps, config.hc_sinkhorn_iters
+        )
+        self.embed = Embedding(model / "embed_tokens", config.vocab_size, channels)
+        self.layers = [self.layer(model / "layers" / i, i) for i in range(config.num_hidden_layers)]
+        self.reader = self.shape.blank(model) if self.lagging_mixes else self.shape.reader(model, "hc_head")
+        self.norm = rms_norm(model / "norm", channels, config.rms_norm_eps)
+        self.head = OutputHead(build, "lm_head", self.embed, config.tie_word_embeddings)
+        build.source.skip("mtp.*")
+
+    def __call__(self, batch: Batch) -> Tensor:
+        step = Step(batch, self.config.sliding_window, self.ring, set(self.ratios) - {0})
+        streams = Streams(self.embed(batch.token_ids), self.shape.count, self.lagging_mixes)
+        for layer in self.layers:
+            layer(streams, step)
+        return plain(self.norm(streams.read(self.reader)))
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return self.head(hidden)
+
+    def layer(self, build: Builder, index: int) -> Callable[[Streams, Step], None]:
+        return self.plain_layer(build, index)
+
+    def plain_layer(self, build: Builder, index: int) -> Layer:
+        config, ratio = self.config, self.ratios[index]
+        channels, eps = config.hidden_size, config.rms_norm_eps
+        heads = WindowHeads(
+            config.num_attention_heads, config.q_lora_rank, config.o_groups, config.o_lora_rank,
+            config.sliding_window, self.unit_queries,
+        )  # fmt: skip
+        row = self.row(config.head_dim, self.window_format, stretched=ratio > 0)
+        distant = self.distant(build / "attn", index) if ratio else None
+        attention = WindowAttention(build / "attn", channels, heads, row, eps, distant)
+        mlp = _experts(config, build / "ffn", config.is_hashed(index))
+        return Layer(
+            self.shape.mixer(build, "hc_attn"),
+            rms_norm(build / "attn_norm", channels, eps, attention.input_format),
+            attention,
+            self.shape.mixer(build, "hc_ffn"),
+            rms_norm(build / "ffn_norm", channels, eps, mlp.input_format),
+            mlp,
+        )
+
+    def row(self, dim: int, compact: str, stretched: bool = True) -> RowShape:
+        return RowShape(dim, self.ropes[stretched], dim - self.config.qk_rope_head_dim, compact)
+
+    def distant(self, build: Builder, layer: int) -> Distant:
+        config, indexed = self.config, self.config.is_indexed(layer)
+        compress, entries = self._compressed(build, self.row(config.head_dim, "v4"), layer)
+        if not indexed:
+            return Distant(entries, lambda x, _, step: step.write(entries, compress(x, step)), chosen=False)
+        compress_keys, keys = self._compressed(
+            build / "indexer", self.row(config.index_head_dim, "index-fp8"), layer
+        )
+        heads = IndexHeads(config.index_n_heads, config.index_topk, config.q_lora_rank)
+        choose = Chooser(build / "indexer", config.hidden_size, heads, keys)
+
+        def prepare(x: Rows, query_latent: Rows, step: Step) -> None:
+            step.write(entries, compress(x, step))
+            step.write(keys, compress_keys(x, step))
+            step.chosen = choose(x, query_latent, step.batch).lists
+
+        return Distant(entries, prepare, chosen=True)
+
+    def _compressed(self, owner: Builder, row: RowShape, layer: int) -> tuple[Compressor, Entries]:
+        config, build, ratio = self.config, owner / "compressor", self.ratios[layer]
+        compress = Compressor(
+            build, config.hidden_size, row.dim, ratio, config.is_indexed(layer), biased=True
+        )
+        return compress, Entries(build, row, ratio, build.tensor("norm.weight", row.dim), config.rms_norm_eps)
+
+
+class HashedExperts:
+    """Each token's id names its experts. The router gives only their weights."""
+
+    def __init__(self, build: Builder, config: DeepseekV4Config, experts: MixtureOfExperts) -> None:
+        table = build.tensor("tid2eid", config.vocab_size, config.num_experts_per_tok, dtype=torch.int32)
+        if not table.is_meta:
+            ordered = table.sort(dim=1).values
+            if ordered.min() < 0 or ordered.max() >= config.num_experts or not ordered.diff().all():
+                raise StartupError(
+                    f"{build.name('tid2eid')} must give each token different experts of the model."
+                )
+        self.table, self.experts, self.input_format = table, experts, experts.input_format
+
+    def __call__(self, x: Rows, batch: Batch) -> Tensor:
+        routing = self.experts.route(plain(x), batch.token_slots, embedding(batch.token_ids, self.table))
+        return self.experts.mix(x, routing, x, batch)
+
+
+def _experts(config: DeepseekV4Config, build: Builder, hashed: bool) -> Sublayer:
+    channels, width, limit = config.hidden_size, config.moe_intermediate_size, config.swiglu_limit or None
+    rule = RoutingRule(config.num_experts_per_tok, config.scoring_func, scale=config.routed_scaling_factor)
+    route = router(build / "gate", config.num_experts, channels, rule, None if hashed else "bias")
+    shared = GatedMlp(build / "shared_experts", channels, width, limit)
+    experts = MixtureOfExperts(build / "experts", route, width, shared.partial, limit)
+    return HashedExperts(build / "gate", config, experts) if hashed else experts

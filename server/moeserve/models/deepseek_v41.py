@@ -1,0 +1,213 @@
+"""DeepSeek V4.1's text model: V4, with entries and choices shared between layers, and n-gram tables."""
+
+import re
+from collections.abc import Callable
+from itertools import islice
+from pathlib import Path
+
+import numpy as np
+import torch
+from tokenizers import Tokenizer, normalizers
+from torch import Tensor
+
+from moeserve.errors import StartupError
+from moeserve.layers.batch import Batch
+from moeserve.layers.builder import Builder
+from moeserve.layers.compressor import Compressor
+from moeserve.layers.indexing import Chooser, Entries, IndexHeads
+from moeserve.layers.linear import linear
+from moeserve.layers.ngrams import NgramHash, primes_from, recent_tokens
+from moeserve.layers.norm import rms_norm
+from moeserve.layers.streams import Streams
+from moeserve.layers.window import Distant, Step
+from moeserve.models.deepseek_v4 import DeepseekV4, DeepseekV4Config
+from moeserve_kernels.ngrams import GATE, LOOKUP, GateSpec
+from moeserve_kernels.rows import Rows, plain
+
+SEED_STEP = 10007  # a layer's multipliers are drawn with this times its number as the seed
+NOT_TEXT = ("vision.*", "aligner.*", "image_*", "*.gate.bias_vl")
+
+
+class DeepseekV41Config(DeepseekV4Config, kw_only=True):
+    num_hash_layers: int = 0
+    kv_source_layer_ids: tuple[int, ...]
+    index_source_layer_ids: tuple[int, ...]
+    candidate_source_layer_id: int = -1
+    candidate_topk_blocks: int = 0
+    candidate_block_size: int = 0
+    engram_layer_ids: tuple[int, ...] = ()
+    engram_num_embeddings: tuple[int, ...] = ()
+    engram_max_ngram_size: int = 4
+    engram_vocab_size: int = 0
+    engram_n_heads: int = 8
+    engram_head_dim: int = 256
+    engram_pad_token_id: int = 2
+    engram_compressed_vocab_size: int = 0
+
+    def index_heads(self, layer: int) -> IndexHeads:
+        """One layer names candidate blocks, and the indexers after it choose only from those."""
+        heads = self.index_n_heads, self.index_topk, self.q_lora_rank
+        if not 0 <= self.candidate_source_layer_id <= layer:
+            return IndexHeads(*heads)
+        narrowed = layer > self.candidate_source_layer_id
+        return IndexHeads(*heads, self.candidate_block_size, self.candidate_topk_blocks, narrowed)
+
+    def check_sharing(self) -> None:
+        """Each layer must find what it reuses: entries at its own ratio, and a choice among those."""
+        ratios, source, named = self.ratios, None, self.candidate_source_layer_id
+        for layer, ratio in enumerate(ratios):
+            writes, chooses = layer in self.kv_source_layer_ids, layer in self.index_source_layer_ids
+            source = layer if writes else source
+            lacks_entries = ratio and (source is None or ratios[source] != ratio)
+            lacks_choice = (writes or layer == named) and not (ratio and chooses)
+            if lacks_entries or lacks_choice or (writes and 0 <= named < layer):
+                raise StartupError(
+                    f"The config's source layers leave layer {layer} without entries or a choice."
+                )
+
+
+class Source:
+    """The entries and index keys that one layer writes, for itself and the layers above it."""
+
+    def __init__(self, model: "DeepseekV41", build: Builder, ratio: int) -> None:
+        config, compressor, indexer = model.config, build / "compressor", build / "indexer"
+        channels, dim, key_dim, eps = (
+            config.hidden_size,
+            config.head_dim,
+            config.index_head_dim,
+            config.rms_norm_eps,
+        )
+        self.compress: Callable[[Rows, Step], Tensor]
+        if ratio > 1:
+            self.compress = Compressor(compressor, channels, dim, ratio)
+        else:
+            project = linear(compressor, compressor.weight("wkv", dim, channels))
+            self.compress = lambda x, _: project(x)
+        self.norm = rms_norm(compressor / "norm", dim, eps)
+        self.entries = Entries(compressor, model.row(dim, "v4.1-fp4"), ratio, None, eps)
+        self.wk = linear(indexer, indexer.weight("wk", key_dim, dim))
+        key_norm = indexer.tensor("k_norm.weight", key_dim)
+        self.keys = Entries(indexer, model.row(key_dim, "index-fp8"), ratio, key_norm, eps)
+
+    def write(self, x: Rows, step: Step) -> None:
+        entry = plain(self.norm(self.compress(x, step)))
+        step.write(self.entries, entry)
+        step.write(self.keys, self.wk(entry))
+
+
+class Engram:
+    """Looks up the n-grams that end at each token, and adds what it finds to the streams that it matches."""
+
+    def __init__(self, config: DeepseekV41Config, build: Builder, layer: int, classes: Tensor) -> None:
+        number, self.length = config.engram_layer_ids.index(layer), config.engram_max_ngram_size
+        heads, channels, streams = (
+            (self.length - 1) * config.engram_n_heads,
+            config.hidden_size,
+            config.hc_mult,
+        )
+        primes = list(islice(primes_from(config.engram_vocab_size), number * heads, (number + 1) * heads))
+        if sum(primes) > (rows := config.engram_num_embeddings[number]):
+            raise StartupError(
+                f"The config's engram_num_embeddings must be at least {sum(primes)}, not {rows}."
+            )
+        # Odd, and small enough that a product with any class fits 63 bits.
+        bound = max((2**63 - 1) // config.engram_compressed_vocab_size // 2, 1)
+        drawn = np.random.default_rng(SEED_STEP * layer).integers(bound, size=self.length, dtype=np.int64)
+        self.hash = NgramHash(build, (2 * drawn + 1).tolist(), primes)
+        self.classes, self.missing = classes, config.engram_pad_token_id
+        self.look_up = build.kernel(
+            LOOKUP, build.source.host_table(build.name("embed"), (rows, config.engram_head_dim))
+        )
+        self.wkv = linear(
+            build, build.weight("wkv", (streams + 1) * channels, heads * config.engram_head_dim)
+        )
+        weight = build.tensor("q_weight", streams, channels) * build.tensor("k_weight", streams, channels)
+        self.gate = build.kernel(GATE, GateSpec(weight, config.rms_norm_eps))
+
+    def __call__(self, streams: Tensor, batch: Batch) -> None:
+        rows = self.hash(self.classes[recent_tokens(batch, self.length, self.missing)])
+        self.gate(streams, self.wkv(self.look_up(rows)))
+
+
+class DeepseekV41(DeepseekV4):
+    config_class = DeepseekV41Config
+    config: DeepseekV41Config
+    page_multiple = 64
+    unit_queries = False
+    lagging_mixes = True
+    window_format = "v4.1"
+
+    def __init__(self, config: DeepseekV41Config, build: Builder) -> None:
+        config.check_sharing()
+        self.sources: list[Source] = []
+        if config.engram_layer_ids:
+            self.classes = torch.tensor(
+                _token_classes(config, build.source.tokenizer_file), device=build.target.device
+            )
+        super().__init__(config, build)
+        for pattern in NOT_TEXT:
+            build.source.skip(pattern)
+
+    def layer(self, build: Builder, index: int) -> Callable[[Streams, Step], None]:
+        layer = self.plain_layer(build, index)
+        if index not in self.config.engram_layer_ids:
+            return layer
+        engram = Engram(self.config, build / "engram", index, self.classes)
+
+        def after_engram(streams: Streams, step: Step) -> None:
+            engram(streams.settled(layer.attention_mixer), step.batch)
+            layer(streams, step)
+
+        return after_engram
+
+    def distant(self, build: Builder, layer: int) -> Distant:
+        config, writes = self.config, layer in self.config.kv_source_layer_ids
+        if writes:
+            self.sources.append(Source(self, build, self.ratios[layer]))
+        source, heads = self.sources[-1], config.index_heads(layer)
+        if layer not in config.index_source_layer_ids:
+            return Distant(source.entries, lambda *_: None, chosen=True)
+        choose = Chooser(build / "indexer", config.hidden_size, heads, source.keys)
+
+        def prepare(x: Rows, query_latent: Rows, step: Step) -> None:
+            if writes:
+                source.write(x, step)
+            step.chosen, named = choose(
+                x, query_latent, step.batch, step.candidates if heads.narrowed else None
+            )
+            if named is not None:
+                step.candidates = named
+
+        return Distant(source.entries, prepare, chosen=True)
+
+
+def _token_classes(config: DeepseekV41Config, tokenizer_file: Path | None) -> list[int]:
+    """Tokens whose text differs only in case, accents or spacing share a class, numbered in order."""
+    expected = config.engram_compressed_vocab_size
+    if tokenizer_file is None:  # dummy weights
+        return [token % expected for token in range(config.vocab_size)]
+    try:
+        tokenizer = Tokenizer.from_file(str(tokenizer_file))
+    except Exception as error:  # the library raises nothing narrower
+        raise StartupError(
+            f"This model's n-gram tables need its tokenizer, {tokenizer_file}: {error}."
+        ) from None
+    steps = normalizers.NFKC(), normalizers.NFD(), normalizers.StripAccents(), normalizers.Lowercase()
+    fold, trim = normalizers.Sequence(list(steps)).normalize_str, normalizers.Strip().normalize_str
+
+    def key(token: int, text: str) -> str:
+        if "\ufffd" in text:  # part of a character
+            return str(tokenizer.id_to_token(token))
+        folded = re.sub(r"[ \t\r\n]+", " ", fold(text))
+        return (folded if folded == " " else trim(folded)) or text
+
+    texts = tokenizer.decode_batch(
+        [[token] for token in range(tokenizer.get_vocab_size())], skip_special_tokens=False
+    )
+    numbers: dict[str, int] = {}
+    classes = [numbers.setdefault(key(token, text), len(numbers)) for token, text in enumerate(texts)]
+    if len(numbers) != expected:
+        raise StartupError(
+            f"{tokenizer_file} gives {len(numbers)} classes of token, but the config says {expected}."
+        )
+    return classes + [0] * (config.vocab_size - len(classes))

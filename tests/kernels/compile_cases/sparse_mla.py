@@ -1,0 +1,22 @@
+import torch
+
+from moeserve_kernels.indexer import INDEXER, IndexerSpec
+from moeserve_kernels.mla.formats import FORMATS
+from moeserve_kernels.ngrams import LOOKUP, HostTable
+from moeserve_kernels.sparse_mla.operation import SPARSE_MLA
+from moeserve_kernels.sparse_mla.reference import SparseSpec
+from tests.support.latent import sparse_parts
+
+
+def launch_all(target):
+    caches = (FORMATS["v4.1-fp4"], 32), (FORMATS["v4"], 128)
+    table = HostTable(torch.zeros(9, 256, dtype=torch.float8_e4m3fn), torch.zeros(9, 8, dtype=torch.uint8))
+    cases = [
+        (SPARSE_MLA, SparseSpec(64, 512, 0.1, caches, sinks=torch.zeros(64))),
+        (INDEXER, IndexerSpec(32, FORMATS["index-fp8"], 64, 1, 512, 100, block=8, top_blocks=2048)),
+        (LOOKUP, table),
+        *dict(sparse_parts(target, real=True)).items(),
+    ]
+    for operation, spec in cases:
+        kernel = next(kernel for kernel in operation.kernels if not kernel.refusal(spec, target))
+        operation.probe(kernel(spec, target), spec)

@@ -1,0 +1,52 @@
+from dataclasses import replace
+
+import pytest
+import torch
+
+from moeserve_kernels.indexer import INDEXER, IndexerSpec, probe_at
+from moeserve_kernels.indexer.reference import best_in_order
+from moeserve_kernels.indexer.triton_indexer import TritonIndexer
+from moeserve_kernels.mla.formats import FORMATS, plain_format
+from moeserve_kernels.selection import mismatch
+
+PLAIN = plain_format(torch.bfloat16, 16)
+SMALL = IndexerSpec(heads=3, format=PLAIN, page_rows=4, ratio=1, top_k=20, max_positions=400)
+REAL = IndexerSpec(64, plain_format(torch.bfloat16, 128), 16, 1, 2048, 163840)
+BLOCKS = {"block": 8, "top_blocks": 2048, "heads": 32, "top_k": 512}
+
+
+def test_the_best_come_in_order_and_the_earlier_of_equals_wins():
+    scores = torch.tensor([[1.0, 5, -2, 1, 9, 1], [3, 2, 1, 0, 0, 0]])
+    allowed = torch.tensor([[True] * 6, [False, True, True, False, False, False]])
+    assert best_in_order(scores, allowed, 4).tolist() == [[0, 1, 3, 4], [1, 2, -1, -1]]
+
+
+def check(spec, target, length, **limits):
+    indexer = TritonIndexer(spec, target)
+    vars(indexer).update(limits)
+    operation = replace(INDEXER, probe=lambda kernel, _: probe_at(kernel, spec, length))
+    assert mismatch(operation, indexer, spec) is None
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"heads": 1},  # half of its scores tie at zero
+        {"ratio": 4, "format": FORMATS["index-fp8"].resized(16, 0)},
+        {"block": 4, "top_blocks": 7},
+        {"block": 4, "top_blocks": 7, "narrowed": True},
+    ],
+    ids=str,
+)
+def test_it_chooses_exactly_as_the_reference(target, options):
+    check(replace(SMALL, **options), target, 101, scores_at_once=512, ranked_at_once=64)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"format": FORMATS["index-fp8"], "ratio": 4, "top_k": 512}, BLOCKS, BLOCKS | {"narrowed": True}],
+    ids=["V3.2", "V4 in FP8", "V4.1 naming", "V4.1 narrowed"],
+)
+def test_real_widths(target, options):
+    check(replace(REAL, **options), target, 70001)
