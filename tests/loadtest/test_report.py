@@ -114,6 +114,7 @@ def test_vllms_files_join_ours_with_a_comparison(cli, tmp_path):
 def test_vllms_files_of_one_run_each_make_one_curve(cli, tmp_path):
     for concurrency in (2, 4):
         summary = vllm_summary(concurrency, total_input_tokens=10_000 + 100 * concurrency)
+        summary["output_throughput"] *= concurrency
         (tmp_path / f"{concurrency}.json").write_text(json.dumps(summary))
     assert cli("report", "2.json", "4.json").status == 0
     curves = re.search(r'id="curves".*?</section>', (tmp_path / "report.html").read_text(), re.DOTALL)[0]
