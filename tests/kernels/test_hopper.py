@@ -19,6 +19,8 @@ from tests.support.cuda_emulator import EmulatedKernel
 from tests.support.matching import assert_matches
 from tests.support.random_weights import random_weight
 
+SLOW = pytest.mark.slow
+
 
 @pytest.fixture(autouse=True)
 def hopper(target, monkeypatch):
@@ -51,18 +53,22 @@ def test_experts(target, format, tokens):
 
 STEPS = [
     ([], [(1, 0, 70), (2, 0, 3)]),
-    ([(2, 4)], [(1, 70, 280), (3, 0, 1)]),
-    ([(1, 283), (0, 0), (2, 7), (3, 4)], [], 3),
+    ([(2, 4)], [(1, 70, 190), (3, 0, 1)]),
+    ([(1, 193), (0, 0), (2, 7), (3, 4)], [], 3),
+    ([(0, 0)] * 33 + [(1, 194)], []),
 ]
 
 
 @pytest.mark.parametrize(
     ("shape", "deterministic"),
     [
-        ({"heads": 2, "kv_heads": 1, "dim": 128, "page_size": 64, "output_format": Fp8Format()}, False),
-        ({"heads": 2, "kv_heads": 2, "dim": 64, "page_size": 16}, True),
+        ({"heads": 3, "kv_heads": 1, "dim": 128, "page_size": 64, "output_format": Fp8Format()}, False),
+        pytest.param(
+            {"heads": 2, "kv_heads": 2, "dim": 128, "rotary": 32, "qk_norms": None}, False, marks=SLOW
+        ),
+        pytest.param({"heads": 2, "kv_heads": 2, "dim": 64}, True, marks=SLOW),
     ],
 )
 def test_attention_with_nan_in_unused_cache(target, shape, deterministic):
     spec, target = attention_spec(target, **shape), replace(target, deterministic=deterministic)
-    assert_steps_match(HopperAttention, spec, target, run_steps((283, 7, 4), STEPS))
+    assert_steps_match(HopperAttention, spec, target, run_steps((194, 7, 4), STEPS))

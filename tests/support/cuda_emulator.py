@@ -12,7 +12,7 @@ extern "C" __attribute__((visibility("default"))) bool run(unsigned x, unsigned 
   return cpu::run_grid({name}, {{x, y}}, words);
 }}
 """
-FLAGS = "-std=c++20 -O1 -shared -fPIC -w -fno-strict-aliasing -fvisibility=hidden -U_FORTIFY_SOURCE".split()  # noqa: SIM905
+FLAGS = "-std=c++20 -O2 -shared -fPIC -w -fno-strict-aliasing -fvisibility=hidden -U_FORTIFY_SOURCE".split()  # noqa: SIM905
 
 
 class EmulatedKernel:

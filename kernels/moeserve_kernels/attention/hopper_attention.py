@@ -1,40 +1,64 @@
-"""Attention on Hopper: prompts go through a CUDA kernel, the rest through the Triton ones."""
+"""Launches the CUDA attention kernels on Hopper. Decodes that theirs does not cover go through Triton's."""
 
 from functools import cache
 
+import torch
 from torch import Tensor
 
 from moeserve_kernels.attention.reference import AttentionSpec
 from moeserve_kernels.attention.triton_attention import AttentionTile, Runs, TritonAttention
 from moeserve_kernels.cuda.launch import CudaKernel, hopper_refusal
+from moeserve_kernels.paging import PagedBatch
 from moeserve_kernels.rows import RowsBuffer
 from moeserve_kernels.target import Target
 
-ROWS = 128
+PREFILL_ROWS = 128
+PART_BYTES = 4288
 
-# Layers of one shape share their kernel.
+# Layers of one shape share their kernels.
 _kernel = cache(CudaKernel)
 
 
 class HopperAttention(TritonAttention):
     name = "hopper"
+    decode_resident = 3  # blocks on a multiprocessor
+    decode_ahead = 2  # tiles that a warp has prefetched to L2
 
     def __init__(self, spec: AttentionSpec, target: Target) -> None:
         super().__init__(spec, target)
         if self.output_format and self.output_format.group != 128:
             self.output_format = None
+        shared = {
+            "HEADS": spec.heads,
+            "KV_HEADS": spec.kv_heads,
+            "PAGE": spec.page_size,
+            "SCALE": self._scale,
+            "FP8_OUTPUT": self.output_format is not None,
+            "POWER_OF_TWO": bool(self.output_format and self.output_format.power_of_two),
+        }
         self._prefill = _kernel(
             "attention/hopper_prefill.cu",
-            HEADS=spec.heads,
-            KV_HEADS=spec.kv_heads,
+            **shared,
             DIM=spec.head_dim,
-            PAGE=spec.page_size,
-            SCALE=self._scale,
-            FP8_OUTPUT=self.output_format is not None,
-            POWER_OF_TWO=bool(self.output_format and self.output_format.power_of_two),
             THREADS=384,
             SHARED_BYTES=target.shared_memory,
         )
+        self._fused_decode = _kernel(
+            "attention/hopper_decode.cu",
+            **shared,
+            ROTARY=spec.rope.dims if spec.rope else 0,
+            NORMED=spec.qk_norms is not None,
+            EPS=float(spec.eps),
+            AHEAD=self.decode_ahead,
+            RESIDENT=self.decode_resident,
+            PART_BYTES=PART_BYTES,
+            THREADS=128,
+            SHARED_BYTES=5 * PART_BYTES,
+        )
+        plain_rope = not spec.rope or not (spec.rope.interleaved or spec.rope.dims % 16)
+        self._fuses_decode = spec.head_dim == 128 and plain_rope and not target.deterministic
+        blocks = self.decode_resident * target.multiprocessors
+        self._finished = torch.zeros(blocks, dtype=torch.int32, device=target.device)
 
     @classmethod
     def refusal(cls, spec: AttentionSpec, target: Target) -> str | None:
@@ -46,6 +70,20 @@ class HopperAttention(TritonAttention):
             return "needs heads of at least 64 channels and pages of at least 16 tokens"
         return super().refusal(spec, target)
 
+    def _attend_step(
+        self, qkv: Tensor, cache: Tensor, batch: PagedBatch, output: RowsBuffer, skip_decodes: bool = False
+    ) -> None:
+        if self._fuses_decode and (decodes := batch.decodes):
+            blocks, table, rope = len(self._finished), batch.page_table, self.spec.rope
+            parts = torch.empty(2 * blocks * PART_BYTES, dtype=torch.uint8, device=qkv.device)
+            self._fused_decode(
+                (blocks, 1), qkv, qkv.stride(0), cache, table, table.stride(0), decodes.slots, decodes.lengths,
+                len(decodes.slots), decodes.width, rope and rope.table, self._norms, parts, self._finished,
+                output.tensors[0], output.scales,
+            )  # fmt: skip
+        if batch.chunks or not self._fuses_decode:
+            super()._attend_step(qkv, cache, batch, output, skip_decodes=self._fuses_decode)
+
     def _attend_runs(
         self,
         queries: Tensor,
@@ -55,9 +93,8 @@ class HopperAttention(TritonAttention):
         tile: AttentionTile,
         output: RowsBuffer,
     ) -> None:
-        blocks = runs.blocks(self._sharing, ROWS)
+        blocks = runs.blocks(self._sharing, PREFILL_ROWS)
         self._prefill(
             (min(blocks * self.spec.kv_heads, self.target.multiprocessors), 1),
-            queries, cache, table, table.stride(0), *runs.arguments, blocks,
-            output.plain, output.values, output.scales,
+            queries, cache, table, table.stride(0), *runs.arguments, blocks, output.tensors[0], output.scales,
         )  # fmt: skip

@@ -22,8 +22,7 @@ struct Operands {
   int table_stride;
   const int *slots, *lengths, *starts;  // without `starts`, each sequence has `width` queries
   int sequences, width, blocks;
-  u16* output;
-  u8* output_values;
+  u8* output;
   float* output_scales;
 };
 
@@ -207,8 +206,11 @@ DEVICE void store_rows(const Operands& op, const Item& item, int row, const floa
       }
 #pragma unroll
       for (int i = 0; i < PAIRS; i += 4) transpose_in_quad(pairs + i);
-      if (live) store_bf16(op.output + start, pairs, 8 * PAIRS);
-      if constexpr (FP8_OUTPUT) store_fp8_group<POWER_OF_TWO>(op.output_values, op.output_scales, start, pairs, live);
+      if constexpr (FP8_OUTPUT) {
+        store_fp8_group<POWER_OF_TWO>(op.output, op.output_scales, start, pairs, live);
+      } else if (live) {
+        store_bf16(reinterpret_cast<u16*>(op.output) + start, pairs, 8 * PAIRS);
+      }
     }
   }
 }
@@ -280,10 +282,10 @@ DEVICE void attend(Shared& shared, const Operands& op, const Item& item, int war
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1) hopper_prefill(
     const u16* queries, const u16* cache, const int* page_table, int table_stride, const int* slots, const int* lengths,
-    const int* starts, int sequences, int width, int blocks, u16* output, u8* output_values, float* output_scales) {
+    const int* starts, int sequences, int width, int blocks, u8* output, float* output_scales) {
   static_assert(sizeof(Shared) <= SHARED_BYTES);
   const Operands op = {queries, cache, page_table, table_stride, slots, lengths, starts, sequences, width, blocks,
-                       output, output_values, output_scales};
+                       output, output_scales};
   Shared& shared = *reinterpret_cast<Shared*>(shared_memory());
   const int warp = warp_id();
   if (threadIdx.x == 0) shared.query_ring.init(WARPGROUP, 8), shared.key_ring.init(WARPGROUP, 8), shared.value_ring.init(WARPGROUP, 8);

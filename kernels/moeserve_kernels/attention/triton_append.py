@@ -25,13 +25,13 @@ def _partners(channels, ROTARY: tl.constexpr, INTERLEAVED: tl.constexpr):
     return partner, angle, leads
 
 
-@triton.jit(do_not_specialize=["positions", "cache_rows"])
+@triton.jit(do_not_specialize=["first_token", "positions", "cache_rows"])
 def _append(
-    qkv, stride, queries, cache, positions, cache_rows, angles, norms, eps, k_scale, v_scale,
+    qkv, stride, first_token, queries, cache, positions, cache_rows, angles, norms, eps, k_scale, v_scale,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, PAGE: tl.constexpr, ROTARY: tl.constexpr,
     INTERLEAVED: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
-    token = tl.program_id(0).to(tl.int64)
+    token = first_token + tl.program_id(0).to(tl.int64)
     heads = (tl.program_id(1) * BLOCK + tl.arange(0, BLOCK))[:, None]
     channels = tl.arange(0, DIM)[None, :]
     is_query, is_value = heads < HEADS, heads >= HEADS + KV_HEADS
@@ -55,21 +55,28 @@ def _append(
         x = tl.where(channels < ROTARY, x * cos + tl.where(leads, -other, other) * sin, x)
 
     tl.store(queries + (token * HEADS + heads) * DIM + channels, x, is_query)
-    entry = tl.where(is_value, raw / v_scale, x / k_scale)
+    entry = tl.where(is_value, raw * (1 / v_scale), x * (1 / k_scale))
     slot = ((row // PAGE * 2 * KV_HEADS + heads - HEADS) * PAGE + row % PAGE) * DIM
     tl.store(cache + slot + channels, entry.to(cache.dtype.element_ty), inside & ~is_query)
 
 
 def append(
-    qkv: Tensor, cache: Tensor, batch: PagedBatch, spec: AttentionSpec, norms: Tensor | None, target: Target
+    qkv: Tensor,
+    first_token: int,
+    cache: Tensor,
+    batch: PagedBatch,
+    spec: AttentionSpec,
+    norms: Tensor | None,
+    target: Target,
 ) -> Tensor:
-    """Store keys and values, and return the queries. `norms` is the query norm's weight, then the key's."""
+    """From `first_token` on, store keys and values and return the queries. `norms` is q's weight, then k's."""
     queries = qkv.new_empty(len(qkv), spec.heads * spec.head_dim)
     rope = spec.rope
     launch(
-        _append, (len(qkv), triton.cdiv(spec.heads + 2 * spec.kv_heads, HEADS_AT_ONCE)), target,
-        qkv, qkv.stride(0), queries, cache, batch.positions, batch.cache_rows, rope and rope.table, norms,
-        spec.eps, *(spec.kv_scales or (1.0, 1.0)), spec.heads, spec.kv_heads, spec.head_dim, spec.page_size,
-        rope.dims if rope else 0, bool(rope and rope.interleaved), HEADS_AT_ONCE, num_warps=2,
+        _append, (len(qkv) - first_token, triton.cdiv(spec.heads + 2 * spec.kv_heads, HEADS_AT_ONCE)), target,
+        qkv, qkv.stride(0), first_token, queries, cache, batch.positions, batch.cache_rows,
+        rope and rope.table, norms, spec.eps, *(spec.kv_scales or (1.0, 1.0)), spec.heads, spec.kv_heads,
+        spec.head_dim, spec.page_size, rope.dims if rope else 0, bool(rope and rope.interleaved),
+        HEADS_AT_ONCE, num_warps=2,
     )  # fmt: skip
     return queries

@@ -47,7 +47,7 @@ class Runs:
 
 
 class TritonAttention(TritonKernel[AttentionSpec], Attention):
-    blocks_per_multiprocessor = 2
+    blocks_per_multiprocessor = 3
 
     def __init__(self, spec: AttentionSpec, target: Target) -> None:
         super().__init__(spec, target)
@@ -73,18 +73,25 @@ class TritonAttention(TritonKernel[AttentionSpec], Attention):
         return triton_refusal(target)
 
     def __call__(self, qkv: Tensor, cache: Tensor, batch: PagedBatch) -> Rows:
-        queries = append(qkv, cache, batch, self.spec, self._norms, self.target)
-        output = RowsBuffer((len(queries), queries.shape[1]), qkv.device, self.output_format)
+        shape = len(qkv), self.spec.heads * self.spec.head_dim
+        output = RowsBuffer(shape, qkv.device, self.output_format, keep_plain=False)
+        self._attend_step(qkv, cache, batch, output)
+        return output.rows
+
+    def _attend_step(
+        self, qkv: Tensor, cache: Tensor, batch: PagedBatch, output: RowsBuffer, skip_decodes: bool = False
+    ) -> None:
         decodes, chunks, table = batch.decodes, batch.chunks, batch.page_table
+        first_token = decodes.num_tokens if decodes and skip_decodes else 0
+        queries = append(qkv, first_token, cache, batch, self.spec, self._norms, self.target)
         if decodes and self.target.deterministic:
             # Prefill's arithmetic, so that a token's result is the same whichever way it is scheduled.
             tile = replace(self.prefill_tile, rows=64, warps=4)
             self._attend_runs(queries, cache, table, Runs(decodes), tile, output)
-        elif decodes:
+        elif decodes and not skip_decodes:
             self._decode(queries, cache, table, decodes, output)
         if chunks:
             self._attend_runs(queries, cache, table, Runs(chunks), self.prefill_tile, output)
-        return output.rows
 
     def _attend_runs(
         self,

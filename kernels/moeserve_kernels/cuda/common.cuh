@@ -17,15 +17,36 @@ DEVICE int quad() { return lane_id() / 4; }
 
 DEVICE int quad_lane() { return threadIdx.x % 4; }
 
-DEVICE float quad_max(float x) {
-  x = fmaxf(x, __shfl_xor_sync(ALL_LANES, x, 1));
-  return fmaxf(x, __shfl_xor_sync(ALL_LANES, x, 2));
+// Over each aligned run of LANES lanes, or with STEP over the lanes that lie that far apart within it.
+template <int LANES, int STEP = 1>
+DEVICE float max_over(float x) {
+#pragma unroll
+  for (int distance = STEP; distance < LANES; distance *= 2) x = fmaxf(x, __shfl_xor_sync(ALL_LANES, x, distance));
+  return x;
 }
 
-DEVICE float quad_sum(float x) {
-  x += __shfl_xor_sync(ALL_LANES, x, 1);
-  return x + __shfl_xor_sync(ALL_LANES, x, 2);
+template <int LANES, int STEP = 1>
+DEVICE float sum_over(float x) {
+#pragma unroll
+  for (int distance = STEP; distance < LANES; distance *= 2) x += __shfl_xor_sync(ALL_LANES, x, distance);
+  return x;
 }
+
+DEVICE float quad_max(float x) { return max_over<4>(x); }
+
+DEVICE float quad_sum(float x) { return sum_over<4>(x); }
+
+// The sum over this lane and those before it.
+DEVICE int running_sum(int x) {
+#pragma unroll
+  for (int distance = 1; distance < 32; distance *= 2) {
+    const int before = __shfl_up_sync(ALL_LANES, x, distance);
+    if (lane_id() >= distance) x += before;
+  }
+  return x;
+}
+
+DEVICE u32 word(const uint4& chunk, int i) { return i == 0 ? chunk.x : i == 1 ? chunk.y : i == 2 ? chunk.z : chunk.w; }
 
 template <typename T, int COUNT>
 DEVICE void pin(T (&values)[COUNT]) {
@@ -78,18 +99,18 @@ DEVICE float first_of(u32 bf16_pair) { return __uint_as_float(bf16_pair << 16); 
 
 DEVICE float second_of(u32 bf16_pair) { return __uint_as_float(bf16_pair & 0xFFFF0000); }
 
-// Quantises the group of 128 channels that a quad holds as BF16 pairs, as `quantize_rows` does.
+// Quantises the group of 128 channels that neighbouring lanes hold as BF16 pairs, as `quantize_rows` does.
 // Returns the group's scale.
-template <bool POWER_OF_TWO>
-DEVICE float quantize_group(const u32 (&pairs)[16], u16 (&quantized)[16]) {
+template <bool POWER_OF_TWO, int PAIRS>
+DEVICE float quantize_group(const u32 (&pairs)[PAIRS], u16 (&quantized)[PAIRS]) {
   float peak = 1e-10f;
 #pragma unroll
   for (u32 pair : pairs) peak = fmaxf(peak, fmaxf(fabsf(first_of(pair)), fabsf(second_of(pair))));
-  float scale = quad_max(peak) * (1.0f / 448);
+  float scale = max_over<64 / PAIRS>(peak) * (1.0f / 448);
   if (POWER_OF_TWO) scale = __uint_as_float((__float_as_uint(scale) + 0x7FFFFF) & ~0x7FFFFFu);
   const float inverse = __frcp_rn(scale);
 #pragma unroll
-  for (int i = 0; i < 16; ++i) quantized[i] = to_fp8_pair(first_of(pairs[i]) * inverse, second_of(pairs[i]) * inverse);
+  for (int i = 0; i < PAIRS; ++i) quantized[i] = to_fp8_pair(first_of(pairs[i]) * inverse, second_of(pairs[i]) * inverse);
   return scale;
 }
 

@@ -88,6 +88,14 @@ DEVICE uint4 stream_16(const void* global) {
   return v;
 }
 
+// For data that is read once, but that this kernel may have written.
+DEVICE uint4 read_once_16(const void* global) {
+  uint4 v;
+  asm volatile("ld.global.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w) : "l"(global) : "memory");
+  return v;
+}
+
 DEVICE u32 stream_4(const void* global) {
   u32 v;
   asm volatile("ld.global.nc.u32 %0, [%1];" : "=r"(v) : "l"(global));

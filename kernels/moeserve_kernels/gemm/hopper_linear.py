@@ -14,6 +14,7 @@ from moeserve_kernels.triton_quantize import to_format
 from moeserve_kernels.weights import DenseWeight, Fp4Weight, Fp8Weight, Weight
 
 WIDE_THREADS = 384
+SHORT_PRODUCT = 2**24  # multiplications
 # Shared memory that the driver keeps for each block.
 RESERVED_BYTES = 1024
 
@@ -64,8 +65,8 @@ class HopperProduct(Product):
         count = len(rows.values if isinstance(rows, Fp8Rows) else rows)
         tokens, output_rows = (len(groups.experts), groups.experts.numel()) if groups else (count, count)
         tile = self.tile(bucket(tokens), groups.expected_rows if groups else bucket(tokens))
-        thin = isinstance(tile, ThinTile)
-        # The thin product quantises plain rows as it reads them.
+        thin = isinstance(tile, ThinTile) and output_rows * self.outputs * self.inputs <= SHORT_PRODUCT
+        # The thin product quantises plain rows as it reads them, which saves a launch but slows a long one.
         rows = to_format(
             rows, None if thin and not isinstance(rows, Fp8Rows) else self.input_format, self.target
         )

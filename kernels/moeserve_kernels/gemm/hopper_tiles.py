@@ -1,10 +1,9 @@
 """Which Hopper product runs at which size, and how it is cut."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
 
 from moeserve_kernels.target import Target
-
-THIN_WARPS = 8
 
 
 @dataclass(frozen=True)
@@ -12,7 +11,7 @@ class ThinTile:
     slices: int  # of 16 outputs; the block's warps split the inputs among themselves within each
     in_flight: int  # blocks of weights that a warp has asked for
     resident: int  # blocks on a multiprocessor
-    warps: int = THIN_WARPS
+    warps: int
 
 
 @dataclass(frozen=True)
@@ -45,21 +44,24 @@ def is_thin(shape: HopperShape, tokens: int, rows: float, target: Target) -> boo
         return False  # it sums in another order, whereas all wide tiles agree to the bit
     if shape.experts:
         # The thin product reads an expert once for each pick, which only pays while few picks share one.
-        return tokens <= 16 and rows <= max(shape.experts / (2 if shape.fp4 else 4), 8)
-    return tokens <= (16 if shape.fp4 else 8)
+        return tokens <= 16 and rows <= max(shape.experts / (2 if shape.fp4 else 8), 8)
+    # It also reads the weights once for every eight tokens, which L2 must serve after the first.
+    few_wide_tiles = shape.outputs <= 2048 and shape.outputs * shape.inputs <= 2**24
+    return tokens <= (1 + shape.fp4) * (16 if few_wide_tiles else 8)
 
 
 def _thin_tile(shape: HopperShape, columns: float, target: Target) -> ThinTile:
-    blocks, slices = shape.inputs // 128, 1
-    # Split the inputs among the warps only as far as they divide and the card needs it.
-    while slices < THIN_WARPS and (
-        blocks % (THIN_WARPS // slices)
-        or columns * shape.outputs / (32 * slices) >= 4 * target.multiprocessors
-    ):
-        slices *= 2
+    """Small blocks where there are plenty to fill the card; else more warps, which split the inputs finer."""
+    blocks = shape.inputs // 128
+    plenty = columns * shape.outputs / 16 > 3 * target.multiprocessors
+    splits = math.gcd(blocks, 4 if plenty else 8)
+    warps = 4 if plenty and splits == 4 else 8
     registers_each = (9 if shape.fp4 else 17) * (1 + shape.gated)
-    in_flight = min(-(-blocks * slices // THIN_WARPS), 72 // registers_each)
-    return ThinTile(slices, in_flight, 3 if in_flight * registers_each <= 40 else 2)
+    lone = columns * shape.outputs * splits / (16 * warps) <= target.multiprocessors
+    in_flight = min(blocks // splits, (72 if lone or (shape.fp4 and warps == 4) else 40) // registers_each)
+    return ThinTile(
+        warps // splits, in_flight, (24 if in_flight * registers_each <= 40 else 16) // warps, warps
+    )
 
 
 def _wide_fp8_tile(shape: HopperShape, tokens: float, groups: float, target: Target) -> WideTile:
@@ -70,7 +72,11 @@ def _wide_fp8_tile(shape: HopperShape, tokens: float, groups: float, target: Tar
 
     widths = ((128, 2), (64, 2), (32, 2)) if shape.gated else ((128, 2), (128, 1), (64, 1), (32, 1))
     tiles = [WideTile(128, width, sides) for width, sides in widths]
-    return tiles[0] if shape.experts else min(tiles, key=cost)
+    if shape.experts:
+        return tiles[0]
+    best = min(tiles, key=cost)
+    # A block that leaves room for a second can start while the kernel before it is still running.
+    return replace(best, resident=2) if tokens <= 64 and best.width * best.sides <= 64 else best
 
 
 def _wide_fp4_tile(shape: HopperShape, tokens: float, groups: float, target: Target) -> WideTile:

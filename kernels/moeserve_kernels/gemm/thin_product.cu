@@ -15,8 +15,6 @@ struct Fragment {
   u32 scales;
 };
 
-DEVICE u32 word(const uint4& chunk, int i) { return i == 0 ? chunk.x : i == 1 ? chunk.y : i == 2 ? chunk.z : chunk.w; }
-
 DEVICE Fragment fetch(const Weights& weights, int expert, int first_row, int block) {
   const u8* rows = weights.rows(expert, first_row) + block * (128 * ROW_BYTES);
   Fragment fragment;

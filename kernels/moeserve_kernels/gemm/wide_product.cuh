@@ -50,10 +50,7 @@ DEVICE void count_tiles(Shared& shared, const Operands& op) {
     counts[i] = expert < EXPERTS ? op.counts[expert] : 0;
     end += ceil_div(counts[i], HEIGHT) * COLUMN_TILES;
   }
-  for (int distance = 1; distance < 32; distance *= 2) {
-    const int before = __shfl_up_sync(ALL_LANES, end, distance);
-    if (lane_id() >= distance) end += before;
-  }
+  end = running_sum(end);
 #pragma unroll
   for (int i = RUN - 1; i >= 0; --i) {
     const int expert = lane_id() * RUN + i;

@@ -13,7 +13,7 @@ from moeserve_kernels.target import Target
 from moeserve_kernels.triton_common import await_inputs
 
 SCANNED_TOKENS = 1024
-COMBINED_CHANNELS = 512
+COMBINED_CHANNELS = 256
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -39,16 +39,16 @@ def _combine(
     results, chosen, weights, shared, output, CHANNELS: tl.constexpr, TOP_K: tl.constexpr,
     BLOCK: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
-    await_inputs(PDL)
     token = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     inside = columns < CHANNELS
-    total = tl.zeros((BLOCK,), tl.float32)
-    for pick in tl.static_range(TOP_K):
-        row = token * TOP_K + pick
-        routed = tl.load(chosen + row) >= 0
-        result = tl.load(results + row * CHANNELS + columns, inside & routed, 0.0)
-        total += result.to(tl.float32) * tl.load(weights + row, routed, 0.0)
+    picks = tl.arange(0, triton.next_power_of_2(TOP_K))[:, None]
+    rows = token * TOP_K + picks
+    routed = tl.load(chosen + rows, picks < TOP_K, -1) >= 0  # the routing is older than both products
+    shares = tl.load(weights + rows, routed, 0.0)
+    await_inputs(PDL)
+    parts = tl.load(results + rows * CHANNELS + columns[None, :], inside[None, :] & routed, 0.0)
+    total = tl.sum(parts.to(tl.float32) * shares, axis=0)
     if shared is not None:
         total += tl.load(shared + token * CHANNELS + columns, inside).to(tl.float32)
     tl.store(output + token * CHANNELS + columns, total, inside)
@@ -63,11 +63,11 @@ def group_by_expert(groups: Groups, experts: int, target: Target) -> Groups:
 
 
 def combine(results: Tensor, routing: Routing, shared: Tensor | None, target: Target) -> Tensor:
-    """Sums in the order of each token's picks, whatever else is in the batch."""
+    """Must follow the products that made `results`. A token's sum does not depend on the batch."""
     (tokens, top_k), channels = routing.experts.shape, results.shape[1]
     output = torch.empty(tokens, channels, dtype=results.dtype, device=results.device)
     launch(
         _combine, (tokens, triton.cdiv(channels, COMBINED_CHANNELS)), target,
-        results, *routing, shared, output, channels, top_k, COMBINED_CHANNELS, num_warps=2,
+        results, *routing, shared, output, channels, top_k, COMBINED_CHANNELS, num_warps=1,
     )  # fmt: skip
     return output

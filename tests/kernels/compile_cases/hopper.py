@@ -9,7 +9,7 @@ from tests.kernels.test_experts import experts_spec, run_on
 def launch_all(target):
     if target.capability != 90:
         return
-    run_steps((9,), [([], [(1, 0, 9)])])(HopperAttention(attention_spec(target, **QWEN3_30B), target))
+    run_steps((9, 9), [([(1, 9)], [(2, 0, 9)])])(HopperAttention(attention_spec(target, **QWEN3_30B), target))
     for format in ("fp8", "nvfp4"):
         spec = experts_spec(format, 8, 768, 2048, 8, "cpu")
         experts = HopperExperts(spec, target)

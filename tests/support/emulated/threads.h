@@ -17,6 +17,8 @@ using std::max, std::min;
 struct Index { unsigned x, y; };
 struct uint2 { unsigned x, y; };
 struct alignas(16) uint4 { unsigned x, y, z, w; };
+struct alignas(16) float4 { float x, y, z, w; };
+struct alignas(8) float2 { float x, y; };
 inline Index threadIdx, blockIdx, gridDim;
 
 namespace cpu {
@@ -128,6 +130,14 @@ inline unsigned __ballot_sync(unsigned, bool vote) {
   return bits;
 }
 
+inline void __threadfence() {}
+inline int atomicAdd(int* counter, int amount) { return (*counter += amount) - amount; }
+inline unsigned __byte_perm(unsigned low, unsigned high, unsigned selectors) {
+  const unsigned long long bytes = (unsigned long long)high << 32 | low;
+  unsigned result = 0;
+  for (int i = 0; i < 4; ++i) result |= unsigned(bytes >> (selectors >> 4 * i & 7) * 8 & 255) << 8 * i;
+  return result;
+}
 inline int __popc(unsigned bits) { return std::popcount(bits); }
 inline float __uint_as_float(unsigned bits) { return std::bit_cast<float>(bits); }
 inline unsigned __float_as_uint(float value) { return std::bit_cast<unsigned>(value); }

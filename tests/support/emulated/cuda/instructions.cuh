@@ -46,6 +46,7 @@ inline void named_wait(int id, int threads) { cpu::named_meetings[id].attend(thr
 inline void named_arrive(int id, int threads) { cpu::named_meetings[id].arrive(threads); }
 
 inline uint4 stream_16(const void* global) { return *static_cast<const uint4*>(global); }
+inline uint4 read_once_16(const void* global) { return stream_16(global); }
 inline u32 stream_4(const void* global) { return *static_cast<const u32*>(global); }
 inline void copy_4(void* shared, const void* global) { std::memcpy(shared, global, 4); }
 inline void copy_16(void* shared, const void* global, bool present = true) {
