@@ -124,7 +124,9 @@ def test_experts_receive_the_bytes_and_scales_that_they_get_on_one_rank(dp, tp, 
 
 def run_a_window(meshes, rank, folder):
     layer, x = build_layer(folder, meshes), inputs(rank // meshes.tensor.size, meshes.device)
-    layer(x, step_of(x))
+    for _ in range(2):  # the warm-up
+        layer(x, step_of(x))
+        meshes.load.end_step()
     meshes.load.start()
     for step in range(WINDOW_STEPS):
         output = layer(x, step_of(x, fixed_shapes=step % 2 == 1))

@@ -71,7 +71,7 @@ class ExpertLoad:
         self._placements: dict[str, Placement] = {}
         self._counters: list[Tensor] = []
         self._steps = 0
-        self._warm_up: Tensor | int = 0
+        self._warm_up: Tensor | None = None  # the counts at the start; none while there is nothing to do
         self._window_start: Tensor | int = 0
         self._window: tuple[Tensor, torch.cuda.Event | None] | None = None  # on its way to the host
 
@@ -83,13 +83,13 @@ class ExpertLoad:
         return self._counters[-1]
 
     def start(self) -> None:
-        """Forget what has been counted so far."""
+        """Steps and tokens before this call are the warm-up, and do not count."""
         if self._counters:
             self._warm_up = torch.cat(self._counters)
 
     def end_step(self) -> None:
         """Every rank calls this once a step, since the last step of a window is a collective."""
-        if not self._counters:
+        if self._warm_up is None:
             return
         self._steps += 1
         if self._group.size > 1 and self._steps % WINDOW_STEPS == 0:
@@ -100,11 +100,12 @@ class ExpertLoad:
             self.recorder.end_step(self)
 
     def save(self) -> None:
-        if self.recorder and self._counters:
+        if self.recorder and self._warm_up is not None:
             self.recorder.save(self)
 
     def totals(self) -> Tensor:
         """The tokens that this rank has sent to each place, layer after layer."""
+        assert self._warm_up is not None
         return torch.cat(self._counters) - self._warm_up
 
     def by_rank(self, counts: np.ndarray) -> list[list[int]]:

@@ -97,7 +97,7 @@ def _read_json(path: Path, kind: type[Content], what: str) -> Content:
     try:
         content = json.loads(path.read_bytes())  # it takes any of the encodings that editors save
         _check_version(path, content.get("version") if isinstance(content, dict) else None, what)
-        return msgspec.convert(content, kind)
+        return msgspec.convert(content, kind, strict=False)
     except OSError as error:
         raise StartupError(f"Cannot read {path}: {error.strerror}.") from error
     except (ValueError, RecursionError, msgspec.ValidationError) as error:
@@ -107,7 +107,7 @@ def _read_json(path: Path, kind: type[Content], what: str) -> Content:
 def _check_version(path: Path, version: object, what: str) -> None:
     if version is None:
         raise StartupError(f"{path} is not {what}: it has no version.")
-    if str(version) != str(VERSION):
+    if version not in (VERSION, str(VERSION)):
         raise StartupError(f"{path} has version {version}, and this release reads only version {VERSION}.")
 
 
