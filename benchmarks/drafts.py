@@ -63,15 +63,13 @@ def copying(options: argparse.Namespace) -> None:
                 rates[drafts].append(len(reply.token_ids) / (options.clock() - began))
         plain, drafted = map(statistics.median, rates.values())
         print(
-            f"{task}: {plain:.1f} tok/s plain, {drafted:.1f} with {options.drafts} drafts ({drafted / plain:.2f}x; "
-            f"{len(reply.token_ids)} tokens in {len(engine.stats)} steps, prefill included)"
+            f"{task}: {plain:.1f} tok/s plain, {drafted:.1f} with {options.drafts} drafts "
+            f"({drafted / plain:.2f}x; {len(reply.token_ids)} tokens in {len(engine.stats)} steps, prefill included)"
         )
 
 
 def cost(options: argparse.Namespace) -> None:
-    flags = (
-        "--max-model-len 2048 --max-num-seqs 256 --max-num-batched-tokens 512 --num-gpu-blocks-override 8192"
-    )
+    flags = "--max-model-len 2048 --max-num-seqs 256 --num-gpu-blocks-override 8192"
     plain = runner_for(options.folder, flags, "cuda")
     steps = {count: sum(phase_seconds(plain, count).values()) for count in (1, 256)}
     del plain

@@ -58,10 +58,10 @@ def choice_microseconds(count: int, knobs: Knobs) -> float:
 
 
 def main() -> None:
-    flags = "--max-model-len 2048 --max-num-seqs 1024 --max-num-batched-tokens 1024 --num-gpu-blocks-override 32768"
+    flags = "--max-model-len 2048 --max-num-seqs 1024 --max-num-batched-tokens 1024"
     with tempfile.TemporaryDirectory() as scratch:
         folder = write_config(Path(scratch), QWEN3 | {"num_hidden_layers": 1}, FP8)
-        runner = runner_for(folder, f"{flags} --load-format dummy", "cuda")
+        runner = runner_for(folder, f"{flags} --num-gpu-blocks-override 32768 --load-format dummy", "cuda")
     print(f"{'µs':>8}", *(f"{name:>16}" for name in ("host", *SAMPLINGS)))
     for count in COUNTS:
         times = (

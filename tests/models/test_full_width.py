@@ -47,13 +47,13 @@ MTP = '{"method": "mtp", "num_speculative_tokens": 2}'
 MODELS = [
     pytest.param(Case(QWEN3, FP8), id="qwen3-fp8", marks=pytest.mark.gpu),
     pytest.param(Case(QWEN3, None, "nvfp4"), id="qwen3-nvfp4", marks=pytest.mark.gpu),
-    pytest.param(Case(QWEN3), id="qwen3-bf16", marks=pytest.mark.gpu),
+    pytest.param(Case(QWEN3 | {"num_hidden_layers": 2}), id="qwen3-bf16", marks=pytest.mark.gpu),
     pytest.param(Case(DEEPSEEK_V3, FP8, drafts=MTP), id="deepseek-fp8", marks=pytest.mark.gpu),
     pytest.param(Case(NARROW_QWEN3, FP8), id="narrow-fp8", marks=pytest.mark.slow),
 ]
 FAULTS = {
     "a norm's weight is dropped": lambda name, x: (
-        x * 0 if name.endswith("1.post_attention_layernorm.weight") else x
+        x * (x == 1000) if name.endswith("0.input_layernorm.weight") else x
     ),
     "experts take the wrong scale": lambda name, x: (
         x * 2 if "1.mlp.experts" in name and "up_proj" in name else x

@@ -27,7 +27,7 @@ QWEN3 = {
 }
 DEEPSEEK_V3 = {
     "model_type": "deepseek_v3",
-    "vocab_size": 129280,
+    "vocab_size": 16384,  # the published one would only add gigabytes
     "hidden_size": 7168,
     "num_hidden_layers": 2,
     "first_k_dense_replace": 1,
@@ -66,22 +66,17 @@ class ExposingWeights(DummyWeights):
         values = super()._random(name, shape)
         if len(shape) == 1:
             values *= 3
-        elif "embed_tokens" in name:
-            values[:, OUTLIERS] *= 100
-        else:
-            if "proj" in name:
-                generator = torch.Generator(values.device).manual_seed(zlib.crc32(name.encode()))
-                blocks = torch.rand(
-                    [-(-size // 128) for size in shape], generator=generator, device=values.device
-                )
-                values *= (
-                    (0.4 + blocks).repeat_interleave(128, 0).repeat_interleave(128, 1)[: shape[0], : shape[1]]
-                )
-            if name.endswith(("o_proj", "down_proj")):
-                values[OUTLIERS] *= 100
-            elif shape[1] == self.channels:  # or the outliers would drown every other channel
-                values *= (1 + len(OUTLIERS) * 100**2 / self.channels) ** 0.5
-                values[:, OUTLIERS] /= 100
+            if shape[0] == self.channels:  # a norm's weight is 1 + values / 10
+                values[OUTLIERS] = 1000
+        elif shape[1] == self.channels and not name.endswith(("embed_tokens.weight", "o_proj", "down_proj")):
+            values[:, OUTLIERS] /= 100  # or they would drown every other channel
+        if "proj" in name:
+            generator = torch.Generator(values.device).manual_seed(zlib.crc32(name.encode()))
+            blocks = torch.rand(
+                [-(-size // 128) for size in shape], generator=generator, device=values.device
+            )
+            scales = (0.4 + blocks).repeat_interleave(128, 0).repeat_interleave(128, 1)
+            values *= scales[: shape[0], : shape[1]]
         return self.fault(name, values).bfloat16().float()
 
 

@@ -76,7 +76,8 @@ class Requests:
         slots, masks = plan.sampling_slots, masks if masks and masks.rows else None
         if masks is None and self._wishes.keys().isdisjoint(slots):
             return None
-        penalizes, edits, scored_rows, scored_sequences = False, [], [], []
+        penalizes, edits, scored_sequences = False, [], []
+        scored_rows: list[int] = []
         for place, slot in enumerate(slots):
             if wishes := self._wishes.get(slot):
                 rows = sampled_rows(plan, place)
