@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Sequence
+from functools import partial
 
 from grpc.aio import ServicerContext as Context
 
@@ -30,16 +31,8 @@ class InferenceService(inference_pb2_grpc.InferenceServicer):
 
     async def Generate(self, request: pb.GenerateRequest, context: Context) -> pb.GenerateResponse:
         with await self._start(request, context) as generation:
-            replies = await generation.collect()
-        response = pb.GenerateResponse(id=generation.request.request_id, model=self._model_name)
-        for update in replies:
-            reply = chat.join_deltas(update.deltas)
-            choice = response.choices.add(text=reply.text, reasoning=reply.reasoning)
-            for call in reply.tool_calls:
-                choice.tool_calls.add(id=call.id, name=call.name, arguments_json=call.arguments)
-            _fill_choice(choice, update, request)
-        if replies and (prompt := replies[0].prompt):
-            response.prompt_logprobs.extend(_logprobs(prompt.logprobs))
+            response = await self._frontend.whole_reply(generation, partial(_whole_response, request))
+        response.id, response.model = generation.request.request_id, self._model_name
         _fill_totals(response, generation)
         return response
 
@@ -52,9 +45,7 @@ class InferenceService(inference_pb2_grpc.InferenceServicer):
                     response = pb.GenerateStreamResponse()
                     if first:
                         response.id, response.model = request_id, model
-                        response.prompt_logprobs.extend(
-                            _logprobs(update.prompt.logprobs if update.prompt else None)
-                        )
+                        response.prompt_logprobs.extend(_prompt_logprobs(update))
                     first = False
                     _fill_delta(response.delta, update.deltas)
                     _fill_choice(response.delta, update, request)
@@ -98,6 +89,21 @@ class InferenceService(inference_pb2_grpc.InferenceServicer):
         else:
             translated = generation_request(request, identity, self._limits)
         return await self._frontend.generate(translated)
+
+
+def _whole_response(request: pb.GenerateRequest, replies: list[Update]) -> pb.GenerateResponse:
+    response = pb.GenerateResponse(prompt_logprobs=_prompt_logprobs(replies[0]))
+    for update in replies:
+        reply = chat.join_deltas(update.deltas)
+        choice = response.choices.add(text=reply.text, reasoning=reply.reasoning)
+        for call in reply.tool_calls:
+            choice.tool_calls.add(id=call.id, name=call.name, arguments_json=call.arguments)
+        _fill_choice(choice, update, request)
+    return response
+
+
+def _prompt_logprobs(update: Update) -> list[pb.TokenLogprobs]:
+    return _logprobs(update.prompt.logprobs if update.prompt else None)
 
 
 def _merged(updates: list[Update]) -> list[Update]:
