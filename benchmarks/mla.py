@@ -16,6 +16,7 @@ from moeserve_kernels.launch import compile_ahead
 from moeserve_kernels.mla import MLA, MlaSpec
 from moeserve_kernels.mla.formats import LatentCache
 from moeserve_kernels.mla.fused import TritonMla
+from moeserve_kernels.mla.gluon_prefill import GluonPrefill
 from moeserve_kernels.mla.triton_prefill import PrefillTiles
 from moeserve_kernels.operation import probe_rows
 from moeserve_kernels.paging_probe import ScatteredPages
@@ -26,7 +27,7 @@ from tests.support.latent import mla_spec
 
 DECODES = ([1150], [32000], [1150] * 8, [1150] * 32, [1150] * 256, [10000] * 16, [32000] + [1000] * 63)
 PROMPTS = ([(0, 1024)], [(0, 1024)] * 8, [(0, 8192)], [(23808, 32000)])
-OTHER_TILES = (PrefillTiles(128, 64, 8, 3), PrefillTiles(64, 64, 4, 2), PrefillTiles(128, 32, 4, 2))
+OTHER_TILES = (GluonPrefill(take_turns=False), PrefillTiles(128, 64, 8, 3))
 
 
 def step(mla: TritonMla, runs: list[tuple[int, int]]) -> Callable[[], object]:

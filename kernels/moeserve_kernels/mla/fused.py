@@ -6,6 +6,7 @@ from torch import Tensor
 from moeserve_kernels.launch import TritonKernel
 from moeserve_kernels.mla.formats import LatentCache
 from moeserve_kernels.mla.gluon_attend import GLUON_ATTENDER, gluon_refusal
+from moeserve_kernels.mla.gluon_prefill import GluonPrefill
 from moeserve_kernels.mla.keys import Keys
 from moeserve_kernels.mla.reference import Mla, MlaSpec, RowLists
 from moeserve_kernels.mla.triton_attend import triton_attender
@@ -89,6 +90,8 @@ class GluonMla(TritonMla):
     def __init__(self, spec: MlaSpec, target: Target) -> None:
         super().__init__(spec, target)
         self.attender = GLUON_ATTENDER
+        if GluonPrefill.fits(spec):
+            self.prefill_tiles = GluonPrefill()
 
     @classmethod
     def refusal(cls, spec: MlaSpec, target: Target) -> str | None:

@@ -19,7 +19,8 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 
 from moeserve_kernels.launch import INTERPRETED
 from moeserve_kernels.mla.formats import CacheFormat
-from moeserve_kernels.mla.gluon_gather import HALF, SIZE, STAGES, TAIL, VALUE_DIM, gather, signal, tile_range
+from moeserve_kernels.mla.gluon_common import OPERAND, barriers, signal
+from moeserve_kernels.mla.gluon_gather import HALF, SIZE, STAGES, TAIL, VALUE_DIM, gather, tile_range
 from moeserve_kernels.mla.triton_attend import LOG2_E, VARYING, Attender, start_softmax
 from moeserve_kernels.mla.triton_split import program_tokens, token_output
 from moeserve_kernels.target import Target
@@ -27,7 +28,6 @@ from moeserve_kernels.triton_common import await_inputs
 
 SCORES = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, SIZE.value, 16]))
 SUMS = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, HALF.value, 16]))
-OPERAND = gl.constexpr(gl.NVMMASharedLayout(128, 16))
 VECTOR = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
 
 
@@ -135,14 +135,6 @@ def _follow(plan, outputs, tiles, handed, heads):
         signal(free.index(last))
 
 
-@gluon.jit
-def _barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr):
-    barriers = gl.allocate_shared_memory(gl.int64, [COUNT, 1], mbarrier.MBarrierLayout())
-    for i in gl.static_range(COUNT):
-        mbarrier.init(barriers.index(i), count=ARRIVALS)
-    return barriers
-
-
 @gluon.jit(do_not_specialize=VARYING)
 def _attend_hopper(
     queries, sinks, output, totals, parts, part_totals, by_token, by_program, pages, index, index_stride,
@@ -155,15 +147,15 @@ def _attend_hopper(
         gl.allocate_shared_memory(gl.bfloat16, [SIZE, HALF], OPERAND),
         gl.allocate_shared_memory(gl.bfloat16, [SIZE, HALF], OPERAND),
         gl.allocate_shared_memory(gl.bfloat16, [SIZE, TAIL], OPERAND),
-        _barriers(1, 1).index(0),
+        barriers(1, 1).index(0),
     )
     tiles = (
         gl.allocate_shared_memory(gl.bfloat16, [STAGES, SIZE, HALF], OPERAND),
         gl.allocate_shared_memory(gl.bfloat16, [STAGES, SIZE, HALF], OPERAND),
         gl.allocate_shared_memory(gl.bfloat16, [STAGES, SIZE, TAIL], OPERAND),
         gl.allocate_shared_memory(gl.float32, [STAGES, SIZE], VECTOR),
-        _barriers(STAGES, 1),
-        _barriers(STAGES, 2),
+        barriers(STAGES, 1),
+        barriers(STAGES, 2),
     )
     handed = (
         gl.allocate_shared_memory(gl.bfloat16, [SIZE, SIZE], OPERAND),
@@ -171,8 +163,8 @@ def _attend_hopper(
             gl.allocate_shared_memory(gl.float32, [SIZE], VECTOR),
             gl.allocate_shared_memory(gl.float32, [SIZE], VECTOR),
         ),
-        _barriers(1, 1).index(0),
-        _barriers(1, 1).index(0),
+        barriers(1, 1).index(0),
+        barriers(1, 1).index(0),
     )
     await_inputs(PDL)
     plan = by_token, by_program, gl.cdiv(extra_width, SIZE)

@@ -5,6 +5,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, fence_async_shared, mbarrier
 
+from moeserve_kernels.mla.gluon_common import COPIED, signal
 from moeserve_kernels.mla.triton_attend import find_rows
 from moeserve_kernels.mla.triton_cache import RUN, fetch_body, fetch_tail, locate, to_bfloat16, widen_body
 from moeserve_kernels.mla.triton_split import program_tokens, token_share
@@ -14,16 +15,8 @@ VALUE_DIM = gl.constexpr(512)
 HALF = gl.constexpr(256)
 TAIL = gl.constexpr(64)
 STAGES = gl.constexpr(2)
-# A thread moves 16 bytes at a time: eight bfloat16 channels, or a run of FP8 ones.
-COPIED = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
+# A thread loads a run of quantised channels at a time.
 WIDENED = gl.constexpr(gl.BlockedLayout([1, 1, RUN.value], [8, 4, 1], [4, 1, 1], [2, 1, 0]))
-
-
-@gluon.jit
-def signal(barrier, wanted=True):
-    """Arrive once, when the whole warp group has come this far."""
-    gl.thread_barrier()
-    mbarrier.arrive(barrier, pred=wanted)
 
 
 @gluon.jit

@@ -8,6 +8,7 @@ stretch at a time. A query whose context outlasts a stretch carries its output a
 from bisect import bisect_left, bisect_right
 from dataclasses import dataclass
 from itertools import accumulate
+from typing import Any
 
 import torch
 import triton
@@ -27,10 +28,13 @@ from moeserve_kernels.target import Target
 from moeserve_kernels.triton_common import await_inputs, store_rows
 
 GATHERED_ROWS = 16
+VARYING = ["lengths", "starts", "first", "start", "size"]
 
 
 @dataclass(frozen=True)
 class PrefillTiles:
+    """Launches the attention of one stretch."""
+
     queries: int
     keys: int
     warps: int
@@ -43,6 +47,16 @@ class PrefillTiles:
             return cls(128, 128, 8, 2)
         return cls(128, 64, 8, 2) if target.capability == 100 else cls(64, 32, 4, 2)
 
+    def source(self, rows: Tensor, width: int, target: Target) -> Any:
+        return TensorDescriptor.from_tensor(rows, [self.keys, width]) if target.capability >= 90 else rows
+
+    def launch(self, grid: tuple[int, int, int], target: Target, *arguments: Any, **constants: Any) -> None:
+        """`grid` counts tiles of queries, heads and sequences."""
+        launch(
+            _prefill, grid, target, *arguments, **constants, QUERIES=self.queries, KEYS=self.keys,
+            COPY_ENGINE=target.capability >= 90, num_warps=self.warps, num_stages=self.stages,
+        )  # fmt: skip
+
 
 def expanded_attention(
     queries: Tensor, cache: LatentCache, cache_scale: float, batch: PagedBatch, chunks: Chunks,
@@ -54,11 +68,8 @@ def expanded_attention(
     expanded = queries.new_empty(tiles.stretch, spec.heads * (spec.key_dim + spec.value_dim))
     carried = queries.new_empty(len(queries), spec.heads, spec.value_dim)
     totals = queries.new_empty(len(queries), spec.heads, dtype=torch.float32)
-    copy_engine = target.capability >= 90
-    sources = [
-        TensorDescriptor.from_tensor(source, [tiles.keys, width]) if copy_engine else source
-        for source, width in ((expanded, spec.key_dim), (tails, spec.rope.dims), (expanded, spec.value_dim))
-    ]
+    widths = (expanded, spec.key_dim), (tails, spec.rope.dims), (expanded, spec.value_dim)
+    sources = [tiles.source(rows, width, target) for rows, width in widths]
     for start in range(0, ends[-1], tiles.stretch):
         size = min(tiles.stretch, ends[-1] - start)
         first, last = bisect_right(ends, start), bisect_left(ends, start + size)
@@ -69,29 +80,28 @@ def expanded_attention(
             PAGE=PageLayout.of(cache), KEYS=tiles.keys, ROWS=GATHERED_ROWS,
         )  # fmt: skip
         torch.mm(latents[:size], spec.expansion.flatten(0, 1).T, out=expanded[:size])
-        launch(
-            _prefill, (triton.cdiv(chunks.longest, tiles.queries), spec.heads, last + 1 - first), target,
-            *sources, queries, queries.stride(0), spec.rope.table, output.tensors, carried, totals,
+        tiles.launch(
+            (triton.cdiv(chunks.longest, tiles.queries), spec.heads, last + 1 - first), target, *sources,
+            queries, queries.stride(0), spec.rope.table, output.tensors, carried, totals,
             spec.scale * cache_scale * LOG2_E.value, cache_scale, chunks.lengths, chunks.starts, first, start,
             size, HEADS=spec.heads, KEY=spec.key_dim, ROPE=spec.rope.dims, VALUE=spec.value_dim,
-            INTERLEAVED=spec.rope.interleaved, QUERIES=tiles.queries, KEYS=tiles.keys,
-            COPY_ENGINE=copy_engine, **output.constants, num_warps=tiles.warps, num_stages=tiles.stages,
+            INTERLEAVED=spec.rope.interleaved, **output.constants,
         )  # fmt: skip
 
 
 @triton.jit
-def _piece(lengths, sequence, start, size, KEYS: tl.constexpr):
+def _piece(lengths, sequence, start, size, lanes, KEYS: tl.constexpr):
     """A sequence's length, the range of its keys in this stretch, and what takes a key to its row there."""
     offset = 0
-    for base in range(0, sequence, 128):
-        earlier = base + tl.arange(0, 128)
-        offset += tl.sum(tl.cdiv(tl.load(lengths + earlier, earlier < sequence, 0), KEYS)) * KEYS
+    for base in range(0, sequence, lanes.shape[0]):
+        earlier = base + lanes
+        offset += tl.sum((tl.load(lengths + earlier, earlier < sequence, 0) + (KEYS - 1)) // KEYS) * KEYS
     length = tl.load(lengths + sequence)
     shift = offset - start
     return length, tl.maximum(-shift, 0), tl.minimum(size - shift, tl.cdiv(length, KEYS) * KEYS), shift
 
 
-@triton.jit(do_not_specialize=["page_table", "table_stride", "slots", "lengths", "first", "start", "size"])
+@triton.jit(do_not_specialize=["page_table", "table_stride", "slots", *VARYING])
 def _gather(
     pages, latents, tails, page_table, table_stride, slots, lengths, first, start, size, PAGE: tl.constexpr,
     KEYS: tl.constexpr, ROWS: tl.constexpr, PDL: tl.constexpr,
@@ -100,7 +110,7 @@ def _gather(
     RANK: tl.constexpr = PAGE.format.body
     ROPE: tl.constexpr = PAGE.format.tail
     sequence = first + tl.program_id(1)
-    length, low, high, shift = _piece(lengths, sequence, start, size, KEYS)
+    length, low, high, shift = _piece(lengths, sequence, start, size, tl.arange(0, 128), KEYS)
     if low + tl.program_id(0) * ROWS < high:
         keys = low + tl.program_id(0) * ROWS + tl.arange(0, ROWS)
         own_pages = page_table + tl.load(slots + sequence).to(tl.int64) * table_stride
@@ -146,7 +156,24 @@ def _walk(
     return peak, mass, mixed
 
 
-@triton.jit(do_not_specialize=["lengths", "starts", "first", "start", "size"])
+@triton.jit
+def query_tile(lengths, starts, first, start, size, lanes, QUERIES: tl.constexpr, KEYS: tl.constexpr):
+    """This program's tokens and its keys in this stretch. The last queries have the most keys, so go first.
+
+    Gives the first token, the end token and the first position; then the keys, as a start, the first that
+    needs a mask and an end, with their shift; then whether these are the last keys that the tokens see.
+    """
+    sequence = first + tl.program_id(2)
+    length, low, high, shift = _piece(lengths, sequence, start, size, lanes, KEYS)
+    end_token = tl.load(starts + sequence + 1)
+    token = tl.load(starts + sequence) + (tl.num_programs(0) - 1 - tl.program_id(0)) * QUERIES
+    position = length - (end_token - token)
+    reach = tl.where(token < end_token, tl.minimum(position + QUERIES, length), 0)
+    diagonal = tl.minimum(tl.maximum((position + 1) // KEYS * KEYS, low), high)
+    return (token, end_token, position), (low, diagonal, tl.minimum(reach, high), shift), reach <= high
+
+
+@triton.jit(do_not_specialize=VARYING)
 def _prefill(
     keys, tails, values, queries, stride, table, output, carried, totals, scale, gain, lengths, starts, first,
     start, size, HEADS: tl.constexpr, KEY: tl.constexpr, ROPE: tl.constexpr, VALUE: tl.constexpr,
@@ -154,18 +181,13 @@ def _prefill(
     GROUP: tl.constexpr, POWER_OF_TWO: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     await_inputs(PDL)
-    head, sequence = tl.program_id(1), first + tl.program_id(2)
-    length, low, high, shift = _piece(lengths, sequence, start, size, KEYS)
-    first_token, end_token = tl.load(starts + sequence), tl.load(starts + sequence + 1)
-    # The last queries have the most keys, so they start first.
-    tile_token = first_token + (tl.num_programs(0) - 1 - tl.program_id(0)) * QUERIES
-    tile_position = length - (end_token - tile_token)
-    reach = tl.minimum(tile_position + QUERIES, length)
-    if (tile_token >= end_token) | (reach <= low):
+    tokens, span, finishes = query_tile(lengths, starts, first, start, size, tl.arange(0, 128), QUERIES, KEYS)
+    low, diagonal, high, shift = span
+    if high <= low:
         return
-    token = (tile_token + tl.arange(0, QUERIES)).to(tl.int64)
-    live = token < end_token
-    positions = tl.minimum(tile_position + tl.arange(0, QUERIES), length - 1)
+    head, token = tl.program_id(1), (tokens[0] + tl.arange(0, QUERIES)).to(tl.int64)
+    live = token < tokens[1]
+    positions = tl.where(live, tokens[2] + tl.arange(0, QUERIES), 0)
     own = queries + token[:, None] * stride + head * (KEY + ROPE)
     query = tl.load(own + tl.arange(0, KEY)[None, :], live[:, None], 0.0)
     turning = tl.load(own + KEY + tl.arange(0, ROPE)[None, :], live[:, None], 0.0).to(tl.float32)
@@ -175,17 +197,16 @@ def _prefill(
     resumed = live & (low > 0)
     mixed = tl.load(carried + at[:, None] * VALUE + tl.arange(0, VALUE), resumed[:, None], 0.0).to(tl.float32)
     state = tl.load(totals + at, resumed, NO_PEAK), resumed.to(tl.float32), mixed
-    diagonal = tl.minimum(tl.maximum((tile_position + 1) // KEYS * KEYS, low), high)
     state = _walk(
         state, query, query_tail, keys, tails, values, low, diagonal, shift, positions, scale, HEADS, KEYS,
         COPY_ENGINE, False,
     )  # fmt: skip
     peak, mass, mixed = _walk(
-        state, query, query_tail, keys, tails, values, diagonal, tl.minimum(reach, high), shift, positions,
+        state, query, query_tail, keys, tails, values, diagonal, high, shift, positions,
         scale, HEADS, KEYS, COPY_ENGINE, True,
     )  # fmt: skip
     mixed *= (1 / mass)[:, None]
-    if reach <= high:
+    if finishes:
         store_rows(mixed * gain, output, token, live, head * VALUE, HEADS * VALUE, GROUP, POWER_OF_TWO)
     else:
         tl.store(carried + at[:, None] * VALUE + tl.arange(0, VALUE), mixed.to(tl.bfloat16), live[:, None])

@@ -1,0 +1,25 @@
+# mypy: allow-untyped-defs
+"""Layouts and barriers that the Gluon kernels share."""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier
+
+OPERAND = gl.constexpr(gl.NVMMASharedLayout(128, 16))
+# A warp group moves rows of bfloat16, 16 bytes to a thread.
+COPIED = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
+
+
+@gluon.jit
+def barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr):
+    made = gl.allocate_shared_memory(gl.int64, [COUNT, 1], mbarrier.MBarrierLayout())
+    for i in gl.static_range(COUNT):
+        mbarrier.init(made.index(i), count=ARRIVALS)
+    return made
+
+
+@gluon.jit
+def signal(barrier, wanted=True):
+    """Arrive once, when the whole warp group has come this far."""
+    gl.thread_barrier()
+    mbarrier.arrive(barrier, pred=wanted)
