@@ -1,6 +1,6 @@
 """What drafts gain and what they cost.
 
-`python -m benchmarks.drafts copying` times the default model on a task that copies from its prompt.
+`python -m benchmarks.drafts copying` times the default model, prefill included, with and without lookup.
 `python -m benchmarks.drafts cost FOLDER` times a DeepSeek checkpoint's graphs on a GPU. If it has no draft
 head, one with random weights is added, which is enough to tell its cost.
 """
@@ -64,7 +64,7 @@ def copying(options: argparse.Namespace) -> None:
         plain, drafted = map(statistics.median, rates.values())
         print(
             f"{task}: {plain:.1f} tok/s plain, {drafted:.1f} with {options.drafts} drafts "
-            f"({drafted / plain:.2f}x; {len(reply.token_ids)} tokens in {len(engine.stats)} steps, prefill included)"
+            f"({drafted / plain:.2f}x; {len(reply.token_ids)} tokens in {len(engine.stats)} steps)"
         )
 
 

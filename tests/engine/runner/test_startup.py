@@ -77,6 +77,11 @@ def test_kernels_are_listed_and_a_failed_self_check_is_a_warning(checkpoint, cap
     )
 
 
+def test_deterministic_mode_says_where_it_cannot_keep_its_promise(checkpoint, caplog):
+    runner_for(checkpoint.folder, "--deterministic")
+    assert "may still vary with the batch" in caplog.text
+
+
 def test_a_missing_compiler_is_one_sentence(monkeypatch, tmp_path):
     monkeypatch.setenv("PATH", str(tmp_path))
     monkeypatch.delenv("CC", raising=False)

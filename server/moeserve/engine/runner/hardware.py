@@ -61,7 +61,11 @@ def kernel_table(selector: Selector) -> str:
     return "\n".join("  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
 
-def warn_of_failed_kernels(selector: Selector) -> None:
+def warn_of_shortfalls(selector: Selector) -> None:
+    if selector.target.deterministic and not (selector.target.is_gpu and selector.capturable):
+        logger.warning(
+            "Only the GPU kernels honour --deterministic: here logprobs may still vary with the batch."
+        )
     for choice in selector.choices.values():
         for name, reason in choice.failed.items():
             logger.warning(

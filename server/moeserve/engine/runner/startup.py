@@ -19,7 +19,7 @@ from moeserve.engine.runner.hardware import (
     choose_target,
     forced_kernels,
     kernel_table,
-    warn_of_failed_kernels,
+    warn_of_shortfalls,
 )
 from moeserve.engine.runner.memory import Memory
 from moeserve.engine.runner.phases import Machinery
@@ -79,7 +79,7 @@ class _Startup:
         self._log(
             "Loaded in %.1f s, on these kernels:\n%s", time.monotonic() - began, kernel_table(self._selector)
         )
-        warn_of_failed_kernels(self._selector)
+        warn_of_shortfalls(self._selector)
 
         began, costs = time.monotonic(), sizing.Costs.of(loaded.pools)
         sharing_groups = max(meshes.expert.size // meshes.tensor.size, 1)
