@@ -65,8 +65,8 @@ def main() -> None:
     parser.add_argument("text", type=Path)
     parser.add_argument("variants", nargs="+", help="values of --quantization, or quantised checkpoints")
     parser.add_argument("--model", default=DEFAULT_MODEL, help="the unquantised model")
-    parser.add_argument("--windows", type=int, default=8)
-    parser.add_argument("--length", type=int, default=512, help="tokens in a window")
+    parser.add_argument("--windows", type=int, default=3)
+    parser.add_argument("--length", type=int, default=1024, help="tokens in a window")
     options = parser.parse_args()
 
     windows = read_windows(options.model, options.text, options.windows, options.length)

@@ -162,6 +162,7 @@ def test_other_kinds_of_weight_file(copy):
         ({"num_hidden_layers": 3}, "model.layers.2."),
         ({"num_experts_per_tok": 9}, "num_experts_per_tok"),
         ({"decoder_sparse_step": 0}, "decoder_sparse_step"),
+        ({"rope_theta": float("nan")}, "rope_theta"),
         ({"rms_norm_eps": "small"}, "rms_norm_eps"),
         ({"quantization_config": "fp8"}, "quantization_config"),
         ({"quantization_config": {"quant_method": "awq"}}, "awq"),

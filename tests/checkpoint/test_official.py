@@ -9,6 +9,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from moeserve.checkpoint.quantization import read_quantization
 from moeserve.config.model import ModelSettings
 from moeserve.models.loading import Blueprint, load_model
 from moeserve_kernels.selection import Selector
@@ -80,3 +81,18 @@ def test_a_rank_takes_the_largest_input_scale_of_all_experts(case, part, as_mult
         source.skip("*")
         _, _, down = source.experts(experts, 4, (32, 64), [scales.index(min(scales))])
     assert down.input_scale == pytest.approx(max(scales))
+
+
+def test_input_scales_are_ignored_where_the_config_says_w4a16():
+    folder = OFFICIAL / "qwen3_moe.modelopt-mixed"
+    experts = "model.layers.0.mlp.experts"
+    blueprint = Blueprint(ModelSettings(str(folder)))
+    for algorithm, has_scale in (("NVFP4", True), ("W4A16_NVFP4", False)):
+        side_file = {
+            "quant_algo": "MIXED_PRECISION",
+            "quantized_layers": {experts: {"quant_algo": algorithm}},
+        }
+        blueprint.quantization = read_quantization({}, side_file)
+        with blueprint.weights(CPU) as source:
+            source.skip("*")
+            assert (source.experts(experts, 4, (32, 64), [0])[0].input_scale is not None) == has_scale

@@ -1,6 +1,7 @@
 import json
 import os
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -8,8 +9,8 @@ import torch
 
 from moeserve.cli import main
 from moeserve.config.model import ModelSettings
-from moeserve.inspection.preview import held_bytes
-from moeserve.models.loading import load_model
+from moeserve.inspection.preview import held_bytes, preview
+from moeserve.models.loading import Blueprint, load_model
 from moeserve.models.splits import layout_meshes
 from moeserve_kernels.selection import Selector
 from moeserve_kernels.target import Target
@@ -84,10 +85,14 @@ def test_refusals(qwen, capsys, flags, cause):
     assert cause in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("case", sorted(path.name for path in OFFICIAL.iterdir() if path.is_dir()))
+# transformers leaves DeepSeek's partial block unquantised without saying so, which no config can foresee.
+UNDECLARED = {"deepseek_v3.fp8-block", "deepseek_v3.fp8-block-ue8m0"}
+
+
+@pytest.mark.parametrize(
+    "case", sorted({path.name for path in OFFICIAL.iterdir() if path.is_dir()} - UNDECLARED)
+)
 def test_the_config_alone_foresees_what_the_tools_wrote(tmp_path, inspect, case):
-    if case == "deepseek_v3.fp8-block" or case == "deepseek_v3.fp8-block-ue8m0":
-        pytest.skip("transformers leaves a partial block unquantised, and does not say so")
     shutil.copytree(OFFICIAL / case, tmp_path, dirs_exist_ok=True, ignore=shutil.ignore_patterns("model.*"))
     foreseen, found = inspect(tmp_path), inspect(OFFICIAL / case)
     assert (foreseen["formats_from"], found["formats_from"]) == ("config", "tensors")
@@ -100,14 +105,17 @@ def test_the_config_alone_foresees_what_the_tools_wrote(tmp_path, inspect, case)
     ("family", "format"), [("granitemoe", "bf16"), ("qwen3_moe", "fp8"), ("deepseek_v3", "nvfp4")]
 )
 def test_memory_is_what_loading_takes(tmp_path, inspect, family, format, ranks):
-    """Here the torch references hold the weights. benchmarks/loading.py compares with a GPU's allocator."""
+    """An H100's kernels lay out real weights on the CPU. benchmarks/loading.py asks a GPU's allocator."""
     write_checkpoint(tmp_path, family, format)
-    forced = dict.fromkeys(("linear", "mlp", "experts"), "reference")
-    selector = Selector(Target(torch.device("cpu")), forced)
-    loaded = load_model(ModelSettings(str(tmp_path)), selector, layout_meshes(ranks, ranks, last=True))
+    settings, meshes = ModelSettings(str(tmp_path)), layout_meshes(ranks, ranks, last=True)
+    h100 = Target(torch.device("meta"), capability=90, multiprocessors=132)
+    choices = preview(Blueprint(settings), Selector(h100), meshes).selector.choices
+    loaded = load_model(
+        settings, Selector(replace(h100, device=torch.device("cpu")), choices=choices), meshes
+    )
     (tmp_path / "model.safetensors").unlink()
     report = inspect(tmp_path, "-tp", str(ranks), "-ep")
-    assert report["memory"]["weight_bytes"] == pytest.approx(held_bytes(loaded, "cpu"), rel=0.03)
+    assert report["memory"]["weight_bytes"] == pytest.approx(held_bytes(loaded, "cpu"), rel=0.01)
 
 
 def test_views_and_closures_count_once():

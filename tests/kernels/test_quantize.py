@@ -6,8 +6,10 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from moeserve_kernels.gemm.reference import round_to_nvfp4
 from moeserve_kernels.quantize import pack_e2m1, quantize_fp8, quantize_mxfp4, quantize_nvfp4
 from moeserve_kernels.rows import Fp8Format, quantize_rows
+from moeserve_kernels.weights import Fp4Weight
 
 
 @pytest.fixture
@@ -30,6 +32,13 @@ def test_fp8_activations_match_llm_compressor(official):
     rows = quantize_rows(official["input"], Fp8Format(128))
     torch.testing.assert_close(rows.scales, official["fp8_groups.scales"], rtol=1e-6, atol=0)
     assert_same_codes(rows.values, official["fp8_groups.values"])
+
+
+def test_nvfp4_activations_match_modelopt(official):
+    scale = official["nvfp4.global_scale"]
+    theirs = Fp4Weight(official["nvfp4.packed"], official["nvfp4.scales"], scale.expand(24)).dequantize()
+    differing = ~torch.isclose(round_to_nvfp4(official["input"], float(scale)), theirs, rtol=1e-5, atol=0)
+    assert differing.float().mean() < 0.005
 
 
 @pytest.mark.parametrize(("peak", "scale"), [(448, 1), (449, 2), (447, 1), (224, 0.5), (1, 2**-8)])

@@ -1,5 +1,6 @@
 """A checkpoint's config.json, in one spelling whichever tool wrote it."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -119,7 +120,7 @@ def read_config(folder: Path, overrides: Mapping[str, Any] | None = None) -> Che
         raise StartupError(f"The config in {folder} has a value of the wrong type: {error}.") from None
     if not isinstance(values.get("model_type"), str):
         raise StartupError(f"{folder / 'config.json'} has no model_type.")
-    _check_counts(values)
+    _check_numbers(values)
     return CheckpointConfig(values["model_type"].removesuffix("_text"), values, quantization)
 
 
@@ -163,11 +164,14 @@ def _without_nulls(values: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in values.items() if value is not None}
 
 
-def _check_counts(values: dict[str, Any]) -> None:
+def _check_numbers(values: dict[str, Any]) -> None:
     for key in COUNTS:
         if key in values and (type(values[key]) is not int or values[key] < 1):
             raise StartupError(f"The config's {key} must be a positive whole number, not {values[key]!r}.")
+    for key, value in (values | values["rope_parameters"]).items():
+        if isinstance(value, float) and not math.isfinite(value):
+            raise StartupError(f"The config's {key} must be a finite number, not {value}.")
     if values.get("num_attention_heads", 0) % values.get("num_key_value_heads", 1):
         raise StartupError("The config's num_key_value_heads must divide its num_attention_heads.")
-    if values.get("num_experts_per_tok", 0) > values.get("num_experts", float("inf")):
+    if values.get("num_experts_per_tok", 0) > values.get("num_experts", math.inf):
         raise StartupError("The config's num_experts_per_tok is more than its number of experts.")

@@ -46,9 +46,9 @@ class Module:
 
     def parts_in_use(self) -> list[Stored]:
         """Those that its format has a use for. Any other is left over, and stops the load."""
-        if self.values.dtype in FLOATS:
-            return [self.values]
-        names = [self.find(SCALES), self.find(INPUT_SCALES), *ZERO_POINTS]
+        names = [self.find(INPUT_SCALES)]
+        if self.values.dtype not in FLOATS:
+            names += [self.find(SCALES), *ZERO_POINTS]
         if self.values.dtype in BYTES:
             names.append(self.find(GLOBAL_SCALES))
         return [self.values, *(self.parts[name] for name in names if name in self.parts)]
@@ -84,14 +84,15 @@ class Decoder:
         else:
             grid, block = self._row_scales(scales, cut)[..., None], (1, len(cut.columns))
         data = self._on_device(values, cut.rows, cut.columns)
-        return Fp8Weight(data, grid.to(data.device), block, self.quantization.power_of_two)
+        return Fp8Weight(data, grid.to(data.device, non_blocking=True), block, self.quantization.power_of_two)
 
     def _block(self, scales: Stored, shape: tuple[int, int]) -> tuple[int, int] | None:
         """The block size that the scales fit; None for one scale in all or one for each output."""
         blocks = self.quantization.fp8_blocks or [(128, 128)]
         for block in blocks:
             rows, columns = _grid(shape, block)
-            if scales.shape in ((rows, columns), (rows, 1, columns, 1)):
+            squeezed = scales.numel == rows * columns == 1 and self.quantization.fp8_blocks
+            if squeezed or scales.shape in ((rows, columns), (rows, 1, columns, 1)):
                 return block
         if scales.shape in ((), (1,), (shape[0],), (shape[0], 1)):
             return None
@@ -149,9 +150,8 @@ class Decoder:
         if group == 32 and not modules[0].find(GLOBAL_SCALES):
             return Fp4Weight(packed, grid.view(torch.uint8), torch.ones(grid.shape[:2], device=grid.device))
         divisors = modules[0].find(GLOBAL_SCALES) in DIVISORS
-        return Fp4Weight(
-            packed, grid, self._row_scales(_alike(modules, GLOBAL_SCALES), cut, divisors).to(grid.device)
-        )
+        row_scales = self._row_scales(_alike(modules, GLOBAL_SCALES), cut, divisors)
+        return Fp4Weight(packed, grid, row_scales.to(grid.device, non_blocking=True))
 
     def input_scale(self, modules: Sequence[Module]) -> float | None:
         """The static scale for FP4 inputs that suits all the modules. Uncalibrated experts have no say."""

@@ -31,7 +31,8 @@ def fetch_weights(
     folder = fetch_metadata(name, revision, download_dir)
     if not _local_folder(name):
         shards = [glob.escape(shard) for shard in set(weight_map(folder).values())]
-        folder = _download(name, revision, download_dir, shards or ["*.safetensors"], progress)
+        commit = folder.name  # the branch may have moved since
+        folder = _download(name, commit, download_dir, shards or ["*.safetensors"], progress)
     require_weights(folder)
     return folder
 
@@ -85,10 +86,12 @@ def _reporting_to(progress: Progress | None) -> type[tqdm]:
 
     class Reporter(tqdm):
         def __init__(self, *args: Any, **options: Any) -> None:
+            # Newer clients count bytes twice: as they arrive, compressed, and as they are written.
+            self.reports = options.get("unit") == "B" and "transfer" not in (options.get("name") or "")
             super().__init__(*args, **options | {"file": io.StringIO(), "disable": False})
 
         def display(self, *args: Any, **options: Any) -> None:
-            if progress and self.unit == "B" and self.total:
+            if progress and self.reports and self.total:
                 progress("Downloading", int(self.n), int(self.total))
 
     return Reporter

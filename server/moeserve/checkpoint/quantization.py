@@ -216,7 +216,7 @@ def _compressed_tensors_scheme(group: dict[str, Any]) -> Scheme:
         if bits == 8:
             return Scheme("fp8", (1, size) if size and size > 0 else None)
         if bits == 4 and size == 16:
-            return replace(NVFP4, calibrated=bool(group.get("input_activations")))
+            return replace(NVFP4, calibrated=(group.get("input_activations") or {}).get("num_bits") == 4)
         if bits == 4 and size == 32:
             return MXFP4
     raise StartupError(

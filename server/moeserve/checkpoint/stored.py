@@ -13,7 +13,7 @@ from moeserve.checkpoint.cuts import Cut
 from moeserve.checkpoint.experts import Projection, find_experts
 from moeserve.checkpoint.formats import FLOATS, HOST, SCALES, Decoder, Module
 from moeserve.checkpoint.hub import Progress
-from moeserve.checkpoint.quantization import DENSE, Quantization
+from moeserve.checkpoint.quantization import DENSE, NVFP4, Quantization
 from moeserve.checkpoint.quantizing import quantized_stack
 from moeserve.checkpoint.reader import Reader
 from moeserve.checkpoint.source import ALL
@@ -36,7 +36,7 @@ class StoredWeights:
         self._ledger = Ledger(catalog, progress)
         self._reader = Reader()
         self._decoder = Decoder(self._reader, quantization, target)
-        self._wanted = (quantization if quantization.while_loading else Quantization()).schemes()
+        self._declared, self._quantizes = quantization.schemes(catalog.rename), quantization.while_loading
 
     def has(self, name: str) -> bool:
         return name in self._catalog.tensors or (
@@ -97,8 +97,8 @@ class StoredWeights:
         """The chosen modules' weights. The others are some other rank's to read."""
         self._ledger.use([stored for module in modules for stored in module.parts_in_use()])
         mine = [modules[index] for index in chosen]
-        scheme = self._wanted(modules[0].name)
-        if scheme != DENSE and modules[0].values.dtype in FLOATS:
+        scheme = self._declared(modules[0].name)
+        if self._quantizes and scheme != DENSE and modules[0].values.dtype in FLOATS:
             return quantized_stack(
                 lambda run: self._decoder.read(mine[run], cut).dequantize(),
                 (len(mine), *cut.shape),
@@ -106,7 +106,10 @@ class StoredWeights:
                 self._target,
             )
         weight = self._decoder.read(mine, cut)
-        if isinstance(weight, Fp4Weight):  # over all experts, so that every rank quantises a token alike
+        if (
+            isinstance(weight, Fp4Weight) and scheme != NVFP4
+        ):  # that one is declared to take unquantised inputs
+            # Over all experts, so that every rank quantises a token alike.
             return replace(weight, input_scale=self._decoder.input_scale(modules))
         return weight
 

@@ -133,7 +133,7 @@ class _Inspection:
         layout = Layout(
             parallel.data_parallel_size, parallel.tensor_parallel_size, parallel.enable_expert_parallel
         )
-        blueprint.check_split(layout.tensor_parallel_size, layout.expert_size, self._target)
+        blueprint.check_split(layout.tensor_parallel_size, layout.expert_size)
         rank = self._preview(layout)
         values, tally = blueprint.checkpoint.values, rank.tally
         idle_share = 1 - values["num_experts_per_tok"] / values["num_experts"]

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 
 import torch
@@ -54,7 +54,7 @@ def load_model(
     if settings.load_format != "dummy":
         fetch_weights(settings.model, settings.revision, settings.download_dir, progress)
     meshes = meshes or Meshes()
-    blueprint.check_split(meshes.tensor.size, meshes.expert.size, selector.target)
+    blueprint.check_split(meshes.tensor.size, meshes.expert.size)
     with blueprint.weights(selector.target, progress) as source:
         return blueprint.build(source, selector, meshes)
 
@@ -110,10 +110,10 @@ class Blueprint:
             raise StartupError("This checkpoint has no draft head: use the ngram method instead.")
         return LoadedModel(model, self.config, build.pools, head, page_size, self.max_length)
 
-    def check_split(self, tensor_size: int, expert_size: int, target: Target) -> None:
+    def check_split(self, tensor_size: int, expert_size: int) -> None:
         if tensor_size == 1 or not self.checkpoint.quantization.rules:
             return
-        preview = replace(target, device=torch.device("meta"))
+        preview = Target(torch.device("meta"))
 
         def build(meshes: Meshes) -> None:
             with self.weights(preview) as source:
