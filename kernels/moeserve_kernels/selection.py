@@ -30,6 +30,10 @@ class Choice:
     layers: int = 0
 
 
+def allowed_error(reference_error: float) -> float:
+    return max(ERROR_RATIO * reference_error, ROUNDING_ERROR)
+
+
 def mismatch(operation: Operation[Spec, K], kernel: K, spec: Spec) -> str | None:
     """Run `kernel` against the reference, and say how it fails if it does."""
     target = kernel.target
@@ -42,7 +46,7 @@ def mismatch(operation: Operation[Spec, K], kernel: K, spec: Spec) -> str | None
         rounded = operation.probe(operation.reference(spec, target), spec)
     for ours, reference, truth in zip(actual, rounded, exact, strict=True):
         error = operation.error(ours, truth)
-        allowed = max(ERROR_RATIO * operation.error(reference, truth), ROUNDING_ERROR)
+        allowed = allowed_error(operation.error(reference, truth))
         if not error <= allowed:  # written so that NaN fails
             return f"error {error:.3g} where {allowed:.3g} is allowed, on a result of {tuple(truth.shape)}"
     return None

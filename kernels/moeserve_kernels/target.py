@@ -1,8 +1,10 @@
 """The device and the number formats that kernels are built for."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import torch
+
+from moeserve_kernels.tuning.table import Tuning
 
 
 @dataclass(frozen=True)
@@ -16,6 +18,7 @@ class Target:
     quantize_activations: bool = True
     deterministic: bool = False  # a row's result may not depend on the rows beside it
     widen_weights: bool = True  # a CPU has room for quantised weights at 16 bits or more
+    tuning: Tuning = field(default_factory=Tuning, compare=False)
 
     @classmethod
     def detect(cls, device: torch.device | str, dtype: torch.dtype = torch.bfloat16) -> "Target":
@@ -23,7 +26,8 @@ class Target:
         if device.type != "cuda":
             return cls(device, dtype)
         card = torch.cuda.get_device_properties(device)
-        return cls(device, dtype, 10 * card.major + card.minor, card.multi_processor_count)
+        capability = 10 * card.major + card.minor
+        return cls(device, dtype, capability, card.multi_processor_count, tuning=Tuning.find(card.name))
 
     @property
     def is_gpu(self) -> bool:

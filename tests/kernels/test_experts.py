@@ -8,8 +8,8 @@ from moeserve_kernels.moe.fused import TritonExperts
 from moeserve_kernels.operation import probe_rows
 from moeserve_kernels.routing import Routing
 from moeserve_kernels.selection import mismatch
+from moeserve_kernels.synthetic import random_weight
 from tests.support.matching import assert_matches
-from tests.support.random_weights import random_weight
 
 
 def experts_spec(format, count, width, channels, top_k, device, **options):

@@ -10,10 +10,12 @@ from moeserve_kernels.gemm.triton_linear import TritonLinear, TritonMlp
 from moeserve_kernels.operation import probe_rows
 from moeserve_kernels.rows import Fp8Format, quantize_rows
 from moeserve_kernels.selection import mismatch
+from moeserve_kernels.synthetic import random_weight
 from moeserve_kernels.triton_quantize import to_format
 from moeserve_kernels.weights import Fp4Weight
 from tests.support.matching import assert_matches
-from tests.support.random_weights import FORMATS, random_weight
+
+FORMATS = ["bf16", "fp8", "fp8-ue8m0", "fp8-channel", "fp8-32", "nvfp4", "mxfp4"]
 
 
 def with_outliers(target, tokens, channels):

@@ -12,12 +12,12 @@ from moeserve_kernels.gemm.hopper_linear import HopperLinear
 from moeserve_kernels.moe import Experts
 from moeserve_kernels.moe.fused import HopperExperts
 from moeserve_kernels.rows import Fp8Format, in_format
+from moeserve_kernels.synthetic import random_weight
 from tests.kernels.test_attention import assert_steps_match, attention_spec, run_steps
 from tests.kernels.test_experts import experts_spec, run_on
 from tests.kernels.test_gemm import with_outliers
 from tests.support.cuda_emulator import EmulatedKernel
 from tests.support.matching import assert_matches
-from tests.support.random_weights import random_weight
 
 SLOW = pytest.mark.slow
 

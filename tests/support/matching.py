@@ -3,7 +3,7 @@
 from moeserve_kernels.launch import compile_ahead
 from moeserve_kernels.operation import relative_error
 from moeserve_kernels.rows import as_seen
-from moeserve_kernels.selection import ERROR_RATIO, ROUNDING_ERROR
+from moeserve_kernels.selection import allowed_error
 
 
 def assert_matches(kernel_class, reference_class, spec, target, run):
@@ -13,5 +13,5 @@ def assert_matches(kernel_class, reference_class, spec, target, run):
     if target.device.type == "cuda":
         compile_ahead(lambda: run(kernel))
     truth = as_seen(run(reference_class(spec, target.exact())))
-    allowed = ERROR_RATIO * relative_error(as_seen(run(reference_class(spec, target))), truth)
-    assert relative_error(as_seen(run(kernel)), truth) <= max(allowed, ROUNDING_ERROR)
+    allowed = allowed_error(relative_error(as_seen(run(reference_class(spec, target))), truth))
+    assert relative_error(as_seen(run(kernel)), truth) <= allowed

@@ -77,9 +77,9 @@ class HopperAttention(TritonAttention):
             blocks, table, rope = len(self._finished), batch.page_table, self.spec.rope
             parts = torch.empty(2 * blocks * PART_BYTES, dtype=torch.uint8, device=qkv.device)
             self._fused_decode(
-                (blocks, 1), qkv, qkv.stride(0), cache, table, table.stride(0), decodes.slots, decodes.lengths,
-                len(decodes.slots), decodes.width, rope and rope.table, self._norms, parts, self._finished,
-                output.tensors[0], output.scales,
+                (blocks, 1), qkv, qkv.stride(0), cache, table, table.stride(0), decodes.slots,
+                decodes.lengths, len(decodes.slots), decodes.width, rope and rope.table, self._norms, parts,
+                self._finished, output.tensors[0], output.scales,
             )  # fmt: skip
         if batch.chunks or not self._fuses_decode:
             super()._attend_step(qkv, cache, batch, output, skip_decodes=self._fuses_decode)

@@ -69,7 +69,7 @@ def append(
     norms: Tensor | None,
     target: Target,
 ) -> Tensor:
-    """From `first_token` on, store keys and values and return the queries. `norms` is q's weight, then k's."""
+    """From `first_token` on, store keys and values and give the queries. `norms` is q's, then k's."""
     queries = qkv.new_empty(len(qkv), spec.heads * spec.head_dim)
     rope = spec.rope
     launch(

@@ -61,7 +61,7 @@ def _lay_out_fp4(weight: Fp4Weight) -> Blocks:
     blocks = packed.new_empty(len(packed), inputs // BLOCK, BLOCK // 16, 1024 + 128)
     row_scales = _whole_panels(weight.row_scales[..., None]).clone()
     panels_at_once = max(VALUES_AT_ONCE // (BLOCK * inputs), 1)
-    for first in range(0, len(packed), panels_at_once):
+    for first in range(0, 0 if packed.is_meta else len(packed), panels_at_once):
         part = slice(first, first + panels_at_once)
         scale_bytes, gains = _unsigned_scales(scales[part], weight.group)
         blocks[part, ..., :1024] = _fragment_codes(packed[part])

@@ -4,10 +4,16 @@ from functools import cache
 
 from moeserve_kernels.cuda.launch import CudaKernel, hopper_refusal
 from moeserve_kernels.gemm.hopper_layout import BLOCK, lay_out
-from moeserve_kernels.gemm.hopper_tiles import HopperShape, ThinTile, WideTile, choose_tile, is_thin
-from moeserve_kernels.gemm.product import Groups, Product, ProductLinear, ProductMlp
+from moeserve_kernels.gemm.hopper_tiles import (
+    HopperShape,
+    HopperTile,
+    ThinTile,
+    WideTile,
+    candidate_tiles,
+    choose_tile,
+)
+from moeserve_kernels.gemm.product import Groups, Load, Product, ProductLinear, ProductMlp, load_of
 from moeserve_kernels.gemm.reference import LinearSpec
-from moeserve_kernels.operation import bucket
 from moeserve_kernels.rows import Fp8Format, Fp8Rows, Rows
 from moeserve_kernels.target import Target
 from moeserve_kernels.triton_quantize import to_format
@@ -19,7 +25,9 @@ SHORT_PRODUCT = 2**24  # multiplications
 RESERVED_BYTES = 1024
 
 
-class HopperProduct(Product):
+class HopperProduct(Product[HopperTile]):
+    name = "hopper"
+
     def __init__(
         self, weight: Weight, target: Target, up: Weight | None = None, limit: float | None = None
     ) -> None:
@@ -40,7 +48,6 @@ class HopperProduct(Product):
             ("ROW_SCALED", blocks.row_scales is not None),
             ("POWER_OF_TWO", bool(self.input_format and self.input_format.power_of_two)),
         )
-        self._tiles: dict[tuple[int, float], ThinTile | WideTile] = {}
 
     @classmethod
     def refusal(cls, weight: Weight, target: Target) -> str | None:
@@ -58,18 +65,24 @@ class HopperProduct(Product):
                 return "needs FP8 activations"
         return None
 
+    def default_tile(self, load: Load) -> HopperTile:
+        return choose_tile(self.shape, load, self.target)
+
+    def candidate_tiles(self, load: Load) -> list[HopperTile]:
+        return candidate_tiles(self.shape, load.tokens)
+
     def needs_members(self, groups: Groups) -> bool:
-        return not is_thin(self.shape, bucket(len(groups.experts)), groups.expected_rows, self.target)
+        return isinstance(self.tile(load_of(0, groups)), WideTile)
 
     def __call__(self, rows: Rows, groups: Groups | None = None, feeds: Fp8Format | None = None) -> Rows:
-        count = len(rows.values if isinstance(rows, Fp8Rows) else rows)
-        tokens, output_rows = (len(groups.experts), groups.experts.numel()) if groups else (count, count)
-        tile = self.tile(bucket(tokens), groups.expected_rows if groups else bucket(tokens))
-        thin = isinstance(tile, ThinTile) and output_rows * self.outputs * self.inputs <= SHORT_PRODUCT
-        # The thin product quantises plain rows as it reads them, which saves a launch but slows a long one.
-        rows = to_format(
-            rows, None if thin and not isinstance(rows, Fp8Rows) else self.input_format, self.target
-        )
+        count = (rows.values if isinstance(rows, Fp8Rows) else rows).shape[0]
+        tokens, output_rows = (groups.experts.shape[0], groups.experts.numel()) if groups else (count, count)
+        load = load_of(count, groups)
+        tile = self.tile(load)
+        # The thin product can quantise rows as it reads them, which saves a launch but slows a long product.
+        short = isinstance(tile, ThinTile) and load.rows * self.outputs * self.inputs <= SHORT_PRODUCT
+        wanted = None if short and not isinstance(rows, Fp8Rows) else self.input_format
+        rows = to_format(rows, wanted, self.target)
         x, x_scales = (rows.values, rows.scales.contiguous()) if isinstance(rows, Fp8Rows) else (rows, None)
         if x.data_ptr() % 16 or x.stride(0) * x.itemsize % 16:
             x = x.clone()
@@ -90,23 +103,17 @@ class HopperProduct(Product):
         )  # fmt: skip
         return output.rows
 
-    def tile(self, tokens: int, rows: float) -> ThinTile | WideTile:
-        if (tokens, rows) not in self._tiles:
-            self._tiles[tokens, rows] = choose_tile(self.shape, tokens, rows, self.target)
-        return self._tiles[tokens, rows]
-
-    def _grid(self, tile: ThinTile | WideTile, rows: int) -> tuple[int, int]:
-        if isinstance(tile, ThinTile):
-            return -(-self.outputs // BLOCK) * BLOCK // (16 * tile.slices), rows if self.shape.experts else -(
-                -rows // 8
-            )
-        return self.target.multiprocessors * tile.resident, min(rows, 1)
+    def _grid(self, tile: HopperTile, rows: int) -> tuple[int, int]:
+        if isinstance(tile, WideTile):
+            return self.target.multiprocessors * tile.resident, min(rows, 1)
+        slices = -(-self.outputs // BLOCK) * BLOCK // 16
+        return slices // tile.slices, rows if self.shape.experts else -(-rows // 8)
 
 
 @cache
 def _kernel(
     constants: tuple[tuple[str, float], ...],
-    tile: ThinTile | WideTile,
+    tile: HopperTile,
     fp8_input: bool,
     output: Fp8Format | None,
     shared_memory: int,

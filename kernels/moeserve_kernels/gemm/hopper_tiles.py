@@ -3,7 +3,11 @@
 import math
 from dataclasses import dataclass, replace
 
+from moeserve_kernels.gemm.product import Load
 from moeserve_kernels.target import Target
+
+# What a thread of the thin product may spend on weights in flight, with 24 or 16 warps on a multiprocessor.
+FEW_REGISTERS, MANY_REGISTERS = 40, 72
 
 
 @dataclass(frozen=True)
@@ -30,16 +34,35 @@ class HopperShape:
     fp4: bool
     gated: bool
 
+    @property
+    def blocks(self) -> int:
+        return self.inputs // 128
 
-def choose_tile(shape: HopperShape, tokens: int, rows: float, target: Target) -> ThinTile | WideTile:
-    """`rows` is the number of output rows: tokens, or their picks that some expert takes."""
-    if is_thin(shape, tokens, rows, target):
+
+HopperTile = ThinTile | WideTile
+
+
+def candidate_tiles(shape: HopperShape, tokens: int) -> list[HopperTile]:
+    tiles: list[HopperTile] = list(_wide_tiles(shape))
+    tiles += [replace(tile, resident=2) for tile in _wide_tiles(shape) if _fits_twice(shape, tile)]
+    if tokens <= 32:
+        for slices, warps in ((1, 4), (2, 4), (4, 4), (1, 8), (2, 8), (4, 8), (8, 8), (1, 16)):
+            if shape.blocks % (warps // slices) == 0:
+                tiles += [
+                    _thin(shape, slices, warps, registers) for registers in (FEW_REGISTERS, MANY_REGISTERS)
+                ]
+    return list(dict.fromkeys(tiles))
+
+
+def choose_tile(shape: HopperShape, load: Load, target: Target) -> HopperTile:
+    tokens, rows = load
+    if _is_thin(shape, tokens, rows, target):
         return _thin_tile(shape, rows if shape.experts else -(-tokens // 8), target)
     groups = min(rows, shape.experts) or 1
     return (_wide_fp4_tile if shape.fp4 else _wide_fp8_tile)(shape, rows / groups, groups, target)
 
 
-def is_thin(shape: HopperShape, tokens: int, rows: float, target: Target) -> bool:
+def _is_thin(shape: HopperShape, tokens: int, rows: float, target: Target) -> bool:
     if target.deterministic:
         return False  # it sums in another order, whereas all wide tiles agree to the bit
     if shape.experts:
@@ -52,16 +75,36 @@ def is_thin(shape: HopperShape, tokens: int, rows: float, target: Target) -> boo
 
 def _thin_tile(shape: HopperShape, columns: float, target: Target) -> ThinTile:
     """Small blocks where there are plenty to fill the card; else more warps, which split the inputs finer."""
-    blocks = shape.inputs // 128
     plenty = columns * shape.outputs / 16 > 3 * target.multiprocessors
-    splits = math.gcd(blocks, 4 if plenty else 8)
+    splits = math.gcd(shape.blocks, 4 if plenty else 8)
     warps = 4 if plenty and splits == 4 else 8
-    registers_each = (9 if shape.fp4 else 17) * (1 + shape.gated)
     lone = columns * shape.outputs * splits / (16 * warps) <= target.multiprocessors
-    in_flight = min(blocks // splits, (72 if lone or (shape.fp4 and warps == 4) else 40) // registers_each)
-    return ThinTile(
-        warps // splits, in_flight, (24 if in_flight * registers_each <= 40 else 16) // warps, warps
+    return _thin(
+        shape, warps // splits, warps, MANY_REGISTERS if lone or (shape.fp4 and warps == 4) else FEW_REGISTERS
     )
+
+
+def _thin(shape: HopperShape, slices: int, warps: int, registers: int) -> ThinTile:
+    each = (9 if shape.fp4 else 17) * (1 + shape.gated)
+    in_flight = min(shape.blocks * slices // warps, registers // each)
+    return ThinTile(slices, in_flight, (24 if in_flight * each <= FEW_REGISTERS else 16) // warps, warps)
+
+
+def _wide_tiles(shape: HopperShape) -> list[WideTile]:
+    """Largest first."""
+    if shape.fp4:
+        return [
+            WideTile(height, 128, n)
+            for height in (128, 64, 32, 16)
+            for n in ((2,) if shape.gated else (2, 1))
+        ]
+    widths = ((128, 2), (64, 2), (32, 2)) if shape.gated else ((128, 2), (128, 1), (64, 1), (32, 1))
+    return [WideTile(128, width, sides) for width, sides in widths]
+
+
+def _fits_twice(shape: HopperShape, tile: WideTile) -> bool:
+    """Whether its sums leave registers for a second block, which can start while the first still runs."""
+    return tile.sides * tile.height <= 32 if shape.fp4 else tile.sides * tile.width <= 64
 
 
 def _wide_fp8_tile(shape: HopperShape, tokens: float, groups: float, target: Target) -> WideTile:
@@ -70,13 +113,8 @@ def _wide_fp8_tile(shape: HopperShape, tokens: float, groups: float, target: Tar
         step = tile.sides * (130 + tile.width * (2 if tokens <= 64 else 3))
         return _waves(shape, tile, tokens, groups, target) * step
 
-    widths = ((128, 2), (64, 2), (32, 2)) if shape.gated else ((128, 2), (128, 1), (64, 1), (32, 1))
-    tiles = [WideTile(128, width, sides) for width, sides in widths]
-    if shape.experts:
-        return tiles[0]
-    best = min(tiles, key=cost)
-    # A block that leaves room for a second can start while the kernel before it is still running.
-    return replace(best, resident=2) if tokens <= 64 and best.width * best.sides <= 64 else best
+    best = _wide_tiles(shape)[0] if shape.experts else min(_wide_tiles(shape), key=cost)
+    return replace(best, resident=2) if tokens <= 64 and _fits_twice(shape, best) else best
 
 
 def _wide_fp4_tile(shape: HopperShape, tokens: float, groups: float, target: Target) -> WideTile:
@@ -91,8 +129,7 @@ def _wide_fp4_tile(shape: HopperShape, tokens: float, groups: float, target: Tar
         # Room for experts that are busier than the mean, since each further tile widens the weights again.
         height = next((height for height in (16, 32, 64) if 1.4 * tokens <= height), 128)
         return WideTile(height, 128, 2, resident=2 if height == 16 else 1)
-    sides = (2,) if shape.gated else (2, 1)
-    return min((WideTile(height, 128, n) for height in (128, 64, 32, 16) for n in sides), key=cost)
+    return min(_wide_tiles(shape), key=cost)
 
 
 def _waves(shape: HopperShape, tile: WideTile, tokens: float, groups: float, target: Target) -> float:

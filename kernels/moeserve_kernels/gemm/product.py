@@ -1,7 +1,7 @@
 """A weight laid out for one kernel, and the linear layers and MLPs that any such kernel can run."""
 
 from abc import ABC, abstractmethod
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -10,7 +10,17 @@ from moeserve_kernels.gemm.reference import Linear, LinearSpec, Mlp, MlpSpec, in
 from moeserve_kernels.operation import BUCKETS, bucket
 from moeserve_kernels.rows import Fp8Format, Rows, RowsBuffer, plain
 from moeserve_kernels.target import Target
-from moeserve_kernels.weights import Weight
+from moeserve_kernels.tuning.table import fields_of
+from moeserve_kernels.weights import Weight, describe
+
+T = TypeVar("T")
+
+
+class Load(NamedTuple):
+    """What a tile is chosen for. It goes by bucket, so that every tile was warmed up before serving."""
+
+    tokens: int
+    rows: float  # of output: the tokens, or the picks of theirs that are expected to reach an expert
 
 
 class Groups(NamedTuple):
@@ -21,20 +31,26 @@ class Groups(NamedTuple):
     counts: Tensor | None = None  # [experts] int32
     members: Tensor | None = None  # [experts, tokens] int32: each expert's rows, the first `counts` valid
 
-    @property
-    def expected_rows(self) -> float:
-        """By bucket, so that tiles chosen from it were all warmed up."""
-        return bucket(len(self.experts)) * self.experts.shape[1] * self.live_share
+
+def load_of(tokens: int, groups: Groups | None) -> Load:
+    if groups is None:
+        return Load(bucket(tokens), bucket(tokens))
+    tokens, top_k = groups.experts.shape
+    return Load(bucket(tokens), bucket(tokens) * top_k * groups.live_share)
 
 
-class Product(ABC):
+class Product(ABC, Generic[T]):
     """rows @ weight.T, or with `up` the SwiGLU of two such products. Stacked weights need `Groups`."""
+
+    name: ClassVar[str]
 
     def __init__(self, weight: Weight, target: Target, up: Weight | None, limit: float | None) -> None:
         self.target, self.limit, self.gated = target, limit, up is not None
         *stack, self.outputs, self.inputs = weight.shape
         self.experts = stack[0] if stack else 1
         self.input_format = input_format(weight, target)
+        self.tiles: dict[Load, T] = {}
+        self._description = f"{self.name} {describe(weight)}" + " gated" * self.gated
 
     @classmethod
     @abstractmethod
@@ -43,6 +59,28 @@ class Product(ABC):
     @abstractmethod
     def __call__(self, rows: Rows, groups: Groups | None = None, feeds: Fp8Format | None = None) -> Rows:
         """The result is in the format `feeds` if the kernel can fuse that. Rows of no expert are garbage."""
+
+    @abstractmethod
+    def default_tile(self, load: Load) -> T:
+        """The cost model's choice."""
+
+    @abstractmethod
+    def candidate_tiles(self, load: Load) -> list[T]:
+        """What a tuner should try, and all that a table may name."""
+
+    def tuning_key(self, load: Load) -> str:
+        return f"{self._description}, {load.rows / load.tokens:g} rows a token"
+
+    def tile(self, load: Load) -> T:
+        if load not in self.tiles:
+            tuned = (
+                None
+                if self.target.deterministic
+                else self.target.tuning.tile(self.tuning_key(load), load.tokens)
+            )
+            named = [tile for tile in self.candidate_tiles(load) if fields_of(tile) == tuned] if tuned else []
+            self.tiles[load] = named[0] if named else self.default_tile(load)
+        return self.tiles[load]
 
     def needs_members(self, groups: Groups) -> bool:
         """Whether `Groups` must be sorted by expert."""
@@ -53,7 +91,7 @@ class Product(ABC):
         return RowsBuffer((rows, self.outputs), self.target.device, format, keep_plain=False)
 
 
-def mlp_refusal(product: type[Product], spec: MlpSpec, target: Target) -> str | None:
+def mlp_refusal(product: type[Product[Any]], spec: MlpSpec, target: Target) -> str | None:
     if spec.gate.format != spec.up.format:
         return "needs gate and up in one format"
     return product.refusal(spec.gate, target) or product.refusal(spec.down, target)
@@ -62,7 +100,7 @@ def mlp_refusal(product: type[Product], spec: MlpSpec, target: Target) -> str | 
 class ProductLinear(Linear):
     capturable = True
     largest_probe = BUCKETS[-1]
-    product_class: ClassVar[type[Product]]
+    product_class: ClassVar[type[Product[Any]]]
 
     def __init__(self, spec: LinearSpec, target: Target) -> None:
         self.target = target
@@ -81,7 +119,7 @@ class ProductLinear(Linear):
 class ProductMlp(Mlp):
     capturable = True
     largest_probe = BUCKETS[-1]
-    product_class: ClassVar[type[Product]]
+    product_class: ClassVar[type[Product[Any]]]
 
     def __init__(self, spec: MlpSpec, target: Target) -> None:
         self.target = target

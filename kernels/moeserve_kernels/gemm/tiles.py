@@ -4,6 +4,8 @@ from dataclasses import dataclass
 
 from moeserve_kernels.target import Target
 
+EPILOGUE_BYTES = 16384
+
 
 @dataclass(frozen=True)
 class Tile:
@@ -26,6 +28,9 @@ class ProductShape:
     input_bytes: int
     gated: bool
 
+    def stage_bytes(self, height: int, width: int) -> float:
+        return self.depth * (height * self.input_bytes + width * self.weight_bytes)
+
 
 def choose_tile(shape: ProductShape, tokens: float, groups: float, target: Target) -> Tile:
     """The tile for `groups` products of about `tokens` rows each."""
@@ -38,7 +43,19 @@ def choose_tile(shape: ProductShape, tokens: float, groups: float, target: Targe
         and (shape.input_bytes == 1 or not shape.gated)
     )
     width = 128 if wide else 64
-    stage_bytes = shape.depth * (height * shape.input_bytes + width * shape.weight_bytes)
     # Short tiles leave room for a second block, whose loads hide this one's start and end.
-    budget = min(target.shared_memory - 16384, 200_000 if height == 128 else 100_000)
-    return Tile(height, width, 8 if wide else 4, max(2, min(4, int(budget // stage_bytes))))
+    budget = min(target.shared_memory - EPILOGUE_BYTES, 200_000 if height == 128 else 100_000)
+    return Tile(
+        height, width, 8 if wide else 4, max(2, min(4, int(budget // shape.stage_bytes(height, width))))
+    )
+
+
+def candidate_tiles(shape: ProductShape, tokens: int, target: Target) -> list[Tile]:
+    return [
+        Tile(height, width, 8 if height * width >= 128 * 128 else 4, stages)
+        for height in (16, 32, 64, 128)
+        for width in (64, 128)
+        for stages in (2, 3, 4, 6)
+        if height <= max(tokens, 16)
+        and stages * shape.stage_bytes(height, width) <= target.shared_memory - EPILOGUE_BYTES
+    ]

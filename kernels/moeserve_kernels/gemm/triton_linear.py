@@ -6,12 +6,11 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from moeserve_kernels.gemm import triton_product as kernel
-from moeserve_kernels.gemm.product import Groups, Product, ProductLinear, ProductMlp
+from moeserve_kernels.gemm.product import Groups, Load, Product, ProductLinear, ProductMlp, load_of
 from moeserve_kernels.gemm.reference import fp4_input_scale
-from moeserve_kernels.gemm.tiles import ProductShape, Tile, choose_tile
+from moeserve_kernels.gemm.tiles import ProductShape, Tile, candidate_tiles, choose_tile
 from moeserve_kernels.gemm.triton_fp4_inputs import quantize_fp4
 from moeserve_kernels.launch import launch, triton_refusal
-from moeserve_kernels.operation import bucket
 from moeserve_kernels.rows import Fp8Format, Fp8Rows, Rows, plain
 from moeserve_kernels.target import Target
 from moeserve_kernels.triton_quantize import to_format
@@ -21,8 +20,10 @@ FP4_DEPTH = 128
 Tensors = tuple[Tensor, Tensor, Tensor]  # values, scales, row scales; the values stand in for what is absent
 
 
-class TritonProduct(Product):
+class TritonProduct(Product[Tile]):
     """FP4 weights are widened in registers."""
+
+    name = "triton"
 
     def __init__(
         self, weight: Weight, target: Target, up: Weight | None = None, limit: float | None = None
@@ -56,17 +57,23 @@ class TritonProduct(Product):
 
     def __call__(self, rows: Rows, groups: Groups | None = None, feeds: Fp8Format | None = None) -> Rows:
         x, x_scales = self._inputs(rows)
-        tile = self._tile(len(x), groups)
+        tile = self.tile(load_of(len(x), groups))
         output = self._buffer(len(x), groups, feeds if feeds and tile.outputs >= feeds.group else None)
         self._launch(x, x_scales, groups, tile, output.tensors, output.constants)
         return output.rows
+
+    def default_tile(self, load: Load) -> Tile:
+        return choose_tile(self.shape, load.rows / self.experts, min(load.rows, self.experts), self.target)
+
+    def candidate_tiles(self, load: Load) -> list[Tile]:
+        return candidate_tiles(self.shape, load.tokens, self.target)
 
     def in_float32(self, rows: Rows, splits: int = 1) -> Tensor:
         """[splits, tokens, outputs]: unrounded sums over interleaved parts of the inputs."""
         x, x_scales = self._inputs(rows)
         output = torch.empty(splits, len(x), self.outputs, device=x.device)
         constants = {"GROUP": 0, "POWER_OF_TWO": 0}
-        self._launch(x, x_scales, None, self._tile(len(x), None), (output,), constants, splits)
+        self._launch(x, x_scales, None, self.tile(load_of(len(x), None)), (output,), constants, splits)
         return output
 
     def _lay_out(self, weight: Weight) -> Tensors:
@@ -83,12 +90,6 @@ class TritonProduct(Product):
     def _inputs(self, rows: Rows) -> tuple[Tensor, Tensor | None]:
         rows = to_format(rows, self.input_format, self.target)
         return (rows.values, rows.scales.contiguous()) if isinstance(rows, Fp8Rows) else (rows, None)
-
-    def _tile(self, tokens: int, groups: Groups | None) -> Tile:
-        if groups is None:
-            return choose_tile(self.shape, bucket(tokens), 1, self.target)
-        rows = groups.expected_rows
-        return choose_tile(self.shape, rows / self.experts, min(rows, self.experts), self.target)
 
     def _launch(
         self,
@@ -128,6 +129,8 @@ def _split_nibbles(weight: Fp4Weight) -> Tensors:
 class NativeFp4Product(TritonProduct):
     """Blackwell's tensor cores multiply NVFP4 weights by NVFP4 activations."""
 
+    name = "native-fp4"
+
     def __init__(
         self, weight: Weight, target: Target, up: Weight | None = None, limit: float | None = None
     ) -> None:
@@ -147,9 +150,12 @@ class NativeFp4Product(TritonProduct):
     def _inputs(self, rows: Rows) -> tuple[Tensor, Tensor | None]:
         return quantize_fp4(plain(rows), self._gain, self.target)
 
-    def _tile(self, tokens: int, groups: Groups | None) -> Tile:
+    def default_tile(self, load: Load) -> Tile:
         """The scaled instruction takes exactly 128 rows."""
         return Tile(128, 128, 8, 3)
+
+    def candidate_tiles(self, load: Load) -> list[Tile]:
+        return [Tile(128, 128, 8, stages) for stages in (2, 3, 4)]
 
 
 class TritonLinear(ProductLinear):

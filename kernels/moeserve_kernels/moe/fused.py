@@ -1,6 +1,6 @@
 """Experts on a GPU: two grouped products, with the gather, SwiGLU and requantisation inside them."""
 
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from torch import Tensor
 
@@ -18,7 +18,7 @@ from moeserve_kernels.target import Target
 class FusedExperts(Experts):
     capturable = True
     largest_probe = BUCKETS[-1]
-    product_class: ClassVar[type[Product]]
+    product_class: ClassVar[type[Product[Any]]]
 
     def __init__(self, spec: ExpertsSpec, target: Target) -> None:
         self.target, self._live_share = target, spec.live_share

@@ -10,11 +10,11 @@ from moeserve_kernels.norm.triton_norm import TritonNorm
 from moeserve_kernels.operation import probe_rows
 from moeserve_kernels.routing.triton_router import TritonRouter
 from moeserve_kernels.rows import Fp8Format
+from moeserve_kernels.synthetic import random_weight
 from tests.kernels.test_attention import QWEN3_30B, attention_spec, run_steps
 from tests.kernels.test_experts import experts_spec, run_on
 from tests.kernels.test_norm import norm_spec
 from tests.kernels.test_routing import router_spec
-from tests.support.random_weights import random_weight
 
 
 def launch_all(target):

@@ -1,0 +1,1 @@
+"""`moeserve bench kernels`: each operation at real shapes, set against the card's measured limits."""

@@ -1,0 +1,92 @@
+"""Tuning tables: versioned JSON that overrides the cost model on one kind of card."""
+
+import json
+import logging
+import os
+import re
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from importlib.metadata import version
+from pathlib import Path
+from typing import Annotated, Any
+
+import msgspec
+
+logger = logging.getLogger(__name__)
+
+VERSION = 1
+SHIPPED = Path(__file__).with_name("tables")
+
+TileFields = dict[str, int]
+
+
+class Table(msgspec.Struct, kw_only=True):
+    version: int = VERSION
+    device: str
+    triton: str
+    # By product, then by token bucket. Null records that nothing beat the cost model there.
+    tiles: dict[str, dict[Annotated[int, msgspec.Meta(ge=1)], TileFields | None]] = {}
+
+
+def fields_of(tile: Any) -> TileFields:
+    return asdict(tile)
+
+
+def user_folder() -> Path:
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    return Path(os.environ.get("MOESERVE_TUNING_DIR") or cache / "moeserve" / "tuning")
+
+
+def new_table(device: str) -> Table:
+    return Table(device=device, triton=version("triton"))
+
+
+def file_name(table: Table) -> str:
+    return re.sub(r"[^a-z0-9.]+", "-", f"{table.device} triton {table.triton}".lower()) + ".json"
+
+
+def read_table(path: Path) -> Table:
+    """Raises ValueError with the reason if the file is not a table that this release reads."""
+    try:
+        content = json.loads(path.read_bytes())  # it takes any of the encodings that editors save
+        if not isinstance(content, dict) or content.get("version") != VERSION:
+            raise ValueError(f"it is not a table of version {VERSION}")
+        return msgspec.convert(content, Table, str_keys=True)
+    except (OSError, RecursionError, msgspec.ValidationError) as error:
+        raise ValueError(str(error)) from error
+
+
+def write_table(path: Path, table: Table) -> None:
+    """One line for each bucket. An interruption leaves the old file or the new one."""
+    text = msgspec.json.format(msgspec.json.encode(table), indent=1).decode()
+    compact = re.sub(r'(?<=\d": )\{[^{}]*\}', lambda tile: json.dumps(json.loads(tile[0])), text)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_suffix(".partial")
+    partial.write_text(compact + "\n")
+    partial.replace(path)
+
+
+@dataclass(frozen=True)
+class Tuning:
+    tables: Sequence[Table] = ()  # the first that knows a product decides
+
+    @classmethod
+    def find(cls, device: str) -> "Tuning":
+        """This Triton's tables go before other versions', and the user's before the shipped ones."""
+        tables = []
+        for path in (*sorted(user_folder().glob("*.json")), *sorted(SHIPPED.glob("*.json"))):
+            try:
+                tables.append(read_table(path))
+            except ValueError as error:
+                logger.warning("Ignoring the tuning table %s: %s", path, error)
+        current = version("triton")
+        return cls(
+            sorted((t for t in tables if t.device == device), key=lambda table: table.triton != current)
+        )
+
+    def tile(self, key: str, tokens: int) -> TileFields | None:
+        """The entry of the nearest bucket, by ratio."""
+        for table in self.tables:
+            if buckets := table.tiles.get(key):
+                return buckets[min(buckets, key=lambda bucket: max(bucket / tokens, tokens / bucket))]
+        return None

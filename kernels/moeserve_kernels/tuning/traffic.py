@@ -1,0 +1,53 @@
+"""Routing to tune on: recorded steps where there are any of the right size, else draws from a popularity."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from moeserve_kernels.moe import ExpertsSpec
+from moeserve_kernels.operation import bucket
+from moeserve_kernels.routing import Routing
+
+# Without recordings, an expert's popularity falls with its rank to this power.
+SKEW = 0.6
+
+
+@dataclass(frozen=True)
+class Traffic:
+    layers: Sequence[
+        np.ndarray
+    ] = ()  # for each, [steps, experts]: the tokens that a step sent to each expert
+
+    def routings(self, spec: ExpertsSpec, tokens: int, count: int, device: torch.device) -> list[Routing]:
+        """`count` different steps of a bucket, as a rank that holds `spec`'s share of the experts sees them."""
+        local = spec.gate.shape[0]
+        experts = round(local / spec.live_share)
+        random = np.random.default_rng(tokens)
+        layers = [layer for layer in self.layers if layer.shape[1] == experts and layer.any()]
+        recorded = [step for layer in layers for step in layer[_in_bucket(layer, spec.top_k, tokens)]]
+        picks = [_replay(recorded[i], spec.top_k) for i in random.permutation(len(recorded))[:count]]
+        while len(picks) < count:
+            skewed = random.permutation(experts) + 1.0
+            popularity = layers[random.integers(len(layers))].sum(axis=0) + 1e-3 if layers else skewed**-SKEW
+            noisy = np.log(popularity) + random.gumbel(size=(tokens, experts))
+            picks.append(np.argpartition(-noisy, spec.top_k - 1, axis=1)[:, : spec.top_k])
+        ranks = random.integers(experts // local, size=count)
+        return [_on_rank(picks[i] - ranks[i] * local, local, device) for i in random.permutation(count)]
+
+
+def _in_bucket(layer: np.ndarray, top_k: int, tokens: int) -> list[int]:
+    sizes, rest = np.divmod(layer.sum(axis=1), top_k)
+    whole = (rest == 0) & (sizes > 0) & (layer.max(axis=1) <= sizes) & (layer.min(axis=1) >= 0)
+    return [step for step in np.flatnonzero(whole) if bucket(int(sizes[step])) == tokens]
+
+
+def _replay(counts: np.ndarray, top_k: int) -> np.ndarray:
+    """Picks with exactly these counts. No expert has more than one for each token, so none comes twice."""
+    return np.repeat(np.arange(len(counts)), counts).reshape(top_k, -1).T
+
+
+def _on_rank(picks: np.ndarray, local: int, device: torch.device) -> Routing:
+    experts = torch.from_numpy(np.where((picks >= 0) & (picks < local), picks, -1)).to(device, torch.int32)
+    return Routing(experts.contiguous(), torch.full(picks.shape, 1 / picks.shape[1], device=device))

@@ -1,0 +1,151 @@
+"""`moeserve tune`: finds the fastest tiles for a model's experts on this GPU."""
+
+import argparse
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+import numpy as np
+import torch
+from rich.console import Console
+from rich.progress import track
+from rich.table import Table as Printed
+
+from moeserve.cli.flags import parse_settings
+from moeserve.config import Settings
+from moeserve.errors import StartupError
+from moeserve.models.loading import Blueprint
+from moeserve.models.splits import layout_meshes
+from moeserve.parallel.records import read_steps
+from moeserve_kernels.bench.timing import stopwatch
+from moeserve_kernels.moe import EXPERTS, ExpertsSpec
+from moeserve_kernels.moe.fused import FusedExperts
+from moeserve_kernels.operation import BUCKETS, K, Operation, Spec
+from moeserve_kernels.selection import NoKernelError, Selector
+from moeserve_kernels.synthetic import random_like
+from moeserve_kernels.target import Target
+from moeserve_kernels.tuning import table as tables
+from moeserve_kernels.tuning.search import BucketSearch, Stopwatch, Verdict, compile_candidates
+from moeserve_kernels.tuning.traffic import Traffic
+
+
+def main(argv: Sequence[str]) -> int:
+    parser = argparse.ArgumentParser(
+        prog="moeserve tune",
+        usage="%(prog)s MODEL [options] [flags of `serve`, such as -dp 4 -ep]",
+        description="Tune the experts' tiles on this GPU. Only the model's config is read.",
+        allow_abbrev=False,
+    )
+    parser.add_argument(
+        "--traces", type=Path, action="append", default=[], help="what --record-expert-steps wrote"
+    )
+    parser.add_argument(
+        "--output", type=Path, default=tables.user_folder(), help="the table's folder (%(default)s)"
+    )
+    parser.add_argument("--again", action="store_true", help="also redo the buckets that the table has")
+    args, serve_flags = parser.parse_known_args(argv)
+    settings = parse_settings([*serve_flags, "--load-format", "dummy"])
+    traffic = read_traffic(args.traces, settings.parallel.enable_expert_parallel)
+    shapes = expert_shapes(settings)
+    if not torch.cuda.is_available():
+        raise StartupError("Tuning needs a GPU.")
+
+    table = tables.new_table(torch.cuda.get_device_name())
+    path = args.output / tables.file_name(table)
+    if path.exists():
+        try:
+            table = tables.read_table(path)
+        except ValueError as error:
+            raise StartupError(f"Cannot add to {path}, so move it away: {error}.") from None
+    quantize = settings.model.activation_quantization != "none"
+    target = replace(Target.detect("cuda"), quantize_activations=quantize, tuning=tables.Tuning())
+    console = Console(markup=False, highlight=False)
+    for shape in shapes:
+        experts, spec = _with_random_weights(
+            shape, Selector(target, {"experts": settings.runner.moe_backend})
+        )
+        searches = [BucketSearch(experts, spec, tokens, traffic) for tokens in BUCKETS]
+        searches = [search for search in searches if args.again or not is_done(search, table)]
+        with console.status("Compiling"):
+            compile_candidates(searches)
+        verdicts = dict(tune(track(searches, "Timing", console=console), stopwatch, table, path))
+        console.print(_printed(f"{EXPERTS.describe(spec)}, on {experts.name}", verdicts))
+    console.print(f"The table is {path}", soft_wrap=True)
+    return 0
+
+
+def tune(
+    searches: Iterable[BucketSearch], watch: Stopwatch, table: tables.Table, path: Path
+) -> Iterator[tuple[int, Verdict]]:
+    """The table is saved after every bucket, so that a stopped run goes on from there."""
+    for search in searches:
+        verdict = search.run(watch)
+        for product, tile in zip(search.products, verdict.tiles, strict=True):
+            buckets = table.tiles.setdefault(product.tuning_key(search.load), {})
+            buckets[search.load.tokens] = tables.fields_of(tile) if verdict.wins else None
+        try:
+            tables.write_table(path, table)
+        except OSError as error:
+            raise StartupError(f"Cannot write {path}: {error.strerror}.") from None
+        yield search.load.tokens, verdict
+
+
+def is_done(search: BucketSearch, table: tables.Table) -> bool:
+    return all(search.load.tokens in table.tiles.get(p.tuning_key(search.load), {}) for p in search.products)
+
+
+def read_traffic(paths: Sequence[Path], shared_experts: bool) -> Traffic:
+    recordings = read_steps(paths)
+    if not shared_experts:
+        return Traffic([layer for recording in recordings for layer in recording.values()])
+    # Every rank's tokens reach the same experts, so a step's load is the sum over the ranks.
+    by_layer: dict[tuple[str, int], list[np.ndarray]] = {}
+    for recording in recordings:
+        for name, layer in recording.items():
+            by_layer.setdefault((name, layer.shape[1]), []).append(layer)
+    return Traffic(
+        [np.sum([x[: min(map(len, ranks))] for x in ranks], axis=0) for ranks in by_layer.values()]
+    )
+
+
+@dataclass
+class _ShapeCollector(Selector):
+    shapes: dict[str, ExpertsSpec] = field(default_factory=dict)
+
+    def build(self, operation: Operation[Spec, K], spec: Spec) -> K:
+        if isinstance(spec, ExpertsSpec):
+            self.shapes.setdefault(EXPERTS.describe(spec), spec)
+        return super().build(operation, spec)
+
+
+def expert_shapes(settings: Settings) -> list[ExpertsSpec]:
+    """The distinct expert layers that one rank holds, on the meta device."""
+    blueprint, parallel = Blueprint(settings.model), settings.parallel
+    sizes = parallel.tensor_parallel_size, parallel.world_size if parallel.enable_expert_parallel else 1
+    blueprint.check_split(*sizes)
+    collector = _ShapeCollector(Target(torch.device("meta")))
+    with blueprint.weights(collector.target) as source:
+        blueprint.build(source, collector, layout_meshes(*sizes))
+    return list(collector.shapes.values())
+
+
+def _with_random_weights(shape: ExpertsSpec, selector: Selector) -> tuple[FusedExperts, ExpertsSpec]:
+    weights = (shape.gate, shape.up, shape.down)
+    gate, up, down = (random_like(weight, selector.target.device, i) for i, weight in enumerate(weights))
+    spec = replace(shape, gate=gate, up=up, down=down)
+    try:
+        experts = selector.build(EXPERTS, spec)
+    except NoKernelError as error:
+        raise StartupError(str(error)) from None
+    if not isinstance(experts, FusedExperts):
+        raise StartupError(f"These experts run on the {experts.name} kernel, which has nothing to tune.")
+    return experts, spec
+
+
+def _printed(title: str, verdicts: dict[int, Verdict]) -> Printed:
+    printed = Printed("tokens", "default µs", "tuned µs", "noise µs", "speed-up", "kept", title=title)
+    for tokens, verdict in verdicts.items():
+        times = verdict.default_seconds, verdict.tuned_seconds, verdict.noise_seconds
+        kept = "yes" if verdict.wins else "no" if verdict.outputs_match else "no: wrong output"
+        printed.add_row(str(tokens), *(f"{1e6 * t:.1f}" for t in times), f"{times[0] / times[1]:.2f}", kept)
+    return printed

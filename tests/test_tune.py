@@ -1,0 +1,167 @@
+import json
+import logging
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+from moeserve import tune
+from moeserve.cli.flags import parse_settings
+from moeserve.errors import StartupError
+from moeserve.parallel.records import write_steps
+from moeserve_kernels.gemm.product import Load
+from moeserve_kernels.gemm.tiles import Tile
+from moeserve_kernels.moe.fused import TritonExperts
+from moeserve_kernels.target import Target
+from moeserve_kernels.tuning import search as searching
+from moeserve_kernels.tuning import table as tables
+from moeserve_kernels.tuning.search import BucketSearch
+from moeserve_kernels.tuning.traffic import Traffic
+from tests.kernels.test_experts import experts_spec
+from tests.support import interpreter
+
+SPEC = experts_spec("fp8", 4, 128, 128, 2, "cpu")
+TARGET = Target(torch.device("cpu"), capability=90, multiprocessors=4)
+FAST = Tile(16, 128, 4, 6)
+CARD = "Some Card"
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("MOESERVE_TUNING_DIR", str(tmp_path))
+    return tmp_path
+
+
+def down_tile(tokens, **options):
+    target = replace(TARGET, tuning=tables.Tuning.find(CARD), **options)
+    return TritonExperts(SPEC, target).down.tile(Load(tokens, 2 * tokens))
+
+
+def store(path, buckets, **fields):
+    key = TritonExperts(SPEC, TARGET).down.tuning_key(Load(1, 2))
+    table = tables.Table(**{"device": CARD, "triton": tables.new_table(CARD).triton} | fields)
+    table.tiles[key] = {tokens: tile and tables.fields_of(tile) for tokens, tile in buckets.items()}
+    tables.write_table(path, table)
+
+
+def test_the_nearest_bucket_decides_unless_deterministic(folder):
+    default = down_tile(2)
+    store(folder / "a.json", {1: None, 8: FAST})
+    assert [down_tile(tokens) for tokens in (1, 2, 4, 8, 16)] == [default, default, FAST, FAST, FAST]
+    assert down_tile(8, deterministic=True) == default
+
+
+def test_another_triton_is_a_fallback_and_another_card_is_not(folder):
+    older, default = replace(FAST, stages=3), down_tile(8)
+    store(folder / "a.json", {8: FAST}, device="Other Card")
+    assert down_tile(8) == default
+    store(folder / "b.json", {8: older}, triton="0.1")
+    assert down_tile(8) == older
+    store(folder / "c.json", {8: FAST})
+    assert down_tile(8) == FAST
+
+
+def test_a_tile_that_is_no_candidate_is_never_compiled(folder):
+    default = down_tile(8)
+    store(folder / "a.json", {8: Tile(7, 100000, 3, 99)})
+    assert down_tile(8) == default
+
+
+@pytest.mark.parametrize("text", ["", "[]", '{"version": 2}', '{"version": 1, "device": 3}', "[" * 100000])
+def test_a_damaged_table_is_named_and_ignored(folder, caplog, text):
+    (folder / "broken.json").write_text(text)
+    store(folder / "sound.json", {8: FAST})
+    with caplog.at_level(logging.WARNING):
+        assert down_tile(8) == FAST
+    assert "broken.json" in caplog.text
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_table_may_be_saved_by_any_editor(folder, encoding):
+    store(folder / "a.json", {8: FAST})
+    (folder / "a.json").write_text((folder / "a.json").read_text(), encoding, newline="\r\n")
+    assert down_tile(8) == FAST
+
+
+def test_the_shipped_tables_open():
+    assert [tables.read_table(path).tiles for path in tables.SHIPPED.glob("*.json")]
+
+
+def test_recorded_steps_are_replayed_with_their_counts(folder):
+    counts = np.array([[3, 0, 2, 1], [1, 1, 0, 0]], np.int32)
+    write_steps(folder / "expert-steps-0.safetensors", {"layer": counts})
+    [routing] = tune.read_traffic([folder], False).routings(SPEC, 4, 1, TARGET.device)
+    assert routing.experts.flatten().bincount().tolist() == [3, 0, 2, 1]
+    assert all(len(set(row)) == 2 for row in routing.experts.tolist())
+
+
+def test_ranks_that_share_experts_add_up(folder):
+    for rank, counts in enumerate(([[1, 1, 0, 0]], [[0, 1, 0, 1], [1, 1, 0, 0]])):
+        write_steps(folder / f"expert-steps-{rank}.safetensors", {"layer": np.array(counts, np.int32)})
+    assert tune.read_traffic([folder], True).layers[0].tolist() == [[1, 2, 0, 1]]
+
+
+def test_synthetic_routing_is_skewed_and_only_partly_local():
+    spec = replace(experts_spec("bf16", 32, 16, 16, 4, "cpu"), live_share=0.25)
+    picks = torch.stack([routing.experts for routing in Traffic().routings(spec, 1024, 16, TARGET.device)])
+    assert 0.2 < (picks >= 0).float().mean() < 0.3
+    loads = picks[0][picks[0] >= 0].bincount().float()
+    assert loads.max() > 2 * loads.median()
+
+
+@pytest.mark.parametrize(("gain", "jitter", "kept"), [(0.2, 0, True), (0.005, 0, False), (0.05, 0.2, False)])
+def test_only_a_win_beyond_the_noise_is_kept(folder, device, monkeypatch, gain, jitter, kept):
+    if device == "cpu":
+        interpreter.mend()
+    monkeypatch.setattr(searching, "STEPS", 1)
+    spec = experts_spec("fp8", 4, 128, 128, 2, device)
+    experts = TritonExperts(spec, replace(TARGET, device=torch.device(device)))
+    search, random = BucketSearch(experts, spec, 1, Traffic()), np.random.default_rng(0)
+    for product in search.products:
+        monkeypatch.setattr(product, "candidate_tiles", lambda load: [FAST])
+
+    def scripted(work):
+        work()
+        seconds = 1 - gain * (experts.down.tiles[search.load] == FAST)
+        return lambda: seconds + jitter * random.random()
+
+    table = tables.new_table(CARD)
+    assert not tune.is_done(search, table)
+    [(_, verdict)] = tune.tune([search], scripted, table, folder / "tuned.json")
+    assert verdict.outputs_match
+    assert (down_tile(1) == FAST) == kept
+    assert tune.is_done(search, tables.read_table(folder / "tuned.json"))
+
+
+CONFIG = {
+    "model_type": "qwen3_moe",
+    "vocab_size": 256,
+    "hidden_size": 256,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 4,
+    "head_dim": 128,
+    "max_position_embeddings": 64,
+    "num_experts": 16,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 256,
+    "quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]},
+}
+
+
+@pytest.mark.parametrize(
+    ("flags", "shape", "share"),
+    [([], (16, 256, 256), 1), (["-dp", "4", "-ep"], (4, 256, 256), 0.25), (["-tp", "2"], (16, 128, 256), 1)],
+)
+def test_shapes_are_those_of_one_rank(folder, flags, shape, share):
+    (folder / "config.json").write_text(json.dumps(CONFIG))
+    [spec] = tune.expert_shapes(parse_settings([str(folder), "--load-format", "dummy", *flags]))
+    assert (spec.gate.shape, spec.gate.format, spec.live_share) == (shape, "fp8 128x128", share)
+
+
+def test_without_a_gpu_it_says_so(folder, monkeypatch):
+    (folder / "config.json").write_text(json.dumps(CONFIG))
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    with pytest.raises(StartupError, match="needs a GPU"):
+        tune.main([str(folder)])
