@@ -19,12 +19,12 @@ WINDOW_BYTES = 128 << 20  # what crosses to the GPU in one copy
 
 
 class _Piece(NamedTuple):
-    """`count` runs of `length` bytes, `stride` apart in a file."""
+    """Runs of `length` bytes, `stride` apart in a file."""
 
     path: Path
     offset: int
     length: int
-    count: int = 1
+    runs: int = 1
     stride: int = 0
 
 
@@ -71,8 +71,8 @@ class Reader:
     def _read_window(self, pieces: list[_Piece], buffer: np.ndarray) -> None:
         jobs, start = [], 0
         for piece in pieces:
-            jobs.append((piece, buffer[start : start + piece.length * piece.count]))
-            start += piece.length * piece.count
+            jobs.append((piece, buffer[start : start + piece.length * piece.runs]))
+            start += piece.length * piece.runs
         if len(buffer) <= PIECE_BYTES:
             self._read_all(jobs)
         else:
@@ -86,10 +86,10 @@ class Reader:
                 raise StartupError(f"{piece.path} could not be read to its end: {error}.") from None
 
     def _read(self, piece: _Piece, buffer: np.ndarray) -> None:
-        if piece.count > 1:  # a mapping touches only the pages of this rank's columns
-            span = (piece.count - 1) * piece.stride + piece.length
+        if piece.runs > 1:  # a mapping touches only the pages of this rank's columns
+            span = (piece.runs - 1) * piece.stride + piece.length
             mapped = np.memmap(piece.path, np.uint8, "r", piece.offset, (span,))
-            shape = piece.count, piece.length
+            shape = piece.runs, piece.length
             np.copyto(buffer.reshape(shape), np.ndarray(shape, np.uint8, mapped, 0, (piece.stride, 1)))
             return
         done = 0
@@ -120,9 +120,9 @@ def _windows(pieces: list[_Piece]) -> Iterator[tuple[list[_Piece], int]]:
     window: list[_Piece] = []
     size = 0
     for piece in pieces:
-        if window and size + piece.length * piece.count > WINDOW_BYTES:
+        if window and size + piece.length * piece.runs > WINDOW_BYTES:
             yield window, size
             window, size = [], 0
         window.append(piece)
-        size += piece.length * piece.count
+        size += piece.length * piece.runs
     yield window, size

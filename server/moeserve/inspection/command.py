@@ -2,7 +2,7 @@
 
 import argparse
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 import msgspec
 
@@ -54,14 +54,14 @@ def _text(report: Report) -> str:
     ]
     gpu = f"{report.gpu} ({_size(report.gpu_bytes)})"
     smallest = _memory(report.smallest) if report.smallest else [("none",)]
-    sections = {
+    if report.smallest == report.memory:
+        smallest = smallest[:1]
+    sections: dict[str, Sequence[tuple[str, ...]]] = {
         f"{report.model}: {report.model_type}": architecture,
         f"Formats, going by the {report.formats_from} (quantisation: {report.quantization})": formats,
         f"Kernels on {report.gpu}": kernels,
         f"Memory of each {gpu}": _memory(report.memory),
-        f"Smallest layout with room for {report.context:,} tokens": smallest[:1]
-        if report.smallest == report.memory
-        else smallest,
+        f"Smallest layout with room for {report.context:,} tokens": smallest,
     }
     return "\n\n".join(f"{title}\n{_table(rows)}" for title, rows in sections.items())
 
@@ -101,7 +101,6 @@ def _size(size: float) -> str:
     return f"{size / 1024**power:.1f} {('B', 'KiB', 'MiB', 'GiB')[power]}"
 
 
-def _table(rows: Iterable[tuple[str, ...]]) -> str:
-    rows = list(rows)
+def _table(rows: Sequence[tuple[str, ...]]) -> str:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join("  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)

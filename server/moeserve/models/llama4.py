@@ -20,7 +20,7 @@ from moeserve_kernels.routing import Routing, RoutingRule
 from moeserve_kernels.rows import Rows, plain
 
 
-class Llama4Config(ModelConfig, kw_only=True):
+class Llama4Config(ModelConfig, frozen=True, kw_only=True):
     num_key_value_heads: int
     num_experts: int
     intermediate_size: int

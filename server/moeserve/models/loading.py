@@ -107,7 +107,10 @@ class Blueprint:
         except NoKernelError as error:
             raise StartupError(str(error)) from None
         if self._draft_head and head is None:
-            raise StartupError("This checkpoint has no draft head: use the ngram method instead.")
+            raise StartupError(
+                f"There is no draft head that can be used for this {self.checkpoint.model_type} checkpoint: "
+                "use the ngram method instead."
+            )
         return LoadedModel(model, self.config, build.pools, head, page_size, self.max_length)
 
     def check_split(self, tensor_size: int, expert_size: int) -> None:
