@@ -60,7 +60,7 @@ class _Draw:
         return Fp4Weight(self._bytes(2), 118 + self._bytes(32) % 4, self._uneven(self._outputs) * 32)
 
     def nvfp4(self) -> Fp4Weight:
-        """Every non-negative scale occurs, zero and subnormals too, but most are near the top as in real files."""
+        """Every scale occurs, zero and subnormals too, but most are near the top as in real files."""
         packed, codes = self._bytes(2), self._bytes(16)
         scales = torch.where(codes < 127, codes, 110 + codes % 17).view(FP8)
         return Fp4Weight(packed, scales, self._uneven(self._outputs) / 512)

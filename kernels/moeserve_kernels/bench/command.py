@@ -32,7 +32,8 @@ def main(argv: Sequence[str]) -> int:
     print(
         f"{torch.cuda.get_device_name()}: copies at {limits.bytes_a_second / 1e12:.2f} TB/s; cuBLAS reaches "
         f"{limits.bf16_flops / 1e12:,.0f} TFLOP/s in BF16 and {limits.fp8_flops / 1e12:,.0f} in FP8.\n\n"
-        "| Operation | Case | Kernel | µs | TB/s | TFLOP/s | Share of the limit |\n|---|---|---|--:|--:|--:|--:|"
+        "| Operation | Case | Kernel | µs | TB/s | TFLOP/s | Share of the limit |\n"
+        "|---|---|---|--:|--:|--:|--:|"
     )
     selector = Selector(Target.detect("cuda"))
     for operation in operations:

@@ -1,4 +1,4 @@
-"""Searches one token bucket's tiles, then makes the winners prove themselves on routing they have not seen."""
+"""Searches one token bucket's tiles, then judges the winners on routing that they have not seen."""
 
 import statistics
 from collections.abc import Callable, Sequence

@@ -16,9 +16,7 @@ SKEW = 0.6
 
 @dataclass(frozen=True)
 class Traffic:
-    layers: Sequence[
-        np.ndarray
-    ] = ()  # for each, [steps, experts]: the tokens that a step sent to each expert
+    layers: Sequence[np.ndarray] = ()  # for each, [steps, experts]: tokens sent to each expert
 
     def routings(self, spec: ExpertsSpec, tokens: int, count: int, device: torch.device) -> list[Routing]:
         """`count` different steps of a bucket, as a rank that holds `spec`'s share of the experts sees them."""
