@@ -17,13 +17,13 @@ from moeserve_kernels.mla import MLA, MlaSpec
 from moeserve_kernels.mla.formats import LatentCache
 from moeserve_kernels.mla.fused import TritonMla
 from moeserve_kernels.mla.gluon_prefill import GluonPrefill
+from moeserve_kernels.mla.synthetic import mla_spec
 from moeserve_kernels.mla.triton_prefill import PrefillTiles
 from moeserve_kernels.operation import probe_rows
 from moeserve_kernels.paging_probe import ScatteredPages
 from moeserve_kernels.rows import Fp8Format
 from moeserve_kernels.selection import mismatch
 from moeserve_kernels.target import Target
-from tests.support.latent import mla_spec
 
 DECODES = ([1150], [32000], [1150] * 8, [1150] * 32, [1150] * 256, [10000] * 16, [32000] + [1000] * 63)
 PROMPTS = ([(0, 1024)], [(0, 1024)] * 8, [(0, 8192)], [(23808, 32000)])

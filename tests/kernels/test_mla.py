@@ -8,13 +8,13 @@ import torch
 from moeserve_kernels.mla import MLA, Mla
 from moeserve_kernels.mla.formats import LatentCache
 from moeserve_kernels.mla.fused import GluonMla, TritonMla
+from moeserve_kernels.mla.synthetic import mla_spec
 from moeserve_kernels.mla.triton_prefill import PrefillTiles
 from moeserve_kernels.norm.reference import rms_norm
 from moeserve_kernels.operation import probe_rows
 from moeserve_kernels.paging_probe import ScatteredPages
 from moeserve_kernels.rows import Fp8Format, as_seen
 from moeserve_kernels.selection import mismatch
-from tests.support.latent import mla_spec
 
 TINY = {"heads": 2, "head_dim": 32, "rank": 64, "rope": 16}
 on_gpu = pytest.mark.parametrize("kernel", [GluonMla, TritonMla])
