@@ -2,9 +2,10 @@
 
     python -m benchmarks.api_streaming [--chat] [--big-prompt] [-- SERVER FLAGS]
 
-The rank offers streams ÷ step tokens a second. The CPU figure holds on a busy machine; the others need
-a core for each API process, each rank and each client. To see what a second API process adds, compare
-`--step-ms 0 --clients 4 -- -dp 4` with and without `--api-server-count 2`.
+The rank offers streams ÷ step tokens a second. An API process that falls behind sends several events
+in a write, so a long step shows the highest cost. Rates and gaps need a core for each API process, rank and
+client. To see what a second API process adds, run `--step-ms 0 --clients 4 -- -dp 4` with and
+without `--api-server-count 2`.
 """
 
 import argparse
@@ -18,6 +19,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import urlsplit
 
+import numpy as np
 import uvloop
 
 from tests.support.server import running_server
@@ -109,8 +111,8 @@ def main() -> None:
     with running_server(*args.flags, fake=rank) as server, ProcessPoolExecutor(args.clients) as pool:
         processes = [child for name, child in server.children().items() if name.startswith("API")]
 
-        def cpu_seconds() -> float:
-            return sum(sum(process.cpu_times()[:2]) for process in processes)
+        def cpu_seconds() -> np.ndarray:
+            return np.sum([process.cpu_times()[:2] for process in processes], axis=0)
 
         start, cpu_at_start = time.perf_counter(), cpu_seconds()
         clients = [pool.submit(run_client, args, urlsplit(server.url).port, i) for i in range(args.clients)]
@@ -125,9 +127,9 @@ def main() -> None:
         raise SystemExit(f"Only {finished} of {args.streams} streams finished.")
     events, reads = sum(tally.events for tally in tallies), sum(tally.reads for tally in tallies)
     print(f"{tokens / seconds:,.0f} tokens a second in {len(processes)} API processes")
-    print(
-        f"{tokens / cpu:,.0f} tokens for each second of their CPU time ({1e6 * cpu / tokens:.1f} µs a token)"
-    )
+    user, system = 1e6 * cpu / tokens
+    print(f"{tokens / cpu.sum():,.0f} tokens for each second of their CPU time")
+    print(f"{user:.1f} µs a token in the process, and {system:.1f} µs in the kernel")
     print(f"{events / tokens:.2f} events a token, {events / reads:.2f} events a read")
     print(f"longest gap in a stream: {1e3 * max(tally.longest_gap for tally in tallies):.0f} ms")
 
