@@ -103,13 +103,7 @@ class Soak:
         }
 
     async def _send(self, body: dict[str, Any], behaviour: str) -> str:
-        try:
-            response = await self._session.post("/v1/completions", json=body)
-        except aiohttp.ClientConnectionError:
-            if self.terminated:
-                return "refused while draining"
-            raise
-        async with response:
+        async with self._session.post("/v1/completions", json=body) as response:
             if response.status == 503 and self.terminated:
                 return "refused while draining"
             if response.status == 429:

@@ -1,7 +1,9 @@
+import sys
+
 import msgspec
 import pytest
 
-from moeserve.cli import main
+from moeserve.cli import COMMANDS, main
 from moeserve.cli.flags import parse_command_line, parse_settings
 from moeserve.config import Settings
 from moeserve.errors import StartupError
@@ -172,3 +174,10 @@ def test_the_command_reports_mistakes_without_a_traceback(capsys):
     )
     assert main(["bench", "nothing"]) == 2
     assert "bench serve" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_every_command_has_help(command, capsys):
+    with pytest.raises(SystemExit) as caught:
+        sys.exit(main([*command.split(), "--help"]))
+    assert caught.value.code == 0 and f"usage: moeserve {command}" in capsys.readouterr().out

@@ -37,7 +37,11 @@ async def test_two_api_processes_get_their_own_replies_and_each_step_counts_once
         closing(EngineClient(wiring, 0, reports.append)) as first,
         closing(EngineClient(wiring, 1, reports.append)) as second,
     ):
-        assert (await first.ready()).max_model_len == (await second.ready()).max_model_len == 99
+        first_ready = asyncio.create_task(first.ready())
+        await until(lambda: first.ranks and second.ranks)
+        await asyncio.sleep(0.05)
+        assert not first_ready.done()  # the second is still loading its tokenizer
+        assert (await second.ready()).max_model_len == (await first_ready).max_model_len == 99
         replies = await asyncio.gather(*(ask((first, second)[n % 2], [n], sampling) for n in range(20)))
         await until(lambda: sum(report.stats.tokens for report in reports if report.stats) == 20 * 20)
     assert [reply.token_ids for reply in replies] == [expected_reply([n], sampling) for n in range(20)]

@@ -27,6 +27,8 @@ COMMANDS = {
     "bench sweep": Command(LOAD_TESTER, "do so at a series of loads", ("sweep",)),
     "bench report": Command(LOAD_TESTER, "make a page from saved results", ("report",)),
     "bench compare": Command(LOAD_TESTER, "set saved results side by side", ("compare",)),
+    "bench kernels": Command("moeserve_kernels.bench.command:main", "time each kernel on this GPU"),
+    "tune": Command("moeserve.tune:main", "tune the experts' tiles for this GPU"),
 }
 
 

@@ -36,6 +36,12 @@ class EngineError(Exception):
     """The engine has failed, or is not ready yet."""
 
 
+class ApiReady(msgspec.Struct, tag=True):
+    """From one API process to the others."""
+
+    api_index: int
+
+
 @dataclass(slots=True)
 class OpenSequence:
     rank: int
@@ -64,10 +70,13 @@ class EngineClient:
         self._heard_at: dict[int, float] = {}
         self._settled = asyncio.Event()  # ready, or failed
         self._encoder = msgspec.msgpack.Encoder()
-        self._decoder = msgspec.msgpack.Decoder(FromRank | RankAddress)
+        self._decoder = msgspec.msgpack.Decoder(FromRank | RankAddress | ApiReady)
         self._context = zmq.Context()
         self._inbox = open_inbox(self._context, wiring.api[api_index])
         self._outboxes: dict[int, zmq.Socket] = {}
+        others = {index: address for index, address in enumerate(wiring.api) if index != api_index}
+        self._siblings = [open_outbox(self._context, address) for address in others.values()]
+        self._siblings_loading = set(others)
         self._loop = asyncio.get_running_loop()
         self._loop.add_reader(self._inbox.fileno(), self._receive)
         self._loop.call_soon(self._receive)
@@ -83,7 +92,12 @@ class EngineClient:
         return self.failure is None and not silent
 
     async def ready(self) -> RankReady:
-        """Wait for every rank. The limits returned hold on all of them."""
+        """Wait for every rank, and for every API process to call this: one probe must speak for all.
+
+        The limits returned hold on every rank.
+        """
+        for sibling in self._siblings:
+            sibling.send(self._encoder.encode(ApiReady(self._api_index)))
         await self._settled.wait()
         self._check_usable()
         return min(self.ranks, key=lambda rank: rank.max_model_len)
@@ -152,6 +166,9 @@ class EngineClient:
                 self._outboxes[message.rank] = open_outbox(self._context, message.address)
             elif isinstance(message, RankReady):
                 self._take_ready(message)
+            elif isinstance(message, ApiReady):
+                self._siblings_loading.discard(message.api_index)
+                self._settle_if_ready()
             else:
                 self._fail(message.reason)
 
@@ -162,6 +179,10 @@ class EngineClient:
             self.ranks = [self._announced[rank] for rank in range(len(self.loads))]
             cache_tokens = [rank.num_pages * rank.page_size for rank in self.ranks]
             self._dispatcher = Dispatcher(cache_tokens, first_choice=self._api_index)
+            self._settle_if_ready()
+
+    def _settle_if_ready(self) -> None:
+        if self.ranks and not self._siblings_loading:
             self._settled.set()
 
     def _take_report(self, report: StepReport) -> None:
