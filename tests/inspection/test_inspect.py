@@ -126,7 +126,7 @@ def test_views_and_closures_count_once():
     )
 
 
-# Billions of parameters, GB of weights, KiB of cache for a token, and the H200s needed.
+# Worked out from each config: billions of parameters, GB of weights, KiB of cache a token, H200s needed.
 PUBLISHED = {
     "Qwen--Qwen3-30B-A3B": (30.5, 61.1, 96, 1),
     "Qwen--Qwen3-30B-A3B-FP8": (30.5, 31.2, 96, 1),
@@ -145,17 +145,47 @@ PUBLISHED = {
 }
 
 
-@pytest.mark.slow
-@pytest.mark.skipif("MOESERVE_TEST_CONFIGS" not in os.environ, reason="needs MOESERVE_TEST_CONFIGS")
-@pytest.mark.parametrize("name", PUBLISHED)
-def test_published_configs(tmp_path, inspect, name):
+@pytest.fixture
+def published(tmp_path):
     """The folder has <org>--<model>.json, and ModelOpt's side file as <org>--<model>.hf_quant_config.json."""
-    for path in Path(os.environ["MOESERVE_TEST_CONFIGS"]).iterdir():
-        for suffix, file in ((".json", "config.json"), (".hf_quant_config.json", "hf_quant_config.json")):
-            if path.name.replace(".reconstructed", "") == name + suffix:
-                shutil.copy(path, tmp_path / file)
+    if "MOESERVE_TEST_CONFIGS" not in os.environ:
+        pytest.skip("needs MOESERVE_TEST_CONFIGS")
+
+    def folder_of(name):
+        for path in Path(os.environ["MOESERVE_TEST_CONFIGS"]).iterdir():
+            for suffix, file in ((".json", "config.json"), (".hf_quant_config.json", "hf_quant_config.json")):
+                if path.name.replace(".reconstructed", "") == name + suffix:
+                    shutil.copy(path, tmp_path / file)
+        return tmp_path
+
+    return folder_of
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "parameters", "experts", "attention"),
+    [
+        ("deepseek-ai--DeepSeek-V4-Flash", 284, "mxfp4", "fp8 128x128 ue8m0"),
+        ("deepseek-ai--DeepSeek-V4.1-Flash", 552, "mxfp4", "fp8 32x32 ue8m0"),
+        ("nvidia--DeepSeek-V4-Flash-NVFP4", 284, "nvfp4", "fp8 128x128 ue8m0"),
+        ("RedHatAI--DeepSeek-V4-Flash-NVFP4-FP8", 284, "nvfp4", "fp8 128x128"),
+    ],
+)
+def test_published_mixtures_of_formats(published, inspect, name, parameters, experts, attention):
+    report = inspect(published(name), "--gpu", "H200")
+    formats = {
+        entry["modules"].removeprefix("model.layers.*."): entry["format"] for entry in report["formats"]
+    }
+    assert report["parameters"] / 1e9 == pytest.approx(parameters, rel=0.005)
+    assert (formats["ffn.experts"], formats["attn.wkv"]) == (experts, attention)
+    assert formats["attn.compressor.wkv"] == "bfloat16"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", PUBLISHED)
+def test_published_configs(published, inspect, name):
     parameters, weights, cache, gpus = PUBLISHED[name]
-    report = inspect(tmp_path, "--gpu", "H200")
+    report = inspect(published(name), "--gpu", "H200")
     layout = report["smallest"]["layout"]
     assert report["parameters"] / 1e9 == pytest.approx(parameters, rel=0.005)
     assert report["memory"]["weight_bytes"] / 1e9 == pytest.approx(weights, rel=0.01)

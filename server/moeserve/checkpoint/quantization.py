@@ -40,6 +40,8 @@ KEPT_DENSE = (
     "*.compressor.*",
     "*.attn.indexer.wk",
 )
+# Red Hat's patterns for DeepSeek V4 use vLLM's name for two projections that it fuses.
+FUSED_PROJECTION = "fused_wqa_wkv", r"(?<=attn\.)(wq_a|wkv)"
 MODELOPT_ALGORITHMS = {
     "FP8": ROW_FP8,
     "FP8_PER_CHANNEL_PER_TOKEN": ROW_FP8,
@@ -192,7 +194,7 @@ def _compressed_tensors_rules(settings: dict[str, Any]) -> tuple[Rule, ...]:
     for group in (settings.get("config_groups") or {}).values():
         if group.get("weights"):
             scheme, targets = _compressed_tensors_scheme(group), group.get("targets") or ()
-            named.append((targets, scheme))
+            named.append(([target.replace(*FUSED_PROJECTION) for target in targets], scheme))
             by_class += [(EVERY_MODULE, scheme)] * ("Linear" in targets)
     return (settings.get("ignore") or (), DENSE), *named, *by_class
 

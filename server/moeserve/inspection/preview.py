@@ -1,8 +1,6 @@
 """Builds a rank's share of a model on the meta device, by the code that would load it, and weighs it."""
 
 import gc
-import re
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from math import prod
@@ -22,12 +20,12 @@ from moeserve_kernels.weights import Weight
 
 @dataclass
 class Tally:
-    """A weight source that counts what it passes on."""
+    """A weight source that notes what it passes on, by name, since a tensor may be read in parts."""
 
     source: WeightSource
-    parameters: int = 0
-    expert_parameters: int = 0
-    formats: Counter[tuple[str, str]] = field(default_factory=Counter)  # of a module's name and its format
+    parameters: dict[str, int] = field(default_factory=dict)
+    expert_parameters: dict[str, int] = field(default_factory=dict)
+    formats: dict[str, str] = field(default_factory=dict)
     tables: list[HostTable] = field(default_factory=list)
     tokenizer_file: Path | None = None  # its contents take no memory to speak of, so a preview does without
 
@@ -35,20 +33,20 @@ class Tally:
         return self.source.has(name)
 
     def tensor(self, name: str, shape: Sequence[int], dtype: torch.dtype, rows: slice = ALL) -> Tensor:
-        self.parameters += prod(shape)
+        self.parameters[name] = prod(shape)
         return self.source.tensor(name, shape, dtype, rows)
 
     def linear(self, name: str, shape: tuple[int, int], rows: slice = ALL, columns: slice = ALL) -> Weight:
         weight = self.source.linear(name, shape, rows, columns)
-        self._count(name, [weight], prod(shape))
+        self.parameters[name], self.formats[name] = prod(shape), _format(weight)
         return weight
 
     def experts(
         self, name: str, count: int, shape: tuple[int, int], experts: Sequence[int], rows: slice = ALL
     ) -> tuple[Weight, Weight, Weight]:
         weights = self.source.experts(name, count, shape, experts, rows)
-        self._count(name, weights, 3 * count * prod(shape))
-        self.expert_parameters += 3 * count * prod(shape)
+        self.parameters[name] = self.expert_parameters[name] = 3 * count * prod(shape)
+        self.formats[name] = " and ".join(dict.fromkeys(map(_format, weights)))
         return weights
 
     def host_table(self, name: str, shape: tuple[int, int]) -> HostTable:
@@ -60,11 +58,6 @@ class Tally:
 
     def skip(self, pattern: str) -> None:
         self.source.skip(pattern)
-
-    def _count(self, name: str, weights: Sequence[Weight], parameters: int) -> None:
-        self.parameters += parameters
-        formats = " and ".join(dict.fromkeys(map(_format, weights)))
-        self.formats[re.sub(r"\.\d+\.", ".*.", name), formats] += 1
 
 
 def _format(weight: Weight) -> str:

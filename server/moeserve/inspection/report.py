@@ -1,5 +1,7 @@
 """What `moeserve inspect` finds out. `Report` is also its JSON."""
 
+import re
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
@@ -136,19 +138,21 @@ class _Inspection:
         blueprint.check_split(layout.tensor_parallel_size, layout.expert_size)
         rank = self._preview(layout)
         values, tally = blueprint.checkpoint.values, rank.tally
+        parameters = sum(tally.parameters.values())
+        formats = Counter((re.sub(r"\.\d+\.", ".*.", name), format) for name, format in tally.formats.items())
         idle_share = 1 - values["num_experts_per_tok"] / values["num_experts"]
         return Report(
             model=self._settings.model.model,
             model_type=blueprint.checkpoint.model_type,
             sizes={key: values[key] for key in SIZE_KEYS if key in values},
             max_length=blueprint.checkpoint.max_length,
-            parameters=tally.parameters,
-            active_parameters=tally.parameters - round(tally.expert_parameters * idle_share),
+            parameters=parameters,
+            active_parameters=parameters - round(sum(tally.expert_parameters.values()) * idle_share),
             host_table_bytes=rank.host_bytes,
             quantization=blueprint.quantization.method
             + " while loading" * blueprint.quantization.while_loading,
             formats_from="tensors" if self._from_tensors else "config",
-            formats=[Format(modules, format, count) for (modules, format), count in tally.formats.items()],
+            formats=[Format(modules, format, count) for (modules, format), count in formats.items()],
             gpu=self._card.name,
             gpu_bytes=self._card.memory_bytes,
             kernels=[
