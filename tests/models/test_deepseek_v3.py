@@ -88,6 +88,13 @@ def test_heads_that_ranks_cannot_share_are_refused(tmp_path):
         load_model(ModelSettings(model=str(tmp_path)), Selector(EXACT), Meshes(tensor=Group(0, 3)))
 
 
+@pytest.mark.parametrize("change", [{"n_group": 3}, {"n_group": 8, "topk_group": 1}, {"n_group": 0}], ids=str)
+def test_groups_that_do_not_fit_the_experts_are_refused(tmp_path, change):
+    write_checkpoint(tmp_path, "deepseek_v3", num_hidden_layers=2)
+    with pytest.raises(StartupError, match="n_group"):
+        load_exact(tmp_path, hf_overrides=change)
+
+
 class Drafting:
     """Stands in for a model: its output at a position is the draft head's, given the true next token."""
 

@@ -1,6 +1,7 @@
 """DeepSeek V4 against transformers, and V4.1 against a plain reference."""
 
 from dataclasses import replace
+from itertools import islice
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ from safetensors.torch import load_file, save_file
 
 from moeserve.config import ModelSettings
 from moeserve.errors import StartupError
+from moeserve.layers.ngrams import primes_from
 from moeserve.models.loading import load_model
 from moeserve_kernels.mla.formats import FORMATS, LatentCache
 from moeserve_kernels.selection import Selector
@@ -84,6 +86,11 @@ def test_v41s_compact_caches_round_each_kind_of_row_to_its_format(v41):
     assert (ours - replace(v41, as_cached=rounded).logprobs(PROMPT)).abs().median() < 1e-3
 
 
+def test_the_primes_fill_the_published_tables_exactly():
+    primes = primes_from(16_000_000)
+    assert [sum(islice(primes, 24)) for _ in range(2)] == [384_006_168, 384_016_682]
+
+
 def sharded_logprobs(meshes, rank, folders):
     selector = Selector(Target.detect("cpu").exact())
     models = (load_model(ModelSettings(model=str(folder)), selector, meshes) for folder in folders)
@@ -114,6 +121,9 @@ def test_a_bad_routing_table_is_refused(v4, tmp_path, experts):
         ({"index_source_layer_ids": [3]}, "layer 1 without"),
         ({"engram_compressed_vocab_size": 7}, "classes of token"),
         ({"engram_num_embeddings": [10]}, "engram_num_embeddings"),
+        ({"o_groups": 3}, "must divide"),
+        ({"index_topk": 0}, "index_topk"),
+        ({"engram_pad_token_id": 320}, "out of range"),
         ({"engram_vocab_size": 10**4}, "must be at least"),
     ],
     ids=str,

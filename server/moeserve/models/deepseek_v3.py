@@ -1,8 +1,12 @@
 """DeepSeek V2 and V3, with R1, V3.1 and Kimi K2: latent attention, and shared and routed experts."""
 
+from typing import Annotated, Literal
+
+import msgspec
 import torch
 from torch import Tensor
 
+from moeserve.errors import StartupError
 from moeserve.layers.batch import Batch
 from moeserve.layers.builder import Builder
 from moeserve.layers.decoder import Block, PreNormStack, Sublayer, decoder_layer
@@ -16,23 +20,25 @@ from moeserve.models.base import DraftHead, Model, ModelConfig
 from moeserve_kernels.routing import RoutingRule
 from moeserve_kernels.rows import plain
 
+Size = Annotated[int, msgspec.Meta(gt=0)]
+
 
 class DeepseekV3Config(ModelConfig, kw_only=True):
-    intermediate_size: int
-    moe_intermediate_size: int
+    intermediate_size: Size
+    moe_intermediate_size: Size
     num_experts: int
     num_experts_per_tok: int
     n_shared_experts: int = 1
     first_k_dense_replace: int = 3
-    n_group: int = 8
-    topk_group: int = 4
+    n_group: Size = 8
+    topk_group: Size = 4
     norm_topk_prob: bool = True
     routed_scaling_factor: float = 2.5
-    q_lora_rank: int | None = None
-    kv_lora_rank: int = 512
-    qk_nope_head_dim: int = 128
-    qk_rope_head_dim: int = 64
-    v_head_dim: int = 128
+    q_lora_rank: Size | None = None
+    kv_lora_rank: Size = 512
+    qk_nope_head_dim: Size = 128
+    qk_rope_head_dim: Size = 64
+    v_head_dim: Size = 128
     rope_interleave: bool = True
     num_nextn_predict_layers: int = 1
 
@@ -70,7 +76,7 @@ class DeepseekV2Config(DeepseekV3Config, kw_only=True):
     n_shared_experts: int = 2
     first_k_dense_replace: int = 0
     routed_scaling_factor: float = 1.0
-    topk_method: str = "greedy"
+    topk_method: Literal["greedy", "group_limited_greedy"] = "greedy"
 
     @property
     def routing(self) -> RoutingRule:
@@ -149,6 +155,9 @@ def _mlp(config: DeepseekV3Config, build: Builder, layer: int) -> Sublayer:
     channels, width, rule = config.hidden_size, config.moe_intermediate_size, config.routing
     if config.is_dense(layer):
         return GatedMlp(build, channels, config.intermediate_size)
+    kept = config.num_experts // rule.groups * rule.top_groups
+    if config.num_experts % rule.groups or kept < rule.top_k:
+        raise StartupError("The config's n_group and topk_group do not fit its numbers of experts.")
     bias = "e_score_correction_bias" if rule.scoring == "sigmoid" else None
     route = router(build / "gate", config.num_experts, channels, rule, bias)
     shared = None

@@ -6,17 +6,17 @@ from moeserve.layers.decoder import Sublayer
 from moeserve.layers.indexing import Chooser, Entries, IndexHeads, RowShape
 from moeserve.layers.linear import linear
 from moeserve.layers.mla import LATENT_EPS, LatentAttention
-from moeserve.models.deepseek_v3 import DeepseekV3, DeepseekV3Config
+from moeserve.models.deepseek_v3 import DeepseekV3, DeepseekV3Config, Size
 from moeserve_kernels.mla import RowLists
 from moeserve_kernels.rope import Rope
 from moeserve_kernels.rows import Rows
 
 
 class DeepseekV32Config(DeepseekV3Config, kw_only=True):
-    q_lora_rank: int = 1536
-    index_n_heads: int = 64
-    index_head_dim: int = 128
-    index_topk: int = 2048
+    q_lora_rank: Size = 1536
+    index_n_heads: Size = 64
+    index_head_dim: Size = 128
+    index_topk: Size = 2048
     mlp_layer_types: tuple[str, ...] = ()
 
     def is_dense(self, layer: int) -> bool:

@@ -23,6 +23,7 @@ from moeserve.layers.streams import Streams, StreamShape
 from moeserve.layers.vocabulary import Embedding, OutputHead
 from moeserve.layers.window import Distant, Step, WindowAttention, WindowHeads
 from moeserve.models.base import Model, ModelConfig
+from moeserve.models.deepseek_v3 import Size
 from moeserve_kernels.norm import Norm
 from moeserve_kernels.routing import RoutingRule
 from moeserve_kernels.rows import Rows, plain
@@ -43,24 +44,24 @@ class TwoRopes(RopeConfig, frozen=True):
 class DeepseekV4Config(ModelConfig, kw_only=True):
     rope_parameters: TwoRopes = TwoRopes()
     compress_rope_theta: float = 160000.0
-    head_dim: int = 512
-    qk_rope_head_dim: int = 64
-    q_lora_rank: int = 1024
-    o_groups: int = 8
-    o_lora_rank: int = 1024
-    sliding_window: int = 128
-    index_n_heads: int = 64
-    index_head_dim: int = 128
-    index_topk: int = 512
-    moe_intermediate_size: int
+    head_dim: Size = 512
+    qk_rope_head_dim: Size = 64
+    q_lora_rank: Size = 1024
+    o_groups: Size = 8
+    o_lora_rank: Size = 1024
+    sliding_window: Size = 128
+    index_n_heads: Size = 64
+    index_head_dim: Size = 128
+    index_topk: Size = 512
+    moe_intermediate_size: Size
     num_experts: int
     num_experts_per_tok: int
     n_shared_experts: Literal[1] = 1
     scoring_func: Literal["softmax", "sigmoid", "sqrtsoftplus"] = "sqrtsoftplus"
     routed_scaling_factor: float = 1.5
     swiglu_limit: float = 10.0
-    hc_mult: int = 4
-    hc_sinkhorn_iters: int = 20
+    hc_mult: Size = 4
+    hc_sinkhorn_iters: Size = 20
     hc_eps: float = 1e-6
     # The kinds of layer, as published and then as transformers writes them.
     compress_ratios: tuple[int, ...] = ()
@@ -68,6 +69,10 @@ class DeepseekV4Config(ModelConfig, kw_only=True):
     layer_types: tuple[str, ...] = ()
     compress_rates: dict[str, int] = {}
     mlp_layer_types: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        if self.num_attention_heads % self.o_groups:
+            raise ValueError("o_groups must divide num_attention_heads")
 
     @property
     def ratios(self) -> list[int]:

@@ -20,6 +20,7 @@ from moeserve.layers.ngrams import NgramHash, primes_from, recent_tokens
 from moeserve.layers.norm import rms_norm
 from moeserve.layers.streams import Streams
 from moeserve.layers.window import Distant, Step
+from moeserve.models.deepseek_v3 import Size
 from moeserve.models.deepseek_v4 import DeepseekV4, DeepseekV4Config
 from moeserve_kernels.ngrams import GATE, LOOKUP, GateSpec
 from moeserve_kernels.rows import Rows, plain
@@ -33,16 +34,23 @@ class DeepseekV41Config(DeepseekV4Config, kw_only=True):
     kv_source_layer_ids: tuple[int, ...]
     index_source_layer_ids: tuple[int, ...]
     candidate_source_layer_id: int = -1
-    candidate_topk_blocks: int = 0
-    candidate_block_size: int = 0
+    candidate_topk_blocks: Size = 2048
+    candidate_block_size: Size = 8
     engram_layer_ids: tuple[int, ...] = ()
     engram_num_embeddings: tuple[int, ...] = ()
     engram_max_ngram_size: int = 4
-    engram_vocab_size: int = 0
-    engram_n_heads: int = 8
-    engram_head_dim: int = 256
+    engram_vocab_size: Size = 16_000_000
+    engram_n_heads: Size = 8
+    engram_head_dim: Size = 256
     engram_pad_token_id: int = 2
-    engram_compressed_vocab_size: int = 0
+    engram_compressed_vocab_size: Size = 99092
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if len(self.engram_num_embeddings) < len(self.engram_layer_ids):
+            raise ValueError("engram_num_embeddings must give a size for each of engram_layer_ids")
+        if self.engram_max_ngram_size < 2 or not 0 <= self.engram_pad_token_id < self.vocab_size:
+            raise ValueError("engram_max_ngram_size or engram_pad_token_id is out of range")
 
     def index_heads(self, layer: int) -> IndexHeads:
         """One layer names candidate blocks, and the indexers after it choose only from those."""
