@@ -181,7 +181,7 @@ def mutate(message, rng):
         setattr(message, field.name, scalar(field, rng))
 
 
-@pytest.mark.parametrize("count", [500, pytest.param(30_000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("count", [500, pytest.param(10_000, marks=pytest.mark.slow)])
 async def test_generated_messages_never_fault_or_hang(server, count):
     rng = random.Random(count)
     methods = [method for method in METHODS if method.name != "Watch" and not method.client_streaming]

@@ -42,6 +42,7 @@ def nested(levels):
             "uniqueItems",
         ),
         ("json_schema", {"type": "integer", "minimum": 3, "maximum": 2}, "minimum"),
+        ("json_schema", {"oneOf": [{"type": "integer"}, {"type": "number"}]}, "oneOf"),
         ("json_schema", {"$ref": "urn:elsewhere"}, "elsewhere"),
         ("json_schema", {"$ref": "#"}, "cannot be enforced"),
         ("json_schema", CHAIN, "nest too deeply"),
