@@ -116,6 +116,15 @@ def test_every_kind_of_request_gets_the_reply_it_would_without_drafts(plain, dra
     assert all(accepted_by_position(engine)[:2])
 
 
+def test_a_slots_last_owner_leaves_no_drafts_behind(headed):
+    """When the load falls, a step verifies more drafts than the one before it made."""
+    runner = runner_for(headed.folder, drafts=DRAFTS["mtp"])
+    first, second = (Offline(runner, draft_token_budget=4) for _ in range(2))
+    for engine in first, second:
+        engine.generate([PROMPT[:5], PROMPT[5:9], PROMPT[9:12]], [greedy(12), greedy(3), greedy(3)])
+    assert accepted_by_position(first) == accepted_by_position(second)
+
+
 def test_the_sampled_distribution_is_the_models_own(headed, drafting):
     """The second token is where a draft is first accepted or replaced, and the third may follow one."""
     count, prompt, temperature = 400, [4, 5, 6, 7, 4, 0, 1, 2, 3], 2.5

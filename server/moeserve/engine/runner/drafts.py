@@ -14,6 +14,7 @@ from moeserve.engine.runner.layout import Layout
 from moeserve.engine.runner.state import SlotState
 from moeserve.layers.batch import Batch
 from moeserve.models.base import DraftHead
+from moeserve_kernels.batching import NO_DRAFT
 from moeserve_kernels.drafting import Lookup
 from moeserve_kernels.sampling import SampledRows, Sampler
 
@@ -34,12 +35,15 @@ class LookupDrafter:
 class HeadDrafter:
     """Drafts as many tokens as this step verified. Under load that is none, and it only fills its cache."""
 
-    def __init__(self, head: DraftHead, sampler: Sampler) -> None:
-        self._head, self._sampler = head, sampler
+    def __init__(self, head: DraftHead, sampler: Sampler, max_drafts: int) -> None:
+        self._head, self._sampler, self._max_drafts = head, sampler, max_drafts
 
     def __call__(self, step: Computed, state: SlotState, batches: Batches) -> None:
         layout, slots = step.layout, step.sampling_slots
         hidden = self._head(step.hidden, _with_next_tokens(step.batch))
+        if layout.width <= self._max_drafts:  # the next step may verify more than are drafted now
+            no_draft = (slots[:, None] != 0).int() * NO_DRAFT
+            state.tables.history[state.ahead(slots, self._max_drafts)] = no_draft
         if layout.width == 1:
             return
         places = torch.arange(len(slots), dtype=torch.int32, device=slots.device)
@@ -63,4 +67,4 @@ class HeadDrafter:
 
 def _with_next_tokens(batch: Batch) -> Batch:
     next_tokens: Tensor = batch.history[batch.token_slots, batch.positions + 1]
-    return replace(batch, token_ids=next_tokens)
+    return replace(batch, token_ids=next_tokens.clamp(min=0))

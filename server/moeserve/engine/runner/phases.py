@@ -71,7 +71,8 @@ class Phases:
         """The drafts that each sampling slot holds for its next step."""
         assert self._parts.drafter is not None
         self._parts.drafter(step, self._state, self._batches)
-        return self._state.ahead(step.sampling_slots, self._max_drafts).clamp(min=0)
+        places = self._state.ahead(step.sampling_slots, self._max_drafts)
+        return self._state.tables.history[places].clamp(min=0)
 
     def score_prompt(
         self, step: Computed, chunk: Chunk, first_token: int, count: int, top: int

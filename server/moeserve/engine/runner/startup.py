@@ -189,9 +189,10 @@ def _machinery(loaded: LoadedModel, selector: Selector, settings: Settings) -> M
     batcher = selector.build(BATCHER, BatcherSpec(loaded.page_size))
     sampler = selector.build(SAMPLER, SamplerSpec(loaded.config.vocab_size))
     drafter: Drafter | None = None
-    if loaded.draft_head:
-        drafter = HeadDrafter(loaded.draft_head, sampler)
-    elif drafts := settings.runner.speculative_config:
+    drafts = settings.runner.speculative_config
+    if drafts and loaded.draft_head:
+        drafter = HeadDrafter(loaded.draft_head, sampler, drafts.num_speculative_tokens)
+    elif drafts:
         spec = LookupSpec(*drafts.ngram_sizes, drafts.num_speculative_tokens)
         drafter = LookupDrafter(selector.build(LOOKUP, spec))
     return Machinery(loaded.model, batcher, sampler, drafter)

@@ -71,10 +71,10 @@ class SlotState:
             self._sent_slots = list(plan.decode_slots)
         writes.send(self._words)
 
-    def ahead(self, slots: Tensor, count: int) -> Tensor:
-        """The `count` drafts that follow each slot's known tokens."""
+    def ahead(self, slots: Tensor, count: int) -> tuple[Tensor, Tensor]:
+        """Indexes, in the history, the `count` drafts that follow each slot's known tokens."""
         offsets = torch.arange(count, dtype=torch.int32, device=slots.device)
-        return self.tables.history[slots[:, None], self.tables.lengths[slots][:, None] + offsets]
+        return slots[:, None], self.tables.lengths[slots][:, None] + offsets
 
 
 class _Writes:
