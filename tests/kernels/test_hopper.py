@@ -44,10 +44,12 @@ def test_linear_with_a_partial_panel(target, format, tokens):
     assert_matches(HopperLinear, Linear, spec, target, run)
 
 
-@pytest.mark.parametrize("tokens", [3, 80])
-@pytest.mark.parametrize("format", ["fp8", "nvfp4"])
-def test_experts(target, format, tokens):
-    spec = experts_spec(format, 3, 128, 256, 2, target.device)
+@pytest.mark.parametrize(
+    ("format", "count", "tokens"),
+    [("fp8", 3, 3), ("fp8", 3, 80), ("nvfp4", 8, 14), pytest.param("nvfp4", 3, 80, marks=SLOW)],
+)
+def test_experts(target, format, count, tokens):
+    spec = experts_spec(format, count, 128, 256, 2, target.device)
     assert_matches(HopperExperts, Experts, spec, target, run_on(tokens, spec))
 
 

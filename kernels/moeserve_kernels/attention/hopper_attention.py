@@ -21,8 +21,7 @@ _kernel = cache(CudaKernel)
 
 class HopperAttention(TritonAttention):
     name = "hopper"
-    decode_resident = 3  # blocks on a multiprocessor
-    decode_ahead = 2  # tiles that a warp has prefetched to L2
+    decode_resident = 2  # blocks on a multiprocessor
 
     def __init__(self, spec: AttentionSpec, target: Target) -> None:
         super().__init__(spec, target)
@@ -49,7 +48,6 @@ class HopperAttention(TritonAttention):
             ROTARY=spec.rope.dims if spec.rope else 0,
             NORMED=spec.qk_norms is not None,
             EPS=float(spec.eps),
-            AHEAD=self.decode_ahead,
             RESIDENT=self.decode_resident,
             PART_BYTES=PART_BYTES,
             THREADS=128,

@@ -10,7 +10,7 @@
 constexpr int DIM = 128, ROWS = 8, WARPS = THREADS / 32, SHARING = HEADS / KV_HEADS;
 constexpr int UNIT = 16 * WARPS;  // keys that a block takes at a time
 constexpr int HALF_PAGE = KV_HEADS * PAGE * DIM;
-constexpr int MOST_PARTS = 32;
+constexpr int MOST_PARTS = 64, PARTS_AT_ONCE = 12;
 constexpr float NO_SCORE = -1e30f;
 
 // The softmax of eight rows over some of their keys.
@@ -158,10 +158,10 @@ struct Tile {
   }
 };
 
-DEVICE void prefetch(const Operands& op, const Segment& segment, int first) {
-  if (first >= segment.end) return;
-  const u16* keys = segment.key(op, first);
-  prefetch_to_l2(keys, 16 * DIM * 2), prefetch_to_l2(keys + HALF_PAGE, 16 * DIM * 2);
+// The norms' weights and the first new token's angles, so that nothing after the wait goes to memory for them.
+DEVICE void prefetch_constants(const Operands& op, const Segment& segment) {
+  if (NORMED && threadIdx.x < 2 * DIM / 8) prefetch_to_l1(op.norms + threadIdx.x * 8);
+  if (threadIdx.x < ROTARY / 8) prefetch_to_l1(op.angles + i64(max(segment.length - op.width, 0)) * ROTARY + threadIdx.x * 8);
 }
 
 // Each warp takes every WARPS-th tile. A lane follows rows 2 * quad_lane and the next.
@@ -173,7 +173,7 @@ DEVICE void attend(Shared& shared, const Operands& op, const Segment& segment, i
   // Keys of earlier steps are on their way while the projection before this kernel still runs.
   const bool old = first + 16 <= segment.length - op.width;
   if (old) tile.fetch_keys(source, segment.end - first), tile.fetch_values(source, segment.end - first);
-  if (lane_id() < AHEAD) prefetch(op, segment, first + (lane_id() + old) * UNIT);
+  prefetch_constants(op, segment);
   if (!started) await_inputs(), started = true;
   take_new_tokens(shared, op, segment);
   if (!old) tile.fetch_keys(source, segment.end - first), tile.fetch_values(source, segment.end - first);
@@ -186,7 +186,6 @@ DEVICE void attend(Shared& shared, const Operands& op, const Segment& segment, i
 #pragma unroll 1
   for (; first < segment.end; first += UNIT) {
     source = keys_at(first + UNIT);
-    if (AHEAD && lane_id() == 0) prefetch(op, segment, first + (AHEAD + 1) * UNIT);
     float halves[2][4] = {};
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
@@ -243,20 +242,23 @@ DEVICE void attend(Shared& shared, const Operands& op, const Segment& segment, i
 template <bool PAST_L1, typename T>
 DEVICE T read(const T* pointer) { return PAST_L1 ? __ldcg(pointer) : *pointer; }
 
-// A thread's eight channels of one row, summed over parts.
+// A thread's eight channels of one row, over one part or several.
 struct Merged {
   float mixed[8] = {}, peak = NO_SCORE, total = 0;
 
   template <bool FROM_OTHER_BLOCKS>
-  DEVICE void add(const Part& part) {
+  DEVICE static Merged of(const Part& part) {
     const float4* channels = reinterpret_cast<const float4*>(part.mixed[threadIdx.x / 16]) + threadIdx.x % 16 * 2;
-    const float2 other = read<FROM_OTHER_BLOCKS>(part.peak_and_total + threadIdx.x / 16);
+    const float2 sums = read<FROM_OTHER_BLOCKS>(part.peak_and_total + threadIdx.x / 16);
     const float4 low = read<FROM_OTHER_BLOCKS>(channels), high = read<FROM_OTHER_BLOCKS>(channels + 1);
-    const float values[8] = {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
-    const float highest = fmaxf(peak, other.x), keep = fast_exp2(peak - highest), take = fast_exp2(other.x - highest);
+    return {{low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w}, sums.x, sums.y};
+  }
+
+  DEVICE void add(const Merged& other) {
+    const float highest = fmaxf(peak, other.peak), keep = fast_exp2(peak - highest), take = fast_exp2(other.peak - highest);
 #pragma unroll
-    for (int i = 0; i < 8; ++i) mixed[i] = mixed[i] * keep + values[i] * take;
-    total = total * keep + other.y * take, peak = highest;
+    for (int i = 0; i < 8; ++i) mixed[i] = mixed[i] * keep + other.mixed[i] * take;
+    total = total * keep + other.total * take, peak = highest;
   }
 
   DEVICE void save(Part& part) const {
@@ -287,7 +289,7 @@ struct Merged {
 DEVICE void finish(Shared& shared, const Operands& op, const Segment& segment, int first_block, int last_block) {
   Merged merged;
 #pragma unroll
-  for (const Part& part : shared.parts) merged.add<false>(part);
+  for (const Part& part : shared.parts) merged.add(Merged::of<false>(part));
   if (first_block != last_block) {
     merged.save(op.parts[2 * blockIdx.x + (blockIdx.x == first_block)]);
     __syncthreads();
@@ -300,8 +302,15 @@ DEVICE void finish(Shared& shared, const Operands& op, const Segment& segment, i
     __syncthreads();
     if (!shared.merges) return;
     merged = {};
-#pragma unroll 8
-    for (int block = first_block; block <= last_block; ++block) merged.add<true>(op.parts[2 * block + (block == first_block)]);
+    for (int first = first_block; first <= last_block; first += PARTS_AT_ONCE) {
+      Merged others[PARTS_AT_ONCE];  // all are asked for before any is used
+#pragma unroll
+      for (int i = 0; i < PARTS_AT_ONCE; ++i) {
+        if (first + i <= last_block) others[i] = Merged::of<true>(op.parts[2 * (first + i) + (first + i == first_block)]);
+      }
+#pragma unroll
+      for (const Merged& other : others) merged.add(other);
+    }
   }
   merged.store(op, segment);
 }

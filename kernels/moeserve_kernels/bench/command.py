@@ -8,12 +8,20 @@ import torch
 
 from moeserve_kernels.bench.attention import attention_cases
 from moeserve_kernels.bench.case import Case
+from moeserve_kernels.bench.latent import indexer_cases, mla_cases, sparse_mla_cases
 from moeserve_kernels.bench.products import experts_cases, linear_cases
 from moeserve_kernels.bench.timing import Limits, median_seconds
 from moeserve_kernels.selection import Selector
 from moeserve_kernels.target import Target
 
-OPERATIONS = {"linear": linear_cases, "experts": experts_cases, "attention": attention_cases}
+OPERATIONS = {
+    "linear": linear_cases,
+    "experts": experts_cases,
+    "attention": attention_cases,
+    "mla": mla_cases,
+    "sparse-mla": sparse_mla_cases,
+    "indexer": indexer_cases,
+}
 
 
 def main(argv: Sequence[str]) -> int:

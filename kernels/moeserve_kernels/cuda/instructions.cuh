@@ -80,6 +80,8 @@ DEVICE void prefetch_to_l2(const void* global, int bytes) {
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(global), "r"(bytes) : "memory");
 }
 
+DEVICE void prefetch_to_l1(const void* global) { asm volatile("prefetch.global.L1 [%0];" ::"l"(global)); }
+
 // For constants that are read once. Volatile, so that it stays on its side of `await_inputs`.
 DEVICE uint4 stream_16(const void* global) {
   uint4 v;
@@ -159,8 +161,13 @@ DEVICE u32 fp8_to_f16_pair(u16 pair) {
 template <bool SECOND>
 DEVICE u32 scale_bf16_pair(u32 pair, u32 factors) {
   u32 product;
-  asm("{.reg .b32 both; mov.b32 both, {%2, %2}; mul.bf16x2 %0, %1, both;}"
-      : "=r"(product) : "r"(pair), "h"(u16(SECOND ? factors >> 16 : factors)));
+  if constexpr (SECOND) {
+    asm("{.reg .b16 a, b; .reg .b32 f; mov.b32 {a, b}, %2; mov.b32 f, {b, b}; mul.bf16x2 %0, %1, f;}"
+        : "=r"(product) : "r"(pair), "r"(factors));
+  } else {
+    asm("{.reg .b16 a, b; .reg .b32 f; mov.b32 {a, b}, %2; mov.b32 f, {a, a}; mul.bf16x2 %0, %1, f;}"
+        : "=r"(product) : "r"(pair), "r"(factors));
+  }
   return product;
 }
 

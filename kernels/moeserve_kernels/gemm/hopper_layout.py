@@ -13,8 +13,8 @@ BLOCK = 128
 VALUES_AT_ONCE = 2**28
 
 # For each BF16 pair of a fragment: where its code's sign, two exponent bits and mantissa go in a half word.
-# The first three pairs come out with a shift and a mask; the last takes the bits that are left.
-CODE_BITS = ((15, 8, 7, 6), (12, 5, 4, 3), (9, 2, 1, 0), (14, 11, 10, 13))
+# Nearly all come out by left shifts, which run on the multipliers and spare the busier logic units.
+CODE_BITS = ((15, 8, 7, 6), (9, 2, 1, 0), (14, 5, 4, 3), (13, 12, 11, 10))
 
 
 class Blocks(NamedTuple):

@@ -72,7 +72,8 @@ class HopperProduct(Product[HopperTile]):
         return candidate_tiles(self.shape, load.tokens)
 
     def needs_members(self, groups: Groups) -> bool:
-        return isinstance(self.tile(load_of(0, groups)), WideTile)
+        tile = self.tile(load_of(0, groups))
+        return isinstance(tile, WideTile) or tile.sorted
 
     def __call__(self, rows: Rows, groups: Groups | None = None, feeds: Fp8Format | None = None) -> Rows:
         count = (rows.values if isinstance(rows, Fp8Rows) else rows).shape[0]
@@ -107,6 +108,8 @@ class HopperProduct(Product[HopperTile]):
         if isinstance(tile, WideTile):
             return self.target.multiprocessors * tile.resident, min(rows, 1)
         slices = -(-self.outputs // BLOCK) * BLOCK // 16
+        if tile.sorted:  # each expert may end in a partial run of eight
+            return slices // tile.slices, min(rows, rows // 8 + self.experts)
         return slices // tile.slices, rows if self.shape.experts else -(-rows // 8)
 
 
@@ -121,7 +124,7 @@ def _kernel(
     """Layers of one shape share their kernels."""
     common = dict(constants, FP8_INPUT=fp8_input, RESIDENT=tile.resident)
     if isinstance(tile, ThinTile):
-        cut = {"SLICES": tile.slices, "IN_FLIGHT": tile.in_flight}
+        cut = {"SLICES": tile.slices, "IN_FLIGHT": tile.in_flight, "SORTED": tile.sorted}
         return CudaKernel(
             "gemm/thin_product.cu", **common, **cut, THREADS=32 * tile.warps, SHARED_BYTES=1024 * tile.warps
         )

@@ -16,6 +16,7 @@ class ThinTile:
     in_flight: int  # blocks of weights that a warp has asked for
     resident: int  # blocks on a multiprocessor
     warps: int
+    sorted: bool = False  # picks of one expert share their blocks, which costs a launch to sort them
 
 
 @dataclass(frozen=True)
@@ -45,19 +46,24 @@ HopperTile = ThinTile | WideTile
 def candidate_tiles(shape: HopperShape, tokens: int) -> list[HopperTile]:
     tiles: list[HopperTile] = list(_wide_tiles(shape))
     tiles += [replace(tile, resident=2) for tile in _wide_tiles(shape) if _fits_twice(shape, tile)]
-    if tokens <= 32:
-        for slices, warps in ((1, 4), (2, 4), (4, 4), (1, 8), (2, 8), (4, 8), (8, 8), (1, 16)):
-            if shape.blocks % (warps // slices) == 0:
-                tiles += [
-                    _thin(shape, slices, warps, registers) for registers in (FEW_REGISTERS, MANY_REGISTERS)
-                ]
+    if tokens <= (128 if shape.experts else 32):
+        thin = [
+            _thin(shape, slices, warps, registers)
+            for slices, warps in ((1, 4), (2, 4), (4, 4), (1, 8), (2, 8), (4, 8), (8, 8), (1, 16))
+            for registers in (FEW_REGISTERS, MANY_REGISTERS)
+            if shape.blocks % (warps // slices) == 0
+        ]
+        tiles += thin * (tokens <= 8 or not shape.experts)
+        tiles += [replace(tile, sorted=True) for tile in thin if shape.experts and tokens >= 4]
     return list(dict.fromkeys(tiles))
 
 
 def choose_tile(shape: HopperShape, load: Load, target: Target) -> HopperTile:
     tokens, rows = load
     if _is_thin(shape, tokens, rows, target):
-        return _thin_tile(shape, rows if shape.experts else -(-tokens // 8), target)
+        tile = _thin_tile(shape, rows if shape.experts else -(-tokens // 8), target)
+        # Unsorted, an expert is read once for each pick, which only pays while few picks share one.
+        return replace(tile, sorted=rows > max(shape.experts / 4, 8)) if shape.experts else tile
     groups = min(rows, shape.experts) or 1
     return (_wide_fp4_tile if shape.fp4 else _wide_fp8_tile)(shape, rows / groups, groups, target)
 
@@ -66,9 +72,9 @@ def _is_thin(shape: HopperShape, tokens: int, rows: float, target: Target) -> bo
     if target.deterministic:
         return False  # it sums in another order, whereas all wide tiles agree to the bit
     if shape.experts:
-        # The thin product reads an expert once for each pick, which only pays while few picks share one.
-        return tokens <= 16 and rows <= max(shape.experts / (2 if shape.fp4 else 8), 8)
-    # It also reads the weights once for every eight tokens, which L2 must serve after the first.
+        # Widening FP4 for wgmma cannot keep up with memory, so the thin product serves it for longer.
+        return tokens <= 128 and rows <= (4 * shape.experts if shape.fp4 else max(shape.experts / 8, 8))
+    # The weights are read once for every eight tokens, which L2 must serve after the first.
     few_wide_tiles = shape.outputs <= 2048 and shape.outputs * shape.inputs <= 2**24
     return tokens <= (1 + shape.fp4) * (16 if few_wide_tiles else 8)
 

@@ -55,10 +55,9 @@ DEVICE u32 fp4_scales(u32 word, bool later) { return mask_or(later ? word >> 4 :
 
 // A word of eight codes becomes one 16x16 fragment. Each code's bits drop into a BF16 as its value times 2^-126.
 DEVICE void widen_fp4(u32 codes, u32 scales, u32 (&fragment)[4]) {
-  constexpr u32 FIELDS = 0x81C081C0;
-  const u32 last = mask_or(codes << 1, 0x80008000, mask_or(codes >> 3, 0x01800180, codes >> 7 & 0x00400040));
-  fragment[0] = scale_bf16_pair<false>(codes & FIELDS, scales);
-  fragment[1] = scale_bf16_pair<true>(codes << 3 & FIELDS, scales);
-  fragment[2] = scale_bf16_pair<false>(codes << 6 & FIELDS, scales);
-  fragment[3] = scale_bf16_pair<true>(last, scales);
+  constexpr u32 SIGN = 0x80008000, SIZE = 0x01C001C0;
+  fragment[0] = scale_bf16_pair<false>(codes & (SIGN | SIZE), scales);
+  fragment[1] = scale_bf16_pair<true>(codes << 6 & (SIGN | SIZE), scales);
+  fragment[2] = scale_bf16_pair<false>(mask_or(codes << 1, SIGN, codes << 3 & SIZE), scales);
+  fragment[3] = scale_bf16_pair<true>(mask_or(codes << 2, SIGN, codes >> 4 & SIZE), scales);
 }

@@ -2,7 +2,7 @@
 // into registers, and asks for the first of them before the previous kernel has finished.
 //
 // A block's warps cover SLICES such slices of rows, each split SPLITS ways along the inputs.
-// Its columns are eight tokens, or with GROUPED the one token of one pick, so nothing needs sorting.
+// Its columns are up to eight tokens of one expert. Unless SORTED, each pick has blocks of its own.
 #include "gemm/product.cuh"
 
 constexpr int SIDES = GATED ? 2 : 1;
@@ -97,21 +97,53 @@ DEVICE int output_of(int row) {
   return row / RUN * RUN + row % 8 / 2 * (RUN / 4) + row % RUN / 8 * 2 + row % 2;
 }
 
+// The output rows that a block makes, and their expert: -1 if there are none.
+struct Columns {
+  int expert, first, count;
+
+  DEVICE int output_row(const Operands& op, int column) const {
+    return SORTED ? op.members[expert * op.tokens + first + column] : first + column;
+  }
+};
+
+DEVICE Columns find_columns(const Operands& op, int index) {
+  if (!GROUPED) return {0, 8 * index, min(8, op.tokens - 8 * index)};
+  if (!SORTED) return {op.chosen[index], index, 1};
+  constexpr int RUN = (EXPERTS + 31) / 32;
+  int counts[RUN], tiles = 0;
+#pragma unroll
+  for (int i = 0; i < RUN; ++i) {
+    counts[i] = lane_id() * RUN + i < EXPERTS ? op.counts[lane_id() * RUN + i] : 0;
+    tiles += ceil_div(counts[i], 8);
+  }
+  int first = 8 * (index - (running_sum(tiles) - tiles));
+  Columns found = {-1};
+#pragma unroll
+  for (int i = 0; i < RUN; ++i) {
+    if (first >= 0 && first < counts[i]) found = {lane_id() * RUN + i, first, min(8, counts[i] - first)};
+    first -= 8 * ceil_div(counts[i], 8);
+  }
+  const int finder = __popc(__ballot_sync(ALL_LANES, found.expert >= 0) - 1) % 32;
+  return {__shfl_sync(ALL_LANES, found.expert, finder), __shfl_sync(ALL_LANES, found.first, finder),
+          __shfl_sync(ALL_LANES, found.count, finder)};
+}
+
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) thin_product(PRODUCT_PARAMETERS) {
   const Operands op = PRODUCT_OPERANDS;
   const int slice = warp_id() / SPLITS, split = warp_id() % SPLITS;
   const int first_row = (blockIdx.x * SLICES + slice) * 16;
-  const int token = GROUPED ? blockIdx.y / rows_per_input : blockIdx.y * 8 + quad();
-  const bool live = GROUPED ? quad() == 0 : token < tokens;
 
-  // Gate and up come straight after the router. By the time of `down`, its choice is two kernels old.
+  // Gate and up come straight after the routing. By the time of `down`, it is two kernels old.
   constexpr bool EARLY = !(GROUPED && GATED);
   if (!EARLY) await_inputs();
-  const int expert = GROUPED ? chosen[blockIdx.y] : 0;
+  const Columns columns = find_columns(op, blockIdx.y);
+  const int expert = columns.expert;
   if (expert < 0) {
     if (EARLY) await_inputs();
     return;
   }
+  const bool live = quad() < columns.count;
+  const int token = live ? u32(columns.output_row(op, quad())) / (GROUPED && GATED ? rows_per_input : 1) : 0;
 
   // Each fragment's registers are refilled as soon as it is used, so IN_FLIGHT blocks are always on their way.
   Fragment fragments[IN_FLIGHT][SIDES];
@@ -147,8 +179,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) thin_product(PRO
   }
   __syncthreads();
 
-  const int columns = GROUPED ? 1 : min(8, tokens - int(blockIdx.y) * 8);
-  for (int i = threadIdx.x; i < columns * SLICES * 16; i += THREADS) {
+  for (int i = threadIdx.x; i < columns.count * SLICES * 16; i += THREADS) {
     const int row = i % (SLICES * 16), column = i / (SLICES * 16);
     const int channel = output_of(blockIdx.x * SLICES * 16 + row);
     float totals[SIDES] = {};
@@ -159,7 +190,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) thin_product(PRO
       totals[side] *= op.weights[side].row_scale(expert, channel);
     }
     const float result = GATED ? swiglu(totals[0], totals[SIDES - 1]) : totals[0];
-    const i64 output_row = GROUPED ? blockIdx.y : blockIdx.y * 8 + column;
+    const i64 output_row = columns.output_row(op, column);
     if (channel < N) reinterpret_cast<u16*>(output)[output_row * N + channel] = to_bf16_pair(result, 0);
   }
 }

@@ -19,7 +19,7 @@ class Traffic:
     layers: Sequence[np.ndarray] = ()  # for each, [steps, experts]: tokens sent to each expert
 
     def routings(self, spec: ExpertsSpec, tokens: int, count: int, device: torch.device) -> list[Routing]:
-        """`count` different steps of a bucket, as a rank that holds `spec`'s share of the experts sees them."""
+        """`count` steps of a bucket, as a rank that holds `spec`'s share of the experts sees them."""
         local = spec.gate.shape[0]
         experts = round(local / spec.live_share)
         random = np.random.default_rng(tokens)

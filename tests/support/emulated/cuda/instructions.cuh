@@ -18,6 +18,7 @@ inline void await_inputs() {}
 template <int> void give_up_registers() {}
 template <int> void take_registers() {}
 inline void prefetch_to_l2(const void*, int) {}
+inline void prefetch_to_l1(const void*) {}
 inline void wgmma_begin() {}
 inline void wgmma_commit() {}
 template <int> void wgmma_wait() { __syncwarp(); }
