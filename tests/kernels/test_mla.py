@@ -77,12 +77,13 @@ def test_reference_equals_attention_over_expanded_keys(target):
     [
         {"interleaved": False},
         {"kv_scale": 0.03, "output_format": Fp8Format(32), "page_size": 24},
-        {"kv_scale": 1.0, "selected": 20},
+        {"selected": 20},
     ],
     ids=str,
 )
 def test_self_check(target, options):
     spec = mla_spec(target, **TINY, positions=40, **options)
+    assert TritonMla.refusal(spec, target) is None
     assert mismatch(MLA, TritonMla(spec, target), spec) is None
 
 

@@ -108,8 +108,9 @@ def test_empty_tiles_and_empty_lists_beside_nan(target, kernel):
 
 @pytest.mark.parametrize("paged", [False, True])
 def test_two_caches_and_sinks(target, paged):
-    narrow = FORMATS["v4.1"].resized(64, 0)
+    narrow = FORMATS["v4.1-footer"].resized(64, 0)
     spec = SparseSpec(2, 64, 0.3, ((narrow, 4), (narrow, 9)), paged, probe_rows(target, 2).float())
+    assert TritonSparseAttention.refusal(spec, target) is None
     assert mismatch(SPARSE_MLA, TritonSparseAttention(spec, target), spec) is None
 
 

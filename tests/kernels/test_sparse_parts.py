@@ -19,7 +19,10 @@ def test_each_matches_its_reference(target, real):
     failures = [
         (operation.name, operation.describe(spec), why)
         for operation, spec in sparse_parts(target, real)
-        if (why := mismatch(operation, operation.kernels[0](spec, target), spec))
+        if (
+            why := operation.kernels[0].refusal(spec, target)
+            or mismatch(operation, operation.kernels[0](spec, target), spec)
+        )
     ]
     assert failures == []
 

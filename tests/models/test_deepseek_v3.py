@@ -14,7 +14,7 @@ from moeserve.parallel.mesh import Group, Meshes
 from moeserve_kernels.selection import Selector
 from moeserve_kernels.target import Target
 from tests.support.checkpoints import forward_logprobs, load_exact, write_checkpoint
-from tests.support.deepseek import NGRAM_DRAFTS, assert_engine_matches, write_v32
+from tests.support.deepseek import NGRAM_DRAFTS, V32, assert_engine_matches, write_v32
 from tests.support.runners import random_prompt
 
 EXACT = Target.detect("cpu").exact()
@@ -107,13 +107,23 @@ class Drafting:
 
 
 @torch.no_grad()
-def test_the_draft_head_equals_transformers_own(tmp_path):
+@pytest.mark.parametrize(
+    ("family", "overrides"), [("deepseek_v3", {}), ("deepseek_v32", V32)], ids=["V3", "V3.2"]
+)
+def test_the_draft_head_equals_transformers_own(tmp_path, family, overrides):
     from transformers.modeling_layers import MtpModel
 
     if not hasattr(MtpModel, "forward_layer"):
         pytest.skip("needs a later transformers")
     # The last layer of a model of three becomes the head of a model of two.
-    oracle = write_checkpoint(tmp_path, "deepseek_v3", "float32").oracle
+    oracle = write_checkpoint(tmp_path, family, "float32", **overrides | {"num_hidden_layers": 3}).oracle
+    if family == "deepseek_v32":  # its config class does not describe the head
+        config = oracle.config
+        config.num_mtp_layers, config.mtp_layer_types, config.mtp_mlp_layer_types = (
+            1,
+            config.layer_types[:1],
+            ["sparse"],
+        )
     head = MtpModel(oracle, 1)
     layer = head.layers[0]
     layer.mtp_block = oracle.model.layers.pop(2)

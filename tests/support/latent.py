@@ -34,7 +34,7 @@ def sparse_parts(target, real):
         (
             WRITER,
             WriterSpec(
-                FORMATS["v4" if real else "v4.1"].resized(dim, turned), 5, adjacent, last, random(dim)
+                FORMATS["v4" if real else "v4.1-footer"].resized(dim, turned), 5, adjacent, last, random(dim)
             ),
         ),
         (WRITER, WriterSpec(plain_format(torch.bfloat16, key), 4, halves, 0, random(key), random(key))),

@@ -55,7 +55,9 @@ class Pool(Kernel[PoolSpec]):
             gates = gates + spec.bias[positions % spec.ratio]
         if spec.overlap:
             earlier = (back >= spec.ratio)[:, None]
-            values, gates = (torch.where(earlier, *x.chunk(2, dim=2)) for x in (values, gates))
+            values, gates = (
+                torch.where(earlier, x[..., : spec.dim], x[..., spec.dim :]) for x in (values, gates)
+            )
         absent = (positions < 0)[..., None]
         pooled = projected.new_zeros(len(projected), spec.dim)
         weights = gates.masked_fill(absent, -torch.inf).softmax(dim=1)

@@ -80,7 +80,9 @@ class TritonMla(TritonKernel[MlaSpec], Mla):
             mixed = folded.new_empty(len(folded), spec.heads, spec.rank)
             totals = folded.new_empty(len(folded), spec.heads, dtype=torch.float32)
             scale = spec.scale * self.cache_scale
-            self.attender(folded, keys, scale, mixed, totals, target, first_token=first - tokens.start)
+            self.attender(
+                folded, keys, scale, mixed, totals, target, first_token=first - tokens.start, plan_early=True
+            )
             unfold(mixed, self.cache_scale, output, first, spec, target)
 
 

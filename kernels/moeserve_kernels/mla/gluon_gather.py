@@ -3,11 +3,19 @@
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import async_copy, fence_async_shared, mbarrier
+from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier
 
 from moeserve_kernels.mla.gluon_common import COPIED, signal
 from moeserve_kernels.mla.triton_attend import find_rows
-from moeserve_kernels.mla.triton_cache import RUN, fetch_body, fetch_tail, locate, to_bfloat16, widen_body
+from moeserve_kernels.mla.triton_cache import (
+    RUN,
+    fetch_body,
+    fetch_tail,
+    locate,
+    to_bfloat16,
+    widen_body,
+    widen_scale,
+)
 from moeserve_kernels.mla.triton_split import program_tokens, token_share
 
 SIZE = gl.constexpr(64)  # heads in a program, rows in a tile, and channels in a strip
@@ -17,6 +25,26 @@ TAIL = gl.constexpr(64)
 STAGES = gl.constexpr(2)
 # A thread loads a run of quantised channels at a time.
 WIDENED = gl.constexpr(gl.BlockedLayout([1, 1, RUN.value], [8, 4, 1], [4, 1, 1], [2, 1, 0]))
+
+
+def _widening(scaling: str) -> gl.constexpr:
+    """PTX from four E4M3 bytes, and a scale in a high and a low part, to two pairs of bfloat16.
+
+    With its exponent in the lowest bits of a bfloat16's, a byte is its value over 2^120.
+    """
+    pairs = (
+        f"prmt.b32 x, $2, 0, {bytes_with_signs}; shl.b32 x, x, 4; and.b32 x, x, 0x87F087F0;"
+        f"mul.rn.bf16x2 x, x, unit; {scaling.format(out=f'y{i}', high=f'${3 + i}', low=f'${5 + i}')}"
+        for i, bytes_with_signs in enumerate(("0x9180", "0xB3A2"))
+    )
+    body = "".join(pairs)
+    return gl.constexpr(
+        f"{{.reg .b32 x, y0, y1, unit; mov.b32 unit, 0x7B807B80; {body} mov.b32 $0, y0; mov.b32 $1, y1;}}"
+    )
+
+
+_EXACTLY = _widening("mul.rn.bf16x2 {out}, x, {high};")
+_WITH_MANTISSA = _widening("mul.rn.bf16x2 {out}, x, {low}; fma.rn.bf16x2 {out}, x, {high}, {out};")
 
 
 @gluon.jit
@@ -73,18 +101,35 @@ def _fill(tiles, step, pages, rows, PAGE: gl.constexpr):
         runs = gl.arange(0, SIZE // RUN, gl.SliceLayout(0, gl.SliceLayout(2, WIDENED)))[None, :][:, :, None]
         within = gl.arange(0, RUN, gl.SliceLayout(0, gl.SliceLayout(1, WIDENED)))[None, :][:, None, :]
         # All loads are under way before the wait, so their latency passes while the stage is still in use.
-        fetched = ()
+        fetched = ()  # type: tuple
         for strip in gl.static_range(STRIPS):
             fetched += (fetch_body(records, scales, live, strip * (SIZE // RUN) + runs, within, FORMAT),)
         if FORMAT.tail:
             last = fetch_tail(gl.multiple_of(records, [16, 16, 16]), live, runs * RUN + within, FORMAT)
         mbarrier.wait(free.index(stage), step // STAGES & 1 ^ 1)
         for strip in gl.static_range(STRIPS):
-            _store_strip(tiles, stage, widen_body(*fetched[strip], within, FORMAT), strip)
+            _store_strip(tiles, stage, _widen(*fetched[strip], within, FORMAT), strip)
         if FORMAT.tail:
             _store_strip(tiles, stage, to_bfloat16(last), STRIPS)
-        fence_async_shared()
     bias.index(stage).store(gl.where(rows >= 0, 0.0, float("-inf")))
+
+
+@gluon.jit
+def _widen(stored, scale, within, FORMAT: gl.constexpr):
+    """As `widen_body`. Conversions are slow instructions, so E4M3 goes by shifts and packed products."""
+    if FORMAT.body_type == "e4m3":
+        scale = widen_scale(scale, FORMAT)
+        high = scale.to(gl.bfloat16)
+        low = (scale - high.to(gl.float32)).to(gl.bfloat16)
+        SCALING: gl.constexpr = (
+            _WITH_MANTISSA if FORMAT.group and FORMAT.scale_type == "float32" else _EXACTLY
+        )
+        x = gl.inline_asm_elementwise(
+            SCALING, "=r,=r,r,r,r,r,r", [stored.to(gl.uint8, bitcast=True), high, low], gl.bfloat16, True, 4
+        )
+    else:
+        x = widen_body(stored, scale, within, FORMAT)
+    return x
 
 
 @gluon.jit

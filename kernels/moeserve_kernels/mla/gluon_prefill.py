@@ -26,6 +26,7 @@ from moeserve_kernels.launch import launch
 from moeserve_kernels.mla.gluon_common import COPIED, OPERAND, barriers, signal
 from moeserve_kernels.mla.reference import MlaSpec
 from moeserve_kernels.mla.triton_attend import NO_PEAK
+from moeserve_kernels.mla.triton_cache import prefetch
 from moeserve_kernels.mla.triton_prefill import VARYING, PrefillTiles, query_tile
 from moeserve_kernels.target import Target
 from moeserve_kernels.triton_common import FP8_MAX, SMALLEST_PEAK, await_inputs
@@ -39,7 +40,7 @@ WEIGHTS = gl.constexpr(gl.DotOperandLayout(0, SUMS.value, 2))
 BY_ROW = gl.constexpr(gl.SliceLayout(1, SUMS.value))
 # Where a head is only a few tiles of work, a program takes several, so that copies run ahead of their use.
 SHORT_STRETCH_TILES = 16
-WAVES = 6
+MOST_HEADS, WAVES = 4, 6
 
 
 @dataclass(frozen=True)
@@ -48,7 +49,6 @@ class GluonPrefill(PrefillTiles):
     keys: int = TILE.value
     warps: int = 4
     stages: int = STAGES.value
-    take_turns: bool = True
 
     @staticmethod
     def fits(spec: MlaSpec) -> bool:
@@ -66,10 +66,10 @@ class GluonPrefill(PrefillTiles):
         tiles, heads, sequences = grid
         each = 1
         if tiles <= SHORT_STRETCH_TILES:
-            each = max(tiles * heads * sequences // (WAVES * target.multiprocessors), 1)
+            each = min(max(tiles * heads * sequences // (WAVES * target.multiprocessors), 1), MOST_HEADS)
         launch(
             _prefill_hopper, (tiles, triton.cdiv(heads, each), sequences), target, *arguments, each,
-            **constants, TAKE_TURNS=self.take_turns, num_warps=self.warps, maxnreg=168,
+            **constants, num_warps=self.warps, maxnreg=168,
         )  # fmt: skip
 
 
@@ -115,6 +115,12 @@ def _load_query(query, own, stride, table, position, count):
     async_copy.wait_group(0)
     fence_async_shared()
     gl.thread_barrier()
+
+
+@gluon.jit
+def _prefetch_query(own, stride, count):
+    lane = gl.arange(0, 4 * ROWS, gl.BlockedLayout([1], [32], [4], [0]))
+    prefetch(own + gl.minimum(lane // 4, count - 1).to(gl.int64) * stride + gl.minimum(lane % 4, 2) * TAIL)
 
 
 @gluon.jit
@@ -164,7 +170,7 @@ def _store_fp8(sums, staging, output, at, count, HEADS: gl.constexpr, POWER_OF_T
 @gluon.jit
 def _attend(
     query, buffers, heads, span, tokens, finishes, inputs, results, GROUP: gl.constexpr, HEADS: gl.constexpr,
-    POWER_OF_TWO: gl.constexpr, TAKE_TURNS: gl.constexpr,
+    POWER_OF_TWO: gl.constexpr,
 ):  # fmt: skip
     _keys, _tails, values, keys_full, keys_free, values_full, values_free, turns = buffers
     queries, stride, table, scale, gain = inputs
@@ -176,6 +182,8 @@ def _attend(
     for head in range(heads[0], heads[1]):
         at = token * HEADS + head
         _load_query(query, queries + token * stride + head * (TILE + TAIL), stride, table, position, count)
+        if head + 1 < heads[1] and count > 0:
+            _prefetch_query(queries + token * stride + (head + 1) * (TILE + TAIL), stride, count)
         resumed = (row < count) & (low > 0)
         peak, mass = gl.load(totals + at + row * HEADS, resumed, NO_PEAK), resumed.to(gl.float32)
 
@@ -193,12 +201,10 @@ def _attend(
         for key in range(low + TILE, high, TILE):
             stage, following = step % STAGES, (step + 1) % STAGES
             mbarrier.wait(keys_full.index(following), (step + 1) // STAGES & 1)
-            if TAKE_TURNS:
-                mbarrier.wait(turns.index(GROUP), turn & 1)
+            mbarrier.wait(turns.index(GROUP), turn & 1)
             scoring = _start_scores(query, buffers, step + 1)
             mixing = warpgroup_mma(weights, values.index(stage), sums, is_async=True)
-            if TAKE_TURNS:
-                signal(turns.index(1 - GROUP))
+            signal(turns.index(1 - GROUP))
             scores = warpgroup_mma_wait(1, deps=[scoring])
             signal(keys_free.index(following))
             exact, decay, peak, mass = _weigh(scores, key, diagonal, position, scale, peak, mass)
@@ -235,7 +241,7 @@ def _query_buffers():
 def _prefill_hopper(
     keys, tails, values, queries, stride, table, output, carried, totals, scale, gain, lengths, starts, first,
     start, size, heads_each, HEADS: gl.constexpr, KEY: gl.constexpr, ROPE: gl.constexpr, VALUE: gl.constexpr,
-    INTERLEAVED: gl.constexpr, GROUP: gl.constexpr, POWER_OF_TWO: gl.constexpr, TAKE_TURNS: gl.constexpr,
+    INTERLEAVED: gl.constexpr, GROUP: gl.constexpr, POWER_OF_TWO: gl.constexpr,
     PDL: gl.constexpr,
 ):  # fmt: skip
     gl.static_assert(KEY == TILE and VALUE == TILE and GROUP == TILE and ROPE == TAIL and INTERLEAVED)
@@ -259,9 +265,9 @@ def _prefill_hopper(
         gl.warp_specialize(
             [
                 (_attend, (_query_buffers(), buffers, heads, span, tokens, finishes, inputs, results,
-                           0, HEADS, POWER_OF_TWO, TAKE_TURNS)),
+                           0, HEADS, POWER_OF_TWO)),
                 (_attend, (_query_buffers(), buffers, heads, span, tokens, finishes, inputs, results,
-                           1, HEADS, POWER_OF_TWO, TAKE_TURNS)),
+                           1, HEADS, POWER_OF_TWO)),
                 (_copy_tiles, (keys, tails, values, buffers, heads, span)),
             ],
             [4, 1],

@@ -42,17 +42,17 @@ class Attender:
 
     def __call__(
         self, queries: Tensor, keys: Keys, scale: float, output: Tensor, totals: Tensor, target: Target,
-        sinks: Tensor | None = None, first_token: int = 0,
+        sinks: Tensor | None = None, first_token: int = 0, plan_early: bool = False,
     ) -> None:  # fmt: skip
         """Fill `output` [tokens, heads, value_dim] and the log-sum-exps `totals`. All are contiguous."""
         step = FIXED_TOKENS_AT_ONCE if target.deterministic else max(len(queries), 1)
         _, heads, value_dim = output.shape
         head_tiles = triton.cdiv(heads, self.heads)
         programs = max(self.resident * target.multiprocessors // head_tiles, 1)
-        extra = keys.extra_cache
+        extra, early = keys.extra_cache, plan_early and not target.deterministic
         for start in range(0, len(queries), step):
             some = slice(start, start + step)
-            split = plan_split(keys, first_token + start, output[some], programs, self.keys, target)
+            split = plan_split(keys, first_token + start, output[some], programs, self.keys, target, early)
             extra_index = None if keys.extra_index is None else keys.extra_index[first_token + start :]
             launch(
                 self.kernel, (head_tiles, split.programs), target, queries[some], sinks, output[some],

@@ -35,7 +35,10 @@ class PageLayout:
 
 
 def format_refusal(format: CacheFormat) -> str | None:
-    """Why these functions cannot handle a format that was resized, if they cannot."""
+    """Why these functions cannot handle a format that was resized, if they cannot.
+
+    Records must be aligned for the widest load, since Triton overrates the alignment of a paged row.
+    """
     if format.body % RUN.value or format.group % RUN.value or format.record_bytes % RUN.value:
         return "needs rows and groups in whole runs of 16"
     return powers_of_two(format.group or RUN.value, format.tail or RUN.value)
@@ -44,6 +47,14 @@ def format_refusal(format: CacheFormat) -> str | None:
 def powers_of_two(*widths: int) -> str | None:
     return (
         "needs widths that are powers of two, from 16" if any(n < 16 or n & (n - 1) for n in widths) else None
+    )
+
+
+@triton.jit
+def prefetch(pointers):
+    """Start bringing these lines into the L2 cache. It does not run in the interpreter."""
+    tl.inline_asm_elementwise(
+        "prefetch.global.L2 [$1]; mov.b32 $0, 0;", "=r,l", [pointers], tl.int32, False, 1
     )
 
 
@@ -92,11 +103,14 @@ def widen_body(stored, scale, within, FORMAT: tl.constexpr):
         x = ((codes & 7) << 22 | (codes & 8) << 28).to(tl.float32, bitcast=True) * 2.0**126
     else:
         x = stored.to(tl.float32)
-    if FORMAT.group:
-        if FORMAT.scale_type == "ue8m0":
-            scale = (scale.to(tl.int32) << 23).to(tl.float32, bitcast=True)
-        x *= scale.to(tl.float32)
-    return x.to(tl.bfloat16)
+    return (x * widen_scale(scale, FORMAT)).to(tl.bfloat16)
+
+
+@triton.jit
+def widen_scale(scale, FORMAT: tl.constexpr):
+    if FORMAT.scale_type == "ue8m0":
+        scale = (scale.to(tl.int32) << 23).to(tl.float32, bitcast=True)
+    return scale.to(tl.float32)
 
 
 @triton.jit

@@ -39,9 +39,13 @@ class Split:
 
 
 def plan_split(
-    keys: Keys, first_token: int, output: Tensor, programs: int, tile: int, target: Target
+    keys: Keys, first_token: int, output: Tensor, programs: int, tile: int, target: Target, early: bool
 ) -> Split:
-    """Plan for the tokens of `output` [tokens, heads, value_dim], which start at `first_token` of `keys`."""
+    """Plan for the tokens of `output` [tokens, heads, value_dim], which start at `first_token` of `keys`.
+
+    With `early` it runs beside the kernel before it, which must then use only tensors that are still alive,
+    and must not write the counts or the slots.
+    """
     tokens, heads, value_dim = output.shape
     if target.deterministic:
         programs = tokens * FIXED_PARTS
@@ -55,27 +59,27 @@ def plan_split(
         _plan, (triton.cdiv(programs, PROGRAMS_AT_ONCE),), target, split.by_token, split.by_program,
         keys.counts, keys.slots, keys.width, keys.index.shape[1], triton.cdiv(keys.extra_width, tile),
         first_token, tokens, programs, TILE=tile, PARTS=FIXED_PARTS * target.deterministic,
-        BLOCK=PROGRAMS_AT_ONCE,
+        BLOCK=PROGRAMS_AT_ONCE, EARLY=early,
     )  # fmt: skip
     return split
 
 
 def merge_parts(split: Split, output: Tensor, totals: Tensor, target: Target) -> None:
     tokens, heads, value_dim = output.shape
-    parts, head_block = (32, 1) if tokens <= FEW_TOKENS and not target.deterministic else (4, 4)
+    few = tokens <= FEW_TOKENS and not target.deterministic
     launch(
-        _merge, (min(tokens, split.programs), triton.cdiv(heads, head_block)), target, split.by_token,
-        split.by_program, split.parts, split.part_totals, output, totals, tokens, heads, VALUE=value_dim,
-        PARTS=parts, HEADS=head_block, num_warps=8,
+        _merge, (heads, min(tokens, split.programs)), target, split.by_token, split.by_program, split.parts,
+        split.part_totals, output, totals, tokens, VALUE=value_dim, PARTS=16 if few else FIXED_PARTS,
+        num_warps=2 if few else 1,
     )  # fmt: skip
 
 
 @triton.jit(do_not_specialize=range(2, 10))
 def _plan(
     by_token, by_program, counts, slots, width, list_width, extra_tiles, first_token, tokens, programs,
-    TILE: tl.constexpr, PARTS: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
+    TILE: tl.constexpr, PARTS: tl.constexpr, BLOCK: tl.constexpr, EARLY: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
-    await_inputs(PDL)
+    await_inputs(PDL and not EARLY)
     program = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     if PARTS:
         token, part = program // PARTS, program % PARTS
@@ -91,6 +95,7 @@ def _plan(
             by_token, by_program, program, counts, slots, width, list_width, extra_tiles, first_token, tokens,
             programs, TILE,
         )  # fmt: skip
+    await_inputs(PDL and EARLY)
 
 
 @triton.jit
@@ -180,35 +185,35 @@ def token_output(by_token, token, heads, output, totals, parts, part_totals, VAL
     return tl.where(whole, output, parts) + at * VALUE, tl.where(whole, totals, part_totals) + at, opens
 
 
-@triton.jit(do_not_specialize=["totals", "tokens", "heads"])
+@triton.jit(do_not_specialize=["totals", "tokens"])
 def _merge(
-    by_token, by_program, parts, part_totals, output, totals, tokens, heads, VALUE: tl.constexpr,
-    PARTS: tl.constexpr, HEADS: tl.constexpr, PDL: tl.constexpr,
+    by_token, by_program, parts, part_totals, output, totals, tokens, VALUE: tl.constexpr,
+    PARTS: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
-    await_inputs(PDL)
     # Where tokens outnumber programs, only the last one that a program begins can have been cut.
-    each_token = tl.num_programs(0) == tokens
-    token = tl.where(each_token, tl.program_id(0), tl.load(by_program + 4 * tl.program_id(0) + 1) - 1).to(
-        tl.int64
-    )
+    head, heads, each_token = tl.program_id(0), tl.num_programs(0), tl.num_programs(1) == tokens
+    token = tl.where(each_token, tl.program_id(1), tl.load(by_program + 4 * tl.program_id(1) + 1) - 1)
     first, end = tl.load(by_token + 4 * token + 2), tl.load(by_token + 4 * token + 3)
-    if (end == first + 1) | (~each_token & (first != tl.program_id(0))):
+    await_inputs(PDL)
+    if (end == first + 1) | (~each_token & (first != tl.program_id(1))):
         return
-    head, columns = tl.program_id(1) * HEADS + tl.arange(0, HEADS), tl.arange(0, VALUE)
-    peak = tl.full((HEADS,), -1e30, tl.float32)
-    mass, mixed = tl.zeros((HEADS,), tl.float32), tl.zeros((HEADS, VALUE), tl.float32)
+    columns = tl.arange(0, VALUE)
+    peak, mass, mixed = -1e30, 0.0, tl.zeros((VALUE,), tl.float32)
     for base in range(first, end, PARTS):
-        program = base + tl.arange(0, PARTS)[:, None]
-        at = (2 * program + (program == first)).to(tl.int64) * heads + head[None, :]
-        live = (program < end) & (head < heads)[None, :]
-        total = tl.load(part_totals + at, live, float("-inf"))
-        part = tl.load(parts + at[:, :, None] * VALUE + columns, live[:, :, None], 0.0).to(tl.float32)
-        new_peak = tl.maximum(peak, tl.max(total, axis=0))
-        weights, decay = tl.exp(total - new_peak[None, :]), tl.exp(peak - new_peak)
-        mass = mass * decay + tl.sum(weights, axis=0)
-        mixed = mixed * decay[:, None] + tl.sum(part * weights[:, :, None], axis=0)
-        peak = new_peak
-    at = token * heads + head
-    mixed *= tl.where(mass == 0, 0.0, 1 / mass)[:, None]
-    tl.store(output + at[:, None] * VALUE + columns, mixed.to(tl.bfloat16), (head < heads)[:, None])
-    tl.store(totals + at, peak + tl.log(mass), head < heads)
+        loaded = ()  # type: tuple
+        new_peak = peak
+        for i in tl.static_range(PARTS):  # all of these loads are in flight together
+            program = base + i
+            at = (2 * program + (program == first)).to(tl.int64) * heads + head
+            total = tl.load(part_totals + at, program < end, float("-inf"))
+            loaded += ((total, tl.load(parts + at * VALUE + columns, program < end, 0.0)),)
+            new_peak = tl.maximum(new_peak, total)
+        decay = tl.exp(peak - new_peak)
+        peak, mass, mixed = new_peak, mass * decay, mixed * decay
+        for i in tl.static_range(PARTS):
+            weight = tl.exp(loaded[i][0] - peak)
+            mass += weight
+            mixed += weight * loaded[i][1].to(tl.float32)
+    place = token.to(tl.int64) * heads + head
+    tl.store(output + place * VALUE + columns, (mixed * tl.where(mass == 0, 0.0, 1 / mass)).to(tl.bfloat16))
+    tl.store(totals + place, peak + tl.log(mass))

@@ -73,7 +73,7 @@ def _advance(streams, output, mix, halves, parts, tokens, CHANNELS: tl.constexpr
     columns, logit = tl.program_id(0) * STRIP + tl.arange(0, STRIP)[None, :], tl.arange(0, PADDED)
     live, own = token < tokens, streams + token * (STREAMS * CHANNELS) + columns
     if output is not None:
-        old = ()
+        old = ()  # type: tuple
         for i in tl.static_range(STREAMS):
             old += (tl.load(own + i * CHANNELS, live, 0.0).to(tl.float32),)
         written = tl.load(output + token * CHANNELS + columns, live, 0.0).to(tl.float32)

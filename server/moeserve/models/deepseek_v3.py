@@ -1,6 +1,6 @@
 """DeepSeek V2 and V3, with R1, V3.1 and Kimi K2: latent attention, and shared and routed experts."""
 
-from typing import Annotated, Literal
+from typing import Annotated, ClassVar, Literal
 
 import msgspec
 import torch
@@ -23,7 +23,7 @@ from moeserve_kernels.rows import plain
 Size = Annotated[int, msgspec.Meta(gt=0)]
 
 
-class DeepseekV3Config(ModelConfig, kw_only=True):
+class DeepseekV3Config(ModelConfig, frozen=True, kw_only=True):
     intermediate_size: Size
     moe_intermediate_size: Size
     num_experts: int
@@ -72,7 +72,7 @@ class DeepseekV3Config(ModelConfig, kw_only=True):
         return layer < self.first_k_dense_replace
 
 
-class DeepseekV2Config(DeepseekV3Config, kw_only=True):
+class DeepseekV2Config(DeepseekV3Config, frozen=True, kw_only=True):
     n_shared_experts: int = 2
     first_k_dense_replace: int = 0
     routed_scaling_factor: float = 1.0
@@ -92,7 +92,7 @@ class DeepseekV2Config(DeepseekV3Config, kw_only=True):
 
 
 class DeepseekV3(Model):
-    config_class = DeepseekV3Config
+    config_class: ClassVar[type[ModelConfig]] = DeepseekV3Config
 
     def __init__(self, config: DeepseekV3Config, build: Builder) -> None:
         model, depth = build / "model", config.num_hidden_layers

@@ -12,7 +12,7 @@ from moeserve_kernels.rope import Rope
 from moeserve_kernels.rows import Rows
 
 
-class DeepseekV32Config(DeepseekV3Config, kw_only=True):
+class DeepseekV32Config(DeepseekV3Config, frozen=True, kw_only=True):
     q_lora_rank: Size = 1536
     index_n_heads: Size = 64
     index_head_dim: Size = 128

@@ -41,7 +41,7 @@ class TwoRopes(RopeConfig, frozen=True):
     compress: RopeConfig | None = None
 
 
-class DeepseekV4Config(ModelConfig, kw_only=True):
+class DeepseekV4Config(ModelConfig, frozen=True, kw_only=True):
     rope_parameters: TwoRopes = TwoRopes()
     compress_rope_theta: float = 160000.0
     head_dim: Size = 512
@@ -118,7 +118,7 @@ class Layer:
 
 
 class DeepseekV4(Model):
-    config_class = DeepseekV4Config
+    config_class: ClassVar[type[ModelConfig]] = DeepseekV4Config
     page_multiple = 128
     unit_queries: ClassVar[bool] = True
     lagging_mixes: ClassVar[bool] = False

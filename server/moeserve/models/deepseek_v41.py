@@ -29,7 +29,7 @@ SEED_STEP = 10007  # a layer's multipliers are drawn with this times its number 
 NOT_TEXT = ("vision.*", "aligner.*", "image_*", "*.gate.bias_vl")
 
 
-class DeepseekV41Config(DeepseekV4Config, kw_only=True):
+class DeepseekV41Config(DeepseekV4Config, frozen=True, kw_only=True):
     num_hash_layers: int = 0
     kv_source_layer_ids: tuple[int, ...]
     index_source_layer_ids: tuple[int, ...]
