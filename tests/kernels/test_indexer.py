@@ -3,11 +3,15 @@ from dataclasses import replace
 import pytest
 import torch
 
-from moeserve_kernels.indexer import INDEXER, IndexerSpec, probe_at
+from moeserve_kernels.indexer import INDEXER, Indexer, IndexerSpec, probe_at
 from moeserve_kernels.indexer.reference import best_in_order
 from moeserve_kernels.indexer.triton_indexer import TritonIndexer
 from moeserve_kernels.mla.formats import FORMATS, plain_format
+from moeserve_kernels.mla.reference import cached_rows
+from moeserve_kernels.operation import probe_rows
+from moeserve_kernels.paging_probe import ScatteredPages
 from moeserve_kernels.selection import mismatch
+from moeserve_kernels.sparse_mla.operation import random_cache
 
 PLAIN = plain_format(torch.bfloat16, 16)
 SMALL = IndexerSpec(heads=3, format=PLAIN, page_rows=4, ratio=1, top_k=20, max_positions=400)
@@ -40,6 +44,19 @@ def check(spec, target, length, **limits):
 )
 def test_it_chooses_exactly_as_the_reference(target, options):
     check(replace(SMALL, **options), target, 101, scores_at_once=512, ranked_at_once=64)
+
+
+@pytest.mark.parametrize("scale", [1e-42, 1.0, -1.0, 1e38, float("nan")])
+def test_any_scores_give_a_full_list_of_the_sequences_own_rows(target, scale):
+    pages = ScatteredPages([70], SMALL.page_rows, target.device)
+    batch, cache = pages.batch(decodes=[(1, 70)]), random_cache(target, PLAIN, SMALL.page_rows, 72)
+    weights = torch.full((1, 3), scale, device=target.device)
+    inputs = probe_rows(target, 1, 48, seed=1), weights, cache.pages, batch, batch.decodes.slots
+    (rows, counts), _ = TritonIndexer(SMALL, target)(*inputs)
+    assert counts.tolist() == [20] and len(rows.unique()) == 20
+    assert torch.isin(rows, cached_rows(batch, 1, 70, SMALL.page_rows)).all()
+    if abs(scale) == 1:
+        assert torch.equal(rows, Indexer(SMALL, target)(*inputs).lists.rows)
 
 
 @pytest.mark.gpu

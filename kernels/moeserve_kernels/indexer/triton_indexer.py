@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from moeserve_kernels.indexer.reference import Chosen, Indexer, IndexerSpec
-from moeserve_kernels.indexer.triton_top_k import pick_best
+from moeserve_kernels.indexer.triton_top_k import COUNT_BITS, pick_best
 from moeserve_kernels.launch import TritonKernel, launch
 from moeserve_kernels.mla.formats import LatentCache
 from moeserve_kernels.mla.reference import RowLists
@@ -18,7 +18,7 @@ from moeserve_kernels.triton_common import await_inputs
 KEYS = 64
 # Tokens of a prompt share their keys, so a program scores up to this many heads' worth of them together.
 HEADS_TOGETHER = 128
-VARYING = ["page_table", "table_stride", "slots", "positions", "width", "first"]
+VARYING = ["page_table", "table_stride", "slots", "positions", "first"]
 
 
 class TritonIndexer(TritonKernel[IndexerSpec], Indexer):
@@ -31,6 +31,8 @@ class TritonIndexer(TritonKernel[IndexerSpec], Indexer):
     def refusal(cls, spec: IndexerSpec, target: Target) -> str | None:
         if spec.block & (spec.block - 1):
             return "needs blocks of a power of two"
+        if spec.max_positions // spec.ratio >= 2**COUNT_BITS.value:
+            return "needs a shorter context"
         return (
             super().refusal(spec, target)
             or powers_of_two(spec.format.channels)
@@ -147,6 +149,10 @@ def _score(
             rows = _rows(own_pages, own_blocks, keys, keys < count, PAGE_ROWS, BLOCK)
             by_head = tl.maximum(tl.dot(load_rows(pages, rows, PAGE, DIM), query.T), 0.0) * weight[None, :]
             totals = tl.sum(by_head.reshape(KEYS, TOKENS, HEAD_BLOCK), axis=2)
+            # A sequence that has gone to NaN must still choose rows of its own.
+            totals = tl.where(
+                keys[:, None] < counts[None, :], tl.where(totals == totals, totals, 0.0), float("nan")
+            )
             tl.store(
                 scores + (token - first)[None, :] * width + keys[:, None],
                 totals,
