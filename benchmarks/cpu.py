@@ -91,7 +91,7 @@ def main() -> None:
     for dtype in args.dtypes:
         theirs.append(measure_transformers(args, dtype))
         gc.collect()
-    title = f"Tokens a {'CPU ' * args.cpu_time}second on {torch.get_num_threads()} threads"
+    title = f"Tokens a {'CPU ' * args.cpu_time}second (threads: {torch.get_num_threads()})"
     table = Table(
         "load", "moeserve", *(f"transformers {d}" for d in args.dtypes), "over the best", title=title
     )

@@ -12,15 +12,15 @@ from rich.table import Table
 from torch import Tensor
 from triton.testing import do_bench
 
+from moeserve_kernels import moe
+from moeserve_kernels.bench.timing import Limits
 from moeserve_kernels.dispatch import LOCATOR, PACKER, LocatorSpec, Packed, PackerSpec
-from moeserve_kernels.moe import ExpertsSpec
-from moeserve_kernels.moe.fused import TritonExperts
 from moeserve_kernels.operation import probe_rows
 from moeserve_kernels.routing import Router, RouterSpec, Routing, RoutingRule
 from moeserve_kernels.rows import Fp8Format, Rows, quantize_rows
 from moeserve_kernels.selection import Selector
+from moeserve_kernels.synthetic import random_weight
 from moeserve_kernels.target import Target
-from tests.support.random_weights import random_weight
 
 RANKS, EXPERTS, CHANNELS, WIDTH = 8, 256, 7168, 2048
 RULE = RoutingRule(top_k=8, scoring="sigmoid", groups=8, top_groups=4)
@@ -35,12 +35,6 @@ def microseconds(work: Callable[[], object]) -> float:
     return 1000 * do_bench(graph.replay, warmup=5, rep=30, return_mode="median")
 
 
-def copy_bandwidth() -> float:
-    """Bytes read plus written in a microsecond."""
-    source, destination = torch.empty(2, 2**30, dtype=torch.uint8, device="cuda")
-    return 2 * len(source) / microseconds(lambda: destination.copy_(source))
-
-
 class FirstRank:
     def __init__(self, target: Target) -> None:
         held, selector = EXPERTS // RANKS, Selector(target, {"locator": "triton", "packer": "triton"})
@@ -51,7 +45,8 @@ class FirstRank:
         self.route = Router(RouterSpec(probe_rows(target, EXPERTS, CHANNELS, seed=99) / 100, RULE), target)
         self.locate = selector.build(LOCATOR, LocatorSpec(table, RULE.top_k, range(EXPERTS)))
         self.packer = selector.build(PACKER, PackerSpec(RANKS, held, RULE.top_k, CHANNELS, Fp8Format()))
-        self.experts = TritonExperts(ExpertsSpec(*weights, top_k=RULE.top_k, live_share=1 / RANKS), target)
+        spec = moe.ExpertsSpec(*weights, top_k=RULE.top_k, live_share=1 / RANKS)
+        self.experts = selector.build(moe.EXPERTS, spec)
 
     def batch(self, tokens: int, rank: int) -> tuple[Rows, Routing]:
         x = probe_rows(self.target, tokens, CHANNELS, seed=rank)
@@ -90,13 +85,14 @@ def _first_part(packed: Packed) -> Tensor:
 
 def main() -> None:
     argparse.ArgumentParser(description=__doc__).parse_args()
-    rank, bandwidth = FirstRank(Target.detect("cuda")), copy_bandwidth()
-    title = f"{torch.cuda.get_device_name()}: µs, and share of a copy's {bandwidth / 1e6:.2f} TB/s"
+    rank, limit = FirstRank(Target.detect("cuda")), Limits.measure().bytes_a_second / 1e12
+    card = f"{torch.cuda.get_device_name()}, which copies {limit:.2f} TB/s"
+    title = f"µs (TB/s) on {card}, with the {rank.experts.name} experts"
     table = Table("mode", "tokens", "locate", "pack", "unpack", "combine", "experts", "overhead", title=title)
     for mode, tokens in CASES:
         parts = rank.measure(mode, tokens)
         experts, _ = parts.pop("experts")
-        cells = [f"{time:.1f} ({size / time / bandwidth:.0%})" for time, size in parts.values()]
+        cells = [f"{time:.1f} ({size / time / 1e6:.2f})" for time, size in parts.values()]
         overhead = sum(time for time, _ in parts.values()) / experts
         table.add_row(mode, str(tokens), *cells, f"{experts:.0f}", f"{overhead:.1%}")
     Console(width=130).print(table)

@@ -18,9 +18,9 @@ from moeserve_kernels.operation import relative_error
 from moeserve_kernels.rope import Rope
 from moeserve_kernels.routing import Routing
 from moeserve_kernels.selection import Selector, mismatch
+from moeserve_kernels.synthetic import random_weight
 from moeserve_kernels.target import Target
 from moeserve_kernels.weights import DenseWeight
-from tests.support.random_weights import random_weight
 
 BF16 = Target(torch.device("cpu"))
 EXACT = BF16.exact()
