@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
@@ -46,6 +47,7 @@ class TritonKernel(Kernel[Spec]):
 def launch(kernel: Any, grid: tuple[int, ...], target: Target, *args: Any, **options: Any) -> None:
     """Launch a kernel that takes a constexpr `PDL` and calls `await_inputs(PDL)` before it reads them."""
     overlap = target.capability >= 90 and not INTERPRETED
+    options.setdefault("enable_fp_fusion", True)  # Triton's own default is due to change
     if ahead := compilation.get():
         compiled = kernel.warmup(*args, grid=grid, PDL=overlap, launch_pdl=overlap, **options)
         ahead.kernels[compiled] = compiled
@@ -70,8 +72,11 @@ def compile_only(work: Callable[[], object]) -> list[Any]:
 
 
 def compile_ahead(work: Callable[[], object]) -> None:
-    """As `compile_only`, and also build each kernel's launcher, which costs a run of the C compiler."""
-    kernels = [kernel for kernel in compile_only(work) if isinstance(kernel, triton.compiler.CompiledKernel)]
-    build_launcher = triton.runtime.driver.active.launcher_cls
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
-        list(pool.map(lambda kernel: build_launcher(kernel.src, kernel.metadata), kernels))
+    """As `compile_only`, and also build each kernel's launcher, which costs a run of the C compiler.
+
+    This only saves time. Whatever fails here fails again, with its own error, when it is really launched.
+    """
+    with suppress(Exception), ThreadPoolExecutor(os.cpu_count()) as pool:
+        for kernel in compile_only(work):
+            if isinstance(kernel, triton.compiler.CompiledKernel):
+                pool.submit(triton.runtime.driver.active.launcher_cls, kernel.src, kernel.metadata)

@@ -3,6 +3,7 @@
 import argparse
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -18,6 +19,7 @@ from moeserve.models.loading import Blueprint
 from moeserve.models.splits import layout_meshes
 from moeserve.parallel.records import read_steps
 from moeserve_kernels.bench.timing import stopwatch
+from moeserve_kernels.launch import compile_ahead
 from moeserve_kernels.moe import EXPERTS, ExpertsSpec
 from moeserve_kernels.moe.fused import FusedExperts
 from moeserve_kernels.operation import BUCKETS, K, Operation, Spec
@@ -25,7 +27,7 @@ from moeserve_kernels.selection import NoKernelError, Selector
 from moeserve_kernels.synthetic import random_like
 from moeserve_kernels.target import Target
 from moeserve_kernels.tuning import table as tables
-from moeserve_kernels.tuning.search import BucketSearch, Stopwatch, Verdict, compile_candidates
+from moeserve_kernels.tuning.search import BucketSearch, Stopwatch, Verdict
 from moeserve_kernels.tuning.traffic import Traffic
 
 
@@ -67,7 +69,7 @@ def main(argv: Sequence[str]) -> int:
         searches = [BucketSearch(experts, spec, tokens, traffic) for tokens in BUCKETS]
         searches = [search for search in searches if args.again or not is_done(search, table)]
         with console.status("Compiling"):
-            compile_candidates(searches)
+            compile_ahead(partial(list, map(BucketSearch.launch_candidates, searches)))
         verdicts = dict(tune(track(searches, "Timing", console=console), stopwatch, table, path))
         console.print(_printed(f"{EXPERTS.describe(spec)}, on {experts.name}", verdicts))
     console.print(f"The table is {path}", soft_wrap=True)

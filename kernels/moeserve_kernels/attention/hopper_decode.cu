@@ -1,8 +1,9 @@
-// A decode step's whole attention in one launch: head norms, RoPE, the cache append, and the attention itself.
+// A decode step's whole attention in one launch: head norms, RoPE, the cache append, and the attention
+// itself.
 //
-// A segment is one sequence's keys under one key head, for eight query rows. All segments are laid end to end and
-// cut into equal shares, one for each block, so no mix of lengths leaves a multiprocessor idle. Where a cut falls
-// inside a segment, the last of its blocks to finish merges their parts.
+// A segment is one sequence's keys under one key head, for eight query rows. All segments are laid end to end
+// and cut into equal shares, one for each block, so no mix of lengths leaves a multiprocessor idle. Where a
+// cut falls inside a segment, the last of its blocks to finish merges their parts.
 //
 // Keys and values go from memory straight into tensor-core fragments, as the first operand of both products.
 #include "cuda/common.cuh"
@@ -34,15 +35,19 @@ struct Operands {
   const int *slots, *lengths;
   int sequences, width;
   const float *angles, *norms;
-  Part* parts;    // two for each block: the end of a segment that others began, and the start of one they finish
+  Part*
+      parts;  // two for each block: the end of a segment that others began, and the start of one they finish
   int* finished;  // for each block, the parts done of the segment that it starts; zero between launches
   u8* output;
   float* output_scales;
 
   DEVICE int segments_each() const { return KV_HEADS * ceil_div(width * SHARING, ROWS); }
 
-  // One more than its keys need: that stands for a segment's fixed cost, and gives padding a block to zero it.
-  DEVICE int units(int sequence) const { return sequence < sequences ? ceil_div(lengths[sequence], UNIT) + 1 : 0; }
+  // One more than its keys need: that stands for a segment's fixed cost, and gives padding a block to zero
+  // it.
+  DEVICE int units(int sequence) const {
+    return sequence < sequences ? ceil_div(lengths[sequence], UNIT) + 1 : 0;
+  }
 };
 
 // Where a block stands among the units of all segments.
@@ -84,10 +89,13 @@ struct Segment {
   const int* pages;
 
   DEVICE u16* key(const Operands& op, int position) const {
-    return op.cache + i64(pages[position / PAGE]) * (2 * HALF_PAGE) + (kv_head * PAGE + position % PAGE) * DIM;
+    return op.cache + i64(pages[position / PAGE]) * (2 * HALF_PAGE) +
+           (kv_head * PAGE + position % PAGE) * DIM;
   }
 
-  DEVICE int position(const Operands& op, int row) const { return length - op.width + (first_row + row) / SHARING; }
+  DEVICE int position(const Operands& op, int row) const {
+    return length - op.width + (first_row + row) / SHARING;
+  }
 };
 
 // Sixteen neighbouring lanes hold a head, eight channels each.
@@ -111,17 +119,20 @@ DEVICE uint4 normalise_and_turn(const Operands& op, uint4 raw, bool is_key, int 
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
       const float other = __shfl_sync(ALL_LANES, x[i], (lane_id() + (leads ? HALF : -HALF) / 8) % 32);
-      if (first < ROTARY) x[i] = x[i] * __ldg(cosines + i) + (leads ? -other : other) * __ldg(cosines + HALF + i);
+      if (first < ROTARY)
+        x[i] = x[i] * __ldg(cosines + i) + (leads ? -other : other) * __ldg(cosines + HALF + i);
     }
   }
-  return {to_bf16_pair(x[0], x[1]), to_bf16_pair(x[2], x[3]), to_bf16_pair(x[4], x[5]), to_bf16_pair(x[6], x[7])};
+  return {to_bf16_pair(x[0], x[1]), to_bf16_pair(x[2], x[3]), to_bf16_pair(x[4], x[5]),
+          to_bf16_pair(x[6], x[7])};
 }
 
 // Prepares the segment's queries, and appends those of the step's keys and values that fall to this block.
 DEVICE void take_new_tokens(Shared& shared, const Operands& op, const Segment& segment) {
   const int row = threadIdx.x / 16, chunk = threadIdx.x % 16, first_new = segment.length - op.width;
   const auto read = [&](int token, int head) {
-    const u16* source = op.qkv + i64(segment.sequence * op.width + min(token, op.width - 1)) * op.qkv_stride + head * DIM;
+    const u16* source =
+        op.qkv + i64(segment.sequence * op.width + min(token, op.width - 1)) * op.qkv_stride + head * DIM;
     return reinterpret_cast<const uint4*>(source)[chunk];
   };
   const int flat = segment.first_row + row;
@@ -133,7 +144,8 @@ DEVICE void take_new_tokens(Shared& shared, const Operands& op, const Segment& s
     uint4* target = reinterpret_cast<uint4*>(segment.key(op, position)) + chunk;
     if (position == first + row) target[0] = key, target[HALF_PAGE / 8] = value;
   }
-  shared.queries[row][chunk] = normalise_and_turn(op, query, false, min(segment.position(op, row), segment.length - 1));
+  shared.queries[row][chunk] =
+      normalise_and_turn(op, query, false, min(segment.position(op, row), segment.length - 1));
   __syncthreads();
 }
 
@@ -145,7 +157,8 @@ struct Tile {
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
       const int key = quad() + i / 4 * 8;
-      keys[i / 4][i % 4] = key < present ? read_once_16(first + key * DIM + (quad_lane() + i % 4 * 4) * 8) : uint4{};
+      keys[i / 4][i % 4] =
+          key < present ? read_once_16(first + key * DIM + (quad_lane() + i % 4 * 4) * 8) : uint4{};
     }
   }
 
@@ -153,15 +166,18 @@ struct Tile {
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
       const int key = 2 * quad_lane() + i / 2 % 2 + i / 4 * 8;
-      values[i / 2][i % 2] = key < present ? read_once_16(first + HALF_PAGE + key * DIM + (quad() + i % 2 * 8) * 8) : uint4{};
+      values[i / 2][i % 2] =
+          key < present ? read_once_16(first + HALF_PAGE + key * DIM + (quad() + i % 2 * 8) * 8) : uint4{};
     }
   }
 };
 
-// The norms' weights and the first new token's angles, so that nothing after the wait goes to memory for them.
+// The norms' weights and the first new token's angles, so that nothing after the wait goes to memory for
+// them.
 DEVICE void prefetch_constants(const Operands& op, const Segment& segment) {
   if (NORMED && threadIdx.x < 2 * DIM / 8) prefetch_to_l1(op.norms + threadIdx.x * 8);
-  if (threadIdx.x < ROTARY / 8) prefetch_to_l1(op.angles + i64(max(segment.length - op.width, 0)) * ROTARY + threadIdx.x * 8);
+  if (threadIdx.x < ROTARY / 8)
+    prefetch_to_l1(op.angles + i64(max(segment.length - op.width, 0)) * ROTARY + threadIdx.x * 8);
 }
 
 // Each warp takes every WARPS-th tile. A lane follows rows 2 * quad_lane and the next.
@@ -210,13 +226,15 @@ DEVICE void attend(Shared& shared, const Operands& op, const Segment& segment, i
       weights[row] = fast_exp2(scores[0] - highest), weights[2 + row] = fast_exp2(scores[1] - highest);
       total[row] = total[row] * fade[row] + weights[row] + weights[2 + row];
     }
-    const u32 early = transpose_8x8(to_bf16_pair(weights[0], weights[1])), late = transpose_8x8(to_bf16_pair(weights[2], weights[3]));
+    const u32 early = transpose_8x8(to_bf16_pair(weights[0], weights[1])),
+              late = transpose_8x8(to_bf16_pair(weights[2], weights[3]));
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
       u32 values[4];
 #pragma unroll
       for (int j = 0; j < 4; ++j) {
-        const u32 even_key = word(tile.values[j / 2 * 2][i / 4], i % 4), odd_key = word(tile.values[j / 2 * 2 + 1][i / 4], i % 4);
+        const u32 even_key = word(tile.values[j / 2 * 2][i / 4], i % 4),
+                  odd_key = word(tile.values[j / 2 * 2 + 1][i / 4], i % 4);
         values[j] = __byte_perm(even_key, odd_key, j % 2 ? 0x7632 : 0x5410);
         mixed[i][j] *= fade[j % 2];
       }
@@ -233,14 +251,17 @@ DEVICE void attend(Shared& shared, const Operands& op, const Segment& segment, i
 #pragma unroll
     for (int i = 0; i < 8; i += 2) {
       float* channels = part.mixed[2 * quad_lane() + row] + (quad() + i / 4 * 8) * 8 + i % 4 * 2;
-      *reinterpret_cast<float4*>(channels) = {mixed[i][row], mixed[i][2 + row], mixed[i + 1][row], mixed[i + 1][2 + row]};
+      *reinterpret_cast<float4*>(channels) = {mixed[i][row], mixed[i][2 + row], mixed[i + 1][row],
+                                              mixed[i + 1][2 + row]};
     }
   }
   __syncthreads();
 }
 
 template <bool PAST_L1, typename T>
-DEVICE T read(const T* pointer) { return PAST_L1 ? __ldcg(pointer) : *pointer; }
+DEVICE T read(const T* pointer) {
+  return PAST_L1 ? __ldcg(pointer) : *pointer;
+}
 
 // A thread's eight channels of one row, over one part or several.
 struct Merged {
@@ -248,14 +269,16 @@ struct Merged {
 
   template <bool FROM_OTHER_BLOCKS>
   DEVICE static Merged of(const Part& part) {
-    const float4* channels = reinterpret_cast<const float4*>(part.mixed[threadIdx.x / 16]) + threadIdx.x % 16 * 2;
+    const float4* channels =
+        reinterpret_cast<const float4*>(part.mixed[threadIdx.x / 16]) + threadIdx.x % 16 * 2;
     const float2 sums = read<FROM_OTHER_BLOCKS>(part.peak_and_total + threadIdx.x / 16);
     const float4 low = read<FROM_OTHER_BLOCKS>(channels), high = read<FROM_OTHER_BLOCKS>(channels + 1);
     return {{low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w}, sums.x, sums.y};
   }
 
   DEVICE void add(const Merged& other) {
-    const float highest = fmaxf(peak, other.peak), keep = fast_exp2(peak - highest), take = fast_exp2(other.peak - highest);
+    const float highest = fmaxf(peak, other.peak), keep = fast_exp2(peak - highest),
+                take = fast_exp2(other.peak - highest);
 #pragma unroll
     for (int i = 0; i < 8; ++i) mixed[i] = mixed[i] * keep + other.mixed[i] * take;
     total = total * keep + other.total * take, peak = highest;
@@ -263,13 +286,15 @@ struct Merged {
 
   DEVICE void save(Part& part) const {
     float4* channels = reinterpret_cast<float4*>(part.mixed[threadIdx.x / 16]) + threadIdx.x % 16 * 2;
-    channels[0] = {mixed[0], mixed[1], mixed[2], mixed[3]}, channels[1] = {mixed[4], mixed[5], mixed[6], mixed[7]};
+    channels[0] = {mixed[0], mixed[1], mixed[2], mixed[3]},
+    channels[1] = {mixed[4], mixed[5], mixed[6], mixed[7]};
     if (threadIdx.x % 16 == 0) part.peak_and_total[threadIdx.x / 16] = {peak, total};
   }
 
   DEVICE void store(const Operands& op, const Segment& segment) const {
     const int flat = segment.first_row + threadIdx.x / 16, chunk = threadIdx.x % 16;
-    const i64 head = i64(segment.sequence * op.width + flat / SHARING) * HEADS + segment.kv_head * SHARING + flat % SHARING;
+    const i64 head = i64(segment.sequence * op.width + flat / SHARING) * HEADS + segment.kv_head * SHARING +
+                     flat % SHARING;
     const float share = __frcp_rn(fmaxf(total, 1e-30f));
     u32 pairs[4];
     u16 bytes[4];
@@ -278,7 +303,8 @@ struct Merged {
     const float scale = FP8_OUTPUT ? quantize_group<POWER_OF_TWO>(pairs, bytes) : 0;
     if (flat >= op.width * SHARING) return;
     if (FP8_OUTPUT) {
-      reinterpret_cast<uint2*>(op.output)[head * 16 + chunk] = {bytes[0] | u32(bytes[1]) << 16, bytes[2] | u32(bytes[3]) << 16};
+      reinterpret_cast<uint2*>(op.output)[head * 16 + chunk] = {bytes[0] | u32(bytes[1]) << 16,
+                                                                bytes[2] | u32(bytes[3]) << 16};
       if (chunk == 0) op.output_scales[head] = scale;
     } else {
       reinterpret_cast<uint4*>(op.output)[head * 16 + chunk] = {pairs[0], pairs[1], pairs[2], pairs[3]};
@@ -286,7 +312,8 @@ struct Merged {
   }
 };
 
-DEVICE void finish(Shared& shared, const Operands& op, const Segment& segment, int first_block, int last_block) {
+DEVICE void finish(Shared& shared, const Operands& op, const Segment& segment, int first_block,
+                   int last_block) {
   Merged merged;
 #pragma unroll
   for (const Part& part : shared.parts) merged.add(Merged::of<false>(part));
@@ -306,7 +333,8 @@ DEVICE void finish(Shared& shared, const Operands& op, const Segment& segment, i
       Merged others[PARTS_AT_ONCE];  // all are asked for before any is used
 #pragma unroll
       for (int i = 0; i < PARTS_AT_ONCE; ++i) {
-        if (first + i <= last_block) others[i] = Merged::of<true>(op.parts[2 * (first + i) + (first + i == first_block)]);
+        if (first + i <= last_block)
+          others[i] = Merged::of<true>(op.parts[2 * (first + i) + (first + i == first_block)]);
       }
 #pragma unroll
       for (const Merged& other : others) merged.add(other);
@@ -315,22 +343,27 @@ DEVICE void finish(Shared& shared, const Operands& op, const Segment& segment, i
   merged.store(op, segment);
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) hopper_decode(
-    const u16* qkv, int qkv_stride, u16* cache, const int* page_table, int table_stride, const int* slots, const int* lengths,
-    int sequences, int width, const float* angles, const float* norms, Part* parts, int* finished, u8* output,
-    float* output_scales) {
+extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
+    hopper_decode(const u16* qkv, int qkv_stride, u16* cache, const int* page_table, int table_stride,
+                  const int* slots, const int* lengths, int sequences, int width, const float* angles,
+                  const float* norms, Part* parts, int* finished, u8* output, float* output_scales) {
   static_assert(THREADS == ROWS * 16 && sizeof(Shared) <= SHARED_BYTES && sizeof(Part) == PART_BYTES);
-  const Operands op = {qkv, qkv_stride, cache, page_table, table_stride, slots, lengths, sequences, width,
-                       angles, norms, parts, finished, output, output_scales};
+  const Operands op = {qkv,   qkv_stride, cache, page_table, table_stride, slots,  lengths,      sequences,
+                       width, angles,     norms, parts,      finished,     output, output_scales};
   Shared& shared = *reinterpret_cast<Shared*>(shared_memory());
   const int warp = warp_id();
   Place place = find_place(op);
   bool started = false;
-  for (int unit = blockIdx.x * place.share, stop = unit + place.share; unit < stop && place.sequence < sequences;) {
+  for (int unit = blockIdx.x * place.share, stop = unit + place.share;
+       unit < stop && place.sequence < sequences;) {
     const int units = op.units(place.sequence), length = lengths[place.sequence];
     const int index = (unit - place.sequence_start) / units, start = place.sequence_start + index * units;
-    const Segment segment = {place.sequence, index % KV_HEADS, index / KV_HEADS * ROWS, length,
-                             (unit - start) * UNIT, min((stop - start) * UNIT, length),
+    const Segment segment = {place.sequence,
+                             index % KV_HEADS,
+                             index / KV_HEADS * ROWS,
+                             length,
+                             (unit - start) * UNIT,
+                             min((stop - start) * UNIT, length),
                              page_table + i64(slots[place.sequence]) * table_stride};
     // The spare unit at a segment's end holds no keys, so a block that gets only that has nothing to add.
     const int last_unit = start + max(units - 2, 0);

@@ -1,6 +1,7 @@
 // Causal attention over paged keys. A work item is 128 rows: consecutive tokens times one key head's queries.
-// One warpgroup loads; two own 64 rows each and take turns at the tensor cores, so that one's softmax runs under
-// the other's products. Key tiles start at fixed positions, so a row's result does not depend on the chunking.
+// One warpgroup loads; two own 64 rows each and take turns at the tensor cores, so that one's softmax runs
+// under the other's products. Key tiles start at fixed positions, so a row's result does not depend on the
+// chunking.
 #include "cuda/common.cuh"
 
 constexpr int ROWS = 128, KEYS = DIM > 128 ? 64 : 128, STAGES = DIM > 128 ? 2 : 3;
@@ -51,7 +52,8 @@ DEVICE Item find_item(const Operands& op, int index) {
     item.sequence = -1;
     for (int begun = 32; begun == 32; item.sequence += begun) {
       const int s = item.sequence + 1 + lane_id();
-      begun = __popc(__ballot_sync(ALL_LANES, s < op.sequences && (op.starts[s] - origin) * SHARING / ROWS + s <= block));
+      begun = __popc(__ballot_sync(
+          ALL_LANES, s < op.sequences && (op.starts[s] - origin) * SHARING / ROWS + s <= block));
     }
     item.start = op.starts[item.sequence];
     count = op.starts[item.sequence + 1] - item.start;
@@ -91,7 +93,8 @@ DEVICE void load_items(Shared& shared, const Operands& op) {
     for (int first = 0; first < item.tiles() * KEYS; first += KEYS, at.advance()) {
       int pages[PAGES];
 #pragma unroll
-      for (int i = 0; i < PAGES; ++i) pages[i] = first + i * PAGE < item.keys ? page_row[first / PAGE + i] : 0;
+      for (int i = 0; i < PAGES; ++i)
+        pages[i] = first + i * PAGE < item.keys ? page_row[first / PAGE + i] : 0;
       const auto load = [&](Ring<STAGES>& ring, KeyTile& tile, const u16* origin) {
         u64* filled = ring.await_empty(at);
 #pragma unroll
@@ -99,7 +102,8 @@ DEVICE void load_items(Shared& shared, const Operands& op) {
           const u16* source = origin + i64(pages[key / PAGE]) * (2 * HALF_PAGE) + key % PAGE * DIM;
 #pragma unroll
           for (int i = 0; i < TILES_ACROSS; ++i) {
-            copy_16(tile[i] + key * 128 + swizzled(row, chunk), source + 64 * i, first + key + row < item.keys);
+            copy_16(tile[i] + key * 128 + swizzled(row, chunk), source + 64 * i,
+                    first + key + row < item.keys);
           }
         }
         barrier_arrive_after_copies(filled);
@@ -111,7 +115,8 @@ DEVICE void load_items(Shared& shared, const Operands& op) {
         for (int r = row; r < (item.rows > 64 ? ROWS : 64); r += 16) {
           const u16* source = op.queries + item.offset(min(r, item.rows - 1)) + chunk * 8;
 #pragma unroll
-          for (int i = 0; i < TILES_ACROSS; ++i) copy_16(shared.queries[i] + swizzled(r, chunk), source + 64 * i, r < item.rows);
+          for (int i = 0; i < TILES_ACROSS; ++i)
+            copy_16(shared.queries[i] + swizzled(r, chunk), source + 64 * i, r < item.rows);
         }
         barrier_arrive_after_copies(filled);
         query_at.advance();
@@ -130,7 +135,8 @@ struct Softmax {
     if (masked) {
 #pragma unroll
       for (int i = 0; i < KEYS / 2; ++i) {
-        if (i / 4 * 8 + i % 2 >= visible[i % 4 / 2] - 2 * quad_lane()) scores[i] = __uint_as_float(0xFF800000);
+        if (i / 4 * 8 + i % 2 >= visible[i % 4 / 2] - 2 * quad_lane())
+          scores[i] = __uint_as_float(0xFF800000);
       }
     }
 #pragma unroll
@@ -159,7 +165,8 @@ DEVICE void start_scores(float (&scores)[KEYS / 2], const Shared& shared, int gr
 #pragma unroll
   for (int step = 0; step < DIM / 16; ++step) {
     const u64 queries = describe(shared.queries[0] + group * 64 * 128) + step / 4 * (ROWS * 8) + step % 4 * 2;
-    wgmma_bf16(scores, queries, describe(shared.keys[stage][0]) + step / 4 * (KEYS * 8) + step % 4 * 2, step > 0);
+    wgmma_bf16(scores, queries, describe(shared.keys[stage][0]) + step / 4 * (KEYS * 8) + step % 4 * 2,
+               step > 0);
   }
   wgmma_commit();
 }
@@ -191,7 +198,8 @@ DEVICE void transpose_in_quad(u32* pairs) {
 }
 
 template <int PAIRS = FP8_OUTPUT ? 16 : 8>
-DEVICE void store_rows(const Operands& op, const Item& item, int row, const float (&mixed)[DIM / 2], const Softmax& softmax) {
+DEVICE void store_rows(const Operands& op, const Item& item, int row, const float (&mixed)[DIM / 2],
+                       const Softmax& softmax) {
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     const float share = __frcp_rn(fmaxf(quad_sum(softmax.total[half]), 1e-30f));
@@ -202,7 +210,8 @@ DEVICE void store_rows(const Operands& op, const Item& item, int row, const floa
       u32 pairs[PAIRS];
 #pragma unroll
       for (int i = 0; i < PAIRS; ++i) {
-        pairs[i] = to_bf16_pair(mixed[first / 2 + 4 * i + 2 * half] * share, mixed[first / 2 + 4 * i + 2 * half + 1] * share);
+        pairs[i] = to_bf16_pair(mixed[first / 2 + 4 * i + 2 * half] * share,
+                                mixed[first / 2 + 4 * i + 2 * half + 1] * share);
       }
 #pragma unroll
       for (int i = 0; i < PAIRS; i += 4) transpose_in_quad(pairs + i);
@@ -231,7 +240,8 @@ DEVICE void skip_item(Shared& shared, const Item& item, Places& at) {
 // Tile j's scores are computed, and weighed, while tile j - 1's values are mixed in.
 DEVICE void attend(Shared& shared, const Operands& op, const Item& item, int warp, Places& at) {
   const int group = warp / 4, row = warp * 16 + quad(), tiles = item.tiles();
-  const int seen[2] = {item.position(row) + 1, item.position(row + 8) + 1}, seen_by_all = item.position(warp * 16) + 1;
+  const int seen[2] = {item.position(row) + 1, item.position(row + 8) + 1},
+            seen_by_all = item.position(warp * 16) + 1;
   const bool taking_turns = item.rows > 64;
   float scores[KEYS / 2], mixed[DIM / 2] = {};
   u32 weights[KEYS / 16][4];
@@ -280,15 +290,18 @@ DEVICE void attend(Shared& shared, const Operands& op, const Item& item, int war
   store_rows(op, item, row, mixed, softmax);
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS, 1) hopper_prefill(
-    const u16* queries, const u16* cache, const int* page_table, int table_stride, const int* slots, const int* lengths,
-    const int* starts, int sequences, int width, int blocks, u8* output, float* output_scales) {
+extern "C" __global__ void __launch_bounds__(THREADS, 1)
+    hopper_prefill(const u16* queries, const u16* cache, const int* page_table, int table_stride,
+                   const int* slots, const int* lengths, const int* starts, int sequences, int width,
+                   int blocks, u8* output, float* output_scales) {
   static_assert(sizeof(Shared) <= SHARED_BYTES);
-  const Operands op = {queries, cache, page_table, table_stride, slots, lengths, starts, sequences, width, blocks,
-                       output, output_scales};
+  const Operands op = {queries, cache,     page_table, table_stride, slots,  lengths,
+                       starts,  sequences, width,      blocks,       output, output_scales};
   Shared& shared = *reinterpret_cast<Shared*>(shared_memory());
   const int warp = warp_id();
-  if (threadIdx.x == 0) shared.query_ring.init(WARPGROUP, 8), shared.key_ring.init(WARPGROUP, 8), shared.value_ring.init(WARPGROUP, 8);
+  if (threadIdx.x == 0)
+    shared.query_ring.init(WARPGROUP, 8), shared.key_ring.init(WARPGROUP, 8),
+        shared.value_ring.init(WARPGROUP, 8);
   __syncthreads();
   await_inputs();
 

@@ -21,7 +21,8 @@ DEVICE int quad_lane() { return threadIdx.x % 4; }
 template <int LANES, int STEP = 1>
 DEVICE float max_over(float x) {
 #pragma unroll
-  for (int distance = STEP; distance < LANES; distance *= 2) x = fmaxf(x, __shfl_xor_sync(ALL_LANES, x, distance));
+  for (int distance = STEP; distance < LANES; distance *= 2)
+    x = fmaxf(x, __shfl_xor_sync(ALL_LANES, x, distance));
   return x;
 }
 
@@ -46,7 +47,9 @@ DEVICE int running_sum(int x) {
   return x;
 }
 
-DEVICE u32 word(const uint4& chunk, int i) { return i == 0 ? chunk.x : i == 1 ? chunk.y : i == 2 ? chunk.z : chunk.w; }
+DEVICE u32 word(const uint4& chunk, int i) {
+  return i == 0 ? chunk.x : i == 1 ? chunk.y : i == 2 ? chunk.z : chunk.w;
+}
 
 template <typename T, int COUNT>
 DEVICE void pin(T (&values)[COUNT]) {
@@ -60,7 +63,8 @@ DEVICE int swizzled(int row, int chunk) { return row * 128 + (chunk ^ row % 8) *
 // Describes a tile to wgmma. Adding n to it moves n chunks on. A transposed operand spans several tiles.
 DEVICE u64 describe(const void* tile, int bytes_to_next_tile = 16) {
   constexpr u64 SWIZZLE_128 = u64(1) << 62, EIGHT_ROWS = u64(1024 / 16) << 32;
-  return SWIZZLE_128 | EIGHT_ROWS | u32(bytes_to_next_tile / 16) << 16 | (shared_address(tile) & 0x3FFFF) / 16;
+  return SWIZZLE_128 | EIGHT_ROWS | u32(bytes_to_next_tile / 16) << 16 |
+         (shared_address(tile) & 0x3FFFF) / 16;
 }
 
 // A thread's place in a ring of STAGES buffers.
@@ -79,7 +83,8 @@ struct Ring {
   u64 filled[STAGES], emptied[STAGES];
 
   DEVICE void init(int fill_arrivals, int reading_warps) {
-    for (int i = 0; i < STAGES; ++i) barrier_init(filled + i, fill_arrivals), barrier_init(emptied + i, reading_warps);
+    for (int i = 0; i < STAGES; ++i)
+      barrier_init(filled + i, fill_arrivals), barrier_init(emptied + i, reading_warps);
   }
 
   DEVICE u64* await_empty(Cursor<STAGES> at) {
@@ -110,7 +115,8 @@ DEVICE float quantize_group(const u32 (&pairs)[PAIRS], u16 (&quantized)[PAIRS]) 
   if (POWER_OF_TWO) scale = __uint_as_float((__float_as_uint(scale) + 0x7FFFFF) & ~0x7FFFFFu);
   const float inverse = __frcp_rn(scale);
 #pragma unroll
-  for (int i = 0; i < PAIRS; ++i) quantized[i] = to_fp8_pair(first_of(pairs[i]) * inverse, second_of(pairs[i]) * inverse);
+  for (int i = 0; i < PAIRS; ++i)
+    quantized[i] = to_fp8_pair(first_of(pairs[i]) * inverse, second_of(pairs[i]) * inverse);
   return scale;
 }
 
@@ -121,7 +127,8 @@ template <int PAIRS>
 DEVICE void store_bf16(u16* row, const u32 (&pairs)[PAIRS], int channels) {
 #pragma unroll
   for (int i = 0; i < PAIRS; i += 4) {
-    if (pair_channel(i) < channels) *reinterpret_cast<uint4*>(row + pair_channel(i)) = {pairs[i], pairs[i + 1], pairs[i + 2], pairs[i + 3]};
+    if (pair_channel(i) < channels)
+      *reinterpret_cast<uint4*>(row + pair_channel(i)) = {pairs[i], pairs[i + 1], pairs[i + 2], pairs[i + 3]};
   }
 }
 
@@ -134,7 +141,8 @@ DEVICE void store_fp8_group(u8* values, float* scales, i64 start, const u32 (&pa
   if (quad_lane() == 0) scales[start / 128] = scale;
 #pragma unroll
   for (int i = 0; i < 16; i += 4) {
-    const uint2 bytes = {quantized[i] | u32(quantized[i + 1]) << 16, quantized[i + 2] | u32(quantized[i + 3]) << 16};
+    const uint2 bytes = {quantized[i] | u32(quantized[i + 1]) << 16, quantized[i + 2] | u32(quantized[i + 3])
+                                                                                            << 16};
     *reinterpret_cast<uint2*>(values + start + pair_channel(i)) = bytes;
   }
 }

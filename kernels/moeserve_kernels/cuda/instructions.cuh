@@ -19,19 +19,27 @@ DEVICE u8* shared_memory() {
 DEVICE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
 
 // Waits for the previous kernel, then lets the next one start. Earlier code may read what is two kernels old.
-DEVICE void await_inputs() { asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory"); }
+DEVICE void await_inputs() {
+  asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");
+}
 
 template <int COUNT>
-DEVICE void give_up_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT)); }
+DEVICE void give_up_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT));
+}
 
 template <int COUNT>
-DEVICE void take_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT)); }
+DEVICE void take_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT));
+}
 
 // Barriers in shared memory
 
 DEVICE void barrier_init(u64* barrier, int arrivals) {
-  asm volatile("mbarrier.init.shared::cta.b64 [%0], %1; fence.proxy.async.shared::cta;"
-               ::"r"(shared_address(barrier)), "r"(arrivals) : "memory");
+  asm volatile(
+      "mbarrier.init.shared::cta.b64 [%0], %1; fence.proxy.async.shared::cta;" ::"r"(shared_address(barrier)),
+      "r"(arrivals)
+      : "memory");
 }
 
 DEVICE void barrier_arrive(u64* barrier) {
@@ -39,41 +47,55 @@ DEVICE void barrier_arrive(u64* barrier) {
 }
 
 DEVICE void barrier_arrive_expecting(u64* barrier, int bytes) {
-  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;"
-               ::"r"(shared_address(barrier)), "r"(bytes) : "memory");
+  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(barrier)),
+               "r"(bytes)
+               : "memory");
 }
 
 // Arrives once this thread's `copy_16` and `copy_4` calls have landed.
 DEVICE void barrier_arrive_after_copies(u64* barrier) {
-  asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(shared_address(barrier)) : "memory");
+  asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(shared_address(barrier))
+               : "memory");
 }
 
 DEVICE void barrier_wait(u64* barrier, int parity) {
-  asm volatile("{.reg .pred done; RETRY: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1; @!done bra RETRY;}"
-               ::"r"(shared_address(barrier)), "r"(parity) : "memory");
+  asm volatile(
+      "{.reg .pred done; RETRY: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1; @!done bra RETRY;}" ::
+          "r"(shared_address(barrier)),
+      "r"(parity)
+      : "memory");
 }
 
 // The hardware's numbered barriers
 
-DEVICE void named_wait(int id, int threads) { asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory"); }
+DEVICE void named_wait(int id, int threads) {
+  asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
+}
 
-DEVICE void named_arrive(int id, int threads) { asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory"); }
+DEVICE void named_arrive(int id, int threads) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
+}
 
 // Copies
 
 // Without `present` it writes zeros and reads nothing.
 DEVICE void copy_16(void* shared, const void* global, bool present = true) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
-               ::"r"(shared_address(shared)), "l"(global), "r"(present ? 16 : 0) : "memory");
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(shared)), "l"(global),
+               "r"(present ? 16 : 0)
+               : "memory");
 }
 
 DEVICE void copy_4(void* shared, const void* global) {
-  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(shared)), "l"(global) : "memory");
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(shared)), "l"(global)
+               : "memory");
 }
 
 DEVICE void copy_bulk(void* shared, const void* global, int bytes, u64* barrier) {
-  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
-               ::"r"(shared_address(shared)), "l"(global), "r"(bytes), "r"(shared_address(barrier)) : "memory");
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(
+          shared_address(shared)),
+      "l"(global), "r"(bytes), "r"(shared_address(barrier))
+      : "memory");
 }
 
 DEVICE void prefetch_to_l2(const void* global, int bytes) {
@@ -86,7 +108,8 @@ DEVICE void prefetch_to_l1(const void* global) { asm volatile("prefetch.global.L
 DEVICE uint4 stream_16(const void* global) {
   uint4 v;
   asm volatile("ld.global.nc.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
-               : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w) : "l"(global));
+               : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
+               : "l"(global));
   return v;
 }
 
@@ -94,7 +117,9 @@ DEVICE uint4 stream_16(const void* global) {
 DEVICE uint4 read_once_16(const void* global) {
   uint4 v;
   asm volatile("ld.global.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
-               : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w) : "l"(global) : "memory");
+               : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
+               : "l"(global)
+               : "memory");
   return v;
 }
 
@@ -111,7 +136,9 @@ DEVICE void wgmma_begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory
 DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 
 template <int PENDING>
-DEVICE void wgmma_wait() { asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory"); }
+DEVICE void wgmma_wait() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
+}
 
 // Keeps the compiler from moving a register's uses across the start or end of an asynchronous multiply.
 DEVICE void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
@@ -163,10 +190,12 @@ DEVICE u32 scale_bf16_pair(u32 pair, u32 factors) {
   u32 product;
   if constexpr (SECOND) {
     asm("{.reg .b16 a, b; .reg .b32 f; mov.b32 {a, b}, %2; mov.b32 f, {b, b}; mul.bf16x2 %0, %1, f;}"
-        : "=r"(product) : "r"(pair), "r"(factors));
+        : "=r"(product)
+        : "r"(pair), "r"(factors));
   } else {
     asm("{.reg .b16 a, b; .reg .b32 f; mov.b32 {a, b}, %2; mov.b32 f, {a, a}; mul.bf16x2 %0, %1, f;}"
-        : "=r"(product) : "r"(pair), "r"(factors));
+        : "=r"(product)
+        : "r"(pair), "r"(factors));
   }
   return product;
 }

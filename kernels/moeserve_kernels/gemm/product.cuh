@@ -38,12 +38,15 @@ struct Operands {
   float* output_scales;
 };
 
-#define PRODUCT_PARAMETERS                                                                                   \
-  const u8 *x, const float *x_scales, int x_stride, int tokens, int rows_per_input, const int *chosen,       \
-      const int *counts, const int *members, const u8 *w0, const float *s0, const float *r0, const u8 *w1,   \
+#define PRODUCT_PARAMETERS                                                                                 \
+  const u8 *x, const float *x_scales, int x_stride, int tokens, int rows_per_input, const int *chosen,     \
+      const int *counts, const int *members, const u8 *w0, const float *s0, const float *r0, const u8 *w1, \
       const float *s1, const float *r1, u8 *output, float *output_scales
-#define PRODUCT_OPERANDS \
-  Operands{x, x_scales, x_stride, tokens, rows_per_input, chosen, counts, members, {{w0, s0, r0}, {w1, s1, r1}}, output, output_scales}
+#define PRODUCT_OPERANDS                                                                                  \
+  Operands {                                                                                              \
+    x, x_scales, x_stride, tokens, rows_per_input, chosen, counts, members, {{w0, s0, r0}, {w1, s1, r1}}, \
+        output, output_scales                                                                             \
+  }
 
 DEVICE float swiglu(float gate, float up) {
   if (LIMIT > 0) gate = fminf(gate, LIMIT), up = fminf(fmaxf(up, -LIMIT), LIMIT);
@@ -51,9 +54,12 @@ DEVICE float swiglu(float gate, float up) {
 }
 
 // Two steps' scales share a word. Gives one step's, for rows `quad` and `quad + 8`, as a BF16 pair.
-DEVICE u32 fp4_scales(u32 word, bool later) { return mask_or(later ? word >> 4 : word << 4, 0x0FF00FF0, 0x70007000); }
+DEVICE u32 fp4_scales(u32 word, bool later) {
+  return mask_or(later ? word >> 4 : word << 4, 0x0FF00FF0, 0x70007000);
+}
 
-// A word of eight codes becomes one 16x16 fragment. Each code's bits drop into a BF16 as its value times 2^-126.
+// A word of eight codes becomes one 16x16 fragment. Each code's bits drop into a BF16 as its value times
+// 2^-126.
 DEVICE void widen_fp4(u32 codes, u32 scales, u32 (&fragment)[4]) {
   constexpr u32 SIGN = 0x80008000, SIZE = 0x01C001C0;
   fragment[0] = scale_bf16_pair<false>(codes & (SIGN | SIZE), scales);

@@ -21,7 +21,8 @@ DEVICE Fragment fetch(const Weights& weights, int expert, int first_row, int blo
 #pragma unroll
   for (int i = 0; i < CHUNKS; ++i) {
     const int chunk = quad_lane() + i % 2 * 4;
-    fragment.chunks[i] = stream_16(rows + (FP4 ? chunk * 128 + quad() * 16 : swizzled(quad() + i / 2 * 8, chunk)));
+    fragment.chunks[i] =
+        stream_16(rows + (FP4 ? chunk * 128 + quad() * 16 : swizzled(quad() + i / 2 * 8, chunk)));
   }
   fragment.scales = FP4 ? stream_4(rows + 1024 + lane_id() * 4)
                         : stream_4(weights.block_scales + Weights::first_block(expert, first_row) + block);
@@ -30,7 +31,7 @@ DEVICE Fragment fetch(const Weights& weights, int expert, int first_row, int blo
 
 // A lane's 32 inputs of one block: two runs of 16, in pairs. A quad holds one token.
 struct Inputs {
-  u32 pairs[16];  // BF16 for FP4 weights, else quantised and widened to FP16
+  u32 pairs[16];    // BF16 for FP4 weights, else quantised and widened to FP16
   float scales[2];  // of the two tokens whose sums this lane holds
 };
 
@@ -87,7 +88,8 @@ DEVICE void accumulate(float (&sums)[4], const Fragment& w, const Inputs& x) {
   }
   if constexpr (!FP4) {
 #pragma unroll
-    for (int i = 0; i < 4; ++i) sums[i] += (partial[0][i] + partial[1][i]) * (__uint_as_float(w.scales) * x.scales[i % 2]);
+    for (int i = 0; i < 4; ++i)
+      sums[i] += (partial[0][i] + partial[1][i]) * (__uint_as_float(w.scales) * x.scales[i % 2]);
   }
 }
 
@@ -145,7 +147,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) thin_product(PRO
   const bool live = quad() < columns.count;
   const int token = live ? u32(columns.output_row(op, quad())) / (GROUPED && GATED ? rows_per_input : 1) : 0;
 
-  // Each fragment's registers are refilled as soon as it is used, so IN_FLIGHT blocks are always on their way.
+  // Each fragment's registers are refilled as soon as it is used, so IN_FLIGHT blocks are always on their
+  // way.
   Fragment fragments[IN_FLIGHT][SIDES];
   const auto refill = [&](int i, int block) {
 #pragma unroll
@@ -170,12 +173,13 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) thin_product(PRO
     }
   }
 
-  auto& partial = *reinterpret_cast<float(*)[SLICES][SPLITS][SIDES][8][16]>(shared_memory());
+  auto& partial = *reinterpret_cast<float (*)[SLICES][SPLITS][SIDES][8][16]>(shared_memory());
   static_assert(sizeof(partial) <= SHARED_BYTES);
 #pragma unroll
   for (int side = 0; side < SIDES; ++side) {
 #pragma unroll
-    for (int i = 0; i < 4; ++i) partial[slice][split][side][2 * quad_lane() + i % 2][quad() + i / 2 * 8] = sums[side][i];
+    for (int i = 0; i < 4; ++i)
+      partial[slice][split][side][2 * quad_lane() + i % 2][quad() + i / 2 * 8] = sums[side][i];
   }
   __syncthreads();
 

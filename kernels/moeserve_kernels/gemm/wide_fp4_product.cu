@@ -1,5 +1,6 @@
-// FP4 weights by BF16 inputs. Each warp owns 16 outputs of each side, which it widens in registers; the tokens
-// are the multiply's second operand, so a tile may be as short as 16. While one warpgroup widens, the other multiplies.
+// FP4 weights by BF16 inputs. Each warp owns 16 outputs of each side, which it widens in registers; the
+// tokens are the multiply's second operand, so a tile may be as short as 16. While one warpgroup widens, the
+// other multiplies.
 #include "gemm/wide_product.cuh"
 
 constexpr int SUMS = HEIGHT / 2;
@@ -17,7 +18,8 @@ DEVICE void multiply_block(float (&totals)[SUMS], const u8* rows, const Stage& s
   pin(totals);
   wgmma_begin();
 #pragma unroll
-  for (int step = 0; step < 8; ++step) wgmma_bf16(totals, fragments[step], describe(stage.x[step / 4]) + step % 4 * 2, true);
+  for (int step = 0; step < 8; ++step)
+    wgmma_bf16(totals, fragments[step], describe(stage.x[step / 4]) + step % 4 * 2, true);
   wgmma_commit();
   wgmma_wait<0>();
   pin(totals);
@@ -27,7 +29,8 @@ DEVICE void multiply_block(float (&totals)[SUMS], const u8* rows, const Stage& s
 DEVICE void store_tile(const Operands& op, const Tile& tile, const float (&totals)[SIDES][SUMS], int warp) {
   int rows[HEIGHT / 8];
 #pragma unroll
-  for (int i = 0; i < HEIGHT / 8; ++i) rows[i] = 8 * i + quad() < tile.rows ? tile.output_row(op, 8 * i + quad()) : -1;
+  for (int i = 0; i < HEIGHT / 8; ++i)
+    rows[i] = 8 * i + quad() < tile.rows ? tile.output_row(op, 8 * i + quad()) : -1;
   float row_scales[SIDES][2];
 #pragma unroll
   for (int side = 0; side < SIDES; ++side) {
@@ -47,21 +50,25 @@ DEVICE void store_tile(const Operands& op, const Tile& tile, const float (&total
         values[j] = totals[side][4 * i + j] * row_scales[side][j / 2];
         if (GATED) values[j] = swiglu(values[j], totals[SIDES - 1][4 * i + j] * row_scales[SIDES - 1][j / 2]);
       }
-      const uint2 four = {transpose_8x8(to_bf16_pair(values[0], values[1])), transpose_8x8(to_bf16_pair(values[2], values[3]))};
+      const uint2 four = {transpose_8x8(to_bf16_pair(values[0], values[1])),
+                          transpose_8x8(to_bf16_pair(values[2], values[3]))};
       const int output = tile.output(side) + warp * 16 + quad_lane() * 4;
-      if (rows[i] >= 0 && output < N) *reinterpret_cast<uint2*>(op.output + 2 * (i64(rows[i]) * N + output)) = four;
+      if (rows[i] >= 0 && output < N)
+        *reinterpret_cast<uint2*>(op.output + 2 * (i64(rows[i]) * N + output)) = four;
     }
   }
 }
 
-DEVICE void multiply_tile(Shared& shared, const Operands& op, const Tile& tile, int warp, Cursor<STAGES>& at) {
+DEVICE void multiply_tile(Shared& shared, const Operands& op, const Tile& tile, int warp,
+                          Cursor<STAGES>& at) {
   float totals[SIDES][SUMS] = {};
 #pragma unroll 1
   for (int block = 0; block < BLOCKS; ++block, at.advance()) {
     shared.ring.await_full(at);
     const Stage& stage = shared.stages[at.stage];
 #pragma unroll
-    for (int side = 0; side < SIDES; ++side) multiply_block(totals[side], stage.weights[side] + warp * 16 * ROW_BYTES, stage);
+    for (int side = 0; side < SIDES; ++side)
+      multiply_block(totals[side], stage.weights[side] + warp * 16 * ROW_BYTES, stage);
     shared.ring.release(at);
   }
   store_tile(op, tile, totals, warp);

@@ -1,4 +1,5 @@
-// FP8 by FP8. Each warpgroup owns 64 tokens. While one scales a block's sums into float32, the other multiplies.
+// FP8 by FP8. Each warpgroup owns 64 tokens. While one scales a block's sums into float32, the other
+// multiplies.
 #include "gemm/wide_product.cuh"
 
 constexpr int SUMS = WIDTH / 2;
@@ -14,7 +15,8 @@ DEVICE void store_row(const Operands& op, const u32 (&pairs)[PAIRS], int row, in
 }
 
 // The weights' rows are shuffled so that a lane's sums are the channels that `pair_channel` gives it.
-DEVICE void store_tile(const Operands& op, const Tile& tile, const float (&totals)[SIDES][SUMS], const int (&rows)[2]) {
+DEVICE void store_tile(const Operands& op, const Tile& tile, const float (&totals)[SIDES][SUMS],
+                       const int (&rows)[2]) {
 #pragma unroll
   for (int side = 0; side < (GATED ? 1 : SIDES); ++side) {
 #pragma unroll
@@ -27,7 +29,9 @@ DEVICE void store_tile(const Operands& op, const Tile& tile, const float (&total
         for (int i = 0; i < 2; ++i) {
           const int sum = 4 * pair + 2 * half + i, output = tile.weight_row(side) + pair_channel(pair) + i;
           values[i] = totals[side][sum] * op.weights[0].row_scale(tile.expert, output);
-          if (GATED) values[i] = swiglu(values[i], totals[SIDES - 1][sum] * op.weights[1].row_scale(tile.expert, output));
+          if (GATED)
+            values[i] =
+                swiglu(values[i], totals[SIDES - 1][sum] * op.weights[1].row_scale(tile.expert, output));
         }
         pairs[pair] = to_bf16_pair(values[0], values[1]);
       }
@@ -36,10 +40,12 @@ DEVICE void store_tile(const Operands& op, const Tile& tile, const float (&total
   }
 }
 
-DEVICE void multiply_tile(Shared& shared, const Operands& op, const Tile& tile, int warp, Cursor<STAGES>& at) {
+DEVICE void multiply_tile(Shared& shared, const Operands& op, const Tile& tile, int warp,
+                          Cursor<STAGES>& at) {
   const int first_token = warp / 4 * 64, token = warp * 16 + quad();
   if (first_token >= tile.rows) {
-    for (int block = 0; block < BLOCKS; ++block, at.advance()) shared.ring.await_full(at), shared.ring.release(at);
+    for (int block = 0; block < BLOCKS; ++block, at.advance())
+      shared.ring.await_full(at), shared.ring.release(at);
     return;
   }
   const int rows[2] = {token < tile.rows ? tile.output_row(op, token) : -1,
@@ -59,7 +65,8 @@ DEVICE void multiply_tile(Shared& shared, const Operands& op, const Tile& tile, 
 #pragma unroll
       for (int step = 0; step < 4; ++step) wgmma_fp8(sums, x + 2 * step, weights + 2 * step, step > 0);
       wgmma_commit();
-      const float scale[2] = {scales.x[token] * scales.weights[side], scales.x[token + 8] * scales.weights[side]};
+      const float scale[2] = {scales.x[token] * scales.weights[side],
+                              scales.x[token + 8] * scales.weights[side]};
       wgmma_wait<0>();
       pin(sums);
       if (side == SIDES - 1) shared.ring.release(at);

@@ -18,7 +18,8 @@ struct StageScales {
   float x[FP4 ? 1 : HEIGHT], weights[SIDES];
 };
 
-constexpr int STAGES_THAT_FIT = (SHARED_BYTES - 8 * EXPERTS - 64) / (sizeof(Stage) + sizeof(StageScales) + 16);
+constexpr int STAGES_THAT_FIT =
+    (SHARED_BYTES - 8 * EXPERTS - 64) / (sizeof(Stage) + sizeof(StageScales) + 16);
 constexpr int STAGES = STAGES_THAT_FIT < 12 ? STAGES_THAT_FIT : 12;
 
 struct Shared {
@@ -95,7 +96,8 @@ DEVICE void load_tiles(Shared& shared, const Operands& op) {
     };
     u32 chunks[PASSES];  // counted in 16 bytes, to reach 64 GB
 #pragma unroll
-    for (int pass = 0; pass < PASSES; ++pass) chunks[pass] = input_row(row + pass * ROWS_A_PASS) * (op.x_stride / 16) + chunk;
+    for (int pass = 0; pass < PASSES; ++pass)
+      chunks[pass] = input_row(row + pass * ROWS_A_PASS) * (op.x_stride / 16) + chunk;
     const u32 first_scale = FP4 ? 0 : input_row(thread) * BLOCKS;
     const u32 first_block = Weights::first_block(tile.expert, tile.weight_row(side));
     const u8* weight_rows = weights.rows(tile.expert, tile.weight_row(side));
@@ -106,7 +108,8 @@ DEVICE void load_tiles(Shared& shared, const Operands& op) {
       Stage& stage = shared.stages[at.stage];
       if (thread < SIDES) {
         barrier_arrive_expecting(filled, sizeof(stage.weights[0]));
-        copy_bulk(stage.weights[side], weight_rows + block * (128 * ROW_BYTES), sizeof(stage.weights[0]), filled);
+        copy_bulk(stage.weights[side], weight_rows + block * (128 * ROW_BYTES), sizeof(stage.weights[0]),
+                  filled);
         if (!FP4) copy_4(shared.scales[at.stage].weights + side, weights.block_scales + first_block + block);
       }
 #pragma unroll
@@ -118,7 +121,8 @@ DEVICE void load_tiles(Shared& shared, const Operands& op) {
           if (row + pass * ROWS_A_PASS < tile.rows) copy_16(target, source);
         }
       }
-      if (!FP4 && thread < tile.rows) copy_4(shared.scales[at.stage].x + thread, op.x_scales + first_scale + block);
+      if (!FP4 && thread < tile.rows)
+        copy_4(shared.scales[at.stage].x + thread, op.x_scales + first_scale + block);
       barrier_arrive_after_copies(filled);
     }
   }
@@ -127,7 +131,8 @@ DEVICE void load_tiles(Shared& shared, const Operands& op) {
 // A dense product knows its first weights while the previous kernel is still running.
 DEVICE void prefetch_first_tile(const Shared& shared, const Operands& op) {
   Tile tile = {};
-  if (!find_tile(shared, op, blockIdx.x, tile) || tile.first_rank > 0 || threadIdx.x >= min(BLOCKS, 32)) return;
+  if (!find_tile(shared, op, blockIdx.x, tile) || tile.first_rank > 0 || threadIdx.x >= min(BLOCKS, 32))
+    return;
 #pragma unroll
   for (int side = 0; side < SIDES; ++side) {
     const u8* rows = op.weights[GATED ? side : 0].rows(0, tile.weight_row(side));
@@ -139,7 +144,9 @@ DEVICE void prefetch_first_tile(const Shared& shared, const Operands& op) {
 DEVICE void multiply_tile(Shared& shared, const Operands& op, const Tile& tile, int warp, Cursor<STAGES>& at);
 
 DEVICE void run_product(const Operands& op) {
-  static_assert(STAGES >= 2 && sizeof(Stage) * STAGES + sizeof(Ring<STAGES>) + sizeof(Shared::scales) + 8 * EXPERTS <= SHARED_BYTES);
+  static_assert(STAGES >= 2 &&
+                sizeof(Stage) * STAGES + sizeof(Ring<STAGES>) + sizeof(Shared::scales) + 8 * EXPERTS <=
+                    SHARED_BYTES);
   Shared& shared = *reinterpret_cast<Shared*>(shared_memory());
   const int warp = warp_id();
   if (threadIdx.x == 32) shared.ring.init(WARPGROUP + SIDES, MULTIPLYING_WARPS);

@@ -4,13 +4,11 @@ import statistics
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 from torch import Tensor
 
 from moeserve_kernels.gemm.product import Groups, load_of
-from moeserve_kernels.launch import compile_ahead
 from moeserve_kernels.moe import EXPERTS, ExpertsSpec
 from moeserve_kernels.moe.fused import FusedExperts
 from moeserve_kernels.operation import probe_rows, relative_error
@@ -55,8 +53,7 @@ class BucketSearch:
         self.products = experts.gate_up, experts.down
         self._default: Pair = (experts.gate_up.default_tile(self.load), experts.down.default_tile(self.load))
 
-    def compile(self) -> None:
-        """Run every candidate once, for `compile_ahead`."""
+    def launch_candidates(self) -> None:
         for side in range(2):
             for tiles in self._neighbours(self._default, side):
                 self._work(tiles, self._seen[:1])()
@@ -109,8 +106,3 @@ class BucketSearch:
         )
         [ours] = self._work(tiles, [routing])()
         return relative_error(ours[tokens], truth) <= allowed_error(relative_error(reference, truth))
-
-
-def compile_candidates(searches: Sequence[BucketSearch]) -> None:
-    with suppress(Exception):  # whichever tile failed will fail again when its turn comes
-        compile_ahead(partial(list, map(BucketSearch.compile, searches)))

@@ -14,11 +14,21 @@
 #define __launch_bounds__(...)
 using std::max, std::min;
 
-struct Index { unsigned x, y; };
-struct uint2 { unsigned x, y; };
-struct alignas(16) uint4 { unsigned x, y, z, w; };
-struct alignas(16) float4 { float x, y, z, w; };
-struct alignas(8) float2 { float x, y; };
+struct Index {
+  unsigned x, y;
+};
+struct uint2 {
+  unsigned x, y;
+};
+struct alignas(16) uint4 {
+  unsigned x, y, z, w;
+};
+struct alignas(16) float4 {
+  float x, y, z, w;
+};
+struct alignas(8) float2 {
+  float x, y;
+};
 inline Index threadIdx, blockIdx, gridDim;
 
 namespace cpu {
@@ -104,7 +114,9 @@ inline bool run_block() {
 template <typename... Parameters>
 bool run_grid(void (*kernel)(Parameters...), Index grid, const long long* words) {
   body = [=] {
-    [&]<std::size_t... I>(std::index_sequence<I...>) { kernel((Parameters)words[I]...); }(std::index_sequence_for<Parameters...>());
+    [&]<std::size_t... I>(std::index_sequence<I...>) {
+      kernel((Parameters)words[I]...);
+    }(std::index_sequence_for<Parameters...>());
   };
   gridDim = grid;
   for (blockIdx.y = 0; blockIdx.y < grid.y; ++blockIdx.y) {
@@ -119,9 +131,18 @@ bool run_grid(void (*kernel)(Parameters...), Index grid, const long long* words)
 
 inline void __syncthreads() { cpu::named_meetings[0].attend(THREADS); }
 inline void __syncwarp() { cpu::exchange(0); }
-template <typename T> T __shfl_sync(unsigned, T value, int lane) { return cpu::exchange(value)(lane); }
-template <typename T> T __shfl_xor_sync(unsigned, T value, int mask) { return cpu::exchange(value)(threadIdx.x % 32 ^ mask); }
-template <typename T> T __shfl_up_sync(unsigned, T value, int by) { return cpu::exchange(value)(max(int(threadIdx.x % 32) - by, 0)); }
+template <typename T>
+T __shfl_sync(unsigned, T value, int lane) {
+  return cpu::exchange(value)(lane);
+}
+template <typename T>
+T __shfl_xor_sync(unsigned, T value, int mask) {
+  return cpu::exchange(value)(threadIdx.x % 32 ^ mask);
+}
+template <typename T>
+T __shfl_up_sync(unsigned, T value, int by) {
+  return cpu::exchange(value)(max(int(threadIdx.x % 32) - by, 0));
+}
 
 inline unsigned __ballot_sync(unsigned, bool vote) {
   const auto votes = cpu::exchange(vote);
@@ -144,5 +165,11 @@ inline unsigned __float_as_uint(float value) { return std::bit_cast<unsigned>(va
 inline float __frcp_rn(float x) { return 1 / x; }
 inline float __fdividef(float a, float b) { return a / b; }
 inline float rsqrtf(float x) { return 1 / std::sqrt(x); }
-template <typename T> T __ldg(const T* pointer) { return *pointer; }
-template <typename T> T __ldcg(const T* pointer) { return *pointer; }
+template <typename T>
+T __ldg(const T* pointer) {
+  return *pointer;
+}
+template <typename T>
+T __ldcg(const T* pointer) {
+  return *pointer;
+}

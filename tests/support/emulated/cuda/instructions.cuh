@@ -15,13 +15,18 @@ using i64 = long long;
 inline u8* shared_memory() { return cpu::shared; }
 inline u32 shared_address(const void* pointer) { return static_cast<const u8*>(pointer) - cpu::shared; }
 inline void await_inputs() {}
-template <int> void give_up_registers() {}
-template <int> void take_registers() {}
+template <int>
+void give_up_registers() {}
+template <int>
+void take_registers() {}
 inline void prefetch_to_l2(const void*, int) {}
 inline void prefetch_to_l1(const void*) {}
 inline void wgmma_begin() {}
 inline void wgmma_commit() {}
-template <int> void wgmma_wait() { __syncwarp(); }
+template <int>
+void wgmma_wait() {
+  __syncwarp();
+}
 inline void pin(float&) {}
 inline void pin(u32&) {}
 inline u32 mask_or(u32 bits, u32 mask, u32 extra) { return bits & mask | extra; }
@@ -42,7 +47,9 @@ inline void barrier_init(u64* word, int arrivals) { barrier_at(word) = {0, arriv
 inline void barrier_arrive(u64* word) { barrier_at(word).update(1, 0); }
 inline void barrier_arrive_expecting(u64* word, int bytes) { barrier_at(word).update(1, bytes); }
 inline void barrier_arrive_after_copies(u64* word) { barrier_arrive(word); }
-inline void barrier_wait(u64* word, int parity) { cpu::wait_until([=] { return barrier_at(word).phase != parity; }); }
+inline void barrier_wait(u64* word, int parity) {
+  cpu::wait_until([=] { return barrier_at(word).phase != parity; });
+}
 inline void named_wait(int id, int threads) { cpu::named_meetings[id].attend(threads); }
 inline void named_arrive(int id, int threads) { cpu::named_meetings[id].arrive(threads); }
 
@@ -63,16 +70,20 @@ inline float from_f16(u16 bits) { return std::bit_cast<_Float16>(bits); }
 inline float from_fp8(u8 bits) {
   return (bits & 127) == 127 ? NAN : __uint_as_float((bits & 128) << 24 | (bits & 127) << 20) * 0x1p120f;
 }
-inline u32 round_off(u32 bits, int dropped) { return (bits + (1 << dropped - 1) - 1 + (bits >> dropped & 1)) >> dropped; }
+inline u32 round_off(u32 bits, int dropped) {
+  return (bits + (1 << dropped - 1) - 1 + (bits >> dropped & 1)) >> dropped;
+}
 inline u16 to_bf16(float x) { return std::isnan(x) ? 0x7FFF : round_off(__float_as_uint(x), 16); }
 inline u8 to_fp8(float x) {
   const float size = min(std::abs(x), 448.0f);
-  return std::signbit(x) << 7 | (size < 0x1p-6f ? int(std::nearbyint(size * 512)) : round_off(__float_as_uint(size), 20) - (120 << 3));
+  return std::signbit(x) << 7 | (size < 0x1p-6f ? int(std::nearbyint(size * 512))
+                                                : round_off(__float_as_uint(size), 20) - (120 << 3));
 }
 inline u32 to_bf16_pair(float first, float second) { return to_bf16(first) | u32(to_bf16(second)) << 16; }
 inline u16 to_fp8_pair(float first, float second) { return to_fp8(first) | to_fp8(second) << 8; }
 inline u32 fp8_to_f16_pair(u16 pair) {
-  return std::bit_cast<u16>(_Float16(from_fp8(pair))) | u32(std::bit_cast<u16>(_Float16(from_fp8(pair >> 8)))) << 16;
+  return std::bit_cast<u16>(_Float16(from_fp8(pair))) | u32(std::bit_cast<u16>(_Float16(from_fp8(pair >> 8))))
+                                                            << 16;
 }
 template <bool SECOND>
 u32 scale_bf16_pair(u32 pair, u32 factors) {
@@ -102,10 +113,17 @@ template <float (*WIDEN)(u16)>
 struct Fragments {
   decltype(cpu::exchange(std::array<u32, 6>())) lanes;
 
-  Fragments(const u32 (&a)[4], u32 b0 = 0, u32 b1 = 0) : lanes(cpu::exchange(std::array{a[0], a[1], a[2], a[3], b0, b1})) {}
-  float at(int quad, int index, int k) const { return WIDEN(lanes(quad * 4 + k % 8 / 2)[index] >> k % 2 * 16); }
-  auto a() const { return [this](int row, int k) { return at(row % 8, row / 8 + k / 8 * 2, k); }; }
-  auto b() const { return [this](int column, int k) { return at(column, 4 + k / 8, k); }; }
+  Fragments(const u32 (&a)[4], u32 b0 = 0, u32 b1 = 0)
+      : lanes(cpu::exchange(std::array{a[0], a[1], a[2], a[3], b0, b1})) {}
+  float at(int quad, int index, int k) const {
+    return WIDEN(lanes(quad * 4 + k % 8 / 2)[index] >> k % 2 * 16);
+  }
+  auto a() const {
+    return [this](int row, int k) { return at(row % 8, row / 8 + k / 8 * 2, k); };
+  }
+  auto b() const {
+    return [this](int column, int k) { return at(column, 4 + k / 8, k); };
+  }
 };
 
 inline void mma_bf16(float (&d)[4], const u32 (&a)[4], u32 b0, u32 b1) {
@@ -121,7 +139,8 @@ inline void mma_f16(float (&d)[4], const u32 (&a)[4], u32 b0, u32 b1) {
 // Reads a tile with the 128-byte swizzle through its descriptor.
 template <int BYTES, bool TRANSPOSED = false>
 auto tile(u64 descriptor, int first_row = 0) {
-  const u32 start = (descriptor & 0x3FFF) * 16, leading = (descriptor >> 16 & 0x3FFF) * 16, stride = (descriptor >> 32 & 0x3FFF) * 16;
+  const u32 start = (descriptor & 0x3FFF) * 16, leading = (descriptor >> 16 & 0x3FFF) * 16,
+            stride = (descriptor >> 32 & 0x3FFF) * 16;
   return [=](int row, int k) {
     row += first_row;
     const u32 plain = start + (TRANSPOSED ? row / 64 * leading + row % 64 * 2 + k / 8 * stride + k % 8 * 128
