@@ -34,7 +34,7 @@ def folder(tmp_path, monkeypatch):
 
 
 def down_tile(tokens, **options):
-    target = replace(TARGET, tuning=tables.Tuning.find(CARD), **options)
+    target = replace(TARGET, tuning=tables.Tuning(CARD), **options)
     return TritonExperts(SPEC, target).down.tile(Load(tokens, 2 * tokens))
 
 

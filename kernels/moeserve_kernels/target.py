@@ -27,7 +27,7 @@ class Target:
             return cls(device, dtype)
         card = torch.cuda.get_device_properties(device)
         capability = 10 * card.major + card.minor
-        return cls(device, dtype, capability, card.multi_processor_count, tuning=Tuning.find(card.name))
+        return cls(device, dtype, capability, card.multi_processor_count, tuning=Tuning(card.name))
 
     @property
     def is_gpu(self) -> bool:

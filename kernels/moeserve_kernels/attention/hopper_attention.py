@@ -72,11 +72,12 @@ class HopperAttention(TritonAttention):
         self, qkv: Tensor, cache: Tensor, batch: PagedBatch, output: RowsBuffer, skip_decodes: bool = False
     ) -> None:
         if self._fuses_decode and (decodes := batch.decodes):
-            blocks, table, rope = len(self._finished), batch.page_table, self.spec.rope
+            blocks, table = len(self._finished), batch.page_table
+            angles = self.spec.rope.table if self.spec.rope else None
             parts = torch.empty(2 * blocks * PART_BYTES, dtype=torch.uint8, device=qkv.device)
             self._fused_decode(
                 (blocks, 1), qkv, qkv.stride(0), cache, table, table.stride(0), decodes.slots,
-                decodes.lengths, len(decodes.slots), decodes.width, rope and rope.table, self._norms, parts,
+                decodes.lengths, len(decodes.slots), decodes.width, angles, self._norms, parts,
                 self._finished, output.tensors[0], output.scales,
             )  # fmt: skip
         if batch.chunks or not self._fuses_decode:

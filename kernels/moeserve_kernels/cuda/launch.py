@@ -2,6 +2,7 @@
 
 import ctypes
 from importlib.util import find_spec
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -64,7 +65,7 @@ class LoadedKernel:
         first = ctypes.addressof(self._words)
         self._pointers = (ctypes.c_void_p * arguments)(*range(first, first + 8 * arguments, 8))
 
-    def launch(self, grid: tuple[int, int], words: list[int]) -> None:
+    def launch(self, grid: tuple[int, int], words: list[Any]) -> None:
         config = self._config
         config.gridDimX, config.gridDimY = grid
         config.hStream = torch._C._cuda_getCurrentRawStream(self._device)

@@ -1,5 +1,7 @@
 """Lays weights out for the Triton product, and launches it."""
 
+from typing import ClassVar
+
 import torch
 import triton
 from torch import Tensor
@@ -160,7 +162,7 @@ class NativeFp4Product(TritonProduct):
 
 class TritonLinear(ProductLinear):
     name = "triton"
-    product_class: type[TritonProduct] = TritonProduct  # type: ignore[misc]
+    product_class: ClassVar[type[TritonProduct]] = TritonProduct
     product: TritonProduct
 
     def __call__(self, rows: Rows) -> Tensor:

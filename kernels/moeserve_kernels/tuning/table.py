@@ -4,8 +4,8 @@ import json
 import logging
 import os
 import re
-from collections.abc import Sequence
 from dataclasses import asdict, dataclass
+from functools import cached_property
 from importlib.metadata import version
 from pathlib import Path
 from typing import Annotated, Any
@@ -68,24 +68,25 @@ def write_table(path: Path, table: Table) -> None:
 
 @dataclass(frozen=True)
 class Tuning:
-    tables: Sequence[Table] = ()  # the first that knows a product decides
+    """The tables for one card, read when first needed."""
 
-    @classmethod
-    def find(cls, device: str) -> "Tuning":
-        """This Triton's tables go before other versions', and the user's before the shipped ones."""
+    device: str | None = None
+
+    @cached_property
+    def tables(self) -> list[Table]:
+        """This Triton's go before other versions', and the user's before the shipped ones."""
         tables = []
-        for path in (*sorted(user_folder().glob("*.json")), *sorted(SHIPPED.glob("*.json"))):
-            try:
-                tables.append(read_table(path))
-            except ValueError as error:
-                logger.warning("Ignoring the tuning table %s: %s", path, error)
-        current = version("triton")
-        return cls(
-            sorted((t for t in tables if t.device == device), key=lambda table: table.triton != current)
-        )
+        for folder in (user_folder(), SHIPPED) if self.device else ():
+            for path in sorted(folder.glob("*.json")):
+                try:
+                    tables.append(read_table(path))
+                except ValueError as error:
+                    logger.warning("Ignoring the tuning table %s: %s", path, error)
+        ours = [table for table in tables if table.device == self.device]
+        return sorted(ours, key=lambda table: table.triton != version("triton"))
 
     def tile(self, key: str, tokens: int) -> TileFields | None:
-        """The entry of the nearest bucket, by ratio."""
+        """From the first table that knows the product: the entry of the nearest bucket, by ratio."""
         for table in self.tables:
             if buckets := table.tiles.get(key):
                 return buckets[min(buckets, key=lambda bucket: max(bucket / tokens, tokens / bucket))]

@@ -12,7 +12,7 @@ from moeserve.config.section import Section
 from moeserve.config.supervisor import LogSettings, SupervisorSettings
 
 
-class Settings(Section):
+class Settings(Section, frozen=True):
     model: ModelSettings = ModelSettings()
     runner: RunnerSettings = RunnerSettings()
     cache: CacheSettings = CacheSettings()

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 from moeserve.config.section import Section, flag
 
 
-class ApiSettings(Section):
+class ApiSettings(Section, frozen=True):
     host: Annotated[str, flag("the address to listen on")] = "127.0.0.1"
     port: Annotated[int, flag("the HTTP port", ge=0, le=65535)] = 8000
     grpc_port: Annotated[int, flag("the gRPC port", ge=0, le=65535)] = 50051
@@ -26,7 +26,7 @@ class ApiSettings(Section):
     otlp_traces_endpoint: Annotated[str | None, flag("where to send a trace span for each request")] = None
 
 
-class ChatSettings(Section):
+class ChatSettings(Section, frozen=True):
     chat_template: Annotated[str | None, flag("a Jinja file or string to use instead")] = None
     default_chat_template_kwargs: Annotated[dict[str, Any], flag("JSON variables for the chat template")] = {}
     reasoning_parser: Annotated[str | None, flag("overrides the checkpoint's reasoning markers")] = None
@@ -37,7 +37,7 @@ class ChatSettings(Section):
     override_generation_config: Annotated[dict[str, Any], flag("JSON laid over those defaults")] = {}
 
 
-class Limits(Section):
+class Limits(Section, frozen=True):
     max_request_bytes: Annotated[int, flag("the largest HTTP body or gRPC message", ge=1)] = 32 * 2**20
     max_json_depth: Annotated[int, flag("the deepest nesting in a request", ge=8, le=256)] = 128
     max_json_items: Annotated[int, flag("the most strings, lists and objects in a request", ge=1)] = 2**20

@@ -7,7 +7,7 @@ from moeserve.config.section import Section, flag
 DEFAULT_MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 
 
-class ModelSettings(Section):
+class ModelSettings(Section, frozen=True):
     model: Annotated[str, flag("a checkpoint folder or a Hugging Face name", "--model-path")] = DEFAULT_MODEL
     revision: Annotated[str | None, flag("the branch, tag or commit to download")] = None
     download_dir: Annotated[str | None, flag("where downloads go, in place of the Hugging Face cache")] = None

@@ -7,7 +7,7 @@ from moeserve.config.section import Section, flag
 DispatchMode = Literal["auto", "high-throughput", "low-latency"]
 
 
-class ParallelSettings(Section):
+class ParallelSettings(Section, frozen=True):
     data_parallel_size: Annotated[int, flag("groups that each have their own requests", "-dp", ge=1)] = 1
     tensor_parallel_size: Annotated[int, flag("ranks in each such group", "-tp", "--tp-size", ge=1)] = 1
     enable_expert_parallel: Annotated[bool, flag("shard the experts over all ranks", "-ep")] = False

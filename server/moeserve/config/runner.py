@@ -10,7 +10,7 @@ MOST_DRAFTS = 15
 LONGEST_NGRAM = 32
 
 
-class DraftSettings(Section):
+class DraftSettings(Section, frozen=True):
     """vLLM's `--speculative-config`."""
 
     method: str = "mtp"
@@ -45,7 +45,7 @@ class DraftSettings(Section):
         return (given[0], given[-1]) if given else (2, 4)
 
 
-class RunnerSettings(Section):
+class RunnerSettings(Section, frozen=True):
     device: Annotated[Literal["auto", "cuda", "cpu"], flag("`auto` takes the GPU if there is one")] = "auto"
     enforce_eager: Annotated[bool, flag("run without CUDA graphs")] = False
     deterministic: Annotated[bool, flag("make each reply independent of what shares its batch")] = False
@@ -54,7 +54,7 @@ class RunnerSettings(Section):
     speculative_config: Annotated[DraftSettings | None, flag("JSON that turns drafts on")] = None
 
 
-class CacheSettings(Section):
+class CacheSettings(Section, frozen=True):
     gpu_memory_utilization: Annotated[float, flag("the share of GPU memory to use", gt=0, le=1)] = 0.92
     kv_cache_memory_bytes: Annotated[int | None, flag("the cache's size, in place of that share")] = None
     num_gpu_blocks_override: Annotated[int | None, flag("the cache's size in pages")] = None

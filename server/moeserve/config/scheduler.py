@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 from moeserve.config.section import Section, flag
 
 
-class SchedulerSettings(Section):
+class SchedulerSettings(Section, frozen=True):
     max_num_seqs: Annotated[int | None, flag("requests running at once", "--max-running-requests")] = None
     max_num_batched_tokens: Annotated[
         int | None, flag("tokens computed in one step", "--chunked-prefill-size")

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 from moeserve.config.section import Section, flag
 
 
-class SupervisorSettings(Section):
+class SupervisorSettings(Section, frozen=True):
     watchdog_timeout: Annotated[
         float, flag("seconds that a serving process or node may be silent before the server ends", ge=1)
     ] = 120
@@ -13,7 +13,7 @@ class SupervisorSettings(Section):
     startup_timeout: Annotated[float, flag("seconds that a rank may take to load and warm up", gt=0)] = 3600
 
 
-class LogSettings(Section):
+class LogSettings(Section, frozen=True):
     log_format: Annotated[Literal["plain", "json"], flag("`json` writes one object a line")] = "plain"
     log_level: Annotated[
         Literal["debug", "info", "warning", "error", "critical"],

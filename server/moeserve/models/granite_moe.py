@@ -15,7 +15,7 @@ from moeserve_kernels.rope import Rope
 from moeserve_kernels.routing import RoutingRule
 
 
-class GraniteMoeConfig(ModelConfig, kw_only=True):
+class GraniteMoeConfig(ModelConfig, frozen=True, kw_only=True):
     num_key_value_heads: int
     num_experts: int
     num_experts_per_tok: int
