@@ -1,1 +1,0 @@
-from moeserve_kernels.synthetic import random_weight  # noqa: F401
