@@ -47,12 +47,13 @@ class Limits:
     @classmethod
     def measure(cls) -> "Limits":
         """A large copy, counting reads and writes, and cuBLAS's large products on random values."""
-        source, target = torch.empty(2, 2**30, dtype=torch.uint8, device="cuda")
+        source, target = torch.randn(2, 2**28, device="cuda")
         a, b = torch.randn(2, 8192, 8192, dtype=torch.bfloat16, device="cuda")
         a8, b8, one = a.to(FP8), b.to(FP8), torch.ones((), device="cuda")
         flops = 2 * len(a) ** 3
         return cls(
-            2 * source.nbytes / median_seconds(lambda: target.copy_(source)),
+            # In a graph, a plain copy would go to the slower copy engines.
+            2 * source.nbytes / median_seconds(lambda: torch.neg(source, out=target)),
             flops / median_seconds(lambda: a @ b.T),
             flops / median_seconds(lambda: torch._scaled_mm(a8, b8.T, one, one, out_dtype=a.dtype)),
         )
