@@ -10,6 +10,7 @@ import torch
 
 from moeserve.config.model import DEFAULT_MODEL
 from moeserve.parallel.records import read_loads
+from tests.engine.runner.test_drafts import DRAFTS, VOCAB, Headed
 from tests.support.checkpoints import write_checkpoint
 from tests.support.server import running_server, wait_until
 
@@ -84,6 +85,19 @@ def test_one_request_an_uneven_burst_and_aborts(model, flags, checkpoints, devic
             assert logprobs_from(server, prompts[index]) == expected[index]
         assert (metric(server, "moeserve_expert_imbalance_count") > 0) == ("-ep" in flags)
     assert min(map(sum, read_loads([tmp_path]).values())) > 2 * sum(BURST)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("flags", ["-dp 2 -ep", "-dp 2 -tp 2 -ep --expert-dispatch low-latency"])
+def test_a_draft_heads_experts_are_shared_too(flags, device, tmp_path):
+    headed, generator = Headed(tmp_path), torch.Generator().manual_seed(0)
+    prompts = [torch.randint(VOCAB, (length,), generator=generator).tolist() for length in BURST]
+    expected = [logprobs_of(headed.model, prompt) for prompt in prompts]
+    drafting = [f"--speculative-config={DRAFTS['mtp']}", "--max-num-batched-tokens=64", f"--device={device}"]
+    with running_server(tmp_path, *flags.split(), *EXACT, *drafting) as server, ThreadPoolExecutor() as pool:
+        assert logprobs_from(server, prompts[3]) == expected[3]
+        assert list(pool.map(lambda prompt: logprobs_from(server, prompt), prompts)) == expected
+        assert metric(server, "vllm:spec_decode_num_draft_tokens_total") > 0
 
 
 @pytest.mark.slow
