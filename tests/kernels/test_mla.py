@@ -77,7 +77,7 @@ def test_reference_equals_attention_over_expanded_keys(target):
     [
         {"interleaved": False},
         {"kv_scale": 0.03, "output_format": Fp8Format(32), "page_size": 24},
-        {"selected": 20},
+        {"selected": 36},  # only the first step is short enough to be expanded
     ],
     ids=str,
 )
@@ -137,7 +137,7 @@ def test_deterministic_mode_cuts_long_contexts(target):
 @on_gpu
 @pytest.mark.parametrize(
     "options",
-    [{"output_format": Fp8Format()}, {"heads": 16, "kv_scale": 0.03}, {"kv_scale": 1.0, "selected": 200}],
+    [{"output_format": Fp8Format()}, {"heads": 16, "kv_scale": 0.03}, {"kv_scale": 1.0, "selected": 280}],
     ids=str,
 )
 def test_real_widths(target, kernel, options):

@@ -10,6 +10,7 @@ from moeserve_kernels.operation import Operation, probe_rows
 from moeserve_kernels.paging import PagedBatch
 from moeserve_kernels.paging_probe import ScatteredPages
 from moeserve_kernels.rows import as_seen
+from moeserve_kernels.runs import Runs
 
 __all__ = ["MLA", "Mla", "MlaSpec", "RowLists"]
 
@@ -40,18 +41,17 @@ def _probe(mla: Mla, spec: MlaSpec) -> list[Tensor]:
         tokens = len(step.positions)
         queries = probe_rows(target, tokens, spec.heads * (spec.key_dim + spec.rope.dims), seed=i)
         latents = probe_rows(target, tokens, spec.rank + spec.rope.dims, seed=10 + i)
-        rows = _some_rows(step, spec.selected) if spec.selected else None
+        rows = _newest_rows(step, spec) if spec.selected else None
         results.append(as_seen(mla(queries, latents, cache.pages, step, rows)))
     return results
 
 
-def _some_rows(batch: PagedBatch, count: int) -> RowLists:
-    """Rows that this step writes, with gaps among them."""
-    tokens = len(batch.positions)
-    picks = torch.randint(-tokens // 4, tokens, (tokens, count), generator=torch.Generator().manual_seed(0))
-    picks = picks.to(batch.cache_rows.device)
-    counts = (batch.positions + 1).clamp(max=count)
-    return RowLists(torch.where(picks < 0, -1, batch.cache_rows[picks]), counts)
+def _newest_rows(batch: PagedBatch, spec: MlaSpec) -> RowLists:
+    slots, size = Runs.of(batch).slots[:, None], spec.page_size
+    earlier = batch.positions[:, None] - torch.arange(spec.selected, device=slots.device)
+    rows = batch.page_table[slots, earlier.clamp(min=0) // size] * size + earlier % size
+    seen = (earlier >= 0) & (slots != 0)
+    return RowLists(torch.where(seen, rows, -1).int(), seen.sum(dim=1).int())
 
 
 MLA = Operation("mla", (GluonMla, TritonMla), Mla, _describe, _probe)

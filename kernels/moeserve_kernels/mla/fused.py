@@ -1,5 +1,7 @@
 """Latent attention on a GPU: folded for decodes, and expanded for prompts where that is less work."""
 
+from itertools import pairwise
+
 import torch
 from torch import Tensor
 
@@ -47,28 +49,34 @@ class TritonMla(TritonKernel[MlaSpec], Mla):
         cache = LatentCache(pages, self.cache_format, spec.page_size)
         output = RowsBuffer((tokens, spec.heads * spec.value_dim), queries.device, self.output_format, False)
         append(latents, cache, self.cache_scale, batch, spec, self.target)
+        decoded, chunks = batch.decodes.num_tokens if batch.decodes else 0, batch.chunks
+        if chunks and self._expands(chunks):
+            tiles, scale = self.prefill_tiles, self.cache_scale
+            expanded_attention(queries, cache, scale, batch, chunks, output, spec, tiles, self.target)
+            tokens, chunks = decoded, None
         if lists:
-            self._folded(queries, batch, range(tokens), Keys(cache, lists.rows, lists.counts), output)
+            self._folded(queries, batch, range(tokens), Keys(cache, *lists), output)
             return output.rows
         if decodes := batch.decodes:
             keys = Keys(cache, batch.page_table, decodes.lengths, decodes.slots, decodes.width)
-            self._folded(queries, batch, range(decodes.num_tokens), keys, output)
-        if batch.chunks:
-            self._chunks(queries, cache, batch, batch.chunks, output)
+            self._folded(queries, batch, range(decoded), keys, output)
+        if chunks:
+            slots = chunks.slots.repeat_interleave(chunks.starts.diff(), output_size=tokens - decoded)
+            keys = Keys(cache, batch.page_table, batch.positions[decoded:] + 1, slots)
+            self._folded(queries, batch, range(decoded, tokens), keys, output)
         return output.rows
 
-    def _chunks(
-        self, queries: Tensor, cache: LatentCache, batch: PagedBatch, chunks: Chunks, output: RowsBuffer
-    ) -> None:
-        spec, target = self.spec, self.target
-        if not target.deterministic and _expanding_pays(chunks, spec):
-            tiles = self.prefill_tiles
-            expanded_attention(queries, cache, self.cache_scale, batch, chunks, output, spec, tiles, target)
-            return
-        first, end = chunks.host_starts[0], chunks.host_starts[-1]
-        slots = chunks.slots.repeat_interleave(chunks.starts.diff(), output_size=end - first)
-        keys = Keys(cache, batch.page_table, batch.positions[first:end] + 1, slots)
-        self._folded(queries, batch, range(first, end), keys, output)
+    def _expands(self, chunks: Chunks) -> bool:
+        """Expanding makes each pair of query and key cheaper, but costs a product for each cached key."""
+        spec = self.spec
+        if self.target.deterministic or 0 < spec.selected < max(chunks.host_lengths):
+            return False
+        pairs = cached = 0.0
+        for length, (start, end) in zip(chunks.host_lengths, pairwise(chunks.host_starts), strict=True):
+            pairs += (end - start) * (length - (end - start) / 2)
+            cached += length - (end - start)
+        width = spec.key_dim + spec.value_dim
+        return cached * width * spec.rank <= pairs * max(2 * spec.rank - width, 0)
 
     def _folded(
         self, queries: Tensor, batch: PagedBatch, tokens: range, keys: Keys, output: RowsBuffer
@@ -99,15 +107,3 @@ class GluonMla(TritonMla):
     def refusal(cls, spec: MlaSpec, target: Target) -> str | None:
         formats = [spec.cache_format(target.dtype)]
         return super().refusal(spec, target) or gluon_refusal(formats, spec.rank, target)
-
-
-def _expanding_pays(chunks: Chunks, spec: MlaSpec) -> bool:
-    """Expanding makes each pair of query and key cheaper, at the price of a product for each cached key."""
-    pairs = cached = 0.0
-    for length, start, end in zip(
-        chunks.host_lengths, chunks.host_starts, chunks.host_starts[1:], strict=False
-    ):
-        pairs += (end - start) * (length - (end - start) / 2)
-        cached += length - (end - start)
-    width = spec.key_dim + spec.value_dim
-    return cached * width * spec.rank <= pairs * max(2 * spec.rank - width, 0)

@@ -112,7 +112,8 @@ class Mla(Kernel[MlaSpec]):
         """Normalise and rotate, append to the cache's `pages`, and attend causally. Padding gives zeros.
 
         `queries` is [tokens, heads * (key_dim + rope)] and `latents` [tokens, rank + rope]; both may be
-        slices of wider rows. With `lists`, a token sees only the rows listed for it.
+        slices of wider rows. With `lists`, a token sees only the rows listed for it, which must be
+        all of its rows if it has no more than `selected`.
         """
         spec = self.spec
         cache = LatentCache(pages, self.cache_format, spec.page_size)
