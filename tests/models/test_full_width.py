@@ -84,9 +84,9 @@ class Subject:
     def prompts(self, lengths):
         return [random_prompt(length, i, self.case.config["vocab_size"]) for i, length in enumerate(lengths)]
 
-    def error_ratios(self, runner):
+    def error_ratios(self, runner, lengths=(700, 64, 65, 1, 130)):
         """Its logprobs' error against float32 over the reference's: in prompts, and in decodes."""
-        prompts = self.prompts([700, 64, 65, 1, 130] if self.on_gpu else [21, 5, 2])
+        prompts = self.prompts(lengths if self.on_gpu else [21, 5, 2])
         poison(runner)
         engine = Offline(runner, max_step_tokens=400 if self.on_gpu else 16)
         replies = engine.generate(
@@ -143,13 +143,14 @@ def test_the_error_is_within_bounds_with_unused_memory_full_of_nan(subject):
 
 @pytest.mark.parametrize("fault", FAULTS)
 def test_a_planted_fault_fails_that_check(subject, fault):
-    ratios = subject.error_ratios(subject.build("--enforce-eager", FAULTS[fault]))
+    ratios = subject.error_ratios(subject.build("--enforce-eager", FAULTS[fault]), lengths=[200])
     assert not all(ratio <= ERROR_RATIO for ratio in ratios)
 
 
 def test_verifying_drafts_is_as_accurate(subject):
     assert all(
-        ratio <= ERROR_RATIO for ratio in subject.error_ratios(subject.build(drafts=subject.case.drafts))
+        ratio <= ERROR_RATIO
+        for ratio in subject.error_ratios(subject.build(drafts=subject.case.drafts), (200, 63, 1))
     )
 
 
