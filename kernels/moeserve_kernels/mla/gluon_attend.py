@@ -19,7 +19,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 
 from moeserve_kernels.launch import INTERPRETED
 from moeserve_kernels.mla.formats import CacheFormat
-from moeserve_kernels.mla.gluon_common import OPERAND, barriers, signal
+from moeserve_kernels.mla.gluon_common import OPERAND, barriers, signal, sync_group
 from moeserve_kernels.mla.gluon_gather import HALF, SIZE, STAGES, TAIL, VALUE_DIM, gather, tile_range
 from moeserve_kernels.mla.triton_attend import LOG2_E, VARYING, Attender, start_softmax
 from moeserve_kernels.mla.triton_split import program_tokens, token_output
@@ -45,9 +45,9 @@ def gluon_refusal(formats: Sequence[CacheFormat], value_dim: int, target: Target
 def _write_half(sums, mass, staging, result, heads):
     """Normalise half of the channels, and store them in whole rows by way of shared memory."""
     ROWS: gl.constexpr = gl.BlockedLayout([1, 8], [1, 32], [4, 1], [1, 0])
-    gl.thread_barrier()  # every warp's last product has read the values that `staging` held
+    sync_group()  # every warp's last product has read the values that `staging` held
     staging.store((sums * gl.where(mass == 0, 0.0, 1 / mass)[:, None]).to(gl.bfloat16))
-    gl.thread_barrier()
+    sync_group()
     head = gl.program_id(0) * SIZE + gl.arange(0, SIZE, gl.SliceLayout(1, ROWS))[:, None]
     columns = gl.arange(0, HALF, gl.SliceLayout(0, ROWS))[None, :]
     gl.store(gl.multiple_of(result, 16) + head * VALUE_DIM + columns, staging.load(ROWS), head < heads)

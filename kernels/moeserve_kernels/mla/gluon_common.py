@@ -3,7 +3,12 @@
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import mbarrier
+from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier, tma
+
+# Triton renamed these after 3.6.
+sync_group = getattr(gl, "barrier", None) or gl.thread_barrier
+copy_rows = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared
+copy_tile = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
 
 OPERAND = gl.constexpr(gl.NVMMASharedLayout(128, 16))
 # A warp group moves rows of bfloat16, 16 bytes to a thread.
@@ -21,5 +26,5 @@ def barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr):
 @gluon.jit
 def signal(barrier, wanted=True):
     """Arrive once, when the whole warp group has come this far."""
-    gl.thread_barrier()
+    sync_group()
     mbarrier.arrive(barrier, pred=wanted)

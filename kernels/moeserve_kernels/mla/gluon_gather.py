@@ -5,7 +5,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier
 
-from moeserve_kernels.mla.gluon_common import COPIED, signal
+from moeserve_kernels.mla.gluon_common import COPIED, copy_rows, signal
 from moeserve_kernels.mla.triton_attend import find_rows
 from moeserve_kernels.mla.triton_cache import (
     RUN,
@@ -66,11 +66,11 @@ def _copy(left, right, tail, source, live, HAS_TAIL: gl.constexpr):
     """Start copying rows of bfloat16. Those that are not live become zeros."""
     half = gl.arange(0, HALF, gl.SliceLayout(0, COPIED))[None, :]
     source = gl.multiple_of(source, [16, 16])
-    async_copy.async_copy_global_to_shared(left, source + half, live, ".cg")
-    async_copy.async_copy_global_to_shared(right, source + (HALF + half), live, ".cg")
+    copy_rows(left, source + half, live, cache_modifier=".cg")
+    copy_rows(right, source + (HALF + half), live, cache_modifier=".cg")
     if HAS_TAIL:
         columns = VALUE_DIM + gl.arange(0, TAIL, gl.SliceLayout(0, COPIED))[None, :]
-        async_copy.async_copy_global_to_shared(tail, source + columns, live, ".cg")
+        copy_rows(tail, source + columns, live, cache_modifier=".cg")
 
 
 @gluon.jit

@@ -16,14 +16,21 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     async_copy,
     fence_async_shared,
     mbarrier,
-    tma,
     warpgroup_mma,
     warpgroup_mma_wait,
 )
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from moeserve_kernels.launch import launch
-from moeserve_kernels.mla.gluon_common import COPIED, OPERAND, barriers, signal
+from moeserve_kernels.mla.gluon_common import (
+    COPIED,
+    OPERAND,
+    barriers,
+    copy_rows,
+    copy_tile,
+    signal,
+    sync_group,
+)
 from moeserve_kernels.mla.reference import MlaSpec
 from moeserve_kernels.mla.triton_attend import NO_PEAK
 from moeserve_kernels.mla.triton_cache import prefetch
@@ -84,14 +91,12 @@ def _copy_tiles(keys, tails, values, buffers, heads, span):
             full = keys_full.index(stage)
             mbarrier.wait(keys_free.index(stage), phase ^ 1)
             mbarrier.expect(full, 2 * TILE * (TILE + TAIL))
-            tma.async_copy_global_to_shared(keys, [row, head * 2 * TILE], full, key_tiles.index(stage))
-            tma.async_copy_global_to_shared(tails, [row, 0], full, tail_tiles.index(stage))
+            copy_tile(keys, [row, head * 2 * TILE], full, key_tiles.index(stage))
+            copy_tile(tails, [row, 0], full, tail_tiles.index(stage))
             full = values_full.index(stage)
             mbarrier.wait(values_free.index(stage), phase ^ 1)
             mbarrier.expect(full, 2 * TILE * TILE)
-            tma.async_copy_global_to_shared(
-                values, [row, (head * 2 + 1) * TILE], full, value_tiles.index(stage)
-            )
+            copy_tile(values, [row, (head * 2 + 1) * TILE], full, value_tiles.index(stage))
             step += 1
 
 
@@ -100,9 +105,9 @@ def _load_query(query, own, stride, table, position, count):
     """`own` points at the first of `count` queries. Their last channels are rotated on the way."""
     row = gl.arange(0, ROWS, gl.SliceLayout(1, COPIED))[:, None]
     source = gl.multiple_of(own + row.to(gl.int64) * stride, [16, 16])
-    gl.thread_barrier()  # the last output has left this buffer
+    sync_group()  # the last output has left this buffer
     columns = gl.arange(0, TILE, gl.SliceLayout(0, COPIED))[None, :]
-    async_copy.async_copy_global_to_shared(query[0], source + columns, row < count)
+    copy_rows(query[0], source + columns, row < count)
     async_copy.commit_group()
     x = gl.load(source + TILE + gl.arange(0, TAIL, gl.SliceLayout(0, COPIED))[None, :], row < count, 0.0)
     a, b = x.to(gl.float32).reshape(ROWS, TAIL // 2, 2).split()
@@ -114,7 +119,7 @@ def _load_query(query, own, stride, table, position, count):
     query[1].store(gl.join(a * cos - b * sin, b * cos + a * sin).reshape(ROWS, TAIL).to(gl.bfloat16))
     async_copy.wait_group(0)
     fence_async_shared()
-    gl.thread_barrier()
+    sync_group()
 
 
 @gluon.jit
@@ -145,9 +150,9 @@ def _weigh(scores, key, diagonal, position, scale, peak, mass):
 @gluon.jit
 def _store(sums, staging, result, stride, count):
     """Store the first `count` rows, whole, by way of shared memory."""
-    gl.thread_barrier()  # every warp's last product has read the query that `staging` held
+    sync_group()  # every warp's last product has read the query that `staging` held
     staging.store(sums.to(gl.bfloat16))
-    gl.thread_barrier()
+    sync_group()
     row = gl.arange(0, ROWS, gl.SliceLayout(1, COPIED))[:, None]
     places = (
         gl.multiple_of(result, 16) + row * stride + gl.arange(0, TILE, gl.SliceLayout(0, COPIED))[None, :]
