@@ -9,6 +9,7 @@ from moeserve.models.deepseek_v41 import DeepseekV41
 from moeserve.models.granite_moe import GraniteMoe
 from moeserve.models.llama4 import Llama4
 from moeserve.models.qwen3_moe import Qwen3Moe
+from moeserve.models.qwen3_next import Qwen3Next, Qwen35
 
 # By the config's model_type, less any `_text` at its end.
 FAMILIES: dict[str, type[Model]] = {
@@ -20,7 +21,9 @@ FAMILIES: dict[str, type[Model]] = {
     "granitemoe": GraniteMoe,
     "kimi_k2": DeepseekV3,
     "llama4": Llama4,
+    "qwen3_5_moe": Qwen35,
     "qwen3_moe": Qwen3Moe,
+    "qwen3_next": Qwen3Next,
 }
 
 

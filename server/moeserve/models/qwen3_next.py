@@ -1,0 +1,159 @@
+"""Qwen3-Next, and Qwen3.5 and later: three layers of gated delta net to one of gated attention."""
+
+from typing import Annotated, ClassVar, Literal
+
+import msgspec
+import torch
+from torch import Tensor
+
+from moeserve.layers.batch import Batch
+from moeserve.layers.builder import Builder
+from moeserve.layers.decoder import Block, PreNormStack, Sublayer, decoder_layer
+from moeserve.layers.delta import DeltaShape, GatedDeltaNet
+from moeserve.layers.gated import GatedAttention, GatedProjections, GatedSharedExpert
+from moeserve.layers.linear import GatedMlp, linear
+from moeserve.layers.moe import MixtureOfExperts, router
+from moeserve.layers.norm import rms_norm
+from moeserve.layers.rope import RopeConfig, build_rope
+from moeserve.layers.vocabulary import Embedding, OutputHead
+from moeserve.models.base import DraftHead, Model, ModelConfig
+from moeserve.models.qwen3_moe import Qwen3MoeConfig
+from moeserve_kernels.norm import Norm
+from moeserve_kernels.rope import Rope
+from moeserve_kernels.routing import RoutingRule
+from moeserve_kernels.rows import plain
+
+Size = Annotated[int, msgspec.Meta(gt=0)]
+
+
+class QuarterRope(RopeConfig, frozen=True):
+    partial_rotary_factor: Annotated[float, msgspec.Meta(gt=0, le=1)] = 0.25
+
+
+class Qwen3NextConfig(Qwen3MoeConfig, frozen=True, kw_only=True):
+    interleaved: ClassVar[bool] = True
+    attention_types: ClassVar[tuple[str, ...]] = ("full_attention",)
+
+    shared_expert_intermediate_size: Size = 512
+    head_dim: int | None = 256
+    norm_topk_prob: bool = True
+    rope_parameters: QuarterRope = QuarterRope()
+    layer_types: tuple[str, ...] = ()
+    full_attention_interval: Size = 4
+    attn_output_gate: bool = True
+    linear_num_key_heads: Size = 16
+    linear_num_value_heads: Size = 32
+    linear_key_head_dim: Size = 128
+    linear_value_head_dim: Size = 128
+    linear_conv_kernel_dim: Size = 4
+    output_gate_type: Literal["silu", "swish", "sigmoid"] = "silu"
+    mtp_use_dedicated_embeddings: bool = False
+
+    def __post_init__(self) -> None:
+        if self.layer_types and len(self.layer_types) < self.num_hidden_layers:
+            raise ValueError("layer_types has fewer entries than there are layers")
+        if unknown := set(self.layer_types) - {"linear_attention", *self.attention_types}:
+            raise ValueError(f"layer_types has the unknown kind {min(unknown)}")
+        if self.linear_num_value_heads % self.linear_num_key_heads:
+            raise ValueError("linear_num_key_heads must divide linear_num_value_heads")
+        if not self.attn_output_gate:
+            raise ValueError("attn_output_gate must be true")
+
+    @property
+    def delta(self) -> DeltaShape:
+        return DeltaShape(
+            self.linear_num_key_heads,
+            self.linear_num_value_heads,
+            self.linear_key_head_dim,
+            self.linear_value_head_dim,
+            self.linear_conv_kernel_dim,
+            "sigmoid" if self.output_gate_type == "sigmoid" else "silu",
+            self.interleaved,
+        )
+
+    def is_recurrent(self, layer: int) -> bool:
+        if self.layer_types:
+            return self.layer_types[layer] == "linear_attention"
+        return (layer + 1) % self.full_attention_interval != 0
+
+    def rope(self, build: Builder) -> Rope:
+        """For text, the three axes of multimodal RoPE move together, which makes it plain RoPE."""
+        dims = int(self.heads.dim * self.rope_parameters.partial_rotary_factor)
+        return build_rope(build, self.rope_parameters, dims)
+
+    def experts(self, build: Builder) -> MixtureOfExperts:
+        rule = RoutingRule(self.num_experts_per_tok, renormalize=self.norm_topk_prob)
+        route = router(build / "gate", self.num_experts, self.hidden_size, rule)
+        shared = GatedSharedExpert(build, self.hidden_size, self.shared_expert_intermediate_size)
+        return MixtureOfExperts(build / "experts", route, self.moe_intermediate_size, shared)
+
+
+class Qwen35Config(Qwen3NextConfig, frozen=True, kw_only=True):
+    interleaved: ClassVar[bool] = False
+
+
+class Qwen3Next(Model):
+    config_class: ClassVar[type[ModelConfig]] = Qwen3NextConfig
+
+    def __init__(self, config: Qwen3NextConfig, build: Builder) -> None:
+        model = build / "model"
+        self.config, self.rope = config, config.rope(build)
+        self.embed = Embedding(model / "embed_tokens", config.vocab_size, config.hidden_size)
+        blocks = []
+        for i in range(config.num_hidden_layers):
+            blocks += self.layer(model / "layers" / i, config.is_recurrent(i), config.is_dense(i))
+        self.stack = PreNormStack(blocks, self.norm(model / "norm"))
+        self.head = OutputHead(build, "lm_head", self.embed, config.tie_word_embeddings)
+        for unused in "mtp.*", "model.visual.*":
+            build.source.skip(unused)
+
+    def __call__(self, batch: Batch) -> Tensor:
+        return self.stack(self.embed(batch.token_ids), batch)
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return self.head(hidden)
+
+    def build_draft_head(self, build: Builder) -> DraftHead | None:
+        usable = build.source.has("mtp.pre_fc_norm_hidden.weight")
+        usable &= not self.config.mtp_use_dedicated_embeddings
+        return MultiTokenHead(self, build / "mtp") if usable else None
+
+    def norm(self, build: Builder) -> Norm:
+        return rms_norm(build, self.config.hidden_size, self.config.rms_norm_eps, offset=1)
+
+    def layer(self, build: Builder, recurrent: bool, dense: bool) -> list[Block]:
+        config, channels, eps = self.config, self.config.hidden_size, self.config.rms_norm_eps
+        mixer: Sublayer
+        if recurrent:
+            mixer = GatedDeltaNet(build / "linear_attn", channels, config.delta, eps)
+        else:
+            at = build / "self_attn"
+            mixer = GatedAttention(at, GatedProjections(at, channels, config.heads, self.rope, eps))
+        at = build / "mlp"
+        mlp: Sublayer = GatedMlp(at, channels, config.intermediate_size) if dense else config.experts(at)
+        return decoder_layer(build, mixer, mlp, channels, eps, norm_offset=1)
+
+
+class Qwen35(Qwen3Next):
+    config_class = Qwen35Config
+    tensor_aliases = ((r"^model\.language_model\.", "model."),)
+
+
+class MultiTokenHead(DraftHead):
+    """One layer of full attention. It shares the embedding and the output layer."""
+
+    def __init__(self, model: Qwen3Next, build: Builder) -> None:
+        channels = model.config.hidden_size
+        self.model = model
+        self.norms = model.norm(build / "pre_fc_norm_embedding"), model.norm(build / "pre_fc_norm_hidden")
+        self.fc = linear(build, build.weight("fc", channels, 2 * channels))
+        blocks = model.layer(build / "layers.0", recurrent=False, dense=False)
+        self.stack = PreNormStack(blocks, model.norm(build / "norm"))
+
+    def __call__(self, hidden: Tensor, batch: Batch) -> Tensor:
+        inputs = self.model.embed(batch.token_ids), hidden
+        normed = [plain(norm(x)) for norm, x in zip(self.norms, inputs, strict=True)]
+        return self.stack(self.fc(torch.cat(normed, dim=1)), batch)
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return self.model.logits(hidden)

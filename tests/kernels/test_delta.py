@@ -1,0 +1,107 @@
+"""The gated delta net's kernels against its reference, which the models' tests hold to transformers."""
+
+from dataclasses import replace
+from itertools import pairwise
+
+import pytest
+import torch
+
+from moeserve_kernels.delta import DELTA, DeltaNet
+from moeserve_kernels.delta.triton_steps import StepwiseDelta
+from moeserve_kernels.delta.triton_tiled import TiledDelta
+from moeserve_kernels.gating import GATING, GatingSpec
+from moeserve_kernels.operation import probe_rows
+from moeserve_kernels.paging_probe import ScatteredPages
+from moeserve_kernels.rows import Fp8Format, as_seen
+from moeserve_kernels.selection import mismatch
+from tests.support.matching import assert_matches
+from tests.support.qwen import delta_spec
+
+gpu, slow = pytest.mark.gpu, pytest.mark.slow
+
+
+def inputs(net, tokens, seed=0):
+    spec = net.spec
+    widths = spec.taps.shape[1] + spec.heads * spec.value_dim, 2 * spec.heads
+    return [probe_rows(net.target, tokens, width, seed=seed) for width in widths]
+
+
+def new_pool(net, slots):
+    pool = torch.zeros(slots + 1, net.spec.slot_size, device=net.target.device)
+    pool[0] = torch.nan
+    return pool
+
+
+@pytest.mark.parametrize(
+    ("heads", "options"),
+    [
+        ((1, 2, 32), {"drafts": 2, "output_format": Fp8Format(32)}),
+        pytest.param((2, 2, 64), {"gate": "sigmoid"}, marks=slow),
+        pytest.param((16, 32, 128), {"output_format": Fp8Format()}, marks=gpu),
+        pytest.param((4, 12, 128), {"drafts": 3, "gate": "sigmoid"}, marks=gpu),
+    ],
+    ids=["drafts", "plain", "Qwen3.5", "a quarter of Qwen3.8-Flash-Next"],
+)
+def test_it_passes_the_self_check(target, heads, options):
+    spec = delta_spec(target, *heads, **options)
+    assert mismatch(DELTA, TiledDelta(spec, target), spec) is None
+
+
+@pytest.mark.parametrize(
+    "alike", [pytest.param(0, marks=slow), 0.9], ids=["distinct keys", "keys that hardly differ"]
+)
+@pytest.mark.parametrize(
+    ("heads", "lengths"),
+    [((1, 1, 32), (64, 1, 0, 70)), pytest.param((16, 32, 128), (64, 1, 0, 1500, 63, 129), marks=gpu)],
+    ids=["small", "real"],
+)
+def test_chunks_of_any_length_match_and_padding_gives_zeros(target, heads, lengths, alike):
+    pages = ScatteredPages([max(lengths)] * len(lengths), 16, target.device)
+    chunks = [(slot * (length > 0), 0, length) for slot, length in enumerate(lengths, start=1)]
+    batch = pages.batch([(0, 0)], [*chunks, (0, 0, 5)])
+
+    def run(net):
+        qkvz, ba = inputs(net, len(batch.positions))
+        qkvz = qkvz.float().lerp(qkvz[0].float(), alike).bfloat16().to(qkvz.dtype)
+        output = net(qkvz, ba, new_pool(net, len(lengths)), batch)
+        outputs.append(output)
+        return output
+
+    outputs = []
+    assert_matches(TiledDelta, DeltaNet, delta_spec(target, *heads), target, run)
+    assert not outputs[-1][0].any() and not outputs[-1][-5:].any()
+
+
+def scheduled(net, cuts, accepted, length):
+    """One sequence's outputs: chunks up to each cut, then decodes that have these many right drafts."""
+    pages, pool = ScatteredPages([length + 8], 16, net.target.device), new_pool(net, 1)
+    right, wrong, outputs = inputs(net, length + 8), inputs(net, 8, seed=1), []
+    for start, end in pairwise((0, *cuts)):
+        outputs.append(net(*(x[start:end] for x in right), pool, pages.batch(chunks=[(1, start, end)])))
+    position = cuts[-1]
+    for width, count in accepted:
+        end = position + 1 + count
+        rows = (
+            torch.cat((x[position:end], y[: width - 1 - count])) for x, y in zip(right, wrong, strict=True)
+        )
+        outputs.append(net(*rows, pool, pages.batch([(1, position + width)], width=width))[: 1 + count])
+        position = end
+    assert position == length
+    return as_seen(torch.cat(outputs))
+
+
+@pytest.mark.parametrize("heads", [(1, 1, 32), pytest.param((16, 32, 128), marks=gpu)], ids=["small", "real"])
+def test_a_token_gives_the_same_bits_in_any_chunk_and_after_any_rejected_drafts(target, heads):
+    target, spec = replace(target, deterministic=True), delta_spec(target, *heads, drafts=3)
+    assert TiledDelta.refusal(spec, target)
+    net, decodes = StepwiseDelta(spec, target), [(4, 3), (4, 0), (4, 2), (1, 0), (2, 1), (3, 1), (1, 0)]
+    assert torch.equal(scheduled(net, (1, 3, 12), decodes, 26), scheduled(net, (26,), [], 26))
+    assert_matches(StepwiseDelta, DeltaNet, spec, target, lambda net: scheduled(net, (2,), decodes, 16))
+
+
+@pytest.mark.parametrize("channels", [384, pytest.param(6144, marks=gpu)])
+@pytest.mark.parametrize("by_row", [False, True])
+def test_gating_matches(target, channels, by_row):
+    weight = probe_rows(target, channels).float() / channels**0.5
+    spec = GatingSpec(channels, weight) if by_row else GatingSpec(channels, output_format=Fp8Format())
+    assert mismatch(GATING, GATING.kernels[0](spec, target), spec) is None

@@ -1,0 +1,110 @@
+"""Qwen's hybrid families at their published widths, cut to one layer of each kind, on a GPU."""
+
+from unittest.mock import patch
+
+import pytest
+import torch
+
+from moeserve.checkpoint.dummy import DummyWeights
+from moeserve.config import ModelSettings
+from moeserve.models.loading import load_model
+from moeserve_kernels.selection import ERROR_RATIO, Selector
+from moeserve_kernels.target import Target
+from tests.support.checkpoints import forward_logprobs
+from tests.support.exposing import FP8, poison, write_config
+from tests.support.offline import Offline
+from tests.support.qwen import HEAD_DRAFTS
+from tests.support.runners import greedy, random_prompt, runner_for
+
+pytestmark = pytest.mark.gpu
+
+VOCAB = 8192
+NEXT = {
+    "model_type": "qwen3_next",
+    "vocab_size": VOCAB,
+    "max_position_embeddings": 33000,
+    "hidden_size": 2048,
+    "num_hidden_layers": 2,
+    "full_attention_interval": 2,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 2,
+    "num_experts": 64,
+    "num_experts_per_tok": 10,
+    "moe_intermediate_size": 512,
+    "rope_theta": 1e7,
+}
+# The config, the modules that stay in BF16, and the drafts.
+FAMILIES = {
+    "Qwen3-Next": (NEXT, [], HEAD_DRAFTS),
+    "Qwen3.5": (NEXT | {"model_type": "qwen3_5_moe"}, [], None),
+}
+FLAGS = (
+    "--load-format dummy --max-model-len 33000 --max-num-batched-tokens 2048 --max-num-seqs 4 "
+    "--num-gpu-blocks-override 600"
+)
+
+
+class Remembering(DummyWeights):
+    """With a draft head, and with delta-net heads that remember for up to thousands of tokens."""
+
+    def has(self, name):
+        return name.startswith("mtp.")
+
+    def tensor(self, name, *args, **options):
+        values = super().tensor(name, *args, **options)
+        return torch.linspace(-8, 1, len(values), device=values.device) if name.endswith("A_log") else values
+
+
+@pytest.fixture(scope="module", params=FAMILIES)
+def served(request, tmp_path_factory):
+    config, unquantized, drafts = FAMILIES[request.param]
+    folder = write_config(
+        tmp_path_factory.mktemp("qwen"), config, FP8 | {"modules_to_not_convert": unquantized}
+    )
+    with patch("moeserve.models.loading.DummyWeights", Remembering):
+        yield folder, runner_for(folder, FLAGS, "cuda", drafts=drafts)
+
+
+def test_it_matches_its_references(served):
+    folder, runner = served
+    poison(runner)
+    prompt, *others = (random_prompt(n, n, VOCAB) for n in (2600, 1, 130))
+    reply = Offline(runner).generate([prompt, *others], greedy(40, logprobs=20, prompt_logprobs=20))[0]
+    entries, tokens = reply.prompt_logprobs + reply.logprobs, (prompt + reply.token_ids)[:-1]
+    ids, ours = (torch.tensor([getattr(e, field) for e in entries]) for field in ("top_ids", "top_logprobs"))
+    settings, plain = ModelSettings(str(folder), load_format="dummy"), Target(torch.device("cuda"))
+    reference, truth = (
+        forward_logprobs(load_model(settings, Selector(target)), tokens, "cuda").gather(1, ids)
+        for target in (plain, plain.exact())
+    )
+    for part in slice(2048), slice(2048, len(prompt) - 1), slice(len(prompt) - 1, None):
+        # Medians, since one flipped choice of an expert outweighs all else in its row.
+        error, allowed = (float((x - truth)[part].abs().median()) for x in (ours, reference))
+        print(f"error {error:.4f}, the reference's {allowed:.4f}")
+        assert error <= ERROR_RATIO * allowed
+
+
+def test_graph_replay_equals_eager_mode(served, monkeypatch):
+    _, runner = served
+    assert runner.graphs  # so no layer fell back to a reference that reads the device
+
+    def replies():
+        poison(runner)
+        engine = Offline(runner)
+        answers = [engine.submit(random_prompt(n, n, VOCAB), greedy(12, logprobs=2)) for n in (70, 3, 200)]
+        while engine.busy:  # without overlap, since what is planned would depend on timing
+            engine.loop.step()
+            engine.loop.commit()
+        assert all(len(answer.token_ids) == 12 for answer in answers)
+        return answers
+
+    replayed = replies()
+    monkeypatch.setattr(runner, "graphs", {})
+    assert replies() == replayed
+
+
+def test_it_serves_a_long_prompt_and_then_finds_it_in_the_cache(served):
+    engine, prompt = Offline(served[1]), random_prompt(32000, 0, VOCAB)
+    first, second = (engine.generate([prompt], greedy(8))[0] for _ in range(2))
+    assert (first.error, len(first.token_ids), second.token_ids[0]) == (None, 8, first.token_ids[0])
+    assert second.cached_tokens > 31000

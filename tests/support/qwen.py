@@ -1,0 +1,95 @@
+"""Tiny checkpoints of Qwen's hybrid families, and their kernels' specifications."""
+
+import json
+import re
+from unittest.mock import patch
+
+import torch
+from safetensors.torch import load_file, save_file
+
+from moeserve.engine.runner.drafts import LookupDrafter
+from moeserve_kernels.delta import DeltaSpec
+from moeserve_kernels.operation import probe_rows
+from tests.support.checkpoints import write_checkpoint
+from tests.support.deepseek import NGRAM_DRAFTS
+from tests.support.formats import quantize_checkpoint
+from tests.support.offline import Offline
+from tests.support.runners import assert_replies_match, greedy, random_prompt, runner_for
+
+HYBRID = {
+    "layer_types": ["linear_attention", "full_attention"],
+    "num_key_value_heads": 2,
+    "head_dim": 64,
+    "linear_num_key_heads": 4,
+    "linear_num_value_heads": 8,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 32,
+    "num_experts": 8,
+    "moe_intermediate_size": 64,
+    "shared_expert_intermediate_size": 64,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.25},
+}
+MROPE = {
+    "rope_parameters": HYBRID["rope_parameters"] | {"mrope_section": [4, 2, 2], "mrope_interleaved": True}
+}
+FAMILIES = {"qwen3_next": HYBRID, "qwen3_5_moe_text": HYBRID | MROPE}
+HEAD_DRAFTS = '{"method": "mtp", "num_speculative_tokens": 2}'
+
+
+def read_tensors(folder):
+    return {name: value.clone() for name, value in load_file(folder / "model.safetensors").items()}
+
+
+def write_hybrid(folder, family, format="bf16", **overrides):
+    """As transformers saves it, but with heads that remember: its own forget within a token or two."""
+    checkpoint = write_checkpoint(folder, family, **FAMILIES[family] | overrides)
+    tensors = read_tensors(folder)
+    for name in (name for name in tensors if name.endswith("A_log")):
+        tensors[name] = torch.linspace(-6, 0, len(tensors[name])).bfloat16()
+        checkpoint.dequantized[name] = tensors[name].float()
+    save_file(tensors, folder / "model.safetensors")
+    if format != "bf16":
+        checkpoint.dequantized |= quantize_checkpoint(folder, tensors, format)
+    return checkpoint
+
+
+def publish_with_vision(folder):
+    """Nests the config and the names as Qwen does, and adds weights that serving text does not need."""
+    tensors = {
+        re.sub(r"^model\.(?!language_model)", "model.language_model.", name): value
+        for name, value in read_tensors(folder).items()
+    }
+    unused = {name: torch.ones(4) for name in ("model.visual.merger.norm.weight", "mtp.norm.weight")}
+    save_file(unused | tensors, folder / "model.safetensors")
+    text = json.loads((folder / "config.json").read_text())
+    text["layer_types"] = [re.sub("^(?!linear).*", "full_attention", kind) for kind in text["layer_types"]]
+    outer = {"model_type": text["model_type"].removesuffix("_text"), "vision_config": {"hidden_size": 8}}
+    outer["quantization_config"] = text.pop("quantization_config", None)
+    (folder / "config.json").write_text(json.dumps(outer | {"text_config": text}))
+
+
+def assert_drafts_roll_back(checkpoint):
+    """Drafts are the true continuation but for a few tokens, so each number of them gets accepted."""
+    prompt = random_prompt(21)
+    (reply,) = Offline(runner_for(checkpoint.folder)).generate([prompt], greedy(24))
+    guesses = torch.tensor([*prompt, *reply.token_ids, *[0] * 8], dtype=torch.int32)
+    guesses[[25, 26, 29, 33, 41]] ^= 1
+
+    def draft(drafter, step, state, batches):
+        for slot in step.sampling_slots.tolist():
+            ahead = slice(int(state.tables.lengths[slot]), int(state.tables.lengths[slot]) + 3)
+            state.tables.history[slot, ahead] = guesses[ahead]
+
+    engine = Offline(runner_for(checkpoint.folder, drafts=NGRAM_DRAFTS))
+    with patch.object(LookupDrafter, "__call__", draft):
+        (drafted,) = engine.generate([prompt], greedy(24, logprobs=0, prompt_logprobs=0))
+    assert len(engine.stats) < 16
+    assert_replies_match({"drafted": drafted}, prompt, reply.token_ids, checkpoint.logprobs)
+
+
+def delta_spec(target, key_heads, heads, dim, **options):
+    """Its heads remember for anything from a token to thousands."""
+    taps = probe_rows(target, 4, (2 * key_heads + heads) * dim, seed=7).float() / 2
+    rates = torch.logspace(-4, 1, heads, device=target.device)
+    biases, norm = (probe_rows(target, size, seed=8).float() for size in (heads, dim))
+    return DeltaSpec(key_heads, dim, taps, rates, biases, 1 + norm / 4, **options)
