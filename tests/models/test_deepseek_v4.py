@@ -9,9 +9,11 @@ from safetensors.torch import load_file, save_file
 
 from moeserve.config import ModelSettings
 from moeserve.errors import StartupError
+from moeserve.layers.batch import Batch
 from moeserve.layers.ngrams import primes_from
 from moeserve.models.loading import load_model
 from moeserve_kernels.mla.formats import FORMATS, LatentCache
+from moeserve_kernels.paging import Decodes
 from moeserve_kernels.selection import Selector
 from moeserve_kernels.target import Target
 from tests.support.checkpoints import forward_logprobs, load_exact
@@ -101,6 +103,28 @@ def test_tensor_and_expert_parallel_ranks_agree(v4, v41):
     for results in run_ranks(layout(1, 2, True, "cpu"), sharded_logprobs, [v4.folder, v41.folder]):
         for ours, checkpoint in zip(results, (v4, v41), strict=True):
             assert abs(ours - checkpoint.logprobs(PROMPT).numpy()).max() < 1e-3
+
+
+@pytest.mark.parametrize("family", ["v4", "v41"])
+@pytest.mark.parametrize("rows", [0, 2])
+def test_an_idle_rank_runs_only_padding_or_nothing(request, family, rows):
+    loaded = load_exact(request.getfixturevalue(family).folder)
+    zeros, table = torch.zeros(rows, dtype=torch.int32), torch.zeros(1, 1, dtype=torch.int32)
+    batch = Batch(
+        positions=zeros,
+        cache_rows=zeros,
+        page_table=table,
+        decodes=Decodes(zeros, zeros) if rows else None,
+        chunks=None,
+        token_ids=zeros,
+        token_slots=zeros,
+        history=table,
+        caches={pool.name: torch.zeros(1, *pool.shape, dtype=pool.dtype) for pool in loaded.pools},
+        max_rank_tokens=2,
+        fixed_shapes=False,
+    )
+    hidden = loaded.model(batch)
+    assert len(hidden) == rows and hidden.isfinite().all()
 
 
 @pytest.mark.parametrize("experts", [(3, 3), (0, 8), (-1, 2)])
