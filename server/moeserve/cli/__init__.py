@@ -1,5 +1,6 @@
 """The `moeserve` command. A subcommand is imported only when it runs, so that light ones start at once."""
 
+import os
 import pkgutil
 import sys
 from collections.abc import Sequence
@@ -9,6 +10,7 @@ from typing import NamedTuple
 from moeserve.errors import StartupError
 
 INTERRUPTED = 130
+PIPE_CLOSED = 141
 
 
 class Command(NamedTuple):
@@ -49,12 +51,17 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _run(command: Command, arguments: list[str]) -> int:
     try:
-        return pkgutil.resolve_name(command.target)([*command.prefix, *arguments]) or 0
+        code = pkgutil.resolve_name(command.target)([*command.prefix, *arguments]) or 0
+        sys.stdout.flush()
+        return code
     except StartupError as error:
         print(f"moeserve: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return INTERRUPTED
+    except BrokenPipeError:  # as under `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes again as it exits
+        return PIPE_CLOSED
 
 
 def _usage() -> str:

@@ -3,6 +3,7 @@
 import argparse
 import asyncio
 import contextlib
+import io
 import json
 import os
 import re
@@ -16,6 +17,7 @@ from moeserve.errors import StartupError
 
 DIM, PLAIN = "\x1b[2m", "\x1b[0m"
 CONNECT_SECONDS = 10
+CUT_OFF = "The connection closed before the reply was complete."
 # A model's reply must not be able to steer the terminal.
 CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
@@ -50,13 +52,18 @@ class Conversation:
         question = {"role": "user", "content": text}
         messages = [*self._opening, *self._history, question]
         body = {"model": self._model, "messages": messages, "stream": True, "max_tokens": self._max_tokens}
-        answer = ""
+        answer, finish = "", None
         async with self._request("POST", "/chat/completions", body) as response:
-            async for delta in _deltas(response):
+            async for choice in _choices(response):
+                delta, finish = choice["delta"], choice.get("finish_reason") or finish
                 _show(delta.get("reasoning") or delta.get("reasoning_content") or "", is_thought=True)
                 _show(delta.get("content") or "", is_thought=False)
                 answer += delta.get("content") or ""
         print()
+        if finish is None:
+            raise Refused(CUT_OFF)
+        if finish == "length":
+            print("moeserve: The reply reached --max-tokens or the end of the context.", file=sys.stderr)
         self._history += [question, {"role": "assistant", "content": answer}]
 
     @contextlib.asynccontextmanager
@@ -69,9 +76,14 @@ class Conversation:
                 method, self.url + path, json=body, headers=self._headers, timeout=timeout
             ) as response:
                 if response.status != 200:
-                    raise Refused(f"{_error_message(await response.text())} (HTTP {response.status})")
+                    message = _error_message(await response.text(errors="replace"))
+                    raise Refused(f"{message} (HTTP {response.status})")
                 yield response
-        except aiohttp.ClientError as error:
+        except aiohttp.ClientPayloadError:
+            raise Refused(CUT_OFF) from None
+        except (aiohttp.ContentTypeError, json.JSONDecodeError, LookupError, TypeError):
+            raise Refused(f"{self.url} does not answer as a chat server does: check --url.") from None
+        except (aiohttp.ClientError, ValueError) as error:
             raise Refused(f"No answer from {self.url}; is `moeserve serve` running? ({error})") from error
 
 
@@ -80,7 +92,7 @@ def main(argv: Sequence[str]) -> int:
     conversation = Conversation(options)
     try:
         model = asyncio.run(conversation.find_model())
-        if options.quick:
+        if options.quick is not None:
             asyncio.run(conversation.ask(options.quick))
             return 0
     except Refused as error:
@@ -88,8 +100,8 @@ def main(argv: Sequence[str]) -> int:
     print(
         f"Chatting with {model}. /clear starts afresh, Ctrl-C stops a reply, Ctrl-D leaves.", file=sys.stderr
     )
-    _converse(conversation)
-    return 0
+    all_answered = _converse(conversation)
+    return 0 if all_answered or sys.stdin.isatty() else 1
 
 
 def _parse(argv: Sequence[str]) -> argparse.Namespace:
@@ -107,14 +119,18 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
     return parser.parse_args(argv)
 
 
-def _converse(conversation: Conversation) -> None:
+def _converse(conversation: Conversation) -> bool:
+    """Whether every turn got its answer."""
     with contextlib.suppress(ImportError):
         import readline  # noqa: F401  (gives input() editing and history)
+    if isinstance(sys.stdin, io.TextIOWrapper):
+        sys.stdin.reconfigure(errors="replace")
+    all_answered = True
     while True:
         try:
             text = input("> " if sys.stdin.isatty() else "").strip()
         except EOFError:
-            return
+            return all_answered
         if text == "/clear":
             conversation.clear()
         elif text:
@@ -123,24 +139,26 @@ def _converse(conversation: Conversation) -> None:
             except KeyboardInterrupt:
                 print()
             except Refused as error:
+                all_answered = False
                 print(f"moeserve: {error}", file=sys.stderr)
 
 
-async def _deltas(response: aiohttp.ClientResponse) -> AsyncIterator[dict[str, Any]]:
+async def _choices(response: aiohttp.ClientResponse) -> AsyncIterator[dict[str, Any]]:
     async for line in response.content:
         if line.startswith(b"data: {"):
             chunk = json.loads(line.removeprefix(b"data: "))
             if "error" in chunk:
                 raise Refused(_error_message(json.dumps(chunk)))
             for choice in chunk["choices"]:
-                yield choice["delta"]
+                yield choice
 
 
 def _error_message(body: str) -> str:
     try:
-        return str(json.loads(body)["error"]["message"])
+        message = str(json.loads(body)["error"]["message"])
     except (ValueError, LookupError, TypeError):
-        return CONTROL_CHARACTERS.sub("", body[:200])
+        message = body[:200]
+    return CONTROL_CHARACTERS.sub("", message)
 
 
 def _show(text: str, is_thought: bool) -> None:
