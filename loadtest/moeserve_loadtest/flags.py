@@ -67,7 +67,7 @@ def _add_server_flags(group: Any) -> None:
     add("--tokenizer", help="a folder, tokenizer.json or Hugging Face name (default: the model's)")
     add("--api-key", metavar="KEY", help="default: $OPENAI_API_KEY")
     add("--header", type=values.header, nargs="+", action="extend", default=[], metavar="NAME=VALUE")
-    add("--insecure", action="store_true", help="accept any TLS certificate over HTTP")
+    add("--insecure", action="store_true", help="accept any TLS certificate")
     add("--metrics-url", metavar="URL", help="default: /metrics on an HTTP server; 'none' turns it off")
     add(
         "--ready-check-timeout-sec",

@@ -1,7 +1,10 @@
 """The gRPC backend, against a scripted service."""
 
+import socket
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 
 import grpc
 import pytest
@@ -9,6 +12,7 @@ import pytest
 from moeserve.v1 import inference_pb2 as pb
 from moeserve.v1 import inference_pb2_grpc
 from tests.loadtest.timing import retried
+from tests.support.certificates import write_certificate
 
 
 class Service(inference_pb2_grpc.InferenceServicer):
@@ -16,19 +20,25 @@ class Service(inference_pb2_grpc.InferenceServicer):
 
     def __init__(self):
         self.requests = []
+        self.streaming, self.cancelled = threading.Event(), threading.Event()
 
     def GetModelInfo(self, request, context):
         if dict(context.invocation_metadata()).get("authorization") != "Bearer right":
             context.abort(grpc.StatusCode.UNAUTHENTICATED, "bad key")
-        return pb.GetModelInfoResponse(names=["mock"], root="mock", max_model_len=4096)
+        return pb.GetModelInfoResponse(names=["mock"], root="mock", max_model_len=10**7)
 
     def GenerateStream(self, request, context):
         measured = request.sampling.max_tokens > 1
         fault = request.sampling.seed * measured
         self.requests.append(request)
         if fault == 1:
-            context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, "The queue is full.")
-        yield pb.GenerateStreamResponse(id="no tokens yet", delta=pb.ChoiceDelta())
+            context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, "The queue is 100% full…")
+        if measured:
+            self.streaming.set()
+        if fault == 4:
+            context.add_callback(self.cancelled.set)
+            self.cancelled.wait(30)
+        yield pb.GenerateStreamResponse(id="longer than a frame" * 2000, delta=pb.ChoiceDelta())
         for delay, tokens in ((0.3, 1), (0.2, 3), (0.2, 2)):
             time.sleep(delay * (measured and not fault))
             yield pb.GenerateStreamResponse(delta=pb.ChoiceDelta(token_ids=range(tokens), reasoning="hm"))
@@ -41,14 +51,26 @@ class Service(inference_pb2_grpc.InferenceServicer):
             yield pb.GenerateStreamResponse(usage=usage)
 
 
+@contextmanager
+def serving(credentials=None, options=()):
+    service, server = Service(), grpc.server(ThreadPoolExecutor(4), options=options)
+    inference_pb2_grpc.add_InferenceServicer_to_server(service, server)
+    if credentials:
+        service.url = f"grpcs://127.0.0.1:{server.add_secure_port('127.0.0.1:0', credentials)}"
+    else:
+        service.url = f"grpc://127.0.0.1:{server.add_insecure_port('127.0.0.1:0')}"
+    service.stop = server.stop
+    server.start()
+    try:
+        yield service
+    finally:
+        server.stop(None).wait()
+
+
 @pytest.fixture(scope="module")
 def service():
-    service, server = Service(), grpc.server(ThreadPoolExecutor(4))
-    inference_pb2_grpc.add_InferenceServicer_to_server(service, server)
-    service.url = f"grpc://127.0.0.1:{server.add_insecure_port('127.0.0.1:0')}"
-    server.start()
-    yield service
-    server.stop(None).wait()
+    with serving() as service:
+        yield service
 
 
 FLAGS = "--api-key right --num-prompts 2 --input-len 30 --output-len 6"
@@ -86,3 +108,53 @@ def test_a_mistake_gives_one_sentence(bench, service, flags, message):
     outcome = bench(service.url, f"{FLAGS} {flags}")
     assert (outcome.status, outcome.err.count("\n")) == (1, 1)
     assert message in outcome.err
+
+
+def test_a_status_keeps_its_message(bench, service):
+    assert "The queue is 100% full…" in str(bench(service.url, FLAGS, "--extra-body", '{"seed":1}').result)
+
+
+def test_a_timeout_cancels_the_call(bench, service):
+    result = bench(service.url, FLAGS, "--request-timeout=1", "--extra-body", '{"seed": 4}').result
+    assert [failure["cause"] for failure in result["failures"]] == ["timeout"]
+    assert service.cancelled.wait(10)
+
+
+def test_prompts_larger_than_the_window_arrive_whole_from_several_processes(bench):
+    with serving(options=[("grpc.http2.bdp_probe", 0)]) as service:
+        result = bench(service.url, f"{FLAGS} --num-prompts 4 --input-len 40000 --processes 2").result
+    assert (result["completed"], result["total_input_tokens"]) == (4, 160_000)
+
+
+def test_a_limit_on_streams_does_not_hold_requests_back(bench):
+    with serving(options=[("grpc.max_concurrent_streams", 1)]) as service:
+        result = bench(service.url, f"{FLAGS} --num-prompts 3").result
+    assert result["completed"] == 3
+    assert result["p99_ttft_ms"] < result["mean_e2el_ms"]
+
+
+@pytest.mark.parametrize(("grace", "completed"), [(30, 1), (None, 0)])
+def test_an_open_stream_outlives_only_a_graceful_stop(bench, grace, completed):
+    with serving() as service:
+        threading.Thread(target=lambda: service.streaming.wait(60) and service.stop(grace)).start()
+        result = bench(service.url, f"{FLAGS} --num-prompts 1").result
+    assert (result["completed"], result["failed"]) == (completed, 1 - completed)
+
+
+def test_tls(bench, service, tmp_path, monkeypatch):
+    certificate, key = write_certificate(tmp_path)
+    with serving(grpc.ssl_server_credentials([(key.read_bytes(), certificate.read_bytes())])) as secure:
+        assert "not trusted" in bench(secure.url, FLAGS).err
+        assert "grpcs://" in bench(secure.url.replace("grpcs", "grpc"), FLAGS).err
+        assert bench(service.url.replace("grpc", "grpcs"), FLAGS).status == 1
+        assert bench(secure.url, FLAGS, "--insecure").result["completed"] == 2
+        monkeypatch.setenv("SSL_CERT_FILE", str(certificate))
+        assert bench(secure.url, FLAGS).result["completed"] == 2
+
+
+def test_a_closed_port_gives_one_sentence(bench):
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        outcome = bench(f"grpc://127.0.0.1:{unused.getsockname()[1]}", FLAGS)
+    assert (outcome.status, outcome.err.count("\n")) == (1, 1)
+    assert "the connection was refused" in outcome.err

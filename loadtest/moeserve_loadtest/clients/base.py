@@ -1,5 +1,6 @@
 """What every client offers, and the part of reading a stream that does not depend on the protocol."""
 
+import ssl
 import time
 from array import array
 from typing import Protocol
@@ -37,6 +38,19 @@ class Client(Sender, Protocol):
     async def aclose(self) -> None: ...
 
 
+def describe_network_error(error: Exception) -> str:
+    """A clause, to follow a colon."""
+    if isinstance(error, ssl.SSLCertVerificationError):
+        return "its certificate is not trusted (SSL_CERT_FILE names one that is; --insecure accepts any)"
+    if isinstance(error, ssl.SSLError):
+        return f"the TLS handshake failed with {error.reason} (does this port use TLS?)"
+    if isinstance(error, ConnectionRefusedError):
+        return "the connection was refused"
+    if isinstance(error, TimeoutError):
+        return "it did not answer in time"
+    return str(getattr(error, "strerror", None) or error) or "it closed the connection"
+
+
 class Stream:
     """Collects one reply's chunks into a record. The clock starts when this is made."""
 
@@ -63,6 +77,9 @@ class Stream:
         record.input_tokens, record.output_tokens, record.has_usage = input_tokens, output_tokens, True
         if cached_tokens is not None:
             record.cached_tokens = cached_tokens
+
+    def time_out(self) -> None:
+        self.record.fail(TIMEOUT, f"No end after {time.perf_counter() - self.record.sent:.3g} s.")
 
     def close(self) -> Record:
         record = self.record

@@ -1,28 +1,36 @@
 """moeserve's own gRPC service."""
 
+import asyncio
+import ssl
 import time
+from collections.abc import Callable
 from typing import Any
-from urllib.parse import urlsplit
+from urllib.parse import unquote, urlsplit
 
-import grpc
 from google.protobuf import json_format
+from google.protobuf.message import DecodeError
+from grpc import StatusCode
 
 from moeserve.v1 import inference_pb2 as pb
-from moeserve.v1.inference_pb2_grpc import InferenceStub
 from moeserve_loadtest.clients import base
 from moeserve_loadtest.clients.base import ServedModel, Stream
+from moeserve_loadtest.clients.http2 import Http2Session, NotHttp2Error
 from moeserve_loadtest.errors import BenchError, NotReadyError
 from moeserve_loadtest.records import Message, Record, Request, text_of
 from moeserve_loadtest.settings import Target
 
-Code = grpc.StatusCode
-CHANNEL_OPTIONS = [
-    ("grpc.max_send_message_length", -1),
-    ("grpc.max_receive_message_length", -1),
-    ("grpc.enable_retries", 0),
-    ("grpc.enable_http_proxy", 0),
-    ("grpc.max_reconnect_backoff_ms", 1000),
-]
+SERVICE = "moeserve.v1.Inference"
+PREFIX_BYTES = 5  # before each message: whether it is compressed, and its length
+STATUS_NAMES = {str(code.value[0]): code.name for code in StatusCode}
+# What gRPC makes of a proxy's own answer.
+HTTP_STATUSES = {"401": "UNAUTHENTICATED", "403": "PERMISSION_DENIED", "404": "UNIMPLEMENTED"}
+FINISH_REASONS = {code: name.removeprefix("FINISH_REASON_").lower() for name, code in pb.FinishReason.items()}
+
+
+class StatusError(Exception):
+    def __init__(self, status: str, details: str) -> None:
+        super().__init__(details or status)
+        self.status = status
 
 
 class GrpcClient:
@@ -30,54 +38,75 @@ class GrpcClient:
         url = urlsplit(target.base_url)
         self._target, self._address = target, url.netloc
         self._template = _template(target)
-        self._metadata = tuple(target.headers.items())
-        if url.scheme in ("grpcs", "https"):
-            credentials = grpc.ssl_channel_credentials()
-            self._channel = grpc.aio.secure_channel(self._address, credentials, CHANNEL_OPTIONS)
-        else:
-            self._channel = grpc.aio.insecure_channel(self._address, CHANNEL_OPTIONS)
-        self._stub = InferenceStub(self._channel)
+        self._tls = _tls_context(target) if url.scheme in ("grpcs", "https") else None
+        self._session = Http2Session(url.hostname or "", url.port or (443 if self._tls else 80), self._tls)
+        self._headers = {
+            ":method": "POST",
+            ":scheme": "https" if self._tls else "http",
+            ":authority": url.netloc,
+            "content-type": "application/grpc",
+            "te": "trailers",
+        } | {name.lower(): value for name, value in target.headers.items()}
 
     async def models(self) -> list[ServedModel]:
+        info, server = pb.GetModelInfoResponse(), f"The server at {self._address}"
         try:
-            info = await self._stub.GetModelInfo(
-                pb.GetModelInfoRequest(), metadata=self._metadata, timeout=base.CONNECT_TIMEOUT
-            )
-        except grpc.aio.AioRpcError as error:
-            server, code = f"The server at {self._address}", error.code()
-            if code in (Code.UNAUTHENTICATED, Code.PERMISSION_DENIED):
-                raise BenchError(f"{server} refused the API key: {base.KEY_HINT}.") from error
-            if code == Code.UNIMPLEMENTED:
-                raise BenchError(f"{server} does not offer the service moeserve.v1.Inference.") from error
-            reason = (error.details() or code.name).rpartition(": ")[2].rstrip(".")
+            async with asyncio.timeout(base.CONNECT_TIMEOUT):
+                await self._call("GetModelInfo", b"", info.ParseFromString)
+        except (OSError, DecodeError) as error:
+            reason = self._reason(error)
             raise NotReadyError(f"Cannot reach a gRPC server at {self._address}: {reason}.") from error
+        except StatusError as error:
+            if error.status in ("UNAUTHENTICATED", "PERMISSION_DENIED"):
+                raise BenchError(f"{server} refused the API key: {base.KEY_HINT}.") from error
+            if error.status == "UNIMPLEMENTED":
+                raise BenchError(f"{server} does not offer the service {SERVICE}.") from error
+            raise NotReadyError(f"{server} is not ready: {str(error).rstrip('.')}.") from error
         return [ServedModel(name, info.root or None, info.max_model_len or None) for name in info.names]
 
     async def send(self, request: Request) -> Record:
-        message = self._message(request)
-        stream, total = Stream(request), 0
-        call = self._stub.GenerateStream(message, metadata=self._metadata, timeout=self._target.timeout)
+        message = self._message(request).SerializeToString()
+        stream = Stream(request)
+        record = stream.record
         try:
-            while (reply := await call.read()) is not grpc.aio.EOF:
-                now = time.perf_counter()
-                if reply.HasField("delta"):
-                    delta = reply.delta
-                    total += len(delta.token_ids)
-                    stream.chunk(now, delta.reasoning + delta.text, total)
-                    if reason := delta.finish.reason:
-                        name = pb.FinishReason.Name(reason) if reason in pb.FinishReason.values() else "other"
-                        stream.record.finish_reason = name.removeprefix("FINISH_REASON_").lower()
-                if reply.HasField("usage"):
-                    usage = reply.usage
-                    stream.usage(usage.prompt_tokens, usage.completion_tokens, usage.cached_tokens)
-        except grpc.aio.AioRpcError as error:
-            stream.record.fail(_cause(error.code(), started=total > 0), error.details() or "")
-        finally:
-            call.cancel()
+            async with asyncio.timeout(self._target.timeout):
+                await self._call("GenerateStream", message, lambda reply: _take(reply, stream))
+        except TimeoutError:
+            stream.time_out()
+        except StatusError as error:
+            record.fail(base.STREAM_ERROR if record.times else f"gRPC {error.status}", str(error))
+        except OSError as error:
+            record.fail(base.CUT_OFF if record.times else base.CONNECTION, self._reason(error))
+        except DecodeError as error:
+            record.fail(base.MALFORMED, str(error))
         return stream.close()
 
     async def aclose(self) -> None:
-        await self._channel.close()
+        self._session.close()
+
+    async def _call(self, method: str, message: bytes, take: Callable[[bytes], object]) -> None:
+        unfinished = b""
+
+        def receive(data: bytes) -> None:
+            nonlocal unfinished
+            unfinished += data
+            while len(unfinished) >= (end := PREFIX_BYTES + int.from_bytes(unfinished[1:PREFIX_BYTES])):
+                take(unfinished[PREFIX_BYTES:end])
+                unfinished = unfinished[end:]
+
+        headers = {":path": f"/{SERVICE}/{method}"} | self._headers
+        reply = await self._session.post(headers, len(message).to_bytes(PREFIX_BYTES) + message, receive)
+        if "grpc-status" not in reply:
+            code = reply.get(":status", "")
+            raise StatusError(HTTP_STATUSES.get(code, "UNAVAILABLE"), f"HTTP {code}, with no gRPC status")
+        if (status := STATUS_NAMES.get(reply["grpc-status"], "UNKNOWN")) != "OK":
+            raise StatusError(status, unquote(reply.get("grpc-message", "")))
+
+    def _reason(self, error: Exception) -> str:
+        if isinstance(error, NotHttp2Error):
+            advice = "is this its gRPC port?" if self._tls else "check the port, or use grpcs:// for TLS"
+            return f"it does not speak HTTP/2 ({advice})"
+        return base.describe_network_error(error)
 
     def _message(self, request: Request) -> pb.GenerateRequest:
         message = pb.GenerateRequest()
@@ -117,7 +146,20 @@ def _chat_message(message: Message) -> pb.Message:
     )
 
 
-def _cause(code: grpc.StatusCode, started: bool) -> str:
-    if code == Code.DEADLINE_EXCEEDED:
-        return base.TIMEOUT
-    return base.STREAM_ERROR if started else f"gRPC {code.name}"
+def _take(data: bytes, stream: Stream) -> None:
+    now, reply, record = time.perf_counter(), pb.GenerateStreamResponse.FromString(data), stream.record
+    if reply.HasField("delta"):
+        delta = reply.delta
+        before = int(record.totals[-1]) if record.totals else 0
+        stream.chunk(now, delta.reasoning + delta.text, before + len(delta.token_ids))
+        if reason := delta.finish.reason:
+            record.finish_reason = FINISH_REASONS.get(reason, "other")
+    if reply.HasField("usage"):
+        stream.usage(reply.usage.prompt_tokens, reply.usage.completion_tokens, reply.usage.cached_tokens)
+
+
+def _tls_context(target: Target) -> ssl.SSLContext:
+    context = ssl.create_default_context()
+    if target.insecure:
+        context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+    return context

@@ -98,9 +98,7 @@ class HttpClient:
                         base.MALFORMED, f"The reply was {response.content_type}, with no events."
                     )
         except TimeoutError:
-            stream.record.fail(
-                base.TIMEOUT, f"No end after {time.perf_counter() - stream.record.sent:.3g} s."
-            )
+            stream.time_out()
         except aiohttp.ClientPayloadError:
             stream.record.fail(base.CUT_OFF, "The connection closed in the middle of the reply.")
         except (aiohttp.ClientError, OSError) as error:
@@ -175,12 +173,12 @@ def _error_message(body: bytes) -> str:
 
 
 def _reason(error: Exception) -> str:
-    if isinstance(error, aiohttp.ClientConnectorCertificateError):
-        return "its certificate is not trusted (--insecure accepts it)"
-    if isinstance(error, aiohttp.ClientConnectorError):
-        if isinstance(error.os_error, ConnectionRefusedError):
-            return "the connection was refused"
-        return str(error.os_error.strerror or error)
     if isinstance(error, aiohttp.ClientResponseError):
         return "it does not speak HTTP/1.1 (for a gRPC port, pass --backend grpc)"
-    return "it did not answer in time" if isinstance(error, TimeoutError) else str(error)
+    if isinstance(error, aiohttp.ServerDisconnectedError):
+        return "it closed the connection without an answer (a TLS port needs https://)"
+    if isinstance(error, aiohttp.ClientConnectorCertificateError):
+        error = error.certificate_error
+    elif isinstance(error, aiohttp.ClientConnectorError):
+        error = error.os_error
+    return base.describe_network_error(error)

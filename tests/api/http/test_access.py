@@ -1,6 +1,4 @@
-import shutil
 import ssl
-import subprocess
 
 import anthropic
 import httpx
@@ -8,6 +6,7 @@ import pytest
 
 from moeserve.api.http.routes import ROUTES
 from moeserve.errors import StartupError
+from tests.support.certificates import write_certificate
 from tests.support.scripted_api import serving
 
 HI = {"prompt": "Hi"}
@@ -72,12 +71,8 @@ async def test_a_root_path_may_be_passed_on_or_stripped():
         assert (await http.get("/llm/openapi.json")).json()["servers"] == [{"url": "/llm"}]
 
 
-@pytest.mark.skipif(not shutil.which("openssl"), reason="needs openssl to make a certificate")
 async def test_tls(tmp_path):
-    key, certificate = str(tmp_path / "key.pem"), str(tmp_path / "certificate.pem")
-    options = "req -x509 -nodes -newkey ec -pkeyopt ec_paramgen_curve:P-256 -subj /CN=test"
-    names = ["-addext", "subjectAltName=IP:127.0.0.1", "-keyout", key, "-out", certificate]
-    subprocess.run(["openssl", *options.split(), *names], check=True, capture_output=True)
+    certificate, key = map(str, write_certificate(tmp_path))
     async with (
         serving(api={"ssl_keyfile": key, "ssl_certfile": certificate}) as server,
         httpx.AsyncClient(base_url=server.url, verify=ssl.create_default_context(cafile=certificate)) as http,
