@@ -15,6 +15,7 @@ from smg_grpc_proto.generated import vllm_engine_pb2
 from moeserve.errors import StartupError
 from moeserve.v1 import inference_pb2 as pb
 from moeserve.v1.inference_pb2_grpc import InferenceStub
+from tests.support.certificates import write_certificate
 from tests.support.scripted_api import until
 
 METHODS = [
@@ -98,11 +99,22 @@ async def test_a_burst_of_calls_is_queued_not_cancelled(server):
     assert len(await asyncio.gather(*(server.native.Generate(PLAIN) for _ in range(1500)))) == 1500
 
 
-@pytest.mark.skipif(not shutil.which("openssl"), reason="needs openssl")
+async def test_fields_are_counted_before_a_message_is_parsed(start, refused):
+    server = await start(limits={"max_json_items": 50})
+    calls = {"chat": {"messages": [{"role": "assistant", "tool_calls": [{}] * 60}]}}
+    for crowded in (calls, {"prompt": "Hi", "sampling": {"stop": ["a"] * 60}}):
+        with pytest.raises(grpc.aio.AioRpcError, match="more than 50 fields"):
+            await server.native.Generate(pb.GenerateRequest(**crowded))
+    packed = pb.GenerateRequest(token_ids={"ids": [5] * 120}, sampling={"temperature": 0.5, "seed": -1})
+    assert (await server.native.Generate(packed)).usage.prompt_tokens == 120
+    async with grpc.aio.insecure_channel(server.address) as channel:
+        await refused(
+            channel.unary_unary("/moeserve.v1.Inference/Generate")(b"\xff" * 200), "INVALID_ARGUMENT"
+        )
+
+
 async def test_tls(start, refused, tmp_path):
-    key, certificate = tmp_path / "key.pem", tmp_path / "certificate.pem"
-    make = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=test -addext subjectAltName=IP:127.0.0.1"
-    subprocess.run([*make.split(), "-keyout", key, "-out", certificate], check=True, capture_output=True)
+    certificate, key = write_certificate(tmp_path)
     server = await start(api={"ssl_keyfile": str(key), "ssl_certfile": str(certificate)})
     credentials = grpc.ssl_channel_credentials(certificate.read_bytes())
     async with grpc.aio.secure_channel(server.address, credentials) as channel:

@@ -9,6 +9,8 @@ import grpc
 from google.protobuf.message import DecodeError
 
 from moeserve.api.access import key_accepted
+from moeserve.api.grpc import bounded_proto
+from moeserve.config.api import Limits
 from moeserve.frontend import errors
 
 logger = logging.getLogger(__name__)
@@ -32,8 +34,9 @@ _DETAILS_BYTES = 2000  # clients refuse trailers past 8 KiB, and escaping may tr
 
 
 class Guard(grpc.aio.ServerInterceptor):
-    def __init__(self, keys: Sequence[str]) -> None:
+    def __init__(self, keys: Sequence[str], limits: Limits) -> None:
         self._keys = keys
+        self._limits = limits
 
     async def intercept_service(self, continuation: Callable[[Any], Awaitable[Any]], details: Any) -> Any:
         metadata = dict(details.invocation_metadata or ())
@@ -43,20 +46,21 @@ class Guard(grpc.aio.ServerInterceptor):
         handler = await continuation(details)
         if handler is None or handler.request_streaming:
             return handler
-        return _guarded(handler)
+        return _guarded(handler, self._limits)
 
 
 async def _refuse_key(_requests: Any, context: grpc.aio.ServicerContext) -> None:
     await context.abort(grpc.StatusCode.UNAUTHENTICATED, "Send an API key as `authorization: Bearer KEY`.")
 
 
-def _guarded(handler: Any) -> Any:
+def _guarded(handler: Any, limits: Limits) -> Any:
     """Streaming methods here write to their context, so both kinds are plain coroutines."""
     behaviour = handler.unary_stream or handler.unary_unary
+    kind = handler.request_deserializer.__self__  # the class whose FromString it is
 
     async def call(data: bytes, context: grpc.aio.ServicerContext) -> Any:
         async with _statuses(context):
-            return await behaviour(handler.request_deserializer(data), context)
+            return await behaviour(await bounded_proto.decode(data, kind, limits), context)
 
     wrap = (
         grpc.unary_stream_rpc_method_handler if handler.unary_stream else grpc.unary_unary_rpc_method_handler

@@ -67,7 +67,8 @@ class _Health(health_pb2_grpc.HealthServicer):
 async def start_grpc(frontend: Frontend) -> GrpcServer:
     """Listen at once. Calls get UNAVAILABLE until the frontend is ready."""
     settings = frontend.settings
-    server = grpc.aio.server(interceptors=[Guard(settings.api.api_key)], options=_options(settings))
+    guard = Guard(settings.api.api_key, settings.limits)
+    server = grpc.aio.server(interceptors=[guard], options=_options(settings))
     inference_pb2_grpc.add_InferenceServicer_to_server(InferenceService(frontend), server)
     vllm_engine_pb2_grpc.add_VllmEngineServicer_to_server(EngineService(frontend), server)
     health_pb2_grpc.add_HealthServicer_to_server(_Health(frontend), server)
