@@ -167,6 +167,25 @@ def test_a_malformed_call_comes_back_as_text(dialect, reply):
     assert parse(reply, dialect) == ("", reply, [])
 
 
+@pytest.mark.parametrize(
+    ("dialect", "reply"),
+    [
+        ("granite", f'<tool_call>[{{"arguments": {ADD}, "name": "add"}}}}]'),
+        ("hermes", f'<tool_call>\n{{"name": "add", "arguments": {ADD}}}}}\n</tool_call>'),
+    ],
+)
+def test_a_spare_brace_after_a_call_is_not_text(dialect, reply):
+    assert parse(reply, dialect) == ("", "", [("add", ADD)])
+
+
+@pytest.mark.parametrize("length", [1, 2 * HELD_ARGUMENTS])
+def test_unescaped_lines_do_not_break_a_call(length):
+    lines = "x" * length + "\r\n\ty\n"
+    reply = f'<tool_call>{{"name": "note", "arguments": {{"text": "{lines}"}}}}</tool_call>'
+    _, text, calls = parse(reply, "hermes")
+    assert (text, loaded(calls)) == ("", [("note", {"text": lines})])
+
+
 def test_a_broken_call_does_not_swallow_the_next():
     broken = '<tool_call>{"name": "add", "arguments": {"a": 2</tool_call>'
     assert parse(broken + '\n<tool_call>{"name": "add"}</tool_call>', "hermes") == (

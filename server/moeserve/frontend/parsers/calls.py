@@ -89,6 +89,9 @@ class CallReader:
         while True:
             yield from scanner.take_while(_JSON_STRING_RUN, sink)
             stop = yield from scanner.peek()
+            if stop in ("\n", "\r", "\t"):  # models leave these unescaped in long texts
+                sink(to_json(scanner.take(1))[1:-1])
+                continue
             if stop not in ('"', "\\"):
                 raise Malformed
             sink(scanner.take(1))

@@ -20,6 +20,7 @@ Thought = Literal["open", "possible", "none"]
 HELD_ARGUMENTS = 128
 
 _NEWLINES = re.compile(r"\n*")
+_SPARE_BRACES = re.compile(r"[\s}]*")  # models often close a call once too often
 
 
 class ReplyShape(Struct, frozen=True, kw_only=True):
@@ -145,7 +146,7 @@ class OutputParser:
         yield from scanner.expect(block.lead)
         while True:
             yield from self._read_call(block)
-            yield from scanner.skip_space()
+            yield from scanner.read(_SPARE_BRACES)
             if not (yield from scanner.peek()):  # a stop string or the token limit cut the closing markup
                 return
             if isinstance(block.call, Marked):
