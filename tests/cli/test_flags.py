@@ -1,3 +1,4 @@
+import shlex
 import sys
 
 import msgspec
@@ -24,28 +25,12 @@ def test_no_flags_give_the_defaults():
 
 def test_a_vllm_command_line():
     settings, remarks = parse_command_line(
-        [
-            *(
-                "Qwen/Qwen3-30B-A3B-FP8",
-                "--host",
-                "0.0.0.0",
-                "--gpu_memory_utilization=0.9",
-                "-tp",
-                "2",
-                "-ep",
-            ),
-            *(
-                "--served-model-name",
-                "a_b",
-                "c",
-                "--no-enable-prefix-caching",
-                "--trust-remote-code",
-                "-pp",
-                "1",
-            ),
-            *("--speculative-config", '{"method": "ngram", "num_speculative_tokens": 3}'),
-            *("--allowed-origins", '["https://a.example"]', "--compilation-config.level=3"),
-        ],
+        shlex.split(
+            """Qwen/Qwen3-30B-A3B-FP8 --host 0.0.0.0 --gpu_memory_utilization=0.9 -tp 2 -ep
+            --served-model-name a_b c --no-enable-prefix-caching --trust-remote-code -pp 1
+            --speculative-config '{"method": "ngram", "num_speculative_tokens": 3}'
+            --allowed-origins '["https://a.example"]' --compilation-config.level=3"""
+        ),
         {},
     )
     assert settings.model.model == "Qwen/Qwen3-30B-A3B-FP8" and settings.cache.gpu_memory_utilization == 0.9
@@ -70,6 +55,18 @@ def test_a_vllm_command_line():
         ("--port 1 m --port 2", "m --port 2"),
         ("--api-key a --api-key b", "--api-key a b"),
         ("--log-level DEBUG --no-enable-lora --cpu-offload-gb 0", "--log-level debug"),
+        (
+            "--tensor-parallel 2 -n 2 -r 1 --kv-cache-memory 1G",
+            "-tp 2 --nnodes 2 --node-rank 1 --kv-cache-memory-bytes 1G",
+        ),
+        ("-sc.method ngram -cc.cudagraph_mode=PIECEWISE -O3", "--speculative-config.method ngram"),
+        ("--cudagraph-capture-sizes 1 2 4 --mm-encoder-tp-mode data m", "m"),
+        ("--attention-backend FLASH_ATTN --moe-backend triton", "--moe-backend triton"),
+        ("--load-format fastsafetensors --dtype bf16", "--load-format safetensors --dtype bfloat16"),
+        (
+            "--tool-call-parser qwen25 --reasoning-parser deepseek-r1",
+            "--tool-call-parser hermes --reasoning-parser deepseek_r1",
+        ),
         ("--max-model-len auto", "--max-model-len -1"),
     ],
 )
@@ -91,6 +88,10 @@ def test_sizes(text, value):
         ("--enable-lora", "--enable-lora.*LoRA"),
         ("--kv-transfer-config {}", "--kv-transfer-config"),
         ("--cpu-offload-gb 8", "--cpu-offload-gb"),
+        ("--logprobs-mode processed_logprobs", "Remove --logprobs-mode"),
+        ("--ssl-cert-reqs 2", "client certificates"),
+        ("--hf-token secret", "set HF_TOKEN"),
+        ("-x", "unknown flag -x"),
         ("-pp 2", "--pipeline-parallel-size"),
         ("--max-model-length 5", "did you mean --max-model-len"),
         ("--max-model-len 1.5", "--max-model-len.*whole number"),
@@ -114,6 +115,12 @@ def test_a_mistake_is_named_in_one_line(line, words):
     with pytest.raises(StartupError, match=words) as caught:
         parse(line)
     assert "\n" not in str(caught.value)
+
+
+def test_a_value_taken_in_another_sense_is_remarked_on():
+    assert parse_command_line(["--attention-backend=fa3"], {}).remarks == [
+        "--attention-backend fa3 is taken as auto."
+    ]
 
 
 def test_the_key_comes_from_the_environment_unless_a_flag_gives_one():

@@ -2,6 +2,7 @@
 
 import argparse
 import difflib
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, NoReturn
 
@@ -9,7 +10,7 @@ import msgspec
 from msgspec import inspect
 
 from moeserve.cli.config_file import read_config_file
-from moeserve.cli.foreign import ALIASES, FOREIGN_FLAGS
+from moeserve.cli.foreign import ALIASES, FOREIGN_FLAGS, translate
 from moeserve.cli.values import kind_of, read_json, read_truth, read_value
 from moeserve.config import Settings
 from moeserve.errors import StartupError
@@ -25,7 +26,7 @@ METAVARS = {
 
 class CommandLine(NamedTuple):
     settings: Settings
-    remarks: list[str]  # on flags that were accepted but change nothing
+    remarks: list[str]  # on flags that change nothing, or were taken in another sense
 
 
 class Flag(NamedTuple):
@@ -46,7 +47,7 @@ def parse_command_line(argv: Sequence[str], environ: Mapping[str, str]) -> Comma
         given = parser.read_entries(read_config_file(path), path) | given
     if key := environ.get("VLLM_API_KEY"):
         given.setdefault("api-key", [key])
-    remarks = [_judge_foreign(name, given.pop(name)) for name in list(given) if name in FOREIGN_FLAGS]
+    given, remarks = translate(given)
     settings = _build_settings(given, parser.flags)
     _check_combinations(settings)
     return CommandLine(settings, remarks)
@@ -72,10 +73,12 @@ class _Parser(argparse.ArgumentParser):
             for field in msgspec.structs.fields(section.type):
                 self._add_field(group, Flag(section.name, field))
         for name, foreign in FOREIGN_FLAGS.items():
-            if foreign.takes_value:
-                self._add(self, name, help=argparse.SUPPRESS, nargs="+" if name.startswith("lora") else None)
-            else:
+            if foreign.values == "none":
                 self._add_switch(self, name, (), argparse.SUPPRESS)
+            else:
+                self._add(
+                    self, name, help=argparse.SUPPRESS, nargs="+" if foreign.values == "several" else None
+                )
 
     def error(self, message: str) -> NoReturn:
         raise StartupError(f"{message[0].upper()}{message[1:]}.")
@@ -83,7 +86,7 @@ class _Parser(argparse.ArgumentParser):
     def read(self, argv: Sequence[str]) -> dict[str, Any]:
         namespace, unknown = self.parse_known_args(self._normalise(argv))
         if flags := [word.partition("=")[0] for word in unknown if word.startswith("-")]:
-            self._refuse_unknown(flags[0].lstrip("-"), "The command line")
+            self._refuse_unknown(flags[0], "The command line")
         given = vars(namespace)
         model = given.pop("MODEL", None)
         if unknown or (model and given.get("model", model) != model):
@@ -94,7 +97,7 @@ class _Parser(argparse.ArgumentParser):
         given = {}
         for spelling, value in entries.items():
             if spelling not in self._names:
-                self._refuse_unknown(spelling, path)
+                self._refuse_unknown(f"--{spelling}", path)
             name = self._names[spelling]
             if name.startswith("no-"):
                 name, value = name.removeprefix("no-"), not _as_truth(spelling, value)
@@ -107,6 +110,8 @@ class _Parser(argparse.ArgumentParser):
         nested: dict[str, dict[str, Any]] = {}
         words = iter(argv)
         for word in words:
+            if short := re.fullmatch(r"-(\w+)(\..+)", word, re.DOTALL):
+                word = f"--{self._names[short[1]]}{short[2]}" if short[1] in self._names else word
             if not word.startswith("--"):
                 result.append(word)
                 continue
@@ -125,10 +130,10 @@ class _Parser(argparse.ArgumentParser):
             raise StartupError(f"--{twice[0]} is given both whole and by key: use one form.")
         return result + [f"--{name}={msgspec.json.encode(value).decode()}" for name, value in nested.items()]
 
-    def _refuse_unknown(self, name: str, place: str) -> NoReturn:
-        close = difflib.get_close_matches(name, self.flags, n=1, cutoff=0.75)
+    def _refuse_unknown(self, flag: str, place: str) -> NoReturn:
+        close = difflib.get_close_matches(flag.lstrip("-"), self.flags, n=1, cutoff=0.75)
         advice = f"did you mean --{close[0]}?" if close else "see `moeserve serve --help`."
-        raise StartupError(f"{place} has the unknown flag --{name}: {advice}")
+        raise StartupError(f"{place} has the unknown flag {flag}: {advice}")
 
     def _add_field(self, group: Any, flag: Flag) -> None:
         name, kind = flag.field.name.replace("_", "-"), kind_of(flag.field.type)
@@ -172,15 +177,6 @@ def _as_truth(name: str, value: Any) -> bool:
         return read_truth(value)
     except ValueError as error:
         raise StartupError(f"--{name}: {error}.") from None
-
-
-def _judge_foreign(name: str, value: Any) -> str:
-    foreign = FOREIGN_FLAGS[name]
-    if foreign.harmless is None:
-        return f"--{name} changes nothing: {foreign.reason}."
-    if str(value).lower() in foreign.harmless:
-        return f"--{name} {value} changes nothing."
-    raise StartupError(f"Remove --{name}: {foreign.reason}.")
 
 
 def _build_settings(given: dict[str, Any], flags: dict[str, Flag]) -> Settings:
