@@ -12,7 +12,7 @@ from moeserve.errors import StartupError
 from moeserve.parallel.records import write_steps
 from moeserve_kernels.gemm.product import Load
 from moeserve_kernels.gemm.tiles import Tile
-from moeserve_kernels.moe.fused import TritonExperts
+from moeserve_kernels.moe.fused import HopperExperts, TritonExperts
 from moeserve_kernels.target import Target
 from moeserve_kernels.tuning import search as searching
 from moeserve_kernels.tuning import table as tables
@@ -82,6 +82,17 @@ def test_a_table_may_be_saved_by_any_editor(folder, encoding):
     store(folder / "a.json", {8: FAST})
     (folder / "a.json").write_text((folder / "a.json").read_text(), encoding, newline="\r\n")
     assert down_tile(8) == FAST
+
+
+@pytest.mark.parametrize("format", ["fp8", "nvfp4"])
+def test_every_hopper_tile_survives_the_file(folder, format):
+    spec, load = experts_spec(format, 4, 128, 512, 2, "cpu"), Load(8, 16)
+    product = HopperExperts(spec, TARGET).gate_up
+    for tile in product.candidate_tiles(load):
+        table = tables.new_table(CARD)
+        table.tiles[product.tuning_key(load)] = {8: tables.fields_of(tile)}
+        tables.write_table(folder / "a.json", table)
+        assert HopperExperts(spec, replace(TARGET, tuning=tables.Tuning(CARD))).gate_up.tile(load) == tile
 
 
 def test_the_shipped_tables_open():

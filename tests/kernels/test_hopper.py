@@ -57,7 +57,8 @@ STEPS = [
     ([], [(1, 0, 70), (2, 0, 3)]),
     ([(2, 4)], [(1, 70, 190), (3, 0, 1)]),
     ([(1, 193), (0, 0), (2, 7), (3, 4)], [], 3),
-    ([(0, 0)] * 33 + [(1, 194)], []),
+    ([(1, 194)], []),
+    ([(0, 0)] * 33 + [(1, 195)], []),
 ]
 
 
@@ -73,4 +74,4 @@ STEPS = [
 )
 def test_attention_with_nan_in_unused_cache(target, shape, deterministic):
     spec, target = attention_spec(target, **shape), replace(target, deterministic=deterministic)
-    assert_steps_match(HopperAttention, spec, target, run_steps((194, 7, 4), STEPS))
+    assert_steps_match(HopperAttention, spec, target, run_steps((195, 7, 4), STEPS))

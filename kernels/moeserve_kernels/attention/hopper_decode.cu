@@ -1,17 +1,17 @@
 // A decode step's whole attention in one launch: head norms, RoPE, the cache append, and the attention
 // itself.
 //
-// A segment is one sequence's keys under one key head, for eight query rows. All segments are laid end to end
-// and cut into equal shares, one for each block, so no mix of lengths leaves a multiprocessor idle. Where a
-// cut falls inside a segment, the last of its blocks to finish merges their parts.
+// A segment is one sequence's keys under one key head, for eight query rows. Blocks get equal shares of the
+// segments, so no mix of lengths leaves a multiprocessor idle. Where several blocks share a segment, the last
+// of them to finish merges their parts.
 //
 // Keys and values go from memory straight into tensor-core fragments, as the first operand of both products.
-#include "cuda/common.cuh"
+#include "attention/shares.cuh"
 
 constexpr int DIM = 128, ROWS = 8, WARPS = THREADS / 32, SHARING = HEADS / KV_HEADS;
 constexpr int UNIT = 16 * WARPS;  // keys that a block takes at a time
 constexpr int HALF_PAGE = KV_HEADS * PAGE * DIM;
-constexpr int MOST_PARTS = 64, PARTS_AT_ONCE = 12;
+constexpr int PARTS_AT_ONCE = 12;
 constexpr float NO_SCORE = -1e30f;
 
 // The softmax of eight rows over some of their keys.
@@ -40,48 +40,7 @@ struct Operands {
   int* finished;  // for each block, the parts done of the segment that it starts; zero between launches
   u8* output;
   float* output_scales;
-
-  DEVICE int segments_each() const { return KV_HEADS * ceil_div(width * SHARING, ROWS); }
-
-  // One more than its keys need: that stands for a segment's fixed cost, and gives padding a block to zero
-  // it.
-  DEVICE int units(int sequence) const {
-    return sequence < sequences ? ceil_div(lengths[sequence], UNIT) + 1 : 0;
-  }
 };
-
-// Where a block stands among the units of all segments.
-struct Place {
-  int share, sequence, sequence_start;
-};
-
-DEVICE Place find_place(const Operands& op) {
-  const int run = ceil_div(op.sequences, 32), each = op.segments_each();
-  int units = 0, longest = 0;
-#pragma unroll 4
-  for (int i = 0; i < run; ++i) {
-    const int next = op.units(lane_id() * run + i);
-    units += next * each, longest = max(longest, next);
-  }
-  int end = running_sum(units);
-  const int total = __shfl_sync(ALL_LANES, end, 31);
-  Place place = {max(ceil_div(total, gridDim.x), ceil_div(int(max_over<32>(longest)), MOST_PARTS - 1))};
-  const int first = blockIdx.x * place.share;
-  if (first >= total) return {0, op.sequences, 0};
-
-  // Skip whole runs of sequences, then whole sequences within the run.
-  const auto skip = [&](int sequences_a_lane) {
-    const int passed = __popc(__ballot_sync(ALL_LANES, end <= first));
-    if (passed) place.sequence_start = __shfl_sync(ALL_LANES, end, passed - 1);
-    place.sequence += passed * sequences_a_lane;
-    return passed;
-  };
-  skip(run);
-  if (run == 1) return place;
-  do end = place.sequence_start + running_sum(op.units(place.sequence + lane_id()) * each);
-  while (skip(1) == 32);
-  return place;
-}
 
 struct Segment {
   int sequence, kv_head, first_row;
@@ -352,27 +311,25 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
                        width, angles,     norms, parts,      finished,     output, output_scales};
   Shared& shared = *reinterpret_cast<Shared*>(shared_memory());
   const int warp = warp_id();
-  Place place = find_place(op);
+  Share<UNIT> share = {lengths, sequences, KV_HEADS * ceil_div(width * SHARING, ROWS)};
+  share.choose_size();
+  share.find_start();
   bool started = false;
-  for (int unit = blockIdx.x * place.share, stop = unit + place.share;
-       unit < stop && place.sequence < sequences;) {
-    const int units = op.units(place.sequence), length = lengths[place.sequence];
-    const int index = (unit - place.sequence_start) / units, start = place.sequence_start + index * units;
-    const Segment segment = {place.sequence,
-                             index % KV_HEADS,
-                             index / KV_HEADS * ROWS,
-                             length,
-                             (unit - start) * UNIT,
-                             min((stop - start) * UNIT, length),
-                             page_table + i64(slots[place.sequence]) * table_stride};
-    // The spare unit at a segment's end holds no keys, so a block that gets only that has nothing to add.
-    const int last_unit = start + max(units - 2, 0);
-    if (unit <= last_unit) {
+  const int stop = (blockIdx.x + 1) * share.size;
+  for (int unit = stop - share.size; unit < stop && share.sequence < sequences;) {
+    const int sequence = share.sequence, units = share.units(sequence), length = lengths[sequence];
+    const int index = (unit - share.sequence_start) / units, start = share.sequence_start + index * units;
+    const int last_used = start + share.used_units(sequence) - 1;
+    if (unit <= last_used) {
+      const int begin = (unit - start) * UNIT, end = min((stop - start) * UNIT, length);
+      const int* pages = page_table + i64(slots[sequence]) * table_stride;
+      const Segment segment = {sequence, index % KV_HEADS, index / KV_HEADS * ROWS, length, begin, end,
+                               pages};
       attend(shared, op, segment, warp, started);
-      finish(shared, op, segment, start / place.share, last_unit / place.share);
+      finish(shared, op, segment, start / share.size, last_used / share.size);
     }
     unit = start + units;
-    if (index + 1 == op.segments_each()) ++place.sequence, place.sequence_start = unit;
+    if (index + 1 == share.segments_each) ++share.sequence, share.sequence_start = unit;
   }
   if (!started) await_inputs();
 }

@@ -8,6 +8,8 @@ from moeserve_kernels.target import Target
 
 # What a thread of the thin product may spend on weights in flight, with 24 or 16 warps on a multiprocessor.
 FEW_REGISTERS, MANY_REGISTERS = 40, 72
+# Up to this many values, a product takes little longer than its launch, and L2 holds them all.
+SMALL_WEIGHT = 2**24
 
 
 @dataclass(frozen=True)
@@ -75,7 +77,7 @@ def _is_thin(shape: HopperShape, tokens: int, rows: float, target: Target) -> bo
         # Widening FP4 for wgmma cannot keep up with memory, so the thin product serves it for longer.
         return tokens <= 128 and rows <= (4 * shape.experts if shape.fp4 else max(shape.experts / 8, 8))
     # The weights are read once for every eight tokens, which L2 must serve after the first.
-    few_wide_tiles = shape.outputs <= 2048 and shape.outputs * shape.inputs <= 2**24
+    few_wide_tiles = shape.outputs <= 2048 and shape.outputs * shape.inputs <= SMALL_WEIGHT
     return tokens <= (1 + shape.fp4) * (16 if few_wide_tiles else 8)
 
 
@@ -120,7 +122,8 @@ def _wide_fp8_tile(shape: HopperShape, tokens: float, groups: float, target: Tar
         return _waves(shape, tile, tokens, groups, target) * step
 
     best = _wide_tiles(shape)[0] if shape.experts else min(_wide_tiles(shape), key=cost)
-    return replace(best, resident=2) if tokens <= 64 and _fits_twice(shape, best) else best
+    brief = tokens <= 64 and shape.outputs * shape.inputs <= SMALL_WEIGHT
+    return replace(best, resident=2) if brief and _fits_twice(shape, best) else best
 
 
 def _wide_fp4_tile(shape: HopperShape, tokens: float, groups: float, target: Target) -> WideTile:

@@ -17,7 +17,7 @@ logger = logging.getLogger(__name__)
 VERSION = 1
 SHIPPED = Path(__file__).with_name("tables")
 
-TileFields = dict[str, int]
+TileFields = dict[str, int | bool]
 
 
 class Table(msgspec.Struct, kw_only=True):
