@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -12,7 +13,7 @@ from moeserve.errors import StartupError
 from moeserve.parallel import place_experts
 from moeserve.parallel.mesh import Group, Meshes
 from moeserve.parallel.placement import Placement, imbalance
-from moeserve.parallel.records import read_placements, read_steps
+from moeserve.parallel.records import read_placements, read_steps, write_steps
 
 
 def test_uneven_counts_differ_by_one_and_stay_in_order():
@@ -69,13 +70,22 @@ def test_the_command_sums_the_ranks_and_writes_what_the_server_reads(tmp_path, c
         ([[1]], "cannot be spread"),
     ],
 )
-def test_the_command_names_what_is_wrong(recordings, complaint, tmp_path, capsys):
+def test_the_command_names_what_is_wrong(recordings, complaint, tmp_path):
     for rank, experts in enumerate(recordings):
         record(tmp_path, rank, experts)
-    with pytest.raises(SystemExit, match="1"):
+    with pytest.raises(StartupError, match=complaint):
         place_experts.main([str(tmp_path), "--ranks", "2", "-o", str(tmp_path / "placement.json")])
-    assert complaint in capsys.readouterr().err
     assert not (tmp_path / "placement.json").exists()
+
+
+def test_the_output_may_be_a_link_but_not_a_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    record(tmp_path, 0, [1, 2])
+    (tmp_path / "link").symlink_to("placement.json")
+    place_experts.main([".", "--ranks", "2", "-o", "link"])
+    assert read_placements(tmp_path / "placement.json", 2)
+    with pytest.raises(StartupError, match="Is a directory"):
+        place_experts.main([".", "--ranks", "2", "-o", "."])
 
 
 def test_the_command_does_not_import_torch():
@@ -111,3 +121,10 @@ def test_a_damaged_recording_of_steps_is_named(tmp_path):
     (tmp_path / "expert-steps-0.safetensors").write_bytes(b"cut short")
     with pytest.raises(StartupError, match="expert-steps-0"):
         read_steps([tmp_path])
+
+
+@pytest.mark.parametrize("steps", [np.ones(4, np.int32), np.ones((2, 4), np.float32), np.full((2, 4), -1)])
+def test_a_recording_must_hold_tables_of_counts(steps, tmp_path):
+    write_steps(tmp_path / "steps", {"moe": steps})
+    with pytest.raises(StartupError, match="moe is not a table of counts"):
+        read_steps([tmp_path / "steps"])

@@ -6,6 +6,7 @@ import psutil
 import pytest
 import torch
 
+from moeserve.cli.flags import parse_settings
 from moeserve.errors import StartupError
 from moeserve.parallel.network import why_nccl_uses_tcp
 from moeserve.parallel.startup import build_meshes
@@ -57,16 +58,20 @@ def test_a_taken_port_is_named():
 @pytest.mark.parametrize(
     ("flags", "complaint"),
     [
-        ({"expert_placement": "placement.json"}, "needs --enable-expert-parallel"),
         ({"ep": True, "expert_placement": "absent.json"}, "Cannot read absent.json"),
         ({"tp": 2, "nnodes": 2, "master_addr": "127.0.1.1"}, "is a loopback address here"),
-        ({"record_expert_steps": 5}, "needs --record-expert-load"),
         ({"record_expert_load": f"{__file__}/folder"}, "Cannot record"),
     ],
 )
 def test_flags_that_cannot_work_are_refused(flags, complaint):
     with pytest.raises(StartupError, match=complaint):
         build_meshes(layout(**flags), 0)
+
+
+@pytest.mark.parametrize("flag", ["--expert-placement=placement.json", "--record-expert-steps=5"])
+def test_a_flag_without_its_partner_is_refused_before_any_download(flag):
+    with pytest.raises(StartupError, match=f"{flag.partition('=')[0]} needs --"):
+        parse_settings([flag])
 
 
 def test_falling_back_to_tcp_is_foreseen(tmp_path):

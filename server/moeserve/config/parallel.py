@@ -20,6 +20,12 @@ class ParallelSettings(Section, frozen=True):
     master_addr: Annotated[str, flag("the address of node 0")] = "127.0.0.1"
     master_port: Annotated[int, flag("the port at which nodes meet", ge=1, le=65535)] = 29501
 
+    def __post_init__(self) -> None:
+        if self.expert_placement is not None and not self.enable_expert_parallel:
+            raise ValueError("--expert-placement needs --enable-expert-parallel")
+        if self.record_expert_steps and self.record_expert_load is None:
+            raise ValueError("--record-expert-steps needs --record-expert-load")
+
     @property
     def world_size(self) -> int:
         return self.data_parallel_size * self.tensor_parallel_size

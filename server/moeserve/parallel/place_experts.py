@@ -21,10 +21,7 @@ def main(argv: Sequence[str]) -> int:
     args = parser.parse_args(argv)
     if args.ranks < 1 or args.redundant < 0:
         parser.error("--ranks must be at least 1, and --redundant at least 0")
-    try:
-        print(_place(args.recordings, args.ranks, args.redundant, args.output))
-    except StartupError as error:
-        parser.exit(1, f"{error}\n")
+    print(_place(args.recordings, args.ranks, args.redundant, args.output))
     return 0
 
 

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Annotated, TypeVar
+from typing import Annotated, Any, TypeVar
 
 import msgspec
 import numpy as np
@@ -77,10 +77,19 @@ def read_steps(paths: Iterable[Path]) -> list[dict[str, np.ndarray]]:
         try:
             with safetensors.safe_open(path, "numpy") as file:
                 _check_version(path, (file.metadata() or {}).get("version"), "a recording of steps")
-                recordings.append({name: file.get_tensor(name) for name in file.offset_keys()})
+                recordings.append({name: _counts(file, name, path) for name in file.offset_keys()})
         except (OSError, safetensors.SafetensorError) as error:
             raise StartupError(f"Cannot read {path} as a recording of steps: {error}.") from error
     return recordings
+
+
+def _counts(file: Any, name: str, path: Path) -> np.ndarray:
+    stored = file.get_slice(name)
+    if stored.get_dtype() in ("I32", "I64") and len(stored.get_shape()) == 2:
+        counts = file.get_tensor(name)
+        if (counts >= 0).all():
+            return counts
+    raise StartupError(f"{path} is not a recording of steps: {name} is not a table of counts.")
 
 
 def _files(paths: Iterable[Path], name: str) -> list[Path]:
@@ -113,6 +122,10 @@ def _check_version(path: Path, version: object, what: str) -> None:
 
 def _write_whole(path: Path, data: bytes) -> None:
     """A reader, or a crash, finds the old file or the new one."""
+    if path.exists() and not path.is_file():  # a device or a pipe must not be replaced
+        path.write_bytes(data)
+        return
+    path = path.resolve()
     partial = path.with_name(f".{path.name}.partial")
     partial.write_bytes(data)
     partial.replace(path)

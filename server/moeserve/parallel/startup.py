@@ -48,15 +48,11 @@ def build_meshes(settings: Settings, rank: int) -> Meshes:
 def _placements(parallel: ParallelSettings) -> dict[str, Placement] | None:
     if parallel.expert_placement is None:
         return None
-    if not parallel.enable_expert_parallel:
-        raise StartupError("--expert-placement needs --enable-expert-parallel.")
     return read_placements(Path(parallel.expert_placement), parallel.world_size)
 
 
 def _recorder(parallel: ParallelSettings, rank: int) -> Recorder | None:
     """The ranks of a tensor group see the same tokens, so only the first records them."""
-    if parallel.record_expert_steps and parallel.record_expert_load is None:
-        raise StartupError("--record-expert-steps needs --record-expert-load.")
     replica, follower = divmod(rank, parallel.tensor_parallel_size)
     if follower or parallel.record_expert_load is None:
         return None
