@@ -50,6 +50,8 @@ def oversized() -> Iterator[Case]:
     yield "prompt of 32 MiB", COMPLETIONS, {"prompt": prose(ALMOST_TOO_BIG)}
     yield "prompt just past the context", COMPLETIONS, {"prompt": prose(6 * CONTEXT)}
     yield "one word of 32 MiB", COMPLETIONS, {"prompt": "a" * ALMOST_TOO_BIG}
+    yield "32 MiB of spaces", COMPLETIONS, {"prompt": " " * ALMOST_TOO_BIG}
+    yield "one word of 16 characters a token", COMPLETIONS, {"prompt": "a" * 16 * CONTEXT}
     yield "message of 32 MiB", CHAT, {"messages": [{"role": "user", "content": prose(ALMOST_TOO_BIG)}]}
     yield "32 MiB to tokenise", "/tokenize", {"prompt": prose(ALMOST_TOO_BIG)}
     yield "32 MiB of token ids", COMPLETIONS, b'{"prompt":[%b7]}' % (b"777," * (ALMOST_TOO_BIG // 4))
@@ -73,14 +75,14 @@ def measure(http: httpx.Client, api: psutil.Process, case: Case) -> None:
     start, cpu, memory = time.perf_counter(), sum(api.cpu_times()[:2]), peak_mib(api)
     status = http.post(path, content=content).status_code
     seconds, cpu = time.perf_counter() - start, sum(api.cpu_times()[:2]) - cpu
-    print(f"{name:32}{status:7}{seconds:9.2f}{cpu:9.2f}{peak_mib(api) - memory:12.0f}")
+    print(f"{name:36}{status:7}{seconds:9.2f}{cpu:9.2f}{peak_mib(api) - memory:12.0f}")
 
 
 def main() -> None:
     rank = {"max_model_len": CONTEXT, "num_pages": CONTEXT // 8, "max_step_tokens": CONTEXT}
     with running_server(fake=rank) as server, httpx.Client(base_url=server.url, timeout=120) as http:
         api = server.children()["API process 0"]
-        print(f"{'request':32}{'status':>7}{'wall s':>9}{'CPU s':>9}{'added MiB':>12}")
+        print(f"{'request':36}{'status':>7}{'wall s':>9}{'CPU s':>9}{'added MiB':>12}")
         for cases in (growing(), oversized()):
             for case in cases:
                 measure(http, api, case)

@@ -39,9 +39,16 @@ class ChatSettings(Section, frozen=True):
 
 class Limits(Section, frozen=True):
     max_request_bytes: Annotated[int, flag("the largest HTTP body or gRPC message", ge=1)] = 32 * 2**20
+    max_total_request_bytes: Annotated[
+        int, flag("the most that the HTTP bodies of open requests may hold together", ge=1)
+    ] = 2**30
+    max_upload_seconds: Annotated[float, flag("the longest that a body may take to arrive", gt=0)] = 300
     max_json_depth: Annotated[int, flag("the deepest nesting in a request", ge=8, le=256)] = 128
     max_json_items: Annotated[int, flag("the most strings, lists and objects in a request", ge=1)] = 2**20
     max_tokenize_chars: Annotated[int, flag("the longest text that is only tokenised", ge=1)] = 2**22
+    max_chars_per_token: Annotated[
+        int, flag("the most characters in a prompt for each token of the context", ge=1)
+    ] = 16
     max_messages: Annotated[int, flag("the most messages in a chat", ge=1)] = 16_384
     max_tools: Annotated[int, flag("the most tools in a chat", ge=0)] = 512
     max_stop_strings: Annotated[int, flag("the most stop strings in a request", ge=0)] = 64

@@ -5,6 +5,9 @@ from moeserve.frontend.errors import InvalidRequest, Overloaded
 from moeserve.frontend.series import Counter
 from moeserve.frontend.shared_cells import SharedCells
 
+# Bodies this small are not counted, so that large ones cannot shut ordinary requests out.
+FREE_BODY_BYTES = 2**16
+
 
 class Quota:
     """So many of something, shared by all open requests."""
@@ -32,6 +35,23 @@ class Quota:
         self._cells.own[self._cell] -= amount
 
 
+class BodyCharge:
+    """What a request's body holds of a quota: the bytes that have come, not those that were promised."""
+
+    def __init__(self, quota: Quota) -> None:
+        self._quota = quota
+        self._taken = 0
+
+    def raise_to(self, size: int) -> None:
+        if size > FREE_BODY_BYTES:
+            self._quota.take(size - self._taken)
+            self._taken = size
+
+    def close(self) -> None:
+        self._quota.give_back(self._taken)
+        self._taken = 0
+
+
 class Admission:
     def __init__(self, cells: SharedCells, limits: Limits, rejections: dict[str, Counter]) -> None:
         self.sequences = Quota(
@@ -43,4 +63,11 @@ class Admission:
             "prompt tokens",
             "--max-num-queued-tokens",
             rejections["queued_tokens"],
+        )
+        self.request_bytes = Quota(
+            cells,
+            max(limits.max_total_request_bytes, limits.max_request_bytes),
+            "bytes of requests",
+            "--max-total-request-bytes",
+            rejections["request_bytes"],
         )

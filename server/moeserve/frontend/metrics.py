@@ -47,7 +47,7 @@ class Metrics:
             "vllm:admission_rejections_total",
             "Requests refused for a full queue or a server that is not ready.",
             "reason",
-            ("queued_reqs", "queued_tokens", "unavailable"),
+            ("queued_reqs", "queued_tokens", "request_bytes", "unavailable"),
         )
         self._prompt_length = series.histogram("vllm:request_prompt_tokens", "Prompt lengths.", _TOKENS)
         self._reply_length = series.histogram("vllm:request_generation_tokens", "Reply lengths.", _TOKENS)

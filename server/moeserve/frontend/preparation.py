@@ -13,6 +13,7 @@ from moeserve.protocol import SamplingParams
 
 _GREEDY_BELOW = 1e-5  # smaller temperatures overflow the logits, and a smaller top_p keeps one token
 _MAX_BIAS = 100.0
+_CHEAP_CHARS = 2**16  # a text this short is always tokenised, and its refusal gives the count
 _PASSED_ON = ("min_p", "presence_penalty", "frequency_penalty", "repetition_penalty")
 
 
@@ -26,7 +27,7 @@ class PreparedPrompt(msgspec.Struct):
 def prepare(request: GenerationRequest, model: ServedModel, limits: Limits) -> list[PreparedPrompt]:
     sampling = _with_defaults(request.sampling, model)
     prompts = [model.chat_format.render(request.chat)] if request.chat else request.prompts
-    encoded = [_fit_to_context(prompt, request, model) for prompt in prompts]
+    encoded = [_fit_to_context(prompt, request, model, limits) for prompt in prompts]
     check_prompt_logprobs(request, encoded, limits)
     budget = None if sampling.thinking_token_budget == -1 else sampling.thinking_token_budget
     prepared = []
@@ -64,13 +65,19 @@ def _encode(text: str, add_special_tokens: bool | None, is_chat: bool, model: Se
     return model.tokenizer.encode(text, not is_chat if add_special_tokens is None else add_special_tokens)
 
 
-def _fit_to_context(prompt: str | list[int], request: GenerationRequest, model: ServedModel) -> list[int]:
+def _fit_to_context(
+    prompt: str | list[int], request: GenerationRequest, model: ServedModel, limits: Limits
+) -> list[int]:
     is_chat = request.chat is not None
     field = _prompt_field(is_chat)
     reply = request.sampling.max_tokens
     room = model.max_model_len - (reply or 1)
     keep = request.truncate_prompt_tokens
     if isinstance(prompt, str):
+        # A run of one character makes very long tokens, so counting a context's worth could take minutes.
+        longest = max(model.max_model_len * limits.max_chars_per_token, _CHEAP_CHARS)
+        if len(prompt) > longest and keep is None:
+            raise _too_long(f"more than {longest:,} characters (--max-chars-per-token)", reply, model, field)
         end = model.tokenizer.shorten(prompt, model.max_model_len)
         if len(end) < len(prompt) and keep is None:
             raise _too_long("more than that", reply, model, field)

@@ -12,7 +12,7 @@ from typing import TypeVar
 
 from moeserve.config import Settings
 from moeserve.frontend import preparation
-from moeserve.frontend.admission import Admission
+from moeserve.frontend.admission import Admission, BodyCharge
 from moeserve.frontend.chat import Chat
 from moeserve.frontend.engine_client import EngineClient, EngineError
 from moeserve.frontend.errors import Unavailable, UnknownModel
@@ -96,6 +96,10 @@ class Frontend:
 
     def render_metrics(self) -> str:
         return self._metrics.render(self.ready, self.ranks(), self.loads())
+
+    def body_charge(self) -> BodyCharge:
+        """The caller must close it when the request ends."""
+        return BodyCharge(self._shared.admission.request_bytes)
 
     def check_model_name(self, name: str | None) -> None:
         # Load tools take the checkpoint's own name from the list of models, and send it back.
