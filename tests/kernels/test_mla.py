@@ -88,15 +88,16 @@ def test_self_check(target, options):
 
 
 def test_prompts_span_stretches_and_drafts_follow(target):
-    spec = mla_spec(target, **TINY)
+    spec = mla_spec(target, **TINY, positions=160)
     mla = TritonMla(spec, target)
     mla.prefill_tiles, mla.folded_at_once = PrefillTiles(32, 16, 4, 2, stretch=64), 8
     steps = [
         {"chunks": [(1, 0, 70), (2, 0, 3), (3, 0, 37)]},
         {"decodes": [(2, 4)], "chunks": [(3, 37, 38), (1, 70, 150)]},
-        {"decodes": [(2, 7), (0, 0), (1, 153), (3, 41)], "width": 3},
+        {"chunks": [(0, 0, 0), (3, 38, 40), (0, 0, 0)]},  # as a graph pads them
+        {"decodes": [(2, 7), (0, 0), (1, 153), (3, 43)], "width": 3},
     ]
-    assert_steps_match(mla, spec, (153, 7, 41), steps)
+    assert_steps_match(mla, spec, (153, 7, 43), steps)
 
 
 def assert_same_bits_in_any_batch(mla, spec, length):

@@ -115,11 +115,16 @@ def test_two_caches_and_sinks(target, paged):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("kernel", [GluonSparseAttention, TritonSparseAttention])
-def test_real_widths(target, kernel):
-    specs = [spec_for(target, [name], heads=128) for name in ATTENDED]
+@pytest.mark.parametrize(
+    ("kernel", "names", "pairs"),
+    # Triton's tiles for 64 heads are slow to compile, and it reads every format at fewer heads above.
+    [(GluonSparseAttention, ATTENDED, PAIRS), (TritonSparseAttention, ["bf16"], PAIRS[:1])],
+    ids=["gluon", "triton"],
+)
+def test_real_widths(target, kernel, names, pairs):
+    specs = [spec_for(target, [name], heads=128) for name in names]
     specs += [
-        spec_for(target, pair, 64, sinks=True, paged=paged) for pair in PAIRS for paged in (False, True)
+        spec_for(target, pair, 64, sinks=True, paged=paged) for pair in pairs for paged in (False, True)
     ]
     built = [(kernel(spec, target), spec) for spec in specs if not kernel.refusal(spec, target)]
     compile_ahead(lambda: [SPARSE_MLA.probe(*pair) for pair in built])

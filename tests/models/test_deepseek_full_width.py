@@ -67,16 +67,22 @@ def test_it_matches_its_references_and_serves_a_long_prompt(tmp_path, family, ca
     prompt, *others = (random_prompt(n, n, LONG["vocab_size"]) for n in (2600, 1, 130))
     reply = Offline(runner).generate([prompt, *others], greedy(40, logprobs=20, prompt_logprobs=20))[0]
 
-    entries, tokens = reply.prompt_logprobs + reply.logprobs, (prompt + reply.token_ids)[:-1]
-    ids, plain = torch.tensor([entry.top_ids for entry in entries]), Target(torch.device("cuda"))
+    tokens, plain = (prompt + reply.token_ids)[:-1], Target(torch.device("cuda"))
     settings = ModelSettings(str(tmp_path), load_format="dummy")
     models = (load_model(settings, Selector(t), fp8_cache=cache == "fp8") for t in (plain, plain.exact()))
-    reference, truth = (forward_logprobs(loaded, tokens, "cuda").gather(1, ids) for loaded in models)
-    ours = torch.tensor([entry.top_logprobs for entry in entries])
-    for part in slice(len(prompt) - 1), slice(len(prompt) - 1, None):
-        # Medians, since one flipped choice of an expert or an entry outweighs all else in its row.
-        error, allowed = ((x - truth)[part].abs().median() for x in (ours, reference))
-        assert error <= ERROR_RATIO * allowed
+    reference, truth = (forward_logprobs(loaded, tokens, "cuda") for loaded in models)
+
+    def assert_near(entries, first):
+        """By medians, since one flipped choice of an expert or an entry outweighs all else in its row."""
+        ids, rows = torch.tensor([entry.top_ids for entry in entries]), slice(first, first + len(entries))
+        ours, expected = torch.tensor([entry.top_logprobs for entry in entries]), truth[rows].gather(1, ids)
+        allowed = ERROR_RATIO * (reference[rows].gather(1, ids) - expected).abs().median()
+        assert (ours - expected).abs().median() <= allowed
+
+    assert_near(reply.prompt_logprobs, 0)
+    assert_near(reply.logprobs, len(prompt) - 1)
+    (short,) = Offline(runner).generate([prompt[:150]], greedy(1, prompt_logprobs=20))  # padded to a graph
+    assert_near(short.prompt_logprobs, 0)
 
     (long,) = Offline(runner).generate([random_prompt(32000, 0, LONG["vocab_size"])], greedy(8))
     assert (long.error, len(long.token_ids)) == (None, 8)

@@ -96,14 +96,22 @@ def test_groups_that_do_not_fit_the_experts_are_refused(tmp_path, change):
 
 
 class Drafting:
-    """Stands in for a model: its output at a position is the draft head's, given the true next token."""
+    """Stands in for a model: its output at a position is the draft head's, given the true next token.
+
+    It also checks that filling the head's caches alone writes just what running the head does.
+    """
 
     def __init__(self, loaded):
         self.loaded, self.logits = loaded, loaded.draft_head.logits
 
     def __call__(self, batch):
         following = replace(batch, token_ids=batch.token_ids.roll(-1))
-        return self.loaded.draft_head(self.loaded.model(batch), following)
+        head, hidden = self.loaded.draft_head, self.loaded.model(batch)
+        filled = {name: cache.clone() for name, cache in batch.caches.items()}
+        head.fill(hidden, replace(following, caches=filled))
+        drafted = head(hidden, following)
+        assert all(torch.equal(cache, filled[name]) for name, cache in batch.caches.items())
+        return drafted
 
 
 @torch.no_grad()

@@ -9,7 +9,7 @@ from moeserve_kernels.indexer.reference import Chosen, Indexer, IndexerSpec
 from moeserve_kernels.indexer.triton_top_k import COUNT_BITS, pick_best
 from moeserve_kernels.launch import TritonKernel, launch
 from moeserve_kernels.mla.formats import LatentCache
-from moeserve_kernels.mla.reference import RowLists
+from moeserve_kernels.mla.reference import SHORT_STEP, RowLists
 from moeserve_kernels.mla.triton_cache import PageLayout, format_refusal, load_rows, powers_of_two
 from moeserve_kernels.paging import PagedBatch
 from moeserve_kernels.target import Target
@@ -53,7 +53,9 @@ class TritonIndexer(TritonKernel[IndexerSpec], Indexer):
         runs = [(range(decoded), widest, 1)]
         if batch.chunks:
             together = 1 if spec.narrowed or self.target.deterministic else max(HEADS_TOGETHER // heads, 1)
-            runs.append((range(decoded, tokens), self._width(max(batch.chunks.host_lengths)), together))
+            short = tokens - decoded <= SHORT_STEP
+            width = widest if short else self._width(max(batch.chunks.host_lengths))
+            runs.append((range(decoded, tokens), width, together))
         shared = {"RATIO": spec.ratio, "BLOCK": spec.block, "LISTED": spec.top_blocks * spec.narrowed}
         for run, width, together in runs:
             for first in run[:: len(scores) // width]:

@@ -10,7 +10,7 @@ from moeserve_kernels.mla.formats import LatentCache
 from moeserve_kernels.mla.gluon_attend import GLUON_ATTENDER, gluon_refusal
 from moeserve_kernels.mla.gluon_prefill import GluonPrefill
 from moeserve_kernels.mla.keys import Keys
-from moeserve_kernels.mla.reference import Mla, MlaSpec, RowLists
+from moeserve_kernels.mla.reference import SHORT_STEP, Mla, MlaSpec, RowLists
 from moeserve_kernels.mla.triton_attend import triton_attender
 from moeserve_kernels.mla.triton_cache import format_refusal, powers_of_two
 from moeserve_kernels.mla.triton_fold import append, fold, unfold
@@ -46,9 +46,8 @@ class TritonMla(TritonKernel[MlaSpec], Mla):
         lists: RowLists | None = None,
     ) -> Rows:
         spec, tokens = self.spec, len(queries)
-        cache = LatentCache(pages, self.cache_format, spec.page_size)
         output = RowsBuffer((tokens, spec.heads * spec.value_dim), queries.device, self.output_format, False)
-        append(latents, cache, self.cache_scale, batch, spec, self.target)
+        cache = self.append(latents, pages, batch)
         decoded, chunks = batch.decodes.num_tokens if batch.decodes else 0, batch.chunks
         if chunks and self._expands(chunks):
             tiles, scale = self.prefill_tiles, self.cache_scale
@@ -66,10 +65,17 @@ class TritonMla(TritonKernel[MlaSpec], Mla):
             self._folded(queries, batch, range(decoded, tokens), keys, output)
         return output.rows
 
+    def append(self, latents: Tensor, pages: Tensor, batch: PagedBatch) -> LatentCache:
+        cache = LatentCache(pages, self.cache_format, self.spec.page_size)
+        append(latents, cache, self.cache_scale, batch, self.spec, self.target)
+        return cache
+
     def _expands(self, chunks: Chunks) -> bool:
         """Expanding makes each pair of query and key cheaper, but costs a product for each cached key."""
         spec = self.spec
-        if self.target.deterministic or 0 < spec.selected < max(chunks.host_lengths):
+        # A short step loses little by folding, which needs no lengths on the host and so fits a graph.
+        short = chunks.host_starts[-1] - chunks.host_starts[0] <= min(SHORT_STEP, len(spec.rope.table) // 2)
+        if short or self.target.deterministic or 0 < spec.selected < max(chunks.host_lengths):
             return False
         pairs = cached = 0.0
         for length, (start, end) in zip(chunks.host_lengths, pairwise(chunks.host_starts), strict=True):

@@ -18,6 +18,8 @@ from moeserve_kernels.target import Target
 
 # Bounds the temporary tensors that a long prompt needs.
 VALUES_AT_ONCE = 1 << 26
+# For up to this many tokens of chunks, the fast kernels plan nothing on the host.
+SHORT_STEP = 256
 
 
 @dataclass(frozen=True)
@@ -116,8 +118,7 @@ class Mla(Kernel[MlaSpec]):
         all of its rows if it has no more than `selected`.
         """
         spec = self.spec
-        cache = LatentCache(pages, self.cache_format, spec.page_size)
-        self._append(latents, cache, batch)
+        cache = self.append(latents, pages, batch)
         folded = self._fold(queries, batch.positions)
         mixed = folded.new_zeros(len(folded), spec.heads, spec.rank)
         if lists:
@@ -128,11 +129,14 @@ class Mla(Kernel[MlaSpec]):
         values = torch.einsum("thr,hvr->thv", mixed.float(), spec.expansion[:, spec.key_dim :].float())
         return in_format((values * self.cache_scale).flatten(1).to(queries.dtype), self.output_format)
 
-    def _append(self, latents: Tensor, cache: LatentCache, batch: PagedBatch) -> None:
+    def append(self, latents: Tensor, pages: Tensor, batch: PagedBatch) -> LatentCache:
+        """Only write this step's rows."""
         spec = self.spec
+        cache = LatentCache(pages, self.cache_format, spec.page_size)
         latent = rms_norm(latents[:, : spec.rank], spec.latent_norm, spec.eps)
         key = spec.rope.rotate(latents[:, None, spec.rank :], batch.positions)[:, 0]
         cache.write(batch.cache_rows, torch.cat((latent, key), dim=1) * (1 / self.cache_scale))
+        return cache
 
     def _fold(self, queries: Tensor, positions: Tensor) -> Tensor:
         """Queries that score a cached row directly: [tokens, heads, rank + rope]."""

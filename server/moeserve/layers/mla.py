@@ -101,6 +101,10 @@ class LatentAttention:
         mixed = self.attend(self.q_b_proj(normed), latent, batch.caches[self.cache], batch, lists)
         return self.group.all_reduce(self.o_proj(mixed))
 
+    def fill(self, x: Rows, batch: Batch) -> None:
+        """Only write the cache, for a layer whose output nobody needs."""
+        self.attend.append(self.in_proj(x)[:, self.widths[0] :], batch.caches[self.cache], batch)
+
     def select(self, x: Rows, query_latent: Rows, batch: Batch) -> RowLists | None:
         """The cache rows that each token may see, or None for all up to its own."""
         return None

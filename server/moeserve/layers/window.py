@@ -52,9 +52,9 @@ class Step:
         rows = rings[:, None] * ring + earlier % ring
         if chunks := batch.chunks:
             own = slice(self.decoded, None)
-            first = len(chunks.host_slots) * ring
+            first = len(chunks.slots) * ring
             self.scratch_rows = torch.arange(first, first + len(rows) - self.decoded, out=rows.new_empty(0))
-            copies = runs.sequences[own, None] - runs.sequences[self.decoded]
+            copies = runs.sequences[own, None] - (len(batch.decodes.slots) if batch.decodes else 0)
             fresh = back <= runs.before[own, None]
             rows[own] = torch.where(
                 fresh, self.scratch_rows[:, None] - back, copies * ring + earlier[own] % ring
@@ -171,7 +171,7 @@ class WindowAttention:
         rings = batch.caches[self.rings]
         parts = [(slice(step.decoded), rings)] if batch.decodes else []
         if chunks := batch.chunks:
-            own, copies = slice(step.decoded, None), len(chunks.host_slots)
+            own, copies = slice(step.decoded, None), len(chunks.slots)
             scratch = rings.new_empty(
                 copies - (-len(step.scratch_rows) // self.write.spec.page_rows), rings.shape[1]
             )

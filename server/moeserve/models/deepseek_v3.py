@@ -144,8 +144,16 @@ class MultiTokenHead(DraftHead):
         self.stack = PreNormStack(blocks, rms_norm(build / "shared_head.norm", channels, eps))
 
     def __call__(self, hidden: Tensor, batch: Batch) -> Tensor:
+        return self.stack(self._joined(hidden, batch), batch)
+
+    def fill(self, hidden: Tensor, batch: Batch) -> None:
+        first = self.stack.blocks[0]
+        assert isinstance(first.sublayer, LatentAttention)
+        first.sublayer.fill(first.norm(self._joined(hidden, batch)), batch)
+
+    def _joined(self, hidden: Tensor, batch: Batch) -> Tensor:
         parts = self.token_norm(self.model.embed(batch.token_ids)), self.hidden_norm(hidden)
-        return self.stack(self.join(torch.cat([plain(part) for part in parts], dim=1)), batch)
+        return self.join(torch.cat([plain(part) for part in parts], dim=1))
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self.model.logits(hidden)

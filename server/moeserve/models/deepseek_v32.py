@@ -36,9 +36,16 @@ class IndexedAttention(LatentAttention):
         heads = IndexHeads(config.index_n_heads, config.index_topk, config.q_lora_rank)
         self.choose = Chooser(indexer, channels, heads, self.keys)
 
+    def fill(self, x: Rows, batch: Batch) -> None:
+        super().fill(x, batch)
+        self._write_keys(x, batch)
+
     def select(self, x: Rows, query_latent: Rows, batch: Batch) -> RowLists:
-        self.keys.write(self.wk(x), batch, batch.cache_rows, batch.positions)
+        self._write_keys(x, batch)
         return self.choose(x, query_latent, batch).lists
+
+    def _write_keys(self, x: Rows, batch: Batch) -> None:
+        self.keys.write(self.wk(x), batch, batch.cache_rows, batch.positions)
 
 
 class DeepseekV32(DeepseekV3):
