@@ -7,6 +7,7 @@ from pathlib import Path
 import tokenizers
 
 from moeserve.checkpoint.json_file import read_json
+from moeserve.checkpoint.vocabulary import BYTE_SPELLINGS
 from moeserve.errors import StartupError
 
 _BYTE_FALLBACK = re.compile(r"<0x([0-9A-Fa-f]{2})>")
@@ -15,21 +16,13 @@ _TOKENS_PER_CUT = 64  # more than cutting a text in two can add
 _USUAL_CHARS_PER_TOKEN = 6  # or fewer
 
 
-def _byte_alphabet() -> dict[str, int]:
-    """Byte-level vocabularies spell printable bytes as themselves, and the rest from U+0100 on."""
-    printable = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
-    others = sorted(set(range(256)) - set(printable))
-    return {chr(byte): byte for byte in printable} | {chr(256 + i): byte for i, byte in enumerate(others)}
-
-
 class TokenBytes(dict[int, bytes]):
     """What each token adds to a text that is under way. An id outside the vocabulary adds nothing."""
 
     def __init__(self, backend: tokenizers.Tokenizer) -> None:
         self._backend = backend
-        self._alphabet = (
-            _byte_alphabet() if isinstance(backend.decoder, tokenizers.decoders.ByteLevel) else {}
-        )
+        byte_level = isinstance(backend.decoder, tokenizers.decoders.ByteLevel)
+        self._alphabet = {char: byte for byte, char in BYTE_SPELLINGS.items()} if byte_level else {}
         self._falls_back_to_bytes = getattr(backend.model, "byte_fallback", False)
 
     def __missing__(self, token_id: int) -> bytes:

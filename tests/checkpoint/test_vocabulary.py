@@ -1,0 +1,87 @@
+"""Kimi's vocabulary, against the tiktoken library."""
+
+import base64
+import json
+import random
+
+import httpx
+import pytest
+
+from moeserve.checkpoint.vocabulary import with_tokenizer_json
+from moeserve.errors import StartupError
+from moeserve.frontend.tokenizer import Tokenizer
+from tests.support.fake_rank import write_fake_model
+from tests.support.server import running_server
+
+tiktoken = pytest.importorskip("tiktoken")
+
+# The publisher's, whole.
+PATTERN = (
+    r"[\p{Han}]+"
+    r"|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]*[\p{Ll}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]+"
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
+    r"|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]+[\p{Ll}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]*"
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
+    r"|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+PIECES = [*"aaabbAB  \n\r\t12.,'é\u0301\u00a0漢字。々のー🦉", "'S", "'ll"]
+
+
+def random_text(rng, length):
+    return "".join(rng.choices(PIECES, k=length))
+
+
+def write_kimi(folder, size):
+    """Random tokens in a random order are harder than trained ones: many can be split in several ways."""
+    rng, tokens = random.Random(0), dict.fromkeys(bytes([byte]) for byte in range(256))
+    while len(tokens) < size:
+        tokens[random_text(rng, 3).encode()[: rng.randint(2, 5)]] = None
+    lines = [f"{base64.b64encode(token).decode()} {rank}\n" for rank, token in enumerate(tokens)]
+    (folder / "tiktoken.model").write_text("".join(lines))
+    special = {"[EOS]": size + 1, "<think>": size + 22}
+    config = {
+        "auto_map": {"AutoTokenizer": ["tokenization_kimi.TikTokenTokenizer", None]},
+        "eos_token": "[EOS]",
+        "added_tokens_decoder": {i: {"content": t, "special": t == "[EOS]"} for t, i in special.items()},
+    }
+    (folder / "tokenizer_config.json").write_text(json.dumps(config))
+    ranks = {token: rank for rank, token in enumerate(tokens)}
+    return tiktoken.Encoding("kimi", pat_str=PATTERN, mergeable_ranks=ranks, special_tokens=special)
+
+
+def test_texts_get_the_ids_that_tiktoken_gives(tmp_path, tmp_path_factory):
+    oracle, rng = write_kimi(tmp_path, 3000), random.Random(1)
+    tokenizer = Tokenizer(with_tokenizer_json(tmp_path, tmp_path_factory.mktemp("run")))
+    for _ in range(1000):
+        text = random_text(rng, 40) + rng.choice(["", "[EOS]", "<think>"]) + random_text(rng, 4)
+        ids = tokenizer.encode(text, add_special_tokens=True)
+        assert ids == oracle.encode(text, allowed_special="all")
+        assert b"".join(tokenizer.token_bytes[token_id] for token_id in ids).decode() == text
+    assert tokenizer.decode([3001, 3022, 3255], skip_special_tokens=True) == "<think>"
+
+
+@pytest.mark.parametrize(
+    ("name", "old", "new", "words"),
+    [
+        ("tiktoken.model", "AA== 0", "version https://git-lfs.github.com/spec/v1", "line 1"),
+        ("tiktoken.model", "AQ== 1\n", "", "missing"),
+        ("tokenizer_config.json", '"322"', '"7"', "<think>"),
+        ("tokenizer_config.json", "tokenization_kimi", "tokenization_other", "no tokenizer.json"),
+    ],
+)
+def test_what_cannot_be_read_stops_the_start(tmp_path, tmp_path_factory, name, old, new, words):
+    write_kimi(tmp_path, 300)
+    (tmp_path / name).write_text((tmp_path / name).read_text().replace(old, new, 1))
+    with pytest.raises(StartupError, match=words):
+        Tokenizer(with_tokenizer_json(tmp_path, tmp_path_factory.mktemp("run")))
+
+
+def test_such_a_checkpoint_is_served_with_grammars(tmp_path):
+    model = write_fake_model(tmp_path)
+    (model / "tokenizer.json").unlink()
+    oracle = write_kimi(model, 300)
+    (model / "config.json").write_text(json.dumps({"model_type": "kimi_k2", "vocab_size": 556}))
+    with running_server(model, fake=True) as server:
+        request = {"prompt": "a漢字 AB's", "structured_outputs": {"regex": "a漢b"}, "return_token_ids": True}
+        [choice] = httpx.post(f"{server.url}/v1/completions", json=request, timeout=120).json()["choices"]
+    assert (choice["text"], choice["prompt_token_ids"]) == ("a漢b", oracle.encode(request["prompt"]))
