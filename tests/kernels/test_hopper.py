@@ -8,7 +8,8 @@ import pytest
 from moeserve_kernels.attention.hopper_attention import HopperAttention
 from moeserve_kernels.cuda import launch
 from moeserve_kernels.gemm import Linear, LinearSpec
-from moeserve_kernels.gemm.hopper_linear import HopperLinear
+from moeserve_kernels.gemm.hopper_linear import HopperLinear, HopperProduct
+from moeserve_kernels.gemm.hopper_tiles import ThinTile
 from moeserve_kernels.moe import Experts
 from moeserve_kernels.moe.fused import HopperExperts
 from moeserve_kernels.rows import Fp8Format, in_format
@@ -46,11 +47,17 @@ def test_linear_with_a_partial_panel(target, format, tokens):
 
 @pytest.mark.parametrize(
     ("format", "count", "tokens"),
-    [("fp8", 3, 3), ("fp8", 3, 80), ("nvfp4", 8, 14), pytest.param("nvfp4", 3, 80, marks=SLOW)],
+    [("fp8", 3, 3), ("fp8", 3, 80), ("nvfp4", 4, 20), pytest.param("nvfp4", 3, 80, marks=SLOW)],
 )
 def test_experts(target, format, count, tokens):
     spec = experts_spec(format, count, 128, 256, 2, target.device)
     assert_matches(HopperExperts, Experts, spec, target, run_on(tokens, spec))
+
+
+def test_sorted_picks_in_runs_of_eight(target, monkeypatch):
+    monkeypatch.setattr(HopperProduct, "default_tile", lambda *_: ThinTile(4, 1, 2, 4, sorted=True))
+    spec = experts_spec("nvfp4", 8, 128, 256, 2, target.device)
+    assert_matches(HopperExperts, Experts, spec, target, run_on(24, spec))
 
 
 STEPS = [

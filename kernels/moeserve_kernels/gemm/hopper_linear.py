@@ -134,6 +134,7 @@ def _kernel(
         HEIGHT=tile.height,
         WIDTH=tile.width,
         SIDES=tile.sides,
+        BY_WARP=tile.by_warp,
         FP8_OUTPUT=output is not None,
         OUTPUT_POWER_OF_TWO=bool(output and output.power_of_two),
         THREADS=WIDE_THREADS,

@@ -27,6 +27,7 @@ class WideTile:
     width: int  # outputs of each side
     sides: int  # gate and up, or neighbouring runs of outputs
     resident: int = 1
+    by_warp: bool = False  # FP4 only: each warp multiplies on its own, which suits short tiles
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,9 @@ HopperTile = ThinTile | WideTile
 def candidate_tiles(shape: HopperShape, tokens: int) -> list[HopperTile]:
     tiles: list[HopperTile] = list(_wide_tiles(shape))
     tiles += [replace(tile, resident=2) for tile in _wide_tiles(shape) if _fits_twice(shape, tile)]
+    tiles += [
+        replace(t, by_warp=True) for t in tiles if isinstance(t, WideTile) and shape.fp4 and t.height <= 32
+    ]
     if tokens <= (128 if shape.experts else 32):
         thin = [
             _thin(shape, slices, warps, registers)
@@ -74,8 +78,8 @@ def _is_thin(shape: HopperShape, tokens: int, rows: float, target: Target) -> bo
     if target.deterministic:
         return False  # it sums in another order, whereas all wide tiles agree to the bit
     if shape.experts:
-        # Widening FP4 for wgmma cannot keep up with memory, so the thin product serves it for longer.
-        return tokens <= 128 and rows <= (4 * shape.experts if shape.fp4 else max(shape.experts / 8, 8))
+        # Beyond this, there are enough wide tiles to keep every multiprocessor reading.
+        return tokens <= 128 and rows <= max(shape.experts / (2 if shape.fp4 else 8), 8)
     # The weights are read once for every eight tokens, which L2 must serve after the first.
     few_wide_tiles = shape.outputs <= 2048 and shape.outputs * shape.inputs <= SMALL_WEIGHT
     return tokens <= (1 + shape.fp4) * (16 if few_wide_tiles else 8)
@@ -137,8 +141,10 @@ def _wide_fp4_tile(shape: HopperShape, tokens: float, groups: float, target: Tar
     if shape.experts:
         # Room for experts that are busier than the mean, since each further tile widens the weights again.
         height = next((height for height in (16, 32, 64) if 1.4 * tokens <= height), 128)
-        return WideTile(height, 128, 2, resident=2 if height == 16 else 1)
-    return min(_wide_tiles(shape), key=cost)
+        best = WideTile(height, 128, 2, resident=2 if height == 16 else 1)
+    else:
+        best = min(_wide_tiles(shape), key=cost)
+    return replace(best, by_warp=best.height <= 32 and not target.deterministic)
 
 
 def _waves(shape: HopperShape, tile: WideTile, tokens: float, groups: float, target: Target) -> float:

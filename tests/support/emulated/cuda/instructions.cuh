@@ -91,6 +91,12 @@ u32 scale_bf16_pair(u32 pair, u32 factors) {
   return to_bf16_pair(from_bf16(pair) * factor, from_bf16(pair >> 16) * factor);
 }
 
+inline uint4 load_matrices(const void* row) {
+  const auto rows = cpu::exchange(static_cast<const u32*>(row));
+  const auto pair = [&](int matrix) { return rows(8 * matrix + threadIdx.x % 32 / 4)[threadIdx.x % 4]; };
+  return {pair(0), pair(1), pair(2), pair(3)};
+}
+
 inline u32 transpose_8x8(u32 pair) {
   const auto lanes = cpu::exchange(pair);
   const int row = threadIdx.x % 32 / 4, column = threadIdx.x % 4 * 2;
