@@ -13,6 +13,9 @@ from moeserve_kernels.paging_probe import ScatteredPages
 from moeserve_kernels.selection import mismatch
 from moeserve_kernels.sparse_mla.operation import random_cache
 
+# The interpreter warns of infinities and NaN that are meant.
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
+
 PLAIN = plain_format(torch.bfloat16, 16)
 SMALL = IndexerSpec(heads=3, format=PLAIN, page_rows=4, ratio=1, top_k=20, max_positions=400)
 REAL = IndexerSpec(64, plain_format(torch.bfloat16, 128), 16, 1, 2048, 163840)

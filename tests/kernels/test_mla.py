@@ -17,6 +17,9 @@ from moeserve_kernels.rows import Fp8Format, as_seen
 from moeserve_kernels.selection import mismatch
 
 TINY = {"heads": 2, "head_dim": 32, "rank": 64, "rope": 16}
+# The interpreter warns of the logarithm of an empty row's sum, which is meant to be minus infinity.
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
+
 on_gpu = pytest.mark.parametrize("kernel", [GluonMla, TritonMla])
 
 

@@ -14,6 +14,9 @@ from moeserve_kernels.sparse_mla.operation import SPARSE_MLA, random_cache
 from moeserve_kernels.sparse_mla.reference import SparseAttention, SparseSpec
 from tests.support.matching import assert_matches
 
+# The interpreter warns of infinities and NaN that are meant.
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
+
 ATTENDED = [name for name, format in FORMATS.items() if format.channels >= 512]
 PAIRS = [("bf16-512", "bf16-512"), ("v4", "v4"), ("v4.1-fp4", "v4.1")]
 KERNELS = [TritonSparseAttention, pytest.param(GluonSparseAttention, marks=pytest.mark.gpu)]

@@ -45,22 +45,28 @@ class Step:
         self.groups = {ratio: self._groups(ratio) for ratio in ratios}
         self.chosen: RowLists | None = None
         self.candidates: Tensor | None = None
+        self.scratch_rows = self._scratch_rows(ring)
+        self.window = self._window(window, ring)
 
-        runs, rings = self.runs, self.runs.slots
-        back = torch.arange(window, dtype=torch.int32, device=rings.device)
+    def _scratch_rows(self, ring: int) -> Tensor:
+        """Where the chunks' own tokens go in the scratch cache."""
+        positions = self.runs.positions
+        first = len(self.batch.chunks.slots) * ring if self.batch.chunks else 0
+        end = first + len(positions) - self.decoded
+        return torch.arange(first, end, dtype=positions.dtype, device=positions.device)
+
+    def _window(self, size: int, ring: int) -> RowLists:
+        """Each token's own row and those before it, newest first."""
+        runs, batch, own = self.runs, self.batch, slice(self.decoded, None)
+        back = torch.arange(size, dtype=torch.int32, device=runs.slots.device)
         earlier = runs.positions[:, None] - back
-        rows = rings[:, None] * ring + earlier % ring
-        if chunks := batch.chunks:
-            own = slice(self.decoded, None)
-            first = len(chunks.slots) * ring
-            self.scratch_rows = torch.arange(first, first + len(rows) - self.decoded, out=rows.new_empty(0))
+        rows = runs.slots[:, None] * ring + earlier % ring
+        if batch.chunks:
             copies = runs.sequences[own, None] - (len(batch.decodes.slots) if batch.decodes else 0)
-            fresh = back <= runs.before[own, None]
-            rows[own] = torch.where(
-                fresh, self.scratch_rows[:, None] - back, copies * ring + earlier[own] % ring
-            )
-        seen = (earlier >= 0) & (rings[:, None] != 0)
-        self.window = RowLists(torch.where(seen, rows, -1), seen.sum(dim=1, dtype=torch.int32))
+            copied, fresh = copies * ring + earlier[own] % ring, self.scratch_rows[:, None] - back
+            rows[own] = torch.where(back <= runs.before[own, None], fresh, copied)
+        seen = (earlier >= 0) & (runs.slots[:, None] != 0)
+        return RowLists(torch.where(seen, rows, -1), seen.sum(dim=1, dtype=torch.int32))
 
     def _groups(self, ratio: int) -> Groups:
         positions, live = self.runs.positions, self.runs.slots != 0
