@@ -8,6 +8,7 @@ HEAD_METHODS = ("mtp", "deepseek_mtp", "qwen3_next_mtp", "qwen3_5_mtp")
 LOOKUP_METHODS = ("ngram", "ngram_gpu")
 MOST_DRAFTS = 15
 LONGEST_NGRAM = 32
+LARGEST_PAGE = 4096
 
 
 class DraftSettings(Section, frozen=True):
@@ -17,10 +18,10 @@ class DraftSettings(Section, frozen=True):
     num_speculative_tokens: int = 1
     prompt_lookup_min: int | None = None
     prompt_lookup_max: int | None = None
-    model: str | None = None  # read only to be refused in plain words
+    model: str | None = None  # "ngram" is an older way to name that method
 
     def __post_init__(self) -> None:
-        if self.model is not None:
+        if self.model not in (None, "ngram", "[ngram]"):
             raise ValueError(
                 f"a separate draft model ({self.model}) is not supported: set method to mtp or ngram"
             )
@@ -36,7 +37,7 @@ class DraftSettings(Section, frozen=True):
 
     @property
     def uses_head(self) -> bool:
-        return self.method in HEAD_METHODS
+        return self.model is None and self.method in HEAD_METHODS
 
     @property
     def ngram_sizes(self) -> tuple[int, int]:
@@ -66,3 +67,5 @@ class CacheSettings(Section, frozen=True):
             value = getattr(self, name)
             if value is not None and value < 1:
                 raise ValueError(f"--{name.replace('_', '-')} must be at least 1")
+        if (self.block_size or 0) > LARGEST_PAGE:
+            raise ValueError(f"--block-size must be at most {LARGEST_PAGE}")

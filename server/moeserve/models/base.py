@@ -36,6 +36,10 @@ class DraftHead(ABC):
     def logits(self, hidden: Tensor) -> Tensor:
         """Float32 scores for the token after that one."""
 
+    def fill(self, hidden: Tensor, batch: Batch) -> None:
+        """Write its caches as a call would, for a step after which nothing is drafted."""
+        self(hidden, batch)
+
 
 class Model(ABC):
     config_class: ClassVar[type[ModelConfig]]

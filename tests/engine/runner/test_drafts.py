@@ -147,14 +147,19 @@ def test_the_sampled_distribution_is_the_models_own(headed, drafting):
 
 def test_the_heads_drafts_are_those_of_transformers_own_layer(headed, monkeypatch):
     runner = runner_for(headed.folder, drafts=DRAFTS["mtp"])
-    engine, seen = Offline(runner, long_prefill_token_threshold=7), []
+    engine, seen = Offline(runner, long_prefill_token_threshold=7, draft_token_budget=4), []
     monkeypatch.setattr(
         "moeserve.models.deepseek_v3.MultiTokenHead.logits",
         lambda head, hidden: seen.append(head.model.logits(hidden)) or seen[-1],
     )
     # The second shares two pages with the first, but not the token that the head's last row in them looks at.
     for prompt, cached in (PROMPT, 0), ([*PROMPT[:32], 0, 1], 16):
-        reply = engine.submit(prompt, greedy(14))
+        # While the others run nothing is drafted, and the head only fills its cache.
+        reply, *others = (engine.submit(each, greedy(n)) for each, n in ((prompt, 14), ([4], 4), ([5], 4)))
+        while not all(other.finish_reason for other in others):
+            engine.loop.step()
+            engine.loop.commit()
+        engine.loop.step()
         while not reply.finish_reason:
             engine.loop.step()
             engine.loop.commit()

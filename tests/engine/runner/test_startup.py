@@ -47,7 +47,9 @@ def test_a_context_that_was_not_chosen_shrinks_to_the_pool(checkpoint, flags):
             "holds 160 tokens: raise --num-gpu-blocks-override",
         ),
         ("--kv-cache-memory-bytes 1000", "No memory is left for the cache: raise --kv-cache-memory-bytes"),
-        ("--moe-backend marlin", "no experts kernel named 'marlin'"),
+        ("--kv-cache-memory-bytes 1000000000000000000 --block-size 4096", "ran out of memory"),
+        ("--block-size 1000000", "at most 4096"),
+        ("--moe-backend nonesuch", "no experts kernel named 'nonesuch'"),
         ('--speculative-config {"method":"mtp"}', "no draft head"),
         ('--speculative-config {"method":"eagle3"}', "'eagle3' is not supported"),
         ('--speculative-config {"model":"tiny"}', "separate draft model"),
@@ -57,6 +59,11 @@ def test_a_context_that_was_not_chosen_shrinks_to_the_pool(checkpoint, flags):
 def test_a_setting_that_cannot_work_is_named(checkpoint, flags, message):
     with pytest.raises(StartupError, match=message):
         capacity_with(checkpoint, flags)
+
+
+def test_lookup_may_be_named_as_the_model(checkpoint):
+    capacity = capacity_with(checkpoint, '--speculative-config {"model":"ngram","num_speculative_tokens":2}')
+    assert (capacity.max_drafts, capacity.rows_look_ahead) == (2, False)
 
 
 def test_the_tables_of_a_long_context_are_paid_for_from_the_budget(tmp_path):

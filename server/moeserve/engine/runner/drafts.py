@@ -40,12 +40,13 @@ class HeadDrafter:
 
     def __call__(self, step: Computed, state: SlotState, batches: Batches) -> None:
         layout, slots = step.layout, step.sampling_slots
-        hidden = self._head(step.hidden, _with_next_tokens(step.batch))
         if layout.width <= self._max_drafts:  # the next step may verify more than are drafted now
             no_draft = (slots[:, None] != 0).int() * NO_DRAFT
             state.tables.history[state.ahead(slots, self._max_drafts)] = no_draft
         if layout.width == 1:
+            self._head.fill(step.hidden, _with_next_tokens(step.batch))
             return
+        hidden = self._head(step.hidden, _with_next_tokens(step.batch))
         places = torch.arange(len(slots), dtype=torch.int32, device=slots.device)
         last_rows = (
             places

@@ -60,7 +60,7 @@ def capture(phases: Phases, layouts: Layouts, sizes: list[Size], drafts: bool) -
             try:
                 _run_eagerly(phases, layout, drafts)  # loads its kernels, which a capture may not do
             except _NeedsHostLengths:
-                break  # only sizes with chunks are left
+                continue  # a model may need them only for its larger steps
             graphs[size] = _capture_step(phases, layout, drafts, pool)
     return graphs
 

@@ -23,7 +23,7 @@ class Memory:
 
     def spare(self) -> int:
         if self._device.type != "cuda":
-            return min(int(_host_available() * CPU_SHARE / self._ranks), CPU_MOST)
+            return min(int(host_available() * CPU_SHARE / self._ranks), CPU_MOST)
         free, total = self._gpu_free_and_total()
         # The second also counts what torch did not allocate, such as NCCL's buffers.
         used = max(torch.cuda.memory_reserved(self._device), (self._free_at_start - free) // self._ranks)
@@ -44,7 +44,7 @@ class Memory:
         return torch.cuda.mem_get_info(self._device)
 
 
-def _host_available() -> int:
+def host_available() -> int:
     """Within a container's limit, which the kernel's own figure ignores."""
     available = psutil.virtual_memory().available
     try:

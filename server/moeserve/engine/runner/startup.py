@@ -21,7 +21,7 @@ from moeserve.engine.runner.hardware import (
     kernel_table,
     warn_of_shortfalls,
 )
-from moeserve.engine.runner.memory import Memory
+from moeserve.engine.runner.memory import Memory, host_available
 from moeserve.engine.runner.phases import Machinery
 from moeserve.engine.runner.runner import ModelRunner
 from moeserve.engine.runner.sizes import MIXED_TOKENS, Size, decode_sizes, mixed_sizes
@@ -57,6 +57,11 @@ def build_runner(
         raise StartupError(
             "The GPU ran out of memory while starting: free it, spread the model over more GPUs, or lower "
             "--max-num-batched-tokens, --max-num-seqs or the cache's size."
+        ) from None
+    except MemoryError:
+        raise StartupError(
+            "This machine ran out of memory while starting: lower --kv-cache-memory-bytes, "
+            "--num-gpu-blocks-override or --max-num-seqs."
         ) from None
 
 
@@ -144,6 +149,8 @@ class _Startup:
             working = self._working_memory(allocate(limits), graphs)
             budget = self._memory.spare() - working
         pages, snapshots = agree(*sizing.divide(settings, limits, costs, budget, pays_for_tables=measured))
+        if not self._on_gpu and pages * costs.page > host_available():
+            logger.warning("The cache is larger than the free memory, so a full one may stop the server.")
         capacity = replace(limits, num_pages=pages, num_snapshots=snapshots)
         return sizing.fit_context(settings, capacity, costs, self._on_gpu)
 
