@@ -16,6 +16,7 @@ import msgspec
 import zmq
 
 from moeserve.checkpoint import hub
+from moeserve.checkpoint.vocabulary import with_tokenizer_json
 from moeserve.config import Settings
 from moeserve.config.model import ModelSettings
 from moeserve.errors import StartupError
@@ -109,7 +110,7 @@ class Supervisor:
 
     async def _start(self) -> None:
         began, settings = time.monotonic(), self._settings
-        self._folders = await _in_thread(lambda: _fetch_small_files(settings.model))
+        self._folders = await _in_thread(lambda: _fetch_small_files(settings.model, self._run_dir))
         for index in range(settings.api.api_server_count if self._leads else 0):
             self._apis.append(await self._spawn(f"API process {index}", API_TARGET, index, self._wire([])))
         await self._node.meet()
@@ -168,11 +169,11 @@ class Supervisor:
             await _end(self._apis, Process.drain)
 
 
-def _fetch_small_files(model: ModelSettings) -> tuple[str, str]:
+def _fetch_small_files(model: ModelSettings, run_dir: Path) -> tuple[str, str]:
     """The checkpoint's folder and the tokenizer's."""
     folder = hub.fetch_metadata(model.model, model.revision, model.download_dir)
     tokenizer = hub.fetch_metadata(model.tokenizer, None, model.download_dir) if model.tokenizer else folder
-    return str(folder), str(tokenizer)
+    return str(folder), str(with_tokenizer_json(tokenizer, run_dir))
 
 
 async def _end(
