@@ -11,6 +11,7 @@ from moeserve.models.loading import load_model
 from moeserve_kernels.selection import ERROR_RATIO, Selector
 from moeserve_kernels.target import Target
 from tests.support.checkpoints import forward_logprobs
+from tests.support.deepseek import NGRAM_DRAFTS
 from tests.support.exposing import FP8, poison, write_config
 from tests.support.offline import Offline
 from tests.support.qwen import HEAD_DRAFTS
@@ -33,10 +34,28 @@ NEXT = {
     "moe_intermediate_size": 512,
     "rope_theta": 1e7,
 }
+FLASH_NEXT = NEXT | {
+    "model_type": "qwen4_exp",
+    "hidden_size": 2560,
+    "num_attention_heads": 24,
+    "linear_num_value_heads": 48,
+    "output_gate_type": "sigmoid",
+    "moe_intermediate_size": 640,
+    "shared_expert_intermediate_size": 640,
+    "indexer_n_heads": 4,
+    "indexer_head_dim": 128,
+    "indexer_budget": 2048,
+    "indexer_compress_ratio": 4,
+    "ple_layer_ids": [2],
+    "ngram_vocab_size_base": 1000,
+    "eos_token_id": 1,
+}
+ALL_BUT_EXPERTS = ["*_attn.*", "*.shared_expert.*", "*.ple.*_proj"]
 # The config, the modules that stay in BF16, and the drafts.
 FAMILIES = {
     "Qwen3-Next": (NEXT, [], HEAD_DRAFTS),
     "Qwen3.5": (NEXT | {"model_type": "qwen3_5_moe"}, [], None),
+    "Flash-Next": (FLASH_NEXT, ALL_BUT_EXPERTS, NGRAM_DRAFTS),
 }
 FLAGS = (
     "--load-format dummy --max-model-len 33000 --max-num-batched-tokens 2048 --max-num-seqs 4 "

@@ -8,8 +8,11 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from moeserve.engine.runner.drafts import LookupDrafter
+from moeserve_kernels.attention import AttentionSpec
+from moeserve_kernels.block_attention import BlockAttentionSpec
 from moeserve_kernels.delta import DeltaSpec
 from moeserve_kernels.operation import probe_rows
+from moeserve_kernels.rope import Rope
 from tests.support.checkpoints import write_checkpoint
 from tests.support.deepseek import NGRAM_DRAFTS
 from tests.support.formats import quantize_checkpoint
@@ -32,7 +35,29 @@ HYBRID = {
 MROPE = {
     "rope_parameters": HYBRID["rope_parameters"] | {"mrope_section": [4, 2, 2], "mrope_interleaved": True}
 }
-FAMILIES = {"qwen3_next": HYBRID, "qwen3_5_moe_text": HYBRID | MROPE}
+QWEN4 = {
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "output_gate_type": "sigmoid",
+    "hc_lowrank": 16,
+    "ple_layer_ids": [1, 3],
+    "ple_embed_dim": 96,
+    "heads_per_ngram": 2,
+    "ngram_vocab_size_base": 101,
+    "make_ngram_vocab_size_divisible_by": 8,
+    "split_ngram_parts": 5,
+    "indexer_n_heads": 16,  # with fewer, many scores are zero, and transformers breaks those ties as it likes
+    "indexer_kv_heads": 1,
+    "indexer_head_dim": 32,
+    "indexer_budget": 8,
+    "indexer_compress_ratio": 4,
+}
+FAMILIES = {
+    "qwen3_next": HYBRID,
+    "qwen3_5_moe_text": HYBRID | MROPE,
+    "qwen4_exp_text": HYBRID | MROPE | QWEN4,
+    "qwen4_moe_text": HYBRID | MROPE | QWEN4,
+}
 HEAD_DRAFTS = '{"method": "mtp", "num_speculative_tokens": 2}'
 
 
@@ -93,3 +118,12 @@ def delta_spec(target, key_heads, heads, dim, **options):
     rates = torch.logspace(-4, 1, heads, device=target.device)
     biases, norm = (probe_rows(target, size, seed=8).float() for size in (heads, dim))
     return DeltaSpec(key_heads, dim, taps, rates, biases, 1 + norm / 4, **options)
+
+
+def block_attention_spec(target, heads, kv_heads, dim, top_k, length, kv_scales=None):
+    angles = probe_rows(target, length, dim // 8, seed=7).float()
+    rope, norms = Rope(torch.cat((angles.cos(), angles.sin()), dim=1)), probe_rows(target, 2, dim, seed=8)
+    dense = AttentionSpec(
+        heads, kv_heads, dim, dim**-0.5, 64, rope, tuple(norms.float()), kv_scales=kv_scales
+    )
+    return BlockAttentionSpec(dense, 4, top_k)

@@ -91,10 +91,10 @@ def _convolve(
     sequence, first, count, begin = _locate(tl.program_id(0), starts, sequences, ROWS)
     slot, first = tl.load(slots + sequence).to(tl.int64), first.to(tl.int64)
     steps, channels = begin + tl.arange(0, ROWS)[:, None], tl.program_id(1) * DIM + tl.arange(0, DIM)[None, :]
+    live = ((steps < count) & (slot != 0)).broadcast_to(ROWS, DIM)
     x = convolved(
         qkvz + first * stride, stride, pool + slot * SLOT + HEADS * DIM * DIM, taps, steps,
-        tl.load(lengths + sequence) - count, channels, ((steps < count) & (slot != 0)).broadcast_to(ROWS, DIM),
-        CHANNELS, TAPS, RING,
+        tl.load(lengths + sequence) - count, channels, live, CHANNELS, TAPS, RING,
     )  # fmt: skip
     if tl.program_id(1) < 2 * KEY_HEADS:
         x = unit_length(x)

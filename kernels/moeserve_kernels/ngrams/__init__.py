@@ -12,12 +12,12 @@ __all__ = ["GATE", "LOOKUP", "Gate", "GateSpec", "HostTable", "Lookup"]
 
 
 def _describe_table(table: HostTable) -> str:
-    rows, channels = table.values.shape
+    rows, channels = table.rows, table.values.shape[1]
     return f"{rows}x{channels} {str(table.values.dtype).removeprefix('torch.')} in host memory"
 
 
 def _probe_lookup(lookup: Lookup, table: HostTable) -> list[Tensor]:
-    rows = torch.arange(15, device=lookup.target.device) * (len(table.values) - 1) // 14
+    rows = torch.arange(15, device=lookup.target.device) * (table.rows - 1) // 14
     return [lookup(rows.view(5, 3)).float()]
 
 

@@ -26,7 +26,11 @@ class Lookup(Kernel[HostTable]):
     def __call__(self, rows: Tensor) -> Tensor:
         """The table's int64 `rows` [tokens, n], side by side: [tokens, n * channels]."""
         table, rows = self.table, rows.cpu()
-        values = table.values.view(torch.uint8)[rows].view(table.values.dtype).float()
+        shards, within = rows // len(table.values), rows % len(table.values)
+        values = torch.empty(*rows.shape, table.values.shape[1])
+        for number in shards.unique().tolist():
+            shard, taken = table.shards[number], shards == number
+            values[taken] = shard.view(torch.uint8)[within[taken]].view(shard.dtype).float() * table.scale
         if table.scales is not None:
             scales = torch.exp2(table.scales[rows].float() - 127)
             values = values * scales.repeat_interleave(table.group, dim=2)
@@ -40,10 +44,10 @@ class Gate(Kernel[GateSpec]):
         super().__init__(spec, target)
         self.spec = spec
 
-    def __call__(self, streams: Tensor, projected: Tensor) -> None:
+    def __call__(self, streams: Tensor, projected: Tensor, into: Tensor | None = None) -> None:
         """Add a value to each of `streams` [tokens, n, channels] in place, as far as its key matches it.
 
-        `projected` is [tokens, (n + 1) * channels]: the keys, then the value.
+        `projected` is [tokens, (n + 1) * channels]: the keys, then the value. Given `into`, it adds there.
         """
         _, count, channels = streams.shape
         keys, value = projected.unflatten(1, (-1, channels)).float().split((count, 1), dim=1)
@@ -51,4 +55,5 @@ class Gate(Kernel[GateSpec]):
         sizes = (x.square().mean(dim=2) + eps).rsqrt() * (keys.square().mean(dim=2) + eps).rsqrt()
         match = (x * keys * self.spec.weight).sum(dim=2) * sizes * channels**-0.5
         gates = match.abs().clamp(min=SMALLEST_MATCH).sqrt().copysign(match).sigmoid()
-        streams.copy_(x + gates[..., None] * value)
+        into = streams if into is None else into
+        into.copy_(into + gates[..., None] * value)

@@ -14,15 +14,25 @@ class HostTable:
 
     values: Tensor  # [rows, channels]: E4M3, bfloat16 or float32
     scales: Tensor | None = None  # [rows, groups] uint8 exponents
+    scale: float = 1.0  # of every value
+    further: tuple[Tensor, ...] = ()  # more shards like `values`, with no `scales`; the last may be shorter
+
+    @property
+    def shards(self) -> tuple[Tensor, ...]:
+        return (self.values, *self.further)
+
+    @property
+    def rows(self) -> int:
+        return sum(map(len, self.shards))
 
     @property
     def group(self) -> int:
         return self.values.shape[1] // (1 if self.scales is None else self.scales.shape[1])
 
     @cached_property
-    def device_addresses(self) -> tuple[int, int | None]:
-        """Of the values and the scales. The first use pins both, for as long as the table lives."""
-        return self._pin(self.values), None if self.scales is None else self._pin(self.scales)
+    def device_addresses(self) -> tuple[list[int], int | None]:
+        """Of the shards and the scales. The first use pins them, for as long as the table lives."""
+        return list(map(self._pin, self.shards)), None if self.scales is None else self._pin(self.scales)
 
     def _pin(self, tensor: Tensor) -> int:
         from cuda.bindings import driver

@@ -1,6 +1,8 @@
 # mypy: allow-untyped-defs
 """N-gram tables in Triton: rows come straight from host memory, and are gated into the streams."""
 
+import math
+
 import torch
 import triton
 import triton.language as tl
@@ -22,63 +24,72 @@ SMALLEST_MATCH = tl.constexpr(reference.SMALLEST_MATCH)
 class TritonLookup(TritonKernel[HostTable], Lookup):
     def __init__(self, table: HostTable, target: Target) -> None:
         super().__init__(table, target)
-        self.addresses = table.values.data_ptr(), None if table.scales is None else table.scales.data_ptr()
+        shards = [shard.data_ptr() for shard in table.shards]
+        self._scales = None if table.scales is None else table.scales.data_ptr()
         if target.device.type == "cuda":
-            self.addresses = table.device_addresses
+            shards, self._scales = table.device_addresses
+        self._shards, self._alignment = torch.tensor(shards, device=target.device), math.gcd(16, *shards)
 
     @classmethod
     def refusal(cls, table: HostTable, target: Target) -> str | None:
-        return super().refusal(table, target) or powers_of_two(table.values.shape[1], table.group)
+        grouped = () if table.scales is None else (table.values.shape[1], table.group)
+        return super().refusal(table, target) or powers_of_two(*grouped)
 
     def __call__(self, rows: Tensor) -> Tensor:
         values = self.table.values
         output = rows.new_empty(len(rows), rows.shape[1] * values.shape[1], dtype=torch.bfloat16)
         launch(
-            _gather, (triton.cdiv(rows.numel(), ROWS),), self.target, *self.addresses, rows.contiguous(),
-            output, rows.numel(), ELEMENT=plain_format(values.dtype, 0).name, CHANNELS=values.shape[1],
-            GROUP=self.table.group, ALIGNMENT=min(self.addresses[0] & -self.addresses[0], 16), ROWS=ROWS,
+            _gather, (triton.cdiv(rows.numel(), ROWS),), self.target, self._shards, len(values), self._scales,
+            self.table.scale, rows.contiguous(), output, rows.numel(), CHANNELS=values.shape[1],
+            ELEMENT=plain_format(values.dtype, 0).name, GROUP=triton.next_power_of_2(self.table.group),
+            ALIGNMENT=self._alignment, ROWS=ROWS,
         )  # fmt: skip
         return output
 
 
 class TritonGate(TritonKernel[GateSpec], Gate):
-    def __call__(self, streams: Tensor, projected: Tensor) -> None:
+    def __call__(self, streams: Tensor, projected: Tensor, into: Tensor | None = None) -> None:
         tokens, count, channels = streams.shape
         launch(
-            _gate, (tokens, count), self.target, streams, projected, projected.stride(0), self.spec.weight,
-            self.spec.eps, CHANNELS=channels, BLOCK=triton.next_power_of_2(channels), num_warps=8,
+            _gate, (tokens, count), self.target, streams, streams if into is None else into, projected,
+            projected.stride(0), self.spec.weight, self.spec.eps, CHANNELS=channels,
+            BLOCK=triton.next_power_of_2(channels), num_warps=8,
         )  # fmt: skip
 
 
-@triton.jit(do_not_specialize=["values", "scales", "count"])
+@triton.jit(do_not_specialize=["shard_rows", "scales", "count"])
 def _gather(
-    values, scales, rows, output, count, ELEMENT: tl.constexpr, CHANNELS: tl.constexpr, GROUP: tl.constexpr,
-    ALIGNMENT: tl.constexpr, ROWS: tl.constexpr, PDL: tl.constexpr,
+    shards, shard_rows, scales, scale, rows, output, count, CHANNELS: tl.constexpr, ELEMENT: tl.constexpr,
+    GROUP: tl.constexpr, ALIGNMENT: tl.constexpr, ROWS: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     await_inputs(PDL)
     place = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)).to(tl.int64)[:, None, None]
-    groups = tl.arange(0, CHANNELS // GROUP)[None, :, None]
+    groups = tl.arange(0, (CHANNELS + GROUP - 1) // GROUP)[None, :, None]
     columns, live = groups * GROUP + tl.arange(0, GROUP)[None, None, :], place < count
     row = tl.load(rows + place, live, 0)
-    table = tl.multiple_of(values.to(tl.int64).to(pointer_to(ELEMENT)), ALIGNMENT)
-    x = tl.load(table + row * CHANNELS + columns, live, 0.0).to(tl.float32)
+    table = tl.multiple_of(
+        tl.load(shards + row // shard_rows).to(pointer_to(ELEMENT)), (ALIGNMENT, ALIGNMENT, ALIGNMENT)
+    )
+    inside = live & (columns < CHANNELS)
+    x = tl.load(table + row % shard_rows * CHANNELS + columns, inside, 0.0).to(tl.float32) * scale
     if scales is not None:
         exponents = tl.load(
             scales.to(tl.int64).to(pointer_to("ue8m0")) + row * (CHANNELS // GROUP) + groups, live, 0
         )
         x *= (exponents.to(tl.int32) << 23).to(tl.float32, bitcast=True)
-    tl.store(output + place * CHANNELS + columns, x.to(tl.bfloat16), live)
+    tl.store(output + place * CHANNELS + columns, x.to(tl.bfloat16), inside)
 
 
 @triton.jit
 def _gate(
-    streams, projected, stride, weight, eps, CHANNELS: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr
-):
+    streams, into, projected, stride, weight, eps, CHANNELS: tl.constexpr, BLOCK: tl.constexpr,
+    PDL: tl.constexpr,
+):  # fmt: skip
     await_inputs(PDL)
     token, stream, count = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.num_programs(1)
     columns = tl.arange(0, BLOCK)
-    inside, own = columns < CHANNELS, streams + (token * count + stream) * CHANNELS + columns
-    x = tl.load(own, inside, 0.0).to(tl.float32)
+    inside, own = columns < CHANNELS, (token * count + stream) * CHANNELS + columns
+    x = tl.load(streams + own, inside, 0.0).to(tl.float32)
     key = tl.load(projected + token * stride + stream * CHANNELS + columns, inside, 0.0).to(tl.float32)
     value = tl.load(projected + token * stride + count * CHANNELS + columns, inside, 0.0).to(tl.float32)
     sizes = tl.rsqrt(tl.sum(x * x) / CHANNELS + eps) * tl.rsqrt(tl.sum(key * key) / CHANNELS + eps)
@@ -86,4 +97,5 @@ def _gate(
         tl.sum(x * key * tl.load(weight + stream * CHANNELS + columns, inside, 0.0)) * sizes * CHANNELS**-0.5
     )
     root = tl.sqrt(tl.maximum(tl.abs(match), SMALLEST_MATCH))
-    tl.store(own, (x + tl.sigmoid(tl.where(match < 0, -root, root)) * value).to(tl.bfloat16), inside)
+    added = tl.sigmoid(tl.where(match < 0, -root, root)) * value
+    tl.store(into + own, (tl.load(into + own, inside, 0.0).to(tl.float32) + added).to(tl.bfloat16), inside)

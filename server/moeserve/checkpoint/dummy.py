@@ -64,7 +64,8 @@ class DummyWeights:
         return stack("gate_proj", widening), stack("up_proj", widening), stack("down_proj", narrowing)
 
     def host_table(self, name: str, shape: tuple[int, int]) -> HostTable:
-        return random_table(shape, self._generator(name, "cpu"), preview=self._target.device.type == "meta")
+        preview = self._target.device.type == "meta"
+        return random_table(shape, self._scheme_of(name), self._generator(name, "cpu"), preview)
 
     def kv_scales(self, attention: str) -> tuple[float, float]:
         return 1.0, 1.0

@@ -39,6 +39,7 @@ KEPT_DENSE = (
     r"re:(.*\.)?(lm_head|head|gate|router|eh_proj|fc|in_proj_(a|b|ba)|shared_expert_gate|weights_proj)$",
     "*.compressor.*",
     "*.attn.indexer.wk",
+    "*hyper_connection*",
 )
 # Red Hat's patterns for DeepSeek V4 use vLLM's name for two projections that it fuses.
 FUSED_PROJECTION = "fused_wqa_wkv", r"(?<=attn\.)(wq_a|wkv)"

@@ -34,7 +34,7 @@ class WeightSource(Protocol):
         """
 
     def host_table(self, name: str, shape: tuple[int, int]) -> HostTable:
-        """A module's lookup table, left in host memory."""
+        """A module's lookup table, whole or in numbered shards, left in host memory."""
 
     def kv_scales(self, attention: str) -> tuple[float, float]:
         """The key and value scales of an FP8 cache; 1 where the checkpoint has none."""

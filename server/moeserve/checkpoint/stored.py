@@ -1,5 +1,6 @@
 """The weight source that reads safetensors files."""
 
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import replace
@@ -17,7 +18,7 @@ from moeserve.checkpoint.quantization import DENSE, NVFP4, Quantization
 from moeserve.checkpoint.quantizing import quantized_stack
 from moeserve.checkpoint.reader import Reader
 from moeserve.checkpoint.source import ALL
-from moeserve.checkpoint.tables import mapped_table
+from moeserve.checkpoint.tables import mapped_table, sharded_table
 from moeserve.errors import StartupError
 from moeserve_kernels.ngrams.table import HostTable
 from moeserve_kernels.target import Target
@@ -76,9 +77,16 @@ class StoredWeights:
         return widening(gate), widening(up), self._stack(down.modules, experts, Cut.of(down.shape, ALL, rows))
 
     def host_table(self, name: str, shape: tuple[int, int]) -> HostTable:
-        module = self._catalog.module(name)
-        self._ledger.use(module.parts_in_use())
-        return mapped_table(module, shape, preview=self._target.device.type == "meta")
+        module, preview = self._catalog.module(name), self._target.device.type == "meta"
+        numbered = (
+            self._catalog.tensors.get(f"{name}.shard_{number}.weight") for number in itertools.count()
+        )
+        if not (shards := list(filter(None, itertools.takewhile(bool, numbered)))):
+            self._ledger.use(module.parts_in_use())
+            return mapped_table(module, shape, preview)
+        self._ledger.use(shards)
+        scale = 1.0 if shards[0].dtype in FLOATS else self._table_scale(module)
+        return sharded_table(shards, shape, scale, preview)
 
     def kv_scales(self, attention: str) -> tuple[float, float]:
         return self._cache_scale(attention, KEY_SCALES), self._cache_scale(attention, VALUE_SCALES)
@@ -112,6 +120,16 @@ class StoredWeights:
             # Over all experts, so that every rank quantises a token alike.
             return replace(weight, input_scale=self._decoder.input_scale(modules))
         return weight
+
+    def _table_scale(self, module: Module) -> float:
+        stored = module.parts.get("weight_scale")
+        if stored is None or stored.numel != 1 or stored.dtype not in FLOATS:
+            raise StartupError(f"An FP8 table in shards needs one number in {module.name}.weight_scale.")
+        self._ledger.use([stored])
+        scale = float(self._reader.stack([stored.reshaped(1, 1)], range(1), range(1), HOST))
+        if not 0 < scale < math.inf:
+            raise StartupError(f"{stored} should be positive and finite, not {scale}.")
+        return scale
 
     def _cache_scale(self, attention: str, names: Sequence[str]) -> float:
         found = (self._catalog.tensors.get(f"{attention}.{name}") for name in names)

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from moeserve.checkpoint.formats import BYTES, SCALES, Module, expect_shape
 from moeserve.checkpoint.headers import Stored
+from moeserve.checkpoint.quantization import DENSE, Scheme
 from moeserve.errors import StartupError
 from moeserve_kernels.ngrams.table import HostTable
 from moeserve_kernels.rows import FP8
@@ -28,15 +29,35 @@ def mapped_table(module: Module, shape: tuple[int, int], preview: bool) -> HostT
     return HostTable(_map(values, preview), _map(module.parts[part], preview).view(torch.uint8))
 
 
-def random_table(shape: tuple[int, int], generator: torch.Generator, preview: bool) -> HostTable:
+def sharded_table(shards: list[Stored], shape: tuple[int, int], scale: float, preview: bool) -> HostTable:
+    """Every shard but the last has as many rows as the first."""
     rows, channels = shape
-    values, scales = _zeros(shape, preview), _zeros((rows, max(channels // GROUP, 1)), preview)
+    size = shards[0].shape[0] if shards[0].shape else 0
+    if not (len(shards) - 1) * size < rows <= len(shards) * size:
+        raise StartupError(
+            f"{shards[0]} and {len(shards) - 1} more shards cannot hold a table of {rows} rows."
+        )
+    for number, shard in enumerate(shards):
+        expect_shape(shard, (min(size, rows - number * size), channels))
+        if shard.dtype != shards[0].dtype or shard.dtype not in (FP8, torch.bfloat16, torch.float32):
+            raise StartupError(f"{shard} should be BF16 or E4M3, as all of its table's shards should.")
+    first, *further = (_map(shard, preview) for shard in shards)
+    return HostTable(first, scale=scale, further=tuple(further))
+
+
+def random_table(
+    shape: tuple[int, int], scheme: Scheme, generator: torch.Generator, preview: bool
+) -> HostTable:
+    """BF16 in an unquantised model. Otherwise FP8, with scales by group if the model's are that fine."""
+    (rows, channels), dtype = shape, torch.bfloat16 if scheme == DENSE else FP8
+    values = _zeros((rows, channels * dtype.itemsize), preview)
+    scales = _zeros((rows, max(channels // GROUP, 1)), preview)
     if not preview:
-        filled = RANDOM_BYTES // channels
+        filled = RANDOM_BYTES // values.shape[1]
         # Any sign and mantissa, and an exponent low enough that the value lies within 2.
         values[:filled].random_(generator=generator).bitwise_and_(0xBF)
         scales[:filled].random_(126, 129, generator=generator)
-    return HostTable(values.view(FP8), scales)
+    return HostTable(values.view(dtype), scales if scheme.block == (GROUP, GROUP) else None)
 
 
 def _map(stored: Stored, preview: bool) -> Tensor:

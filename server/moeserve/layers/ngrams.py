@@ -18,10 +18,10 @@ def primes_from(start: int) -> Iterator[int]:
 class NgramHash:
     """Each head of each n from 2 on has a range of the table to itself, as many rows long as its prime."""
 
-    def __init__(self, build: Builder, multipliers: Sequence[int], primes: Sequence[int]) -> None:
+    def __init__(self, build: Builder, multipliers: Sequence[int] | Tensor, primes: Sequence[int]) -> None:
         """Multipliers go by token, newest first, and primes by n and then by head."""
         device, kinds = build.target.device, len(multipliers) - 1
-        self.multipliers = torch.tensor(multipliers, device=device)
+        self.multipliers = torch.as_tensor(multipliers, device=device)
         self.primes = torch.tensor(primes, device=device).view(kinds, -1)
         self.offsets = torch.tensor(list(accumulate(primes[:-1], initial=0)), device=device).view(kinds, -1)
 

@@ -10,6 +10,7 @@ from moeserve.models.granite_moe import GraniteMoe
 from moeserve.models.llama4 import Llama4
 from moeserve.models.qwen3_moe import Qwen3Moe
 from moeserve.models.qwen3_next import Qwen3Next, Qwen35
+from moeserve.models.qwen4 import Qwen4
 
 # By the config's model_type, less any `_text` at its end.
 FAMILIES: dict[str, type[Model]] = {
@@ -24,6 +25,8 @@ FAMILIES: dict[str, type[Model]] = {
     "qwen3_5_moe": Qwen35,
     "qwen3_moe": Qwen3Moe,
     "qwen3_next": Qwen3Next,
+    "qwen4_exp": Qwen4,
+    "qwen4_moe": Qwen4,
 }
 
 

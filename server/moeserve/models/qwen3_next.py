@@ -24,6 +24,7 @@ from moeserve_kernels.routing import RoutingRule
 from moeserve_kernels.rows import plain
 
 Size = Annotated[int, msgspec.Meta(gt=0)]
+UNUSED_TENSORS = ("mtp.*", "model.visual.*")
 
 
 class QuarterRope(RopeConfig, frozen=True):
@@ -71,6 +72,10 @@ class Qwen3NextConfig(Qwen3MoeConfig, frozen=True, kw_only=True):
             self.interleaved,
         )
 
+    @property
+    def rotary_dims(self) -> int:
+        return int(self.heads.dim * self.rope_parameters.partial_rotary_factor)
+
     def is_recurrent(self, layer: int) -> bool:
         if self.layer_types:
             return self.layer_types[layer] == "linear_attention"
@@ -78,8 +83,7 @@ class Qwen3NextConfig(Qwen3MoeConfig, frozen=True, kw_only=True):
 
     def rope(self, build: Builder) -> Rope:
         """For text, the three axes of multimodal RoPE move together, which makes it plain RoPE."""
-        dims = int(self.heads.dim * self.rope_parameters.partial_rotary_factor)
-        return build_rope(build, self.rope_parameters, dims)
+        return build_rope(build, self.rope_parameters, self.rotary_dims)
 
     def experts(self, build: Builder) -> MixtureOfExperts:
         rule = RoutingRule(self.num_experts_per_tok, renormalize=self.norm_topk_prob)
@@ -104,7 +108,7 @@ class Qwen3Next(Model):
             blocks += self.layer(model / "layers" / i, config.is_recurrent(i), config.is_dense(i))
         self.stack = PreNormStack(blocks, self.norm(model / "norm"))
         self.head = OutputHead(build, "lm_head", self.embed, config.tie_word_embeddings)
-        for unused in "mtp.*", "model.visual.*":
+        for unused in UNUSED_TENSORS:
             build.source.skip(unused)
 
     def __call__(self, batch: Batch) -> Tensor:

@@ -1,0 +1,167 @@
+"""Qwen4-Exp (Qwen3.8-Flash-Next) and Qwen4-MoE: Qwen3.5 with sparse attention, four streams and n-grams."""
+
+from itertools import islice
+from typing import Annotated, ClassVar, Literal
+
+import msgspec
+import torch
+from torch import Tensor
+from torch.nn.functional import silu
+
+from moeserve.layers.batch import Batch
+from moeserve.layers.block_attention import BlockIndex, BlockSparseAttention, BlockStep
+from moeserve.layers.builder import Builder
+from moeserve.layers.caches import SlotPool
+from moeserve.layers.delta import GatedDeltaNet
+from moeserve.layers.gated import GatedProjections
+from moeserve.layers.gated_streams import StreamReader, StreamShape
+from moeserve.layers.linear import linear
+from moeserve.layers.ngrams import NgramHash, primes_from, recent_tokens
+from moeserve.layers.vocabulary import Embedding, OutputHead
+from moeserve.models.base import Model
+from moeserve.models.qwen3_next import UNUSED_TENSORS, Qwen35, Qwen35Config, Size
+from moeserve_kernels.convolution import convolve, ring_size
+from moeserve_kernels.gated_streams import GATED_STREAMS, GatedStreamsSpec, Update
+from moeserve_kernels.ngrams import GATE, LOOKUP, GateSpec
+from moeserve_kernels.rope import Rope
+from moeserve_kernels.rows import plain
+
+
+class Qwen4Config(Qwen35Config, frozen=True, kw_only=True):
+    attention_types: ClassVar[tuple[str, ...]] = (
+        "full_attention",
+        "indexed_attention",
+        "qwen_sparse_attention",
+    )
+
+    indexer_n_heads: Size
+    indexer_head_dim: Size
+    indexer_budget: Size
+    indexer_compress_ratio: Size
+    indexer_kv_heads: Literal[1] = 1
+    hc_count: Size = 4
+    hc_lowrank: Size = 320
+    ple_layer_ids: frozenset[Size] = frozenset()  # these count from 1
+    ple_embed_dim: Size | None = None
+    ple_conv_kernel_size: Size = 4
+    ngram_size: Annotated[int, msgspec.Meta(ge=2)] = 3
+    heads_per_ngram: Size = 8
+    ngram_vocab_size_base: Size = 20_000_000
+    make_ngram_vocab_size_divisible_by: Size = 128
+    eos_token_id: int | tuple[int, ...] = ()
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.indexer_budget % self.indexer_compress_ratio:
+            raise ValueError("indexer_compress_ratio must divide indexer_budget")
+        if self.rotary_dims > self.indexer_head_dim:
+            raise ValueError("indexer_head_dim is less than the channels that RoPE turns")
+        if self.ple_layer_ids and self.eos_token_id == ():
+            raise ValueError("its n-grams need an eos_token_id")
+
+    @property
+    def streams(self) -> StreamShape:
+        return StreamShape(self.hc_count, self.hidden_size, self.hc_lowrank, self.rms_norm_eps)
+
+    @property
+    def index(self) -> BlockIndex:
+        block = self.indexer_compress_ratio
+        return BlockIndex(self.indexer_n_heads, self.indexer_head_dim, block, self.indexer_budget // block)
+
+
+class Qwen4(Model):
+    config_class = Qwen4Config
+    tensor_aliases = Qwen35.tensor_aliases
+
+    def __init__(self, config: Qwen4Config, build: Builder) -> None:
+        model, rope = build / "model", config.rope(build)
+        self.config = config
+        self.embed = Embedding(model / "embed_tokens", config.vocab_size, config.hidden_size)
+        self.layers = [Layer(config, model / "layers" / i, i, rope) for i in range(config.num_hidden_layers)]
+        self.read_last = StreamReader(model / "hyper_connection_mixer", config.streams, writes=False)
+        self.head = OutputHead(build, "lm_head", self.embed, config.tie_word_embeddings)
+        for unused in UNUSED_TENSORS:
+            build.source.skip(unused)
+
+    def __call__(self, batch: Batch) -> Tensor:
+        step, update = BlockStep(batch, self.config.index), None
+        streams = self.embed(batch.token_ids)[:, None].repeat(1, self.config.hc_count, 1)
+        for layer in self.layers:
+            update = layer(streams, update, step)
+        return plain(self.read_last(streams, update)[0])
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return self.head(hidden)
+
+
+class Layer:
+    def __init__(self, config: Qwen4Config, build: Builder, index: int, rope: Rope) -> None:
+        channels, eps, tables = config.hidden_size, config.rms_norm_eps, sorted(config.ple_layer_ids)
+        self.ngrams = Ngrams(config, build / "ple", tables.index(index + 1)) if index + 1 in tables else None
+        self.mixer: GatedDeltaNet | BlockSparseAttention
+        if config.is_recurrent(index):
+            self.mixer = GatedDeltaNet(build / "linear_attn", channels, config.delta, eps)
+        else:
+            projections = GatedProjections(build / "self_attn", channels, config.heads, rope, eps)
+            self.mixer = BlockSparseAttention(build / "self_attn", channels, config.index, projections)
+        self.experts = config.experts(build / "mlp")
+        self.read_for_mixer = StreamReader(
+            build / "attn_hyper_connection", config.streams, self.mixer.input_format
+        )
+        self.read_for_experts = StreamReader(
+            build / "mlp_hyper_connection", config.streams, self.experts.input_format
+        )
+
+    def __call__(self, streams: Tensor, update: Update | None, step: BlockStep) -> Update:
+        """Each sublayer's update is left to the next, which adds it in one pass with its norm."""
+        if self.ngrams:
+            if update:
+                update.add_to(streams)
+            self.ngrams(streams, step)
+            update = None
+        x, logits = self.read_for_mixer(streams, update)
+        mixed = self.mixer(x, step.batch) if isinstance(self.mixer, GatedDeltaNet) else self.mixer(x, step)
+        x, logits = self.read_for_experts(streams, Update(mixed, logits))
+        return Update(self.experts(x, step.batch), logits)
+
+
+class Ngrams:
+    """Adds the rows of each token's hashed n-grams to the streams, gated, and then their convolution."""
+
+    def __init__(self, config: Qwen4Config, build: Builder, table_number: int) -> None:
+        shape, self.length, ends = config.streams, config.ngram_size, config.eos_token_id
+        self.end_token = ends if isinstance(ends, int) else ends[0]
+        heads, dim = (self.length - 1) * config.heads_per_ngram, config.ple_embed_dim or shape.channels
+        primes = list(islice(primes_from(config.ngram_vocab_size_base), (table_number + 1) * heads))[-heads:]
+        rows = sum(primes) + -sum(primes) % config.make_ngram_vocab_size_divisible_by
+        table, width, taps = (
+            build / "ple_embedding",
+            shape.count * shape.channels,
+            config.ple_conv_kernel_size,
+        )
+        self.hash = NgramHash(
+            build, table.tensor("layer_multipliers", self.length, dtype=torch.int64), primes
+        )
+        build.source.skip(table.name("ngram_heads_*"))  # the primes and their sums
+        self.lookup = build.kernel(
+            LOOKUP, build.source.host_table(table.name("ngram_embedding"), (rows, dim // heads))
+        )
+        self.project = linear(
+            build, build.weight("key_proj", width, dim), build.weight("value_proj", shape.channels, dim)
+        )
+        gains = shape.gains(build, "norm_key") * shape.gains(build, "norm_query")
+        self.gate = build.kernel(GATE, GateSpec(gains, shape.eps))
+        self.norm = build.kernel(GATED_STREAMS, GatedStreamsSpec(shape.gains(build, "norm_conv"), shape.eps))
+        self.taps = build.tensor("conv1d.weight", width, 1, taps)[:, 0].T.contiguous()
+        ring = ring_size(taps, build.max_drafts, dilation=self.length), width
+        self.rings = build.declare(SlotPool(build.name("recent"), ring, build.target.dtype))
+
+    def __call__(self, streams: Tensor, step: BlockStep) -> None:
+        recent = recent_tokens(step.batch, self.length, missing=self.end_token).long()
+        earlier = recent[:, 1:]  # an n-gram does not reach past the end of the previous text
+        earlier.masked_fill_((earlier == self.end_token).cumsum(dim=1) > 0, self.end_token)
+        gated = torch.zeros_like(streams)
+        self.gate(streams, self.project(self.lookup(self.hash(recent))), into=gated)
+        rings = step.batch.caches[self.rings]
+        echo = silu(convolve(self.norm.normalize(gated), self.taps, rings, step.runs, dilation=self.length))
+        streams += echo.view_as(streams).add_(gated)
