@@ -17,6 +17,7 @@ from moeserve.api.access import key_accepted, request_id_from
 from moeserve.api.http.call import Call, EventStream, Route, Text, encode_json
 from moeserve.api.http.errors import (
     BodyTooLarge,
+    BodyTooSlow,
     ErrorReply,
     Unauthorized,
     UnknownRoute,
@@ -25,6 +26,7 @@ from moeserve.api.http.errors import (
 )
 from moeserve.api.http.routes import ROUTES
 from moeserve.frontend import bounded_json
+from moeserve.frontend.admission import BodyCharge
 from moeserve.frontend.errors import GenerationFailed, RequestError
 from moeserve.frontend.service import Frontend
 
@@ -35,7 +37,12 @@ _STREAM_HEADERS = {
     "cache-control": "no-cache",
     "x-accel-buffering": "no",
 }
-_ERROR_HEADERS = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}, 503: {"retry-after": "1"}}
+_ERROR_HEADERS = {
+    401: {"www-authenticate": "Bearer"},
+    408: {"connection": "close"},
+    429: {"retry-after": "1"},
+    503: {"retry-after": "1"},
+}
 
 
 class _CallerLeft(Exception):
@@ -70,18 +77,26 @@ class App:
         request_id = request_id_from(headers.get("x-request-id"))
         writer = _Writer(send, request_id)
         route = self._routes.get(scope["path"].rstrip("/"))
+        charge = self._frontend.body_charge()
         try:
             route = self._admit(route, scope["method"], headers)
-            arguments = [await self._parse(receive, headers, route.body)] if route.body else []
+            arguments = [await self._parse(receive, headers, route.body, charge)] if route.body else []
             with Call(self._frontend, request_id, headers) as call:
                 await _unless_caller_leaves(receive, writer.reply(route.handler(call, *arguments)))
         except _CallerLeft:
             pass
         except Exception as error:
             await writer.refuse(_as_request_error(error, request_id), route)
+        finally:
+            charge.close()
 
-    async def _parse(self, receive: Receive, headers: dict[str, str], kind: Any) -> Any:
-        body = await _read_body(receive, headers.get("content-length", ""), self._limits.max_request_bytes)
+    async def _parse(self, receive: Receive, headers: dict[str, str], kind: Any, charge: BodyCharge) -> Any:
+        promised, seconds = headers.get("content-length", ""), self._limits.max_upload_seconds
+        try:
+            async with asyncio.timeout(seconds):
+                body = await _read_body(receive, promised, self._limits.max_request_bytes, charge)
+        except TimeoutError:
+            raise BodyTooSlow(f"The body took more than {seconds:g} s (--max-upload-seconds).") from None
         return bounded_json.decode(body, kind, self._limits)
 
     def _admit(self, route: Route | None, method: str, headers: dict[str, str]) -> Route:
@@ -139,11 +154,12 @@ class _Writer:
         await self._send({"type": "http.response.start", "status": status, "headers": encoded})
 
 
-async def _read_body(receive: Receive, content_length: str, limit: int) -> bytes:
+async def _read_body(receive: Receive, content_length: str, limit: int, charge: BodyCharge) -> bytes:
     body = bytearray()
     promised = int(content_length) if content_length.isdecimal() else 0
     more = True
     while max(promised, len(body)) <= limit:
+        charge.raise_to(len(body))
         if not more:
             return bytes(body).removeprefix(codecs.BOM_UTF8)
         message = await receive()

@@ -30,6 +30,10 @@ class BodyTooLarge(RequestError):
     """Past --max-request-bytes."""
 
 
+class BodyTooSlow(RequestError):
+    """Past --max-upload-seconds."""
+
+
 # The status, vLLM's name for the error, and Anthropic's.
 _KINDS: dict[type[RequestError], tuple[int, str, str]] = {
     InvalidRequest: (400, "BadRequestError", "invalid_request_error"),
@@ -37,6 +41,7 @@ _KINDS: dict[type[RequestError], tuple[int, str, str]] = {
     UnknownModel: (404, "NotFoundError", "not_found_error"),
     UnknownRoute: (404, "NotFoundError", "not_found_error"),
     WrongMethod: (405, "MethodNotAllowedError", "invalid_request_error"),
+    BodyTooSlow: (408, "RequestTimeoutError", "timeout_error"),
     BodyTooLarge: (413, "RequestTooLargeError", "request_too_large"),
     Overloaded: (429, "RateLimitError", "rate_limit_error"),
     GenerationFailed: (500, "InternalServerError", "api_error"),

@@ -13,6 +13,7 @@ from moeserve.config.api import ApiSettings
 _REFUSALS = {
     "400": "The request is not valid; the message names the field or the limit.",
     "404": "The model is not served here.",
+    "408": "The body took too long to arrive.",
     "413": "The body is too large.",
 }
 _GENERATION_REFUSALS = {
