@@ -56,6 +56,7 @@ class Constraint(Struct, frozen=True):
     kind: ConstraintKind
     value: Any = None
     param: str = "response_format"  # the request field that an error names
+    whitespace: str | None = None  # a pattern for the gaps in JSON; if empty, there are none
 
 
 class ReasoningDelta(Struct, frozen=True, gc=False):

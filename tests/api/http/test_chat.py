@@ -101,6 +101,8 @@ async def test_every_spelling_of_a_format_gives_a_grammar(http, engine):
         {"guided_choice": ["zebra"]},
         {"guided_grammar": 'root ::= "zebra"'},
         {"regex": "zebra"},
+        {"structured_outputs": {"json_object": True, "whitespace_pattern": "(zebra)?"}},
+        {"response_format": {"type": "json_object"}, "guided_whitespace_pattern": "(zebra)?"},
     ]:
         reply = await http.post("/v1/chat/completions", json={"messages": HI, **fields})
         assert reply.status_code == 200, reply.text

@@ -34,6 +34,8 @@ ANYWHERE = [
     ("guided_json", {"type": "string", "pattern": "([a-z"}),
     ("guided_choice", []),
     ("structured_outputs", {"regex": "a", "choice": ["a"]}),
+    ("structured_outputs", {"json": {}, "disable_additional_properties": True}),
+    ("structured_outputs", {"json": {}, "whitespace_pattern": "("}),
     ("response_format", {"type": "json_schema"}),
     ("response_format", {"type": "yaml"}),
 ]

@@ -120,6 +120,14 @@ def test_other_constraints(hermes, replies, kind, value, pattern):
         assert re.fullmatch(pattern, reply.text)
 
 
+@pytest.mark.parametrize(
+    ("whitespace", "allowed"), [(None, ["", " ", "\n  "]), ("", [""]), (" ?", ["", " "])]
+)
+def test_the_gaps_in_json_follow_their_pattern(hermes, accepts, whitespace, allowed):
+    constraint = Constraint("json_object", whitespace=whitespace)
+    assert [gap for gap in ("", " ", "\n  ") if accepts(f'{{"a":{gap}1}}', hermes, constraint)] == allowed
+
+
 def test_required_calls_match_their_schemas(family, replies):
     found = replies(family[0], thinking=True, tools=TOOLS, tool_choice="required", seeds=10)
     for reply in found:

@@ -61,15 +61,16 @@ class GrammarBuilder:
     def _constrained(self, lark: Lark, constraint: Constraint) -> str:
         kind, value = constraint.kind, constraint.value
         self._check_size(value, constraint.param)
+        self._check_size(constraint.whitespace, constraint.param)
         try:
             if kind in ("json_schema", "structural_tag") and isinstance(value, str):
                 value = msgspec.json.decode(value)
                 self._check_size(value, constraint.param)
             match kind, value:
                 case "json_object", _:
-                    return lark.json({"type": "object"})
+                    return lark.json({"type": "object"}, whitespace=constraint.whitespace)
                 case "json_schema", dict():
-                    return lark.json(value)
+                    return lark.json(value, whitespace=constraint.whitespace)
                 case "structural_tag", dict():
                     return structural_tag(lark, value)
                 case "regex", str():

@@ -69,9 +69,14 @@ class Lark:
         before = self.terminal(f"{_ANY} {_quoted(marker[: token.start()])}")
         return self.any_of([spelt, f"{before} {self.literal(marker[token.start() :])}"])
 
-    def json(self, schema: Mapping[str, Any], lenient: bool = False) -> str:
+    def json(self, schema: Mapping[str, Any], lenient: bool = False, whitespace: str | None = None) -> str:
         """A lenient schema ignores the keywords that cannot be enforced. Any other is refused for them."""
-        options = {"whitespace_pattern": _JSON_SPACE, "lenient": lenient, "coerce_one_of": lenient}
+        gaps = (
+            {"whitespace_flexible": False}
+            if whitespace == ""
+            else {"whitespace_pattern": whitespace or _JSON_SPACE}
+        )
+        options = {**gaps, "lenient": lenient, "coerce_one_of": lenient}
         return self._embed({"json_schema": {**schema, "x-guidance": options}})
 
     def regex(self, pattern: str) -> str:

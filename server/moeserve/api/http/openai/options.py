@@ -3,6 +3,7 @@
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
+from msgspec.structs import replace
 
 from moeserve.frontend.chat import Constraint, ConstraintKind
 from moeserve.frontend.errors import InvalidRequest
@@ -48,8 +49,16 @@ class StructuredOutputs(Struct):
     choice: list[str] | None = None
     grammar: str | None = None
     structural_tag: Schema | None = None
+    whitespace_pattern: str | None = None
+    disable_any_whitespace: bool | None = None
+    disable_additional_properties: Unsupported = None
 
     def constraints(self) -> list[Constraint]:
+        if self.disable_additional_properties:
+            message = (
+                "disable_additional_properties is not supported; set additionalProperties in the schema."
+            )
+            raise InvalidRequest(message, "structured_outputs")
         given: dict[ConstraintKind, Any] = {
             "json_schema": self.json,
             "json_object": self.json_object or None,
@@ -118,6 +127,7 @@ class Options(Struct, kw_only=True):
     guided_regex: str | None = None
     guided_choice: list[str] | None = None
     guided_grammar: str | None = None
+    guided_whitespace_pattern: str | None = None
     json_schema: Schema | None = None
     regex: str | None = None
     ebnf: str | None = None
@@ -185,7 +195,14 @@ class Options(Struct, kw_only=True):
         if len(found) > 1:
             fields = " and ".join(f"{each.param} ({each.kind})" for each in found)
             raise InvalidRequest(f"A reply can have only one format, but there are {fields}.", found[0].param)
-        return found[0] if found else None
+        return replace(found[0], whitespace=self._whitespace()) if found else None
+
+    def _whitespace(self) -> str | None:
+        options = self.structured_outputs or StructuredOutputs()
+        if options.disable_any_whitespace:
+            return ""
+        pattern = options.whitespace_pattern
+        return self.guided_whitespace_pattern if pattern is None else pattern
 
 
 def refuse_unsupported(body: Struct, *fields: str) -> None:
