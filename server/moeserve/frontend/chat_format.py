@@ -161,8 +161,13 @@ def _check_tools(chat: Chat) -> None:
 def _with_checked_calls(message: Message, index: int, limits: Limits) -> Message:
     if not message.tool_calls:
         return message
-    calls = tuple(replace(call, arguments=call.arguments.strip() or "{}") for call in message.tool_calls)
+    calls = tuple(replace(call, arguments=_as_object(call.arguments.strip())) for call in message.tool_calls)
     for number, call in enumerate(calls):
         field = f"messages[{index}].tool_calls[{number}].arguments"
         bounded_json.decode(call.arguments.encode(), dict[str, Any], limits, field)
     return replace(message, tool_calls=calls)
+
+
+def _as_object(arguments: str) -> str:
+    """Clients have three ways to say that a call had no arguments."""
+    return "{}" if arguments in ("", "null") else arguments

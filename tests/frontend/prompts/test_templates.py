@@ -223,6 +223,14 @@ def test_a_bad_chat_names_its_field(folder, chat, field):
     assert refusal.value.field == field
 
 
+def test_a_call_with_no_arguments_may_be_written_in_three_ways(folder):
+    model = chat_format(folder, chat_template=CHATML)
+    histories = (
+        [USER, Message("assistant", tool_calls=(ToolCall("", "f", text),))] for text in ("{}", "", "null")
+    )
+    assert len({model.render(Chat(history)) for history in histories}) == 1
+
+
 @pytest.mark.parametrize(
     ("settings", "words"),
     [
