@@ -58,7 +58,7 @@ class Bench:
         run.figures |= scraper.counter_figures() | {"client_cpu": max(strain.cpu for strain in strains)}
         run.server = scraper.series(outcome.start)
         run.spec_decode_per_position_acceptance_rates = scraper.acceptance_by_position()
-        run.warnings = list(cautions(run, outcome.records, strains, settings.dataset))
+        run.warnings = list(cautions(run, outcome.records, strains, settings.dataset, self._words.overhead))
         return run
 
     async def _worker_strains(self) -> list[Strain]:

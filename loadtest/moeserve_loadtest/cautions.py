@@ -13,7 +13,10 @@ NOTICEABLE_LAG_MS = 50.0
 NOTICEABLE_STALL_MS = 10.0
 
 
-def cautions(run: Run, records: list[Record], strains: list[Strain], dataset: Dataset) -> Iterator[str]:
+def cautions(
+    run: Run, records: list[Record], strains: list[Strain], dataset: Dataset, overhead: int
+) -> Iterator[str]:
+    """`overhead` is the tokens that the server adds to a prompt."""
     if run.interrupted:
         yield "Interrupted: requests that were still open are left out, so throughput is understated."
     if failed := run.figures["failed"]:
@@ -28,7 +31,7 @@ def cautions(run: Run, records: list[Record], strains: list[Strain], dataset: Da
         )
         yield f"The server reported no usage, so token counts {source}."
     if dataset.name == "random" and dataset.turns is None:
-        yield from _random_prompt_cautions(run, dataset)
+        yield from _random_prompt_cautions(run, dataset, overhead)
 
 
 def _signs_of_strain(run: Run, strains: list[Strain]) -> Iterator[str]:
@@ -42,11 +45,13 @@ def _signs_of_strain(run: Run, strains: list[Strain]) -> Iterator[str]:
         yield f"it read streams up to {stall:,.0f} ms late"
 
 
-def _random_prompt_cautions(run: Run, dataset: Dataset) -> Iterator[str]:
+def _random_prompt_cautions(run: Run, dataset: Dataset, overhead: int) -> Iterator[str]:
     completed, total = run.figures["completed"], run.figures["total_input_tokens"]
     asked = (run.input_len or 0) + dataset.prefix_len
     if not dataset.range_ratio and total != asked * completed:
-        yield f"The server counted {total / completed:,.1f} tokens a prompt, where {asked:,} were asked for."
-    unexpected = run.figures.get("total_cached_tokens", 0) - dataset.prefix_len * completed
+        why = f": its template alone takes {overhead:,}" if overhead >= (run.input_len or 0) else ""
+        counted = f"The server counted {total / completed:,.1f} tokens a prompt"
+        yield f"{counted}, where {asked:,} were asked for{why}."
+    unexpected = run.figures.get("total_cached_tokens", 0) - (dataset.prefix_len + overhead) * completed
     if unexpected > total / 2:
-        yield f"{unexpected / total:.0%} of the input came from the prefix cache, besides any shared prefix."
+        yield f"{unexpected / total:.0%} of the input came from the prefix cache, besides what prompts share."

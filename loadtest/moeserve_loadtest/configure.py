@@ -13,10 +13,9 @@ from msgspec.structs import replace
 from moeserve_loadtest.errors import BenchError
 from moeserve_loadtest.flags import SAMPLING
 from moeserve_loadtest.results import LATENCIES
-from moeserve_loadtest.settings import Dataset, Load, Ramp, Reporting, Settings, Target
+from moeserve_loadtest.settings import GRPC_PORT, HTTP_PORT, Dataset, Load, Ramp, Reporting, Settings, Target
 
 CHAT_ROUTE, COMPLETIONS_ROUTE = "/v1/chat/completions", "/v1/completions"
-HTTP_PORT, GRPC_PORT = 8000, 50051
 FIRST_LOOK = Load(max_concurrency=8, duration=30)
 SWEEP_CONCURRENCIES = [1, 2, 4, 8, 16, 32, 64]
 SWEEP_WAVES, SWEEP_FEWEST_PROMPTS, SWEEP_SECONDS = 4, 10, 30.0

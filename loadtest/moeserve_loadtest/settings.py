@@ -6,6 +6,8 @@ from typing import Any
 
 from msgspec import Struct
 
+HTTP_PORT, GRPC_PORT = 8000, 50051
+
 
 class Target(Struct, frozen=True):
     """Where requests go, and what all of them carry."""

@@ -24,3 +24,16 @@ def test_every_backend_completes_and_sees_the_prefix_cache(bench, server, backen
     assert 0 < result["total_cached_tokens"] < result["total_input_tokens"]
     assert result["mean_tpot_ms"] > 0
     assert len(result["server"]["cache"]) >= 2
+
+
+def test_a_template_longer_than_the_input_is_named_and_not_taken_for_a_warm_cache(bench, server):
+    result = bench(
+        server.url, "--backend openai-chat --api-key k --num-prompts 2 --input-len 2 --output-len 2"
+    ).result
+    [warning] = [warning for warning in result["warnings"] if "bottleneck" not in warning]
+    assert "its template alone takes" in warning
+
+
+def test_the_wrong_port_gives_one_sentence(bench, server):
+    assert "a gRPC port grpc://" in bench(f"http://{server.grpc_address}").err
+    assert "does not speak HTTP/2" in bench(server.url.replace("http", "grpc")).err

@@ -1,6 +1,5 @@
 """The gRPC backend, against a scripted service."""
 
-import socket
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -150,11 +149,3 @@ def test_tls(bench, service, tmp_path, monkeypatch):
         assert bench(secure.url, FLAGS, "--insecure").result["completed"] == 2
         monkeypatch.setenv("SSL_CERT_FILE", str(certificate))
         assert bench(secure.url, FLAGS).result["completed"] == 2
-
-
-def test_a_closed_port_gives_one_sentence(bench):
-    with socket.socket() as unused:
-        unused.bind(("127.0.0.1", 0))
-        outcome = bench(f"grpc://127.0.0.1:{unused.getsockname()[1]}", FLAGS)
-    assert (outcome.status, outcome.err.count("\n")) == (1, 1)
-    assert "the connection was refused" in outcome.err

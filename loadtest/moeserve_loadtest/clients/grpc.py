@@ -17,7 +17,7 @@ from moeserve_loadtest.clients.base import ServedModel, Stream
 from moeserve_loadtest.clients.http2 import Http2Session, NotHttp2Error
 from moeserve_loadtest.errors import BenchError, NotReadyError
 from moeserve_loadtest.records import Message, Record, Request, text_of
-from moeserve_loadtest.settings import Target
+from moeserve_loadtest.settings import GRPC_PORT, Target
 
 SERVICE = "moeserve.v1.Inference"
 PREFIX_BYTES = 5  # before each message: whether it is compressed, and its length
@@ -39,7 +39,8 @@ class GrpcClient:
         self._target, self._address = target, url.netloc
         self._template = _template(target)
         self._tls = _tls_context(target) if url.scheme in ("grpcs", "https") else None
-        self._session = Http2Session(url.hostname or "", url.port or (443 if self._tls else 80), self._tls)
+        port = url.port or (443 if self._tls else GRPC_PORT)
+        self._session = Http2Session(url.hostname or "", port, self._tls)
         self._headers = {
             ":method": "POST",
             ":scheme": "https" if self._tls else "http",

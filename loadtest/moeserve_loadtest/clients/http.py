@@ -15,6 +15,14 @@ from moeserve_loadtest.settings import Target
 
 # Under the five seconds after which uvicorn closes an idle connection: reusing one just then fails a request.
 KEEP_ALIVE_SECONDS = 2
+# Which of these a port with another protocol causes depends on timing.
+HANG_UPS = (
+    aiohttp.ClientResponseError,
+    aiohttp.ServerDisconnectedError,
+    aiohttp.ClientOSError,
+    ConnectionError,
+)
+WRONG_PORT = "it gave no answer in HTTP (a TLS port needs https://, and a gRPC port grpc://)"
 
 
 class Delta(Struct, gc=False):
@@ -76,7 +84,10 @@ class HttpClient:
             async with self._session.get(f"{url}/v1/models", timeout=timeout) as response:
                 status, body = response.status, await response.read()
         except (aiohttp.ClientError, OSError) as error:
-            raise NotReadyError(f"Cannot reach a server at {url}: {_reason(error)}.") from error
+            hung_up = isinstance(error, HANG_UPS) and not isinstance(error, aiohttp.ClientConnectorError)
+            raise NotReadyError(
+                f"Cannot reach a server at {url}: {WRONG_PORT if hung_up else _reason(error)}."
+            ) from error
         if status in (401, 403):
             raise BenchError(f"The server at {url} refused the API key (HTTP {status}): {base.KEY_HINT}.")
         if status in (502, 503, 504):
@@ -173,10 +184,6 @@ def _error_message(body: bytes) -> str:
 
 
 def _reason(error: Exception) -> str:
-    if isinstance(error, aiohttp.ClientResponseError):
-        return "it does not speak HTTP/1.1 (for a gRPC port, pass --backend grpc)"
-    if isinstance(error, aiohttp.ServerDisconnectedError):
-        return "it closed the connection without an answer (a TLS port needs https://)"
     if isinstance(error, aiohttp.ClientConnectorCertificateError):
         error = error.certificate_error
     elif isinstance(error, aiohttp.ClientConnectorError):

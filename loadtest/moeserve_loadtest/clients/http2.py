@@ -68,6 +68,10 @@ class _Connection(asyncio.Protocol):
         self._block_ends_stream = False
 
     @property
+    def closed(self) -> bool:
+        return self._transport.is_closing()
+
+    @property
     def has_room(self) -> bool:
         allowed = self._settings.get(SettingsFrame.MAX_CONCURRENT_STREAMS, STREAMS_PER_CONNECTION)
         return self.usable and len(self._exchanges) < min(allowed, STREAMS_PER_CONNECTION)
@@ -182,7 +186,7 @@ class _Connection(asyncio.Protocol):
             self.settled.set()
 
     def _header_frames(self, stream_id: int, headers: Headers) -> list[Frame]:
-        block = self._encoder.encode(headers, huffman=False)
+        block = self._encoder.encode(headers.items(), huffman=False)
         first, *rest = (block[at : at + FRAME_BYTES] for at in range(0, len(block), FRAME_BYTES))
         found = [
             frames.HeadersFrame(stream_id, first),
@@ -209,7 +213,7 @@ class _Connection(asyncio.Protocol):
                 self._write(*self._body_frames(stream_id, exchange))
 
     def _write(self, *outgoing: Frame) -> None:
-        if outgoing and not self._transport.is_closing():
+        if outgoing and not self.closed:
             self._transport.write(b"".join(frame.serialize() for frame in outgoing))
 
 
@@ -241,7 +245,7 @@ class Http2Session:
         async with asyncio.timeout(CONNECT_TIMEOUT):
             loop = asyncio.get_running_loop()
             _, connection = await loop.create_connection(_Connection, self._host, self._port, ssl=self._tls)
-            self._connections.append(connection)
+            self._connections = [*(one for one in self._connections if not one.closed), connection]
             await connection.settled.wait()
         if not connection.usable:
             raise NotHttp2Error
