@@ -60,7 +60,7 @@ def _read_ranks(path: Path) -> dict[str, int]:
 
 def _build(ranks: dict[str, int], config: dict[str, Any]) -> Tokenizer:
     halves = (_last_merge(token, ranks) for token in sorted(ranks, key=ranks.__getitem__))
-    merges = [tuple(parts) for parts in halves if len(parts) == 2]
+    merges = [(parts[0], parts[1]) for parts in halves if len(parts) == 2]
     tokenizer = Tokenizer(models.BPE(ranks, merges, ignore_merges=True))
     words = pre_tokenizers.Split(Regex(KIMI_WORDS), "isolated")
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
