@@ -59,9 +59,6 @@ class ExposingWeights(DummyWeights):
     channels: int
     fault = staticmethod(lambda name, values: values)
 
-    def has(self, name):
-        return name.endswith("enorm.weight")  # so there is a draft head
-
     def _random(self, name, shape):
         values = super()._random(name, shape)
         if len(shape) == 1:

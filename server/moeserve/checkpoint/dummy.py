@@ -37,7 +37,8 @@ class DummyWeights:
         self._seed = seed
 
     def has(self, name: str) -> bool:
-        return False
+        """It makes whatever it is asked for, so the config decides what a model has."""
+        return True
 
     def tensor(self, name: str, shape: Sequence[int], dtype: torch.dtype, rows: slice = ALL) -> Tensor:
         kept = (len(range(shape[0])[rows]), *shape[1:]) if shape else ()
