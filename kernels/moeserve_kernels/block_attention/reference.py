@@ -44,7 +44,7 @@ class BlockAttention(Attention):
 
     def _visible(self, lists: RowLists, batch: PagedBatch) -> tuple[Tensor, Tensor]:
         """Rows of the cache for each token, and which of them it sees."""
-        listed, size = lists.rows[:, : int(lists.counts.max())], self.block
+        listed, size = lists.rows[:, : int((lists.rows >= 0).sum(dim=1).max())], self.block
         blocks = torch.cat((listed.clamp(min=0), batch.cache_rows[:, None] // size), dim=1)
         filled = torch.cat(((listed >= 0) * size, (batch.positions[:, None] + 1) % size), dim=1)
         within = torch.arange(size, device=blocks.device)
