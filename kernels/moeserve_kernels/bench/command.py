@@ -8,6 +8,7 @@ import torch
 
 from moeserve_kernels.bench.attention import attention_cases
 from moeserve_kernels.bench.case import Case
+from moeserve_kernels.bench.hybrid import block_attention_cases, delta_cases
 from moeserve_kernels.bench.latent import indexer_cases, mla_cases, sparse_mla_cases
 from moeserve_kernels.bench.products import experts_cases, linear_cases
 from moeserve_kernels.bench.timing import Limits, median_seconds
@@ -21,6 +22,8 @@ OPERATIONS = {
     "mla": mla_cases,
     "sparse-mla": sparse_mla_cases,
     "indexer": indexer_cases,
+    "delta-net": delta_cases,
+    "block-attention": block_attention_cases,
 }
 
 
