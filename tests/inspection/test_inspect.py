@@ -135,6 +135,9 @@ PUBLISHED = {
     "RedHatAI--Qwen3-30B-A3B-NVFP4": (30.5, 18.1, 96, 1),
     "nvidia--Qwen3-30B-A3B-NVFP4": (30.5, 18.1, 96, 1),
     "nvidia--Qwen3-235B-A22B-NVFP4": (235, 134.1, 188, 2),
+    "Qwen--Qwen3.5-35B-A3B": (34.7, 69.3, 20, 1),
+    "nvidia--Qwen3.6-35B-A3B-NVFP4": (34.7, 21.0, 20, 1),
+    "Qwen--Qwen3.8-Flash-Next": (126, 251.5, 24.75, 2),
     "deepseek-ai--DeepSeek-V2-Lite": (15.7, 31.4, 30.4, 1),
     "deepseek-ai--DeepSeek-V3": (671, 673.2, 68.6, 8),
     "deepseek-ai--DeepSeek-R1": (671, 673.2, 68.6, 8),
@@ -191,3 +194,21 @@ def test_published_configs(published, inspect, name):
     assert report["memory"]["weight_bytes"] / 1e9 == pytest.approx(weights, rel=0.01)
     assert report["memory"]["cache_bytes_per_token"] / 1024 == pytest.approx(cache, rel=0.005)
     assert layout["data_parallel_size"] * layout["tensor_parallel_size"] == gpus
+
+
+@pytest.mark.slow
+def test_flash_next_in_fp8_fits_four_tensor_parallel_ranks(published, inspect):
+    path = published("Qwen--Qwen3.8-Flash-Next-FP8") / "config.json"
+    config = json.loads(path.read_text())
+    # The published list names these modules one by one, and a copy may hold only a sample of it.
+    config["quantization_config"]["modules_to_not_convert"] = [
+        "*_attn.*",
+        "*.shared_expert.*",
+        "*.ple.*_proj",
+    ]
+    path.write_text(json.dumps(config))
+    report = inspect(path.parent, "-tp", "4", "-ep")
+    assert report["memory"]["fits"] and "reference" not in {choice["kernel"] for choice in report["kernels"]}
+    assert report["host_table_bytes"] / 1e9 == pytest.approx(51.2, rel=0.005)
+    # In each of 12 layers: one of the two key heads, and a quarter of an index key.
+    assert report["memory"]["cache_bytes_per_token"] == 12 * (1024 + 64)

@@ -4,7 +4,10 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
+from moeserve.config import ModelSettings
+from moeserve.engine.runner.sizing import Costs
 from moeserve.errors import StartupError
+from moeserve.models.loading import load_model
 from moeserve_kernels.selection import Selector
 from moeserve_kernels.target import Target
 from tests.models.test_deepseek_v3 import largest_error
@@ -52,6 +55,14 @@ def test_drafts_are_rolled_back_wherever_they_fail(checkpoint):
 
 def test_the_choice_of_blocks_matters_at_that_length(checkpoint):
     assert largest_error(checkpoint, load_exact(checkpoint.folder, hf_overrides={"indexer_budget": 64})) > 0.1
+
+
+def test_an_fp8_cache_is_compact_and_close(checkpoint):
+    settings, exact = ModelSettings(str(checkpoint.folder)), Target.detect("cpu").exact()
+    plain, compact = (load_model(settings, Selector(exact), fp8_cache=fp8) for fp8 in (False, True))
+    assert Costs.of(compact.pools).page < 0.3 * Costs.of(plain.pools).page  # which holds float32 here
+    prompt = random_prompt(40)
+    assert 1e-3 < (forward_logprobs(compact, prompt) - checkpoint.logprobs(prompt)).abs().median() < 0.1
 
 
 def test_n_grams_stop_at_the_end_of_a_text(checkpoint):

@@ -64,10 +64,7 @@ FLAGS = (
 
 
 class Remembering(DummyWeights):
-    """With a draft head, and with delta-net heads that remember for up to thousands of tokens."""
-
-    def has(self, name):
-        return name.startswith("mtp.")
+    """Its delta-net heads remember for up to thousands of tokens."""
 
     def tensor(self, name, *args, **options):
         values = super().tensor(name, *args, **options)

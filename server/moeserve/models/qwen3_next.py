@@ -48,6 +48,7 @@ class Qwen3NextConfig(Qwen3MoeConfig, frozen=True, kw_only=True):
     linear_value_head_dim: Size = 128
     linear_conv_kernel_dim: Size = 4
     output_gate_type: Literal["silu", "swish", "sigmoid"] = "silu"
+    mtp_num_hidden_layers: int = 1
     mtp_use_dedicated_embeddings: bool = False
 
     def __post_init__(self) -> None:
@@ -118,9 +119,9 @@ class Qwen3Next(Model):
         return self.head(hidden)
 
     def build_draft_head(self, build: Builder) -> DraftHead | None:
-        usable = build.source.has("mtp.pre_fc_norm_hidden.weight")
-        usable &= not self.config.mtp_use_dedicated_embeddings
-        return MultiTokenHead(self, build / "mtp") if usable else None
+        usable = self.config.mtp_num_hidden_layers and not self.config.mtp_use_dedicated_embeddings
+        stored = build.source.has("mtp.pre_fc_norm_hidden.weight")
+        return MultiTokenHead(self, build / "mtp") if usable and stored else None
 
     def norm(self, build: Builder) -> Norm:
         return rms_norm(build, self.config.hidden_size, self.config.rms_norm_eps, offset=1)
