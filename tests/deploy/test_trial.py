@@ -33,8 +33,13 @@ def run_load_test(objects):
 
 def live_one_life(values):
     http, grpc = free_ports(2)
-    additions = {"ports": {"http": http, "grpc": grpc}, "secrets": {"apiKey": {"value": KEY}}}
-    objects = render("cpu-trial", values | additions | {"loadTest": {"enabled": True}})
+    additions = {
+        "ports": {"http": http, "grpc": grpc},
+        "secrets": {"apiKey": {"value": KEY}},
+        "loadTest": {"enabled": True},
+        "resources": {"requests": {"cpu": "1"}},  # no cores are set aside here, and threads without one spin
+    }
+    objects = render("cpu-trial", values | additions)
     container, url = container_of(objects, "server"), f"http://127.0.0.1:{http}/v1/completions"
     command, environment = as_process(objects, "server")
 
