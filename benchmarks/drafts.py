@@ -10,7 +10,6 @@ import json
 import statistics
 import time
 from pathlib import Path
-from unittest.mock import patch
 
 from moeserve.checkpoint.hub import fetch_weights
 from moeserve.config.model import DEFAULT_MODEL
@@ -76,10 +75,8 @@ def cost(options: argparse.Namespace) -> None:
     verifying = runner_for(options.folder, flags, "cuda", drafts=speculative_config("ngram", 1))
     one, saturated = (phase_seconds(verifying, count, drafts) for count, drafts in ((1, 1), (256, 0)))
     del verifying
-    with patch("moeserve.checkpoint.dummy.DummyWeights.has", lambda *_: True):
-        headed = runner_for(
-            options.folder, f"{flags} --load-format dummy", "cuda", drafts=speculative_config("mtp", 1)
-        )
+    with_head = '--load-format dummy --hf-overrides {"num_nextn_predict_layers":1}'
+    headed = runner_for(options.folder, f"{flags} {with_head}", "cuda", drafts=speculative_config("mtp", 1))
     rows = {
         "1 request, plain step": (steps[1], 1),
         "1 request, verifying 1 draft": (one["compute"] + one["choose"], 1),

@@ -77,6 +77,7 @@ class DeepseekV2Config(DeepseekV3Config, frozen=True, kw_only=True):
     first_k_dense_replace: int = 0
     routed_scaling_factor: float = 1.0
     topk_method: Literal["greedy", "group_limited_greedy"] = "greedy"
+    num_nextn_predict_layers: int = 0
 
     @property
     def routing(self) -> RoutingRule:
@@ -113,7 +114,7 @@ class DeepseekV3(Model):
 
     def build_draft_head(self, build: Builder) -> DraftHead | None:
         stored = build.source.has(build.name(f"model.layers.{self.config.num_hidden_layers}.enorm.weight"))
-        return MultiTokenHead(self, build) if stored else None
+        return MultiTokenHead(self, build) if stored and self.config.num_nextn_predict_layers else None
 
     def layer(self, root: Builder, index: int) -> list[Block]:
         config, build = self.config, root / "model.layers" / index
