@@ -90,7 +90,11 @@ def scheduled(net, cuts, accepted, length):
     return as_seen(torch.cat(outputs))
 
 
-@pytest.mark.parametrize("heads", [(1, 1, 32), pytest.param((16, 32, 128), marks=gpu)], ids=["small", "real"])
+@pytest.mark.parametrize(
+    "heads",
+    [pytest.param((1, 1, 32), marks=slow), pytest.param((16, 32, 128), marks=gpu)],
+    ids=["small", "real"],
+)
 def test_a_token_gives_the_same_bits_in_any_chunk_and_after_any_rejected_drafts(target, heads):
     target, spec = replace(target, deterministic=True), delta_spec(target, *heads, drafts=3)
     assert TiledDelta.refusal(spec, target)

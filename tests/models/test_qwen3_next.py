@@ -45,7 +45,9 @@ def checkpoint(request, tmp_path_factory):
     return checkpoint
 
 
-@pytest.mark.parametrize("drafts", [None, HEAD_DRAFTS], ids=["plain", "drafts"])
+@pytest.mark.parametrize(
+    "drafts", [pytest.param(None, marks=pytest.mark.slow), HEAD_DRAFTS], ids=["plain", "drafts"]
+)
 def test_it_equals_transformers_however_it_is_scheduled(checkpoint, drafts):
     assert_engine_matches(checkpoint.folder, checkpoint.logprobs, 41, drafts)
 

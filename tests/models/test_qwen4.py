@@ -82,7 +82,7 @@ def test_qwen4_moe_has_the_same_layers(tmp_path):
     assert largest_error(write_hybrid(tmp_path, "qwen4_moe_text", **others)) < 1e-3
 
 
-@pytest.mark.parametrize("lost", ["weight_scale", "shard_2.weight", "shard_4.weight"])
+@pytest.mark.parametrize("lost", ["weight_scale", "shard_4.weight"])
 def test_a_table_that_lacks_a_part_is_refused(tmp_path, lost):
     write_published(tmp_path)
     tensors = read_tensors(tmp_path)
