@@ -10,14 +10,18 @@ from moeserve import tune
 from moeserve.cli.flags import parse_settings
 from moeserve.errors import StartupError
 from moeserve.parallel.records import write_steps
+from moeserve_kernels.gemm.hopper_linear import HopperProduct
+from moeserve_kernels.gemm.hopper_tiles import WideTile
 from moeserve_kernels.gemm.product import Load
 from moeserve_kernels.gemm.tiles import Tile
 from moeserve_kernels.moe.fused import HopperExperts, TritonExperts
+from moeserve_kernels.rows import FP8
 from moeserve_kernels.target import Target
 from moeserve_kernels.tuning import search as searching
 from moeserve_kernels.tuning import table as tables
 from moeserve_kernels.tuning.search import BucketSearch
 from moeserve_kernels.tuning.traffic import Traffic
+from moeserve_kernels.weights import Fp8Weight
 from tests.kernels.test_experts import experts_spec
 from tests.support import interpreter
 
@@ -49,6 +53,7 @@ def test_the_nearest_bucket_decides_unless_deterministic(folder):
     default = down_tile(2)
     store(folder / "a.json", {1: None, 8: FAST})
     assert [down_tile(tokens) for tokens in (1, 2, 4, 8, 16)] == [default, default, FAST, FAST, FAST]
+    assert down_tile(32) == default
     assert down_tile(8, deterministic=True) == default
 
 
@@ -95,8 +100,21 @@ def test_every_hopper_tile_survives_the_file(folder, format):
         assert HopperExperts(spec, replace(TARGET, tuning=tables.Tuning(CARD))).gate_up.tile(load) == tile
 
 
-def test_the_shipped_tables_open():
-    assert [tables.read_table(path).tiles for path in tables.SHIPPED.glob("*.json")]
+def test_a_table_may_lack_a_tiles_newer_fields():
+    stored = {"height": 128, "width": 64, "sides": 1}
+    assert tables.names_tile(stored, WideTile(128, 64, 1))
+    assert not tables.names_tile(stored, WideTile(128, 64, 1, resident=2))
+
+
+def test_the_shipped_table_applies():
+    weight = Fp8Weight(
+        torch.empty(128, 2048, 768, dtype=FP8, device="meta"), torch.empty(128, 16, 6, device="meta")
+    )
+    h200 = Target(
+        torch.device("meta"), capability=90, multiprocessors=132, tuning=tables.Tuning("NVIDIA H200")
+    )
+    product, load = HopperProduct(weight, h200), Load(8, 64)
+    assert product.tile(load) != product.default_tile(load)
 
 
 def test_recorded_steps_are_replayed_with_their_counts(folder):

@@ -144,7 +144,7 @@ def _wide_fp4_tile(shape: HopperShape, tokens: float, groups: float, target: Tar
         best = WideTile(height, 128, 2, resident=2 if height == 16 else 1)
     else:
         best = min(_wide_tiles(shape), key=cost)
-    return replace(best, by_warp=best.height <= 32 and not target.deterministic)
+    return replace(best, by_warp=best.height == 16 and not target.deterministic)
 
 
 def _waves(shape: HopperShape, tile: WideTile, tokens: float, groups: float, target: Target) -> float:

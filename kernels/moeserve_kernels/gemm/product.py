@@ -10,7 +10,7 @@ from moeserve_kernels.gemm.reference import Linear, LinearSpec, Mlp, MlpSpec, in
 from moeserve_kernels.operation import BUCKETS, bucket
 from moeserve_kernels.rows import Fp8Format, Rows, RowsBuffer, plain
 from moeserve_kernels.target import Target
-from moeserve_kernels.tuning.table import fields_of
+from moeserve_kernels.tuning.table import names_tile
 from moeserve_kernels.weights import Weight, describe
 
 T = TypeVar("T")
@@ -78,7 +78,7 @@ class Product(ABC, Generic[T]):
                 if self.target.deterministic
                 else self.target.tuning.tile(self.tuning_key(load), load.tokens)
             )
-            named = [tile for tile in self.candidate_tiles(load) if fields_of(tile) == tuned] if tuned else []
+            named = [tile for tile in self.candidate_tiles(load) if names_tile(tuned, tile)] if tuned else []
             self.tiles[load] = named[0] if named else self.default_tile(load)
         return self.tiles[load]
 

@@ -4,7 +4,7 @@ import json
 import logging
 import os
 import re
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, fields
 from functools import cached_property
 from importlib.metadata import version
 from pathlib import Path
@@ -30,6 +30,11 @@ class Table(msgspec.Struct, kw_only=True):
 
 def fields_of(tile: Any) -> TileFields:
     return asdict(tile)
+
+
+def names_tile(stored: TileFields, tile: Any) -> bool:
+    """A field that a table lacks takes its default, so tiles can gain fields without spoiling old tables."""
+    return {field.name: field.default for field in fields(tile)} | stored == fields_of(tile)
 
 
 def user_folder() -> Path:
@@ -86,8 +91,13 @@ class Tuning:
         return sorted(ours, key=lambda table: table.triton != version("triton"))
 
     def tile(self, key: str, tokens: int) -> TileFields | None:
-        """From the first table that knows the product: the entry of the nearest bucket, by ratio."""
+        """The entry of this bucket or else of a neighbour, from the first table that has one.
+
+        Further buckets are no guide: a stopped run's tile for one token must not serve thousands.
+        """
         for table in self.tables:
-            if buckets := table.tiles.get(key):
-                return buckets[min(buckets, key=lambda bucket: max(bucket / tokens, tokens / bucket))]
+            buckets = table.tiles.get(key, {})
+            for nearest in (tokens, 2 * tokens, tokens // 2):
+                if nearest in buckets:
+                    return buckets[nearest]
         return None

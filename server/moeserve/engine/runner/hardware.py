@@ -32,8 +32,10 @@ def choose_target(settings: Settings, folder: Path, device: torch.device) -> Tar
 
 
 def forced_kernels(settings: Settings) -> dict[str, str]:
-    attention = settings.runner.attention_backend
-    return {"experts": settings.runner.moe_backend, "attention": attention, "mla": attention}
+    attention = ("attention", "mla", "sparse mla", "block attention")
+    return dict.fromkeys(attention, settings.runner.attention_backend) | {
+        "experts": settings.runner.moe_backend
+    }
 
 
 def check_toolchain() -> None:
