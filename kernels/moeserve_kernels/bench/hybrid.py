@@ -61,7 +61,7 @@ def block_attention_cases(selector: Selector) -> Iterator[Case]:
             probe_rows(target, sequences * tokens, (heads + 2 * kv_heads) * dim),
         )
         lists = spread_lists(spec, batch, slots)
-        pairs = int(lists.counts.sum()) * spec.block
+        pairs = int((lists.rows >= 0).sum()) * spec.block
         nbytes = min(pairs, sequences * CONTEXT) * 2 * kv_heads * dim * 2
         caches = (probe_rows(target, num_pages, *spec.attention.page_shape) for _ in range(rotations(nbytes)))
         calls = [partial(attention.over, lists, slots, qkv, cache, batch) for cache in caches]
