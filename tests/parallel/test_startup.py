@@ -9,7 +9,7 @@ import torch
 from moeserve.cli.flags import parse_settings
 from moeserve.errors import StartupError
 from moeserve.parallel.network import why_nccl_uses_tcp
-from moeserve.parallel.startup import build_meshes
+from moeserve.parallel.startup import build_meshes, usable_cores
 from tests.support.ranks import layout, run_ranks
 
 
@@ -72,6 +72,13 @@ def test_flags_that_cannot_work_are_refused(flags, complaint):
 def test_a_flag_without_its_partner_is_refused_before_any_download(flag):
     with pytest.raises(StartupError, match=f"{flag.partition('=')[0]} needs --"):
         parse_settings([flag])
+
+
+@pytest.mark.parametrize(("quota", "cores"), [("250000 100000", 2), ("max 100000", 8), ("900 100", 8)])
+def test_threads_keep_to_a_containers_quota(quota, cores, tmp_path):
+    assert usable_cores(8, tmp_path / "cpu.max") == 8
+    (tmp_path / "cpu.max").write_text(f"{quota}\n")
+    assert usable_cores(8, tmp_path / "cpu.max") == cores
 
 
 def test_falling_back_to_tcp_is_foreseen(tmp_path):

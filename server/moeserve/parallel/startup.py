@@ -63,7 +63,7 @@ def _claim_device(wanted: str, local_rank: int, local_ranks: int) -> tuple[torch
     """This rank's device, and how many ranks use it."""
     if wanted == "cpu" or (wanted == "auto" and not torch.cuda.is_available()):
         if "OMP_NUM_THREADS" not in os.environ:
-            torch.set_num_threads(max(torch.get_num_threads() // local_ranks, 1))
+            torch.set_num_threads(max(usable_cores(torch.get_num_threads()) // local_ranks, 1))
         return torch.device("cpu"), local_ranks
     if not torch.cuda.is_available():
         raise StartupError("--device cuda was given, but torch finds no GPU.")
@@ -73,6 +73,15 @@ def _claim_device(wanted: str, local_rank: int, local_ranks: int) -> tuple[torch
     if local_rank == 0 and local_ranks > gpus:
         log.warning("%d ranks share %d GPUs, which is slow and only good for testing.", local_ranks, gpus)
     return torch.device("cuda", index), len(range(index, local_ranks, gpus))
+
+
+def usable_cores(cores: int, quota_file: Path = Path("/sys/fs/cgroup/cpu.max")) -> int:
+    """torch ignores a container's quota, and threads past it spend the quota waiting for each other."""
+    try:
+        quota, period = map(int, quota_file.read_text().split())
+    except (OSError, ValueError):  # no such group, or the word "max"
+        return cores
+    return min(cores, quota // period)
 
 
 def _join(meshes: Meshes, settings: Settings, rank: int, shares_experts: bool) -> Meshes:
