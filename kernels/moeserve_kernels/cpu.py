@@ -6,7 +6,6 @@ Decode is bound by the bytes it reads, so weights stay 16 bits wide wherever tha
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-import psutil
 import torch
 from torch import Tensor
 from torch.nn.functional import linear
@@ -40,11 +39,6 @@ def multiplies_bfloat16() -> bool:
 def best_dtype() -> torch.dtype:
     """The activation type in which this CPU is fastest."""
     return torch.bfloat16 if multiplies_bfloat16() else torch.float32
-
-
-def has_room_to_widen(stored_bytes: int) -> bool:
-    """Whether a quantised checkpoint of this size fits in memory four times over, as it may need to."""
-    return 4 * stored_bytes < psutil.virtual_memory().available
 
 
 def widening_refusal(weights: Sequence[Weight], target: Target) -> str | None:

@@ -92,3 +92,18 @@ def test_mlp_at_real_shapes(target, kernel, format, width, channels):
     if reason := kernel.refusal(spec, target):
         pytest.skip(reason)
     assert mismatch(MLP, kernel(spec, target), spec) is None
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("format", ["fp8", "nvfp4"])
+@pytest.mark.parametrize("kernel", LINEAR.kernels, ids=lambda kernel: kernel.name)
+def test_outputs_past_2_to_the_31(target, kernel, format):
+    spec = LinearSpec(random_weight(format, 151936, 256, device=target.device))
+    if reason := kernel.refusal(spec, target):
+        pytest.skip(reason)
+
+    def last_rows(linear):
+        x = probe_rows(linear.target, 14500, 256)
+        return linear(x if type(linear) is kernel else x[-8:])[-8:]
+
+    assert_matches(kernel, Linear, spec, target, last_rows)

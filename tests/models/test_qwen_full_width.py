@@ -64,11 +64,21 @@ FLAGS = (
 
 
 class Remembering(DummyWeights):
-    """Its delta-net heads remember for up to thousands of tokens."""
+    """Its delta-net heads remember for up to thousands of tokens, and its norms keep rows at their size."""
 
     def tensor(self, name, *args, **options):
         values = super().tensor(name, *args, **options)
-        return torch.linspace(-8, 1, len(values), device=values.device) if name.endswith("A_log") else values
+        if name.endswith("A_log"):
+            return torch.linspace(-8, 1, len(values), device=values.device)
+        multiplies_by_one_more = name.endswith("norm.weight") and not name.endswith("linear_attn.norm.weight")
+        return values - 1 if multiplies_by_one_more else values
+
+
+class Forgetful(Remembering):
+    """A planted fault: the delta net's state decays too fast."""
+
+    def tensor(self, name, *args, **options):
+        return super().tensor(name, *args, **options) + 2 * name.endswith("A_log")
 
 
 @pytest.fixture(scope="module", params=FAMILIES)
@@ -89,15 +99,18 @@ def test_it_matches_its_references(served):
     entries, tokens = reply.prompt_logprobs + reply.logprobs, (prompt + reply.token_ids)[:-1]
     ids, ours = (torch.tensor([getattr(e, field) for e in entries]) for field in ("top_ids", "top_logprobs"))
     settings, plain = ModelSettings(str(folder), load_format="dummy"), Target(torch.device("cuda"))
-    reference, truth = (
-        forward_logprobs(load_model(settings, Selector(target)), tokens, "cuda").gather(1, ids)
-        for target in (plain, plain.exact())
-    )
+
+    def logprobs(target):
+        return forward_logprobs(load_model(settings, Selector(target)), tokens, "cuda").gather(1, ids)
+
+    reference, truth = logprobs(plain), logprobs(plain.exact())
+    with patch("moeserve.models.loading.DummyWeights", Forgetful):
+        faulty = logprobs(plain)
     for part in slice(2048), slice(2048, len(prompt) - 1), slice(len(prompt) - 1, None):
         # Medians, since one flipped choice of an expert outweighs all else in its row.
-        error, allowed = (float((x - truth)[part].abs().median()) for x in (ours, reference))
-        print(f"error {error:.4f}, the reference's {allowed:.4f}")
-        assert error <= ERROR_RATIO * allowed
+        error, allowed, fault = (float((x - truth)[part].abs().median()) for x in (ours, reference, faulty))
+        print(f"error {error:.4f}, the reference's {allowed:.4f}, a fault's {fault:.4f}")
+        assert error <= ERROR_RATIO * allowed < fault
 
 
 def test_graph_replay_equals_eager_mode(served, monkeypatch):

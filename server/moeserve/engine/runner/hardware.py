@@ -10,8 +10,9 @@ from pathlib import Path
 import torch
 
 from moeserve.config import Settings
+from moeserve.engine.runner.memory import host_available
 from moeserve.errors import StartupError
-from moeserve_kernels.cpu import best_dtype, has_room_to_widen
+from moeserve_kernels.cpu import best_dtype
 from moeserve_kernels.selection import Selector
 from moeserve_kernels.target import Target
 
@@ -23,11 +24,12 @@ def choose_target(settings: Settings, folder: Path, device: torch.device) -> Tar
         check_toolchain()
     name = settings.model.dtype
     native = torch.bfloat16 if device.type == "cuda" else best_dtype()
+    stored = sum(file.stat().st_size for file in folder.glob("*.safetensors"))
     return replace(
         Target.detect(device, native if name == "auto" else getattr(torch, name)),
         quantize_activations=settings.model.activation_quantization != "none",
         deterministic=settings.runner.deterministic,
-        widen_weights=has_room_to_widen(sum(file.stat().st_size for file in folder.glob("*.safetensors"))),
+        widen_weights=4 * stored < host_available(),  # widened, they may take four times their size
     )
 
 
