@@ -68,7 +68,11 @@ def test_a_search_that_no_rate_satisfies_says_so(bench):
 @pytest.mark.parametrize("processes", [1, 2])
 def test_ctrl_c_keeps_finished_runs_and_finished_requests(tmp_path, processes):
     path = tmp_path / "sweep.json"
-    code = "import sys; from moeserve_loadtest.cli import main; sys.exit(main(sys.argv[1:]))"
+    # A shell starts background jobs with SIGINT ignored, and their children inherit that.
+    code = (
+        "import signal, sys; signal.signal(signal.SIGINT, signal.default_int_handler); "
+        "from moeserve_loadtest.cli import main; sys.exit(main(sys.argv[1:]))"
+    )
     flags = f"--max-concurrency 2 1 4 --num-prompts 4 --input-len 9 --output-len 4 --processes {processes}"
     with MockServer(lambda number: Script(fault="hang" if number == 6 else None)) as server:
         command = [sys.executable, "-c", code, "sweep", "--base-url", server.url, "--result-filename", path]
