@@ -34,6 +34,24 @@ class CpuExperts(CpuKernel[ExpertsSpec], Experts):
 
     def __call__(self, rows: Rows, routing: Routing, shared: Tensor | None = None) -> Tensor:
         x = as_seen(in_format(rows, self.input_format))
+        total = self._one_token(x, routing) if len(x) == 1 else self._sorted_by_expert(x, routing)
+        return (total if shared is None else total.add_(shared)).to(self.target.dtype)
+
+    def _one_token(self, x: Tensor, routing: Routing) -> Tensor:
+        """Sorting, gathering and scattering would add a tenth to its time."""
+        picks = [
+            pick
+            for pick in zip(*routing.experts.tolist(), *routing.weights.tolist(), strict=True)
+            if pick[0] >= 0
+        ]
+        if not picks:
+            return torch.zeros(1, self._channels)
+        experts, weights = zip(*picks, strict=True)
+        hidden = activate(torch.cat([self._gate_up[e](x) for e in experts]), self._limit, self._hidden_format)
+        outputs = [self._down[e](row) for e, row in zip(experts, hidden.split(1), strict=True)]
+        return torch.tensor([weights]) @ torch.cat(outputs)
+
+    def _sorted_by_expert(self, x: Tensor, routing: Routing) -> Tensor:
         experts, picks = routing.experts.flatten().sort(stable=True)
         tokens, weights = picks // routing.experts.shape[1], routing.weights.flatten()[picks, None]
         total = torch.zeros(len(x), self._channels)
@@ -41,7 +59,7 @@ class CpuExperts(CpuKernel[ExpertsSpec], Experts):
             gate_up = _multiply(self._gate_up, counts, x.index_select(0, tokens[run]))
             outputs = _multiply(self._down, counts, activate(gate_up, self._limit, self._hidden_format))
             total.index_add_(0, tokens[run], outputs.mul_(weights[run]))
-        return (total if shared is None else total.add_(shared)).to(self.target.dtype)
+        return total
 
 
 def _prepare_each(stacks: Sequence[Weight], target: Target) -> list[Product]:
