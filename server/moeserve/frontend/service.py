@@ -41,7 +41,8 @@ class Frontend:
         self.model_names = settings.api.served_model_name or (settings.model.model,)
         self.started_at = int(time.time())
         self._engine = engine
-        cells = SharedCells(run_dir / "counters", api_index, settings.api.api_server_count)
+        self._cells = cells = SharedCells(run_dir / "counters", api_index, settings.api.api_server_count)
+        self._loaded_cell = cells.reserve()
         self._metrics = Metrics(cells, settings, self.model_names[0])
         admission = Admission(cells, settings.limits, self._metrics.rejections)
         self._shared = Shared(engine, admission, self._metrics, settings.limits, self._on_close)
@@ -58,6 +59,12 @@ class Frontend:
         """Return once requests can be answered."""
         text = await asyncio.to_thread(load_model_text, self.settings, folder, tokenizer_folder)
         self._model = text.served_by(await self._engine.ready())
+        self._cells.own[self._loaded_cell] = 1
+
+    @property
+    def _loaded(self) -> bool:
+        """In every API process: a probe reaches one of them, and the next request may reach any."""
+        return self._cells.total(self._loaded_cell) == self.settings.api.api_server_count
 
     @property
     def alive(self) -> bool:
@@ -66,7 +73,7 @@ class Frontend:
 
     @property
     def ready(self) -> bool:
-        return self._model is not None and self.alive and not self._draining
+        return self._loaded and self.alive and not self._draining
 
     def check_healthy(self) -> ServedModel:
         if not self.alive:
@@ -80,7 +87,7 @@ class Frontend:
 
     @property
     def model(self) -> ServedModel:
-        if self._model is None:
+        if self._model is None or not self._loaded:
             raise Unavailable("The model is still loading.")
         return self._model
 
