@@ -7,7 +7,7 @@ import pytest
 
 from moeserve_kernels.attention.hopper_attention import HopperAttention
 from moeserve_kernels.cuda import launch
-from moeserve_kernels.gemm import Linear, LinearSpec
+from moeserve_kernels.gemm import Linear, LinearSpec, hopper_layout
 from moeserve_kernels.gemm.hopper_linear import HopperLinear, HopperProduct
 from moeserve_kernels.gemm.hopper_tiles import ThinTile
 from moeserve_kernels.moe import Experts
@@ -82,3 +82,12 @@ STEPS = [
 def test_attention_with_nan_in_unused_cache(target, shape, deterministic):
     spec, target = attention_spec(target, **shape), replace(target, deterministic=deterministic)
     assert_steps_match(HopperAttention, spec, target, run_steps((195, 7, 4), STEPS))
+
+
+def test_repacking_in_pieces_gives_the_same_bytes(monkeypatch):
+    weight = random_weight("nvfp4", 3, 200, 256)
+    whole = hopper_layout.lay_out(weight)
+    monkeypatch.setattr(hopper_layout, "VALUES_AT_ONCE", 4 * 128 * 256)
+    pieces = hopper_layout.lay_out(weight)
+    assert whole.blocks.equal(pieces.blocks)
+    assert whole.row_scales.equal(pieces.row_scales)
