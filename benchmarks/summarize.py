@@ -1,0 +1,102 @@
+"""Prints the serving tables of docs/performance.md from benchmarks/results/, and draws the README's chart."""
+
+import json
+from pathlib import Path
+from typing import NamedTuple
+
+from matplotlib.figure import Figure
+
+ROOT = Path(__file__).parents[1]
+BYTES_A_SECOND = 4.3e12
+LOADS = {
+    "1x1024x256x4": "1 request",
+    "8x1024x256x16": "8 requests",
+    "32x1024x256x64": "32 requests",
+    "256x1024x256x512": "256 requests",
+    "1000x1024x128x1000": "1,000 at once",
+    "1x8192x2x4": "8k prompt",
+    "16x10000x256x16": "16 × 10k prompts",
+    "1x32000x64x2": "32k prompt",
+}
+
+
+class Model(NamedTuple):
+    """The bytes that a decode step reads."""
+
+    title: str
+    dense: float
+    experts: float  # all of them
+    routed_share: float  # of the experts, for one token
+    cached_token: int
+
+    def floor_ms(self, requests: int, context: float) -> float:
+        touched = 1 - (1 - self.routed_share) ** requests
+        return (
+            1e3
+            * (self.dense + touched * self.experts + requests * context * self.cached_token)
+            / BYTES_A_SECOND
+        )
+
+
+MODELS = {
+    "qwen3-30b-fp8": Model("Qwen3-30B-A3B, FP8", 1.553e9, 28.99e9, 8 / 128, 98304),
+    "qwen3-30b-nvfp4": Model("Qwen3-30B-A3B, NVFP4", 1.157e9, 16.31e9, 8 / 128, 98304),
+    "dsv3-slice-fp8": Model("DeepSeek-V3 slice, FP8", 5.91e9, 21.14e9, 8 / 32, 18432),
+}
+
+
+def results(model: str, server: str) -> dict[str, dict]:
+    path = ROOT / "benchmarks" / "results" / f"{model}.{server}.h200.json"
+    return {load["load"]: load for load in json.loads(path.read_text())["loads"]} if path.exists() else {}
+
+
+def print_table(name: str, model: Model) -> None:
+    ours, theirs = results(name, "moeserve"), results(name, "vllm")
+    ratio_title, ratio_rule = (" Ratio |", "--:|") if theirs else ("", "")
+    print(f"\n### {model.title}\n")
+    print(f"| Load | Total tok/s |{ratio_title} Median TTFT | Median ITL | P99 ITL | Share of floor |")
+    print(f"|---|--:|{ratio_rule}--:|--:|--:|--:|")
+    for load, mine in ours.items():
+        requests, prompt, reply, _ = map(int, load.split("x"))
+        both = [mine, theirs[load]] if theirs else [mine]
+
+        def cell(key: str, style: str, both: list[dict] = both) -> str:
+            return " / ".join(format(figures[key], style) for figures in both)
+
+        cells = [LOADS[load], cell("total_tok_s", ",")]
+        cells += [f"**{mine['total_tok_s'] / theirs[load]['total_tok_s']:.2f}×**"] if theirs else []
+        cells.append(cell("ttft_p50_ms", ",.0f"))
+        cells += [cell("itl_p50_ms", ".2f"), cell("itl_p99_ms", ".1f")] if reply >= 64 else ["", ""]
+        # With 1,000 at once, the median step also carries prompts.
+        decodes = reply >= 64 and requests < 1000
+        cells.append(
+            f"{model.floor_ms(requests, prompt + reply / 2) / mine['itl_p50_ms']:.0%}" if decodes else ""
+        )
+        print("|", " | ".join(cells), "|")
+
+
+def draw_chart() -> None:
+    figure = Figure(figsize=(10, 3.4), dpi=130, layout="constrained")
+    axes = figure.subplots()
+    raced = [name for name in MODELS if results(name, "vllm") and results(name, "moeserve")]
+    width = 0.8 / len(raced)
+    for index, (name, colour) in enumerate(zip(raced, ("#2563eb", "#f59e0b", "#10b981"), strict=False)):
+        ours, theirs = results(name, "moeserve"), results(name, "vllm")
+        ratios = [ours[load]["total_tok_s"] / theirs[load]["total_tok_s"] for load in LOADS]
+        places = [i - 0.4 + width * (index + 0.5) for i in range(len(LOADS))]
+        axes.bar_label(
+            axes.bar(places, ratios, width, label=MODELS[name].title, color=colour), fmt="%.2f×", size=8
+        )
+    axes.axhline(1, color="black", linewidth=1, linestyle="--", label="vLLM 0.26.0")
+    axes.set_xticks(range(len(LOADS)), LOADS.values(), size=9)
+    axes.set_title("Total tokens a second, relative to vLLM, on one H200", loc="left")
+    axes.margins(y=0.25)
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.legend(frameon=False, ncols=3, loc="upper right")
+    figure.savefig(ROOT / "docs" / "images" / "speed.png")
+
+
+if __name__ == "__main__":
+    for name, model in MODELS.items():
+        print_table(name, model)
+    draw_chart()
