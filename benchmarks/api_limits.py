@@ -3,7 +3,7 @@
     python -m benchmarks.api_limits
 
 Input past a limit should be refused in under a second, and ten times the input should cost about ten times
-the time and memory. It reads peak memory from /proc, so it needs Linux.
+the time and memory. The process runs under a memory cap, and its peak is read from /proc.
 """
 
 import json
@@ -19,6 +19,7 @@ import psutil
 from tests.support.server import running_server
 
 CONTEXT = 131_072
+MEMORY_CAP = 2**30  # beyond what the idle process holds
 ALMOST_TOO_BIG = 32 * 2**20 - 1024
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 HI = [{"role": "user", "content": "Hi"}]
@@ -82,6 +83,8 @@ def main() -> None:
     rank = {"max_model_len": CONTEXT, "num_pages": CONTEXT // 8, "max_step_tokens": CONTEXT}
     with running_server(fake=rank) as server, httpx.Client(base_url=server.url, timeout=120) as http:
         api = server.children()["API process 0"]
+        cap = api.memory_info().data + MEMORY_CAP
+        api.rlimit(psutil.RLIMIT_DATA, (cap, cap))
         print(f"{'request':36}{'status':>7}{'wall s':>9}{'CPU s':>9}{'added MiB':>12}")
         for cases in (growing(), oversized()):
             for case in cases:
