@@ -3,6 +3,7 @@
 import copy
 import re
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import httpx
 import pytest
@@ -12,6 +13,10 @@ from moeserve.config.model import DEFAULT_MODEL
 from moeserve.parallel.records import read_loads
 from tests.engine.runner.test_drafts import DRAFTS, VOCAB, Headed
 from tests.support.checkpoints import write_checkpoint
+from tests.support.deepseek import write_v4, write_v32
+from tests.support.deepseek_v41 import write_v41
+from tests.support.qwen import write_hybrid
+from tests.support.runners import random_prompt
 from tests.support.server import running_server, wait_until
 
 EXACT = ["--dtype=float32", "--activation-quantization=none", "--max-model-len=2000", "--max-num-seqs=16"]
@@ -147,3 +152,27 @@ def test_decode_graphs_hold_nccl_dispatch_on_every_gpu(tmp_path):
         )
         allowed.append(peer - truth)
     assert torch.cat(errors).square().mean().sqrt() < 1.5 * torch.cat(allowed).square().mean().sqrt()
+
+
+SPARSE_AND_RECURRENT = {
+    "deepseek_v32": write_v32,
+    "deepseek_v4": partial(write_v4, compress_rate_hca=16),
+    "deepseek_v41": write_v41,
+    **{name: partial(write_hybrid, family=name) for name in ("qwen3_5_moe_text", "qwen4_exp_text")},
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", SPARSE_AND_RECURRENT)
+def test_sparse_and_recurrent_families_share_experts_between_replicas(family, tmp_path):
+    """First one replica is idle, then both are busy."""
+    checkpoint, prompts = SPARSE_AND_RECURRENT[family](tmp_path), [random_prompt(n, n) for n in (70, 9, 41)]
+    flags = (
+        "-dp 2 -ep --device=cpu --max-model-len=200 --max-num-batched-tokens=32 --num-gpu-blocks-override=64"
+    )
+    with running_server(checkpoint.folder, *EXACT, *flags.split()) as server, ThreadPoolExecutor() as pool:
+        ask = partial(logprobs_from, server)
+        replies = [ask(prompts[0]), *pool.map(ask, prompts[1:])]
+    for prompt, reply in zip(prompts, replies, strict=True):
+        expected = checkpoint.logprobs(prompt)[range(len(prompt) - 1), prompt[1:]]
+        assert reply[: len(expected)] == pytest.approx(expected.tolist(), abs=1e-3)
