@@ -35,7 +35,14 @@ def linear_cases(selector: Selector) -> Iterator[Case]:
                 x = in_format(probe_rows(target, tokens, inputs), linears[0].input_format)
                 calls = [partial(linear, x) for linear in linears[: 4 if tokens > 1024 else None]]
                 flops = 2 * tokens * outputs * inputs
-                yield Case(f"{name} {format}, {tokens} tokens", linears[0].name, calls, nbytes, flops, fp8)
+                yield Case(
+                    f"{name} {format}, {tokens} token{'s' * (tokens > 1)}",
+                    linears[0].name,
+                    calls,
+                    nbytes,
+                    flops,
+                    fp8,
+                )
 
 
 def experts_cases(selector: Selector) -> Iterator[Case]:
@@ -57,7 +64,7 @@ def experts_cases(selector: Selector) -> Iterator[Case]:
                 ]
                 touched = sum(len(routing.experts.unique()) for routing in routings) / len(routings)
                 yield Case(
-                    f"{name} {format}, {tokens} tokens",
+                    f"{name} {format}, {tokens} token{'s' * (tokens > 1)}",
                     experts.name,
                     [partial(experts, x, routing) for routing in routings],
                     touched * values * size,
