@@ -78,5 +78,5 @@ def test_an_empty_chunk_counts_only_if_it_held_a_token(texts, tokens, kept):
 def test_a_strained_client_is_called_out(strain, lag_ms, sign):
     run = closed_loop(seed=0, input_len=100)
     run.figures["p99_send_lag_ms"] = lag_ms
-    found = list(cautions(run, [], [Strain(), strain], Dataset()))
+    found = list(cautions(run, [], [Strain(), strain], Dataset(), overhead=0))
     assert [CLIENT_BOUND in line and sign in line for line in found] == ([True] if sign else [])

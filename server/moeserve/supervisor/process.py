@@ -87,15 +87,16 @@ class Process:
     async def _listen(self, reader: asyncio.StreamReader) -> None:
         seconds = self._launch.settings.supervisor.watchdog_timeout
         async for note in notes.read_notes(reader):
-            if isinstance(note, notes.Beat) and self.ready.is_set():
-                self._deadline.renew(seconds, f"made no progress for {seconds:g} s (--watchdog-timeout)")
-            elif isinstance(note, notes.Progress):
+            if isinstance(note, notes.Progress):
                 self._on_progress(note.label, note.done, note.total)
             elif isinstance(note, notes.Ready):
                 self.ready.set()
             elif isinstance(note, notes.Failed):
                 self._reported_failure = True
                 self._watch.fail(note.reason)
+            # From Ready on, not from the first beat after it: a child may freeze between the two.
+            if self.ready.is_set() and isinstance(note, notes.Ready | notes.Beat):
+                self._deadline.renew(seconds, f"made no progress for {seconds:g} s (--watchdog-timeout)")
 
     def _is_stopped(self) -> bool:
         try:
