@@ -9,9 +9,8 @@ from torch.nn.functional import pad
 from moeserve_kernels.weights import Fp4Weight, Fp8Weight
 
 BLOCK = 128
-# Keeps the temporaries of repacking smaller than a layer's weights. Torch would put the next weights into a
-# larger one's place, and the rest of that place would be lost to the cache.
-VALUES_AT_ONCE = 2**25
+# Bounds the temporaries of repacking.
+VALUES_AT_ONCE = 2**28
 
 # For each BF16 pair of a fragment: where its code's sign, two exponent bits and mantissa go in a half word.
 # Nearly all come out by left shifts, which run on the multipliers and spare the busier logic units.
