@@ -72,9 +72,8 @@ def _widened(parts: Sequence[Weight], tolerance: float) -> Product:
         return lambda x: linear(x, values)
     # FBGEMM reads float16 weights, and multiplies and sums in float32.
     packed = torch.ops.quantized.linear_prepack_fp16(values, None)
-    multiply = (
-        torch.ops.quantized.linear_dynamic_fp16.op
-    )  # skips a Python wrapper that costs as much as a small op
+    # `op` skips a Python wrapper that costs as much as a small product.
+    multiply = torch.ops.quantized.linear_dynamic_fp16.op
     return lambda x: multiply(x, packed)
 
 
