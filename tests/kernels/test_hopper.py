@@ -7,9 +7,9 @@ import pytest
 
 from moeserve_kernels.attention.hopper_attention import HopperAttention
 from moeserve_kernels.cuda import launch
-from moeserve_kernels.gemm import Linear, LinearSpec, hopper_layout
-from moeserve_kernels.gemm.hopper_linear import HopperLinear, HopperProduct
-from moeserve_kernels.gemm.hopper_tiles import ThinTile
+from moeserve_kernels.gemm import Linear, LinearSpec, Mlp, MlpSpec, hopper_layout
+from moeserve_kernels.gemm.hopper_linear import HopperLinear, HopperMlp, HopperProduct
+from moeserve_kernels.gemm.hopper_tiles import SplitTile, ThinTile, WideTile
 from moeserve_kernels.moe import Experts
 from moeserve_kernels.moe.fused import HopperExperts
 from moeserve_kernels.rows import Fp8Format, in_format
@@ -54,10 +54,38 @@ def test_experts(target, format, count, tokens):
     assert_matches(HopperExperts, Experts, spec, target, run_on(tokens, spec))
 
 
-def test_sorted_picks_in_runs_of_eight(target, monkeypatch):
-    monkeypatch.setattr(HopperProduct, "default_tile", lambda *_: ThinTile(4, 1, 2, 4, sorted=True))
-    spec = experts_spec("nvfp4", 8, 128, 256, 2, target.device)
-    assert_matches(HopperExperts, Experts, spec, target, run_on(24, spec))
+def force(monkeypatch, tile):
+    monkeypatch.setattr(HopperProduct, "tile", lambda *_: tile)
+
+
+@pytest.mark.parametrize(
+    ("tile", "count", "top_k", "tokens"),
+    [
+        (ThinTile(4, 1, 2, 4, sorted=True), 8, 2, 24),
+        pytest.param(ThinTile(4, 1, 2, 4, sorted=True), 40, 7, 40, marks=SLOW),
+        (WideTile(16, 128, 2, 3, by_warp=True), 35, 3, 32),
+    ],
+)
+def test_blocks_sort_picks_for_themselves(target, monkeypatch, tile, count, top_k, tokens):
+    force(monkeypatch, tile)
+    spec = experts_spec("nvfp4", count, 128, 128, top_k, target.device)
+    assert_matches(HopperExperts, Experts, spec, target, run_on(tokens, spec))
+
+
+@pytest.mark.parametrize(
+    ("format", "tile", "tokens"),
+    [
+        ("fp8", SplitTile(32, 2), 45),
+        ("nvfp4", SplitTile(16, 3, by_warp=True), 9),
+        pytest.param("fp8-channel", SplitTile(16, 1, 3), 16, marks=SLOW),
+        pytest.param("mxfp4", SplitTile(64, 3, 1), 70, marks=SLOW),
+    ],
+)
+def test_mlp_with_inputs_split_over_a_cluster(target, monkeypatch, format, tile, tokens):
+    force(monkeypatch, tile)
+    shapes = (384, 896), (384, 896), (136, 384)
+    spec = MlpSpec(*(random_weight(format, *s, device=target.device, seed=i) for i, s in enumerate(shapes)))
+    assert_matches(HopperMlp, Mlp, spec, target, lambda mlp: mlp(with_outliers(mlp.target, tokens, 896)))
 
 
 STEPS = [

@@ -22,6 +22,8 @@ _kernel = cache(CudaKernel)
 class HopperAttention(TritonAttention):
     name = "hopper"
     decode_resident = 2  # blocks on a multiprocessor
+    decode_bound = 2
+    decode_ahead = 2  # rounds of keys that are prefetched
 
     def __init__(self, spec: AttentionSpec, target: Target) -> None:
         super().__init__(spec, target)
@@ -48,7 +50,8 @@ class HopperAttention(TritonAttention):
             ROTARY=spec.rope.dims if spec.rope else 0,
             NORMED=spec.qk_norms is not None,
             EPS=float(spec.eps),
-            RESIDENT=self.decode_resident,
+            RESIDENT=self.decode_bound,
+            AHEAD=self.decode_ahead,
             PART_BYTES=PART_BYTES,
             THREADS=128,
             SHARED_BYTES=5 * PART_BYTES,

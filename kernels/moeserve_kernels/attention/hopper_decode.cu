@@ -139,6 +139,12 @@ DEVICE void prefetch_constants(const Operands& op, const Segment& segment) {
     prefetch_to_l1(op.angles + i64(max(segment.length - op.width, 0)) * ROTARY + threadIdx.x * 8);
 }
 
+// A warp's registers hold too few keys to cover the memory's latency, so it asks L2 for later ones.
+DEVICE void prefetch_tile(const Operands& op, const Segment& segment, int first, bool values) {
+  if (first >= segment.end) return;
+  prefetch_to_l2(segment.key(op, first) + values * HALF_PAGE, min(segment.end - first, 16) * DIM * 2);
+}
+
 // Each warp takes every WARPS-th tile. A lane follows rows 2 * quad_lane and the next.
 DEVICE void attend(Shared& shared, const Operands& op, const Segment& segment, int warp, bool& started) {
   int first = segment.begin + 16 * warp;
@@ -148,6 +154,7 @@ DEVICE void attend(Shared& shared, const Operands& op, const Segment& segment, i
   // Keys of earlier steps are on their way while the projection before this kernel still runs.
   const bool old = first + 16 <= segment.length - op.width;
   if (old) tile.fetch_keys(source, segment.end - first), tile.fetch_values(source, segment.end - first);
+  if (lane_id() < 2 * AHEAD) prefetch_tile(op, segment, first + (1 + lane_id() / 2) * UNIT, lane_id() % 2);
   prefetch_constants(op, segment);
   if (!started) await_inputs(), started = true;
   take_new_tokens(shared, op, segment);
@@ -169,6 +176,7 @@ DEVICE void attend(Shared& shared, const Operands& op, const Segment& segment, i
       const u32 keys[4] = {word(upper, w), word(lower, w), word(upper, w + 1), word(lower, w + 1)};
       mma_bf16(halves[i % 2], keys, word(queries[i / 2], w), word(queries[i / 2], w + 1));
     }
+    if (AHEAD && lane_id() < 2) prefetch_tile(op, segment, first + (1 + AHEAD) * UNIT, lane_id());
     tile.fetch_keys(source, segment.end - first - UNIT);
 
     float weights[4], fade[2];

@@ -9,6 +9,9 @@ DEVICE constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
 
 DEVICE int lane_id() { return threadIdx.x % 32; }
 
+// The mask of the lanes before `lane`, which may lie outside the warp.
+DEVICE u32 lanes_below(int lane) { return lane >= 32 ? ALL_LANES : (1u << max(lane, 0)) - 1; }
+
 // By way of a shuffle, which tells the compiler that it is the same in every lane.
 DEVICE int warp_id() { return __shfl_sync(ALL_LANES, threadIdx.x / 32, 0); }
 

@@ -76,6 +76,26 @@ DEVICE void named_arrive(int id, int threads) {
   asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
 }
 
+// Clusters of blocks
+
+DEVICE void cluster_sync() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
+
+// Keeps a block's shared memory alive until no other block reads it.
+DEVICE void cluster_leave() {
+  asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
+}
+
+// Reads the same place in the shared memory of another block of the cluster.
+DEVICE float4 read_from_block(int rank, const float* shared) {
+  float4 v;
+  asm volatile(
+      "{.reg .b32 a; mapa.shared::cluster.u32 a, %4, %5; ld.shared::cluster.v4.f32 {%0, %1, %2, %3}, [a];}"
+      : "=f"(v.x), "=f"(v.y), "=f"(v.z), "=f"(v.w)
+      : "r"(shared_address(shared)), "r"(rank)
+      : "memory");
+  return v;
+}
+
 // Copies
 
 // Without `present` it writes zeros and reads nothing.

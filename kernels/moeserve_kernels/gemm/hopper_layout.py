@@ -9,8 +9,9 @@ from torch.nn.functional import pad
 from moeserve_kernels.weights import Fp4Weight, Fp8Weight
 
 BLOCK = 128
-# Bounds the temporaries of repacking.
-VALUES_AT_ONCE = 2**28
+# Keeps the temporaries of repacking far smaller than a layer's weights, which would else be allocated in the
+# gaps that they leave and strand the rest.
+VALUES_AT_ONCE = 2**25
 
 # For each BF16 pair of a fragment: where its code's sign, two exponent bits and mantissa go in a half word.
 # Nearly all come out by left shifts, which run on the multipliers and spare the busier logic units.

@@ -7,6 +7,7 @@ from moeserve_kernels.gemm.hopper_layout import BLOCK, lay_out
 from moeserve_kernels.gemm.hopper_tiles import (
     HopperShape,
     HopperTile,
+    SplitTile,
     ThinTile,
     WideTile,
     candidate_tiles,
@@ -23,6 +24,10 @@ WIDE_THREADS = 384
 SHORT_PRODUCT = 2**24  # multiplications
 # Shared memory that the driver keeps for each block.
 RESERVED_BYTES = 1024
+# Up to this many tokens, each block of a wide product sorts their picks for itself.
+SORTED_IN_BLOCK = 32
+# Weights beyond its ring that a multiprocessor asks L2 for, while the previous kernel still runs.
+PREFETCHED_BYTES = 2**17
 
 
 class HopperProduct(Product[HopperTile]):
@@ -72,8 +77,8 @@ class HopperProduct(Product[HopperTile]):
         return candidate_tiles(self.shape, load.tokens)
 
     def needs_members(self, groups: Groups) -> bool:
-        tile = self.tile(load_of(0, groups))
-        return isinstance(tile, WideTile) or tile.sorted
+        load = load_of(0, groups)
+        return isinstance(self.tile(load), WideTile) and load.tokens > SORTED_IN_BLOCK
 
     def __call__(self, rows: Rows, groups: Groups | None = None, feeds: Fp8Format | None = None) -> Rows:
         count = (rows.values if isinstance(rows, Fp8Rows) else rows).shape[0]
@@ -88,17 +93,19 @@ class HopperProduct(Product[HopperTile]):
         if x.data_ptr() % 16 or x.stride(0) * x.itemsize % 16:
             x = x.clone()
 
-        whole_groups = (
-            isinstance(tile, WideTile) and tile.width == BLOCK and self.gated and not self.shape.fp4
+        whole_groups = isinstance(tile, SplitTile) or (
+            isinstance(tile, WideTile) and tile.width == BLOCK and not self.shape.fp4
         )
-        fuses = whole_groups and feeds and feeds.group == BLOCK and self.outputs % BLOCK == 0
+        fuses = whole_groups and self.gated and feeds and feeds.group == BLOCK and self.outputs % BLOCK == 0
         output = self._buffer(tokens, groups, feeds if fuses else None)
-        kernel = _kernel(
-            self._constants, tile, x_scales is not None, output.format, self.target.shared_memory
+        variant = (
+            ("FP8_INPUT", x_scales is not None),
+            ("TOP_K", groups.experts.shape[1] if groups else 1),
+            ("SORTS", groups is not None and load.tokens <= SORTED_IN_BLOCK),
         )
+        kernel = _kernel(self._constants + variant, tile, output.format, self.target.shared_memory)
         kernel(
             self._grid(tile, output_rows), x, x_scales, x.stride(0) * x.itemsize, tokens,
-            output_rows // max(count, 1),
             *((groups.experts, groups.counts, groups.members) if groups else (None, None, None)),
             *self._weights, output.tensors[0], output.scales,
         )  # fmt: skip
@@ -107,36 +114,36 @@ class HopperProduct(Product[HopperTile]):
     def _grid(self, tile: HopperTile, rows: int) -> tuple[int, int]:
         if isinstance(tile, WideTile):
             return self.target.multiprocessors * tile.resident, min(rows, 1)
-        slices = -(-self.outputs // BLOCK) * BLOCK // 16
-        if tile.sorted:  # each expert may end in a partial run of eight
-            return slices // tile.slices, min(rows, rows // 8 + self.experts)
-        return slices // tile.slices, rows if self.shape.experts else -(-rows // 8)
+        panels = -(-self.outputs // BLOCK)
+        if isinstance(tile, SplitTile):
+            return -(-rows // tile.height) * panels * tile.splits, 1
+        return panels * BLOCK // 16 // tile.slices, rows if self.shape.experts else -(-rows // 8)
 
 
 @cache
 def _kernel(
-    constants: tuple[tuple[str, float], ...],
-    tile: HopperTile,
-    fp8_input: bool,
-    output: Fp8Format | None,
-    shared_memory: int,
+    constants: tuple[tuple[str, float], ...], tile: HopperTile, output: Fp8Format | None, shared_memory: int
 ) -> CudaKernel:
     """Layers of one shape share their kernels."""
-    common = dict(constants, FP8_INPUT=fp8_input, RESIDENT=tile.resident)
+    common = dict(constants, RESIDENT=tile.resident)
     if isinstance(tile, ThinTile):
         cut = {"SLICES": tile.slices, "IN_FLIGHT": tile.in_flight, "SORTED": tile.sorted}
-        return CudaKernel(
-            "gemm/thin_product.cu", **common, **cut, THREADS=32 * tile.warps, SHARED_BYTES=1024 * tile.warps
-        )
+        block = {"THREADS": 32 * tile.warps, "SHARED_BYTES": 1024 * tile.warps + 32}
+        return CudaKernel("gemm/thin_product.cu", **common, **cut, **block)
+    if isinstance(tile, SplitTile):
+        source, cut = "split", {"WIDTH": BLOCK, "SIDES": 1 + int(common["GATED"]), "SPLITS": tile.splits}
+    else:
+        source = "wide_fp4" if common["FP4"] else "wide_fp8"
+        cut = {"WIDTH": tile.width, "SIDES": tile.sides, "SPLITS": 1}
     return CudaKernel(
-        f"gemm/wide_fp{4 if common['FP4'] else 8}_product.cu",
+        f"gemm/{source}_product.cu",
         **common,
+        **cut,
         HEIGHT=tile.height,
-        WIDTH=tile.width,
-        SIDES=tile.sides,
         BY_WARP=tile.by_warp,
         FP8_OUTPUT=output is not None,
         OUTPUT_POWER_OF_TWO=bool(output and output.power_of_two),
+        PREFETCHED_BYTES=PREFETCHED_BYTES // (tile.resident if source != "split" else 1),
         THREADS=WIDE_THREADS,
         SHARED_BYTES=(shared_memory + RESERVED_BYTES) // tile.resident - RESERVED_BYTES,
     )

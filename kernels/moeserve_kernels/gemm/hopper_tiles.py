@@ -18,7 +18,7 @@ class ThinTile:
     in_flight: int  # blocks of weights that a warp has asked for
     resident: int  # blocks on a multiprocessor
     warps: int
-    sorted: bool = False  # picks of one expert share their blocks, which costs a launch to sort them
+    sorted: bool = False  # picks of one expert share their blocks, which must first search for them
 
 
 @dataclass(frozen=True)
@@ -28,6 +28,14 @@ class WideTile:
     sides: int  # gate and up, or neighbouring runs of outputs
     resident: int = 1
     by_warp: bool = False  # FP4 only: each warp multiplies on its own, which suits short tiles
+
+
+@dataclass(frozen=True)
+class SplitTile:
+    height: int  # tokens
+    splits: int  # blocks that share the inputs of 128 outputs
+    resident: int = 2
+    by_warp: bool = False
 
 
 @dataclass(frozen=True)
@@ -43,7 +51,7 @@ class HopperShape:
         return self.inputs // 128
 
 
-HopperTile = ThinTile | WideTile
+HopperTile = ThinTile | WideTile | SplitTile
 
 
 def candidate_tiles(shape: HopperShape, tokens: int) -> list[HopperTile]:
@@ -52,6 +60,8 @@ def candidate_tiles(shape: HopperShape, tokens: int) -> list[HopperTile]:
     tiles += [
         replace(t, by_warp=True) for t in tiles if isinstance(t, WideTile) and shape.fp4 and t.height <= 32
     ]
+    if shape.fp4:
+        tiles += [WideTile(16, 128, n, 3, by_warp=True) for n in ((2,) if shape.gated else (2, 1))]
     if tokens <= (128 if shape.experts else 32):
         thin = [
             _thin(shape, slices, warps, registers)
@@ -60,7 +70,7 @@ def candidate_tiles(shape: HopperShape, tokens: int) -> list[HopperTile]:
             if shape.blocks % (warps // slices) == 0
         ]
         tiles += thin * (tokens <= 8 or not shape.experts)
-        tiles += [replace(tile, sorted=True) for tile in thin if shape.experts and tokens >= 4]
+        tiles += [replace(tile, sorted=True) for tile in thin if shape.experts and tokens >= 2]
     return list(dict.fromkeys(tiles))
 
 

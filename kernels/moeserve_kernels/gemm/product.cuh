@@ -1,4 +1,4 @@
-// What the Hopper products share. Output row r is made from input row r / rows_per_input.
+// What the Hopper products share. Output row r is made from input row r / ROWS_PER_INPUT.
 //
 // Weights lie in blocks of 128 outputs by 128 inputs: [expert][panel of outputs][block of inputs][bytes].
 // hopper_layout.py arranges the bytes within a block.
@@ -9,6 +9,10 @@ constexpr int BLOCKS = K / 128;
 constexpr int PANELS = (N + 127) / 128;
 constexpr int ROW_BYTES = FP4 ? 72 : 128;  // of one output in one block
 constexpr int INPUT_BYTES = FP8_INPUT ? 1 : 2;
+constexpr int ROWS_PER_INPUT = GATED ? TOP_K : 1;
+// Whether a block knows its weights before the previous kernel ends. Gate and up come straight after the
+// routing; by the time of `down`, it is two kernels old.
+constexpr bool EARLY = !(GROUPED && GATED);
 
 struct Weights {
   const u8* blocks;
@@ -22,7 +26,7 @@ struct Weights {
   }
 
   DEVICE float row_scale(int expert, int output) const {
-    return ROW_SCALED ? __ldg(row_scales + expert * (PANELS * 128) + output) : 1.0f;
+    return ROW_SCALED ? __uint_as_float(stream_4(row_scales + expert * (PANELS * 128) + output)) : 1.0f;
   }
 };
 
@@ -31,22 +35,27 @@ struct Operands {
   const float* x_scales;
   int x_stride;  // in bytes
   int tokens;
-  int rows_per_input;
   const int *chosen, *counts, *members;  // a `Groups`, if GROUPED
   Weights weights[2];                    // the second is `up`, if GATED
   u8* output;
   float* output_scales;
 };
 
-#define PRODUCT_PARAMETERS                                                                                 \
-  const u8 *x, const float *x_scales, int x_stride, int tokens, int rows_per_input, const int *chosen,     \
-      const int *counts, const int *members, const u8 *w0, const float *s0, const float *r0, const u8 *w1, \
-      const float *s1, const float *r1, u8 *output, float *output_scales
-#define PRODUCT_OPERANDS                                                                                  \
-  Operands {                                                                                              \
-    x, x_scales, x_stride, tokens, rows_per_input, chosen, counts, members, {{w0, s0, r0}, {w1, s1, r1}}, \
-        output, output_scales                                                                             \
+#define PRODUCT_PARAMETERS                                                                               \
+  const u8 *x, const float *x_scales, int x_stride, int tokens, const int *chosen, const int *counts,    \
+      const int *members, const u8 *w0, const float *s0, const float *r0, const u8 *w1, const float *s1, \
+      const float *r1, u8 *output, float *output_scales
+#define PRODUCT_OPERANDS                                                                          \
+  Operands {                                                                                      \
+    x, x_scales, x_stride, tokens, chosen, counts, members, {{w0, s0, r0}, {w1, s1, r1}}, output, \
+        output_scales                                                                             \
   }
+
+// Undoes the shuffle of rows that lets the wide kernels store whole vectors.
+DEVICE int output_of(int row) {
+  constexpr int RUN = FP4 ? 16 : 32;
+  return row / RUN * RUN + row % 8 / 2 * (RUN / 4) + row % RUN / 8 * 2 + row % 2;
+}
 
 DEVICE float swiglu(float gate, float up) {
   if (LIMIT > 0) gate = fminf(gate, LIMIT), up = fminf(fmaxf(up, -LIMIT), LIMIT);

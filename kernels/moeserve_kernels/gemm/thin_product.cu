@@ -2,7 +2,8 @@
 // into registers, and asks for the first of them before the previous kernel has finished.
 //
 // A block's warps cover SLICES such slices of rows, each split SPLITS ways along the inputs.
-// Its columns are up to eight tokens of one expert. Unless SORTED, each pick has blocks of its own.
+// Its columns are up to eight tokens. Each pick of an expert has blocks of its own; with SORTED, those of one
+// pick in eight do the work of all eight.
 #include "gemm/product.cuh"
 
 constexpr int SIDES = GATED ? 2 : 1;
@@ -93,50 +94,49 @@ DEVICE void accumulate(float (&sums)[4], const Fragment& w, const Inputs& x) {
   }
 }
 
-// Undoes the shuffle of rows that lets the wide kernels store whole vectors.
-DEVICE int output_of(int row) {
-  constexpr int RUN = FP4 ? 16 : 32;
-  return row / RUN * RUN + row % 8 / 2 * (RUN / 4) + row % RUN / 8 * 2 + row % 2;
-}
-
 // The output rows that a block makes, and their expert: -1 if there are none.
 struct Columns {
-  int expert, first, count;
-
-  DEVICE int output_row(const Operands& op, int column) const {
-    return SORTED ? op.members[expert * op.tokens + first + column] : first + column;
-  }
+  int expert, count;
+  int row;  // of this lane's quad
 };
 
 DEVICE Columns find_columns(const Operands& op, int index) {
-  if (!GROUPED) return {0, 8 * index, min(8, op.tokens - 8 * index)};
-  if (!SORTED) return {op.chosen[index], index, 1};
-  constexpr int RUN = (EXPERTS + 31) / 32;
-  int counts[RUN], tiles = 0;
+  if (!GROUPED) return {0, min(8, op.tokens - 8 * index), 8 * index + quad()};
+  Columns columns = {op.chosen[index], !SORTED, index};
+  if (!SORTED) return columns;
+  constexpr int AT_ONCE = 8;
+  int earlier = 0;
+  for (int start = 0; start < op.tokens * TOP_K; start += 32 * AT_ONCE) {
+    int picks[AT_ONCE];
 #pragma unroll
-  for (int i = 0; i < RUN; ++i) {
-    counts[i] = lane_id() * RUN + i < EXPERTS ? op.counts[lane_id() * RUN + i] : 0;
-    tiles += ceil_div(counts[i], 8);
-  }
-  int first = 8 * (index - (running_sum(tiles) - tiles));
-  Columns found = {-1};
+    for (int i = 0; i < AT_ONCE; ++i) {
+      const int pick = start + 32 * i + lane_id();
+      picks[i] = pick < op.tokens * TOP_K ? op.chosen[pick] : -1;
+    }
 #pragma unroll
-  for (int i = 0; i < RUN; ++i) {
-    if (first >= 0 && first < counts[i]) found = {lane_id() * RUN + i, first, min(8, counts[i] - first)};
-    first -= 8 * ceil_div(counts[i], 8);
+    for (int i = 0; i < AT_ONCE; ++i) {
+      const int first = start + 32 * i;
+      const u32 same = __ballot_sync(ALL_LANES, picks[i] == columns.expert && picks[i] >= 0);
+      if (!same) continue;
+      earlier += __popc(same & lanes_below(index - first));
+      for (u32 rest = same & ~lanes_below(index - first); rest && columns.count < 8; rest &= rest - 1) {
+        if (columns.count++ == quad()) columns.row = first + __ffs(rest) - 1;
+      }
+    }
   }
-  const int finder = __popc(__ballot_sync(ALL_LANES, found.expert >= 0) - 1) % 32;
-  return {__shfl_sync(ALL_LANES, found.expert, finder), __shfl_sync(ALL_LANES, found.first, finder),
-          __shfl_sync(ALL_LANES, found.count, finder)};
+  return earlier % 8 ? Columns{-1} : columns;
 }
+
+struct Shared {
+  float sums[SLICES][SPLITS][SIDES][8][16];
+  int output_rows[8];
+};
 
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) thin_product(PRODUCT_PARAMETERS) {
   const Operands op = PRODUCT_OPERANDS;
   const int slice = warp_id() / SPLITS, split = warp_id() % SPLITS;
   const int first_row = (blockIdx.x * SLICES + slice) * 16;
 
-  // Gate and up come straight after the routing. By the time of `down`, it is two kernels old.
-  constexpr bool EARLY = !(GROUPED && GATED);
   if (!EARLY) await_inputs();
   const Columns columns = find_columns(op, blockIdx.y);
   const int expert = columns.expert;
@@ -145,7 +145,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) thin_product(PRO
     return;
   }
   const bool live = quad() < columns.count;
-  const int token = live ? u32(columns.output_row(op, quad())) / (GROUPED && GATED ? rows_per_input : 1) : 0;
+  const int token = live ? u32(columns.row) / ROWS_PER_INPUT : 0;
 
   // Each fragment's registers are refilled as soon as it is used, so IN_FLIGHT blocks are always on their
   // way.
@@ -158,6 +158,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) thin_product(PRO
   };
 #pragma unroll
   for (int i = 0; i < IN_FLIGHT; ++i) refill(i, split + i * SPLITS);
+  const int row = threadIdx.x % (SLICES * 16), channel = output_of(blockIdx.x * SLICES * 16 + row);
+  const float row_scales[2] = {op.weights[0].row_scale(expert, channel),
+                               GATED ? op.weights[1].row_scale(expert, channel) : 0};
   if (EARLY) await_inputs();
 
   float sums[SIDES][4] = {};
@@ -173,28 +176,27 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) thin_product(PRO
     }
   }
 
-  auto& partial = *reinterpret_cast<float (*)[SLICES][SPLITS][SIDES][8][16]>(shared_memory());
-  static_assert(sizeof(partial) <= SHARED_BYTES);
+  static_assert(sizeof(Shared) <= SHARED_BYTES);
+  Shared& shared = *reinterpret_cast<Shared*>(shared_memory());
 #pragma unroll
   for (int side = 0; side < SIDES; ++side) {
 #pragma unroll
     for (int i = 0; i < 4; ++i)
-      partial[slice][split][side][2 * quad_lane() + i % 2][quad() + i / 2 * 8] = sums[side][i];
+      shared.sums[slice][split][side][2 * quad_lane() + i % 2][quad() + i / 2 * 8] = sums[side][i];
   }
+  if (threadIdx.x < 32 && quad_lane() == 0) shared.output_rows[quad()] = columns.row;
   __syncthreads();
 
-  for (int i = threadIdx.x; i < columns.count * SLICES * 16; i += THREADS) {
-    const int row = i % (SLICES * 16), column = i / (SLICES * 16);
-    const int channel = output_of(blockIdx.x * SLICES * 16 + row);
+  for (int column = threadIdx.x / (SLICES * 16); column < columns.count; column += 2 * SPLITS) {
     float totals[SIDES] = {};
 #pragma unroll
     for (int side = 0; side < SIDES; ++side) {
 #pragma unroll
-      for (int s = 0; s < SPLITS; ++s) totals[side] += partial[row / 16][s][side][column][row % 16];
-      totals[side] *= op.weights[side].row_scale(expert, channel);
+      for (int s = 0; s < SPLITS; ++s) totals[side] += shared.sums[row / 16][s][side][column][row % 16];
+      totals[side] *= row_scales[side];
     }
     const float result = GATED ? swiglu(totals[0], totals[SIDES - 1]) : totals[0];
-    const i64 output_row = columns.output_row(op, column);
+    const i64 output_row = shared.output_rows[column];
     if (channel < N) reinterpret_cast<u16*>(output)[output_row * N + channel] = to_bf16_pair(result, 0);
   }
 }

@@ -1,90 +1,9 @@
-// FP4 weights by BF16 inputs. Each warp owns 16 outputs of each side, which it widens in registers; the
-// tokens are the multiply's second operand, so a tile may be as short as 16. While one warpgroup widens, the
-// other multiplies.
-#include "gemm/wide_product.cuh"
-
-constexpr int SUMS = HEIGHT / 2;
-
-// A warp's 16 outputs of one block, in shared memory.
-struct Slice {
-  const u32* codes;
-  uint4 scales;
-
-  DEVICE static Slice of(const Stage& stage, int side, int warp) {
-    const u8* rows = stage.weights[side] + warp * 16 * ROW_BYTES;
-    return {reinterpret_cast<const u32*>(rows) + lane_id(),
-            reinterpret_cast<const uint4*>(rows + 1024)[quad()]};
-  }
-
-  DEVICE void widen(int step, u32 (&fragment)[4]) const {
-    widen_fp4(codes[step * 32], fp4_scales(word(scales, step % 4), step / 4), fragment);
-  }
-};
-
-DEVICE void multiply_by_warpgroup(float (&totals)[SIDES][SUMS], const Stage& stage, int warp) {
-#pragma unroll
-  for (int side = 0; side < SIDES; ++side) {
-    const Slice slice = Slice::of(stage, side, warp);
-    u32 fragments[8][4];
-#pragma unroll
-    for (int step = 0; step < 8; ++step) slice.widen(step, fragments[step]);
-    pin(fragments);
-    pin(totals[side]);
-    wgmma_begin();
-#pragma unroll
-    for (int step = 0; step < 8; ++step) {
-      wgmma_bf16(totals[side], fragments[step], describe(stage.x[step / 4]) + step % 4 * 2, true);
-    }
-    wgmma_commit();
-    wgmma_wait<0>();
-    pin(totals[side]);
-  }
-}
-
-// However few its tokens, a wgmma takes too long to keep up with memory. A warp's own multiply does not.
-template <int OCTETS = HEIGHT / 8>
-DEVICE void multiply_by_warp(float (&totals)[SIDES][SUMS], const Stage& stage, int warp, int tokens) {
-  if constexpr (OCTETS > 1) {
-    if (tokens <= 8 * (OCTETS - 1)) return multiply_by_warp<OCTETS - 1>(totals, stage, warp, tokens);
-  }
-  const Slice slices[2] = {Slice::of(stage, 0, warp), Slice::of(stage, SIDES - 1, warp)};
-#pragma unroll
-  for (int step = 0; step < 8; step += 2) {
-    uint4 x[OCTETS];
-#pragma unroll
-    for (int i = 0; i < OCTETS; ++i) {
-      x[i] =
-          load_matrices(stage.x[step / 4] + 1024 * i + swizzled(lane_id() % 8, step % 4 * 2 + lane_id() / 8));
-    }
-#pragma unroll
-    for (int j = 0; j < 2 * SIDES; ++j) {
-      const int side = j % SIDES, later = j / SIDES;
-      u32 fragment[4];
-      slices[side].widen(step + later, fragment);
-#pragma unroll
-      for (int i = 0; i < OCTETS; ++i) {
-        auto& sums = *reinterpret_cast<float (*)[4]>(totals[side] + 4 * i);
-        mma_bf16(sums, fragment, word(x[i], 2 * later), word(x[i], 2 * later + 1));
-      }
-    }
-  }
-}
+// FP4 weights by BF16 inputs. While one warpgroup widens its weights, the other multiplies.
+#include "gemm/fp4_multiply.cuh"
 
 // The weights' rows are shuffled so that, once transposed, a lane holds four neighbouring outputs of a token.
-DEVICE void store_tile(const Operands& op, const Tile& tile, const float (&totals)[SIDES][SUMS], int warp) {
-  int rows[HEIGHT / 8];
-#pragma unroll
-  for (int i = 0; i < HEIGHT / 8; ++i)
-    rows[i] = 8 * i + quad() < tile.rows ? tile.output_row(op, 8 * i + quad()) : -1;
-  float row_scales[SIDES][2];
-#pragma unroll
-  for (int side = 0; side < SIDES; ++side) {
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const int output = tile.weight_row(side) + warp * 16 + quad() / 2 * 4 + half * 2 + quad() % 2;
-      row_scales[side][half] = op.weights[GATED ? side : 0].row_scale(tile.expert, output);
-    }
-  }
+DEVICE void store_tile(const Operands& op, const Tile& tile, const float (&totals)[SIDES][SUMS], int warp,
+                       const int (&rows)[HEIGHT / 8], const float (&row_scales)[SIDES][2]) {
 #pragma unroll
   for (int i = 0; i < HEIGHT / 8; ++i) {
 #pragma unroll
@@ -106,18 +25,26 @@ DEVICE void store_tile(const Operands& op, const Tile& tile, const float (&total
 
 DEVICE void multiply_tile(Shared& shared, const Operands& op, const Tile& tile, int warp,
                           Cursor<STAGES>& at) {
-  float totals[SIDES][SUMS] = {};
+  // What the store needs is asked for first, so that it arrives during the multiplies.
+  int rows[HEIGHT / 8];
+#pragma unroll
+  for (int i = 0; i < HEIGHT / 8; ++i) rows[i] = tile.output_row(shared, op, 8 * i + quad());
+  float totals[SIDES][SUMS] = {}, row_scales[SIDES][2];
+#pragma unroll
+  for (int side = 0; side < SIDES; ++side) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int output = tile.weight_row(side) + warp * 16 + output_of(8 * half + quad());
+      row_scales[side][half] = op.weights[GATED ? side : 0].row_scale(tile.expert, output);
+    }
+  }
 #pragma unroll 1
   for (int block = 0; block < BLOCKS; ++block, at.advance()) {
     shared.ring.await_full(at);
-    if constexpr (BY_WARP) {
-      multiply_by_warp(totals, shared.stages[at.stage], warp, tile.rows);
-    } else {
-      multiply_by_warpgroup(totals, shared.stages[at.stage], warp);
-    }
+    multiply_fp4(totals, shared.stages[at.stage], warp, tile.rows);
     shared.ring.release(at);
   }
-  store_tile(op, tile, totals, warp);
+  store_tile(op, tile, totals, warp, rows, row_scales);
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) wide_fp4_product(PRODUCT_PARAMETERS) {

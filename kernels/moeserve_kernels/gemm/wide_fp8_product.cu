@@ -48,8 +48,7 @@ DEVICE void multiply_tile(Shared& shared, const Operands& op, const Tile& tile, 
       shared.ring.await_full(at), shared.ring.release(at);
     return;
   }
-  const int rows[2] = {token < tile.rows ? tile.output_row(op, token) : -1,
-                       token + 8 < tile.rows ? tile.output_row(op, token + 8) : -1};
+  const int rows[2] = {tile.output_row(shared, op, token), tile.output_row(shared, op, token + 8)};
   float totals[SIDES][SUMS] = {}, sums[SUMS];
 #pragma unroll 1
   for (int block = 0; block < BLOCKS; ++block, at.advance()) {

@@ -1,7 +1,8 @@
 // The frame of the products for many tokens. Blocks stay resident and walk over tiles of HEIGHT tokens by
 // SIDES runs of WIDTH outputs. One warpgroup gathers inputs and copies weights into a ring; two multiply.
+// SPLITS neighbouring blocks share each tile's inputs.
 #pragma once
-#include "gemm/product.cuh"
+#include "gemm/groups.cuh"
 
 constexpr int TILE_OUTPUTS = GATED ? WIDTH : SIDES * WIDTH;
 constexpr int COLUMN_TILES = (N + TILE_OUTPUTS - 1) / TILE_OUTPUTS;
@@ -18,22 +19,23 @@ struct StageScales {
   float x[FP4 ? 1 : HEIGHT], weights[SIDES];
 };
 
-constexpr int STAGES_THAT_FIT =
-    (SHARED_BYTES - 8 * EXPERTS - 64) / (sizeof(Stage) + sizeof(StageScales) + 16);
+constexpr int STAGES_THAT_FIT = (SHARED_BYTES - sizeof(Groups)) / (sizeof(Stage) + sizeof(StageScales) + 16);
 constexpr int STAGES = STAGES_THAT_FIT < 12 ? STAGES_THAT_FIT : 12;
 
 struct Shared {
   Stage stages[STAGES];
   Ring<STAGES> ring;
   StageScales scales[STAGES];
-  int counts[EXPERTS], tile_ends[EXPERTS];
+  Groups groups;
 };
 
 struct Tile {
   int expert, first_rank, rows, first_output;
 
-  DEVICE int output_row(const Operands& op, int row) const {
-    return GROUPED ? op.members[expert * op.tokens + first_rank + row] : first_rank + row;
+  // -1 past the tile's end.
+  DEVICE int output_row(const Shared& shared, const Operands& op, int row) const {
+    if (row >= rows) return -1;
+    return GROUPED ? shared.groups.member(op, expert, first_rank + row) : first_rank + row;
   }
 
   // Past the last panel the weights repeat, and the results are not stored.
@@ -42,23 +44,10 @@ struct Tile {
   DEVICE int output(int side) const { return first_output + (GATED ? 0 : side * WIDTH); }
 };
 
-DEVICE void count_tiles(Shared& shared, const Operands& op) {
-  constexpr int RUN = (EXPERTS + 31) / 32;
-  int counts[RUN], end = 0;
-#pragma unroll
-  for (int i = 0; i < RUN; ++i) {
-    const int expert = lane_id() * RUN + i;
-    counts[i] = expert < EXPERTS ? op.counts[expert] : 0;
-    end += ceil_div(counts[i], HEIGHT) * COLUMN_TILES;
-  }
-  end = running_sum(end);
-#pragma unroll
-  for (int i = RUN - 1; i >= 0; --i) {
-    const int expert = lane_id() * RUN + i;
-    if (expert < EXPERTS) shared.counts[expert] = counts[i], shared.tile_ends[expert] = end;
-    end -= ceil_div(counts[i], HEIGHT) * COLUMN_TILES;
-  }
-}
+// The blocks of inputs that this block sums.
+DEVICE int first_block() { return blockIdx.x % SPLITS * BLOCKS / SPLITS; }
+
+DEVICE int end_block() { return (blockIdx.x % SPLITS + 1) * BLOCKS / SPLITS; }
 
 // Finds tile `index`, searching on from the expert of the last one. False once there are no more.
 DEVICE bool find_tile(const Shared& shared, const Operands& op, int index, Tile& tile) {
@@ -66,11 +55,11 @@ DEVICE bool find_tile(const Shared& shared, const Operands& op, int index, Tile&
   if (GROUPED) {
     for (int passed = 32; passed == 32; tile.expert += passed) {
       const int expert = tile.expert + lane_id();
-      passed = __popc(__ballot_sync(ALL_LANES, expert < EXPERTS && shared.tile_ends[expert] <= index));
+      passed = __popc(__ballot_sync(ALL_LANES, expert < EXPERTS && shared.groups.tile_ends[expert] <= index));
     }
     if (tile.expert == EXPERTS) return false;
-    count = shared.counts[tile.expert];
-    index -= tile.expert ? shared.tile_ends[tile.expert - 1] : 0;
+    count = shared.groups.counts[tile.expert];
+    index -= tile.expert ? shared.groups.tile_ends[tile.expert - 1] : 0;
   }
   const int row_tiles = ceil_div(count, HEIGHT);
   if (index >= row_tiles * COLUMN_TILES) return false;
@@ -82,6 +71,34 @@ DEVICE bool find_tile(const Shared& shared, const Operands& op, int index, Tile&
   return true;
 }
 
+template <typename Work>
+DEVICE void for_each_tile(const Shared& shared, const Operands& op, Work work) {
+  Tile tile = {};
+  for (int index = blockIdx.x / SPLITS; find_tile(shared, op, index, tile); index += gridDim.x / SPLITS)
+    work(tile);
+}
+
+DEVICE void copy_weights(Stage& stage, int side, const u8* rows, int block, u64* filled) {
+  barrier_arrive_expecting(filled, sizeof(stage.weights[0]));
+  copy_bulk(stage.weights[side], rows + block * (128 * ROW_BYTES), sizeof(stage.weights[0]), filled);
+}
+
+// For one warp. Fills the ring with the first tile's weights, and asks L2 for those that follow.
+DEVICE void start_early(Shared& shared, const Operands& op) {
+  constexpr int PREFETCHED = PREFETCHED_BYTES / sizeof(Stage::weights);
+  Tile tile = {};
+  if (!find_tile(shared, op, blockIdx.x / SPLITS, tile)) return;
+  const int side = lane_id() % SIDES, steps = end_block() - first_block();
+  const u8* rows = (GATED && side ? op.weights[1] : op.weights[0]).rows(tile.expert, tile.weight_row(side));
+  for (int step = lane_id() / SIDES; step < min(steps, STAGES + PREFETCHED); step += 32 / SIDES) {
+    if (step < STAGES) {
+      copy_weights(shared.stages[step], side, rows, first_block() + step, shared.ring.filled + step);
+    } else if (tile.first_rank == 0) {
+      prefetch_to_l2(rows + (first_block() + step) * (128 * ROW_BYTES), WIDTH * ROW_BYTES);
+    }
+  }
+}
+
 // Rows past a tile's end keep whatever the stage held. Their sums touch no other row's and are never stored.
 DEVICE void load_tiles(Shared& shared, const Operands& op) {
   constexpr int THREADS_A_ROW = 8, ROWS_A_PASS = WARPGROUP / THREADS_A_ROW, PASSES = HEIGHT / ROWS_A_PASS;
@@ -89,28 +106,29 @@ DEVICE void load_tiles(Shared& shared, const Operands& op) {
   const int side = thread % SIDES;
   const Weights weights = GATED && side ? op.weights[1] : op.weights[0];
   Cursor<STAGES> at;
-  Tile tile = {};
-  for (int index = blockIdx.x; find_tile(shared, op, index, tile); index += gridDim.x) {
-    const auto input_row = [&](int row) {
-      return row < tile.rows ? u32(tile.output_row(op, row)) / (GATED ? op.rows_per_input : 1) : 0;
-    };
+  int started = EARLY ? min(end_block() - first_block(), STAGES) : 0;
+  for_each_tile(shared, op, [&](const Tile& tile) {
+    const auto input_row = [&](int row) { return u32(tile.output_row(shared, op, row)) / ROWS_PER_INPUT; };
     u32 chunks[PASSES];  // counted in 16 bytes, to reach 64 GB
 #pragma unroll
     for (int pass = 0; pass < PASSES; ++pass)
       chunks[pass] = input_row(row + pass * ROWS_A_PASS) * (op.x_stride / 16) + chunk;
     const u32 first_scale = FP4 ? 0 : input_row(thread) * BLOCKS;
-    const u32 first_block = Weights::first_block(tile.expert, tile.weight_row(side));
+    const u32 first_weight_scale = Weights::first_block(tile.expert, tile.weight_row(side));
     const u8* weight_rows = weights.rows(tile.expert, tile.weight_row(side));
 
 #pragma unroll 1
-    for (int block = 0; block < BLOCKS; ++block, at.advance()) {
+    for (int block = first_block(); block < end_block(); ++block, at.advance()) {
       u64* filled = shared.ring.await_empty(at);
       Stage& stage = shared.stages[at.stage];
       if (thread < SIDES) {
-        barrier_arrive_expecting(filled, sizeof(stage.weights[0]));
-        copy_bulk(stage.weights[side], weight_rows + block * (128 * ROW_BYTES), sizeof(stage.weights[0]),
-                  filled);
-        if (!FP4) copy_4(shared.scales[at.stage].weights + side, weights.block_scales + first_block + block);
+        if (started > 0) {
+          --started;
+        } else {
+          copy_weights(stage, side, weight_rows, block, filled);
+        }
+        if (!FP4)
+          copy_4(shared.scales[at.stage].weights + side, weights.block_scales + first_weight_scale + block);
       }
 #pragma unroll
       for (int pass = 0; pass < PASSES; ++pass) {
@@ -125,37 +143,22 @@ DEVICE void load_tiles(Shared& shared, const Operands& op) {
         copy_4(shared.scales[at.stage].x + thread, op.x_scales + first_scale + block);
       barrier_arrive_after_copies(filled);
     }
-  }
-}
-
-// A dense product knows its first weights while the previous kernel is still running.
-DEVICE void prefetch_first_tile(const Shared& shared, const Operands& op) {
-  Tile tile = {};
-  if (!find_tile(shared, op, blockIdx.x, tile) || tile.first_rank > 0 || threadIdx.x >= min(BLOCKS, 32))
-    return;
-#pragma unroll
-  for (int side = 0; side < SIDES; ++side) {
-    const u8* rows = op.weights[GATED ? side : 0].rows(0, tile.weight_row(side));
-    prefetch_to_l2(rows + threadIdx.x * (128 * ROW_BYTES), WIDTH * ROW_BYTES);
-  }
+  });
 }
 
 // Supplied by the weight format: sums one tile over all its blocks, and stores it.
 DEVICE void multiply_tile(Shared& shared, const Operands& op, const Tile& tile, int warp, Cursor<STAGES>& at);
 
 DEVICE void run_product(const Operands& op) {
-  static_assert(STAGES >= 2 &&
-                sizeof(Stage) * STAGES + sizeof(Ring<STAGES>) + sizeof(Shared::scales) + 8 * EXPERTS <=
-                    SHARED_BYTES);
+  static_assert(STAGES >= 2 && sizeof(Shared) <= SHARED_BYTES);
   Shared& shared = *reinterpret_cast<Shared*>(shared_memory());
   const int warp = warp_id();
   if (threadIdx.x == 32) shared.ring.init(WARPGROUP + SIDES, MULTIPLYING_WARPS);
-  if (!GROUPED) prefetch_first_tile(shared, op);
-  // As `down` starts, the groups are two kernels old.
-  if (GATED) await_inputs();
-  if (GROUPED && warp == 0) count_tiles(shared, op);
+  if (!EARLY) await_inputs();
+  if (GROUPED && warp == 0) shared.groups.fill(op, HEIGHT, COLUMN_TILES);
   __syncthreads();
-  if (!GATED) await_inputs();
+  if (EARLY && warp == 0) start_early(shared, op);
+  if (EARLY) await_inputs();
 
   if (warp >= MULTIPLYING_WARPS) {
     if constexpr (RESIDENT == 1) give_up_registers<40>();
@@ -163,9 +166,6 @@ DEVICE void run_product(const Operands& op) {
   } else {
     if constexpr (RESIDENT == 1) take_registers<232>();
     Cursor<STAGES> at;
-    Tile tile = {};
-    for (int index = blockIdx.x; find_tile(shared, op, index, tile); index += gridDim.x) {
-      multiply_tile(shared, op, tile, warp, at);
-    }
+    for_each_tile(shared, op, [&](const Tile& tile) { multiply_tile(shared, op, tile, warp, at); });
   }
 }

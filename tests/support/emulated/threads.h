@@ -1,4 +1,4 @@
-// Runs a CUDA kernel on one CPU thread: blocks in turn, and each of a block's threads as a coroutine.
+// Runs a CUDA kernel on one CPU thread: clusters of blocks in turn, and each of their threads as a coroutine.
 #pragma once
 #include <setjmp.h>
 #include <ucontext.h>
@@ -12,6 +12,7 @@
 
 #define __global__
 #define __launch_bounds__(...)
+#define __cluster_dims__(...)
 using std::max, std::min;
 
 struct Index {
@@ -46,18 +47,26 @@ struct Meeting {
   void attend(int expected);
 };
 
-inline Thread threads[1024];
+struct Block {
+  alignas(1024) unsigned char shared[SHARED_BYTES];
+  Meeting warp_meetings[32], named_meetings[16];
+  unsigned char offers[2][THREADS][32];
+  Thread threads[THREADS];
+};
+
+inline Block cluster[CLUSTER];
+inline Meeting cluster_meeting;
 inline jmp_buf scheduler;
 inline std::function<void()> body;
 inline bool progressed;
-inline Meeting warp_meetings[32], named_meetings[16];
-inline unsigned char offers[2][1024][32];
-alignas(1024) inline unsigned char shared[SHARED_BYTES];
+
+inline Block& block() { return cluster[blockIdx.x % CLUSTER]; }
+inline Thread& thread() { return block().threads[threadIdx.x]; }
 
 template <typename Condition>
 void wait_until(Condition met) {
   while (!met()) {
-    if (!_setjmp(threads[threadIdx.x].place)) _longjmp(scheduler, 1);
+    if (!_setjmp(thread().place)) _longjmp(scheduler, 1);
   }
   progressed = true;
 }
@@ -75,40 +84,52 @@ inline void Meeting::attend(int expected) {
 // Every lane of the warp offers a value, and gets a way to look at any lane's.
 template <typename T>
 auto exchange(const T& value) {
-  static_assert(sizeof(T) <= sizeof(offers[0][0]));
-  Meeting& meeting = warp_meetings[threadIdx.x / 32];
-  auto* lanes = offers[meeting.round % 2] + threadIdx.x / 32 * 32;
+  static_assert(sizeof(T) <= sizeof(Block::offers[0][0]));
+  Meeting& meeting = block().warp_meetings[threadIdx.x / 32];
+  auto* lanes = block().offers[meeting.round % 2] + threadIdx.x / 32 * 32;
   std::memcpy(lanes[threadIdx.x % 32], &value, sizeof(T));
   meeting.attend(32);
   return [lanes](int lane) { return *reinterpret_cast<const T*>(lanes[lane]); };
 }
 
-inline void start_thread() {
+inline void run_thread() {
   body();
-  threads[threadIdx.x].finished = progressed = true;
+  thread().finished = progressed = true;
   _longjmp(scheduler, 1);
 }
 
-// False if the block deadlocks.
-inline bool run_block() {
-  std::memset(shared, 0xFF, sizeof(shared));  // NaN in every format
-  for (Meeting& meeting : named_meetings) meeting = {};
-  for (threadIdx.x = 0; threadIdx.x < THREADS; ++threadIdx.x) {
-    Thread& thread = threads[threadIdx.x];
-    ucontext_t context;
-    getcontext(&context);
-    context.uc_stack = {.ss_sp = thread.stack, .ss_size = sizeof(thread.stack)};
-    makecontext(&context, start_thread, 0);
-    thread.finished = false;
-    if (!_setjmp(scheduler)) setcontext(&context);
+inline void start_thread() {
+  ucontext_t context;
+  getcontext(&context);
+  context.uc_stack = {.ss_sp = thread().stack, .ss_size = sizeof(Thread::stack)};
+  makecontext(&context, run_thread, 0);
+  thread().finished = false;
+  if (!_setjmp(scheduler)) setcontext(&context);
+}
+
+inline void resume_thread() {
+  if (!thread().finished && !_setjmp(scheduler)) _longjmp(thread().place, 1);
+}
+
+// False if the cluster deadlocks.
+inline bool run_cluster(unsigned first_block) {
+  const auto for_each_thread = [&](auto work) {
+    for (blockIdx.x = first_block; blockIdx.x < first_block + CLUSTER; ++blockIdx.x) {
+      for (threadIdx.x = 0; threadIdx.x < THREADS; ++threadIdx.x) work();
+    }
+  };
+  for (Block& block : cluster) {
+    std::memset(block.shared, 0xFF, SHARED_BYTES);  // NaN in every format
+    for (Meeting& meeting : block.named_meetings) meeting = {};
   }
+  for_each_thread(start_thread);
   do {
     progressed = false;
-    for (threadIdx.x = 0; threadIdx.x < THREADS; ++threadIdx.x) {
-      if (!threads[threadIdx.x].finished && !_setjmp(scheduler)) _longjmp(threads[threadIdx.x].place, 1);
-    }
+    for_each_thread(resume_thread);
   } while (progressed);
-  return std::all_of(threads, threads + THREADS, [](Thread& thread) { return thread.finished; });
+  bool finished = true;
+  for_each_thread([&] { finished &= thread().finished; });
+  return finished;
 }
 
 template <typename... Parameters>
@@ -120,8 +141,8 @@ bool run_grid(void (*kernel)(Parameters...), Index grid, const long long* words)
   };
   gridDim = grid;
   for (blockIdx.y = 0; blockIdx.y < grid.y; ++blockIdx.y) {
-    for (blockIdx.x = 0; blockIdx.x < grid.x; ++blockIdx.x) {
-      if (!run_block()) return false;
+    for (unsigned first_block = 0; first_block < grid.x; first_block += CLUSTER) {
+      if (!run_cluster(first_block)) return false;
     }
   }
   return true;
@@ -129,7 +150,7 @@ bool run_grid(void (*kernel)(Parameters...), Index grid, const long long* words)
 
 }  // namespace cpu
 
-inline void __syncthreads() { cpu::named_meetings[0].attend(THREADS); }
+inline void __syncthreads() { cpu::block().named_meetings[0].attend(THREADS); }
 inline void __syncwarp() { cpu::exchange(0); }
 template <typename T>
 T __shfl_sync(unsigned, T value, int lane) {
@@ -153,6 +174,7 @@ inline unsigned __ballot_sync(unsigned, bool vote) {
 
 inline void __threadfence() {}
 inline int atomicAdd(int* counter, int amount) { return (*counter += amount) - amount; }
+inline void atomicOr(unsigned* word, unsigned bits) { *word |= bits; }
 inline unsigned __byte_perm(unsigned low, unsigned high, unsigned selectors) {
   const unsigned long long bytes = (unsigned long long)high << 32 | low;
   unsigned result = 0;
@@ -160,6 +182,7 @@ inline unsigned __byte_perm(unsigned low, unsigned high, unsigned selectors) {
   return result;
 }
 inline int __popc(unsigned bits) { return std::popcount(bits); }
+inline int __ffs(unsigned bits) { return __builtin_ffs(bits); }
 inline float __uint_as_float(unsigned bits) { return std::bit_cast<float>(bits); }
 inline unsigned __float_as_uint(float value) { return std::bit_cast<unsigned>(value); }
 inline float __frcp_rn(float x) { return 1 / x; }

@@ -12,8 +12,8 @@ using u32 = unsigned int;
 using u64 = unsigned long long;
 using i64 = long long;
 
-inline u8* shared_memory() { return cpu::shared; }
-inline u32 shared_address(const void* pointer) { return static_cast<const u8*>(pointer) - cpu::shared; }
+inline u8* shared_memory() { return cpu::block().shared; }
+inline u32 shared_address(const void* pointer) { return static_cast<const u8*>(pointer) - shared_memory(); }
 inline void await_inputs() {}
 template <int>
 void give_up_registers() {}
@@ -50,8 +50,14 @@ inline void barrier_arrive_after_copies(u64* word) { barrier_arrive(word); }
 inline void barrier_wait(u64* word, int parity) {
   cpu::wait_until([=] { return barrier_at(word).phase != parity; });
 }
-inline void named_wait(int id, int threads) { cpu::named_meetings[id].attend(threads); }
-inline void named_arrive(int id, int threads) { cpu::named_meetings[id].arrive(threads); }
+inline void named_wait(int id, int threads) { cpu::block().named_meetings[id].attend(threads); }
+inline void named_arrive(int id, int threads) { cpu::block().named_meetings[id].arrive(threads); }
+
+inline void cluster_sync() { cpu::cluster_meeting.attend(CLUSTER * THREADS); }
+inline void cluster_leave() { cluster_sync(); }
+inline float4 read_from_block(int rank, const float* shared) {
+  return *reinterpret_cast<const float4*>(cpu::cluster[rank].shared + shared_address(shared));
+}
 
 inline uint4 stream_16(const void* global) { return *static_cast<const uint4*>(global); }
 inline uint4 read_once_16(const void* global) { return stream_16(global); }
@@ -151,7 +157,7 @@ auto tile(u64 descriptor, int first_row = 0) {
     row += first_row;
     const u32 plain = start + (TRANSPOSED ? row / 64 * leading + row % 64 * 2 + k / 8 * stride + k % 8 * 128
                                           : row / 8 * stride + row % 8 * 128 + k * BYTES);
-    const u8* element = cpu::shared + (plain ^ (plain >> 7 & 7) << 4);
+    const u8* element = shared_memory() + (plain ^ (plain >> 7 & 7) << 4);
     return BYTES == 1 ? from_fp8(*element) : from_bf16(*reinterpret_cast<const u16*>(element));
   };
 }
