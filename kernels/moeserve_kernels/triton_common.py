@@ -23,6 +23,16 @@ def await_inputs(PDL: tl.constexpr):
 
 
 @triton.jit
+def start_next_kernel(PDL: tl.constexpr):
+    """Let the next kernel start even before the previous one ends, and fetch its weights meanwhile.
+
+    Only for a brief kernel, and only if whatever follows it reads nothing but constants ahead of its wait.
+    """
+    if PDL:
+        tl.extra.cuda.gdc_launch_dependents()
+
+
+@triton.jit
 def quantize_groups(x, POWER_OF_TWO: tl.constexpr):
     """FP8 values and a scale for each row of a float32 [groups, channels] tile."""
     scales = tl.maximum(tl.max(tl.abs(x), axis=1), SMALLEST_PEAK) * (1 / FP8_MAX)

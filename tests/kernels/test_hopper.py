@@ -88,12 +88,21 @@ def test_mlp_with_inputs_split_over_a_cluster(target, monkeypatch, format, tile,
     assert_matches(HopperMlp, Mlp, spec, target, lambda mlp: mlp(with_outliers(mlp.target, tokens, 896)))
 
 
+@pytest.mark.parametrize("staged", [1, 2])
+def test_staged(target, monkeypatch, staged):
+    force(monkeypatch, WideTile(128, 128, 2, staged=staged))
+    spec = LinearSpec(random_weight("fp8", 328, 384, device=target.device))
+    assert_matches(HopperLinear, Linear, spec, target, lambda l: l(with_outliers(l.target, 150, 384)))
+
+
 STEPS = [
     ([], [(1, 0, 70), (2, 0, 3)]),
     ([(2, 4)], [(1, 70, 190), (3, 0, 1)]),
     ([(1, 193), (0, 0), (2, 7), (3, 4)], [], 3),
     ([(1, 194)], []),
     ([(0, 0)] * 33 + [(1, 195)], []),
+    ([], [(1, 195, 245)]),
+    ([(1, 266), (2, 28)], [], 21),
 ]
 
 
@@ -109,7 +118,7 @@ STEPS = [
 )
 def test_attention_with_nan_in_unused_cache(target, shape, deterministic):
     spec, target = attention_spec(target, **shape), replace(target, deterministic=deterministic)
-    assert_steps_match(HopperAttention, spec, target, run_steps((195, 7, 4), STEPS))
+    assert_steps_match(HopperAttention, spec, target, run_steps((266, 28, 4), STEPS))
 
 
 def test_repacking_in_pieces_gives_the_same_bytes(monkeypatch):

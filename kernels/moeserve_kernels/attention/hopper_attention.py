@@ -14,6 +14,8 @@ from moeserve_kernels.target import Target
 
 PREFILL_ROWS = 128
 PART_BYTES = 4288
+# In the decode kernel's shared memory: 64 keys or values, and all that is not its ring of them.
+SLOT_BYTES, OTHER_BYTES = 16512, 23 * 1024 + 512
 
 # Layers of one shape share their kernels.
 _kernel = cache(CudaKernel)
@@ -21,9 +23,12 @@ _kernel = cache(CudaKernel)
 
 class HopperAttention(TritonAttention):
     name = "hopper"
-    decode_resident = 2  # blocks on a multiprocessor
-    decode_bound = 2
-    decode_ahead = 2  # rounds of keys that are prefetched
+    decode_resident = 1  # blocks on a multiprocessor
+    decode_slots = 5
+    least_units = 2
+    hands_on = True
+    carve = -1
+    lean = 1
 
     def __init__(self, spec: AttentionSpec, target: Target) -> None:
         super().__init__(spec, target)
@@ -50,16 +55,18 @@ class HopperAttention(TritonAttention):
             ROTARY=spec.rope.dims if spec.rope else 0,
             NORMED=spec.qk_norms is not None,
             EPS=float(spec.eps),
-            RESIDENT=self.decode_bound,
-            AHEAD=self.decode_ahead,
             PART_BYTES=PART_BYTES,
-            THREADS=128,
-            SHARED_BYTES=5 * PART_BYTES,
+            LEAST_UNITS=self.least_units, LEAN=self.lean,
+            SLOTS=self.decode_slots,
+            CARVE=self.carve,
+            THREADS=160,
+            SHARED_BYTES=self.decode_slots * SLOT_BYTES + OTHER_BYTES,
+        )
+        self._merge = _kernel(
+            "attention/hopper_merge.cu", **shared, PART_BYTES=PART_BYTES, LEAST_UNITS=self.least_units, LEAN=self.lean, HANDS_ON=self.hands_on, THREADS=128, SHARED_BYTES=0
         )
         plain_rope = not spec.rope or not (spec.rope.interleaved or spec.rope.dims % 16)
         self._fuses_decode = spec.head_dim == 128 and plain_rope and not target.deterministic
-        blocks = self.decode_resident * target.multiprocessors
-        self._finished = torch.zeros(blocks, dtype=torch.int32, device=target.device)
 
     @classmethod
     def refusal(cls, spec: AttentionSpec, target: Target) -> str | None:
@@ -75,14 +82,15 @@ class HopperAttention(TritonAttention):
         self, qkv: Tensor, cache: Tensor, batch: PagedBatch, output: RowsBuffer, skip_decodes: bool = False
     ) -> None:
         if self._fuses_decode and (decodes := batch.decodes):
-            blocks, table = len(self._finished), batch.page_table
+            blocks, table = self.decode_resident * self.target.multiprocessors, batch.page_table
             angles = self.spec.rope.table if self.spec.rope else None
             parts = torch.empty(2 * blocks * PART_BYTES, dtype=torch.uint8, device=qkv.device)
+            step = decodes.lengths, len(decodes.slots), decodes.width, parts, output.tensors[0], output.scales
             self._fused_decode(
-                (blocks, 1), qkv, qkv.stride(0), cache, table, table.stride(0), decodes.slots,
-                decodes.lengths, len(decodes.slots), decodes.width, angles, self._norms, parts,
-                self._finished, output.tensors[0], output.scales,
+                (blocks, 1), *step, qkv, qkv.stride(0), cache, table, table.stride(0), decodes.slots, angles,
+                self._norms,
             )  # fmt: skip
+            self._merge((blocks, 1), *step)
         if batch.chunks or not self._fuses_decode:
             super()._attend_step(qkv, cache, batch, output, skip_decodes=self._fuses_decode)
 

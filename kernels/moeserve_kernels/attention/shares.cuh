@@ -41,7 +41,7 @@ struct Share {
     int longest = 0;
 #pragma unroll 4
     for (int i = 0; i < run(); ++i) longest = max(longest, used_units(lane_id() * run() + i));
-    const int fewest = ceil_div(int(max_over<32>(longest)), MOST_PARTS - 1);
+    const int fewest = max(ceil_div(int(max_over<32>(longest)), MOST_PARTS - 1), LEAST_UNITS);
     const int even = max(ceil_div(total(run_ends()), gridDim.x), fewest);
     aligned = sequences * segments_each <= gridDim.x;
     for (size = max(even - 1, fewest); aligned && size <= even + SEGMENT_COST; ++size) {

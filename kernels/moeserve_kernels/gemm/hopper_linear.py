@@ -26,8 +26,6 @@ SHORT_PRODUCT = 2**24  # multiplications
 RESERVED_BYTES = 1024
 # Up to this many tokens, each block of a wide product sorts their picks for itself.
 SORTED_IN_BLOCK = 32
-# Weights beyond its ring that a multiprocessor asks L2 for, while the previous kernel still runs.
-PREFETCHED_BYTES = 2**17
 
 
 class HopperProduct(Product[HopperTile]):
@@ -143,7 +141,7 @@ def _kernel(
         BY_WARP=tile.by_warp,
         FP8_OUTPUT=output is not None,
         OUTPUT_POWER_OF_TWO=bool(output and output.power_of_two),
-        PREFETCHED_BYTES=PREFETCHED_BYTES // (tile.resident if source != "split" else 1),
+        STAGED_SIDES=getattr(tile, "staged", 0),
         THREADS=WIDE_THREADS,
         SHARED_BYTES=(shared_memory + RESERVED_BYTES) // tile.resident - RESERVED_BYTES,
     )

@@ -28,6 +28,7 @@ class WideTile:
     sides: int  # gate and up, or neighbouring runs of outputs
     resident: int = 1
     by_warp: bool = False  # FP4 only: each warp multiplies on its own, which suits short tiles
+    staged: int = 0
 
 
 @dataclass(frozen=True)
@@ -49,6 +50,10 @@ class HopperShape:
     @property
     def blocks(self) -> int:
         return self.inputs // 128
+
+    @property
+    def values(self) -> int:
+        return self.outputs * self.inputs * (1 + self.gated)
 
 
 HopperTile = ThinTile | WideTile | SplitTile
@@ -77,9 +82,11 @@ def candidate_tiles(shape: HopperShape, tokens: int) -> list[HopperTile]:
 def choose_tile(shape: HopperShape, load: Load, target: Target) -> HopperTile:
     tokens, rows = load
     if _is_thin(shape, tokens, rows, target):
-        tile = _thin_tile(shape, rows if shape.experts else -(-tokens // 8), target)
+        thin = _thin_tile(shape, rows if shape.experts else -(-tokens // 8), target)
         # Unsorted, an expert is read once for each pick, which only pays while few picks share one.
-        return replace(tile, sorted=rows > max(shape.experts / 4, 8)) if shape.experts else tile
+        return replace(thin, sorted=rows > max(shape.experts / 4, 8)) if shape.experts else thin
+    if tile := _split_tile(shape, tokens, target):
+        return tile
     groups = min(rows, shape.experts) or 1
     return (_wide_fp4_tile if shape.fp4 else _wide_fp8_tile)(shape, rows / groups, groups, target)
 
@@ -90,9 +97,21 @@ def _is_thin(shape: HopperShape, tokens: int, rows: float, target: Target) -> bo
     if shape.experts:
         # Beyond this, there are enough wide tiles to keep every multiprocessor reading.
         return tokens <= 128 and rows <= max(shape.experts / (2 if shape.fp4 else 8), 8)
-    # The weights are read once for every eight tokens, which L2 must serve after the first.
-    few_wide_tiles = shape.outputs <= 2048 and shape.outputs * shape.inputs <= SMALL_WEIGHT
-    return tokens <= (1 + shape.fp4) * (16 if few_wide_tiles else 8)
+    # A long row of weights leaves each warp many steps to take in turn, whereas splits would share them.
+    return shape.values <= SMALL_WEIGHT and tokens <= (8 if shape.blocks <= 16 else 4)
+
+
+def _split_tile(shape: HopperShape, tokens: int, target: Target) -> SplitTile | None:
+    """For a dense product whose tiles all fit on the card at once."""
+    height = min(max(tokens, 16), 64)
+    tiles, sums = -(-tokens // height) * -(-shape.outputs // 128), height * (1 + shape.gated)
+    resident = 2 if sums <= (32 if shape.fp4 or shape.gated else 64) else 1
+    if shape.experts or target.deterministic or tiles > target.multiprocessors * (2 if height < 64 else 1):
+        return None
+    blocks = target.multiprocessors * (resident if shape.values > 4 * SMALL_WEIGHT else 1)
+    # A cluster must lie within one group of multiprocessors, and large ones leave some of each unused.
+    most = min(8 if resident > 1 else 5, shape.blocks // 2)
+    return SplitTile(height, max(min(blocks // tiles, most), 1), resident, shape.fp4 and height == 16)
 
 
 def _thin_tile(shape: HopperShape, columns: float, target: Target) -> ThinTile:
@@ -131,13 +150,11 @@ def _fits_twice(shape: HopperShape, tile: WideTile) -> bool:
 
 def _wide_fp8_tile(shape: HopperShape, tokens: float, groups: float, target: Target) -> WideTile:
     def cost(tile: WideTile) -> float:
-        """In cycles: each step has a fixed latency, then tensor-core time for each warpgroup with rows."""
-        step = tile.sides * (130 + tile.width * (2 if tokens <= 64 else 3))
+        """In nanoseconds: each step has a fixed latency, then tensor-core time."""
+        step = 200 + tile.sides * tile.width * (2 if tokens <= 64 else 3)
         return _waves(shape, tile, tokens, groups, target) * step
 
-    best = _wide_tiles(shape)[0] if shape.experts else min(_wide_tiles(shape), key=cost)
-    brief = tokens <= 64 and shape.outputs * shape.inputs <= SMALL_WEIGHT
-    return replace(best, resident=2) if brief and _fits_twice(shape, best) else best
+    return _wide_tiles(shape)[0] if shape.experts else min(_wide_tiles(shape), key=cost)
 
 
 def _wide_fp4_tile(shape: HopperShape, tokens: float, groups: float, target: Target) -> WideTile:

@@ -19,11 +19,13 @@ struct StageScales {
   float x[FP4 ? 1 : HEIGHT], weights[SIDES];
 };
 
-constexpr int STAGES_THAT_FIT = (SHARED_BYTES - sizeof(Groups)) / (sizeof(Stage) + sizeof(StageScales) + 16);
+constexpr int STAGING_BYTES = STAGED_SIDES * HEIGHT * WIDTH * 2;
+constexpr int STAGES_THAT_FIT = (SHARED_BYTES - STAGING_BYTES - 16 - sizeof(Groups)) / (sizeof(Stage) + sizeof(StageScales) + 16);
 constexpr int STAGES = STAGES_THAT_FIT < 12 ? STAGES_THAT_FIT : 12;
 
 struct Shared {
   Stage stages[STAGES];
+  u16 staging[STAGING_BYTES / 2 + 8 * !STAGING_BYTES];
   Ring<STAGES> ring;
   StageScales scales[STAGES];
   Groups groups;
@@ -48,6 +50,9 @@ struct Tile {
 DEVICE int first_block() { return blockIdx.x % SPLITS * BLOCKS / SPLITS; }
 
 DEVICE int end_block() { return (blockIdx.x % SPLITS + 1) * BLOCKS / SPLITS; }
+
+// How many of them it has asked for by the time that the previous kernel ends.
+DEVICE int early_steps() { return EARLY ? min(end_block() - first_block(), STAGES) : 0; }
 
 // Finds tile `index`, searching on from the expert of the last one. False once there are no more.
 DEVICE bool find_tile(const Shared& shared, const Operands& op, int index, Tile& tile) {
@@ -83,20 +88,14 @@ DEVICE void copy_weights(Stage& stage, int side, const u8* rows, int block, u64*
   copy_bulk(stage.weights[side], rows + block * (128 * ROW_BYTES), sizeof(stage.weights[0]), filled);
 }
 
-// For one warp. Fills the ring with the first tile's weights, and asks L2 for those that follow.
+// Fills the ring with the first tile's weights. Each lane of one warp starts one copy.
 DEVICE void start_early(Shared& shared, const Operands& op) {
-  constexpr int PREFETCHED = PREFETCHED_BYTES / sizeof(Stage::weights);
   Tile tile = {};
   if (!find_tile(shared, op, blockIdx.x / SPLITS, tile)) return;
-  const int side = lane_id() % SIDES, steps = end_block() - first_block();
+  const int side = lane_id() % SIDES, step = lane_id() / SIDES;
   const u8* rows = (GATED && side ? op.weights[1] : op.weights[0]).rows(tile.expert, tile.weight_row(side));
-  for (int step = lane_id() / SIDES; step < min(steps, STAGES + PREFETCHED); step += 32 / SIDES) {
-    if (step < STAGES) {
-      copy_weights(shared.stages[step], side, rows, first_block() + step, shared.ring.filled + step);
-    } else if (tile.first_rank == 0) {
-      prefetch_to_l2(rows + (first_block() + step) * (128 * ROW_BYTES), WIDTH * ROW_BYTES);
-    }
-  }
+  if (step < early_steps())
+    copy_weights(shared.stages[step], side, rows, first_block() + step, shared.ring.filled + step);
 }
 
 // Rows past a tile's end keep whatever the stage held. Their sums touch no other row's and are never stored.
@@ -106,7 +105,7 @@ DEVICE void load_tiles(Shared& shared, const Operands& op) {
   const int side = thread % SIDES;
   const Weights weights = GATED && side ? op.weights[1] : op.weights[0];
   Cursor<STAGES> at;
-  int started = EARLY ? min(end_block() - first_block(), STAGES) : 0;
+  int started = early_steps();
   for_each_tile(shared, op, [&](const Tile& tile) {
     const auto input_row = [&](int row) { return u32(tile.output_row(shared, op, row)) / ROWS_PER_INPUT; };
     u32 chunks[PASSES];  // counted in 16 bytes, to reach 64 GB

@@ -172,15 +172,7 @@ inline unsigned __ballot_sync(unsigned, bool vote) {
   return bits;
 }
 
-inline void __threadfence() {}
-inline int atomicAdd(int* counter, int amount) { return (*counter += amount) - amount; }
 inline void atomicOr(unsigned* word, unsigned bits) { *word |= bits; }
-inline unsigned __byte_perm(unsigned low, unsigned high, unsigned selectors) {
-  const unsigned long long bytes = (unsigned long long)high << 32 | low;
-  unsigned result = 0;
-  for (int i = 0; i < 4; ++i) result |= unsigned(bytes >> (selectors >> 4 * i & 7) * 8 & 255) << 8 * i;
-  return result;
-}
 inline int __popc(unsigned bits) { return std::popcount(bits); }
 inline int __ffs(unsigned bits) { return __builtin_ffs(bits); }
 inline float __uint_as_float(unsigned bits) { return std::bit_cast<float>(bits); }
@@ -190,9 +182,5 @@ inline float __fdividef(float a, float b) { return a / b; }
 inline float rsqrtf(float x) { return 1 / std::sqrt(x); }
 template <typename T>
 T __ldg(const T* pointer) {
-  return *pointer;
-}
-template <typename T>
-T __ldcg(const T* pointer) {
   return *pointer;
 }

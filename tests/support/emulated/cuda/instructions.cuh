@@ -15,11 +15,11 @@ using i64 = long long;
 inline u8* shared_memory() { return cpu::block().shared; }
 inline u32 shared_address(const void* pointer) { return static_cast<const u8*>(pointer) - shared_memory(); }
 inline void await_inputs() {}
+inline void start_next_kernel() {}
 template <int>
 void give_up_registers() {}
 template <int>
 void take_registers() {}
-inline void prefetch_to_l2(const void*, int) {}
 inline void prefetch_to_l1(const void*) {}
 inline void wgmma_begin() {}
 inline void wgmma_commit() {}
@@ -60,7 +60,6 @@ inline float4 read_from_block(int rank, const float* shared) {
 }
 
 inline uint4 stream_16(const void* global) { return *static_cast<const uint4*>(global); }
-inline uint4 read_once_16(const void* global) { return stream_16(global); }
 inline u32 stream_4(const void* global) { return *static_cast<const u32*>(global); }
 inline void copy_4(void* shared, const void* global) { std::memcpy(shared, global, 4); }
 inline void copy_16(void* shared, const void* global, bool present = true) {
@@ -70,6 +69,10 @@ inline void copy_bulk(void* shared, const void* global, int bytes, u64* word) {
   std::memcpy(shared, global, bytes);
   barrier_at(word).update(0, -bytes);
 }
+
+inline void publish_shared() {}
+inline void store_bulk(void* global, const void* shared, int bytes) { std::memcpy(global, shared, bytes); }
+inline void await_bulk_stores() {}
 
 inline float from_bf16(u16 bits) { return __uint_as_float(u32(bits) << 16); }
 inline float from_f16(u16 bits) { return std::bit_cast<_Float16>(bits); }
@@ -108,6 +111,11 @@ inline u32 transpose_8x8(u32 pair) {
   const int row = threadIdx.x % 32 / 4, column = threadIdx.x % 4 * 2;
   const auto element = [&](int r, int c) { return u32(u16(lanes(r * 4 + c / 2) >> c % 2 * 16)); };
   return element(column, row) | element(column + 1, row) << 16;
+}
+
+inline uint4 load_matrices_transposed(const void* row) {
+  const uint4 plain = load_matrices(row);
+  return {transpose_8x8(plain.x), transpose_8x8(plain.y), transpose_8x8(plain.z), transpose_8x8(plain.w)};
 }
 
 // Adds a(row of the warp's 16, k) * b(column, k) to each sum that this lane holds.
