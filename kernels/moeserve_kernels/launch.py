@@ -14,7 +14,6 @@ import triton
 from moeserve_kernels.operation import Kernel, Spec
 from moeserve_kernels.target import Target
 
-LAB = {"norm": True, "combine": True, "merge": True}
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 
 

@@ -34,7 +34,8 @@ def hopper(target, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("format", "tokens"), [("fp8", 5), ("fp8", 150), ("fp8-channel", 20), ("mxfp4", 11), ("nvfp4", 150)]
+    ("format", "tokens"),
+    [("fp8", 5), ("fp8", 150), ("fp8", 270), ("fp8-channel", 20), ("mxfp4", 11), ("nvfp4", 150)],
 )
 def test_linear_with_a_partial_panel(target, format, tokens):
     spec = LinearSpec(random_weight(format, 328, 384, device=target.device))
@@ -63,7 +64,7 @@ def force(monkeypatch, tile):
     [
         (ThinTile(4, 1, 2, 4, sorted=True), 8, 2, 24),
         pytest.param(ThinTile(4, 1, 2, 4, sorted=True), 40, 7, 40, marks=SLOW),
-        (WideTile(16, 128, 2, 3, by_warp=True), 35, 3, 32),
+        (WideTile(16, 128, 2, 2, by_warp=True), 35, 3, 32),
     ],
 )
 def test_blocks_sort_picks_for_themselves(target, monkeypatch, tile, count, top_k, tokens):
@@ -77,7 +78,7 @@ def test_blocks_sort_picks_for_themselves(target, monkeypatch, tile, count, top_
     [
         ("fp8", SplitTile(32, 2), 45),
         ("nvfp4", SplitTile(16, 3, by_warp=True), 9),
-        pytest.param("fp8-channel", SplitTile(16, 1, 3), 16, marks=SLOW),
+        pytest.param("fp8-channel", SplitTile(16, 1), 16, marks=SLOW),
         pytest.param("mxfp4", SplitTile(64, 3, 1), 70, marks=SLOW),
     ],
 )
@@ -86,13 +87,6 @@ def test_mlp_with_inputs_split_over_a_cluster(target, monkeypatch, format, tile,
     shapes = (384, 896), (384, 896), (136, 384)
     spec = MlpSpec(*(random_weight(format, *s, device=target.device, seed=i) for i, s in enumerate(shapes)))
     assert_matches(HopperMlp, Mlp, spec, target, lambda mlp: mlp(with_outliers(mlp.target, tokens, 896)))
-
-
-@pytest.mark.parametrize("staged", [1, 2])
-def test_staged(target, monkeypatch, staged):
-    force(monkeypatch, WideTile(128, 128, 2, staged=staged))
-    spec = LinearSpec(random_weight("fp8", 328, 384, device=target.device))
-    assert_matches(HopperLinear, Linear, spec, target, lambda l: l(with_outliers(l.target, 150, 384)))
 
 
 STEPS = [

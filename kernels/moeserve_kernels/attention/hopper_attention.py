@@ -1,21 +1,21 @@
 """Launches the CUDA attention kernels on Hopper. Decodes that theirs does not cover go through Triton's."""
 
-from functools import cache
+from functools import cache, partial
 
 import torch
 from torch import Tensor
 
 from moeserve_kernels.attention.reference import AttentionSpec
 from moeserve_kernels.attention.triton_attention import AttentionTile, Runs, TritonAttention
-from moeserve_kernels.cuda.launch import CudaKernel, hopper_refusal
-from moeserve_kernels.paging import PagedBatch
+from moeserve_kernels.cuda.launch import CudaKernel, hopper_refusal, shared_bytes_each
+from moeserve_kernels.paging import Decodes, PagedBatch
 from moeserve_kernels.rows import RowsBuffer
 from moeserve_kernels.target import Target
 
 PREFILL_ROWS = 128
 PART_BYTES = 4288
-# In the decode kernel's shared memory: 64 keys or values, and all that is not its ring of them.
-SLOT_BYTES, OTHER_BYTES = 16512, 23 * 1024 + 512
+# Up to this many decodes, one block on a multiprocessor is quicker than two.
+FEW_DECODES = 8
 
 # Layers of one shape share their kernels.
 _kernel = cache(CudaKernel)
@@ -23,12 +23,6 @@ _kernel = cache(CudaKernel)
 
 class HopperAttention(TritonAttention):
     name = "hopper"
-    decode_resident = 1  # blocks on a multiprocessor
-    decode_slots = 5
-    least_units = 2
-    hands_on = True
-    carve = -1
-    lean = 1
 
     def __init__(self, spec: AttentionSpec, target: Target) -> None:
         super().__init__(spec, target)
@@ -49,21 +43,21 @@ class HopperAttention(TritonAttention):
             THREADS=384,
             SHARED_BYTES=target.shared_memory,
         )
-        self._fused_decode = _kernel(
+        decode = partial(
+            _kernel,
             "attention/hopper_decode.cu",
             **shared,
             ROTARY=spec.rope.dims if spec.rope else 0,
             NORMED=spec.qk_norms is not None,
             EPS=float(spec.eps),
             PART_BYTES=PART_BYTES,
-            LEAST_UNITS=self.least_units, LEAN=self.lean,
-            SLOTS=self.decode_slots,
-            CARVE=self.carve,
             THREADS=160,
-            SHARED_BYTES=self.decode_slots * SLOT_BYTES + OTHER_BYTES,
         )
+        half = shared_bytes_each(target.shared_memory, 2)
+        # By blocks on a multiprocessor. A lone one takes over half, or two would land on one that is idle.
+        self._decode_kernels = {1: decode(SHARED_BYTES=half + 128), 2: decode(SHARED_BYTES=half)}
         self._merge = _kernel(
-            "attention/hopper_merge.cu", **shared, PART_BYTES=PART_BYTES, LEAST_UNITS=self.least_units, LEAN=self.lean, HANDS_ON=self.hands_on, THREADS=128, SHARED_BYTES=0
+            "attention/hopper_merge.cu", **shared, PART_BYTES=PART_BYTES, THREADS=128, SHARED_BYTES=0
         )
         plain_rope = not spec.rope or not (spec.rope.interleaved or spec.rope.dims % 16)
         self._fuses_decode = spec.head_dim == 128 and plain_rope and not target.deterministic
@@ -81,18 +75,24 @@ class HopperAttention(TritonAttention):
     def _attend_step(
         self, qkv: Tensor, cache: Tensor, batch: PagedBatch, output: RowsBuffer, skip_decodes: bool = False
     ) -> None:
-        if self._fuses_decode and (decodes := batch.decodes):
-            blocks, table = self.decode_resident * self.target.multiprocessors, batch.page_table
-            angles = self.spec.rope.table if self.spec.rope else None
-            parts = torch.empty(2 * blocks * PART_BYTES, dtype=torch.uint8, device=qkv.device)
-            step = decodes.lengths, len(decodes.slots), decodes.width, parts, output.tensors[0], output.scales
-            self._fused_decode(
-                (blocks, 1), *step, qkv, qkv.stride(0), cache, table, table.stride(0), decodes.slots, angles,
-                self._norms,
-            )  # fmt: skip
-            self._merge((blocks, 1), *step)
+        if self._fuses_decode and batch.decodes:
+            self._fused_decode(qkv, cache, batch.page_table, batch.decodes, output)
         if batch.chunks or not self._fuses_decode:
             super()._attend_step(qkv, cache, batch, output, skip_decodes=self._fuses_decode)
+
+    def _fused_decode(
+        self, qkv: Tensor, cache: Tensor, table: Tensor, decodes: Decodes, output: RowsBuffer
+    ) -> None:
+        resident = 1 if len(decodes.slots) <= FEW_DECODES else 2
+        blocks = resident * self.target.multiprocessors
+        angles = self.spec.rope.table if self.spec.rope else None
+        parts = torch.empty(2 * blocks * PART_BYTES, dtype=torch.uint8, device=qkv.device)
+        step = decodes.lengths, len(decodes.slots), decodes.width, parts, output.tensors[0], output.scales
+        self._decode_kernels[resident](
+            (blocks, 1), *step, qkv, qkv.stride(0), cache, table, table.stride(0), decodes.slots, angles,
+            self._norms,
+        )  # fmt: skip
+        self._merge((blocks, 1), *step)
 
     def _attend_runs(
         self,

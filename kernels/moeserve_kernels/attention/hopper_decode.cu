@@ -5,16 +5,19 @@
 #include "attention/segments.cuh"
 
 constexpr int WARPS = 4;  // that multiply
+constexpr int SLOTS = 5;
 constexpr int HALF_PAGE = KV_HEADS * PAGE * DIM;
 
-// Eight pieces of RUN keys, or values. They are staggered over the banks, and a tile of 16 takes two keys from
-// each.
+// Eight pieces of RUN keys, or values. They are staggered over the banks, and a tile of 16 takes two keys
+// from each.
 template <int RUN>
 struct alignas(16) Pieces {
   u16 pieces[8][RUN * DIM + 8];
 
   // This lane's key of a warp's tile. `half` picks the first or the second eight rows.
-  DEVICE static int key(int piece, int half, int warp) { return RUN > 1 ? RUN * piece + 2 * warp + half : piece + 8 * half; }
+  DEVICE static int key(int piece, int half, int warp) {
+    return RUN > 1 ? RUN * piece + 2 * warp + half : piece + 8 * half;
+  }
 
   // Where `load_matrices` starts. Absent keys may hold NaN, which no weight removes, so the first stands in.
   DEVICE const u16* row(int warp, int present) const {
@@ -72,7 +75,8 @@ DEVICE void load_old_keys(Shared& shared, const Operands& op, const Segment& seg
       if (lane_id() == 0) barrier_arrive_expecting(filled, min(end - first, UNIT) * DIM * 2);
       __syncwarp();
       if (keys > 0)
-        copy_bulk(shared.slots[at.stage].pieces[lane_id()], source + values * HALF_PAGE, keys * DIM * 2, filled);
+        copy_bulk(shared.slots[at.stage].pieces[lane_id()], source + values * HALF_PAGE, keys * DIM * 2,
+                  filled);
     }
   }
 }
@@ -129,7 +133,8 @@ DEVICE void append(Shared& shared, const Operands& op, const Segment& segment, c
   const int token = position - op.first_new(segment);
   uint4* target = reinterpret_cast<uint4*>(op.key(pages, segment.kv_head, position)) + threadIdx.x % 16;
   const uint4 value = read_head(op, segment, token, HEADS + KV_HEADS + segment.kv_head);
-  const uint4 key = normalise_and_turn(op, read_head(op, segment, token, HEADS + segment.kv_head), true, position);
+  const uint4 key =
+      normalise_and_turn(op, read_head(op, segment, token, HEADS + segment.kv_head), true, position);
   put_row(shared.keys, key), put_row(shared.values, value);
   if (position == wanted) target[0] = key, target[HALF_PAGE / 8] = value;
 }
@@ -214,7 +219,9 @@ DEVICE void start(Softmax& softmax, Shared& shared, const Operands& op, const Se
   while (first < segment.end) {
     if (warp == 0) {
       const int present = min(segment.end - first, 8);
-      const auto visible = [&](int j) { return min(op.position(segment, 2 * quad_lane() + j) + 1 - first, present); };
+      const auto visible = [&](int j) {
+        return min(op.position(segment, 2 * quad_lane() + j) + 1 - first, present);
+      };
       softmax.weigh(shared.keys, warp, present, {visible(0), visible(1)});
       softmax.mix(shared.values, warp, present);
     }
@@ -250,7 +257,7 @@ DEVICE void attend(Shared& shared, const Operands& op, const Segment& segment, i
   }
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS, 3 + LEAN)
+extern "C" __global__ void __launch_bounds__(THREADS, 3)
     hopper_decode(const int* lengths, int sequences, int width, Part* parts, u8* output, float* output_scales,
                   const u16* qkv, int qkv_stride, u16* cache, const int* page_table, int table_stride,
                   const int* slots, const float* angles, const float* norms) {

@@ -2,12 +2,13 @@
 // each block takes the segment that its twin began.
 #include "attention/segments.cuh"
 
-constexpr int PARTS_AT_ONCE = LEAN ? 5 : 9;
+constexpr int PARTS_AT_ONCE = 9;
 
-extern "C" __global__ void __launch_bounds__(THREADS, 4 + 2 * LEAN)
-    hopper_merge(const int* lengths, int sequences, int width, Part* parts, u8* output, float* output_scales) {
+extern "C" __global__ void __launch_bounds__(THREADS, 4)
+    hopper_merge(const int* lengths, int sequences, int width, Part* parts, u8* output,
+                 float* output_scales) {
   const Step step = {lengths, sequences, width, parts, output, output_scales};
-  if (HANDS_ON) start_next_kernel();
+  start_next_kernel();
   Segment begun = {};
   for_each_segment(step, [&](const Segment& segment) {
     if (segment.first_block == blockIdx.x) begun = segment;

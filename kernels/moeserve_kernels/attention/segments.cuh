@@ -30,7 +30,9 @@ struct Segment {
   int length, begin, end;       // the sequence's keys, and this block's
   int first_block, last_block;  // those that share it
 
-  DEVICE Part& part(const Step& step, int block) const { return step.parts[2 * block + (block == first_block)]; }
+  DEVICE Part& part(const Step& step, int block) const {
+    return step.parts[2 * block + (block == first_block)];
+  }
 };
 
 template <typename Work>
@@ -92,7 +94,7 @@ struct Merged {
     if (flat >= step.width * SHARING) return;
     if (FP8_OUTPUT) {
       reinterpret_cast<uint2*>(step.output)[head * 16 + chunk] = {bytes[0] | u32(bytes[1]) << 16,
-                                                                bytes[2] | u32(bytes[3]) << 16};
+                                                                  bytes[2] | u32(bytes[3]) << 16};
       if (chunk == 0) step.output_scales[head] = scale;
     } else {
       reinterpret_cast<uint4*>(step.output)[head * 16 + chunk] = {pairs[0], pairs[1], pairs[2], pairs[3]};

@@ -7,7 +7,8 @@
 
 // Starting and finishing a segment takes a block as long as this many units.
 constexpr int SEGMENT_COST = 4;
-constexpr int MOST_PARTS = 64;
+// Smaller shares would cost more to merge than they save.
+constexpr int LEAST_UNITS = 2, MOST_PARTS = 64;
 
 template <int UNIT>
 struct Share {

@@ -64,7 +64,9 @@ def _append(
     position, qkv = tl.load(positions + token), qkv + token * stride
     if key_block < 0:
         heads = (tl.program_id(1) * BLOCK + tl.arange(0, BLOCK))[:, None]
-        query = _turned(qkv + heads * DIM, heads < HEADS, norms, angles, position, eps, DIM, ROTARY, INTERLEAVED)
+        query = _turned(
+            qkv + heads * DIM, heads < HEADS, norms, angles, position, eps, DIM, ROTARY, INTERLEAVED
+        )
         tl.store(queries + (token * HEADS + heads) * DIM + channels, query, heads < HEADS)
     else:
         kv_heads = (key_block * (BLOCK // 2) + tl.arange(0, BLOCK // 2))[:, None]

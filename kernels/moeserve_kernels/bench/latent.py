@@ -12,6 +12,7 @@ from moeserve_kernels.bench.case import Case, rotations
 from moeserve_kernels.indexer import INDEXER, IndexerSpec
 from moeserve_kernels.mla import MLA, Mla
 from moeserve_kernels.mla.formats import FORMATS, LatentCache, plain_format
+from moeserve_kernels.mla.fused import TritonMla
 from moeserve_kernels.mla.keys import Keys
 from moeserve_kernels.mla.synthetic import mla_spec
 from moeserve_kernels.operation import probe_rows
@@ -45,6 +46,9 @@ def mla_cases(selector: Selector) -> Iterator[Case]:
     mla = selector.build(MLA, spec)
     for name, lengths in DECODES.items():
         yield _mla_case(f"decode {name}", mla, lengths, None)
+    if isinstance(mla, TritonMla):
+        for count, length in ((256, 1150), (16, 10000), (128, 8192)):
+            yield _attention_alone(mla, count, length)
     for name, (count, start, end) in PROMPTS.items():
         yield _mla_case(f"prefill {name}", mla, [end] * count, start)
     yield _mla_case(
@@ -71,6 +75,30 @@ def _mla_case(name: str, mla: Mla, lengths: Sequence[int], start: int | None) ->
     ]
     width = 2 * spec.rank if start is None else spec.key_dim + spec.value_dim
     return Case(name, mla.name, calls, nbytes, 2 * spec.heads * (width + spec.rope.dims) * _pairs(batch))
+
+
+def _attention_alone(mla: TritonMla, count: int, length: int) -> Case:
+    """On queries that are folded already, which is what attention libraries publish."""
+    spec, target, format = mla.spec, mla.target, mla.cache_format
+    batch, rows = _batch([length] * count, None, target.device)
+    assert batch.decodes
+    cache, nbytes = random_cache(target, format, PAGE, rows), count * length * format.row_bytes
+    keys = Keys(cache, batch.page_table, batch.decodes.lengths, batch.decodes.slots)
+    queries = probe_rows(target, count, spec.heads, format.channels)
+    results = queries.new_empty(count, spec.heads, spec.rank), queries[..., 0].float()
+    calls = [
+        partial(
+            mla.attender,
+            queries,
+            replace(keys, cache=replace(cache, pages=pages)),
+            spec.scale,
+            *results,
+            target,
+        )
+        for pages in _copies(cache, rotations(nbytes))
+    ]
+    flops = 2 * spec.heads * (format.channels + spec.rank) * count * length
+    return Case(f"decode {count} x {length:,}, attention alone", mla.name, calls, nbytes, flops)
 
 
 def sparse_mla_cases(selector: Selector) -> Iterator[Case]:

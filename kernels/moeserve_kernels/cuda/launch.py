@@ -13,6 +13,9 @@ from moeserve_kernels.target import Target
 
 Argument = Tensor | int | None
 
+# Shared memory that the driver keeps for each block.
+RESERVED_BYTES = 1024
+
 
 def hopper_refusal(target: Target) -> str | None:
     if target.is_gpu and target.capability != 90:
@@ -22,13 +25,18 @@ def hopper_refusal(target: Target) -> str | None:
     return triton_refusal(target)
 
 
+def shared_bytes_each(most: int, resident: int) -> int:
+    """What each of `resident` blocks on a multiprocessor may have, where a lone one may have `most`."""
+    return (most + RESERVED_BYTES) // resident - RESERVED_BYTES
+
+
 class CudaKernel:
     """One specialisation of a source file, whose entry point has the file's name.
 
     Its block is THREADS wide and gets SHARED_BYTES. It must call `await_inputs()`, as Triton kernels do.
     """
 
-    def __init__(self, source: str, **constants: float) -> None:
+    def __init__(self, source: str, /, **constants: float) -> None:
         self.source, self.constants = source, constants
         self._loaded: LoadedKernel | None = None
 
@@ -53,8 +61,6 @@ class LoadedKernel:
         shared_limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
         checked(driver.cuFuncSetAttribute(self._function, shared_limit, constants["SHARED_BYTES"]))
 
-        if constants.get("CARVE", -1) >= 0:
-            checked(driver.cuFuncSetAttribute(self._function, driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT, constants["CARVE"]))
         overlap = driver.CUlaunchAttribute()
         overlap.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
         overlap.value.programmaticStreamSerializationAllowed = 1

@@ -8,8 +8,7 @@
 struct Groups {
   static constexpr int RUN = (EXPERTS + 31) / 32;  // experts that a lane counts
 
-  int tile_ends[EXPERTS];
-  u16 counts[EXPERTS];
+  int counts[EXPERTS], tile_ends[EXPERTS];
   u32 token_masks[SORTS ? EXPERTS : 1];
   u16 starts[SORTS ? EXPERTS : 1], members[SORTS ? 32 * TOP_K : 1];
 

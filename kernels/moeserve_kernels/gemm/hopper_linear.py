@@ -1,8 +1,8 @@
 """Launches the CUDA products for FP8 and FP4 weights on Hopper."""
 
-from functools import cache
+from functools import cache, partial
 
-from moeserve_kernels.cuda.launch import CudaKernel, hopper_refusal
+from moeserve_kernels.cuda.launch import CudaKernel, hopper_refusal, shared_bytes_each
 from moeserve_kernels.gemm.hopper_layout import BLOCK, lay_out
 from moeserve_kernels.gemm.hopper_tiles import (
     HopperShape,
@@ -22,8 +22,6 @@ from moeserve_kernels.weights import DenseWeight, Fp4Weight, Fp8Weight, Weight
 
 WIDE_THREADS = 384
 SHORT_PRODUCT = 2**24  # multiplications
-# Shared memory that the driver keeps for each block.
-RESERVED_BYTES = 1024
 # Up to this many tokens, each block of a wide product sorts their picks for itself.
 SORTED_IN_BLOCK = 32
 
@@ -72,7 +70,7 @@ class HopperProduct(Product[HopperTile]):
         return choose_tile(self.shape, load, self.target)
 
     def candidate_tiles(self, load: Load) -> list[HopperTile]:
-        return candidate_tiles(self.shape, load.tokens)
+        return candidate_tiles(self.shape, load.tokens) if self.shape.experts else []
 
     def needs_members(self, groups: Groups) -> bool:
         load = load_of(0, groups)
@@ -115,7 +113,7 @@ class HopperProduct(Product[HopperTile]):
         panels = -(-self.outputs // BLOCK)
         if isinstance(tile, SplitTile):
             return -(-rows // tile.height) * panels * tile.splits, 1
-        return panels * BLOCK // 16 // tile.slices, rows if self.shape.experts else -(-rows // 8)
+        return panels * BLOCK // 16 // tile.slices, rows
 
 
 @cache
@@ -125,26 +123,31 @@ def _kernel(
     """Layers of one shape share their kernels."""
     common = dict(constants, RESIDENT=tile.resident)
     if isinstance(tile, ThinTile):
-        cut = {"SLICES": tile.slices, "IN_FLIGHT": tile.in_flight, "SORTED": tile.sorted}
-        block = {"THREADS": 32 * tile.warps, "SHARED_BYTES": 1024 * tile.warps + 32}
-        return CudaKernel("gemm/thin_product.cu", **common, **cut, **block)
-    if isinstance(tile, SplitTile):
-        source, cut = "split", {"WIDTH": BLOCK, "SIDES": 1 + int(common["GATED"]), "SPLITS": tile.splits}
-    else:
-        source = "wide_fp4" if common["FP4"] else "wide_fp8"
-        cut = {"WIDTH": tile.width, "SIDES": tile.sides, "SPLITS": 1}
-    return CudaKernel(
-        f"gemm/{source}_product.cu",
+        return CudaKernel(
+            "gemm/thin_product.cu",
+            **common,
+            SLICES=tile.slices,
+            IN_FLIGHT=tile.in_flight,
+            SORTED=tile.sorted,
+            THREADS=32 * tile.warps,
+            SHARED_BYTES=1024 * tile.warps + 32,
+        )
+    ringed = partial(
+        CudaKernel,
         **common,
-        **cut,
         HEIGHT=tile.height,
         BY_WARP=tile.by_warp,
         FP8_OUTPUT=output is not None,
         OUTPUT_POWER_OF_TWO=bool(output and output.power_of_two),
-        STAGED_SIDES=getattr(tile, "staged", 0),
         THREADS=WIDE_THREADS,
-        SHARED_BYTES=(shared_memory + RESERVED_BYTES) // tile.resident - RESERVED_BYTES,
     )
+    room = shared_bytes_each(shared_memory, tile.resident)
+    if isinstance(tile, SplitTile):
+        cut = {"WIDTH": BLOCK, "SIDES": 2 if common["GATED"] else 1, "SPLITS": tile.splits, "STAGED": False}
+        # A little under its share, so that it fits beside a block of the decode attention.
+        return ringed("gemm/split_product.cu", **cut, SHARED_BYTES=room - 128)
+    cut = {"WIDTH": tile.width, "SIDES": tile.sides, "SPLITS": 1, "STAGED": tile.staged}
+    return ringed(f"gemm/wide_fp{4 if common['FP4'] else 8}_product.cu", **cut, SHARED_BYTES=room)
 
 
 class HopperLinear(ProductLinear):

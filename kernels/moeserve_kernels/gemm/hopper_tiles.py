@@ -8,8 +8,8 @@ from moeserve_kernels.target import Target
 
 # What a thread of the thin product may spend on weights in flight, with 24 or 16 warps on a multiprocessor.
 FEW_REGISTERS, MANY_REGISTERS = 40, 72
-# Up to this many values, a product takes little longer than its launch, and L2 holds them all.
-SMALL_WEIGHT = 2**24
+# From this many values on, a dense product needs two blocks on a multiprocessor to draw the full bandwidth.
+LARGE_WEIGHT = 2**26
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class WideTile:
     sides: int  # gate and up, or neighbouring runs of outputs
     resident: int = 1
     by_warp: bool = False  # FP4 only: each warp multiplies on its own, which suits short tiles
-    staged: int = 0
+    staged: bool = False  # FP8 only: results leave through shared memory, at the cost of a stage
 
 
 @dataclass(frozen=True)
@@ -51,75 +51,63 @@ class HopperShape:
     def blocks(self) -> int:
         return self.inputs // 128
 
-    @property
-    def values(self) -> int:
-        return self.outputs * self.inputs * (1 + self.gated)
-
 
 HopperTile = ThinTile | WideTile | SplitTile
 
 
 def candidate_tiles(shape: HopperShape, tokens: int) -> list[HopperTile]:
-    tiles: list[HopperTile] = list(_wide_tiles(shape))
-    tiles += [replace(tile, resident=2) for tile in _wide_tiles(shape) if _fits_twice(shape, tile)]
-    tiles += [
-        replace(t, by_warp=True) for t in tiles if isinstance(t, WideTile) and shape.fp4 and t.height <= 32
-    ]
+    """For experts."""
+    wide = _wide_tiles(shape)
+    wide += [replace(tile, resident=2) for tile in wide if _fits_twice(shape, tile)]
     if shape.fp4:
-        tiles += [WideTile(16, 128, n, 3, by_warp=True) for n in ((2,) if shape.gated else (2, 1))]
-    if tokens <= (128 if shape.experts else 32):
-        thin = [
-            _thin(shape, slices, warps, registers)
-            for slices, warps in ((1, 4), (2, 4), (4, 4), (1, 8), (2, 8), (4, 8), (8, 8), (1, 16))
-            for registers in (FEW_REGISTERS, MANY_REGISTERS)
-            if shape.blocks % (warps // slices) == 0
-        ]
-        tiles += thin * (tokens <= 8 or not shape.experts)
-        tiles += [replace(tile, sorted=True) for tile in thin if shape.experts and tokens >= 2]
-    return list(dict.fromkeys(tiles))
+        wide += [replace(tile, by_warp=True) for tile in wide if tile.height <= 32]
+    elif not shape.gated:
+        wide += [replace(tile, staged=True) for tile in wide if tile.width == 128]
+    thin = [
+        _thin(shape, slices, warps, registers)
+        for slices, warps in ((1, 4), (2, 4), (4, 4), (1, 8), (2, 8), (4, 8), (8, 8), (1, 16))
+        for registers in (FEW_REGISTERS, MANY_REGISTERS)
+        if shape.blocks % (warps // slices) == 0
+    ]
+    shared = [replace(tile, sorted=True) for tile in thin if 2 <= tokens <= 128]
+    return list(dict.fromkeys([*wide, *thin * (tokens <= 8), *shared]))
 
 
 def choose_tile(shape: HopperShape, load: Load, target: Target) -> HopperTile:
     tokens, rows = load
-    if _is_thin(shape, tokens, rows, target):
-        thin = _thin_tile(shape, rows if shape.experts else -(-tokens // 8), target)
-        # Unsorted, an expert is read once for each pick, which only pays while few picks share one.
-        return replace(thin, sorted=rows > max(shape.experts / 4, 8)) if shape.experts else thin
-    if tile := _split_tile(shape, tokens, target):
-        return tile
+    # The other kernels sum in orders of their own, whereas all wide tiles agree to the bit.
+    if not target.deterministic:
+        if not shape.experts and (split := _split_tile(shape, tokens, target)):
+            return split
+        # Beyond this, there are enough wide tiles to keep every multiprocessor reading.
+        if shape.experts and tokens <= 128 and rows <= max(shape.experts / (2 if shape.fp4 else 8), 8):
+            # Unsorted, an expert is read once for each pick, which only pays while few picks share one.
+            return replace(_thin_tile(shape, rows, target), sorted=rows > max(shape.experts / 4, 8))
     groups = min(rows, shape.experts) or 1
     return (_wide_fp4_tile if shape.fp4 else _wide_fp8_tile)(shape, rows / groups, groups, target)
 
 
-def _is_thin(shape: HopperShape, tokens: int, rows: float, target: Target) -> bool:
-    if target.deterministic:
-        return False  # it sums in another order, whereas all wide tiles agree to the bit
-    if shape.experts:
-        # Beyond this, there are enough wide tiles to keep every multiprocessor reading.
-        return tokens <= 128 and rows <= max(shape.experts / (2 if shape.fp4 else 8), 8)
-    # A long row of weights leaves each warp many steps to take in turn, whereas splits would share them.
-    return shape.values <= SMALL_WEIGHT and tokens <= (8 if shape.blocks <= 16 else 4)
-
-
 def _split_tile(shape: HopperShape, tokens: int, target: Target) -> SplitTile | None:
-    """For a dense product whose tiles all fit on the card at once."""
+    """None unless all the tiles fit on the card at once."""
     height = min(max(tokens, 16), 64)
-    tiles, sums = -(-tokens // height) * -(-shape.outputs // 128), height * (1 + shape.gated)
-    resident = 2 if sums <= (32 if shape.fp4 or shape.gated else 64) else 1
-    if shape.experts or target.deterministic or tiles > target.multiprocessors * (2 if height < 64 else 1):
+    tiles = -(-tokens // height) * -(-shape.outputs // 128)
+    resident = 2 if height * (1 + (shape.fp4 and shape.gated)) <= 32 else 1
+    if tiles > resident * target.multiprocessors:
         return None
-    blocks = target.multiprocessors * (resident if shape.values > 4 * SMALL_WEIGHT else 1)
-    # A cluster must lie within one group of multiprocessors, and large ones leave some of each unused.
-    most = min(8 if resident > 1 else 5, shape.blocks // 2)
-    return SplitTile(height, max(min(blocks // tiles, most), 1), resident, shape.fp4 and height == 16)
+    blocks = target.multiprocessors * (resident if shape.outputs * shape.inputs >= LARGE_WEIGHT else 1)
+    splits = min(blocks // tiles, shape.blocks // 2, 5 if resident == 1 or shape.gated else 8)
+    if resident == 1 and splits > 2:
+        # A cluster lies within one group of multiprocessors, so larger ones leave some of each group unused.
+        splits = min(splits, blocks * 7 // 8 // tiles)
+    return SplitTile(height, max(splits, 1), resident, by_warp=shape.fp4 and height == 16)
 
 
-def _thin_tile(shape: HopperShape, columns: float, target: Target) -> ThinTile:
+def _thin_tile(shape: HopperShape, picks: float, target: Target) -> ThinTile:
     """Small blocks where there are plenty to fill the card; else more warps, which split the inputs finer."""
-    plenty = columns * shape.outputs / 16 > 3 * target.multiprocessors
+    plenty = picks * shape.outputs / 16 > 3 * target.multiprocessors
     splits = math.gcd(shape.blocks, 4 if plenty else 8)
     warps = 4 if plenty and splits == 4 else 8
-    lone = columns * shape.outputs * splits / (16 * warps) <= target.multiprocessors
+    lone = picks * shape.outputs * splits / (16 * warps) <= target.multiprocessors
     return _thin(
         shape, warps // splits, warps, MANY_REGISTERS if lone or (shape.fp4 and warps == 4) else FEW_REGISTERS
     )
@@ -154,7 +142,8 @@ def _wide_fp8_tile(shape: HopperShape, tokens: float, groups: float, target: Tar
         step = 200 + tile.sides * tile.width * (2 if tokens <= 64 else 3)
         return _waves(shape, tile, tokens, groups, target) * step
 
-    return _wide_tiles(shape)[0] if shape.experts else min(_wide_tiles(shape), key=cost)
+    best = _wide_tiles(shape)[0] if shape.experts else min(_wide_tiles(shape), key=cost)
+    return replace(best, staged=tokens >= 256 and not shape.gated)
 
 
 def _wide_fp4_tile(shape: HopperShape, tokens: float, groups: float, target: Target) -> WideTile:

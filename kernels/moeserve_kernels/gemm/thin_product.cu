@@ -1,9 +1,8 @@
-// A product for a few tokens, where only the weights' bytes count. Each warp streams 16 rows of them straight
-// into registers, and asks for the first of them before the previous kernel has finished.
+// The experts' product for a few tokens, where only the weights' bytes count. Each warp streams 16 rows of
+// them straight into registers.
 //
-// A block's warps cover SLICES such slices of rows, each split SPLITS ways along the inputs.
-// Its columns are up to eight tokens. Each pick of an expert has blocks of its own; with SORTED, those of one
-// pick in eight do the work of all eight.
+// A block's warps cover SLICES such slices of rows, each split SPLITS ways along the inputs. Each pick of an
+// expert has blocks of its own. With SORTED, those of one pick in eight do the work of all eight.
 #include "gemm/product.cuh"
 
 constexpr int SIDES = GATED ? 2 : 1;
@@ -101,7 +100,6 @@ struct Columns {
 };
 
 DEVICE Columns find_columns(const Operands& op, int index) {
-  if (!GROUPED) return {0, min(8, op.tokens - 8 * index), 8 * index + quad()};
   Columns columns = {op.chosen[index], !SORTED, index};
   if (!SORTED) return columns;
   constexpr int AT_ONCE = 8;

@@ -14,10 +14,19 @@ DEVICE void store_row(const Operands& op, const u32 (&pairs)[PAIRS], int row, in
   }
 }
 
+// Two lanes of a quad send one of its rows each.
+DEVICE void send_staged(const Staging& staging, const Operands& op, const Tile& tile, int token,
+                        const int (&rows)[2]) {
+  publish_shared(), __syncwarp();
+  const int row = quad_lane() == 0 ? rows[0] : quad_lane() == 1 ? rows[1] : -1;
+  if (row < 0) return;
+  store_bulk(op.output + 2 * (i64(row) * N + tile.first_output), staging.rows[token + 8 * quad_lane()],
+             2 * min(TILE_OUTPUTS, N - tile.first_output));
+}
+
 // The weights' rows are shuffled so that a lane's sums are the channels that `pair_channel` gives it.
-DEVICE void store_tile(Shared& shared, const Operands& op, const Tile& tile, const float (&totals)[SIDES][SUMS], int token,
-                       const int (&rows)[2]) {
-  constexpr int STAGED = STAGED_SIDES * WIDTH;
+DEVICE void store_tile(Shared& shared, const Operands& op, const Tile& tile,
+                       const float (&totals)[SIDES][SUMS], int token, const int (&rows)[2]) {
   if (STAGED) await_bulk_stores(), __syncwarp();
 #pragma unroll
   for (int side = 0; side < (GATED ? 1 : SIDES); ++side) {
@@ -37,20 +46,14 @@ DEVICE void store_tile(Shared& shared, const Operands& op, const Tile& tile, con
         }
         pairs[pair] = to_bf16_pair(values[0], values[1]);
       }
-      if (side < STAGED_SIDES) {
-        store_bf16(shared.staging + (token + 8 * half) * STAGED + side * WIDTH, pairs, WIDTH);
+      if (STAGED) {
+        store_bf16(shared.staging.rows[token + 8 * half] + side * WIDTH, pairs, WIDTH);
       } else {
         store_row(op, pairs, rows[half], tile.output(side));
       }
     }
   }
-  if (!STAGED) return;
-  publish_shared(), __syncwarp();
-  const int row = quad_lane() == 0 ? rows[0] : quad_lane() == 1 ? rows[1] : -1;
-  if (row >= 0) {
-    store_bulk(op.output + 2 * (i64(row) * N + tile.first_output), shared.staging + (token + 8 * quad_lane()) * STAGED,
-               2 * min(STAGED, N - tile.first_output));
-  }
+  if (STAGED) send_staged(shared.staging, op, tile, token, rows);
 }
 
 DEVICE void multiply_tile(Shared& shared, const Operands& op, const Tile& tile, int warp,
@@ -92,5 +95,5 @@ DEVICE void multiply_tile(Shared& shared, const Operands& op, const Tile& tile, 
 
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) wide_fp8_product(PRODUCT_PARAMETERS) {
   run_product(PRODUCT_OPERANDS);
-  if (STAGED_SIDES) await_bulk_stores();
+  if (STAGED) await_bulk_stores();
 }

@@ -19,13 +19,18 @@ struct StageScales {
   float x[FP4 ? 1 : HEIGHT], weights[SIDES];
 };
 
-constexpr int STAGING_BYTES = STAGED_SIDES * HEIGHT * WIDTH * 2;
-constexpr int STAGES_THAT_FIT = (SHARED_BYTES - STAGING_BYTES - 16 - sizeof(Groups)) / (sizeof(Stage) + sizeof(StageScales) + 16);
+// With STAGED, a tile's results leave from here by bulk stores, while the next tile is multiplied.
+struct alignas(16) Staging {
+  u16 rows[STAGED ? HEIGHT : 1][STAGED ? TILE_OUTPUTS : 1];
+};
+
+constexpr int STAGES_THAT_FIT =
+    (SHARED_BYTES - sizeof(Staging) - sizeof(Groups)) / (sizeof(Stage) + sizeof(StageScales) + 16);
 constexpr int STAGES = STAGES_THAT_FIT < 12 ? STAGES_THAT_FIT : 12;
 
 struct Shared {
   Stage stages[STAGES];
-  u16 staging[STAGING_BYTES / 2 + 8 * !STAGING_BYTES];
+  Staging staging;
   Ring<STAGES> ring;
   StageScales scales[STAGES];
   Groups groups;

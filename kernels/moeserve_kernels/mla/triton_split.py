@@ -12,10 +12,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from moeserve_kernels.launch import LAB, launch
+from moeserve_kernels.launch import launch
 from moeserve_kernels.mla.keys import Keys
 from moeserve_kernels.target import Target
-from moeserve_kernels.triton_common import await_inputs, start_next_kernel
+from moeserve_kernels.triton_common import await_inputs
 
 FIXED_PARTS = 4
 FIXED_PART_KEYS = tl.constexpr(512)  # the least that is worth a cut
@@ -70,7 +70,7 @@ def merge_parts(split: Split, output: Tensor, totals: Tensor, target: Target) ->
     launch(
         _merge, (heads, min(tokens, split.programs)), target, split.by_token, split.by_program, split.parts,
         split.part_totals, output, totals, tokens, VALUE=value_dim, PARTS=16 if few else FIXED_PARTS,
-        ON=LAB["merge"], num_warps=2 if few else 1,
+        num_warps=2 if few else 1,
     )  # fmt: skip
 
 
@@ -188,9 +188,8 @@ def token_output(by_token, token, heads, output, totals, parts, part_totals, VAL
 @triton.jit(do_not_specialize=["totals", "tokens"])
 def _merge(
     by_token, by_program, parts, part_totals, output, totals, tokens, VALUE: tl.constexpr,
-    PARTS: tl.constexpr, ON: tl.constexpr, PDL: tl.constexpr,
+    PARTS: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
-    start_next_kernel(PDL and ON)
     # Where tokens outnumber programs, only the last one that a program begins can have been cut.
     head, heads, each_token = tl.program_id(0), tl.num_programs(0), tl.num_programs(1) == tokens
     token = tl.where(each_token, tl.program_id(1), tl.load(by_program + 4 * tl.program_id(1) + 1) - 1)

@@ -7,7 +7,7 @@ import triton.language as tl
 from torch import Tensor
 
 from moeserve_kernels.gemm.product import Groups
-from moeserve_kernels.launch import LAB, launch
+from moeserve_kernels.launch import launch
 from moeserve_kernels.routing.reference import Routing
 from moeserve_kernels.target import Target
 from moeserve_kernels.triton_common import await_inputs, start_next_kernel
@@ -37,9 +37,9 @@ def _group(chosen, tokens, counts, members, TOP_K: tl.constexpr, BLOCK: tl.const
 @triton.jit
 def _combine(
     results, chosen, weights, shared, output, CHANNELS: tl.constexpr, TOP_K: tl.constexpr,
-    BLOCK: tl.constexpr, ON: tl.constexpr, PDL: tl.constexpr,
+    BLOCK: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
-    start_next_kernel(PDL and ON)
+    start_next_kernel(PDL)
     token = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     inside = columns < CHANNELS
@@ -69,6 +69,6 @@ def combine(results: Tensor, routing: Routing, shared: Tensor | None, target: Ta
     output = torch.empty(tokens, channels, dtype=results.dtype, device=results.device)
     launch(
         _combine, (tokens, triton.cdiv(channels, COMBINED_CHANNELS)), target,
-        results, *routing, shared, output, channels, top_k, COMBINED_CHANNELS, ON=LAB["combine"], num_warps=1,
+        results, *routing, shared, output, channels, top_k, COMBINED_CHANNELS, num_warps=1,
     )  # fmt: skip
     return output

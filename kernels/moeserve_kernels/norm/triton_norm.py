@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from moeserve_kernels.launch import LAB, TritonKernel, launch
+from moeserve_kernels.launch import TritonKernel, launch
 from moeserve_kernels.norm.reference import Norm, NormSpec
 from moeserve_kernels.rows import Rows, RowsBuffer
 from moeserve_kernels.triton_common import await_inputs, start_next_kernel, store_rows
@@ -14,9 +14,9 @@ from moeserve_kernels.triton_common import await_inputs, start_next_kernel, stor
 @triton.jit
 def _norm(
     x, stride, residual, weight, output, eps, scale, CHANNELS: tl.constexpr, BLOCK: tl.constexpr,
-    GROUP: tl.constexpr, POWER_OF_TWO: tl.constexpr, ON: tl.constexpr, PDL: tl.constexpr,
+    GROUP: tl.constexpr, POWER_OF_TWO: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
-    start_next_kernel(PDL and ON)
+    start_next_kernel(PDL)
     row = tl.program_id(0).to(tl.int64)
     columns = tl.arange(0, BLOCK)[None, :]
     inside = columns < CHANNELS
@@ -48,6 +48,6 @@ class TritonNorm(TritonKernel[NormSpec], Norm):
         launch(
             _norm, (tokens,), self.target,
             x, x.stride(0), residual, self.spec.weight, output.tensors, self.spec.eps, float(scale),
-            channels, block, **output.constants, ON=LAB["norm"], num_warps=min(max(block // 512, 1), 16),
+            channels, block, **output.constants, num_warps=min(max(block // 512, 1), 16),
         )  # fmt: skip
         return output.rows
