@@ -113,7 +113,7 @@ def test_the_shipped_table_applies():
     h200 = Target(
         torch.device("meta"), capability=90, multiprocessors=132, tuning=tables.Tuning("NVIDIA H200")
     )
-    product, load = HopperProduct(weight, h200), Load(8, 64)
+    product, load = HopperProduct(weight, h200), Load(2, 16)
     assert product.tile(load) != product.default_tile(load)
 
 

@@ -23,6 +23,12 @@ from tests.support.matching import assert_matches
 SLOW = pytest.mark.slow
 
 
+@pytest.fixture
+def target(target):
+    """With so few blocks, each goes round its ring of buffers even at these sizes."""
+    return replace(target, multiprocessors=4)
+
+
 @pytest.fixture(autouse=True)
 def hopper(target, monkeypatch):
     if target.capability != 90:

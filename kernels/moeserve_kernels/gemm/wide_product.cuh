@@ -88,6 +88,11 @@ DEVICE void for_each_tile(const Shared& shared, const Operands& op, Work work) {
     work(tile);
 }
 
+// A copy, since a reference that is chosen at run time would move the operands to the stack.
+DEVICE Weights weights_of(const Operands& op, int side) {
+  return GATED && side ? op.weights[1] : op.weights[0];
+}
+
 DEVICE void copy_weights(Stage& stage, int side, const u8* rows, int block, u64* filled) {
   barrier_arrive_expecting(filled, sizeof(stage.weights[0]));
   copy_bulk(stage.weights[side], rows + block * (128 * ROW_BYTES), sizeof(stage.weights[0]), filled);
@@ -98,7 +103,7 @@ DEVICE void start_early(Shared& shared, const Operands& op) {
   Tile tile = {};
   if (!find_tile(shared, op, blockIdx.x / SPLITS, tile)) return;
   const int side = lane_id() % SIDES, step = lane_id() / SIDES;
-  const u8* rows = (GATED && side ? op.weights[1] : op.weights[0]).rows(tile.expert, tile.weight_row(side));
+  const u8* rows = weights_of(op, side).rows(tile.expert, tile.weight_row(side));
   if (step < early_steps())
     copy_weights(shared.stages[step], side, rows, first_block() + step, shared.ring.filled + step);
 }
@@ -108,7 +113,7 @@ DEVICE void load_tiles(Shared& shared, const Operands& op) {
   constexpr int THREADS_A_ROW = 8, ROWS_A_PASS = WARPGROUP / THREADS_A_ROW, PASSES = HEIGHT / ROWS_A_PASS;
   const int thread = threadIdx.x % WARPGROUP, row = thread / THREADS_A_ROW, chunk = thread % THREADS_A_ROW;
   const int side = thread % SIDES;
-  const Weights weights = GATED && side ? op.weights[1] : op.weights[0];
+  const Weights weights = weights_of(op, side);
   Cursor<STAGES> at;
   int started = early_steps();
   for_each_tile(shared, op, [&](const Tile& tile) {

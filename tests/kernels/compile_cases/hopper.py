@@ -1,7 +1,10 @@
 """The CUDA kernels, at Qwen3-30B-A3B's widths."""
 
 from moeserve_kernels.attention.hopper_attention import HopperAttention
+from moeserve_kernels.gemm import MlpSpec
+from moeserve_kernels.gemm.hopper_linear import HopperMlp
 from moeserve_kernels.moe.fused import HopperExperts
+from moeserve_kernels.operation import probe_rows
 from tests.kernels.test_attention import QWEN3_30B, attention_spec, run_steps
 from tests.kernels.test_experts import experts_spec, run_on
 
@@ -15,3 +18,6 @@ def launch_all(target):
         experts = HopperExperts(spec, target)
         for tokens in (1, 8, 2048):
             run_on(tokens, spec)(experts)
+        dense = HopperMlp(MlpSpec(spec.gate[0], spec.up[0], spec.down[0]), target)
+        for tokens in (1, 64):
+            dense(probe_rows(target, tokens, 2048))
