@@ -31,16 +31,17 @@ def random_text(rng, length):
     return "".join(rng.choices(PIECES, k=length))
 
 
-def write_kimi(folder, size):
+def write_kimi(folder, size, code="tokenization_kimi", **added):
     """Random tokens in a random order are harder than trained ones: many can be split in several ways."""
     rng, tokens = random.Random(0), dict.fromkeys(bytes([byte]) for byte in range(256))
     while len(tokens) < size:
         tokens[random_text(rng, 3).encode()[: rng.randint(2, 5)]] = None
     lines = [f"{base64.b64encode(token).decode()} {rank}\n" for rank, token in enumerate(tokens)]
     (folder / "tiktoken.model").write_text("".join(lines))
-    special = {"[EOS]": size + 1, "<think>": size + 22}
+    special = {"[EOS]": size + 1, "<|im_end|>": size + 2, "<think>": size + 22, **added}
     config = {
-        "auto_map": {"AutoTokenizer": ["tokenization_kimi.TikTokenTokenizer", None]},
+        "auto_map": {"AutoTokenizer": [f"{code}.TikTokenTokenizer", None]},
+        "chat_template": "{{ messages[0].content }}<|im_end|>",
         "eos_token": "[EOS]",
         "added_tokens_decoder": {i: {"content": t, "special": t == "[EOS]"} for t, i in special.items()},
     }
@@ -60,12 +61,34 @@ def test_texts_get_the_ids_that_tiktoken_gives(tmp_path, tmp_path_factory):
     assert tokenizer.decode([3001, 3022, 3255], skip_special_tokens=True) == "<think>"
 
 
+@pytest.mark.parametrize("code", ["tokenization_moonshot", "moonshotai/Kimi-K2-Instruct--tokenization_kimi"])
+@pytest.mark.parametrize("first_own", [556, 558])
+def test_a_fine_tunes_own_tokens_follow_the_reserved_ones(tmp_path, tmp_path_factory, code, first_own):
+    oracle = write_kimi(tmp_path, 300, code, **{"<mine>": first_own, "<yours>": first_own + 1})
+    tokenizer, text = (
+        Tokenizer(with_tokenizer_json(tmp_path, tmp_path_factory.mktemp("run"))),
+        "a<yours><mine>",
+    )
+    assert tokenizer.encode(text, False) == oracle.encode(text, allowed_special="all")
+
+
+def test_a_marker_that_a_template_file_needs_must_have_an_id(tmp_path, tmp_path_factory):
+    write_kimi(tmp_path, 300)
+    (tmp_path / "chat_template.jinja").write_text("<|media_start|><|im_end|><|tool_call_begin|>")
+    with pytest.raises(StartupError, match=r"tool_call_begin.*--tokenizer"):
+        with_tokenizer_json(tmp_path, tmp_path_factory.mktemp("run"))
+
+
 @pytest.mark.parametrize(
     ("name", "old", "new", "words"),
     [
-        ("tiktoken.model", "AA== 0", "version https://git-lfs.github.com/spec/v1", "line 1"),
+        ("tiktoken.model", "AA== 0", "version https://git-lfs.github.com/spec/v1", "git lfs pull"),
+        ("tiktoken.model", "AA== 0", "<!DOCTYPE html>", "line 1"),
         ("tiktoken.model", "AQ== 1\n", "", "missing"),
         ("tokenizer_config.json", '"322"', '"7"', "<think>"),
+        ("tokenizer_config.json", '"322"', '"9000000000"', "<think>"),
+        ("tokenizer_config.json", '"content"', '"text"', "added_tokens_decoder"),
+        ("tokenizer_config.json", '"content": "<|im_end|>"', '"content": "<|other|>"', "im_end"),
         ("tokenizer_config.json", "tokenization_kimi", "tokenization_other", "no tokenizer.json"),
     ],
 )

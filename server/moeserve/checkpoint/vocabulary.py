@@ -1,10 +1,12 @@
 """Makes a tokenizer.json from Kimi's tiktoken vocabulary, so that the checkpoint's own code is never run."""
 
 import base64
+import re
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
+import msgspec
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, pre_tokenizers
 
 from moeserve.checkpoint.json_file import read_json
@@ -24,6 +26,13 @@ KIMI_WORDS = (
     r"|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
 _RESERVED_IDS = 256  # after the vocabulary
+_KIMI_CODE = re.compile(r"tokenization_(kimi|moonshot)\.")  # Moonlight's has the second name
+_CHAT_MARKER = re.compile(r"<\|(?:im_|tool_call)\w+\|>")
+
+
+class _Added(msgspec.Struct):
+    content: str
+    special: bool = False
 
 
 def with_tokenizer_json(folder: Path, scratch: Path) -> Path:
@@ -32,14 +41,17 @@ def with_tokenizer_json(folder: Path, scratch: Path) -> Path:
     if (folder / "tokenizer.json").exists() or not vocabulary.is_file():
         return folder
     config = read_json(folder / "tokenizer_config.json")
-    if "tokenization_kimi." not in str(config.get("auto_map")):
+    if not _KIMI_CODE.search(str(config.get("auto_map"))):
         return folder
+    tokenizer = _build(_read_ranks(vocabulary))
+    _add_named_tokens(tokenizer, config)
+    _check_markers(tokenizer, folder, config)
     converted = scratch / "tokenizer"
     converted.mkdir()
     for path in folder.iterdir():
         if path.name != "tokenizer.json":  # a broken link
             (converted / path.name).symlink_to(path.absolute())
-    _build(_read_ranks(vocabulary), config).save(str(converted / "tokenizer.json"), pretty=False)
+    tokenizer.save(str(converted / "tokenizer.json"), pretty=False)
     return converted
 
 
@@ -47,6 +59,8 @@ def _read_ranks(path: Path) -> dict[str, int]:
     """Each token's id, which is also its place in the order of merging."""
     ranks = {}
     for number, line in enumerate(path.read_text("utf-8-sig", errors="replace").splitlines(), 1):
+        if line.startswith("version https://git-lfs"):
+            raise StartupError(f"{path} is a Git LFS pointer and not the vocabulary: run `git lfs pull`.")
         try:
             if line.strip():
                 token, rank = line.split()
@@ -58,7 +72,7 @@ def _read_ranks(path: Path) -> dict[str, int]:
     return {token.translate(BYTE_SPELLINGS): rank for token, rank in ranks.items()}
 
 
-def _build(ranks: dict[str, int], config: dict[str, Any]) -> Tokenizer:
+def _build(ranks: dict[str, int]) -> Tokenizer:
     halves = (_last_merge(token, ranks) for token in sorted(ranks, key=ranks.__getitem__))
     merges = [(parts[0], parts[1]) for parts in halves if len(parts) == 2]
     tokenizer = Tokenizer(models.BPE(ranks, merges, ignore_merges=True))
@@ -67,14 +81,33 @@ def _build(ranks: dict[str, int], config: dict[str, Any]) -> Tokenizer:
         [words, pre_tokenizers.ByteLevel(False, use_regex=False)]
     )
     tokenizer.decoder = decoders.ByteLevel()
-    named = config.get("added_tokens_decoder") or {}
-    for token_id in range(len(ranks), len(ranks) + _RESERVED_IDS):
-        token = named.get(str(token_id)) or {"content": f"<|reserved_token_{token_id}|>", "special": True}
-        added = AddedToken(token["content"], special=token.get("special", False), normalized=False)
-        tokenizer.add_tokens([added])
-    if lost := [t["content"] for i, t in named.items() if tokenizer.token_to_id(t["content"]) != int(i)]:
-        raise StartupError(f"tokenizer_config.json gives {lost[0]} an id that does not fit tiktoken.model.")
     return tokenizer
+
+
+def _add_named_tokens(tokenizer: Tokenizer, config: dict[str, Any]) -> None:
+    try:
+        named = msgspec.convert(config.get("added_tokens_decoder") or {}, dict[int, _Added], strict=False)
+    except msgspec.ValidationError as error:
+        raise StartupError(f"tokenizer_config.json's added_tokens_decoder is not valid: {error}.") from None
+    first = tokenizer.get_vocab_size()
+    # A fine-tune's own tokens follow the reserved ids, of which some releases have two more.
+    own = (token_id + 1 for token_id in named if token_id < first + _RESERVED_IDS + 2 + len(named))
+    for token_id in range(first, max([first + _RESERVED_IDS, *own])):
+        token = named.get(token_id) or _Added(f"<|reserved_token_{token_id}|>", special=True)
+        tokenizer.add_tokens([AddedToken(token.content, special=token.special, normalized=False)])
+    if lost := [token.content for i, token in named.items() if tokenizer.token_to_id(token.content) != i]:
+        raise StartupError(f"tokenizer_config.json gives {lost[0]} an id that does not fit tiktoken.model.")
+
+
+def _check_markers(tokenizer: Tokenizer, folder: Path, config: dict[str, Any]) -> None:
+    """Some releases of Kimi's tokenizer forget markers when they are saved again. Those would become text."""
+    file = folder / "chat_template.jinja"
+    template = file.read_text("utf-8", errors="replace") if file.is_file() else config.get("chat_template")
+    if lost := [m for m in _CHAT_MARKER.findall(str(template)) if tokenizer.token_to_id(m) is None]:
+        raise StartupError(
+            f"The chat template uses {lost[0]}, but {folder / 'tokenizer_config.json'} gives it no id; "
+            "name the original model with --tokenizer."
+        )
 
 
 def _last_merge(token: str, ranks: dict[str, int]) -> list[str]:
