@@ -87,6 +87,9 @@ class ChatFormat:
     ) -> ReplyFormat:
         """Without a chat, the reply is not parsed, but a grammar still waits for an open thought to end."""
         calling = chat if chat is not None and chat.tools and chat.tool_choice != "none" else None
+        if calling is not None:  # a grammar fixes the order of the arguments, so it must be the prompt's
+            tools = [replace(t, parameters=self._dialect.ordered(t.parameters)) for t in calling.tools]
+            calling = replace(calling, tools=tools)
         grammar = self._grammars.build(constraint, calling)
         guided = grammar is not None or thinking_budget is not None
         thought = self._thought(chat, prompt_ids) if chat is not None or guided else "none"

@@ -147,7 +147,8 @@ def test_strict_tools_leave_the_model_free_to_answer_or_to_call_as_it_was_traine
     good = {"city": "Oslo\n<b>", "code": "123", "unit": "°C", "days": 3, "stops": [{"name": "a"}]}
 
     def calls(arguments):
-        weather = ToolCall("", "weather", json.dumps(arguments, ensure_ascii=False))
+        as_shown = dialect is DIALECTS["kimi_k2"]  # its prompt has the schema's keys sorted
+        weather = ToolCall("", "weather", json.dumps(arguments, ensure_ascii=False, sort_keys=as_shown))
         text = write_calls(dialect, [weather, ToolCall("", "ping", "{}")]).replace(">\n\n</", ">\n</")
         # A string with a pattern is written as JSON.
         return text.replace("\n123\n", '\n"123"\n').replace('"true">123', '"false">"123"')

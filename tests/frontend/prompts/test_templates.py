@@ -140,6 +140,44 @@ def test_the_parser_chosen_from_a_template_reads_the_calls_that_it_writes(folder
     assert parser.num_calls == 2
 
 
+KIMI_TEMPLATE = (
+    "{% if tools %}tool_declare<|im_middle|>{{ tools | tojson }}{% endif %}"
+    "{% for m in messages %}{% for call in m.tool_calls or [] %}"
+    "|{{ call.id }}<|tool_call_argument_begin|>{{ call.function.arguments | tojson }}"
+    "{% endfor %}{% if m.role == 'tool' %}|Return of {{ m.tool_call_id }} {{ m.content }}{% endif %}"
+    "{% endfor %}"
+)
+
+
+@pytest.mark.parametrize("template", [KIMI_TEMPLATE, KIMI_TEMPLATE.partition("{% for")[0]])
+def test_kimi_reads_its_tools_with_sorted_keys_as_its_own_tokenizer_gives_them(folder, template):
+    schema = {"type": "object", "properties": {"b": {"enum": [2, 1]}, "a": {}}}
+    assert chat_format(folder, chat_template=template).render(Chat([USER], [Tool("f", "Eff", schema)])) == (
+        'tool_declare<|im_middle|>[{"function": {"description": "Eff", "name": "f", "parameters": '
+        '{"properties": {"a": {}, "b": {"enum": [2, 1]}}, "type": "object"}}, "type": "function"}]'
+    )
+
+
+@pytest.mark.parametrize(
+    ("given", "shown"),
+    [
+        (("call_9", "toolu_3"), ("functions.f:0", "functions.g:1", "functions.f:2", "functions.g:3")),
+        (("", ""), ("functions.f:0", "functions.g:1", "functions.f:2", "functions.g:3")),
+        (("functions.f:7", "g:8"), ("functions.f:7", "functions.g:1", "functions.f:7", "functions.g:3")),
+    ],
+)
+def test_kimi_sees_call_ids_that_name_their_functions(folder, given, shown):
+    calls = tuple(ToolCall(call_id, name, "{}") for call_id, name in zip(given, "fg", strict=True))
+    turn = [
+        Message("assistant", tool_calls=calls),
+        *(Message("tool", c.name, tool_call_id=c.id) for c in calls),
+    ]
+    expected = "|{0}<|tool_call_argument_begin|>{{}}|{1}<|tool_call_argument_begin|>{{}}"
+    expected += "|Return of {0} f|Return of {1} g"
+    prompt = chat_format(folder, chat_template=KIMI_TEMPLATE).render(Chat([USER, *turn, *turn]))
+    assert prompt == expected.format(*shown[:2]) + expected.format(*shown[2:])
+
+
 def test_deepseek_is_told_of_tools_as_its_model_card_says(folder):
     template = "{% for m in messages %}{{ m.content }}|{% endfor %}{# <｜tool▁sep｜> #}"
     prompt = chat_format(folder, chat_template=template).render(

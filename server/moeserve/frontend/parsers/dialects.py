@@ -65,6 +65,15 @@ class Dialect(Struct, frozen=True):
     blocks: tuple[Block, ...]  # all are understood; the first is the one we write and enforce
     ends_reasoning: bool = False  # a call may come with no end to the thought before it
     text_gap: str = ""  # between a message's text and its calls
+    sorts_tools: bool = False  # the model reads its tools with every object's keys in order
+
+    @property
+    def numbers_calls(self) -> bool:
+        return isinstance(call := self.blocks[0].call, Marked) and call.numbered
+
+    def ordered(self, value: Any) -> Any:
+        """A tool's JSON, in the order in which the model reads it."""
+        return json.loads(json.dumps(value, sort_keys=True)) if self.sorts_tools else value
 
     @property
     def markup(self) -> str:
@@ -137,6 +146,7 @@ KIMI_K2 = Dialect(
         ),
     ),
     ends_reasoning=True,
+    sorts_tools=True,
 )
 LLAMA4 = Dialect(
     (
@@ -174,6 +184,7 @@ _TEMPLATE_MARKS = (
     (("<｜tool▁sep｜>", "```json"), DEEPSEEK_V3),
     (("<｜tool▁sep｜>",), DEEPSEEK_V31),
     (("<|tool_call_argument_begin|>",), KIMI_K2),
+    (("tool_declare<|im_middle|>",), KIMI_K2),  # its first template shows no calls
     (("<|tool_call|>",), GRANITE),
     (("<tool_call>", "<function="), QWEN3_XML),
     (("<|header_start|>",), LLAMA4),

@@ -3,6 +3,7 @@
 import itertools
 import json
 import secrets
+from collections import defaultdict, deque
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -43,6 +44,8 @@ class TemplatedPrompts:
 
     def render(self, chat: Chat, variables: Mapping[str, Any]) -> str:
         messages = chat.messages if self._shows_late_system else _with_one_system(chat.messages)
+        if self._dialect.numbers_calls:
+            messages = _with_numbered_calls(messages)
         if chat.tools and not self._shows_tools:
             messages = _with_system_text(messages, describe_tools(self._dialect, chat.tools))
         if not self._shows_calls:
@@ -75,12 +78,13 @@ class TemplatedPrompts:
         variables: Mapping[str, Any],
         generation_prompt: bool,
     ) -> str:
+        functions = [{"type": "function", "function": function_of(tool)} for tool in tools]
         return self._template.render(
             {
                 "documents": None,
                 **variables,
                 "messages": [self._message(message) for message in messages],
-                "tools": [{"type": "function", "function": function_of(tool)} for tool in tools] or None,
+                "tools": self._dialect.ordered(functions) or None,
                 "add_generation_prompt": generation_prompt,
             }
         )
@@ -122,6 +126,31 @@ def _with_one_system(messages: list[Message]) -> list[Message]:
 def _with_system_text(messages: list[Message], text: str) -> list[Message]:
     leading = _leading_system(messages)
     return [Message("system", "\n\n".join([*leading, text])), *messages[len(leading) :]]
+
+
+def _with_numbered_calls(messages: list[Message]) -> list[Message]:
+    """Kimi's templates name a call's function only in its id, so ids of any other form are replaced."""
+    numbers = itertools.count()
+    rewritten: list[Message] = []
+    unanswered: dict[str, deque[str]] = {}  # by the client's id, which several calls may share
+    for message in messages:
+        if message.tool_calls:
+            calls = tuple(_numbered(call, next(numbers)) for call in message.tool_calls)
+            unanswered = defaultdict(deque)
+            for given, call in zip(message.tool_calls, calls, strict=True):
+                unanswered[given.id].append(call.id)
+            rewritten.append(replace(message, tool_calls=calls))
+        elif message.role == "tool" and (ids := unanswered.get(message.tool_call_id or "")):
+            rewritten.append(replace(message, tool_call_id=ids.popleft()))
+        else:
+            rewritten.append(message)
+    return rewritten
+
+
+def _numbered(call: ToolCall, number: int) -> ToolCall:
+    start, _, end = call.id.rpartition(":")
+    own = f"functions.{call.name}"
+    return call if start == own and end.isdecimal() else replace(call, id=f"{own}:{number}")
 
 
 def _with_results_as_text(messages: list[Message]) -> list[Message]:
