@@ -2,14 +2,17 @@
 
 import json
 import shutil
+from contextlib import closing
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
+from moeserve.checkpoint.catalog import Catalog
 from moeserve.checkpoint.quantization import read_quantization
+from moeserve.checkpoint.stored import StoredWeights
 from moeserve.config.model import ModelSettings
 from moeserve.models.loading import Blueprint, load_model
 from moeserve_kernels.selection import Selector
@@ -30,6 +33,34 @@ def worst_error(loaded, folder, device="cpu"):
 @pytest.mark.parametrize("case", CASES)
 def test_logprobs_match_transformers(case, device):
     assert worst_error(load_exact(OFFICIAL / case, device), OFFICIAL / case, device) < 1e-3
+
+
+@pytest.mark.parametrize(
+    ("block", "names", "dtypes"),
+    [
+        ((1, 32), ("weight", "scale"), (torch.int8, torch.float8_e8m0fnu)),
+        ((1, 32), ("weight_packed", "weight_scale"), (torch.uint8, torch.uint8)),
+        ((1, 32), ("weight", "weight_scale"), (torch.float8_e4m3fn, torch.uint8)),
+        ((32, 32), ("weight", "scale"), (torch.float8_e4m3fn, torch.float8_e8m0fnu)),
+        ((128, 128), ("weight", "scale"), (torch.float8_e4m3fn, torch.float8_e8m0fnu)),
+    ],
+    ids=["mxfp4", "ct-mxfp4", "mxfp8", "fp8-32", "fp8-128"],
+)
+def test_random_bytes_with_e8m0_scales_mean_what_they_do_to_transformers(tmp_path, block, names, dtypes):
+    from transformers.integrations.finegrained_fp8 import Fp8Dequantize
+
+    torch.manual_seed(0)
+    shape, fp4 = (256, 384), dtypes[0] != torch.float8_e4m3fn
+    codes = torch.randint(256, (shape[0], shape[1] // (1 + fp4)), dtype=torch.uint8)
+    values = codes.view(torch.int8) if fp4 else codes.masked_fill(codes % 128 == 127, 0).view(dtypes[0])
+    exponents = torch.randint(100, 140, (shape[0] // block[0], shape[1] // block[1]), dtype=torch.uint8)
+    scales = exponents.view(dtypes[1])
+    save_file({f"x.{names[0]}": values.view(dtypes[0]), f"x.{names[1]}": scales}, tmp_path / "a.safetensors")
+    declared = {"quantization_config": {"quant_method": "fp8", "weight_block_size": block}}
+    expected = Fp8Dequantize(None)._dequantize_one(values, scales, torch.float32)
+    with closing(StoredWeights(Catalog(tmp_path), read_quantization(declared, {}), CPU)) as source:
+        for share in ((slice(None), slice(None)), (slice(40, 200), slice(128, 384))):
+            assert torch.equal(source.linear("x", shape, *share).dequantize(), expected[share])
 
 
 @pytest.mark.parametrize("dropped", ["hf_quant_config.json", "quantization_config"])
