@@ -14,7 +14,8 @@ SMALLEST_PEAK = tl.constexpr(rows.SMALLEST_PEAK)
 def await_inputs(PDL: tl.constexpr):
     """Wait for the previous kernel, then let the next one start and wait in its turn.
 
-    In this order, code ahead of the call may read whatever was written two or more kernels ago.
+    In this order, code ahead of the call may read whatever was written two or more kernels ago, where a
+    kernel that calls `start_next_kernel` does not count.
     Never call it in a pipelined loop: the compiler hoists loads above it.
     """
     if PDL:
@@ -26,7 +27,7 @@ def await_inputs(PDL: tl.constexpr):
 def start_next_kernel(PDL: tl.constexpr):
     """Let the next kernel start even before the previous one ends, and fetch its weights meanwhile.
 
-    Only for a brief kernel, and only if whatever follows it reads nothing but constants ahead of its wait.
+    Only for a brief kernel, since it then no longer counts towards the age of what may be read early.
     """
     if PDL:
         tl.extra.cuda.gdc_launch_dependents()

@@ -10,6 +10,7 @@ from moeserve_kernels.cuda import launch
 from moeserve_kernels.gemm import Linear, LinearSpec, Mlp, MlpSpec, hopper_layout
 from moeserve_kernels.gemm.hopper_linear import HopperLinear, HopperMlp, HopperProduct
 from moeserve_kernels.gemm.hopper_tiles import SplitTile, ThinTile, WideTile
+from moeserve_kernels.gemm.product import Load
 from moeserve_kernels.moe import Experts
 from moeserve_kernels.moe.fused import HopperExperts
 from moeserve_kernels.rows import Fp8Format, in_format
@@ -77,6 +78,14 @@ def test_blocks_sort_picks_for_themselves(target, monkeypatch, tile, count, top_
     force(monkeypatch, tile)
     spec = experts_spec("nvfp4", count, 128, 128, top_k, target.device)
     assert_matches(HopperExperts, Experts, spec, target, run_on(tokens, spec))
+
+
+@SLOW
+def test_rows_of_experts_leave_by_bulk_stores(target):
+    spec = experts_spec("fp8-channel", 3, 128, 384, 2, target.device)
+    experts, load = HopperExperts(spec, target), Load(512, 1024)
+    assert experts.down.tile(load).staged
+    assert_matches(HopperExperts, Experts, spec, target, run_on(260, spec))
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from moeserve_kernels.attention.cpu import CpuAttention
-from moeserve_kernels.attention.hopper_attention import HopperAttention
+from moeserve_kernels.attention.hopper_attention import FEW_DECODES, HopperAttention
 from moeserve_kernels.attention.reference import Attention, AttentionSpec
 from moeserve_kernels.attention.triton_attention import TritonAttention
 from moeserve_kernels.operation import Operation, probe_rows
@@ -37,7 +37,9 @@ def _probe(attention: Attention, spec: AttentionSpec) -> list[Tensor]:
     steps = (
         pages.batch(chunks=[(1, 0, long // 2), (2, 0, short - 2)]),
         pages.batch(decodes=[(2, short - 1)], chunks=[(1, long // 2, long - 1)]),
-        pages.batch(decodes=[(1, long), (2, short)] + [(0, 0)] * (target.multiprocessors // 4 + 1)),
+        pages.batch(
+            decodes=[(1, long), (2, short)] + [(0, 0)] * max(target.multiprocessors // 4 + 1, FEW_DECODES)
+        ),
     )
     channels = (spec.heads + 2 * spec.kv_heads) * spec.head_dim
     return [

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from moeserve_kernels.attention.reference import AttentionSpec
 from moeserve_kernels.attention.triton_attention import AttentionTile, Runs, TritonAttention
-from moeserve_kernels.cuda.launch import CudaKernel, hopper_refusal, shared_bytes_each
+from moeserve_kernels.cuda.launch import SHARED_GRAIN, CudaKernel, hopper_refusal, shared_bytes_each
 from moeserve_kernels.paging import Decodes, PagedBatch
 from moeserve_kernels.rows import RowsBuffer
 from moeserve_kernels.target import Target
@@ -54,8 +54,8 @@ class HopperAttention(TritonAttention):
             THREADS=160,
         )
         half = shared_bytes_each(target.shared_memory, 2)
-        # By blocks on a multiprocessor. A lone one takes over half, or two would land on one that is idle.
-        self._decode_kernels = {1: decode(SHARED_BYTES=half + 128), 2: decode(SHARED_BYTES=half)}
+        # By blocks on a multiprocessor. Taking just over half keeps lone blocks from pairing up on one.
+        self._decode_kernels = {1: decode(SHARED_BYTES=half + SHARED_GRAIN), 2: decode(SHARED_BYTES=half)}
         self._merge = _kernel(
             "attention/hopper_merge.cu", **shared, PART_BYTES=PART_BYTES, THREADS=128, SHARED_BYTES=0
         )

@@ -18,12 +18,13 @@ DEVICE u8* shared_memory() {
 
 DEVICE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
 
-// Waits for the previous kernel, then lets the next one start. Earlier code may read what is two kernels old.
+// Waits for the previous kernel, then lets the next one start. Earlier code may read what is two kernels old,
+// not counting those that call `start_next_kernel`.
 DEVICE void await_inputs() {
   asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");
 }
 
-// Lets the next kernel start before the previous one ends. Its early code may then read only constants.
+// Lets the next kernel start before the previous one ends, and fetch its weights meanwhile.
 DEVICE void start_next_kernel() { asm volatile("griddepcontrol.launch_dependents;"); }
 
 template <int COUNT>

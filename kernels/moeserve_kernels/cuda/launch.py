@@ -15,6 +15,7 @@ Argument = Tensor | int | None
 
 # Shared memory that the driver keeps for each block.
 RESERVED_BYTES = 1024
+SHARED_GRAIN = 128  # it is allotted in multiples of this
 
 
 def hopper_refusal(target: Target) -> str | None:

@@ -1,6 +1,6 @@
 // Which output rows each expert makes, as a block of a wide product keeps it in shared memory.
 //
-// With SORTS there are at most 32 tokens, and every block sorts their picks for itself, which is quicker
+// With OWN_SORT there are at most 32 tokens, and every block sorts their picks for itself, which is quicker
 // than a launch that does it once.
 #pragma once
 #include "gemm/product.cuh"
@@ -9,22 +9,22 @@ struct Groups {
   static constexpr int RUN = (EXPERTS + 31) / 32;  // experts that a lane counts
 
   int counts[EXPERTS], tile_ends[EXPERTS];
-  u32 token_masks[SORTS ? EXPERTS : 1];
-  u16 starts[SORTS ? EXPERTS : 1], members[SORTS ? 32 * TOP_K : 1];
+  u32 token_masks[OWN_SORT ? EXPERTS : 1];
+  u16 starts[OWN_SORT ? EXPERTS : 1], members[OWN_SORT ? 32 * TOP_K : 1];
 
   DEVICE int member(const Operands& op, int expert, int rank) const {
-    return SORTS ? members[starts[expert] + rank] : op.members[expert * op.tokens + rank];
+    return OWN_SORT ? members[starts[expert] + rank] : op.members[expert * op.tokens + rank];
   }
 
   // For one warp. An expert has `column_tiles` tiles for every `height` rows.
   DEVICE void fill(const Operands& op, int height, int column_tiles) {
     int picks[TOP_K];
-    if (SORTS) mark_tokens(op, picks);
+    if (OWN_SORT) mark_tokens(op, picks);
     int own[RUN], rows = 0, tiles = 0;
 #pragma unroll
     for (int i = 0; i < RUN; ++i) {
       const int expert = lane_id() * RUN + i;
-      own[i] = expert >= EXPERTS ? 0 : SORTS ? __popc(token_masks[expert]) : op.counts[expert];
+      own[i] = expert >= EXPERTS ? 0 : OWN_SORT ? __popc(token_masks[expert]) : op.counts[expert];
       rows += own[i], tiles += ceil_div(own[i], height) * column_tiles;
     }
     rows = running_sum(rows), tiles = running_sum(tiles);
@@ -34,9 +34,9 @@ struct Groups {
       if (expert >= EXPERTS) continue;
       counts[expert] = own[i], tile_ends[expert] = tiles;
       rows -= own[i], tiles -= ceil_div(own[i], height) * column_tiles;
-      if (SORTS) starts[expert] = rows;
+      if (OWN_SORT) starts[expert] = rows;
     }
-    if (SORTS) list_members(picks);
+    if (OWN_SORT) list_members(picks);
   }
 
   // Each lane takes one token.

@@ -2,7 +2,7 @@
 
 from functools import cache, partial
 
-from moeserve_kernels.cuda.launch import CudaKernel, hopper_refusal, shared_bytes_each
+from moeserve_kernels.cuda.launch import SHARED_GRAIN, CudaKernel, hopper_refusal, shared_bytes_each
 from moeserve_kernels.gemm.hopper_layout import BLOCK, lay_out
 from moeserve_kernels.gemm.hopper_tiles import (
     HopperShape,
@@ -22,8 +22,8 @@ from moeserve_kernels.weights import DenseWeight, Fp4Weight, Fp8Weight, Weight
 
 WIDE_THREADS = 384
 SHORT_PRODUCT = 2**24  # multiplications
-# Up to this many tokens, each block of a wide product sorts their picks for itself.
-SORTED_IN_BLOCK = 32
+# Up to as many tokens as a warp has lanes, each block of a wide product sorts their picks for itself.
+LANES = 32
 
 
 class HopperProduct(Product[HopperTile]):
@@ -74,7 +74,7 @@ class HopperProduct(Product[HopperTile]):
 
     def needs_members(self, groups: Groups) -> bool:
         load = load_of(0, groups)
-        return isinstance(self.tile(load), WideTile) and load.tokens > SORTED_IN_BLOCK
+        return isinstance(self.tile(load), WideTile) and load.tokens > LANES
 
     def __call__(self, rows: Rows, groups: Groups | None = None, feeds: Fp8Format | None = None) -> Rows:
         count = (rows.values if isinstance(rows, Fp8Rows) else rows).shape[0]
@@ -97,7 +97,7 @@ class HopperProduct(Product[HopperTile]):
         variant = (
             ("FP8_INPUT", x_scales is not None),
             ("TOP_K", groups.experts.shape[1] if groups else 1),
-            ("SORTS", groups is not None and load.tokens <= SORTED_IN_BLOCK),
+            ("OWN_SORT", groups is not None and load.tokens <= LANES),
         )
         kernel = _kernel(self._constants + variant, tile, output.format, self.target.shared_memory)
         kernel(
@@ -144,8 +144,8 @@ def _kernel(
     room = shared_bytes_each(shared_memory, tile.resident)
     if isinstance(tile, SplitTile):
         cut = {"WIDTH": BLOCK, "SIDES": 2 if common["GATED"] else 1, "SPLITS": tile.splits, "STAGED": False}
-        # A little under its share, so that it fits beside a block of the decode attention.
-        return ringed("gemm/split_product.cu", **cut, SHARED_BYTES=room - 128)
+        # A little under its share, so that with half it fits beside a lone block of the decode attention.
+        return ringed("gemm/split_product.cu", **cut, SHARED_BYTES=room - SHARED_GRAIN)
     cut = {"WIDTH": tile.width, "SIDES": tile.sides, "SPLITS": 1, "STAGED": tile.staged}
     return ringed(f"gemm/wide_fp{4 if common['FP4'] else 8}_product.cu", **cut, SHARED_BYTES=room)
 

@@ -34,7 +34,7 @@ class WideTile:
 @dataclass(frozen=True)
 class SplitTile:
     height: int  # tokens
-    splits: int  # blocks that share the inputs of 128 outputs
+    splits: int  # blocks that divide the inputs of 128 outputs
     resident: int = 2
     by_warp: bool = False
 
@@ -88,13 +88,15 @@ def choose_tile(shape: HopperShape, load: Load, target: Target) -> HopperTile:
 
 
 def _split_tile(shape: HopperShape, tokens: int, target: Target) -> SplitTile | None:
-    """None unless all the tiles fit on the card at once."""
+    """None if the bucket has tiles enough to fill the card."""
     height = min(max(tokens, 16), 64)
     tiles = -(-tokens // height) * -(-shape.outputs // 128)
+    # Short tiles leave room for a second block, of this kernel or of the next.
     resident = 2 if height * (1 + (shape.fp4 and shape.gated)) <= 32 else 1
     if tiles > resident * target.multiprocessors:
         return None
     blocks = target.multiprocessors * (resident if shape.outputs * shape.inputs >= LARGE_WEIGHT else 1)
+    # A block gets at least two steps. A cluster may have eight, but heavy blocks run best in fewer.
     splits = min(blocks // tiles, shape.blocks // 2, 5 if resident == 1 or shape.gated else 8)
     if resident == 1 and splits > 2:
         # A cluster lies within one group of multiprocessors, so larger ones leave some of each group unused.

@@ -35,7 +35,7 @@ struct Operands {
   const float* x_scales;
   int x_stride;  // in bytes
   int tokens;
-  const int *chosen, *counts, *members;  // a `Groups`, if GROUPED
+  const int *chosen, *counts, *members;  // as in product.py; the last two may be absent
   Weights weights[2];                    // the second is `up`, if GATED
   u8* output;
   float* output_scales;

@@ -74,7 +74,7 @@ DEVICE void multiply_tile(Shared& shared, const Operands& op, const Tile& tile, 
   for (int i = 0; i < 4 * SIDES; ++i)
     row_scales[i / 4][i % 4] = op.weights[i / 4].row_scale(0, lane_output(tile, i % 4));
 #pragma unroll 1
-  for (int block = first_block(); block < end_block(); ++block, at.advance()) {
+  for (int block = first_step(); block < end_step(); ++block, at.advance()) {
     shared.ring.await_full(at);
     if constexpr (FP4) {
       multiply_fp4(totals, shared.stages[at.stage], warp, tile.rows);

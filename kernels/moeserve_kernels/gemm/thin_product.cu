@@ -1,12 +1,12 @@
 // The experts' product for a few tokens, where only the weights' bytes count. Each warp streams 16 rows of
 // them straight into registers.
 //
-// A block's warps cover SLICES such slices of rows, each split SPLITS ways along the inputs. Each pick of an
-// expert has blocks of its own. With SORTED, those of one pick in eight do the work of all eight.
+// A block covers SLICES such slices of rows, and a slice's warps divide its inputs. Each pick of an expert
+// has blocks of its own. With SORTED, those of every eighth pick of one expert also make the next seven.
 #include "gemm/product.cuh"
 
 constexpr int SIDES = GATED ? 2 : 1;
-constexpr int SPLITS = THREADS / 32 / SLICES;
+constexpr int WARPS_A_SLICE = THREADS / 32 / SLICES;
 constexpr int CHUNKS = FP4 ? 2 : 4;
 
 // A lane's share of 16 outputs by 128 inputs.
@@ -126,13 +126,13 @@ DEVICE Columns find_columns(const Operands& op, int index) {
 }
 
 struct Shared {
-  float sums[SLICES][SPLITS][SIDES][8][16];
+  float sums[SLICES][WARPS_A_SLICE][SIDES][8][16];
   int output_rows[8];
 };
 
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) thin_product(PRODUCT_PARAMETERS) {
   const Operands op = PRODUCT_OPERANDS;
-  const int slice = warp_id() / SPLITS, split = warp_id() % SPLITS;
+  const int slice = warp_id() / WARPS_A_SLICE, split = warp_id() % WARPS_A_SLICE;
   const int first_row = (blockIdx.x * SLICES + slice) * 16;
 
   if (!EARLY) await_inputs();
@@ -155,22 +155,22 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) thin_product(PRO
     }
   };
 #pragma unroll
-  for (int i = 0; i < IN_FLIGHT; ++i) refill(i, split + i * SPLITS);
+  for (int i = 0; i < IN_FLIGHT; ++i) refill(i, split + i * WARPS_A_SLICE);
   const int row = threadIdx.x % (SLICES * 16), channel = output_of(blockIdx.x * SLICES * 16 + row);
   const float row_scales[2] = {op.weights[0].row_scale(expert, channel),
                                GATED ? op.weights[1].row_scale(expert, channel) : 0};
   if (EARLY) await_inputs();
 
   float sums[SIDES][4] = {};
-  for (int first = 0; first < BLOCKS; first += IN_FLIGHT * SPLITS) {
+  for (int first = 0; first < BLOCKS; first += IN_FLIGHT * WARPS_A_SLICE) {
 #pragma unroll
     for (int i = 0; i < IN_FLIGHT; ++i) {
-      const int block = first + split + i * SPLITS;
-      if (BLOCKS % (IN_FLIGHT * SPLITS) != 0 && block >= BLOCKS) break;
+      const int block = first + split + i * WARPS_A_SLICE;
+      if (BLOCKS % (IN_FLIGHT * WARPS_A_SLICE) != 0 && block >= BLOCKS) break;
       const Inputs inputs = read_inputs(op, token, live, block);
 #pragma unroll
       for (int side = 0; side < SIDES; ++side) accumulate(sums[side], fragments[i][side], inputs);
-      if (BLOCKS > IN_FLIGHT * SPLITS) refill(i, block + IN_FLIGHT * SPLITS);
+      if (BLOCKS > IN_FLIGHT * WARPS_A_SLICE) refill(i, block + IN_FLIGHT * WARPS_A_SLICE);
     }
   }
 
@@ -185,12 +185,13 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) thin_product(PRO
   if (threadIdx.x < 32 && quad_lane() == 0) shared.output_rows[quad()] = columns.row;
   __syncthreads();
 
-  for (int column = threadIdx.x / (SLICES * 16); column < columns.count; column += 2 * SPLITS) {
+  for (int column = threadIdx.x / (SLICES * 16); column < columns.count; column += 2 * WARPS_A_SLICE) {
     float totals[SIDES] = {};
 #pragma unroll
     for (int side = 0; side < SIDES; ++side) {
 #pragma unroll
-      for (int s = 0; s < SPLITS; ++s) totals[side] += shared.sums[row / 16][s][side][column][row % 16];
+      for (int s = 0; s < WARPS_A_SLICE; ++s)
+        totals[side] += shared.sums[row / 16][s][side][column][row % 16];
       totals[side] *= row_scales[side];
     }
     const float result = GATED ? swiglu(totals[0], totals[SIDES - 1]) : totals[0];

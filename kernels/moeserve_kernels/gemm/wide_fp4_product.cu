@@ -1,6 +1,8 @@
 // FP4 weights by BF16 inputs. While one warpgroup widens its weights, the other multiplies.
 #include "gemm/fp4_multiply.cuh"
 
+static_assert(SPLITS == 1);
+
 // The weights' rows are shuffled so that, once transposed, a lane holds four neighbouring outputs of a token.
 DEVICE void store_tile(const Operands& op, const Tile& tile, const float (&totals)[SIDES][SUMS], int warp,
                        const int (&rows)[HEIGHT / 8], const float (&row_scales)[SIDES][2]) {

@@ -2,6 +2,8 @@
 // multiplies.
 #include "gemm/wide_product.cuh"
 
+static_assert(SPLITS == 1);
+
 constexpr int SUMS = WIDTH / 2;
 
 template <int PAIRS>

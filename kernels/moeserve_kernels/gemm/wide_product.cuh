@@ -1,6 +1,6 @@
-// The frame of the products for many tokens. Blocks stay resident and walk over tiles of HEIGHT tokens by
-// SIDES runs of WIDTH outputs. One warpgroup gathers inputs and copies weights into a ring; two multiply.
-// SPLITS neighbouring blocks share each tile's inputs.
+// The frame of the products that are fed through shared memory. A block walks over tiles of HEIGHT tokens by
+// SIDES runs of WIDTH outputs, in steps of 128 inputs. SPLITS neighbouring blocks divide a tile's steps.
+// One warpgroup gathers inputs and copies weights into a ring; two multiply.
 #pragma once
 #include "gemm/groups.cuh"
 
@@ -25,7 +25,8 @@ struct alignas(16) Staging {
 };
 
 constexpr int STAGES_THAT_FIT =
-    (SHARED_BYTES - sizeof(Staging) - sizeof(Groups)) / (sizeof(Stage) + sizeof(StageScales) + 16);
+    (SHARED_BYTES / alignof(Stage) * alignof(Stage) - sizeof(Staging) - sizeof(Groups)) /
+    (sizeof(Stage) + sizeof(StageScales) + 16);
 constexpr int STAGES = STAGES_THAT_FIT < 12 ? STAGES_THAT_FIT : 12;
 
 struct Shared {
@@ -51,13 +52,13 @@ struct Tile {
   DEVICE int output(int side) const { return first_output + (GATED ? 0 : side * WIDTH); }
 };
 
-// The blocks of inputs that this block sums.
-DEVICE int first_block() { return blockIdx.x % SPLITS * BLOCKS / SPLITS; }
+// This block's steps of each tile.
+DEVICE int first_step() { return blockIdx.x % SPLITS * BLOCKS / SPLITS; }
 
-DEVICE int end_block() { return (blockIdx.x % SPLITS + 1) * BLOCKS / SPLITS; }
+DEVICE int end_step() { return (blockIdx.x % SPLITS + 1) * BLOCKS / SPLITS; }
 
 // How many of them it has asked for by the time that the previous kernel ends.
-DEVICE int early_steps() { return EARLY ? min(end_block() - first_block(), STAGES) : 0; }
+DEVICE int early_steps() { return EARLY ? min(end_step() - first_step(), STAGES) : 0; }
 
 // Finds tile `index`, searching on from the expert of the last one. False once there are no more.
 DEVICE bool find_tile(const Shared& shared, const Operands& op, int index, Tile& tile) {
@@ -105,7 +106,7 @@ DEVICE void start_early(Shared& shared, const Operands& op) {
   const int side = lane_id() % SIDES, step = lane_id() / SIDES;
   const u8* rows = weights_of(op, side).rows(tile.expert, tile.weight_row(side));
   if (step < early_steps())
-    copy_weights(shared.stages[step], side, rows, first_block() + step, shared.ring.filled + step);
+    copy_weights(shared.stages[step], side, rows, first_step() + step, shared.ring.filled + step);
 }
 
 // Rows past a tile's end keep whatever the stage held. Their sums touch no other row's and are never stored.
@@ -127,7 +128,7 @@ DEVICE void load_tiles(Shared& shared, const Operands& op) {
     const u8* weight_rows = weights.rows(tile.expert, tile.weight_row(side));
 
 #pragma unroll 1
-    for (int block = first_block(); block < end_block(); ++block, at.advance()) {
+    for (int block = first_step(); block < end_step(); ++block, at.advance()) {
       u64* filled = shared.ring.await_empty(at);
       Stage& stage = shared.stages[at.stage];
       if (thread < SIDES) {
