@@ -87,7 +87,7 @@ struct Ring {
 
   DEVICE void init(int fill_arrivals, int reading_warps) {
     for (int i = 0; i < STAGES; ++i)
-      barrier_init(filled + i, fill_arrivals), barrier_init(emptied + i, reading_warps);
+      barrier_init(filled + i, fill_arrivals), barrier_init(emptied + i, 32 * reading_warps);
   }
 
   DEVICE u64* await_empty(Cursor<STAGES> at) {
@@ -97,10 +97,8 @@ struct Ring {
 
   DEVICE void await_full(Cursor<STAGES> at) { barrier_wait(filled + at.stage, at.parity); }
 
-  DEVICE void release(Cursor<STAGES> at) {
-    __syncwarp();
-    if (lane_id() == 0) barrier_arrive(emptied + at.stage);
-  }
+  // Every lane arrives, since compute-sanitizer cannot follow one that speaks for its warp.
+  DEVICE void release(Cursor<STAGES> at) { barrier_arrive(emptied + at.stage); }
 };
 
 DEVICE float first_of(u32 bf16_pair) { return __uint_as_float(bf16_pair << 16); }
