@@ -2,6 +2,7 @@ import json
 
 import msgspec
 import pytest
+from tokenizers.processors import ByteLevel, TemplateProcessing
 
 from moeserve.config import Settings
 from moeserve.errors import StartupError
@@ -74,6 +75,21 @@ def test_a_tokenizer_as_training_and_editors_leave_it(tmp_path, encoding):
     )
     tokenizer = Tokenizer(tmp_path)
     assert (len(tokenizer.encode("abcd", True)), tokenizer.eos_token) == (4, "<|im_end|>")
+
+
+@pytest.mark.parametrize("in_tokenizer_json", [False, True])
+@pytest.mark.parametrize("add_bos_token", [False, True])
+def test_a_prompt_starts_with_one_bos_if_either_file_asks(tmp_path, in_tokenizer_json, add_bos_token):
+    backend, token = byte_tokenizer(), "<|im_start|>"
+    bos, text = backend.token_to_id(token), backend.encode("ab").ids
+    with_bos = TemplateProcessing(f"{token} $A", special_tokens=[(token, bos)])
+    backend.post_processor = with_bos if in_tokenizer_json else ByteLevel()
+    backend.save(str(tmp_path / "tokenizer.json"))
+    config = {"tokenizer_class": "LlamaTokenizerFast", "bos_token": {"content": token}}
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(config | {"add_bos_token": add_bos_token}))
+    tokenizer = Tokenizer(tmp_path)
+    assert tokenizer.encode("ab", True) == [bos] * (in_tokenizer_json or add_bos_token) + text
+    assert tokenizer.encode("ab", False) == text
 
 
 def test_a_long_text_is_shortened_only_if_it_cannot_fit(tmp_path):

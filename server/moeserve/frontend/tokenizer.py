@@ -58,6 +58,13 @@ class Tokenizer:
         added = self.backend.get_added_tokens_decoder()
         self.special_ids = frozenset(token_id for token_id, token in added.items() if token.special)
         self.token_bytes = TokenBytes(self.backend)
+        self._lead = self._missing_bos()
+
+    def _missing_bos(self) -> list[int]:
+        """DeepSeek asks for its BOS only in tokenizer_config.json, which Llama's tokenizer class obeys."""
+        obeyed = str(self.config.get("tokenizer_class")).startswith("LlamaTokenizer")
+        bos = self.token_id(self.bos_token or "") if obeyed and self.config.get("add_bos_token") else None
+        return [] if bos is None or self.backend.encode("").ids[:1] == [bos] else [bos]
 
     def _named_token(self, name: str) -> str | None:
         token = self.config.get(name)
@@ -68,7 +75,8 @@ class Tokenizer:
         return self.backend.token_to_id(token)
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
-        return self.backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+        ids: list[int] = self.backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+        return self._lead + ids if add_special_tokens and self._lead else ids
 
     def decode(self, token_ids: list[int], skip_special_tokens: bool = False) -> str:
         return self.backend.decode_batch([token_ids], skip_special_tokens=skip_special_tokens)[0]
