@@ -1,4 +1,4 @@
-"""Kimi's vocabulary, against the tiktoken library."""
+"""Kimi's vocabulary against the tiktoken library, and added tokens against transformers."""
 
 import base64
 import json
@@ -10,6 +10,7 @@ import pytest
 from moeserve.checkpoint.vocabulary import with_tokenizer_json
 from moeserve.errors import StartupError
 from moeserve.frontend.tokenizer import Tokenizer
+from tests.support.checkpoints import write_tokenizer
 from tests.support.fake_rank import write_fake_model
 from tests.support.server import running_server
 
@@ -108,3 +109,22 @@ def test_such_a_checkpoint_is_served_with_grammars(tmp_path):
         request = {"prompt": "a漢字 AB's", "structured_outputs": {"regex": "a漢b"}, "return_token_ids": True}
         [choice] = httpx.post(f"{server.url}/v1/completions", json=request, timeout=120).json()["choices"]
     assert (choice["text"], choice["prompt_token_ids"]) == ("a漢b", oracle.encode(request["prompt"]))
+
+
+def test_tokens_that_only_the_config_lists_are_added(tmp_path, tmp_path_factory):
+    from transformers import AutoTokenizer
+
+    write_tokenizer(tmp_path, 320)
+    assert with_tokenizer_json(tmp_path, tmp_path_factory.mktemp("run")) == tmp_path
+    named = {
+        "321": {"content": "<b>", "special": True, "lstrip": True},
+        "320": {"content": "<a>", "special": False},
+        "3": {"content": "<|im_end|>", "special": True},
+    }
+    config = json.loads((tmp_path / "tokenizer_config.json").read_text()) | {"added_tokens_decoder": named}
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(config))
+    oracle, text = AutoTokenizer.from_pretrained(tmp_path), "x <a> <b><|im_end|>"
+    tokenizer = Tokenizer(with_tokenizer_json(tmp_path, tmp_path_factory.mktemp("run")))
+    ids = tokenizer.encode(text, False)
+    assert ids == oracle.encode(text, add_special_tokens=False) and ids[-3:] == [320, 321, 3]
+    assert tokenizer.decode(ids, True) == oracle.decode(ids, skip_special_tokens=True)

@@ -1,6 +1,7 @@
-"""Makes a tokenizer.json from Kimi's tiktoken vocabulary, so that the checkpoint's own code is never run."""
+"""Gives every process one complete tokenizer.json, without ever running the checkpoint's own code."""
 
 import base64
+import json
 import re
 from itertools import pairwise
 from pathlib import Path
@@ -33,26 +34,58 @@ _CHAT_MARKER = re.compile(r"<\|(?:im_|tool_call)\w+\|>")
 class _Added(msgspec.Struct):
     content: str
     special: bool = False
+    single_word: bool = False
+    lstrip: bool = False
+    rstrip: bool = False
+    normalized: bool = False
 
 
 def with_tokenizer_json(folder: Path, scratch: Path) -> Path:
-    """The folder itself, unless it has only Kimi's vocabulary: then a folder of links to it, in `scratch`."""
-    vocabulary = folder / "tiktoken.model"
-    if (folder / "tokenizer.json").exists() or not vocabulary.is_file():
+    """The folder itself if its tokenizer.json will do, or else a folder of links to it, in `scratch`."""
+    file, config = folder / "tokenizer.json", read_json(folder / "tokenizer_config.json")
+    content = _completed(file, config) if file.exists() else _from_kimi(folder, config)
+    if content is None:
         return folder
-    config = read_json(folder / "tokenizer_config.json")
-    if not _KIMI_CODE.search(str(config.get("auto_map"))):
-        return folder
-    tokenizer = _build(_read_ranks(vocabulary))
-    _add_named_tokens(tokenizer, config)
-    _check_markers(tokenizer, folder, config)
     converted = scratch / "tokenizer"
     converted.mkdir()
     for path in folder.iterdir():
-        if path.name != "tokenizer.json":  # a broken link
+        if path.name != file.name:
             (converted / path.name).symlink_to(path.absolute())
-    tokenizer.save(str(converted / "tokenizer.json"), pretty=False)
+    (converted / file.name).write_bytes(content)
     return converted
+
+
+def _named_tokens(config: dict[str, Any]) -> dict[int, _Added]:
+    try:
+        return msgspec.convert(config.get("added_tokens_decoder") or {}, dict[int, _Added], strict=False)
+    except msgspec.ValidationError as error:
+        raise StartupError(f"tokenizer_config.json's added_tokens_decoder is not valid: {error}.") from None
+
+
+def _completed(file: Path, config: dict[str, Any]) -> bytes | None:
+    """The file with the tokens that only the config lists, as transformers adds them; None if it has all."""
+    try:
+        named = _named_tokens(config)
+        data = file.read_bytes()
+        parts = msgspec.json.decode(data.decode(json.detect_encoding(data)), type=dict[str, msgspec.Raw])
+        added = msgspec.json.decode(parts["added_tokens"])
+        known = {token["content"] for token in added}
+    except (OSError, ValueError, KeyError, TypeError, StartupError):
+        return None  # the file may still do; if not, loading it says why
+    missing = [
+        {"id": i, **msgspec.to_builtins(t)} for i, t in sorted(named.items()) if t.content not in known
+    ]
+    return msgspec.json.encode({**parts, "added_tokens": added + missing}) if missing else None
+
+
+def _from_kimi(folder: Path, config: dict[str, Any]) -> bytes | None:
+    vocabulary = folder / "tiktoken.model"
+    if not vocabulary.is_file() or not _KIMI_CODE.search(str(config.get("auto_map"))):
+        return None
+    tokenizer = _build(_read_ranks(vocabulary))
+    _add_named_tokens(tokenizer, _named_tokens(config))
+    _check_markers(tokenizer, folder, config)
+    return tokenizer.to_str().encode()
 
 
 def _read_ranks(path: Path) -> dict[str, int]:
@@ -84,11 +117,7 @@ def _build(ranks: dict[str, int]) -> Tokenizer:
     return tokenizer
 
 
-def _add_named_tokens(tokenizer: Tokenizer, config: dict[str, Any]) -> None:
-    try:
-        named = msgspec.convert(config.get("added_tokens_decoder") or {}, dict[int, _Added], strict=False)
-    except msgspec.ValidationError as error:
-        raise StartupError(f"tokenizer_config.json's added_tokens_decoder is not valid: {error}.") from None
+def _add_named_tokens(tokenizer: Tokenizer, named: dict[int, _Added]) -> None:
     first = tokenizer.get_vocab_size()
     # A fine-tune's own tokens follow the reserved ids, of which some releases have two more.
     own = (token_id + 1 for token_id in named if token_id < first + _RESERVED_IDS + 2 + len(named))
