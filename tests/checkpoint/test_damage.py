@@ -120,6 +120,15 @@ def test_a_missing_shard(copy):
     assert "part-1.safetensors" in refusal(folder)
 
 
+def test_an_index_left_from_another_checkpoint(copy, originals):
+    split_in_two(folder := copy())
+    for shard in folder.glob("part-*"):
+        shard.unlink()
+    assert "download it again" in refusal(folder)
+    shutil.copy(originals["fp8"].folder / "model.safetensors", folder)
+    assert "delete the index" in refusal(folder)
+
+
 def test_two_files_that_hold_the_same_tensor(copy):
     split_in_two(folder := copy())
     (folder / INDEX).unlink()

@@ -28,6 +28,10 @@ def shard_paths(folder: Path) -> list[Path]:
     """The files that the index names or, without one, the safetensors files that are there."""
     if names := sorted(set(weight_map(folder).values())):
         return [folder / name for name in names]
+    return _found(folder)
+
+
+def _found(folder: Path) -> list[Path]:
     if (folder / SINGLE_FILE).exists():
         return [folder / SINGLE_FILE]
     return sorted(path for path in folder.glob("*.safetensors") if not path.name.startswith("."))
@@ -41,6 +45,11 @@ def has_weights(folder: Path) -> bool:
 def require_weights(folder: Path) -> None:
     paths = shard_paths(folder)
     if missing := [path.name for path in paths if not path.is_file()]:
+        if len(missing) == len(paths) and (other := next(filter(Path.is_file, _found(folder)), None)):
+            raise StartupError(
+                f"{folder} has {other.name} but none of the files that {INDEX} names, such as {missing[0]}: "
+                "delete the index if it is left from another checkpoint."
+            )
         raise StartupError(
             f"{folder} lacks {len(missing)} of its {len(paths)} weight files, such as {missing[0]}: "
             "download it again."
