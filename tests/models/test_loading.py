@@ -6,7 +6,7 @@ from safetensors.torch import load_file, save_file
 
 from moeserve.config.model import ModelSettings
 from moeserve.errors import StartupError
-from moeserve.models.loading import load_model
+from moeserve.models.loading import Blueprint, load_model
 from moeserve.models.splits import layout_meshes
 from moeserve_kernels.selection import Selector
 from moeserve_kernels.target import Target
@@ -48,6 +48,29 @@ def test_quantizing_while_loading_equals_a_quantized_checkpoint(tmp_path, family
     assert_matches(
         tmp_path / "dense", write_checkpoint(tmp_path / "quantized", family, format), quantization=flag
     )
+
+
+@pytest.mark.parametrize("flag", ["fp8", "nvfp4"])
+def test_a_bf16_copy_that_kept_an_fp8_config_is_quantized_too(tmp_path, flag):
+    write_checkpoint(tmp_path / "dense")
+    expected = write_checkpoint(tmp_path / "quantized", format=flag)
+    stale = {"quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]}}
+    assert_matches(tmp_path / "dense", expected, quantization=flag, hf_overrides=stale)
+
+
+@pytest.mark.parametrize("is_copy", [False, True])
+def test_a_stored_head_is_used_though_the_config_ties_it(tmp_path, is_copy):
+    from transformers import AutoModelForCausalLM
+
+    write_checkpoint(tmp_path, "granitemoe", "float32")
+    tensors = load_file(tmp_path / "model.safetensors")
+    head = tensors["model.embed_tokens.weight"].clone()
+    head[-1] += 0 if is_copy else 1
+    save_file(tensors | {"lm_head.weight": head}, tmp_path / "model.safetensors", {"format": "pt"})
+    logits = AutoModelForCausalLM.from_pretrained(tmp_path)(torch.tensor([TOKENS])).logits[0].detach()
+    loaded = load_exact(tmp_path)
+    torch.testing.assert_close(forward_logprobs(loaded, TOKENS), logits.log_softmax(-1), atol=1e-3, rtol=0)
+    assert Blueprint(ModelSettings(str(tmp_path)))._config_as_stored.tie_word_embeddings == is_copy
 
 
 @pytest.mark.parametrize("quantization", [None, "fp8", "nvfp4"])
@@ -92,6 +115,20 @@ def test_a_draft_head_that_is_not_there(tmp_path):
 )
 def test_llama4_variants(tmp_path, overrides):
     assert_matches(tmp_path, write_checkpoint(tmp_path, "llama4_text", **overrides))
+
+
+def test_llama4_has_its_own_default_rope_base(tmp_path):
+    checkpoint = write_checkpoint(tmp_path, "llama4_text")
+    config = json.loads((tmp_path / "config.json").read_text())
+    del config["rope_parameters"]
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    assert_matches(tmp_path, checkpoint)
+
+
+def test_groups_of_one_expert_are_refused(tmp_path):
+    write_checkpoint(tmp_path, "deepseek_v3")
+    with pytest.raises(StartupError, match="n_group"):
+        load_exact(tmp_path, hf_overrides={"n_group": 8, "topk_group": 4})
 
 
 def test_llama4_as_published_with_its_vision_tower(tmp_path):

@@ -1,13 +1,14 @@
 """Where each tensor lies in a checkpoint's safetensors files."""
 
 import math
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
 import msgspec
 import torch
 
-from moeserve.checkpoint.shards import INDEX, require_weights, shard_paths, weight_map
+from moeserve.checkpoint.shards import INDEX, has_weights, require_weights, shard_paths, weight_map
 from moeserve.errors import StartupError
 
 DTYPES = {
@@ -26,6 +27,8 @@ DTYPES = {
     "BOOL": torch.bool,
 }
 LARGEST_HEADER = 100_000_000  # the format's own limit
+WEIGHT_SCALE = re.compile(r"(\.scale|weight_scale|scale_inv)$")
+COMPARED_AT_ONCE = 16 << 20
 
 
 @dataclass(slots=True)
@@ -58,6 +61,15 @@ class Stored:
             self.name, self.path, offset, self.dtype, shape[::-1] if transposed else shape, transposed
         )
 
+    def equals(self, other: "Stored") -> bool:
+        if (self.dtype, self.shape) != (other.dtype, other.shape):
+            return False
+        with self.path.open("rb") as mine, other.path.open("rb") as theirs:
+            mine.seek(self.offset)
+            theirs.seek(other.offset)
+            sizes = (min(left, COMPARED_AT_ONCE) for left in range(self.nbytes, 0, -COMPARED_AT_ONCE))
+            return all(mine.read(size) == theirs.read(size) for size in sizes)
+
     def __str__(self) -> str:
         return f"{self.name} ({str(self.dtype).removeprefix('torch.')} {list(self.shape)})"
 
@@ -82,6 +94,12 @@ def read_headers(folder: Path) -> dict[str, Stored]:
     if lost := next((name for name in index if name not in tensors), None):
         raise StartupError(f"{INDEX} puts {lost} in {index[lost]}, which does not hold it.")
     return tensors
+
+
+def is_unquantized(folder: Path) -> bool:
+    """Whether the tensors' names are at hand, and none is a weight's scale."""
+    names = weight_map(folder) or (read_headers(folder) if has_weights(folder) else {})
+    return bool(names) and not any(map(WEIGHT_SCALE.search, names))
 
 
 def _read_header(path: Path) -> list[Stored]:

@@ -165,7 +165,8 @@ def _mlp(config: DeepseekV3Config, build: Builder, layer: int) -> Sublayer:
     if config.is_dense(layer):
         return GatedMlp(build, channels, config.intermediate_size)
     kept = config.num_experts // rule.groups * rule.top_groups
-    if config.num_experts % rule.groups or kept < rule.top_k:
+    too_few_to_score = rule.group_score != "max" and 1 < rule.groups == config.num_experts  # by its best two
+    if config.num_experts % rule.groups or kept < rule.top_k or too_few_to_score:
         raise StartupError("The config's n_group and topk_group do not fit its numbers of experts.")
     bias = "e_score_correction_bias" if rule.scoring == "sigmoid" else None
     route = router(build / "gate", config.num_experts, channels, rule, bias)

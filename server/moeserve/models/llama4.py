@@ -12,12 +12,16 @@ from moeserve.layers.decoder import Block, PreNormStack, Sublayer, decoder_layer
 from moeserve.layers.linear import GatedMlp
 from moeserve.layers.moe import MixtureOfExperts, router
 from moeserve.layers.norm import rms_norm
-from moeserve.layers.rope import build_rope
+from moeserve.layers.rope import RopeConfig, build_rope
 from moeserve.layers.vocabulary import Embedding, OutputHead
 from moeserve.models.base import Model, ModelConfig
 from moeserve_kernels.rope import Rope
 from moeserve_kernels.routing import Routing, RoutingRule
 from moeserve_kernels.rows import Rows, plain
+
+
+class Llama4Rope(RopeConfig, frozen=True):
+    rope_theta: float = 500_000.0
 
 
 class Llama4Config(ModelConfig, frozen=True, kw_only=True):
@@ -28,6 +32,7 @@ class Llama4Config(ModelConfig, frozen=True, kw_only=True):
     num_experts_per_tok: Literal[1] = 1
     head_dim: int = 128
     rms_norm_eps: float = 1e-5
+    rope_parameters: Llama4Rope = Llama4Rope()
     use_qk_norm: bool = True
     moe_layers: tuple[int, ...] | None = None
     interleave_moe_layer_step: int = 1

@@ -6,11 +6,14 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import torch
+from msgspec.structs import replace
 
 from moeserve.checkpoint.catalog import Catalog
 from moeserve.checkpoint.config import read_config
 from moeserve.checkpoint.dummy import DummyWeights
+from moeserve.checkpoint.headers import is_unquantized
 from moeserve.checkpoint.hub import Progress, fetch_metadata, fetch_weights
+from moeserve.checkpoint.quantization import WHILE_LOADING, Quantization
 from moeserve.checkpoint.source import WeightSource
 from moeserve.checkpoint.stored import StoredWeights
 from moeserve.config.model import ModelSettings
@@ -74,7 +77,10 @@ class Blueprint:
         self.checkpoint = read_config(self.folder, settings.hf_overrides)
         self.family = family_of(self.checkpoint.model_type)
         self.config = self.checkpoint.typed(self.family.config_class)
-        self.quantization = self.checkpoint.quantization.with_flag(settings.quantization)
+        declared = self.checkpoint.quantization
+        if (settings.quantization or "").lower() in WHILE_LOADING and is_unquantized(self.folder):
+            declared = Quantization()  # a BF16 copy often keeps its quantised original's config
+        self.quantization = declared.with_flag(settings.quantization)
         self.max_length = self.checkpoint.context_length(settings.max_model_len)
         self._settings, self._page_size, self._fp8_cache = settings, page_size, fp8_cache
         self._max_drafts, self._draft_head = max_drafts, draft_head
@@ -84,6 +90,15 @@ class Blueprint:
     @cached_property
     def _catalog(self) -> Catalog:
         return Catalog(self.folder, self.family.tensor_aliases)
+
+    @cached_property
+    def _config_as_stored(self) -> ModelConfig:
+        """An output head that was trained apart from the embedding is used, whatever the config says."""
+        if not self.config.tie_word_embeddings or self._settings.load_format == "dummy":
+            return self.config
+        head, table = self._catalog.module("lm_head"), self._catalog.module("model.embed_tokens")
+        own = bool(head.parts) and not head.values.equals(table.values)
+        return replace(self.config, tie_word_embeddings=not own)
 
     @contextmanager
     def weights(self, target: Target, progress: Progress | None = None) -> Iterator[WeightSource]:
@@ -102,7 +117,7 @@ class Blueprint:
         positions = self.max_length + 2 * self._max_drafts + 1
         build = Builder(source, selector, meshes, page_size, positions, self._fp8_cache, self._max_drafts)
         try:
-            model = self.family(self.config, build)
+            model = self.family(self._config_as_stored, build)
             head = model.build_draft_head(build) if self._draft_head else None
         except NoKernelError as error:
             raise StartupError(str(error)) from None
