@@ -47,24 +47,23 @@ MODELS = {
 
 def results(model: str, server: str) -> dict[str, dict]:
     path = ROOT / "benchmarks" / "results" / f"{model}.{server}.h200.json"
-    return {load["load"]: load for load in json.loads(path.read_text())["loads"]} if path.exists() else {}
+    return {load["load"]: load for load in json.loads(path.read_text())["loads"]}
 
 
 def print_table(name: str, model: Model) -> None:
     ours, theirs = results(name, "moeserve"), results(name, "vllm")
-    ratio_title, ratio_rule = (" Ratio |", "--:|") if theirs else ("", "")
     print(f"\n### {model.title}\n")
-    print(f"| Load | Total tok/s |{ratio_title} Median TTFT | Median ITL | P99 ITL | Share of floor |")
-    print(f"|---|--:|{ratio_rule}--:|--:|--:|--:|")
+    print("| Load | Total tok/s | Ratio | Median TTFT | Median ITL | P99 ITL | Share of floor |")
+    print("|---|--:|--:|--:|--:|--:|--:|")
     for load, mine in ours.items():
         requests, prompt, reply, _ = map(int, load.split("x"))
-        both = [mine, theirs[load]] if theirs else [mine]
+        both = [mine, theirs[load]]
 
         def cell(key: str, style: str, both: list[dict] = both) -> str:
             return " / ".join(format(figures[key], style) for figures in both)
 
         cells = [LOADS[load], cell("total_tok_s", ",")]
-        cells += [f"**{mine['total_tok_s'] / theirs[load]['total_tok_s']:.2f}×**"] if theirs else []
+        cells.append(f"**{mine['total_tok_s'] / theirs[load]['total_tok_s']:.2f}×**")
         cells.append(cell("ttft_p50_ms", ",.0f"))
         cells += [cell("itl_p50_ms", ".2f"), cell("itl_p99_ms", ".1f")] if reply >= 64 else ["", ""]
         # With 1,000 at once, the median step also carries prompts.
@@ -78,21 +77,20 @@ def print_table(name: str, model: Model) -> None:
 def draw_chart() -> None:
     figure = Figure(figsize=(10, 3.4), dpi=130, layout="constrained")
     axes = figure.subplots()
-    raced = [name for name in MODELS if results(name, "vllm") and results(name, "moeserve")]
-    width = 0.8 / len(raced)
-    for index, (name, colour) in enumerate(zip(raced, ("#2563eb", "#f59e0b", "#10b981"), strict=False)):
+    width = 0.8 / len(MODELS)
+    for index, (name, colour) in enumerate(zip(MODELS, ("#2563eb", "#f59e0b", "#10b981"), strict=True)):
         ours, theirs = results(name, "moeserve"), results(name, "vllm")
         ratios = [ours[load]["total_tok_s"] / theirs[load]["total_tok_s"] for load in LOADS]
         places = [i - 0.4 + width * (index + 0.5) for i in range(len(LOADS))]
         axes.bar_label(
-            axes.bar(places, ratios, width, label=MODELS[name].title, color=colour), fmt="%.2f×", size=8
+            axes.bar(places, ratios, width, label=MODELS[name].title, color=colour), fmt="%.2f", size=8
         )
     axes.axhline(1, color="black", linewidth=1, linestyle="--", label="vLLM 0.26.0")
     axes.set_xticks(range(len(LOADS)), LOADS.values(), size=9)
     axes.set_title("Total tokens a second, relative to vLLM, on one H200", loc="left")
     axes.margins(y=0.25)
     axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(frameon=False, ncols=3, loc="upper right")
+    axes.legend(frameon=False, ncols=4, loc="upper right")
     figure.savefig(ROOT / "docs" / "images" / "speed.png")
 
 
