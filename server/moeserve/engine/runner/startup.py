@@ -82,7 +82,9 @@ class _Startup:
         loaded = self._load(folder, progress)
         machinery = _machinery(loaded, self._selector, self._settings)
         self._log(
-            "Loaded in %.1f s, on these kernels:\n%s", time.monotonic() - began, kernel_table(self._selector)
+            "Loaded and self-checked in %.1f s, on these kernels:\n%s",
+            time.monotonic() - began,
+            kernel_table(self._selector),
         )
         warn_of_shortfalls(self._selector)
 
