@@ -78,7 +78,8 @@ class Blueprint:
         self.family = family_of(self.checkpoint.model_type)
         self.config = self.checkpoint.typed(self.family.config_class)
         declared = self.checkpoint.quantization
-        if (settings.quantization or "").lower() in WHILE_LOADING and is_unquantized(self.folder):
+        quantizes = (settings.quantization or "").lower() in WHILE_LOADING
+        if quantizes and declared.method != "none" and is_unquantized(self.folder):
             declared = Quantization()  # a BF16 copy often keeps its quantised original's config
         self.quantization = declared.with_flag(settings.quantization)
         self.max_length = self.checkpoint.context_length(settings.max_model_len)
