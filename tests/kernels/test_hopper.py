@@ -76,7 +76,7 @@ def force(monkeypatch, tile):
 )
 def test_blocks_sort_picks_for_themselves(target, monkeypatch, tile, count, top_k, tokens):
     force(monkeypatch, tile)
-    spec = experts_spec("nvfp4", count, 128, 128, top_k, target.device)
+    spec = experts_spec("nvfp4", count, 128, 256, top_k, target.device)
     assert_matches(HopperExperts, Experts, spec, target, run_on(tokens, spec))
 
 
