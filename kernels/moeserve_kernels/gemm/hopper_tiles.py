@@ -8,8 +8,8 @@ from moeserve_kernels.target import Target
 
 # What a thread of the thin product may spend on weights in flight, with 24 or 16 warps on a multiprocessor.
 FEW_REGISTERS, MANY_REGISTERS = 40, 72
-# From this many values on, a dense product needs two blocks on a multiprocessor to draw the full bandwidth.
-LARGE_WEIGHT = 2**26
+# With this many blocks of inputs and few tiles, a split product is quicker with one deep ring than with two.
+LONG_ROWS = 48
 
 
 @dataclass(frozen=True)
@@ -91,13 +91,15 @@ def _split_tile(shape: HopperShape, tokens: int, target: Target) -> SplitTile | 
     """None if the bucket has tiles enough to fill the card."""
     height = min(max(tokens, 16), 64)
     tiles = -(-tokens // height) * -(-shape.outputs // 128)
+    deep = height == 16 and shape.blocks >= LONG_ROWS and 6 * tiles <= target.multiprocessors
     # Short tiles leave room for a second block, of this kernel or of the next.
-    resident = 2 if height * (1 + (shape.fp4 and shape.gated)) <= 32 else 1
+    resident = 2 if height * (1 + (shape.fp4 and shape.gated)) <= 32 and not deep else 1
     if tiles > resident * target.multiprocessors:
         return None
-    blocks = target.multiprocessors * (resident if shape.outputs * shape.inputs >= LARGE_WEIGHT else 1)
+    blocks = target.multiprocessors * (resident if 3 * tiles > target.multiprocessors else 1)
     # A block gets at least two steps. A cluster may have eight, but heavy blocks run best in fewer.
-    splits = min(blocks // tiles, shape.blocks // 2, 5 if resident == 1 or shape.gated else 8)
+    most = 6 if deep else 5 if resident == 1 or shape.gated else 8
+    splits = min(blocks // tiles, shape.blocks // 2, most)
     if resident == 1 and splits > 2:
         # A cluster lies within one group of multiprocessors, so larger ones leave some of each group unused.
         splits = min(splits, blocks * 7 // 8 // tiles)

@@ -90,13 +90,15 @@ class TritonMla(TritonKernel[MlaSpec], Mla):
         spec, target = self.spec, self.target
         for first in tokens[:: self.folded_at_once]:
             some = slice(first, min(first + self.folded_at_once, tokens.stop))
+            start, mixed = first - tokens.start, queries.new_empty(some.stop - first, spec.heads, spec.rank)
+            planned = None
+            if not (first or batch.chunks or target.deterministic):
+                # It comes straight after the append, whose tensors are alive, so it may run early.
+                planned = self.attender.plan(keys, start, mixed, target, early=True)
             folded = fold(queries[some], batch.positions[some], spec, target)
-            mixed = folded.new_empty(len(folded), spec.heads, spec.rank)
-            totals = folded.new_empty(len(folded), spec.heads, dtype=torch.float32)
+            totals = mixed.new_empty(len(mixed), spec.heads, dtype=torch.float32)
             scale = spec.scale * self.cache_scale
-            self.attender(
-                folded, keys, scale, mixed, totals, target, first_token=first - tokens.start, plan_early=True
-            )
+            self.attender(folded, keys, scale, mixed, totals, target, first_token=start, planned=planned)
             unfold(mixed, self.cache_scale, output, first, spec, target)
 
 

@@ -13,6 +13,7 @@ from moeserve_kernels.launch import launch
 from moeserve_kernels.mla.keys import Keys
 from moeserve_kernels.mla.triton_cache import PageLayout, load_rows, load_tails
 from moeserve_kernels.mla.triton_split import (
+    Split,
     merge_parts,
     plan_split,
     program_tokens,
@@ -40,19 +41,23 @@ class Attender:
     resident: int  # programs that share a multiprocessor
     options: dict[str, int]
 
+    def plan(
+        self, keys: Keys, first_token: int, output: Tensor, target: Target, early: bool = False
+    ) -> Split:
+        programs = max(self.resident * target.multiprocessors // triton.cdiv(output.shape[1], self.heads), 1)
+        return plan_split(keys, first_token, output, programs, self.keys, target, early)
+
     def __call__(
         self, queries: Tensor, keys: Keys, scale: float, output: Tensor, totals: Tensor, target: Target,
-        sinks: Tensor | None = None, first_token: int = 0, plan_early: bool = False,
+        sinks: Tensor | None = None, first_token: int = 0, planned: Split | None = None,
     ) -> None:  # fmt: skip
         """Fill `output` [tokens, heads, value_dim] and the log-sum-exps `totals`. All are contiguous."""
-        step = FIXED_TOKENS_AT_ONCE if target.deterministic else max(len(queries), 1)
+        step = FIXED_TOKENS_AT_ONCE if target.deterministic and not planned else max(len(queries), 1)
         _, heads, value_dim = output.shape
-        head_tiles = triton.cdiv(heads, self.heads)
-        programs = max(self.resident * target.multiprocessors // head_tiles, 1)
-        extra, early = keys.extra_cache, plan_early and not target.deterministic
+        head_tiles, extra = triton.cdiv(heads, self.heads), keys.extra_cache
         for start in range(0, len(queries), step):
             some = slice(start, start + step)
-            split = plan_split(keys, first_token + start, output[some], programs, self.keys, target, early)
+            split = planned or self.plan(keys, first_token + start, output[some], target)
             extra_index = None if keys.extra_index is None else keys.extra_index[first_token + start :]
             launch(
                 self.kernel, (head_tiles, split.programs), target, queries[some], sinks, output[some],

@@ -59,6 +59,20 @@ def prefetch(pointers):
 
 
 @triton.jit
+def prefetch_rows(pointers, BYTES: tl.constexpr):
+    """As `prefetch`, for whole rows. It needs Hopper or later."""
+    sizes = tl.full(pointers.shape, BYTES, tl.int32)
+    tl.inline_asm_elementwise(
+        "cp.async.bulk.prefetch.L2.global [$1], $2; mov.b32 $0, 0;",
+        "=r,l,r",
+        [pointers, sizes],
+        tl.int32,
+        False,
+        1,
+    )
+
+
+@triton.jit
 def locate(pages, rows, PAGE: tl.constexpr):
     """Byte pointers to the records of `rows`, and to their scales."""
     page = pages + (rows // PAGE.rows).to(tl.int64) * PAGE.stride

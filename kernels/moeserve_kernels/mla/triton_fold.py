@@ -8,7 +8,7 @@ from torch import Tensor
 from moeserve_kernels.launch import launch
 from moeserve_kernels.mla.formats import LatentCache
 from moeserve_kernels.mla.reference import MlaSpec
-from moeserve_kernels.mla.triton_cache import PageLayout, prefetch, store_row, store_tail
+from moeserve_kernels.mla.triton_cache import PageLayout, prefetch_rows, store_row, store_tail
 from moeserve_kernels.mla.triton_rope import rotate
 from moeserve_kernels.paging import PagedBatch
 from moeserve_kernels.rows import RowsBuffer
@@ -16,7 +16,6 @@ from moeserve_kernels.target import Target
 from moeserve_kernels.triton_common import await_inputs, store_rows
 
 FEW_TOKENS = 16
-LINE = tl.constexpr(64)  # of the L2 cache, in bfloat16 values
 
 
 def append(
@@ -108,7 +107,7 @@ def _unfold(
 ):  # fmt: skip
     head, depth = tl.program_id(1), tl.arange(0, DEPTH)
     if PDL and tl.program_id(0) == 0:
-        prefetch(expansion + (head * (KEY + VALUE) + KEY) * RANK + tl.arange(0, VALUE * RANK // LINE) * LINE)
+        prefetch_rows(expansion + (head * (KEY + VALUE) + KEY + tl.arange(0, VALUE)) * RANK, 2 * RANK)
     await_inputs(PDL)
     token = tl.program_id(0) * TOKENS + tl.arange(0, TOKENS)
     source = mixed + (token[:, None].to(tl.int64) * HEADS + head) * RANK + depth[None, :]

@@ -15,7 +15,7 @@ from torch import Tensor
 from moeserve_kernels.launch import launch
 from moeserve_kernels.mla.keys import Keys
 from moeserve_kernels.target import Target
-from moeserve_kernels.triton_common import await_inputs
+from moeserve_kernels.triton_common import await_inputs, start_next_kernel
 
 FIXED_PARTS = 4
 FIXED_PART_KEYS = tl.constexpr(512)  # the least that is worth a cut
@@ -43,8 +43,8 @@ def plan_split(
 ) -> Split:
     """Plan for the tokens of `output` [tokens, heads, value_dim], which start at `first_token` of `keys`.
 
-    With `early` it runs beside the kernel before it, which must then use only tensors that are still alive,
-    and must not write the counts or the slots.
+    With `early` it runs beside the kernels before and after it. The one before must then use only tensors
+    that are still alive, and must not write the counts or the slots.
     """
     tokens, heads, value_dim = output.shape
     if target.deterministic:
@@ -79,6 +79,7 @@ def _plan(
     by_token, by_program, counts, slots, width, list_width, extra_tiles, first_token, tokens, programs,
     TILE: tl.constexpr, PARTS: tl.constexpr, BLOCK: tl.constexpr, EARLY: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
+    start_next_kernel(PDL and EARLY)
     await_inputs(PDL and not EARLY)
     program = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     if PARTS:
