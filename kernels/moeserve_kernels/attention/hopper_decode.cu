@@ -58,7 +58,7 @@ DEVICE void load_old_keys(Shared& shared, const Operands& op, const Segment& seg
       __syncwarp();
       if (keys > 0)
         copy_bulk(shared.slots[at.stage].pieces[lane_id()], source + values * HALF_PAGE, keys * DIM * 2,
-                  filled);
+                  filled, /*read_once=*/true);
     }
   }
 }

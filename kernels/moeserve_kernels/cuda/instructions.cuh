@@ -114,11 +114,15 @@ DEVICE void copy_4(void* shared, const void* global) {
                : "memory");
 }
 
-DEVICE void copy_bulk(void* shared, const void* global, int bytes, u64* barrier) {
+// L2 drops what is read once before anything else, and so keeps the code and the tables that every layer
+// uses.
+DEVICE u64 cache_policy(bool read_once) { return read_once ? 0x12F0000000000000 : 0x1000000000000000; }
+
+DEVICE void copy_bulk(void* shared, const void* global, int bytes, u64* barrier, bool read_once) {
   asm volatile(
-      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(
-          shared_address(shared)),
-      "l"(global), "r"(bytes), "r"(shared_address(barrier))
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;" ::
+          "r"(shared_address(shared)),
+      "l"(global), "r"(bytes), "r"(shared_address(barrier)), "l"(cache_policy(read_once))
       : "memory");
 }
 
@@ -140,9 +144,9 @@ DEVICE void prefetch_to_l1(const void* global) { asm volatile("prefetch.global.L
 // For constants that are read once. Volatile, so that it stays on its side of `await_inputs`.
 DEVICE uint4 stream_16(const void* global) {
   uint4 v;
-  asm volatile("ld.global.nc.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
+  asm volatile("ld.global.nc.L1::no_allocate.L2::cache_hint.v4.u32 {%0, %1, %2, %3}, [%4], %5;"
                : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
-               : "l"(global));
+               : "l"(global), "l"(cache_policy(true)));
   return v;
 }
 

@@ -97,7 +97,7 @@ class HopperProduct(Product[HopperTile]):
         variant = (
             ("FP8_INPUT", x_scales is not None),
             ("TOP_K", groups.experts.shape[1] if groups else 1),
-            ("OWN_SORT", groups is not None and load.tokens <= LANES),
+            ("OWN_SORT", isinstance(tile, WideTile) and groups is not None and load.tokens <= LANES),
         )
         kernel = _kernel(self._constants + variant, tile, output.format, self.target.shared_memory)
         kernel(

@@ -9,6 +9,8 @@ constexpr int COLUMN_TILES = (N + TILE_OUTPUTS - 1) / TILE_OUTPUTS;
 constexpr int MULTIPLYING_WARPS = 8;
 // Neighbouring blocks take this many row tiles of the same weights, so that L2 serves all but the first.
 constexpr int BAND = 8;
+// With no more rows than this for an average expert, few weights serve a second tile.
+constexpr int ROWS_OF_ONE_TILE = 64;
 
 struct alignas(1024) Stage {
   u8 x[INPUT_BYTES][HEIGHT * 128];
@@ -94,9 +96,11 @@ DEVICE Weights weights_of(const Operands& op, int side) {
   return GATED && side ? op.weights[1] : op.weights[0];
 }
 
-DEVICE void copy_weights(Stage& stage, int side, const u8* rows, int block, u64* filled) {
+DEVICE void copy_weights(Stage& stage, const Operands& op, int side, const u8* rows, int block, u64* filled) {
+  const bool read_once = op.tokens <= ROWS_OF_ONE_TILE * EXPERTS / TOP_K;
   barrier_arrive_expecting(filled, sizeof(stage.weights[0]));
-  copy_bulk(stage.weights[side], rows + block * (128 * ROW_BYTES), sizeof(stage.weights[0]), filled);
+  copy_bulk(stage.weights[side], rows + block * (128 * ROW_BYTES), sizeof(stage.weights[0]), filled,
+            read_once);
 }
 
 // Fills the ring with the first tile's weights. Each lane of one warp starts one copy.
@@ -106,7 +110,7 @@ DEVICE void start_early(Shared& shared, const Operands& op) {
   const int side = lane_id() % SIDES, step = lane_id() / SIDES;
   const u8* rows = weights_of(op, side).rows(tile.expert, tile.weight_row(side));
   if (step < early_steps())
-    copy_weights(shared.stages[step], side, rows, first_step() + step, shared.ring.filled + step);
+    copy_weights(shared.stages[step], op, side, rows, first_step() + step, shared.ring.filled + step);
 }
 
 // Rows past a tile's end keep whatever the stage held. Their sums touch no other row's and are never stored.
@@ -135,7 +139,7 @@ DEVICE void load_tiles(Shared& shared, const Operands& op) {
         if (started > 0) {
           --started;
         } else {
-          copy_weights(stage, side, weight_rows, block, filled);
+          copy_weights(stage, op, side, weight_rows, block, filled);
         }
         if (!FP4)
           copy_4(shared.scales[at.stage].weights + side, weights.block_scales + first_weight_scale + block);
