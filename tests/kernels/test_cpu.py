@@ -65,9 +65,9 @@ def test_experts_take_any_routing(tokens):
     x, shared = torch.randn(2, tokens, 256)
     x[(chosen < 0).all(dim=1)] = torch.nan
     routing = Routing(chosen, torch.rand(tokens, 3))
-    actual = CpuExperts(spec, EXACT)(x, routing, shared)
+    actual = CpuExperts(spec, EXACT)(x, routing, lambda: shared)
     assert actual.shape == x.shape
-    assert relative_error(actual, Experts(spec, EXACT)(x, routing, shared)) < 1e-5
+    assert relative_error(actual, Experts(spec, EXACT)(x, routing, lambda: shared)) < 1e-5
 
 
 def test_quantised_weights_stay_narrow_when_memory_is_short():

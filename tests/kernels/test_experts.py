@@ -35,7 +35,9 @@ def run_on(tokens, spec, shared=False):
     def run(kernel):
         count, _, channels = spec.gate.shape
         x = probe_rows(kernel.target, tokens, channels)
-        return kernel(x, skewed_routing(tokens, count, spec.top_k, x.device), x / 8 if shared else None)
+        return kernel(
+            x, skewed_routing(tokens, count, spec.top_k, x.device), (lambda: x / 8) if shared else None
+        )
 
     return run
 

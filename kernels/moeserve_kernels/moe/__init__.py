@@ -8,12 +8,12 @@ from torch import Tensor
 from moeserve_kernels.gemm import describe_mlp
 from moeserve_kernels.moe.cpu import CpuExperts
 from moeserve_kernels.moe.fused import HopperExperts, NativeFp4Experts, TritonExperts
-from moeserve_kernels.moe.reference import Experts, ExpertsSpec
+from moeserve_kernels.moe.reference import Experts, ExpertsSpec, Shared
 from moeserve_kernels.operation import DISTINCT_ROWS, Operation, probe_buckets, probe_rows
 from moeserve_kernels.routing import Routing
 from moeserve_kernels.rows import Fp8Format, in_format
 
-__all__ = ["EXPERTS", "Experts", "ExpertsSpec"]
+__all__ = ["EXPERTS", "Experts", "ExpertsSpec", "Shared"]
 
 
 def _describe(spec: ExpertsSpec) -> str:
@@ -34,7 +34,7 @@ def _probe(experts: Experts, spec: ExpertsSpec) -> list[Tensor]:
 
     def run(format: Fp8Format | None, shared: bool, rows: Tensor) -> Tensor:
         routing = Routing(chosen[rows], weights[rows])
-        return experts(in_format(x[rows], format), routing, x[rows] * 2**-10 if shared else None)
+        return experts(in_format(x[rows], format), routing, (lambda: x[rows] * 2**-10) if shared else None)
 
     quantized = probe_buckets(experts, partial(run, experts.input_format, False))
     return quantized + probe_buckets(experts, partial(run, None, True))

@@ -9,7 +9,7 @@ from torch import Tensor
 from moeserve_kernels.cpu import CpuKernel, Product, prepare_product, widening_refusal
 from moeserve_kernels.gemm.cpu import activate
 from moeserve_kernels.gemm.reference import input_format
-from moeserve_kernels.moe.reference import Experts, ExpertsSpec
+from moeserve_kernels.moe.reference import Experts, ExpertsSpec, Shared
 from moeserve_kernels.routing import Routing
 from moeserve_kernels.rows import Rows, as_seen, in_format
 from moeserve_kernels.target import Target
@@ -32,10 +32,10 @@ class CpuExperts(CpuKernel[ExpertsSpec], Experts):
     def refusal(cls, spec: ExpertsSpec, target: Target) -> str | None:
         return super().refusal(spec, target) or widening_refusal([spec.gate, spec.up, spec.down], target)
 
-    def __call__(self, rows: Rows, routing: Routing, shared: Tensor | None = None) -> Tensor:
+    def __call__(self, rows: Rows, routing: Routing, shared: Shared | None = None) -> Tensor:
         x = as_seen(in_format(rows, self.input_format))
         total = self._one_token(x, routing) if len(x) == 1 else self._sorted_by_expert(x, routing)
-        return (total if shared is None else total.add_(shared)).to(self.target.dtype)
+        return (total if shared is None else total.add_(shared())).to(self.target.dtype)
 
     def _one_token(self, x: Tensor, routing: Routing) -> Tensor:
         """Sorting, gathering and scattering would add a tenth to its time."""

@@ -7,7 +7,7 @@ from torch import Tensor
 from moeserve_kernels.gemm.hopper_linear import HopperProduct
 from moeserve_kernels.gemm.product import Groups, Product, mlp_refusal
 from moeserve_kernels.gemm.triton_linear import NativeFp4Product, TritonProduct
-from moeserve_kernels.moe.reference import Experts, ExpertsSpec
+from moeserve_kernels.moe.reference import Experts, ExpertsSpec, Shared
 from moeserve_kernels.moe.triton_grouping import combine, group_by_expert
 from moeserve_kernels.operation import BUCKETS
 from moeserve_kernels.routing.reference import Routing
@@ -30,13 +30,14 @@ class FusedExperts(Experts):
     def refusal(cls, spec: ExpertsSpec, target: Target) -> str | None:
         return mlp_refusal(cls.product_class, spec, target)
 
-    def __call__(self, rows: Rows, routing: Routing, shared: Tensor | None = None) -> Tensor:
+    def __call__(self, rows: Rows, routing: Routing, shared: Shared | None = None) -> Tensor:
         routing = Routing(routing.experts.contiguous(), routing.weights.contiguous())
         groups = Groups(routing.experts, self._live_share)
         if self.gate_up.needs_members(groups) or self.down.needs_members(groups):
             groups = group_by_expert(groups, self.gate_up.experts, self.target)
         hidden = self.gate_up(rows, groups, feeds=self.down.input_format)
-        return combine(plain(self.down(hidden, groups)), routing, shared, self.target)
+        results = plain(self.down(hidden, groups))
+        return combine(results, routing, shared() if shared else None, self.target)
 
 
 class HopperExperts(FusedExperts):

@@ -1,5 +1,6 @@
 """Routed experts in plain torch."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -10,6 +11,9 @@ from moeserve_kernels.operation import Kernel
 from moeserve_kernels.routing import Routing
 from moeserve_kernels.rows import Fp8Rows, Rows, in_format
 from moeserve_kernels.target import Target
+
+# Gives the shared expert's output. It is called last, so that expert may run beside the others until then.
+Shared = Callable[[], Tensor]
 
 
 @dataclass(frozen=True)
@@ -24,7 +28,7 @@ class Experts(Kernel[ExpertsSpec]):
         self.spec = spec
         self.input_format = input_format(spec.gate, target)
 
-    def __call__(self, rows: Rows, routing: Routing, shared: Tensor | None = None) -> Tensor:
+    def __call__(self, rows: Rows, routing: Routing, shared: Shared | None = None) -> Tensor:
         """Each row's weighted sum over its experts, plus `shared`. A row that goes nowhere adds zeros."""
         spec, rows = self.spec, in_format(rows, self.input_format)
         total = torch.zeros(len(routing.experts), spec.down.shape[1], device=self.target.device)
@@ -34,7 +38,7 @@ class Experts(Kernel[ExpertsSpec]):
                 one = MlpSpec(spec.gate[expert], spec.up[expert], spec.down[expert], spec.limit)
                 output = mlp(_take(rows, tokens), one, self.target).to(self.target.dtype)
                 total.index_add_(0, tokens, output * routing.weights[tokens, picks, None])
-        return (total if shared is None else total + shared).to(self.target.dtype)
+        return (total if shared is None else total + shared()).to(self.target.dtype)
 
 
 def _take(rows: Rows, tokens: Tensor) -> Rows:

@@ -7,17 +7,20 @@ import torch
 from torch import Tensor
 
 from moeserve.checkpoint.source import ALL
+from moeserve.layers.aside import run_aside
 from moeserve.layers.batch import Batch
 from moeserve.layers.builder import Builder
 from moeserve.parallel.dispatch import Dispatcher, Hop
 from moeserve.parallel.placement import Placement
 from moeserve_kernels.dispatch import LOCATOR, PACKER, LocatorSpec, PackerSpec
-from moeserve_kernels.moe import EXPERTS, ExpertsSpec
+from moeserve_kernels.moe import EXPERTS, ExpertsSpec, Shared
 from moeserve_kernels.routing import ROUTER, Router, RouterSpec, Routing, RoutingRule
 from moeserve_kernels.rows import Fp8Format, Rows, plain
 
 # Gives this tensor-parallel rank's part of the shared expert's output, as `GatedMlp.partial` does.
 SharedExpert = Callable[[Rows], Tensor]
+# With this few tokens the router leaves the card idle, so the shared expert runs beside it.
+FEW_TOKENS = 32
 
 
 def router(build: Builder, experts: int, channels: int, rule: RoutingRule, bias: str | None = None) -> Router:
@@ -55,21 +58,27 @@ class MixtureOfExperts:
             )
 
     def __call__(self, x: Rows, batch: Batch) -> Tensor:
-        return self.mix(x, self.route(plain(x), batch.token_slots), x, batch)
-
-    def mix(self, x: Rows, routing: Routing, shared_input: Rows, batch: Batch) -> Tensor:
-        """For families that route, or feed their experts, in a way of their own."""
-
-        def shared() -> Tensor | None:
-            return self.shared(shared_input) if self.shared else None
-
+        shared = self._start_shared(x, batch)
+        rows, routing = self.routed(x, batch)
         if self.locate:
             routing = Routing(self.locate(routing.experts), routing.weights)
         if self.dispatch:
-            part = self.dispatch(x, routing, shared, batch.max_rank_tokens, batch.fixed_shapes)
+            part = self.dispatch(rows, routing, shared, batch.max_rank_tokens, batch.fixed_shapes)
         else:
-            part = self.experts(x, routing, shared())
+            part = self.experts(rows, routing, shared)
         return self.group.all_reduce(part)
+
+    def routed(self, x: Rows, batch: Batch) -> tuple[Rows, Routing]:
+        """What the routed experts read, and which of them read it. Some families have a way of their own."""
+        return x, self.route(plain(x), batch.token_slots)
+
+    def _start_shared(self, x: Rows, batch: Batch) -> Shared | None:
+        if not self.shared:
+            return None
+        work, device = partial(self.shared, x), batch.token_slots.device
+        # Only a graph makes a second stream free for the host. A dispatcher overlaps the work by itself.
+        short = batch.fixed_shapes and len(batch.token_slots) <= FEW_TOKENS
+        return run_aside(work, device) if short and device.type == "cuda" and not self.dispatch else work
 
 
 def _locator(build: Builder, placement: Placement, top_k: int) -> Callable[[Tensor], Tensor] | None:

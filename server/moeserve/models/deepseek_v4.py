@@ -16,7 +16,7 @@ from moeserve.layers.compressor import Compressor
 from moeserve.layers.decoder import Sublayer
 from moeserve.layers.indexing import Chooser, Entries, IndexHeads, RowShape
 from moeserve.layers.linear import GatedMlp
-from moeserve.layers.moe import MixtureOfExperts, router
+from moeserve.layers.moe import MixtureOfExperts, SharedExpert, router
 from moeserve.layers.norm import rms_norm
 from moeserve.layers.rope import RopeConfig, build_rope
 from moeserve.layers.streams import Streams, StreamShape
@@ -25,7 +25,7 @@ from moeserve.layers.window import Distant, Step, WindowAttention, WindowHeads
 from moeserve.models.base import Model, ModelConfig
 from moeserve.models.deepseek_v3 import Size
 from moeserve_kernels.norm import Norm
-from moeserve_kernels.routing import RoutingRule
+from moeserve_kernels.routing import Router, Routing, RoutingRule
 from moeserve_kernels.rows import Rows, plain
 from moeserve_kernels.streams import Mixer
 
@@ -214,28 +214,43 @@ class DeepseekV4(Model):
         return compress, Entries(build, row, ratio, build.tensor("norm.weight", row.dim), config.rms_norm_eps)
 
 
-class HashedExperts:
+class HashedExperts(MixtureOfExperts):
     """Each token's id names its experts. The router gives only their weights."""
 
-    def __init__(self, build: Builder, config: DeepseekV4Config, experts: MixtureOfExperts) -> None:
-        table = build.tensor("tid2eid", config.vocab_size, config.num_experts_per_tok, dtype=torch.int32)
-        if not table.is_meta:
-            ordered = table.sort(dim=1).values
-            if ordered.min() < 0 or ordered.max() >= config.num_experts or not ordered.diff().all():
-                raise StartupError(
-                    f"{build.name('tid2eid')} must give each token different experts of the model."
-                )
-        self.table, self.experts, self.input_format = table, experts, experts.input_format
+    def __init__(
+        self,
+        build: Builder,
+        route: Router,
+        width: int,
+        shared: SharedExpert,
+        limit: float | None,
+        table: Tensor,
+    ) -> None:
+        super().__init__(build, route, width, shared, limit)
+        self.table = table
 
-    def __call__(self, x: Rows, batch: Batch) -> Tensor:
-        routing = self.experts.route(plain(x), batch.token_slots, embedding(batch.token_ids, self.table))
-        return self.experts.mix(x, routing, x, batch)
+    def routed(self, x: Rows, batch: Batch) -> tuple[Rows, Routing]:
+        return x, self.route(plain(x), batch.token_slots, embedding(batch.token_ids, self.table))
+
+
+def _hash_table(config: DeepseekV4Config, build: Builder) -> Tensor:
+    table = build.tensor("tid2eid", config.vocab_size, config.num_experts_per_tok, dtype=torch.int32)
+    if not table.is_meta:
+        ordered = table.sort(dim=1).values
+        if ordered.min() < 0 or ordered.max() >= config.num_experts or not ordered.diff().all():
+            raise StartupError(
+                f"{build.name('tid2eid')} must give each token different experts of the model."
+            )
+    return table
 
 
 def _experts(config: DeepseekV4Config, build: Builder, hashed: bool) -> Sublayer:
     channels, width, limit = config.hidden_size, config.moe_intermediate_size, config.swiglu_limit or None
     rule = RoutingRule(config.num_experts_per_tok, config.scoring_func, scale=config.routed_scaling_factor)
     route = router(build / "gate", config.num_experts, channels, rule, None if hashed else "bias")
-    shared = GatedMlp(build / "shared_experts", channels, width, limit)
-    experts = MixtureOfExperts(build / "experts", route, width, shared.partial, limit)
-    return HashedExperts(build / "gate", config, experts) if hashed else experts
+    shared = GatedMlp(build / "shared_experts", channels, width, limit).partial
+    if hashed:
+        return HashedExperts(
+            build / "experts", route, width, shared, limit, _hash_table(config, build / "gate")
+        )
+    return MixtureOfExperts(build / "experts", route, width, shared, limit)

@@ -110,10 +110,10 @@ class SharpeningAttention(GroupedQueryAttention):
 class InputWeightedExperts(MixtureOfExperts):
     """The router's weight scales the expert's input instead of its output."""
 
-    def __call__(self, x: Rows, batch: Batch) -> Tensor:
+    def routed(self, x: Rows, batch: Batch) -> tuple[Rows, Routing]:
         rows = plain(x)
         experts, weights = self.route(rows, batch.token_slots)
-        return self.mix((rows * weights).to(rows.dtype), Routing(experts, torch.ones_like(weights)), x, batch)
+        return (rows * weights).to(rows.dtype), Routing(experts, torch.ones_like(weights))
 
 
 def _layer(config: Llama4Config, build: Builder, index: int, rope: Rope) -> list[Block]:

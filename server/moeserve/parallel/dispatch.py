@@ -1,6 +1,6 @@
 """Takes tokens to the ranks that hold their experts, and brings the results back."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -9,7 +9,7 @@ from torch import Tensor
 from moeserve.parallel.group import Arrival, Group
 from moeserve.parallel.mesh import Meshes
 from moeserve_kernels.dispatch import Packer
-from moeserve_kernels.moe import Experts
+from moeserve_kernels.moe import Experts, Shared
 from moeserve_kernels.routing import Routing
 from moeserve_kernels.rows import Fp8Rows, Rows
 
@@ -63,7 +63,7 @@ class Dispatcher:
         self,
         x: Rows,
         routing: Routing,
-        shared: Callable[[], Tensor | None],
+        shared: Shared | None,
         max_tokens: int,
         fixed_shapes: bool,
     ) -> Tensor:
@@ -75,7 +75,7 @@ class Dispatcher:
         fixed = mode == "low-latency" or (mode == "auto" and fixed_shapes)
         capacity, share = -(-max_tokens // tensor.size) if fixed else None, tensor.share(tokens)
         trip = self.hops[0].send(*_rows_of(x, routing, share), capacity)
-        output = shared()  # while the tokens are in flight
+        output = shared() if shared else None  # while the tokens are in flight
         results = self._serve(trip.arrival(), self.hops, fixed)
         if tensor.size == 1:
             return trip.finish(results, output)
