@@ -34,6 +34,28 @@ def start_next_kernel(PDL: tl.constexpr):
 
 
 @triton.jit
+def prefetch(pointers):
+    """Start bringing these lines into the L2 cache. It does not run in the interpreter."""
+    tl.inline_asm_elementwise(
+        "prefetch.global.L2 [$1]; mov.b32 $0, 0;", "=r,l", [pointers], tl.int32, False, 1
+    )
+
+
+@triton.jit
+def prefetch_rows(pointers, BYTES: tl.constexpr):
+    """As `prefetch`, for whole rows. It needs Hopper or later."""
+    sizes = tl.full(pointers.shape, BYTES, tl.int32)
+    tl.inline_asm_elementwise(
+        "cp.async.bulk.prefetch.L2.global [$1], $2; mov.b32 $0, 0;",
+        "=r,l,r",
+        [pointers, sizes],
+        tl.int32,
+        False,
+        1,
+    )
+
+
+@triton.jit
 def quantize_groups(x, POWER_OF_TWO: tl.constexpr):
     """FP8 values and a scale for each row of a float32 [groups, channels] tile."""
     scales = tl.maximum(tl.max(tl.abs(x), axis=1), SMALLEST_PEAK) * (1 / FP8_MAX)

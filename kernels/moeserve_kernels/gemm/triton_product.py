@@ -4,7 +4,7 @@
 import triton
 import triton.language as tl
 
-from moeserve_kernels.triton_common import await_inputs, store_rows
+from moeserve_kernels.triton_common import await_inputs, prefetch, store_rows
 
 DENSE, FP8, FP4, NATIVE_FP4 = (tl.constexpr(kind) for kind in range(4))
 
@@ -112,6 +112,17 @@ def _find_rows(groups, tokens, tile, EXPERTS: tl.constexpr, HEIGHT: tl.constexpr
 
 
 @triton.jit
+def _prefetch_split(
+    values, first_output, N: tl.constexpr, K: tl.constexpr, WIDTH: tl.constexpr, DEPTH: tl.constexpr,
+    STEPS: tl.constexpr,
+):  # fmt: skip
+    outputs = tl.minimum(first_output + tl.arange(0, WIDTH), N - 1)[:, None]
+    halves = tl.arange(0, 2 * triton.next_power_of_2(STEPS))[None, :]
+    inputs = (halves // 2 * tl.num_programs(1) + tl.program_id(1)) * DEPTH + halves % 2 * (DEPTH // 2)
+    prefetch(values + outputs * K + tl.minimum(inputs, K - 1))
+
+
+@triton.jit
 def _finish(total, weight, outputs, gain, KIND: tl.constexpr, WEIGHTS_FIRST: tl.constexpr):
     tile = total.T if WEIGHTS_FIRST else total
     if KIND >= FP4:
@@ -128,8 +139,13 @@ def product(
     POWER_OF_TWO: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """Output row r is made from input row r // rows_per_input. With `up_weight` it is their SwiGLU."""
-    await_inputs(PDL)
     COLUMN_TILES: tl.constexpr = (N + WIDTH - 1) // WIDTH
+    STEPS: tl.constexpr = (K + DEPTH - 1) // DEPTH
+    if PDL and SPLITS > 1:  # then a block has so few weights that their latency is most of its time
+        _prefetch_split(
+            weight[0], tl.program_id(0) % COLUMN_TILES * WIDTH, N, K, WIDTH, DEPTH, STEPS // SPLITS
+        )
+    await_inputs(PDL)
     expert, rows, live = _find_rows(groups, tokens, tl.program_id(0) // COLUMN_TILES, EXPERTS, HEIGHT)
     if expert < 0:
         return
@@ -146,7 +162,6 @@ def product(
     total = tl.zeros((WIDTH, HEIGHT) if WEIGHTS_FIRST else (HEIGHT, WIDTH), tl.float32)
     up = tl.zeros_like(total)
 
-    STEPS: tl.constexpr = (K + DEPTH - 1) // DEPTH
     for step in tl.range(0, STEPS // SPLITS, num_stages=STAGES):
         start = (step if SPLITS == 1 else step * SPLITS + tl.program_id(1)) * DEPTH
         if KIND == DENSE:

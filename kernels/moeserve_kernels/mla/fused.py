@@ -13,7 +13,7 @@ from moeserve_kernels.mla.keys import Keys
 from moeserve_kernels.mla.reference import SHORT_STEP, Mla, MlaSpec, RowLists
 from moeserve_kernels.mla.triton_attend import triton_attender
 from moeserve_kernels.mla.triton_cache import format_refusal, powers_of_two
-from moeserve_kernels.mla.triton_fold import append, fold, unfold
+from moeserve_kernels.mla.triton_fold import NewRows, append, append_and_fold, unfold
 from moeserve_kernels.mla.triton_prefill import PrefillTiles, expanded_attention
 from moeserve_kernels.paging import Chunks, PagedBatch
 from moeserve_kernels.rows import Rows, RowsBuffer
@@ -47,28 +47,33 @@ class TritonMla(TritonKernel[MlaSpec], Mla):
     ) -> Rows:
         spec, tokens = self.spec, len(queries)
         output = RowsBuffer((tokens, spec.heads * spec.value_dim), queries.device, self.output_format, False)
-        cache = self.append(latents, pages, batch)
-        decoded, chunks = batch.decodes.num_tokens if batch.decodes else 0, batch.chunks
+        new = self._new_rows(latents, pages, batch)
+        cache, decoded, chunks = new.cache, batch.decodes.num_tokens if batch.decodes else 0, batch.chunks
         if chunks and self._expands(chunks):
+            append(new.of_tokens(slice(decoded, tokens)), spec, self.target)
             tiles, scale = self.prefill_tiles, self.cache_scale
             expanded_attention(queries, cache, scale, batch, chunks, output, spec, tiles, self.target)
             tokens, chunks = decoded, None
         if lists:
-            self._folded(queries, batch, range(tokens), Keys(cache, *lists), output)
+            self._folded(queries, new, range(tokens), Keys(cache, *lists), output)
             return output.rows
         if decodes := batch.decodes:
             keys = Keys(cache, batch.page_table, decodes.lengths, decodes.slots, decodes.width)
-            self._folded(queries, batch, range(decoded), keys, output)
+            self._folded(queries, new, range(decoded), keys, output, plan_early=True)
         if chunks:
             slots = chunks.slots.repeat_interleave(chunks.starts.diff(), output_size=tokens - decoded)
             keys = Keys(cache, batch.page_table, batch.positions[decoded:] + 1, slots)
-            self._folded(queries, batch, range(decoded, tokens), keys, output)
+            self._folded(queries, new, range(decoded, tokens), keys, output)
         return output.rows
 
     def append(self, latents: Tensor, pages: Tensor, batch: PagedBatch) -> LatentCache:
+        new = self._new_rows(latents, pages, batch)
+        append(new, self.spec, self.target)
+        return new.cache
+
+    def _new_rows(self, latents: Tensor, pages: Tensor, batch: PagedBatch) -> NewRows:
         cache = LatentCache(pages, self.cache_format, self.spec.page_size)
-        append(latents, cache, self.cache_scale, batch, self.spec, self.target)
-        return cache
+        return NewRows(latents, batch.positions, batch.cache_rows, cache, self.cache_scale)
 
     def _expands(self, chunks: Chunks) -> bool:
         """Expanding makes each pair of query and key cheaper, but costs a product for each cached key."""
@@ -85,17 +90,19 @@ class TritonMla(TritonKernel[MlaSpec], Mla):
         return cached * width * spec.rank <= pairs * max(2 * spec.rank - width, 0)
 
     def _folded(
-        self, queries: Tensor, batch: PagedBatch, tokens: range, keys: Keys, output: RowsBuffer
-    ) -> None:
+        self, queries: Tensor, new: NewRows, tokens: range, keys: Keys, output: RowsBuffer,
+        plan_early: bool = False,
+    ) -> None:  # fmt: skip
+        """Each group of tokens is appended only in its turn, since none sees a later one."""
         spec, target = self.spec, self.target
         for first in tokens[:: self.folded_at_once]:
             some = slice(first, min(first + self.folded_at_once, tokens.stop))
             start, mixed = first - tokens.start, queries.new_empty(some.stop - first, spec.heads, spec.rank)
-            planned = None
-            if not (first or batch.chunks or target.deterministic):
-                # It comes straight after the append, whose tensors are alive, so it may run early.
-                planned = self.attender.plan(keys, start, mixed, target, early=True)
-            folded = fold(queries[some], batch.positions[some], spec, target)
+            # Deterministic plans need so much room that the attender makes them for a few tokens at a time.
+            planned = (
+                None if target.deterministic else self.attender.plan(keys, start, mixed, target, plan_early)
+            )
+            folded = append_and_fold(new.of_tokens(some), queries[some], spec, target)
             totals = mixed.new_empty(len(mixed), spec.heads, dtype=torch.float32)
             scale = spec.scale * self.cache_scale
             self.attender(folded, keys, scale, mixed, totals, target, first_token=start, planned=planned)

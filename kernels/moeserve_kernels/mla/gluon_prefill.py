@@ -33,10 +33,9 @@ from moeserve_kernels.mla.gluon_common import (
 )
 from moeserve_kernels.mla.reference import MlaSpec
 from moeserve_kernels.mla.triton_attend import NO_PEAK
-from moeserve_kernels.mla.triton_cache import prefetch
 from moeserve_kernels.mla.triton_prefill import VARYING, PrefillTiles, query_tile
 from moeserve_kernels.target import Target
-from moeserve_kernels.triton_common import FP8_MAX, SMALLEST_PEAK, await_inputs
+from moeserve_kernels.triton_common import FP8_MAX, SMALLEST_PEAK, await_inputs, prefetch
 
 ROWS = gl.constexpr(64)  # of a warp group
 TILE = gl.constexpr(128)  # keys in a tile, and the channels of a key or a value

@@ -52,7 +52,7 @@ class Attender:
         sinks: Tensor | None = None, first_token: int = 0, planned: Split | None = None,
     ) -> None:  # fmt: skip
         """Fill `output` [tokens, heads, value_dim] and the log-sum-exps `totals`. All are contiguous."""
-        step = FIXED_TOKENS_AT_ONCE if target.deterministic and not planned else max(len(queries), 1)
+        step = FIXED_TOKENS_AT_ONCE if target.deterministic else max(len(queries), 1)
         _, heads, value_dim = output.shape
         head_tiles, extra = triton.cdiv(heads, self.heads), keys.extra_cache
         for start in range(0, len(queries), step):

@@ -51,28 +51,6 @@ def powers_of_two(*widths: int) -> str | None:
 
 
 @triton.jit
-def prefetch(pointers):
-    """Start bringing these lines into the L2 cache. It does not run in the interpreter."""
-    tl.inline_asm_elementwise(
-        "prefetch.global.L2 [$1]; mov.b32 $0, 0;", "=r,l", [pointers], tl.int32, False, 1
-    )
-
-
-@triton.jit
-def prefetch_rows(pointers, BYTES: tl.constexpr):
-    """As `prefetch`, for whole rows. It needs Hopper or later."""
-    sizes = tl.full(pointers.shape, BYTES, tl.int32)
-    tl.inline_asm_elementwise(
-        "cp.async.bulk.prefetch.L2.global [$1], $2; mov.b32 $0, 0;",
-        "=r,l,r",
-        [pointers, sizes],
-        tl.int32,
-        False,
-        1,
-    )
-
-
-@triton.jit
 def locate(pages, rows, PAGE: tl.constexpr):
     """Byte pointers to the records of `rows`, and to their scales."""
     page = pages + (rows // PAGE.rows).to(tl.int64) * PAGE.stride

@@ -1,6 +1,8 @@
 # mypy: allow-untyped-defs
 """The steps around folded attention: the cache append, and each head's product into and out of the latent."""
 
+from typing import Any, NamedTuple
+
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -8,35 +10,53 @@ from torch import Tensor
 from moeserve_kernels.launch import launch
 from moeserve_kernels.mla.formats import LatentCache
 from moeserve_kernels.mla.reference import MlaSpec
-from moeserve_kernels.mla.triton_cache import PageLayout, prefetch_rows, store_row, store_tail
+from moeserve_kernels.mla.triton_cache import PageLayout, store_row, store_tail
 from moeserve_kernels.mla.triton_rope import rotate
-from moeserve_kernels.paging import PagedBatch
 from moeserve_kernels.rows import RowsBuffer
 from moeserve_kernels.target import Target
-from moeserve_kernels.triton_common import await_inputs, store_rows
+from moeserve_kernels.triton_common import await_inputs, prefetch, prefetch_rows, store_rows
 
 FEW_TOKENS = 16
 
 
-def append(
-    latents: Tensor, cache: LatentCache, cache_scale: float, batch: PagedBatch, spec: MlaSpec, target: Target
-) -> None:
+class NewRows(NamedTuple):
+    """Some tokens' latents, and their places in the cache."""
+
+    latents: Tensor
+    positions: Tensor
+    rows: Tensor
+    cache: LatentCache
+    scale: float
+
+    def of_tokens(self, tokens: slice) -> "NewRows":
+        return NewRows(
+            self.latents[tokens], self.positions[tokens], self.rows[tokens], self.cache, self.scale
+        )
+
+    def arguments(self, spec: MlaSpec) -> tuple[Any, ...]:
+        return (
+            self.latents, self.latents.stride(0), self.positions, self.rows, self.cache.pages,
+            spec.latent_norm, spec.rope.table, spec.eps, 1 / self.scale,
+        )  # fmt: skip
+
+
+def append(new: NewRows, spec: MlaSpec, target: Target) -> None:
     launch(
-        _append, (len(latents),), target, latents, latents.stride(0), batch.positions, batch.cache_rows,
-        cache.pages, spec.latent_norm, spec.rope.table, spec.eps, 1 / cache_scale, PAGE=PageLayout.of(cache),
+        _append, (len(new.latents),), target, *new.arguments(spec), PAGE=PageLayout.of(new.cache),
         INTERLEAVED=spec.rope.interleaved, num_warps=1,
     )  # fmt: skip
 
 
-def fold(queries: Tensor, positions: Tensor, spec: MlaSpec, target: Target) -> Tensor:
-    """Queries that score a cached row directly: [tokens, heads, rank + rope]."""
+def append_and_fold(new: NewRows, queries: Tensor, spec: MlaSpec, target: Target) -> Tensor:
+    """Gives queries that score a cached row directly: [tokens, heads, rank + rope]."""
     tokens, block, columns = len(queries), _token_block(len(queries), target), min(spec.rank, 128)
-    folded = queries.new_empty(tokens, spec.heads, spec.rank + spec.rope.dims)
+    folded, across = queries.new_empty(tokens, spec.heads, spec.rank + spec.rope.dims), spec.rank // columns
+    # Beyond the heads, there is a program for each token's append.
+    grid = across, triton.cdiv(tokens, block), spec.heads + triton.cdiv(min(tokens, block), across)
     launch(
-        _fold, (spec.rank // columns, triton.cdiv(tokens, block), spec.heads), target, queries,
-        queries.stride(0), positions, spec.rope.table, spec.expansion, folded, tokens, KEY=spec.key_dim,
-        VALUE=spec.value_dim, RANK=spec.rank, ROPE=spec.rope.dims, INTERLEAVED=spec.rope.interleaved,
-        TOKENS=block, COLUMNS=columns,
+        _fold, grid, target, *new.arguments(spec), queries, queries.stride(0), spec.expansion, folded, tokens,
+        PAGE=PageLayout.of(new.cache), INTERLEAVED=spec.rope.interleaved, HEADS=spec.heads, KEY=spec.key_dim,
+        VALUE=spec.value_dim, TOKENS=block, COLUMNS=columns,
     )  # fmt: skip
     return folded
 
@@ -58,44 +78,76 @@ def _token_block(tokens: int, target: Target) -> int:
     return FEW_TOKENS if tokens <= FEW_TOKENS and not target.deterministic else 64
 
 
+@triton.jit
+def _append_token(
+    token, latents, stride, positions, cache_rows, pages, norm, table, eps, gain, PAGE: tl.constexpr,
+    INTERLEAVED: tl.constexpr, PDL: tl.constexpr,
+):  # fmt: skip
+    RANK: tl.constexpr = PAGE.format.body
+    columns, tail = tl.arange(0, RANK), tl.arange(0, PAGE.format.tail)
+    token = token.to(tl.int64)
+    weight, row = tl.load(norm + columns), tl.load(cache_rows + token)
+    position = tl.load(positions + token + tl.arange(0, 1))
+    _prefetch_angles(table, position, PAGE.format.tail, PDL)
+    await_inputs(PDL)
+    latent = tl.load(latents + token * stride + columns).to(tl.float32)
+    key = tl.load(latents + token * stride + RANK + tail[None, :]).to(tl.float32)
+    key = rotate(key, table, position, INTERLEAVED, key.shape[1])
+    store_row(pages, row, latent * tl.rsqrt(tl.sum(latent * latent) / RANK + eps) * weight * gain, PAGE)
+    store_tail(pages, row, key * gain, tail[None, :], PAGE)
+
+
+@triton.jit
+def _prefetch_angles(table, positions, ROPE: tl.constexpr, PDL: tl.constexpr):
+    if PDL:
+        prefetch(table + positions[:, None].to(tl.int64) * ROPE + tl.arange(0, ROPE // 8)[None, :] * 8)
+
+
 @triton.jit(do_not_specialize=["positions", "cache_rows"])
 def _append(
     latents, stride, positions, cache_rows, pages, norm, table, eps, gain, PAGE: tl.constexpr,
     INTERLEAVED: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
-    RANK: tl.constexpr = PAGE.format.body
-    columns, tail = tl.arange(0, RANK), tl.arange(0, PAGE.format.tail)
-    weight = tl.load(norm + columns)
-    await_inputs(PDL)
-    token = tl.program_id(0).to(tl.int64)
-    row = tl.load(cache_rows + token)
-    latent = tl.load(latents + token * stride + columns).to(tl.float32)
-    key = tl.load(latents + token * stride + RANK + tail[None, :]).to(tl.float32)
-    key = rotate(key, table, tl.load(positions + token + tl.arange(0, 1)), INTERLEAVED, key.shape[1])
-    store_row(pages, row, latent * tl.rsqrt(tl.sum(latent * latent) / RANK + eps) * weight * gain, PAGE)
-    store_tail(pages, row, key * gain, tail[None, :], PAGE)
+    _append_token(
+        tl.program_id(0), latents, stride, positions, cache_rows, pages, norm, table, eps, gain, PAGE,
+        INTERLEAVED, PDL,
+    )  # fmt: skip
 
 
-@triton.jit(do_not_specialize=["positions", "tokens"])
+@triton.jit(do_not_specialize=["positions", "cache_rows", "tokens"])
 def _fold(
-    queries, stride, positions, table, expansion, folded, tokens, KEY: tl.constexpr, VALUE: tl.constexpr,
-    RANK: tl.constexpr, ROPE: tl.constexpr, INTERLEAVED: tl.constexpr, TOKENS: tl.constexpr,
-    COLUMNS: tl.constexpr, PDL: tl.constexpr,
+    latents, latent_stride, positions, cache_rows, pages, norm, table, eps, gain, queries, stride, expansion,
+    folded, tokens, PAGE: tl.constexpr, INTERLEAVED: tl.constexpr, HEADS: tl.constexpr, KEY: tl.constexpr,
+    VALUE: tl.constexpr, TOKENS: tl.constexpr, COLUMNS: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
-    head, depth = tl.program_id(2), tl.arange(0, KEY)
-    columns = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    RANK: tl.constexpr = PAGE.format.body
+    ROPE: tl.constexpr = PAGE.format.tail
+    head, first = tl.program_id(2), tl.program_id(1) * TOKENS
+    if head >= HEADS:
+        appended = first + (head - HEADS) * tl.num_programs(0) + tl.program_id(0)
+        if appended < tl.minimum(tokens, first + TOKENS):
+            _append_token(
+                appended, latents, latent_stride, positions, cache_rows, pages, norm, table, eps, gain, PAGE,
+                INTERLEAVED, PDL,
+            )  # fmt: skip
+        return
+    depth, columns = tl.arange(0, KEY), tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     weight = tl.load(expansion + (head * (KEY + VALUE) + depth[:, None]) * RANK + columns)
+    token = (first + tl.arange(0, TOKENS)).to(tl.int64)
+    position = tl.load(positions + token, token < tokens, 0)
+    if tl.program_id(0) == 0:
+        _prefetch_angles(table, position, ROPE, PDL)
     await_inputs(PDL)
-    token = (tl.program_id(1) * TOKENS + tl.arange(0, TOKENS)).to(tl.int64)
     live = token[:, None] < tokens
     source = queries + token[:, None] * stride + head * (KEY + ROPE)
-    target = folded + (token[:, None] * tl.num_programs(2) + head) * (RANK + ROPE)
+    target = folded + (token[:, None] * HEADS + head) * (RANK + ROPE)
     query = tl.load(source + depth[None, :], live, 0.0)
     if tl.program_id(0) == 0:
         tail = tl.arange(0, ROPE)[None, :]
         turning = tl.load(source + KEY + tail, live, 0.0).to(tl.float32)
-        turned = rotate(turning, table, tl.load(positions + token, token < tokens, 0), INTERLEAVED, ROPE)
-        tl.store(target + RANK + tail, turned.to(tl.bfloat16), live)
+        tl.store(
+            target + RANK + tail, rotate(turning, table, position, INTERLEAVED, ROPE).to(tl.bfloat16), live
+        )
     tl.store(target + columns, tl.dot(query, weight).to(tl.bfloat16), live)
 
 

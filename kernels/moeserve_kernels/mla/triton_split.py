@@ -43,8 +43,7 @@ def plan_split(
 ) -> Split:
     """Plan for the tokens of `output` [tokens, heads, value_dim], which start at `first_token` of `keys`.
 
-    With `early` it runs beside the kernels before and after it. The one before must then use only tensors
-    that are still alive, and must not write the counts or the slots.
+    With `early` it runs beside the kernel before it, which must then not write the counts or the slots.
     """
     tokens, heads, value_dim = output.shape
     if target.deterministic:
@@ -94,15 +93,14 @@ def _plan(
     else:
         _balance(
             by_token, by_program, program, counts, slots, width, list_width, extra_tiles, first_token, tokens,
-            programs, TILE,
+            programs, TILE, PDL and EARLY,
         )  # fmt: skip
-    await_inputs(PDL and EARLY)
 
 
 @triton.jit
 def _balance(
     by_token, by_program, program, counts, slots, width, list_width, extra_tiles, first_token, tokens,
-    programs, TILE: tl.constexpr,
+    programs, TILE: tl.constexpr, AWAIT: tl.constexpr,
 ):  # fmt: skip
     STEP: tl.constexpr = 256
     total = 0
@@ -123,15 +121,15 @@ def _balance(
         ends = before + tl.cumsum(cost)
         starts = ends - cost
         before += tl.sum(cost)
-        _store_four(
-            by_token, token, live & (tl.program_id(0) == 0), count, row, starts // span, tl.cdiv(ends, span)
-        )
         done = live[None, :] & (ends[None, :] <= low[:, None])
         begun = live[None, :] & (starts[None, :] < high[:, None])
         first += tl.sum(done.to(tl.int32), axis=1)
         end += tl.sum(begun.to(tl.int32), axis=1)
         first_start = tl.maximum(first_start, tl.max(tl.where(done, ends[None, :], 0), axis=1))
         last_start = tl.maximum(last_start, tl.max(tl.where(begun, starts[None, :], 0), axis=1))
+        opening, closing = starts // span, tl.cdiv(ends, span)
+        await_inputs(AWAIT)  # until then, the plan's memory may be the previous kernel's
+        _store_four(by_token, token, live & (tl.program_id(0) == 0), count, row, opening, closing)
     first_tile = tl.maximum(low - first_start - START_COST, 0)
     _store_four(
         by_program, program, program < programs, first, end, first_tile, high - last_start - START_COST
