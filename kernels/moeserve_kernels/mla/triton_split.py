@@ -103,12 +103,11 @@ def _balance(
     programs, TILE: tl.constexpr, AWAIT: tl.constexpr,
 ):  # fmt: skip
     STEP: tl.constexpr = 256
-    total = 0
-    for base in range(0, tokens, STEP):
-        token = base + tl.arange(0, STEP)
-        count, _ = _keys_of(first_token + token, token < tokens, counts, slots, width, list_width)
-        total += tl.sum(tl.where(token < tokens, START_COST + extra_tiles + tl.cdiv(count, TILE), 0))
+    total = _stretches(1, counts, slots, width, list_width, extra_tiles, first_token, tokens, TILE, STEP)
     span = tl.cdiv(total, programs)
+    # A program that serves two tokens is the slowest, so none does if there are programs to spare.
+    apart = _stretches(span, counts, slots, width, list_width, extra_tiles, first_token, tokens, TILE, STEP)
+    grain = tl.where(apart <= programs, span, 1)
     low, high = program * span, (program + 1) * span
     first, end = tl.zeros_like(program), tl.zeros_like(program)
     first_start, last_start = tl.zeros_like(program), tl.zeros_like(program)
@@ -117,7 +116,7 @@ def _balance(
         token = base + tl.arange(0, STEP)
         live = token < tokens
         count, row = _keys_of(first_token + token, live, counts, slots, width, list_width)
-        cost = tl.where(live, START_COST + extra_tiles + tl.cdiv(count, TILE), 0)
+        cost = tl.cdiv(_cost(count, live, extra_tiles, TILE), grain) * grain
         ends = before + tl.cumsum(cost)
         starts = ends - cost
         before += tl.sum(cost)
@@ -134,6 +133,25 @@ def _balance(
     _store_four(
         by_program, program, program < programs, first, end, first_tile, high - last_start - START_COST
     )
+
+
+@triton.jit
+def _stretches(
+    span, counts, slots, width, list_width, extra_tiles, first_token, tokens, TILE: tl.constexpr,
+    STEP: tl.constexpr,
+):  # fmt: skip
+    """How many stretches of `span` tiles the tokens need, if no two share one."""
+    total = 0
+    for base in range(0, tokens, STEP):
+        token = base + tl.arange(0, STEP)
+        count, _ = _keys_of(first_token + token, token < tokens, counts, slots, width, list_width)
+        total += tl.sum(tl.cdiv(_cost(count, token < tokens, extra_tiles, TILE), span))
+    return total
+
+
+@triton.jit
+def _cost(count, live, extra_tiles, TILE: tl.constexpr):
+    return tl.where(live, START_COST + extra_tiles + tl.cdiv(count, TILE), 0)
 
 
 @triton.jit
