@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from moeserve.config.scheduler import SchedulerSettings
 from moeserve.engine.guided import GuidedSequences
 from moeserve.engine.guides import Guides
-from moeserve.engine.loop import Loop
+from moeserve.engine.loop import GATHERING_POLL_SECONDS, Loop
 from moeserve.engine.peers import Alone
 from moeserve.protocol import Abort, SamplingParams, Submit
 from moeserve.scheduler.scheduler import Scheduler
@@ -72,7 +72,7 @@ class Offline:
 
     @property
     def busy(self):
-        return bool(self._open) or self.loop.idle_seconds == 0
+        return bool(self._open) or self.loop.idle_seconds <= GATHERING_POLL_SECONDS
 
     @property
     def preemptions(self):

@@ -108,6 +108,11 @@ class Scheduler:
         self._outputs[api_index].append(output)
 
     @property
+    def prompts_fill_a_step(self) -> bool:
+        begun = sum(max(sequence.prefill_end - sequence.planned, 0) for sequence in self.running)
+        return begun + self._waiting_tokens >= self._step_tokens
+
+    @property
     def has_outputs(self) -> bool:
         return any(self._outputs)
 
