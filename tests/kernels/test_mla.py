@@ -79,13 +79,14 @@ def test_reference_equals_attention_over_expanded_keys(target):
     "options",
     [
         {"interleaved": False},
+        {"rank": 256},  # the fold then has several programs for each head
         {"kv_scale": 0.03, "output_format": Fp8Format(32), "page_size": 24},
         {"selected": 36},  # only the first step is short enough to be expanded
     ],
     ids=str,
 )
 def test_self_check(target, options):
-    spec = mla_spec(target, **TINY, positions=40, **options)
+    spec = mla_spec(target, **TINY | options, positions=40)
     assert TritonMla.refusal(spec, target) is None
     assert mismatch(MLA, TritonMla(spec, target), spec) is None
 

@@ -43,6 +43,8 @@ def _probe(mla: Mla, spec: MlaSpec) -> list[Tensor]:
         latents = probe_rows(target, tokens, spec.rank + spec.rope.dims, seed=10 + i)
         rows = _newest_rows(step, spec) if spec.selected else None
         results.append(as_seen(mla(queries, latents, cache.pages, step, rows)))
+        if step.decodes and step.chunks:  # the next step sees these rows instead
+            mla.append(probe_rows(target, *latents.shape, seed=20), cache.pages, step)
     return results
 
 

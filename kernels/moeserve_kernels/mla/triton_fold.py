@@ -20,7 +20,7 @@ FEW_TOKENS = 16
 
 
 class NewRows(NamedTuple):
-    """Some tokens' latents, and their places in the cache."""
+    """Some tokens' latents, and their places in the cache. The places are read ahead of `await_inputs`."""
 
     latents: Tensor
     positions: Tensor

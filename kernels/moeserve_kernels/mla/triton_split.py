@@ -1,8 +1,8 @@
 # mypy: allow-untyped-defs
 """Shares tiles of keys among a fixed number of programs, and merges the tokens that this cuts in parts.
 
-The tokens' tiles are laid end to end, and each program takes an equal stretch, so any mix of lengths
-keeps the whole GPU busy. In deterministic mode a token's cuts depend on its own length alone.
+The tokens' tiles are laid end to end, and each program takes at most an equal stretch, so any mix of
+lengths keeps the whole GPU busy. In deterministic mode a token's cuts depend on its own length alone.
 """
 
 from dataclasses import dataclass
@@ -127,7 +127,8 @@ def _balance(
         first_start = tl.maximum(first_start, tl.max(tl.where(done, ends[None, :], 0), axis=1))
         last_start = tl.maximum(last_start, tl.max(tl.where(begun, starts[None, :], 0), axis=1))
         opening, closing = starts // span, tl.cdiv(ends, span)
-        await_inputs(AWAIT)  # until then, the plan's memory may be the previous kernel's
+        # Until then, the plan's memory may be the previous kernel's. This loop is not pipelined.
+        await_inputs(AWAIT)
         _store_four(by_token, token, live & (tl.program_id(0) == 0), count, row, opening, closing)
     first_tile = tl.maximum(low - first_start - START_COST, 0)
     _store_four(

@@ -76,7 +76,7 @@ class MixtureOfExperts:
         if not self.shared:
             return None
         work, device = partial(self.shared, x), batch.token_slots.device
-        # Only a graph makes a second stream free for the host. A dispatcher overlaps the work by itself.
+        # A second stream costs the host time, except in a graph. A dispatcher overlaps the work by itself.
         short = batch.fixed_shapes and len(batch.token_slots) <= FEW_TOKENS
         return run_aside(work, device) if short and device.type == "cuda" and not self.dispatch else work
 

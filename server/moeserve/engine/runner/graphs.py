@@ -2,7 +2,7 @@
 
 import gc
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Generic, TypeVar
@@ -30,8 +30,11 @@ class Graph(Generic[T]):
         try:
             with torch.inference_mode():
                 self.output = work()
-        finally:
-            self._graph.capture_end()
+        except BaseException:
+            with suppress(RuntimeError):  # an unfinished capture's complaint would hide the cause
+                self._graph.capture_end()
+            raise
+        self._graph.capture_end()
 
     def __call__(self) -> T:
         self._graph.replay()
