@@ -16,7 +16,7 @@ from moeserve_kernels.rows import RowsBuffer
 from moeserve_kernels.target import Target
 from moeserve_kernels.triton_common import await_inputs, prefetch, prefetch_rows, store_rows
 
-FEW_TOKENS = 16
+FEW_TOKENS = tl.constexpr(16)
 
 
 class NewRows(NamedTuple):
@@ -66,16 +66,18 @@ def unfold(
 ) -> None:
     """Take [tokens, heads, rank] to each head's values, in the rows of `output` from `first_row` on."""
     tokens, block = len(mixed), _token_block(len(mixed), target)
+    # Hopper has room for all of a head's weights, which can then arrive before the previous kernel ends.
+    whole = target.capability == 90 and block == FEW_TOKENS.value
     launch(
         _unfold, (triton.cdiv(tokens, block), spec.heads), target, mixed, spec.expansion, output.tensors,
         tokens, first_row, gain, HEADS=spec.heads, KEY=spec.key_dim, VALUE=spec.value_dim, RANK=spec.rank,
-        TOKENS=block, DEPTH=min(spec.rank, 64), **output.constants,
-        num_stages=4 if target.capability != 90 or block > 16 else 8,
+        TOKENS=block, DEPTH=spec.rank if whole else min(spec.rank, 64), **output.constants,
+        num_warps=8 if whole else 4, num_stages=4,
     )  # fmt: skip
 
 
 def _token_block(tokens: int, target: Target) -> int:
-    return FEW_TOKENS if tokens <= FEW_TOKENS and not target.deterministic else 64
+    return FEW_TOKENS.value if tokens <= FEW_TOKENS.value and not target.deterministic else 64
 
 
 @triton.jit
@@ -95,6 +97,12 @@ def _append_token(
     key = rotate(key, table, position, INTERLEAVED, key.shape[1])
     store_row(pages, row, latent * tl.rsqrt(tl.sum(latent * latent) / RANK + eps) * weight * gain, PAGE)
     store_tail(pages, row, key * gain, tail[None, :], PAGE)
+
+
+@triton.jit
+def _load_weights(pointers, TOKENS: tl.constexpr):
+    """A few tokens read them only once, so L2 should drop them before anything else."""
+    return tl.load(pointers, eviction_policy="evict_first" if TOKENS == FEW_TOKENS else "")
 
 
 @triton.jit
@@ -132,7 +140,7 @@ def _fold(
             )  # fmt: skip
         return
     depth, columns = tl.arange(0, KEY), tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-    weight = tl.load(expansion + (head * (KEY + VALUE) + depth[:, None]) * RANK + columns)
+    weight = _load_weights(expansion + (head * (KEY + VALUE) + depth[:, None]) * RANK + columns, TOKENS)
     token = (first + tl.arange(0, TOKENS)).to(tl.int64)
     position = tl.load(positions + token, token < tokens, 0)
     if tl.program_id(0) == 0:
@@ -158,17 +166,21 @@ def _unfold(
     POWER_OF_TWO: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     head, depth = tl.program_id(1), tl.arange(0, DEPTH)
-    if PDL and tl.program_id(0) == 0:
-        prefetch_rows(expansion + (head * (KEY + VALUE) + KEY + tl.arange(0, VALUE)) * RANK, 2 * RANK)
-    await_inputs(PDL)
     token = tl.program_id(0) * TOKENS + tl.arange(0, TOKENS)
     source = mixed + (token[:, None].to(tl.int64) * HEADS + head) * RANK + depth[None, :]
-    weight = expansion + (head * (KEY + VALUE) + KEY + tl.arange(0, VALUE)[None, :]) * RANK + depth[:, None]
-    values = tl.zeros((TOKENS, VALUE), tl.float32)
-    for start in range(0, RANK, DEPTH):
-        values = tl.dot(
-            tl.load(source + start, token[:, None] < tokens, 0.0), tl.load(weight + start), values
-        )
+    rows = expansion + (head * (KEY + VALUE) + KEY + tl.arange(0, VALUE)) * RANK
+    if DEPTH == RANK:
+        weights = _load_weights(rows[None, :] + depth[:, None], TOKENS)
+        await_inputs(PDL)
+        values = tl.dot(tl.load(source, token[:, None] < tokens, 0.0), weights)
+    else:
+        if PDL and tl.program_id(0) == 0:
+            prefetch_rows(rows, 2 * RANK)
+        await_inputs(PDL)
+        values = tl.zeros((TOKENS, VALUE), tl.float32)
+        for start in range(0, RANK, DEPTH):
+            x = tl.load(source + start, token[:, None] < tokens, 0.0)
+            values = tl.dot(x, tl.load(rows[None, :] + depth[:, None] + start), values)
     store_rows(
         values * gain,
         output,
