@@ -7,6 +7,7 @@ from typing import NamedTuple
 from matplotlib.figure import Figure
 
 ROOT = Path(__file__).parents[1]
+RESULTS = ROOT / "benchmarks" / "results"
 BYTES_A_SECOND = 4.3e12
 LOADS = {
     "1x1024x256x4": "1 request",
@@ -45,9 +46,17 @@ MODELS = {
 }
 
 
-def results(model: str, server: str) -> dict[str, dict]:
-    path = ROOT / "benchmarks" / "results" / f"{model}.{server}.h200.json"
+def read_loads(path: Path) -> dict[str, dict]:
     return {load["load"]: load for load in json.loads(path.read_text())["loads"]}
+
+
+def results(model: str, server: str) -> dict[str, dict]:
+    return read_loads(RESULTS / f"{model}.{server}.h200.json")
+
+
+def best_of_vllm(model: str, load: str) -> int:
+    """Of all the machines that it ran on, so that a slow host does not flatter us."""
+    return max(read_loads(path)[load]["total_tok_s"] for path in RESULTS.glob(f"{model}.vllm*.json"))
 
 
 def print_table(name: str, model: Model) -> None:
@@ -79,15 +88,15 @@ def draw_chart() -> None:
     axes = figure.subplots()
     width = 0.8 / len(MODELS)
     for index, (name, colour) in enumerate(zip(MODELS, ("#2563eb", "#f59e0b", "#10b981"), strict=True)):
-        ours, theirs = results(name, "moeserve"), results(name, "vllm")
-        ratios = [ours[load]["total_tok_s"] / theirs[load]["total_tok_s"] for load in LOADS]
+        ours = results(name, "moeserve")
+        ratios = [ours[load]["total_tok_s"] / best_of_vllm(name, load) for load in LOADS]
         places = [i - 0.4 + width * (index + 0.5) for i in range(len(LOADS))]
         axes.bar_label(
             axes.bar(places, ratios, width, label=MODELS[name].title, color=colour), fmt="%.2f", size=8
         )
     axes.axhline(1, color="black", linewidth=1, linestyle="--", label="vLLM 0.26.0")
     axes.set_xticks(range(len(LOADS)), LOADS.values(), size=9)
-    axes.set_title("Total tokens a second, relative to vLLM, on one H200", loc="left")
+    axes.set_title("Total tokens a second, relative to vLLM, on an H200", loc="left")
     axes.margins(y=0.25)
     axes.spines[["top", "right"]].set_visible(False)
     axes.legend(frameon=False, ncols=4, loc="upper right")
