@@ -55,8 +55,11 @@ def results(model: str, server: str) -> dict[str, dict]:
 
 
 def best_of_vllm(model: str, load: str) -> int:
-    """Of all the machines that it ran on, so that a slow host does not flatter us."""
-    return max(read_loads(path)[load]["total_tok_s"] for path in RESULTS.glob(f"{model}.vllm*.json"))
+    """Of every recorded pass and machine, so that a slow host does not flatter us."""
+    runs = [read_loads(path)[load] for path in RESULTS.glob(f"{model}.vllm*.json")]
+    for path in RESULTS.glob(f"passes/{model}.vllm*.jsonl"):
+        runs += map(json.loads, path.read_text().splitlines())
+    return max(run["total_tok_s"] for run in runs if run["load"] == load)
 
 
 def print_table(name: str, model: Model) -> None:
