@@ -19,7 +19,14 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 
 from moeserve_kernels.launch import INTERPRETED
 from moeserve_kernels.mla.formats import CacheFormat
-from moeserve_kernels.mla.gluon_common import OPERAND, barriers, signal, sync_group
+from moeserve_kernels.mla.gluon_common import (
+    OPERAND,
+    PUBLISHING_ARRIVALS,
+    barriers,
+    publish,
+    signal,
+    sync_group,
+)
 from moeserve_kernels.mla.gluon_gather import HALF, SIZE, STAGES, TAIL, VALUE_DIM, gather, tile_range
 from moeserve_kernels.mla.triton_attend import LOG2_E, VARYING, Attender, start_softmax
 from moeserve_kernels.mla.triton_split import program_tokens, token_output
@@ -95,7 +102,7 @@ def _score(plan, outputs, query, tiles, handed, sinks, heads, scale, HAS_TAIL: g
             factors[0].store(decay)
             factors[1].store(mass)
             fence_async_shared()
-            signal(weights_full)
+            publish(weights_full.index(stage))
             sums, operand = warpgroup_mma_wait(0, deps=[pending, operand])
             signal(free.index(stage), tile < end - 1)
             step += 1
@@ -120,7 +127,7 @@ def _follow(plan, outputs, tiles, handed, heads):
         for tile in range(first, end):
             stage = step % STAGES
             mbarrier.wait(full.index(stage), step // STAGES & 1)
-            mbarrier.wait(weights_full, step & 1)
+            mbarrier.wait(weights_full.index(stage), step // STAGES & 1)
             sums *= factors[0].load(gl.SliceLayout(1, SUMS))[:, None]
             mass = factors[1].load(gl.SliceLayout(1, SUMS))
             sums = warpgroup_mma_wait(
@@ -154,7 +161,7 @@ def _attend_hopper(
         gl.allocate_shared_memory(gl.bfloat16, [STAGES, SIZE, HALF], OPERAND),
         gl.allocate_shared_memory(gl.bfloat16, [STAGES, SIZE, TAIL], OPERAND),
         gl.allocate_shared_memory(gl.float32, [STAGES, SIZE], VECTOR),
-        barriers(STAGES, 1),
+        barriers(STAGES, PUBLISHING_ARRIVALS),
         barriers(STAGES, 2),
     )
     handed = (
@@ -163,13 +170,15 @@ def _attend_hopper(
             gl.allocate_shared_memory(gl.float32, [SIZE], VECTOR),
             gl.allocate_shared_memory(gl.float32, [SIZE], VECTOR),
         ),
-        barriers(1, 1).index(0),
+        barriers(STAGES, PUBLISHING_ARRIVALS),
         barriers(1, 1).index(0),
     )
     await_inputs(PDL)
     plan = by_token, by_program, gl.cdiv(extra_width, SIZE)
     outputs = output, totals, parts, part_totals
     HAS_TAIL: gl.constexpr = PAGE.format.channels > VALUE_DIM
+    # The scorer gets the registers that the others leave. Widening rows takes more than copying them.
+    GATHER_REGISTERS: gl.constexpr = 120 if PAGE.format.body_type == "bfloat16" else 136
     gl.warp_specialize(
         [
             (_score, (plan, outputs, query, tiles, handed, sinks, heads, scale, HAS_TAIL)),
@@ -180,7 +189,7 @@ def _attend_hopper(
             )),
         ],
         [4, 4],
-        [160, 136],
+        [160, GATHER_REGISTERS],
     )  # fmt: skip
 
 

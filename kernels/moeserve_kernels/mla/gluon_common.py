@@ -13,6 +13,7 @@ copy_tile = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
 OPERAND = gl.constexpr(gl.NVMMASharedLayout(128, 16))
 # A warp group moves rows of bfloat16, 16 bytes to a thread.
 COPIED = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
+PUBLISHING_ARRIVALS = gl.constexpr(128 + 1)
 
 
 @gluon.jit
@@ -28,3 +29,13 @@ def signal(barrier, wanted=True):
     """Arrive once, when the whole warp group has come this far."""
     sync_group()
     mbarrier.arrive(barrier, pred=wanted)
+
+
+@gluon.jit
+def publish(barrier):
+    """As `signal`, for a group that wrote: each thread also arrives for itself, once its copies have landed.
+
+    That lets the race checker follow plain stores too, which it cannot across another thread's arrival.
+    """
+    async_copy.mbarrier_arrive(barrier, increment_count=False)
+    signal(barrier)

@@ -5,7 +5,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier
 
-from moeserve_kernels.mla.gluon_common import COPIED, copy_rows, signal
+from moeserve_kernels.mla.gluon_common import COPIED, copy_rows, publish
 from moeserve_kernels.mla.triton_attend import find_rows
 from moeserve_kernels.mla.triton_cache import (
     RUN,
@@ -178,8 +178,7 @@ def gather(
             else:
                 _fill(tiles, step, pages, rows, PAGE)
             # The stage is full when the copies have landed too, the query's among them.
-            async_copy.mbarrier_arrive(full.index(step % STAGES))
-            signal(full.index(step % STAGES))
+            publish(full.index(step % STAGES))
             rows = following
             step += 1
     async_copy.commit_group()
