@@ -17,6 +17,7 @@ from triton.experimental.gluon import language as gl
 
 from moeserve_kernels.mla.formats import FORMATS, LatentCache
 from moeserve_kernels.mla.fused import GluonMla
+from moeserve_kernels.mla.gluon_common import sync_group
 from moeserve_kernels.mla.gluon_prefill import GluonPrefill
 from moeserve_kernels.mla.synthetic import mla_spec
 from moeserve_kernels.operation import probe_rows
@@ -58,12 +59,15 @@ def two_listed_caches(target: Target) -> None:
 
 @gluon.jit
 def _store(place, value):
+    sync_group()
     gl.store(place, value)
+    sync_group()
 
 
 @gluon.jit
 def _control_hopper(numbers):
     value = gl.load(numbers)
+    sync_group()
     own = numbers + 1 + 3 * gl.program_id(0)
     gl.warp_specialize(
         [(_store, (own, value)), (_store, (own + 1, value)), (_store, (own + 2, value))], [4, 4], [160, 136]
