@@ -170,7 +170,7 @@ def _attend_hopper(
             gl.allocate_shared_memory(gl.float32, [SIZE], VECTOR),
             gl.allocate_shared_memory(gl.float32, [SIZE], VECTOR),
         ),
-        barriers(STAGES, PUBLISHING_ARRIVALS),
+        barriers(STAGES, PUBLISHING_ARRIVALS),  # one would do, but the compiler then spills in the loop
         barriers(1, 1).index(0),
     )
     await_inputs(PDL)

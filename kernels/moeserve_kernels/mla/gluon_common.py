@@ -13,7 +13,7 @@ copy_tile = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
 OPERAND = gl.constexpr(gl.NVMMASharedLayout(128, 16))
 # A warp group moves rows of bfloat16, 16 bytes to a thread.
 COPIED = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
-PUBLISHING_ARRIVALS = gl.constexpr(128 + 1)
+PUBLISHING_ARRIVALS = gl.constexpr(128 + 1)  # each thread's, and the group's
 
 
 @gluon.jit
