@@ -65,8 +65,10 @@ def best_of_vllm(model: str, load: str) -> int:
 def print_table(name: str, model: Model) -> None:
     ours, theirs = results(name, "moeserve"), results(name, "vllm")
     print(f"\n### {model.title}\n")
-    print("| Load | Total tok/s | Ratio | Median TTFT | Median ITL | P99 ITL | Share of floor |")
-    print("|---|--:|--:|--:|--:|--:|--:|")
+    print(
+        "| Load | Total tok/s | Ratio | To its best | Median TTFT | Median ITL | P99 ITL | Share of floor |"
+    )
+    print("|---|--:|--:|--:|--:|--:|--:|--:|")
     for load, mine in ours.items():
         requests, prompt, reply, _ = map(int, load.split("x"))
         both = [mine, theirs[load]]
@@ -74,8 +76,10 @@ def print_table(name: str, model: Model) -> None:
         def cell(key: str, style: str, both: list[dict] = both) -> str:
             return " / ".join(format(figures[key], style) for figures in both)
 
-        cells = [LOADS[load], cell("total_tok_s", ",")]
-        cells.append(f"**{mine['total_tok_s'] / theirs[load]['total_tok_s']:.2f}×**")
+        footnote = " †" if theirs[load].get("passes") == 2 else ""
+        cells = [LOADS[load] + footnote, cell("total_tok_s", ",")]
+        cells.append(f"{mine['total_tok_s'] / theirs[load]['total_tok_s']:.2f}×")
+        cells.append(f"**{mine['total_tok_s'] / best_of_vllm(name, load):.2f}×**")
         cells.append(cell("ttft_p50_ms", ",.0f"))
         cells += [cell("itl_p50_ms", ".2f"), cell("itl_p99_ms", ".1f")] if reply >= 64 else ["", ""]
         # With 1,000 at once, the median step also carries prompts.
