@@ -73,6 +73,17 @@ def test_a_tile_that_is_no_candidate_is_never_compiled(folder):
     assert down_tile(8) == default
 
 
+def test_an_impossible_tile_is_named_once_and_hides_no_other_table(folder, caplog):
+    store(folder / "a.json", {8: Tile(-7, 128, 4, 6)})
+    store(folder / "b.json", {8: FAST})
+    target = replace(TARGET, tuning=tables.Tuning(CARD))
+    with caplog.at_level(logging.WARNING):
+        for tokens in (8, 8, 16):
+            assert TritonExperts(SPEC, target).down.tile(Load(tokens, 2 * tokens)) == FAST
+    (warning,) = caplog.messages
+    assert "bucket 8" in warning and "a.json" in warning and "-7" in warning
+
+
 @pytest.mark.parametrize("text", ["", "[]", '{"version": 2}', '{"version": 1, "device": 3}', "[" * 100000])
 def test_a_damaged_table_is_named_and_ignored(folder, caplog, text):
     (folder / "broken.json").write_text(text)

@@ -10,7 +10,6 @@ from moeserve_kernels.gemm.reference import Linear, LinearSpec, Mlp, MlpSpec, in
 from moeserve_kernels.operation import BUCKETS, bucket
 from moeserve_kernels.rows import Fp8Format, Rows, RowsBuffer, plain
 from moeserve_kernels.target import Target
-from moeserve_kernels.tuning.table import names_tile
 from moeserve_kernels.weights import Weight, describe
 
 T = TypeVar("T")
@@ -73,13 +72,12 @@ class Product(ABC, Generic[T]):
 
     def tile(self, load: Load) -> T:
         if load not in self.tiles:
-            tuned = (
-                None
-                if self.target.deterministic
-                else self.target.tuning.tile(self.tuning_key(load), load.tokens)
-            )
-            named = [tile for tile in self.candidate_tiles(load) if names_tile(tuned, tile)] if tuned else []
-            self.tiles[load] = named[0] if named else self.default_tile(load)
+            tuned = None
+            if not self.target.deterministic:
+                tuned = self.target.tuning.tile(
+                    self.tuning_key(load), load.tokens, self.candidate_tiles(load)
+                )
+            self.tiles[load] = self.default_tile(load) if tuned is None else tuned
         return self.tiles[load]
 
     def needs_members(self, groups: Groups) -> bool:

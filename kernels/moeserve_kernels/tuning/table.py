@@ -4,11 +4,12 @@ import json
 import logging
 import os
 import re
-from dataclasses import asdict, dataclass, fields
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field, fields
 from functools import cached_property
 from importlib.metadata import version
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeVar
 
 import msgspec
 
@@ -17,6 +18,7 @@ logger = logging.getLogger(__name__)
 VERSION = 1
 SHIPPED = Path(__file__).with_name("tables")
 
+T = TypeVar("T")
 TileFields = dict[str, int | bool]
 
 
@@ -34,7 +36,7 @@ def fields_of(tile: Any) -> TileFields:
 
 def names_tile(stored: TileFields, tile: Any) -> bool:
     """A field that a table lacks takes its default, so tiles can gain fields without spoiling old tables."""
-    return {field.name: field.default for field in fields(tile)} | stored == fields_of(tile)
+    return {part.name: part.default for part in fields(tile)} | stored == fields_of(tile)
 
 
 def user_folder() -> Path:
@@ -76,28 +78,39 @@ class Tuning:
     """The tables for one card, read when first needed."""
 
     device: str | None = None
+    _reported: set[tuple[Path, str, int]] = field(default_factory=set, init=False, repr=False, compare=False)
 
     @cached_property
-    def tables(self) -> list[Table]:
+    def tables(self) -> list[tuple[Path, Table]]:
         """This Triton's go before other versions', and the user's before the shipped ones."""
         tables = []
         for folder in (user_folder(), SHIPPED) if self.device else ():
             for path in sorted(folder.glob("*.json")):
                 try:
-                    tables.append(read_table(path))
+                    tables.append((path, read_table(path)))
                 except ValueError as error:
                     logger.warning("Ignoring the tuning table %s: %s", path, error)
-        ours = [table for table in tables if table.device == self.device]
-        return sorted(ours, key=lambda table: table.triton != version("triton"))
+        ours = [(path, table) for path, table in tables if table.device == self.device]
+        return sorted(ours, key=lambda found: found[1].triton != version("triton"))
 
-    def tile(self, key: str, tokens: int) -> TileFields | None:
-        """The entry of this bucket or else of a neighbour, from the first table that has one.
+    def tile(self, key: str, tokens: int, candidates: Sequence[T]) -> T | None:
+        """The candidate that this bucket or else a neighbour names, from the first table that names one.
 
         Further buckets are no guide: a stopped run's tile for one token must not serve thousands.
         """
-        for table in self.tables:
+        for path, table in self.tables:
             buckets = table.tiles.get(key, {})
-            for nearest in (tokens, 2 * tokens, tokens // 2):
-                if nearest in buckets:
-                    return buckets[nearest]
+            nearest = next((near for near in (tokens, 2 * tokens, tokens // 2) if near in buckets), None)
+            if nearest is None:
+                continue
+            if (stored := buckets[nearest]) is None:
+                return None
+            if named := [tile for tile in candidates if names_tile(stored, tile)]:
+                return named[0]
+            # A neighbour's tile may be sound, and only not suit this bucket.
+            if nearest == tokens and (path, key, tokens) not in self._reported:
+                self._reported.add((path, key, tokens))
+                logger.warning(
+                    "Ignoring bucket %d of %r in %s: there is no tile %s", tokens, key, path, stored
+                )
         return None
