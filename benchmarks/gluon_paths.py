@@ -1,7 +1,7 @@
 """Walks the Gluon kernels through every hand-over, at sizes that `compute-sanitizer` can finish.
 
-The card is said to have one multiprocessor, so that a program serves several heads or tokens and reuses each
-stage. Only the kernels run: the tests check their results.
+It pretends that the card has one multiprocessor, so that a program serves several heads or tokens and reuses
+each stage. Only the kernels run: the tests check their results.
 """
 
 import argparse

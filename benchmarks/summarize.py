@@ -66,7 +66,7 @@ def print_table(name: str, model: Model) -> None:
     ours, theirs = results(name, "moeserve"), results(name, "vllm")
     print(f"\n### {model.title}\n")
     print(
-        "| Load | Total tok/s | Ratio | To its best | Median TTFT | Median ITL | P99 ITL | Share of floor |"
+        "| Load | Total tok/s | Ratio | ÷ vLLM's best | Median TTFT | Median ITL | P99 ITL | Share of floor |"
     )
     print("|---|--:|--:|--:|--:|--:|--:|--:|")
     for load, mine in ours.items():
