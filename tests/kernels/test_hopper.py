@@ -4,6 +4,7 @@ import shutil
 from dataclasses import replace
 
 import pytest
+import torch
 
 from moeserve_kernels.attention.hopper_attention import HopperAttention
 from moeserve_kernels.cuda import launch
@@ -137,3 +138,13 @@ def test_repacking_in_pieces_gives_the_same_bytes(monkeypatch):
     pieces = hopper_layout.lay_out(weight)
     assert whole.blocks.equal(pieces.blocks)
     assert whole.row_scales.equal(pieces.row_scales)
+
+
+def test_repacking_leaves_no_gap_that_a_layer_would_fit_in():
+    """Weights put in a freed temporary's memory strand the rest of it, which the KV cache then lacks."""
+    weight = random_weight("nvfp4", 128, 768, 2048)  # one projection of Qwen3-30B-A3B's experts
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as run:
+        kept = hopper_layout.lay_out(weight).blocks
+    *_, temporary, largest = sorted(event.self_cpu_memory_usage for event in run.events())
+    assert largest == kept.nbytes
+    assert temporary < kept.nbytes / 2
