@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, fields
 from functools import cached_property
 from importlib.metadata import version
+from itertools import product
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
@@ -27,7 +28,7 @@ class Table(msgspec.Struct, kw_only=True):
     device: str
     triton: str
     # By product, then by token bucket. Null records that nothing beat the cost model there.
-    tiles: dict[str, dict[Annotated[int, msgspec.Meta(ge=1)], TileFields | None]] = {}
+    tiles: dict[str, dict[Annotated[int, msgspec.Meta(ge=1)], TileFields | None]]
 
 
 def fields_of(tile: Any) -> TileFields:
@@ -45,7 +46,7 @@ def user_folder() -> Path:
 
 
 def new_table(device: str) -> Table:
-    return Table(device=device, triton=version("triton"))
+    return Table(device=device, triton=version("triton"), tiles={})
 
 
 def file_name(table: Table) -> str:
@@ -78,7 +79,7 @@ class Tuning:
     """The tables for one card, read when first needed."""
 
     device: str | None = None
-    _reported: set[tuple[Path, str, int]] = field(default_factory=set, init=False, repr=False, compare=False)
+    _said: set[str] = field(default_factory=set, init=False, repr=False, compare=False)
 
     @cached_property
     def tables(self) -> list[tuple[Path, Table]]:
@@ -91,26 +92,35 @@ class Tuning:
                 except ValueError as error:
                     logger.warning("Ignoring the tuning table %s: %s", path, error)
         ours = [(path, table) for path, table in tables if table.device == self.device]
+        for path, table in ours:
+            if odd := {
+                tokens for buckets in table.tiles.values() for tokens in buckets if tokens & tokens - 1
+            }:
+                logger.warning("Ignoring the buckets %s in %s: they are no powers of two", sorted(odd), path)
         return sorted(ours, key=lambda found: found[1].triton != version("triton"))
 
     def tile(self, key: str, tokens: int, candidates: Sequence[T]) -> T | None:
-        """The candidate that this bucket or else a neighbour names, from the first table that names one.
+        """The candidate that some table names for this bucket, or else for a neighbour.
 
         Further buckets are no guide: a stopped run's tile for one token must not serve thousands.
         """
-        for path, table in self.tables:
-            buckets = table.tiles.get(key, {})
-            nearest = next((near for near in (tokens, 2 * tokens, tokens // 2) if near in buckets), None)
-            if nearest is None:
+        for near, (path, table) in product((tokens, 2 * tokens, tokens // 2), self.tables):
+            if near not in (buckets := table.tiles.get(key, {})):
                 continue
-            if (stored := buckets[nearest]) is None:
+            if (stored := buckets[near]) is None:
                 return None
             if named := [tile for tile in candidates if names_tile(stored, tile)]:
+                self._say_once(logging.INFO, f"Using tuned tiles from {path}")
                 return named[0]
             # A neighbour's tile may be sound, and only not suit this bucket.
-            if nearest == tokens and (path, key, tokens) not in self._reported:
-                self._reported.add((path, key, tokens))
-                logger.warning(
-                    "Ignoring bucket %d of %r in %s: there is no tile %s", tokens, key, path, stored
+            if near == tokens:
+                self._say_once(
+                    logging.WARNING,
+                    f"Ignoring bucket {tokens} of {key!r} in {path}: there is no tile {stored}",
                 )
         return None
+
+    def _say_once(self, level: int, message: str) -> None:
+        if message not in self._said:
+            self._said.add(message)
+            logger.log(level, "%s", message)
