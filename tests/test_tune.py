@@ -2,6 +2,7 @@ import json
 import logging
 from dataclasses import replace
 
+import msgspec
 import numpy as np
 import pytest
 import torch
@@ -19,7 +20,7 @@ from moeserve_kernels.rows import FP8
 from moeserve_kernels.target import Target
 from moeserve_kernels.tuning import search as searching
 from moeserve_kernels.tuning import table as tables
-from moeserve_kernels.tuning.search import BucketSearch
+from moeserve_kernels.tuning.search import BucketSearch, Verdict
 from moeserve_kernels.tuning.traffic import Traffic
 from moeserve_kernels.weights import Fp8Weight
 from tests.kernels.test_experts import experts_spec
@@ -44,7 +45,7 @@ def down_tile(tokens, **options):
 
 def store(path, buckets, **fields):
     key = TritonExperts(SPEC, TARGET).down.tuning_key(Load(1, 2))
-    table = tables.Table(**{"device": CARD, "triton": tables.new_table(CARD).triton} | fields)
+    table = msgspec.structs.replace(tables.new_table(CARD), **fields)
     table.tiles[key] = {tokens: tile and tables.fields_of(tile) for tokens, tile in buckets.items()}
     tables.write_table(path, table)
 
@@ -84,7 +85,34 @@ def test_an_impossible_tile_is_named_once_and_hides_no_other_table(folder, caplo
     assert "bucket 8" in warning and "a.json" in warning and "-7" in warning
 
 
-@pytest.mark.parametrize("text", ["", "[]", '{"version": 2}', '{"version": 1, "device": 3}', "[" * 100000])
+def test_a_bucket_of_any_table_goes_before_a_neighbour(folder):
+    other = replace(FAST, stages=3)
+    store(folder / "a.json", {1: None, 16: other})
+    store(folder / "b.json", {2: FAST, 8: FAST})
+    assert [down_tile(tokens) for tokens in (2, 8, 16)] == [FAST, FAST, other]
+
+
+def test_an_impossible_neighbour_hides_no_sound_one(folder):
+    store(folder / "a.json", {4: FAST, 16: Tile(-7, 128, 4, 6)})
+    assert down_tile(8) == FAST
+
+
+def test_the_log_names_the_table_in_use_and_buckets_that_do_not_exist(folder, caplog):
+    store(folder / "a.json", {8: FAST, 12: FAST})
+    store(folder / "b.json", {8: FAST})
+    with caplog.at_level(logging.INFO):
+        assert down_tile(8) == FAST
+    warning, used = caplog.messages
+    assert "[12]" in warning and "a.json" in warning
+    assert used == f"Using tuned tiles from {folder / 'a.json'}"
+
+
+MISSPELT = '{"version": 1, "device": "Some Card", "triton": "3.6.0", "tile": {}}'
+
+
+@pytest.mark.parametrize(
+    "text", ["", "[]", '{"version": 2}', '{"version": 1, "device": 3}', MISSPELT, "[" * 100000]
+)
 def test_a_damaged_table_is_named_and_ignored(folder, caplog, text):
     (folder / "broken.json").write_text(text)
     store(folder / "sound.json", {8: FAST})
@@ -198,6 +226,38 @@ def test_shapes_are_those_of_one_rank(folder, flags, shape, share):
     (folder / "config.json").write_text(json.dumps(CONFIG))
     [spec] = tune.expert_shapes(parse_settings([str(folder), "--load-format", "dummy", *flags]))
     assert (spec.gate.shape, spec.gate.format, spec.live_share) == (shape, "fp8 128x128", share)
+
+
+@pytest.mark.parametrize(
+    ("counts", "complaint"), [([[1, 1, 0, 0]], "have 4 experts, not 16"), ([[0] * 16], "hold no tokens")]
+)
+def test_traces_that_cannot_be_used_are_refused(folder, counts, complaint):
+    (folder / "config.json").write_text(json.dumps(CONFIG))
+    write_steps(folder / "expert-steps-0.safetensors", {"layer": np.array(counts, np.int32)})
+    with pytest.raises(StartupError, match=complaint):
+        tune.main([str(folder), "-dp", "4", "-ep", "--traces", str(folder)])
+
+
+def test_it_says_what_it_tunes_on_and_what_it_skips(tmp_path_factory, monkeypatch, capsys):
+    model = tmp_path_factory.mktemp("model")
+    (model / "config.json").write_text(json.dumps(CONFIG | {"num_experts": 4}))
+    write_steps(model / "expert-steps-0.safetensors", {"layer": np.array([[1, 1, 0, 0]] * 3, np.int32)})
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda: CARD)
+    monkeypatch.setattr(tune, "BUCKETS", (1, 2))
+    monkeypatch.setattr(Target, "detect", lambda device: TARGET)
+    monkeypatch.setattr(tune, "_with_random_weights", lambda *_: (TritonExperts(SPEC, TARGET), SPEC))
+    monkeypatch.setattr(tune, "compile_ahead", lambda launch: None)
+    monkeypatch.setattr(BucketSearch, "run", lambda *_: Verdict((FAST, FAST), 2e-5, 1e-5, 0, True))
+
+    def output(*flags):
+        assert tune.main([str(model), *flags]) == 0
+        return " ".join(capsys.readouterr().out.split())
+
+    assert "Tuning on a skewed synthetic load" in output()
+    skipped = output("--traces", str(model))
+    assert "2 of 2 buckets are tuned already. --again" in skipped and "Tuning on" not in skipped
+    assert "Tuning on the traces (layers: 1, steps: 3)" in output("--traces", str(model), "--again")
 
 
 def test_without_a_gpu_it_says_so(folder, monkeypatch):

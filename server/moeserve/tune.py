@@ -28,13 +28,13 @@ from moeserve_kernels.synthetic import random_like
 from moeserve_kernels.target import Target
 from moeserve_kernels.tuning import table as tables
 from moeserve_kernels.tuning.search import BucketSearch, Stopwatch, Verdict
-from moeserve_kernels.tuning.traffic import Traffic
+from moeserve_kernels.tuning.traffic import Traffic, all_experts
 
 
 def main(argv: Sequence[str]) -> int:
     parser = argparse.ArgumentParser(
         prog="moeserve tune",
-        usage="%(prog)s MODEL [options] [flags of `serve`, such as -dp 4 -ep]",
+        usage="%(prog)s [MODEL] [options] [flags of `serve`, such as -dp 4 -ep]",
         description="Tune the experts' tiles on this GPU. Only the model's config is read.",
         allow_abbrev=False,
     )
@@ -49,6 +49,8 @@ def main(argv: Sequence[str]) -> int:
     settings = parse_settings([*serve_flags, "--load-format", "dummy"])
     traffic = read_traffic(args.traces, settings.parallel.enable_expert_parallel)
     shapes = expert_shapes(settings)
+    if args.traces:
+        _require_fit(traffic, shapes)
     if not torch.cuda.is_available():
         raise StartupError("Tuning needs a GPU.")
 
@@ -68,10 +70,18 @@ def main(argv: Sequence[str]) -> int:
         )
         searches = [BucketSearch(experts, spec, tokens, traffic) for tokens in BUCKETS]
         searches = [search for search in searches if args.again or not is_done(search, table)]
+        title = f"{EXPERTS.describe(spec)}, on {experts.name}"
+        if done := len(BUCKETS) - len(searches):
+            console.print(
+                f"{title}: {done} of {len(BUCKETS)} buckets are tuned already. --again redoes them."
+            )
+        if not searches:
+            continue
+        console.print(f"Tuning on {_source(traffic, spec)}.")
         with console.status("Compiling"):
             compile_ahead(partial(list, map(BucketSearch.launch_candidates, searches)))
         verdicts = dict(tune(track(searches, "Timing", console=console), stopwatch, table, path))
-        console.print(_printed(f"{EXPERTS.describe(spec)}, on {experts.name}", verdicts))
+        console.print(_printed(title, verdicts))
     console.print(f"The table is {path}", soft_wrap=True)
     return 0
 
@@ -108,6 +118,23 @@ def read_traffic(paths: Sequence[Path], shared_experts: bool) -> Traffic:
     return Traffic(
         [np.sum([x[: min(map(len, ranks))] for x in ranks], axis=0) for ranks in by_layer.values()]
     )
+
+
+def _require_fit(traffic: Traffic, shapes: Sequence[ExpertsSpec]) -> None:
+    """Else the synthetic load would stand in, and the table would seem to come from the traces."""
+    if any(map(traffic.fitting, shapes)):
+        return
+    recorded = sorted({layer.shape[1] for layer in traffic.layers if layer.any()})
+    if not recorded:
+        raise StartupError("The traces hold no tokens.")
+    theirs, ours = (" or ".join(map(str, x)) for x in (recorded, sorted(set(map(all_experts, shapes)))))
+    raise StartupError(f"The traces are of another model: their layers have {theirs} experts, not {ours}.")
+
+
+def _source(traffic: Traffic, spec: ExpertsSpec) -> str:
+    if layers := traffic.fitting(spec):
+        return f"the traces (layers: {len(layers)}, steps: {max(map(len, layers)):,})"
+    return "a skewed synthetic load"
 
 
 @dataclass

@@ -18,12 +18,14 @@ SKEW = 0.6
 class Traffic:
     layers: Sequence[np.ndarray] = ()  # for each, [steps, experts]: tokens sent to each expert
 
+    def fitting(self, spec: ExpertsSpec) -> list[np.ndarray]:
+        """The recorded layers that have as many experts as `spec`'s, and sent them any token."""
+        return [layer for layer in self.layers if layer.shape[1] == all_experts(spec) and layer.any()]
+
     def routings(self, spec: ExpertsSpec, tokens: int, count: int, device: torch.device) -> list[Routing]:
         """`count` steps of a bucket, as a rank that holds `spec`'s share of the experts sees them."""
-        local = spec.gate.shape[0]
-        experts = round(local / spec.live_share)
+        local, experts, layers = spec.gate.shape[0], all_experts(spec), self.fitting(spec)
         random = np.random.default_rng(tokens)
-        layers = [layer for layer in self.layers if layer.shape[1] == experts and layer.any()]
         recorded = [step for layer in layers for step in layer[_in_bucket(layer, spec.top_k, tokens)]]
         picks = [_replay(recorded[i], spec.top_k) for i in random.permutation(len(recorded))[:count]]
         while len(picks) < count:
@@ -33,6 +35,11 @@ class Traffic:
             picks.append(np.argpartition(-noisy, spec.top_k - 1, axis=1)[:, : spec.top_k])
         ranks = random.integers(experts // local, size=count)
         return [_on_rank(picks[i] - ranks[i] * local, local, device) for i in random.permutation(count)]
+
+
+def all_experts(spec: ExpertsSpec) -> int:
+    """Those of the whole layer, on all ranks."""
+    return round(spec.gate.shape[0] / spec.live_share)
 
 
 def _in_bucket(layer: np.ndarray, top_k: int, tokens: int) -> list[int]:
