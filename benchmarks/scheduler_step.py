@@ -42,6 +42,9 @@ class InstantRunner:
     def sample(self, masks: TokenMasks | None) -> "InstantRunner":
         return self
 
+    def idle(self) -> None:
+        pass
+
     def ready(self) -> bool:
         return False
 

@@ -107,6 +107,9 @@ class FakeRunner:
         self.steps += 1
         self._busy_until = max(self._busy_until, time.monotonic()) + self._step_seconds
 
+    def idle(self):
+        pass
+
     def sample(self, masks):
         plan, self._plan = self._plan, None
         result, allowed = StepResult(), self._unpack(masks)

@@ -33,3 +33,6 @@ class Runner(Protocol):
 
     def sample(self, masks: TokenMasks | None) -> PendingStep:
         """Launch sampling and drafting for the last `forward`."""
+
+    def idle(self) -> None:
+        """Called again and again while there is no step to run."""

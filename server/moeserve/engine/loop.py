@@ -86,6 +86,7 @@ class Loop:
             self.commit()
             if self._scheduler.has_outputs or time.monotonic() >= self._reported_at + HEARTBEAT_SECONDS:
                 self._report(None)
+            self._runner.idle()
             return
         launched_at = time.monotonic()
         self._peers.share_plan(step.plan, shape)

@@ -22,15 +22,16 @@ SAVE_SECONDS = 30
 class Recorder:
     """Keeps one rank's counts in a folder: their totals, and each of the first `max_steps` steps."""
 
-    def __init__(self, folder: Path, rank: int, max_steps: int) -> None:
+    def __init__(self, folder: Path, rank: int, ranks: int, max_steps: int) -> None:
         self._load_file = folder / records.LOAD_NAME.format(rank=rank)
         self._steps_file = folder / records.STEPS_NAME.format(rank=rank)
         self._max_steps, self._saved_steps = max_steps, 0
         self._steps: list[Tensor] = []  # the totals after each
-        self._due = 0.0
+        self._due, self._unsaved = 0.0, False
         try:
             folder.mkdir(parents=True, exist_ok=True)
             self._steps_file.unlink(missing_ok=True)
+            records.remove_other_ranks(folder, ranks)
             records.write_json(self._load_file, records.LoadFile({}))
         except OSError as error:
             raise StartupError(f"Cannot record expert load in {folder}: {error.strerror}.") from error
@@ -38,11 +39,17 @@ class Recorder:
     def end_step(self, load: "ExpertLoad") -> None:
         if len(self._steps) < self._max_steps:
             self._steps.append(load.totals().to("cpu", non_blocking=True))
-        if time.monotonic() > self._due:
+            if len(self._steps) == self._max_steps:
+                self._due = 0.0
+        self._unsaved = True
+        self.save_if_due(load)
+
+    def save_if_due(self, load: "ExpertLoad") -> None:
+        if self._unsaved and time.monotonic() > self._due:
             self.save(load)
 
     def save(self, load: "ExpertLoad") -> None:
-        self._due = time.monotonic() + SAVE_SECONDS
+        self._due, self._unsaved = time.monotonic() + SAVE_SECONDS, False
         totals = load.totals().cpu().numpy()  # waits for the copies of the steps too
         layers = {
             name: records.LayerLoad(experts.tolist(), ranks)
@@ -57,6 +64,7 @@ class Recorder:
                 by_layer = {name: x.astype(np.int32, order="C") for name, x in load.by_expert(steps).items()}
                 records.write_steps(self._steps_file, by_layer)
                 self._saved_steps = len(steps)
+                log.info("%s holds %d of %d steps.", self._steps_file, len(steps), self._max_steps)
         except OSError as error:
             log.warning("The expert load was not saved: %s.", error)
 
@@ -98,6 +106,10 @@ class ExpertLoad:
             self.imbalance, self._window = imbalance(self.by_rank(self._window[0].numpy())), None
         if self.recorder:
             self.recorder.end_step(self)
+
+    def idle(self) -> None:
+        if self.recorder:
+            self.recorder.save_if_due(self)
 
     def save(self) -> None:
         if self.recorder and self._warm_up is not None:

@@ -42,6 +42,15 @@ def write_json(path: Path, content: LoadFile | PlacementFile) -> None:
     _write_whole(path, msgspec.json.encode(content) + b"\n")
 
 
+def remove_other_ranks(folder: Path, ranks: int) -> None:
+    """An earlier run on more ranks leaves files that would be read as this run's."""
+    for name in (LOAD_NAME, STEPS_NAME):
+        for path in folder.glob(name.format(rank="*")):
+            rank = path.stem.rpartition("-")[2]
+            if rank.isdecimal() and path.name == name.format(rank=int(rank)) and int(rank) >= ranks:
+                path.unlink(missing_ok=True)
+
+
 def read_loads(paths: Iterable[Path]) -> dict[str, list[int]]:
     """Tokens for each layer's experts, summed over load files and folders of them."""
     totals: dict[str, list[int]] = {}

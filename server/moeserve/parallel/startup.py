@@ -56,7 +56,8 @@ def _recorder(parallel: ParallelSettings, rank: int) -> Recorder | None:
     replica, follower = divmod(rank, parallel.tensor_parallel_size)
     if follower or parallel.record_expert_load is None:
         return None
-    return Recorder(Path(parallel.record_expert_load), replica, parallel.record_expert_steps)
+    folder = Path(parallel.record_expert_load)
+    return Recorder(folder, replica, parallel.data_parallel_size, parallel.record_expert_steps)
 
 
 def _claim_device(wanted: str, local_rank: int, local_ranks: int) -> tuple[torch.device, int]:

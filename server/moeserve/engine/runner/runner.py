@@ -91,6 +91,9 @@ class ModelRunner:
             arrival=Arrival(self.device),
         )
 
+    def idle(self) -> None:
+        self._load.idle()
+
     def _score_prompts(self, plan: StepPlan, step: Computed) -> dict[int, list[Scores]]:
         scores: dict[int, list[Scores]] = {}
         starts = step.layout.prefill.chunks.host_starts if step.layout.prefill else ()
