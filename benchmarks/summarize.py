@@ -1,5 +1,6 @@
-"""Prints the serving tables of docs/performance.md from benchmarks/results/, and draws the README's chart."""
+"""Prints the serving tables of docs/performance.md from benchmarks/results/."""
 
+import argparse
 import json
 from pathlib import Path
 from typing import NamedTuple
@@ -111,6 +112,10 @@ def draw_chart() -> None:
 
 
 if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--chart", action="store_true", help="also redraw the README's chart")
+    args = parser.parse_args()
     for name, model in MODELS.items():
         print_table(name, model)
-    draw_chart()
+    if args.chart:
+        draw_chart()
