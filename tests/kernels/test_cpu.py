@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from moeserve_kernels import cpu
+from moeserve_kernels import cpu, selection
 from moeserve_kernels.attention import ATTENTION, AttentionSpec
 from moeserve_kernels.attention.cpu import CpuAttention
 from moeserve_kernels.gemm import LINEAR, MLP, LinearSpec, MlpSpec
@@ -49,6 +49,16 @@ def test_products_match(format, target, bf16_instructions, monkeypatch):
         (EXPERTS, CpuExperts, ExpertsSpec(*projections(format, 4), limit=1.5, top_k=2)),
     ]:
         assert mismatch(operation, kernel(spec, target), spec) is None, kernel
+
+
+@pytest.mark.parametrize("seed", range(0, 15, 3))
+def test_experts_round_no_more_than_the_reference_with_bf16_instructions(seed, monkeypatch):
+    monkeypatch.setattr(cpu, "multiplies_bfloat16", lambda: True)
+    monkeypatch.setattr(selection, "ERROR_RATIO", 1.05)
+    shapes = ((64, 128), (64, 128), (128, 64))
+    weights = [random_weight("bf16", 4, *shape, seed=seed + i) for i, shape in enumerate(shapes)]
+    spec = ExpertsSpec(*weights, top_k=2)
+    assert mismatch(EXPERTS, CpuExperts(spec, BF16), spec) is None
 
 
 @pytest.mark.parametrize("size", [1e-7, 1e6])

@@ -22,8 +22,9 @@ ROWS_AT_ONCE = 96
 class CpuExperts(CpuKernel[ExpertsSpec], Experts):
     def __init__(self, spec: ExpertsSpec, target: Target) -> None:
         super().__init__(spec, target)
-        self._gate_up = _prepare_each([spec.gate, spec.up], target)
-        self._down = _prepare_each([spec.down], target)
+        # Rounded to BF16 before the activation, gate and up would add more error than the self-check allows.
+        self._gate_up = _prepare_each([spec.gate, spec.up], target, may_round=False)
+        self._down = _prepare_each([spec.down], target, may_round=True)
         self._limit, self._hidden_format = spec.limit, input_format(spec.down, target)
         self._channels = spec.down.shape[1]
         del self.spec  # or the weights would be held twice
@@ -62,9 +63,9 @@ class CpuExperts(CpuKernel[ExpertsSpec], Experts):
         return total
 
 
-def _prepare_each(stacks: Sequence[Weight], target: Target) -> list[Product]:
+def _prepare_each(stacks: Sequence[Weight], target: Target, may_round: bool) -> list[Product]:
     def prepare(expert: int) -> Product:
-        return prepare_product([stack[expert] for stack in stacks], target, may_round=True)
+        return prepare_product([stack[expert] for stack in stacks], target, may_round)
 
     with ThreadPoolExecutor(torch.get_num_threads()) as pool:  # packing one weight uses only one core
         return list(pool.map(prepare, range(stacks[0].shape[0])))
