@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
+from moeserve_kernels import onednn
 from moeserve_kernels.operation import Kernel, Spec, relative_error
 from moeserve_kernels.target import Target
 from moeserve_kernels.weights import DenseWeight, Fp4Weight, Fp8Weight, Weight
@@ -33,12 +34,18 @@ class CpuKernel(Kernel[Spec]):
 
 def multiplies_bfloat16() -> bool:
     """Whether this CPU has BF16 instructions. Without them, torch's BF16 products are many times slower."""
-    return torch.cpu._is_avx512_bf16_supported()
+    return torch.cpu._is_avx512_bf16_supported() and onednn.takes_bfloat16()
 
 
 def best_dtype() -> torch.dtype:
     """The activation type in which this CPU is fastest."""
     return torch.bfloat16 if multiplies_bfloat16() else torch.float32
+
+
+def stays_bfloat16(weights: Sequence[Weight], target: Target) -> bool:
+    """Whether these weights are multiplied as they are, by BF16 instructions."""
+    types = {weight.values.dtype if isinstance(weight, DenseWeight) else None for weight in weights}
+    return {target.dtype, *types} == {torch.bfloat16} and multiplies_bfloat16()
 
 
 def widening_refusal(weights: Sequence[Weight], target: Target) -> str | None:
@@ -48,11 +55,12 @@ def widening_refusal(weights: Sequence[Weight], target: Target) -> str | None:
 
 def prepare_product(parts: Sequence[Weight], target: Target, may_round: bool = False) -> Product:
     """One product for weights whose outputs lie side by side. `may_round` allows BF16 results."""
-    dense = [part.values for part in parts if isinstance(part, DenseWeight)]
-    in_bfloat16 = len(dense) == len(parts) and {target.dtype, *(x.dtype for x in dense)} == {torch.bfloat16}
-    if may_round and in_bfloat16 and multiplies_bfloat16():
-        narrow = torch.cat(dense)
-        return lambda x: linear(x.bfloat16(), narrow).float()
+    if may_round and stays_bfloat16(parts, target):
+        packed = onednn.PackedWeight(
+            torch.cat([part.values for part in parts if isinstance(part, DenseWeight)])
+        )
+        narrow = onednn.on_padded_rows(packed)
+        return lambda x: narrow(x.bfloat16()).float()
     fp4 = [part for part in parts if isinstance(part, Fp4Weight)]
     if len(fp4) == len(parts):
         # Short of their last scale, FP4 weights are exact in float16.

@@ -7,13 +7,13 @@ from dataclasses import replace
 import pytest
 import torch
 
-from moeserve_kernels import cpu, selection
+from moeserve_kernels import cpu, onednn, selection
 from moeserve_kernels.attention import ATTENTION, AttentionSpec
 from moeserve_kernels.attention.cpu import CpuAttention
 from moeserve_kernels.gemm import LINEAR, MLP, LinearSpec, MlpSpec
 from moeserve_kernels.gemm.cpu import CpuLinear, CpuMlp
 from moeserve_kernels.moe import EXPERTS, Experts, ExpertsSpec
-from moeserve_kernels.moe.cpu import CpuExperts
+from moeserve_kernels.moe.cpu import CpuBf16Experts, CpuExperts
 from moeserve_kernels.operation import relative_error
 from moeserve_kernels.rope import Rope
 from moeserve_kernels.routing import Routing
@@ -25,6 +25,13 @@ from moeserve_kernels.weights import DenseWeight
 BF16 = Target(torch.device("cpu"))
 EXACT = BF16.exact()
 TARGETS = {"bf16": BF16, "float32": replace(BF16, dtype=torch.float32), "exact": EXACT}
+needs_bf16 = pytest.mark.skipif(not onednn.takes_bfloat16(), reason="oneDNN has no BF16 on this CPU")
+
+
+@pytest.fixture
+def with_bf16(monkeypatch):
+    """oneDNN emulates the instructions on any CPU with AVX-512."""
+    monkeypatch.setattr(cpu, "multiplies_bfloat16", lambda: True)
 
 
 @pytest.fixture(autouse=True)
@@ -37,7 +44,7 @@ def projections(format, *stack):
     return [random_weight(format, *stack, *shape, seed=seed) for seed, shape in enumerate(shapes)]
 
 
-@pytest.mark.parametrize("bf16_instructions", [False, True])
+@pytest.mark.parametrize("bf16_instructions", [False, pytest.param(True, marks=needs_bf16)])
 @pytest.mark.parametrize("target", TARGETS.values(), ids=TARGETS)
 @pytest.mark.parametrize("format", ["bf16", "fp8", "nvfp4", "mxfp4"])
 def test_products_match(format, target, bf16_instructions, monkeypatch):
@@ -51,14 +58,38 @@ def test_products_match(format, target, bf16_instructions, monkeypatch):
         assert mismatch(operation, kernel(spec, target), spec) is None, kernel
 
 
+@needs_bf16
 @pytest.mark.parametrize("seed", range(0, 15, 3))
-def test_experts_round_no_more_than_the_reference_with_bf16_instructions(seed, monkeypatch):
-    monkeypatch.setattr(cpu, "multiplies_bfloat16", lambda: True)
+def test_experts_round_no_more_than_the_reference_with_bf16_instructions(seed, with_bf16, monkeypatch):
     monkeypatch.setattr(selection, "ERROR_RATIO", 1.05)
     shapes = ((64, 128), (64, 128), (128, 64))
     weights = [random_weight("bf16", 4, *shape, seed=seed + i) for i, shape in enumerate(shapes)]
     spec = ExpertsSpec(*weights, top_k=2)
     assert mismatch(EXPERTS, CpuExperts(spec, BF16), spec) is None
+
+
+@needs_bf16
+@pytest.mark.parametrize(
+    ("format", "limit", "target", "name"),
+    [
+        ("bf16", None, BF16, "cpu-bf16"),
+        ("bf16", 1.5, BF16, "cpu"),
+        ("fp8", None, BF16, "cpu"),
+        ("bf16", None, EXACT, "cpu"),
+    ],
+)
+def test_the_fused_experts_pass_the_self_check_where_they_apply(format, limit, target, name, with_bf16):
+    selector = Selector(target)
+    assert selector.build(EXPERTS, ExpertsSpec(*projections(format, 4), limit=limit, top_k=2)).name == name
+    assert not any(choice.failed for choice in selector.choices.values())
+
+
+@needs_bf16
+@pytest.mark.parametrize("tokens", [0, 1, 16, 17, 300])
+def test_a_packed_product_takes_any_rows(tokens, with_bf16):
+    spec = LinearSpec(random_weight("bf16", 37, 51))
+    x = torch.randn(tokens, 64).bfloat16()[:, 3:54]
+    torch.testing.assert_close(CpuLinear(spec, BF16)(x), (x.float() @ spec.weight.dequantize().T).bfloat16())
 
 
 @pytest.mark.parametrize("size", [1e-7, 1e6])
@@ -67,17 +98,21 @@ def test_weights_outside_the_range_of_float16_stay_exact(size):
     assert mismatch(LINEAR, CpuLinear(spec, EXACT), spec) is None
 
 
+@pytest.mark.parametrize(
+    ("kernel", "target", "tolerance"),
+    [(CpuExperts, EXACT, 1e-5), pytest.param(CpuBf16Experts, BF16, 2**-8, marks=needs_bf16)],
+)
 @pytest.mark.parametrize("tokens", [0, 1, 7, 300])
-def test_experts_take_any_routing(tokens):
+def test_experts_take_any_routing(tokens, kernel, target, tolerance):
     spec = ExpertsSpec(*projections("bf16", 9), top_k=3)
     chosen = torch.rand(tokens, 9).topk(3).indices.int()
     chosen[(chosen == 4) | (torch.rand(tokens, 3) < 0.2)] = -1
-    x, shared = torch.randn(2, tokens, 256)
+    x, shared = torch.randn(2, tokens, 256).to(target.dtype).float()
     x[(chosen < 0).all(dim=1)] = torch.nan
     routing = Routing(chosen, torch.rand(tokens, 3))
-    actual = CpuExperts(spec, EXACT)(x, routing, lambda: shared)
+    actual = kernel(spec, target)(x, routing, lambda: shared)
     assert actual.shape == x.shape
-    assert relative_error(actual, Experts(spec, EXACT)(x, routing, lambda: shared)) < 1e-5
+    assert relative_error(actual, Experts(spec, EXACT)(x, routing, lambda: shared)) < tolerance
 
 
 def test_quantised_weights_stay_narrow_when_memory_is_short():

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from moeserve_kernels.gemm import describe_mlp
-from moeserve_kernels.moe.cpu import CpuExperts
+from moeserve_kernels.moe.cpu import CpuBf16Experts, CpuExperts
 from moeserve_kernels.moe.fused import HopperExperts, NativeFp4Experts, TritonExperts
 from moeserve_kernels.moe.reference import Experts, ExpertsSpec, Shared
 from moeserve_kernels.operation import DISTINCT_ROWS, Operation, probe_buckets, probe_rows
@@ -41,5 +41,9 @@ def _probe(experts: Experts, spec: ExpertsSpec) -> list[Tensor]:
 
 
 EXPERTS = Operation(
-    "experts", (HopperExperts, NativeFp4Experts, TritonExperts, CpuExperts), Experts, _describe, _probe
+    "experts",
+    (HopperExperts, NativeFp4Experts, TritonExperts, CpuBf16Experts, CpuExperts),
+    Experts,
+    _describe,
+    _probe,
 )
