@@ -46,7 +46,7 @@ def main(argv: Sequence[str]) -> int:
     )
     parser.add_argument("--again", action="store_true", help="also redo the buckets that the table has")
     args, serve_flags = parser.parse_known_args(argv)
-    settings = parse_settings([*serve_flags, "--load-format", "dummy"])
+    settings = parse_settings([*serve_flags, "--load-format", "dummy"], other_flags=vars(args))
     traffic = read_traffic(args.traces, settings.parallel.enable_expert_parallel)
     shapes = expert_shapes(settings)
     if args.traces:

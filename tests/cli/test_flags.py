@@ -117,6 +117,19 @@ def test_a_mistake_is_named_in_one_line(line, words):
     assert "\n" not in str(caught.value)
 
 
+@pytest.mark.parametrize(
+    ("command", "typed", "meant"),
+    [
+        ("tune", "--trace", "--traces"),
+        ("tune", "--max-model-length", "--max-model-len"),
+        ("inspect", "--gpu-memroy", "--gpu-memory"),
+    ],
+)
+def test_a_command_offers_its_own_flags_and_those_of_serve(capsys, command, typed, meant):
+    assert main([command, typed, "1"]) != 0
+    assert f"did you mean {meant}?" in capsys.readouterr().err
+
+
 def test_a_value_taken_in_another_sense_is_remarked_on():
     assert parse_command_line(["--attention-backend=fa3"], {}).remarks == [
         "--attention-backend fa3 is taken as auto."

@@ -3,7 +3,7 @@
 import argparse
 import difflib
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, NoReturn
 
 import msgspec
@@ -34,15 +34,22 @@ class Flag(NamedTuple):
     field: msgspec.structs.FieldInfo
 
 
-def parse_settings(argv: Sequence[str], environ: Mapping[str, str] | None = None) -> Settings:
-    """`argv` is what follows `moeserve serve`. Raises StartupError."""
-    return parse_command_line(argv, environ or {}).settings
+def parse_settings(
+    argv: Sequence[str], environ: Mapping[str, str] | None = None, other_flags: Iterable[str] = ()
+) -> Settings:
+    """`argv` is what follows `moeserve serve`. Raises StartupError.
+
+    A command that takes more flags than these names them in `other_flags`, to be offered for a typo.
+    """
+    return parse_command_line(argv, environ or {}, other_flags).settings
 
 
-def parse_command_line(argv: Sequence[str], environ: Mapping[str, str]) -> CommandLine:
+def parse_command_line(
+    argv: Sequence[str], environ: Mapping[str, str], other_flags: Iterable[str] = ()
+) -> CommandLine:
     """The command line wins over the --config file, and that over the environment."""
     parser = _Parser()
-    given = parser.read(argv)
+    given = parser.read(argv, other_flags)
     if path := given.pop("config", None):
         given = parser.read_entries(read_config_file(path), path) | given
     if key := environ.get("VLLM_API_KEY"):
@@ -83,10 +90,10 @@ class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise StartupError(f"{message[0].upper()}{message[1:]}.")
 
-    def read(self, argv: Sequence[str]) -> dict[str, Any]:
+    def read(self, argv: Sequence[str], other_flags: Iterable[str]) -> dict[str, Any]:
         namespace, unknown = self.parse_known_args(self._normalise(argv))
         if flags := [word.partition("=")[0] for word in unknown if word.startswith("-")]:
-            self._refuse_unknown(flags[0], "The command line")
+            self._refuse_unknown(flags[0], "The command line", other_flags)
         given = vars(namespace)
         model = given.pop("MODEL", None)
         if unknown or (model and given.get("model", model) != model):
@@ -130,9 +137,10 @@ class _Parser(argparse.ArgumentParser):
             raise StartupError(f"--{twice[0]} is given both whole and by key: use one form.")
         return result + [f"--{name}={msgspec.json.encode(value).decode()}" for name, value in nested.items()]
 
-    def _refuse_unknown(self, flag: str, place: str) -> NoReturn:
-        close = difflib.get_close_matches(flag.lstrip("-"), self.flags, n=1, cutoff=0.75)
-        advice = f"did you mean --{close[0]}?" if close else "see `moeserve serve --help`."
+    def _refuse_unknown(self, flag: str, place: str, other_flags: Iterable[str] = ()) -> NoReturn:
+        known = [*self.flags, *(name.replace("_", "-") for name in other_flags)]
+        close = difflib.get_close_matches(flag.lstrip("-"), known, n=1, cutoff=0.75)
+        advice = f"did you mean --{close[0]}?" if close else "see --help."
         raise StartupError(f"{place} has the unknown flag {flag}: {advice}")
 
     def _add_field(self, group: Any, flag: Flag) -> None:

@@ -31,7 +31,7 @@ def main(argv: Sequence[str]) -> int:
         if not 0 < options.gpu_memory < math.inf:
             raise StartupError("--gpu-memory must be a positive number of GiB.")
         card = card._replace(memory_bytes=int(options.gpu_memory * GIB))
-    report = inspect(parse_settings(serve_flags), card)
+    report = inspect(parse_settings(serve_flags, other_flags=vars(options)), card)
     print(msgspec.json.format(msgspec.json.encode(report)).decode() if options.json else _text(report))
     return 0
 
