@@ -5,16 +5,18 @@ The server is timed over HTTP, so its figures include the API process. Each figu
 
 import argparse
 import gc
+import json
 import time
 from collections.abc import Callable
+from pathlib import Path
 from statistics import median
 
 import httpx
 import psutil
 import torch
+import transformers
 from rich.console import Console
 from rich.table import Table
-from transformers import AutoModelForCausalLM
 
 from moeserve.config.model import DEFAULT_MODEL
 from tests.support.server import running_server
@@ -68,7 +70,7 @@ def measure_moeserve(args: argparse.Namespace) -> dict[str, float]:
 
 
 def measure_transformers(args: argparse.Namespace, dtype: str) -> dict[str, float]:
-    model = AutoModelForCausalLM.from_pretrained(args.model, dtype=dtype)
+    model = transformers.AutoModelForCausalLM.from_pretrained(args.model, dtype=dtype)
 
     def generate(prompts: torch.Tensor, count: int) -> None:
         mask = torch.ones_like(prompts)
@@ -79,6 +81,17 @@ def measure_transformers(args: argparse.Namespace, dtype: str) -> dict[str, floa
     return measure(generate, args)
 
 
+def save(args: argparse.Namespace, ours: dict[str, float], theirs: list[dict[str, float]]) -> None:
+    result = {
+        "options": {name: value for name, value in vars(args).items() if name != "output"},
+        "threads": torch.get_num_threads(),
+        "instructions": torch.backends.cpu.get_cpu_capability(),
+        "versions": {"torch": torch.__version__, "transformers": transformers.__version__},
+        "tokens_per_s": {"moeserve": ours, "transformers": dict(zip(args.dtypes, theirs, strict=True))},
+    }
+    args.output.write_text(json.dumps(result, indent=1) + "\n")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=DEFAULT_MODEL)
@@ -86,6 +99,7 @@ def main() -> None:
     parser.add_argument("--passes", type=int, default=3)
     parser.add_argument("--dtypes", nargs="+", default=["float32", "bfloat16"], help="for transformers")
     parser.add_argument("--cpu-time", action="store_true", help="for a busy machine, with OMP_NUM_THREADS=1")
+    parser.add_argument("--output", type=Path, help="a JSON file for the figures")
     args = parser.parse_args()
     ours, theirs = measure_moeserve(args), []
     for dtype in args.dtypes:
@@ -99,6 +113,8 @@ def main() -> None:
         others = [speeds[load] for speeds in theirs]
         table.add_row(load, *(f"{value:.1f}" for value in (speed, *others)), f"{speed / max(others):.2f}×")
     Console(width=120).print(table)
+    if args.output:
+        save(args, ours, theirs)
 
 
 if __name__ == "__main__":
