@@ -81,6 +81,20 @@ def test_blocks_sort_picks_for_themselves(target, monkeypatch, tile, count, top_
     assert_matches(HopperExperts, Experts, spec, target, run_on(tokens, spec))
 
 
+@pytest.mark.parametrize(
+    ("format", "tile", "tokens"),
+    [
+        ("fp8", WideTile(16, 128, 2), 30),
+        pytest.param("fp8-channel", WideTile(16, 128, 2, resident=2), 9, marks=SLOW),
+        pytest.param("fp8", WideTile(64, 128, 2), 100, marks=SLOW),
+    ],
+)
+def test_fp8_experts_in_short_tiles_that_the_busiest_overflow(target, monkeypatch, format, tile, tokens):
+    force(monkeypatch, tile)
+    spec = experts_spec(format, 5, 256, 384, 2, target.device)
+    assert_matches(HopperExperts, Experts, spec, target, run_on(tokens, spec))
+
+
 @SLOW
 def test_rows_of_experts_leave_by_bulk_stores(target):
     spec = experts_spec("fp8-channel", 3, 128, 384, 2, target.device)

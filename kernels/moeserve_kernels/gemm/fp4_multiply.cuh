@@ -1,5 +1,5 @@
-// Multiplies a stage of FP4 weights by BF16 inputs. Each warp owns 16 outputs of each side, which it widens
-// in registers; the tokens are the multiply's second operand, so a tile may be as short as 16.
+// Multiplies a stage of FP4 weights by BF16 inputs. Each warp widens its 16 outputs of each side in
+// registers.
 #pragma once
 #include "gemm/wide_product.cuh"
 

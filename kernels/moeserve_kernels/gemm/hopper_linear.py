@@ -5,6 +5,7 @@ from functools import cache, partial
 from moeserve_kernels.cuda.launch import SHARED_GRAIN, CudaKernel, hopper_refusal, shared_bytes_each
 from moeserve_kernels.gemm.hopper_layout import BLOCK, lay_out
 from moeserve_kernels.gemm.hopper_tiles import (
+    TALL,
     HopperShape,
     HopperTile,
     SplitTile,
@@ -146,8 +147,10 @@ def _kernel(
         cut = {"WIDTH": BLOCK, "SIDES": 2 if common["GATED"] else 1, "SPLITS": tile.splits, "STAGED": False}
         # A little under its share, so that with half it fits beside a lone block of the decode attention.
         return ringed("gemm/split_product.cu", **cut, SHARED_BYTES=room - SHARED_GRAIN)
-    cut = {"WIDTH": tile.width, "SIDES": tile.sides, "SPLITS": 1, "STAGED": tile.staged}
-    return ringed(f"gemm/wide_fp{4 if common['FP4'] else 8}_product.cu", **cut, SHARED_BYTES=room)
+    cut = {"WIDTH": tile.width, "SIDES": tile.sides, "SPLITS": 1, "SHARED_BYTES": room}
+    if common["FP4"] or tile.height < TALL:
+        return ringed("gemm/transposed_product.cu", **cut, STAGED=output is not None)
+    return ringed("gemm/wide_fp8_product.cu", **cut, STAGED=tile.staged)
 
 
 class HopperLinear(ProductLinear):

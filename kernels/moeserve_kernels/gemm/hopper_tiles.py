@@ -10,6 +10,8 @@ from moeserve_kernels.target import Target
 FEW_REGISTERS, MANY_REGISTERS = 40, 72
 # With this many blocks of inputs and few tiles, a split product is quicker with one deep ring than with two.
 LONG_ROWS = 48
+# The tokens of a tile that has them as the multiply's first operand: 64 for each warpgroup.
+TALL = 128
 
 
 @dataclass(frozen=True)
@@ -57,12 +59,12 @@ HopperTile = ThinTile | WideTile | SplitTile
 
 def candidate_tiles(shape: HopperShape, tokens: int) -> list[HopperTile]:
     """For experts."""
-    wide = _wide_tiles(shape)
+    wide = _wide_tiles(shape) + _transposed_tiles(shape, () if shape.fp4 else (64, 32, 16))
     wide += [replace(tile, resident=2) for tile in wide if _fits_twice(shape, tile)]
     if shape.fp4:
         wide += [replace(tile, by_warp=True) for tile in wide if tile.height <= 32]
     elif not shape.gated:
-        wide += [replace(tile, staged=True) for tile in wide if tile.width == 128]
+        wide += [replace(tile, staged=True) for tile in wide if (tile.height, tile.width) == (TALL, 128)]
     thin = [
         _thin(shape, slices, warps, registers)
         for slices, warps in ((1, 4), (2, 4), (4, 4), (1, 8), (2, 8), (4, 8), (8, 8), (1, 16))
@@ -126,18 +128,19 @@ def _thin(shape: HopperShape, slices: int, warps: int, registers: int) -> ThinTi
 def _wide_tiles(shape: HopperShape) -> list[WideTile]:
     """Largest first."""
     if shape.fp4:
-        return [
-            WideTile(height, 128, n)
-            for height in (128, 64, 32, 16)
-            for n in ((2,) if shape.gated else (2, 1))
-        ]
+        return _transposed_tiles(shape, (128, 64, 32, 16))
     widths = ((128, 2), (64, 2), (32, 2)) if shape.gated else ((128, 2), (128, 1), (64, 1), (32, 1))
-    return [WideTile(128, width, sides) for width, sides in widths]
+    return [WideTile(TALL, width, sides) for width, sides in widths]
+
+
+def _transposed_tiles(shape: HopperShape, heights: tuple[int, ...]) -> list[WideTile]:
+    return [WideTile(height, 128, sides) for height in heights for sides in ((2,) if shape.gated else (2, 1))]
 
 
 def _fits_twice(shape: HopperShape, tile: WideTile) -> bool:
     """Whether its sums leave registers for a second block, which can start while the first still runs."""
-    return tile.sides * tile.height <= 32 if shape.fp4 else tile.sides * tile.width <= 64
+    transposed = shape.fp4 or tile.height < TALL
+    return tile.sides * tile.height <= 32 if transposed else tile.sides * tile.width <= 64
 
 
 def _wide_fp8_tile(shape: HopperShape, tokens: float, groups: float, target: Target) -> WideTile:

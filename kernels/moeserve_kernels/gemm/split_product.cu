@@ -1,34 +1,11 @@
 // A dense product that has too few tiles to fill the card. The SPLITS blocks of a cluster share one tile of
 // 128 outputs: each sums some of its inputs, and then adds up some of its tokens from all their sums.
-//
-// The tokens are the multiply's second operand, so a tile may be as short as 16.
-#include "gemm/fp4_multiply.cuh"
+#include "gemm/transposed_multiply.cuh"
 
 static_assert(TILE_OUTPUTS == 128 && !GROUPED);
 
 // By token and row of weights, padded against bank conflicts. They take the place of the ring's stages.
 using Sums = float[SIDES][HEIGHT][128 + 4];
-
-DEVICE void multiply_fp8(float (&totals)[SIDES][SUMS], const Stage& stage, const StageScales& scales,
-                         int warp) {
-#pragma unroll
-  for (int side = 0; side < SIDES; ++side) {
-    const u64 weights = describe(stage.weights[side] + warp / 4 * 64 * 128), x = describe(stage.x[0]);
-    float sums[SUMS], scale[HEIGHT / 8][2];
-    pin(sums);
-    wgmma_begin();
-#pragma unroll
-    for (int step = 0; step < 4; ++step) wgmma_fp8(sums, weights + 2 * step, x + 2 * step, step > 0);
-    wgmma_commit();
-#pragma unroll
-    for (int i = 0; i < HEIGHT / 4; ++i)
-      scale[i / 2][i % 2] = scales.x[i / 2 * 8 + 2 * quad_lane() + i % 2] * scales.weights[side];
-    wgmma_wait<0>();
-    pin(sums);
-#pragma unroll
-    for (int i = 0; i < SUMS; ++i) totals[side][i] = fmaf(sums[i], scale[i / 4][i % 2], totals[side][i]);
-  }
-}
 
 // A lane finishes four rows of weights, which are two pairs of neighbouring outputs.
 DEVICE int lane_output(const Tile& tile, int i) { return tile.first_output + output_of(4 * lane_id() + i); }
@@ -73,16 +50,7 @@ DEVICE void multiply_tile(Shared& shared, const Operands& op, const Tile& tile, 
 #pragma unroll
   for (int i = 0; i < 4 * SIDES; ++i)
     row_scales[i / 4][i % 4] = op.weights[i / 4].row_scale(0, lane_output(tile, i % 4));
-#pragma unroll 1
-  for (int block = first_step(); block < end_step(); ++block, at.advance()) {
-    shared.ring.await_full(at);
-    if constexpr (FP4) {
-      multiply_fp4(totals, shared.stages[at.stage], warp, tile.rows);
-    } else {
-      multiply_fp8(totals, shared.stages[at.stage], shared.scales[at.stage], warp);
-    }
-    shared.ring.release(at);
-  }
+  multiply_steps(totals, shared, tile, warp, at);
 
   static_assert(sizeof(Sums) <= sizeof(shared.stages));
   Sums& sums = *reinterpret_cast<Sums*>(shared.stages);

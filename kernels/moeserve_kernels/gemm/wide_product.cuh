@@ -21,7 +21,7 @@ struct StageScales {
   float x[FP4 ? 1 : HEIGHT], weights[SIDES];
 };
 
-// With STAGED, a tile's results leave from here by bulk stores, while the next tile is multiplied.
+// With STAGED, a tile's results pass through here: to leave by bulk stores, or to be quantised.
 struct alignas(16) Staging {
   u16 rows[STAGED ? HEIGHT : 1][STAGED ? TILE_OUTPUTS : 1];
 };
@@ -58,9 +58,6 @@ struct Tile {
 DEVICE int first_step() { return blockIdx.x % SPLITS * BLOCKS / SPLITS; }
 
 DEVICE int end_step() { return (blockIdx.x % SPLITS + 1) * BLOCKS / SPLITS; }
-
-// How many of them it has asked for by the time that the previous kernel ends.
-DEVICE int early_steps() { return EARLY ? min(end_step() - first_step(), STAGES) : 0; }
 
 // Finds tile `index`, searching on from the expert of the last one. False once there are no more.
 DEVICE bool find_tile(const Shared& shared, const Operands& op, int index, Tile& tile) {
@@ -103,14 +100,17 @@ DEVICE void copy_weights(Stage& stage, const Operands& op, int side, const u8* r
             read_once);
 }
 
-// Fills the ring with the first tile's weights. Each lane of one warp starts one copy.
+// Fills the ring with the first tiles' weights. Each lane of one warp starts one copy.
 DEVICE void start_early(Shared& shared, const Operands& op) {
+  const int side = lane_id() % SIDES, stage = lane_id() / SIDES, steps = end_step() - first_step();
   Tile tile = {};
-  if (!find_tile(shared, op, blockIdx.x / SPLITS, tile)) return;
-  const int side = lane_id() % SIDES, step = lane_id() / SIDES;
-  const u8* rows = weights_of(op, side).rows(tile.expert, tile.weight_row(side));
-  if (step < early_steps())
-    copy_weights(shared.stages[step], op, side, rows, first_step() + step, shared.ring.filled + step);
+  for (int index = blockIdx.x / SPLITS, taken = 0; taken < STAGES && find_tile(shared, op, index, tile);
+       index += gridDim.x / SPLITS, taken += steps) {
+    const u8* rows = weights_of(op, side).rows(tile.expert, tile.weight_row(side));
+    if (stage >= taken && stage < min(taken + steps, STAGES))
+      copy_weights(shared.stages[stage], op, side, rows, first_step() + stage - taken,
+                   shared.ring.filled + stage);
+  }
 }
 
 // Rows past a tile's end keep whatever the stage held. Their sums touch no other row's and are never stored.
@@ -120,7 +120,7 @@ DEVICE void load_tiles(Shared& shared, const Operands& op) {
   const int side = thread % SIDES;
   const Weights weights = weights_of(op, side);
   Cursor<STAGES> at;
-  int started = early_steps();
+  int started = EARLY ? STAGES : 0;
   for_each_tile(shared, op, [&](const Tile& tile) {
     const auto input_row = [&](int row) { return u32(tile.output_row(shared, op, row)) / ROWS_PER_INPUT; };
     u32 chunks[PASSES];  // counted in 16 bytes, to reach 64 GB
