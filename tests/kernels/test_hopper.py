@@ -86,7 +86,7 @@ def test_blocks_sort_picks_for_themselves(target, monkeypatch, tile, count, top_
     [
         ("fp8", WideTile(16, 128, 2), 30),
         pytest.param("fp8-channel", WideTile(16, 128, 2, resident=2), 9, marks=SLOW),
-        pytest.param("fp8", WideTile(64, 128, 2), 100, marks=SLOW),
+        pytest.param("fp8", WideTile(32, 128, 2), 100, marks=SLOW),
     ],
 )
 def test_fp8_experts_in_short_tiles_that_the_busiest_overflow(target, monkeypatch, format, tile, tokens):

@@ -12,6 +12,7 @@ FEW_REGISTERS, MANY_REGISTERS = 40, 72
 LONG_ROWS = 48
 # The tokens of a tile that has them as the multiply's first operand: 64 for each warpgroup.
 TALL = 128
+SHORT_FP8 = (16, 32)  # the lesser heights that FP8 experts gain by
 
 
 @dataclass(frozen=True)
@@ -59,7 +60,7 @@ HopperTile = ThinTile | WideTile | SplitTile
 
 def candidate_tiles(shape: HopperShape, tokens: int) -> list[HopperTile]:
     """For experts."""
-    wide = _wide_tiles(shape) + _transposed_tiles(shape, () if shape.fp4 else (64, 32, 16))
+    wide = _wide_tiles(shape) + _transposed_tiles(shape, () if shape.fp4 else SHORT_FP8)
     wide += [replace(tile, resident=2) for tile in wide if _fits_twice(shape, tile)]
     if shape.fp4:
         wide += [replace(tile, by_warp=True) for tile in wide if tile.height <= 32]
@@ -82,7 +83,7 @@ def choose_tile(shape: HopperShape, load: Load, target: Target) -> HopperTile:
         if not shape.experts and (split := _split_tile(shape, tokens, target)):
             return split
         # Beyond this, there are enough wide tiles to keep every multiprocessor reading.
-        if shape.experts and tokens <= 128 and rows <= max(shape.experts / (2 if shape.fp4 else 8), 8):
+        if shape.experts and tokens <= 128 and rows <= (max(shape.experts / 2, 8) if shape.fp4 else 12):
             # Unsorted, an expert is read once for each pick, which only pays while few picks share one.
             return replace(_thin_tile(shape, rows, target), sorted=rows > max(shape.experts / 4, 8))
     groups = min(rows, shape.experts) or 1
@@ -149,6 +150,9 @@ def _wide_fp8_tile(shape: HopperShape, tokens: float, groups: float, target: Tar
         step = 200 + tile.sides * tile.width * (2 if tokens <= 64 else 3)
         return _waves(shape, tile, tokens, groups, target) * step
 
+    # Room for experts that are far busier than the mean, since each further tile reads the weights again.
+    if shape.experts and (heights := [height for height in SHORT_FP8 if 4 * tokens <= height]):
+        return WideTile(min(heights), 128, 2)
     best = _wide_tiles(shape)[0] if shape.experts else min(_wide_tiles(shape), key=cost)
     return replace(best, staged=tokens >= 256 and not shape.gated)
 
