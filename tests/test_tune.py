@@ -152,7 +152,7 @@ def test_the_shipped_table_applies():
     h200 = Target(
         torch.device("meta"), capability=90, multiprocessors=132, tuning=tables.Tuning("NVIDIA H200")
     )
-    product, load = HopperProduct(weight, h200), Load(2, 16)
+    product, load = HopperProduct(weight, h200), Load(1, 8)
     assert product.tile(load) != product.default_tile(load)
 
 
@@ -178,20 +178,37 @@ def test_synthetic_routing_is_skewed_and_only_partly_local():
     assert loads.max() > 2 * loads.median()
 
 
-@pytest.mark.parametrize(("gain", "jitter", "kept"), [(0.2, 0, True), (0.005, 0, False), (0.05, 0.2, False)])
-def test_only_a_win_beyond_the_noise_is_kept(folder, device, monkeypatch, gain, jitter, kept):
+@pytest.fixture
+def search(device, monkeypatch):
+    """For one token, with FAST as the only candidate."""
     if device == "cpu":
         interpreter.mend()
     monkeypatch.setattr(searching, "STEPS", 1)
     spec = experts_spec("fp8", 4, 128, 128, 2, device)
     experts = TritonExperts(spec, replace(TARGET, device=torch.device(device)))
-    search, random = BucketSearch(experts, spec, 1, Traffic()), np.random.default_rng(0)
+    search = BucketSearch(experts, spec, 1, Traffic())
     for product in search.products:
         monkeypatch.setattr(product, "candidate_tiles", lambda load: [FAST])
+    return search
+
+
+def test_a_tile_that_only_pays_on_both_sides_is_found(search):
+    def scripted(work):
+        work()
+        sides = sum(product.tiles[search.load] == FAST for product in search.products)
+        return lambda: (1, 1.2, 0.8)[sides]
+
+    verdict = search.run(scripted)
+    assert verdict.wins and verdict.tiles == (FAST, FAST)
+
+
+@pytest.mark.parametrize(("gain", "jitter", "kept"), [(0.2, 0, True), (0.005, 0, False), (0.05, 0.2, False)])
+def test_only_a_win_beyond_the_noise_is_kept(folder, search, gain, jitter, kept):
+    random, (_, down) = np.random.default_rng(0), search.products
 
     def scripted(work):
         work()
-        seconds = 1 - gain * (experts.down.tiles[search.load] == FAST)
+        seconds = 1 - gain * (down.tiles[search.load] == FAST)
         return lambda: seconds + jitter * random.random()
 
     table = tables.new_table(CARD)

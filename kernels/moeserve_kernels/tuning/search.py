@@ -54,20 +54,31 @@ class BucketSearch:
         self._default: Pair = (experts.gate_up.default_tile(self.load), experts.down.default_tile(self.load))
 
     def launch_candidates(self) -> None:
-        for side in range(2):
-            for tiles in self._neighbours(self._default, side):
-                self._work(tiles, self._seen[:1])()
+        for tiles in (
+            *self._alike(),
+            *self._neighbours(self._default, 0),
+            *self._neighbours(self._default, 1),
+        ):
+            self._work(tiles, self._seen[:1])()
 
     def run(self, stopwatch: Stopwatch) -> Verdict:
-        best = self._default
+        best = self._fastest([self._default, *self._alike()], stopwatch)
         for side in range(2):
-            times = {}
-            for tiles in self._neighbours(best, side):
-                with suppress(Exception):  # a tile that the card cannot compile or hold is simply no winner
-                    measure = stopwatch(self._work(tiles, self._seen))
-                    times[tiles] = min(measure(), measure())
-            best = min(times, key=times.__getitem__, default=best)
+            best = self._fastest(self._neighbours(best, side), stopwatch)
         return self._judge(best, stopwatch)
+
+    def _fastest(self, pairs: Sequence[Pair], stopwatch: Stopwatch) -> Pair:
+        times = {}
+        for tiles in pairs:
+            with suppress(Exception):  # a tile that the card cannot compile or hold is simply no winner
+                measure = stopwatch(self._work(tiles, self._seen))
+                times[tiles] = min(measure(), measure())
+        return min(times, key=times.__getitem__, default=pairs[0])
+
+    def _alike(self) -> list[Pair]:
+        """Some tiles only pay if both products have them, which no change of one side would find."""
+        first, second = (product.candidate_tiles(self.load) for product in self.products)
+        return [(tile, tile) for tile in first if tile in second]
 
     def _neighbours(self, tiles: Pair, side: int) -> list[Pair]:
         candidates = self.products[side].candidate_tiles(self.load)
