@@ -65,8 +65,10 @@ def read_table(path: Path) -> Table:
 
 
 def write_table(path: Path, table: Table) -> None:
-    """One line for each bucket. An interruption leaves the old file or the new one."""
-    text = msgspec.json.format(msgspec.json.encode(table), indent=1).decode()
+    """One line for each bucket, in order. An interruption leaves the old file or the new one."""
+    tiles = {key: dict(sorted(buckets.items())) for key, buckets in table.tiles.items()}
+    encoded = msgspec.json.encode(msgspec.structs.replace(table, tiles=tiles))
+    text = msgspec.json.format(encoded, indent=1).decode()
     compact = re.sub(r'(?<=\d": )\{[^{}]*\}', lambda tile: json.dumps(json.loads(tile[0])), text)
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_suffix(".partial")
