@@ -56,7 +56,7 @@ def test_linear_with_a_partial_panel(target, format, tokens):
 
 @pytest.mark.parametrize(
     ("format", "count", "tokens"),
-    [("fp8", 3, 3), ("fp8", 3, 80), ("nvfp4", 4, 20), pytest.param("nvfp4", 3, 80, marks=SLOW)],
+    [("fp8", 3, 1), ("fp8", 3, 80), ("nvfp4", 4, 20), pytest.param("nvfp4", 3, 80, marks=SLOW)],
 )
 def test_experts(target, format, count, tokens):
     spec = experts_spec(format, count, 128, 256, 2, target.device)
@@ -68,16 +68,17 @@ def force(monkeypatch, tile):
 
 
 @pytest.mark.parametrize(
-    ("tile", "count", "top_k", "tokens"),
+    ("format", "tile", "count", "top_k", "tokens"),
     [
-        (ThinTile(4, 1, 2, 4, sorted=True), 8, 2, 24),
-        pytest.param(ThinTile(4, 1, 2, 4, sorted=True), 40, 7, 40, marks=SLOW),
-        (WideTile(16, 128, 2, 2, by_warp=True), 35, 3, 32),
+        ("nvfp4", ThinTile(4, 1, 2, 4, sorted=True), 8, 2, 24),
+        pytest.param("fp8", ThinTile(4, 1, 2, 4, sorted=True), 3, 2, 3, marks=SLOW),
+        pytest.param("nvfp4", ThinTile(4, 1, 2, 4, sorted=True), 40, 7, 40, marks=SLOW),
+        ("nvfp4", WideTile(16, 128, 2, 2, by_warp=True), 35, 3, 32),
     ],
 )
-def test_blocks_sort_picks_for_themselves(target, monkeypatch, tile, count, top_k, tokens):
+def test_blocks_sort_picks_for_themselves(target, monkeypatch, format, tile, count, top_k, tokens):
     force(monkeypatch, tile)
-    spec = experts_spec("nvfp4", count, 128, 256, top_k, target.device)
+    spec = experts_spec(format, count, 128, 256, top_k, target.device)
     assert_matches(HopperExperts, Experts, spec, target, run_on(tokens, spec))
 
 

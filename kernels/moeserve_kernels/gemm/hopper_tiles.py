@@ -82,8 +82,7 @@ def choose_tile(shape: HopperShape, load: Load, target: Target) -> HopperTile:
     if not target.deterministic:
         if not shape.experts and (split := _split_tile(shape, tokens, target)):
             return split
-        # Beyond this, there are enough wide tiles to keep every multiprocessor reading.
-        if shape.experts and tokens <= 128 and rows <= (max(shape.experts / 2, 8) if shape.fp4 else 12):
+        if shape.experts and _is_thin(shape, load):
             # Unsorted, an expert is read once for each pick, which only pays while few picks share one.
             return replace(_thin_tile(shape, rows, target), sorted=rows > max(shape.experts / 4, 8))
     groups = min(rows, shape.experts) or 1
@@ -107,6 +106,13 @@ def _split_tile(shape: HopperShape, tokens: int, target: Target) -> SplitTile | 
         # A cluster lies within one group of multiprocessors, so larger ones leave some of each group unused.
         splits = min(splits, blocks * 7 // 8 // tiles)
     return SplitTile(height, max(splits, 1), resident, by_warp=shape.fp4 and height == 16)
+
+
+def _is_thin(shape: HopperShape, load: Load) -> bool:
+    """Whether there are too few wide tiles to keep the memory busy."""
+    if shape.fp4:
+        return load.tokens <= 128 and load.rows <= max(shape.experts / 2, 8)
+    return load.tokens == 1 and load.rows * shape.outputs * shape.inputs <= 2**25
 
 
 def _thin_tile(shape: HopperShape, picks: float, target: Target) -> ThinTile:
