@@ -63,6 +63,19 @@ def best_of_vllm(model: str, load: str) -> int:
     return max(run["total_tok_s"] for run in runs if run["load"] == load)
 
 
+def has_itl(load: str) -> bool:
+    _, _, reply, _ = map(int, load.split("x"))
+    return reply >= 64
+
+
+def share_of_floor(model: Model, figures: dict) -> str:
+    requests, prompt, reply, _ = map(int, figures["load"].split("x"))
+    # With 1,000 at once, the median step also carries prompts.
+    if requests >= 1000 or not has_itl(figures["load"]):
+        return ""
+    return f"{model.floor_ms(requests, prompt + reply / 2) / figures['itl_p50_ms']:.0%}"
+
+
 def print_table(name: str, model: Model) -> None:
     ours, theirs = results(name, "moeserve"), results(name, "vllm")
     print(f"\n### {model.title}\n")
@@ -71,7 +84,6 @@ def print_table(name: str, model: Model) -> None:
     )
     print("|---|--:|--:|--:|--:|--:|--:|--:|")
     for load, mine in ours.items():
-        requests, prompt, reply, _ = map(int, load.split("x"))
         both = [mine, theirs[load]]
 
         def cell(key: str, style: str, both: list[dict] = both) -> str:
@@ -82,12 +94,25 @@ def print_table(name: str, model: Model) -> None:
         cells.append(f"{mine['total_tok_s'] / theirs[load]['total_tok_s']:.2f}×")
         cells.append(f"**{mine['total_tok_s'] / best_of_vllm(name, load):.2f}×**")
         cells.append(cell("ttft_p50_ms", ",.0f"))
-        cells += [cell("itl_p50_ms", ".2f"), cell("itl_p99_ms", ".1f")] if reply >= 64 else ["", ""]
-        # With 1,000 at once, the median step also carries prompts.
-        decodes = reply >= 64 and requests < 1000
-        cells.append(
-            f"{model.floor_ms(requests, prompt + reply / 2) / mine['itl_p50_ms']:.0%}" if decodes else ""
-        )
+        cells += [cell("itl_p50_ms", ".2f"), cell("itl_p99_ms", ".1f")] if has_itl(load) else ["", ""]
+        cells.append(share_of_floor(model, mine))
+        print("|", " | ".join(cells), "|")
+
+
+def print_other_host(name: str, model: Model) -> None:
+    side_by_side = results(name, "moeserve")
+    print(f"\n### {model.title}, moeserve alone\n")
+    print(
+        "| Load | Total tok/s | Over its side-by-side run | ÷ vLLM's best "
+        "| Median TTFT | Median ITL | P99 ITL | Share of floor |"
+    )
+    print("|---|--:|--:|--:|--:|--:|--:|--:|")
+    for load, mine in results(name, "moeserve-other-host").items():
+        speed = mine["total_tok_s"]
+        cells = [LOADS[load], f"{speed:,}", f"{speed / side_by_side[load]['total_tok_s'] - 1:+.1%}"]
+        cells += [f"**{speed / best_of_vllm(name, load):.2f}×**", f"{mine['ttft_p50_ms']:,.0f}"]
+        cells += [f"{mine['itl_p50_ms']:.2f}", f"{mine['itl_p99_ms']:.1f}"] if has_itl(load) else ["", ""]
+        cells.append(share_of_floor(model, mine))
         print("|", " | ".join(cells), "|")
 
 
@@ -117,5 +142,7 @@ if __name__ == "__main__":
     args = parser.parse_args()
     for name, model in MODELS.items():
         print_table(name, model)
+    for name in ("qwen3-30b-fp8", "dsv3-slice-fp8"):
+        print_other_host(name, MODELS[name])
     if args.chart:
         draw_chart()
