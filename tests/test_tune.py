@@ -107,6 +107,31 @@ def test_the_log_names_the_table_in_use_and_buckets_that_do_not_exist(folder, ca
     assert used == f"Using tuned tiles from {folder / 'a.json'}"
 
 
+def test_the_folder_may_start_with_a_tilde(folder, monkeypatch):
+    store(folder / "tables" / "a.json", {8: FAST})
+    monkeypatch.setenv("HOME", str(folder))
+    monkeypatch.setenv("MOESERVE_TUNING_DIR", "~/tables")
+    assert down_tile(8) == FAST
+
+
+def test_a_table_given_for_the_folder_is_named(folder, monkeypatch, caplog):
+    store(folder / "a.json", {8: FAST})
+    monkeypatch.setenv("MOESERVE_TUNING_DIR", str(folder / "a.json"))
+    assert down_tile(8) != FAST
+    (warning,) = caplog.messages
+    assert "a.json" in warning and "folder" in warning
+
+
+def test_the_log_says_when_every_table_is_for_another_card(folder, caplog):
+    store(folder / "a.json", {8: FAST}, device="Other Card")
+    down_tile(8)
+    (warning,) = caplog.messages
+    assert "Other Card" in warning and CARD in warning
+    store(folder / "b.json", {8: FAST})
+    down_tile(8)
+    assert caplog.messages == [warning]
+
+
 MISSPELT = '{"version": 1, "device": "Some Card", "triton": "3.6.0", "tile": {}}'
 
 

@@ -4,7 +4,7 @@ import json
 import logging
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, field, fields
 from functools import cached_property
 from importlib.metadata import version
@@ -42,7 +42,7 @@ def names_tile(stored: TileFields, tile: Any) -> bool:
 
 def user_folder() -> Path:
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    return Path(os.environ.get("MOESERVE_TUNING_DIR") or cache / "moeserve" / "tuning")
+    return Path(os.environ.get("MOESERVE_TUNING_DIR") or cache / "moeserve" / "tuning").expanduser()
 
 
 def new_table(device: str) -> Table:
@@ -62,6 +62,16 @@ def read_table(path: Path) -> Table:
         return msgspec.convert(content, Table, str_keys=True)
     except (OSError, RecursionError, msgspec.ValidationError) as error:
         raise ValueError(str(error)) from error
+
+
+def read_folder(folder: Path) -> Iterator[tuple[Path, Table]]:
+    if os.path.isfile(folder):  # noqa: PTH113 (Path.is_file raises under a parent that we may not read)
+        logger.warning("Ignoring %s: MOESERVE_TUNING_DIR must name the table's folder", folder)
+    for path in sorted(folder.glob("*.json")):
+        try:
+            yield path, read_table(path)
+        except ValueError as error:
+            logger.warning("Ignoring the tuning table %s: %s", path, error)
 
 
 def write_table(path: Path, table: Table) -> None:
@@ -86,14 +96,12 @@ class Tuning:
     @cached_property
     def tables(self) -> list[tuple[Path, Table]]:
         """This Triton's go before other versions', and the user's before the shipped ones."""
-        tables = []
-        for folder in (user_folder(), SHIPPED) if self.device else ():
-            for path in sorted(folder.glob("*.json")):
-                try:
-                    tables.append((path, read_table(path)))
-                except ValueError as error:
-                    logger.warning("Ignoring the tuning table %s: %s", path, error)
-        ours = [(path, table) for path, table in tables if table.device == self.device]
+        if not self.device:
+            return []
+        own = list(read_folder(user_folder()))
+        if own and self.device not in (cards := {table.device for _, table in own}):
+            logger.warning("The tables in %s are for %s, not %r", user_folder(), sorted(cards), self.device)
+        ours = [(path, table) for path, table in (*own, *read_folder(SHIPPED)) if table.device == self.device]
         for path, table in ours:
             if odd := {
                 tokens for buckets in table.tiles.values() for tokens in buckets if tokens & tokens - 1
