@@ -5,7 +5,6 @@ from functools import cache, partial
 from moeserve_kernels.cuda.launch import SHARED_GRAIN, CudaKernel, hopper_refusal, shared_bytes_each
 from moeserve_kernels.gemm.hopper_layout import BLOCK, lay_out
 from moeserve_kernels.gemm.hopper_tiles import (
-    TALL,
     HopperShape,
     HopperTile,
     SplitTile,
@@ -148,7 +147,7 @@ def _kernel(
         # A little under its share, so that with half it fits beside a lone block of the decode attention.
         return ringed("gemm/split_product.cu", **cut, SHARED_BYTES=room - SHARED_GRAIN)
     cut = {"WIDTH": tile.width, "SIDES": tile.sides, "SPLITS": 1, "SHARED_BYTES": room}
-    if common["FP4"] or tile.height < TALL:
+    if tile.is_transposed(bool(common["FP4"])):
         return ringed("gemm/transposed_product.cu", **cut, STAGED=output is not None)
     return ringed("gemm/wide_fp8_product.cu", **cut, STAGED=tile.staged)
 

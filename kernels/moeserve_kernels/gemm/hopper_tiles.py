@@ -33,6 +33,10 @@ class WideTile:
     by_warp: bool = False  # FP4 only: each warp multiplies on its own, which suits short tiles
     staged: bool = False  # FP8 only: results leave through shared memory, at the cost of a stage
 
+    def is_transposed(self, fp4: bool) -> bool:
+        """Whether the weights are the multiply's first operand, and the tokens its second."""
+        return fp4 or self.height < TALL
+
 
 @dataclass(frozen=True)
 class SplitTile:
@@ -146,8 +150,7 @@ def _transposed_tiles(shape: HopperShape, heights: tuple[int, ...]) -> list[Wide
 
 def _fits_twice(shape: HopperShape, tile: WideTile) -> bool:
     """Whether its sums leave registers for a second block, which can start while the first still runs."""
-    transposed = shape.fp4 or tile.height < TALL
-    return tile.sides * tile.height <= 32 if transposed else tile.sides * tile.width <= 64
+    return tile.sides * tile.height <= 32 if tile.is_transposed(shape.fp4) else tile.sides * tile.width <= 64
 
 
 def _wide_fp8_tile(shape: HopperShape, tokens: float, groups: float, target: Target) -> WideTile:
