@@ -3,6 +3,7 @@
 import codecs
 import gzip
 import json
+import os
 import re
 import zlib
 from collections.abc import Iterator
@@ -23,7 +24,7 @@ BETWEEN_VALUES = re.compile(r"[\s,\ufeff]*")
 def read_text(path: Path) -> str:
     """The file's text, with LF line ends."""
     try:
-        data = path.expanduser().read_bytes()
+        data = Path(os.path.expanduser(path)).read_bytes()
         if data.startswith(b"\x1f\x8b"):
             data = gzip.decompress(data)
     except (OSError, EOFError, zlib.error) as error:

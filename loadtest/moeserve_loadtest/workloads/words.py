@@ -1,5 +1,6 @@
 """Random text of an exact token count, made of words that are one token each."""
 
+import os
 import re
 from pathlib import Path
 
@@ -71,7 +72,7 @@ class Words:
 def load_tokenizer(name: str) -> Tokenizer:
     """From a tokenizer.json, a folder that holds one, or a Hugging Face repository."""
     try:
-        path = Path(name).expanduser()
+        path = Path(os.path.expanduser(name))
         if not path.exists() and HUB_ID.fullmatch(name):
             path = _download(name)
         tokenizer = Tokenizer.from_file(str(path / "tokenizer.json" if path.is_dir() else path))

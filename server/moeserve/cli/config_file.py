@@ -2,6 +2,7 @@
 
 import codecs
 import json
+import os
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,7 @@ from moeserve.errors import StartupError
 def read_config_file(path: str) -> dict[str, Any]:
     """Scalars stay text, as on the command line: YAML would read the key `0123` as 83."""
     try:
-        text = _decode(Path(path).expanduser().read_bytes())
+        text = _decode(Path(os.path.expanduser(path)).read_bytes())
         root = yaml.compose(text, yaml.SafeLoader)
         if not isinstance(root, yaml.MappingNode):
             raise StartupError(f"{path} must hold lines such as `max-model-len: 32K`.")
