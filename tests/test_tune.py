@@ -1,5 +1,7 @@
 import json
 import logging
+import os
+from contextlib import contextmanager
 from dataclasses import replace
 
 import msgspec
@@ -30,6 +32,7 @@ SPEC = experts_spec("fp8", 4, 128, 128, 2, "cpu")
 TARGET = Target(torch.device("cpu"), capability=90, multiprocessors=4)
 FAST = Tile(16, 128, 4, 6)
 CARD = "Some Card"
+NOBODY = 65534
 
 
 @pytest.fixture(autouse=True)
@@ -120,6 +123,34 @@ def test_a_table_given_for_the_folder_is_named(folder, monkeypatch, caplog):
     assert down_tile(8) != FAST
     (warning,) = caplog.messages
     assert "a.json" in warning and "folder" in warning
+
+
+@contextmanager
+def locked(folder):
+    folder.chmod(0)
+    user = os.geteuid()
+    os.seteuid(user or NOBODY)  # root may read anything
+    try:
+        yield
+    finally:
+        os.seteuid(user)
+        folder.chmod(0o700)
+
+
+def test_a_folder_that_may_not_be_read_is_named(folder, caplog):
+    store(folder / "a.json", {8: FAST})
+    with locked(folder):
+        assert list(tables.read_folder(folder)) == []
+    assert caplog.messages == [f"Ignoring the tuning folder {folder}: Permission denied"]
+
+
+@pytest.mark.parametrize("asked", ["never-tuned", "~no-such-user/tables", ""])
+def test_a_missing_folder_is_named_if_it_was_asked_for(folder, monkeypatch, caplog, asked):
+    monkeypatch.setenv("MOESERVE_TUNING_DIR", asked)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(folder))
+    with caplog.at_level(logging.INFO):
+        assert tables.Tuning(CARD).tables == []
+    assert caplog.messages == ([f"There is no tuning folder {asked}"] if asked else [])
 
 
 def test_the_log_says_when_every_table_is_for_another_card(folder, caplog):
@@ -300,6 +331,12 @@ def test_it_says_what_it_tunes_on_and_what_it_skips(tmp_path_factory, monkeypatc
     skipped = output("--traces", str(model))
     assert "2 of 2 buckets are tuned already. --again" in skipped and "Tuning on" not in skipped
     assert "Tuning on the traces (layers: 1, steps: 3)" in output("--traces", str(model), "--again")
+
+
+@pytest.mark.parametrize("output", [".", "inner"])
+def test_a_folder_that_may_not_be_written_is_refused(folder, output):
+    with locked(folder), pytest.raises(StartupError, match=r"Cannot write to .*: Permission denied"):
+        tune._table_to_add_to(folder / output, CARD)
 
 
 def test_without_a_gpu_it_says_so(folder, monkeypatch):

@@ -1,6 +1,7 @@
 """`moeserve tune`: finds the fastest tiles for a model's experts on this GPU."""
 
 import argparse
+import tempfile
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -54,13 +55,7 @@ def main(argv: Sequence[str]) -> int:
     if not torch.cuda.is_available():
         raise StartupError("Tuning needs a GPU.")
 
-    table = tables.new_table(torch.cuda.get_device_name())
-    path = args.output / tables.file_name(table)
-    if path.exists():
-        try:
-            table = tables.read_table(path)
-        except ValueError as error:
-            raise StartupError(f"Cannot add to {path}, so move it away: {error}.") from None
+    path, table = _table_to_add_to(args.output, torch.cuda.get_device_name())
     quantize = settings.model.activation_quantization != "none"
     target = replace(Target.detect("cuda"), quantize_activations=quantize, tuning=tables.Tuning())
     console = Console(markup=False, highlight=False)
@@ -118,6 +113,21 @@ def read_traffic(paths: Sequence[Path], shared_experts: bool) -> Traffic:
     return Traffic(
         [np.sum([x[: min(map(len, ranks))] for x in ranks], axis=0) for ranks in by_layer.values()]
     )
+
+
+def _table_to_add_to(folder: Path, device: str) -> tuple[Path, tables.Table]:
+    """A folder that cannot take the results is refused before any time goes into them."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise StartupError(f"Cannot write to the folder {folder}: {error.strerror}.") from None
+    empty = tables.new_table(device)
+    path = folder / tables.file_name(empty)
+    try:
+        return path, tables.read_table(path) if path.exists() else empty
+    except ValueError as error:
+        raise StartupError(f"Cannot add to {path}, so move it away: {error}.") from None
 
 
 def _require_fit(traffic: Traffic, shapes: Sequence[ExpertsSpec]) -> None:

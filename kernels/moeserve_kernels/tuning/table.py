@@ -41,8 +41,8 @@ def names_tile(stored: TileFields, tile: Any) -> bool:
 
 
 def user_folder() -> Path:
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    return Path(os.environ.get("MOESERVE_TUNING_DIR") or cache / "moeserve" / "tuning").expanduser()
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache")
+    return Path(os.path.expanduser(os.environ.get("MOESERVE_TUNING_DIR") or cache / "moeserve" / "tuning"))
 
 
 def new_table(device: str) -> Table:
@@ -65,9 +65,16 @@ def read_table(path: Path) -> Table:
 
 
 def read_folder(folder: Path) -> Iterator[tuple[Path, Table]]:
-    if os.path.isfile(folder):  # noqa: PTH113 (Path.is_file raises under a parent that we may not read)
-        logger.warning("Ignoring %s: MOESERVE_TUNING_DIR must name the table's folder", folder)
-    for path in sorted(folder.glob("*.json")):
+    try:
+        paths = sorted(path for path in folder.iterdir() if path.suffix == ".json")
+    except FileNotFoundError:
+        if os.environ.get("MOESERVE_TUNING_DIR"):  # a typo, or nothing was tuned yet
+            logger.info("There is no tuning folder %s", folder)
+        return
+    except OSError as error:
+        logger.warning("Ignoring the tuning folder %s: %s", folder, error.strerror)
+        return
+    for path in paths:
         try:
             yield path, read_table(path)
         except ValueError as error:
