@@ -99,23 +99,6 @@ def print_table(name: str, model: Model) -> None:
         print("|", " | ".join(cells), "|")
 
 
-def print_other_host(name: str, model: Model) -> None:
-    side_by_side = results(name, "moeserve")
-    print(f"\n### {model.title}, moeserve alone\n")
-    print(
-        "| Load | Total tok/s | Over its side-by-side run | ÷ vLLM's best "
-        "| Median TTFT | Median ITL | P99 ITL | Share of floor |"
-    )
-    print("|---|--:|--:|--:|--:|--:|--:|--:|")
-    for load, mine in results(name, "moeserve-other-host").items():
-        speed = mine["total_tok_s"]
-        cells = [LOADS[load], f"{speed:,}", f"{speed / side_by_side[load]['total_tok_s'] - 1:+.1%}"]
-        cells += [f"**{speed / best_of_vllm(name, load):.2f}×**", f"{mine['ttft_p50_ms']:,.0f}"]
-        cells += [f"{mine['itl_p50_ms']:.2f}", f"{mine['itl_p99_ms']:.1f}"] if has_itl(load) else ["", ""]
-        cells.append(share_of_floor(model, mine))
-        print("|", " | ".join(cells), "|")
-
-
 def draw_chart() -> None:
     figure = Figure(figsize=(10, 3.4), dpi=130, layout="constrained")
     axes = figure.subplots()
@@ -142,7 +125,5 @@ if __name__ == "__main__":
     args = parser.parse_args()
     for name, model in MODELS.items():
         print_table(name, model)
-    for name in ("qwen3-30b-fp8", "dsv3-slice-fp8"):
-        print_other_host(name, MODELS[name])
     if args.chart:
         draw_chart()
