@@ -17,6 +17,7 @@ from moeserve_kernels.gemm.hopper_linear import HopperProduct
 from moeserve_kernels.gemm.hopper_tiles import WideTile
 from moeserve_kernels.gemm.product import Load
 from moeserve_kernels.gemm.tiles import Tile
+from moeserve_kernels.gemm.triton_linear import TritonProduct
 from moeserve_kernels.moe.fused import HopperExperts, TritonExperts
 from moeserve_kernels.rows import FP8
 from moeserve_kernels.target import Target
@@ -108,6 +109,51 @@ def test_the_log_names_the_table_in_use_and_buckets_that_do_not_exist(folder, ca
     warning, used = caplog.messages
     assert "[12]" in warning and "a.json" in warning
     assert used == f"Using tuned tiles from {folder / 'a.json'}"
+
+
+def test_a_bucket_past_the_last_is_named_and_ignored(folder, caplog):
+    default = down_tile(4096)
+    last = TritonExperts(SPEC, TARGET).down.candidate_tiles(Load(4096, 8192))
+    store(folder / "a.json", {8192: next(tile for tile in last if tile != default)})
+    assert down_tile(4096) == default
+    (warning,) = caplog.messages
+    assert "[8192]" in warning and "up to 4096" in warning
+
+
+def test_the_log_names_experts_that_the_users_tables_lack(folder, caplog):
+    store(folder / "a.json", {8: FAST})
+    target = replace(TARGET, tuning=tables.Tuning(CARD))
+    experts = TritonExperts(SPEC, target)
+    dense = TritonProduct(Fp8Weight(torch.empty(128, 128, dtype=FP8), torch.ones(1, 1)), target, None, None)
+    with caplog.at_level(logging.INFO):
+        for product, tokens in ((experts.down, 64), (experts.gate_up, 1), (experts.gate_up, 8), (dense, 8)):
+            product.tile(Load(tokens, 2 * tokens))
+    (message,) = caplog.messages
+    assert repr(experts.gate_up.tuning_key(Load(1, 2))) in message and str(folder) in message
+
+
+def test_without_a_table_of_the_users_no_experts_are_missed(caplog):
+    target = replace(TARGET, tuning=tables.Tuning("NVIDIA H200"))
+    with caplog.at_level(logging.INFO):
+        TritonExperts(SPEC, target).down.tile(Load(8, 16))
+    assert target.tuning.tables and caplog.messages == []
+
+
+@pytest.mark.parametrize(
+    ("buckets", "cause"),
+    [
+        ({"4": None, "8": {"warps": "four"}}, "bucket '8' of 'odd'.*got `str`"),
+        ({"8": [16, 128]}, "bucket '8' of 'odd'.*got `array`"),
+        ({"eight": None}, "bucket 'eight' of 'odd'.*`int`"),
+        ({"0": None}, "bucket '0' of 'odd'.*>= 1"),
+        ([None], "'odd' must map buckets to tiles"),
+    ],
+)
+def test_damage_is_named_by_its_product_and_bucket(folder, buckets, cause):
+    table = {"version": 1, "device": CARD, "triton": "3.6.0", "tiles": {"sound": {"1": None}, "odd": buckets}}
+    (folder / "a.json").write_text(json.dumps(table))
+    with pytest.raises(ValueError, match=cause):
+        tables.read_table(folder / "a.json")
 
 
 def test_the_folder_may_start_with_a_tilde(folder, monkeypatch):

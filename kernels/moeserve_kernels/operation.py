@@ -8,17 +8,12 @@ from typing import Any, ClassVar, Generic, TypeVar
 import torch
 from torch import Tensor
 
+from moeserve_kernels.buckets import BUCKETS
 from moeserve_kernels.target import Target
 
 Spec = TypeVar("Spec")
 
-# Kernels choose their tiles by these token counts alone, so running each one reaches every variant.
-BUCKETS = tuple(2**power for power in range(13))
 DISTINCT_ROWS = 8
-
-
-def bucket(tokens: int) -> int:
-    return min(1 << max(tokens - 1, 0).bit_length(), BUCKETS[-1])
 
 
 class Kernel(Generic[Spec]):

@@ -20,10 +20,11 @@ from moeserve.models.loading import Blueprint
 from moeserve.models.splits import layout_meshes
 from moeserve.parallel.records import read_steps
 from moeserve_kernels.bench.timing import stopwatch
+from moeserve_kernels.buckets import BUCKETS
 from moeserve_kernels.launch import compile_ahead
 from moeserve_kernels.moe import EXPERTS, ExpertsSpec
 from moeserve_kernels.moe.fused import FusedExperts
-from moeserve_kernels.operation import BUCKETS, K, Operation, Spec
+from moeserve_kernels.operation import K, Operation, Spec
 from moeserve_kernels.selection import NoKernelError, Selector
 from moeserve_kernels.synthetic import random_like
 from moeserve_kernels.target import Target

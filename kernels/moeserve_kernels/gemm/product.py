@@ -6,8 +6,8 @@ from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
+from moeserve_kernels.buckets import BUCKETS, bucket
 from moeserve_kernels.gemm.reference import Linear, LinearSpec, Mlp, MlpSpec, input_format
-from moeserve_kernels.operation import BUCKETS, bucket
 from moeserve_kernels.rows import Fp8Format, Rows, RowsBuffer, plain
 from moeserve_kernels.target import Target
 from moeserve_kernels.weights import Weight, describe
@@ -74,9 +74,10 @@ class Product(ABC, Generic[T]):
         if load not in self.tiles:
             tuned = None
             if not self.target.deterministic:
-                tuned = self.target.tuning.tile(
-                    self.tuning_key(load), load.tokens, self.candidate_tiles(load)
-                )
+                tuning, key = self.target.tuning, self.tuning_key(load)
+                if self.experts > 1:  # the tuner leaves dense products alone
+                    tuning.report_if_untuned(key)
+                tuned = tuning.tile(key, load.tokens, self.candidate_tiles(load))
             self.tiles[load] = self.default_tile(load) if tuned is None else tuned
         return self.tiles[load]
 

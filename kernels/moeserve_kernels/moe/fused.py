@@ -4,12 +4,12 @@ from typing import Any, ClassVar
 
 from torch import Tensor
 
+from moeserve_kernels.buckets import BUCKETS
 from moeserve_kernels.gemm.hopper_linear import HopperProduct
 from moeserve_kernels.gemm.product import Groups, Product, mlp_refusal
 from moeserve_kernels.gemm.triton_linear import NativeFp4Product, TritonProduct
 from moeserve_kernels.moe.reference import Experts, ExpertsSpec, Shared
 from moeserve_kernels.moe.triton_grouping import combine, group_by_expert
-from moeserve_kernels.operation import BUCKETS
 from moeserve_kernels.routing.reference import Routing
 from moeserve_kernels.rows import Rows, plain
 from moeserve_kernels.target import Target

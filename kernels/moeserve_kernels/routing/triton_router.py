@@ -8,9 +8,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from moeserve_kernels.buckets import BUCKETS
 from moeserve_kernels.gemm.triton_linear import TritonProduct
 from moeserve_kernels.launch import TritonKernel, launch, triton_refusal
-from moeserve_kernels.operation import BUCKETS
 from moeserve_kernels.routing.reference import Router, RouterSpec, Routing
 from moeserve_kernels.target import Target
 from moeserve_kernels.triton_common import await_inputs

@@ -14,6 +14,8 @@ from typing import Annotated, Any, TypeVar
 
 import msgspec
 
+from moeserve_kernels.buckets import BUCKETS
+
 logger = logging.getLogger(__name__)
 
 VERSION = 1
@@ -21,14 +23,15 @@ SHIPPED = Path(__file__).with_name("tables")
 
 T = TypeVar("T")
 TileFields = dict[str, int | bool]
+# By token count. Null records that nothing beat the cost model there.
+Buckets = dict[Annotated[int, msgspec.Meta(ge=1)], TileFields | None]
 
 
 class Table(msgspec.Struct, kw_only=True):
     version: int = VERSION
     device: str
     triton: str
-    # By product, then by token bucket. Null records that nothing beat the cost model there.
-    tiles: dict[str, dict[Annotated[int, msgspec.Meta(ge=1)], TileFields | None]]
+    tiles: dict[str, Buckets]  # by product
 
 
 def fields_of(tile: Any) -> TileFields:
@@ -59,9 +62,24 @@ def read_table(path: Path) -> Table:
         content = json.loads(path.read_bytes())  # it takes any of the encodings that editors save
         if not isinstance(content, dict) or content.get("version") != VERSION:
             raise ValueError(f"it is not a table of version {VERSION}")
+        if isinstance(tiles := content.get("tiles"), dict):
+            _check_buckets(tiles)
         return msgspec.convert(content, Table, str_keys=True)
     except (OSError, RecursionError, msgspec.ValidationError) as error:
         raise ValueError(str(error)) from error
+
+
+def _check_buckets(tiles: dict[str, Any]) -> None:
+    """One at a time, since msgspec's errors leave out the keys of a dict."""
+    for key, buckets in tiles.items():
+        if not isinstance(buckets, dict):
+            raise ValueError(f"{key!r} must map buckets to tiles")
+        for tokens, tile in buckets.items():
+            try:
+                msgspec.convert({tokens: tile}, Buckets, str_keys=True)
+            except msgspec.ValidationError as error:
+                reason = str(error).partition(" - at ")[0]
+                raise ValueError(f"in bucket {tokens!r} of {key!r}: {reason}") from None
 
 
 def read_folder(folder: Path) -> Iterator[tuple[Path, Table]]:
@@ -110,10 +128,10 @@ class Tuning:
             logger.warning("The tables in %s are for %s, not %r", user_folder(), sorted(cards), self.device)
         ours = [(path, table) for path, table in (*own, *read_folder(SHIPPED)) if table.device == self.device]
         for path, table in ours:
-            if odd := {
-                tokens for buckets in table.tiles.values() for tokens in buckets if tokens & tokens - 1
-            }:
-                logger.warning("Ignoring the buckets %s in %s: they are no powers of two", sorted(odd), path)
+            if odd := sorted(set().union(*table.tiles.values()) - set(BUCKETS)):
+                logger.warning(
+                    "Ignoring the buckets %s in %s: only powers of two up to %d exist", odd, path, BUCKETS[-1]
+                )
         return sorted(ours, key=lambda found: found[1].triton != version("triton"))
 
     def tile(self, key: str, tokens: int, candidates: Sequence[T]) -> T | None:
@@ -122,7 +140,7 @@ class Tuning:
         Further buckets are no guide: a stopped run's tile for one token must not serve thousands.
         """
         for near, (path, table) in product((tokens, 2 * tokens, tokens // 2), self.tables):
-            if near not in (buckets := table.tiles.get(key, {})):
+            if near not in BUCKETS or near not in (buckets := table.tiles.get(key, {})):
                 continue
             if (stored := buckets[near]) is None:
                 return None
@@ -136,6 +154,15 @@ class Tuning:
                     f"Ignoring bucket {tokens} of {key!r} in {path}: there is no tile {stored}",
                 )
         return None
+
+    def report_if_untuned(self, key: str) -> None:
+        """A table of the user's that was tuned for another model or layout would else seem to apply."""
+        own = [table for path, table in self.tables if path.parent != SHIPPED]
+        if own and not any(key in table.tiles for table in own):
+            self._say_once(
+                logging.INFO,
+                f"No table in {user_folder()} has {key!r}: `moeserve tune` with this server's flags adds it",
+            )
 
     def _say_once(self, level: int, message: str) -> None:
         if message not in self._said:

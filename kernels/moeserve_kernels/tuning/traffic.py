@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
+from moeserve_kernels.buckets import bucket
 from moeserve_kernels.moe import ExpertsSpec
-from moeserve_kernels.operation import bucket
 from moeserve_kernels.routing import Routing
 
 # Without recordings, an expert's popularity falls with its rank to this power.
