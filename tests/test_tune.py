@@ -12,6 +12,7 @@ import torch
 from moeserve import tune
 from moeserve.cli.flags import parse_settings
 from moeserve.errors import StartupError
+from moeserve.models.expert_shapes import expert_shapes
 from moeserve.parallel.records import write_steps
 from moeserve_kernels.gemm.hopper_linear import HopperProduct
 from moeserve_kernels.gemm.hopper_tiles import WideTile
@@ -23,11 +24,13 @@ from moeserve_kernels.rows import FP8
 from moeserve_kernels.target import Target
 from moeserve_kernels.tuning import search as searching
 from moeserve_kernels.tuning import table as tables
+from moeserve_kernels.tuning.lookup import Tuning, read_folder
 from moeserve_kernels.tuning.search import BucketSearch, Verdict
 from moeserve_kernels.tuning.traffic import Traffic
 from moeserve_kernels.weights import Fp8Weight
 from tests.kernels.test_experts import experts_spec
 from tests.support import interpreter
+from tests.support.exposing import DEEPSEEK_V3
 
 SPEC = experts_spec("fp8", 4, 128, 128, 2, "cpu")
 TARGET = Target(torch.device("cpu"), capability=90, multiprocessors=4)
@@ -43,7 +46,7 @@ def folder(tmp_path, monkeypatch):
 
 
 def down_tile(tokens, **options):
-    target = replace(TARGET, tuning=tables.Tuning(CARD), **options)
+    target = replace(TARGET, tuning=Tuning(CARD), **options)
     return TritonExperts(SPEC, target).down.tile(Load(tokens, 2 * tokens))
 
 
@@ -81,7 +84,7 @@ def test_a_tile_that_is_no_candidate_is_never_compiled(folder):
 def test_an_impossible_tile_is_named_once_and_hides_no_other_table(folder, caplog):
     store(folder / "a.json", {8: Tile(-7, 128, 4, 6)})
     store(folder / "b.json", {8: FAST})
-    target = replace(TARGET, tuning=tables.Tuning(CARD))
+    target = replace(TARGET, tuning=Tuning(CARD))
     with caplog.at_level(logging.WARNING):
         for tokens in (8, 8, 16):
             assert TritonExperts(SPEC, target).down.tile(Load(tokens, 2 * tokens)) == FAST
@@ -106,9 +109,28 @@ def test_the_log_names_the_table_in_use_and_buckets_that_do_not_exist(folder, ca
     store(folder / "b.json", {8: FAST})
     with caplog.at_level(logging.INFO):
         assert down_tile(8) == FAST
-    warning, used = caplog.messages
+    warning, used, overruled = caplog.messages
     assert "[12]" in warning and "a.json" in warning
     assert used == f"Using tuned tiles from {folder / 'a.json'}"
+    assert overruled == f"{folder / 'b.json'} is overruled by {folder / 'a.json'}, which sorts first"
+
+
+def test_the_log_says_when_another_tritons_table_is_overruled(folder, caplog):
+    store(folder / "a.json", {8: FAST}, triton="0.1")
+    store(folder / "b.json", {8: None})
+    with caplog.at_level(logging.INFO):
+        assert down_tile(8) != FAST
+    assert caplog.messages == [
+        f"{folder / 'a.json'} is overruled by {folder / 'b.json'}, which is for this Triton"
+    ]
+
+
+def test_a_mistyped_tile_is_shown_its_nearest(folder, caplog):
+    store(folder / "a.json", {8: FAST})
+    (folder / "a.json").write_text((folder / "a.json").read_text().replace("stages", "stagse"))
+    assert down_tile(8) != FAST
+    (warning,) = caplog.messages
+    assert "stagse" in warning and 'The nearest is {"tokens": 16, "outputs": 128, "warps": 4,' in warning
 
 
 def test_a_bucket_past_the_last_is_named_and_ignored(folder, caplog):
@@ -122,7 +144,7 @@ def test_a_bucket_past_the_last_is_named_and_ignored(folder, caplog):
 
 def test_the_log_names_experts_that_the_users_tables_lack(folder, caplog):
     store(folder / "a.json", {8: FAST})
-    target = replace(TARGET, tuning=tables.Tuning(CARD))
+    target = replace(TARGET, tuning=Tuning(CARD))
     experts = TritonExperts(SPEC, target)
     dense = TritonProduct(Fp8Weight(torch.empty(128, 128, dtype=FP8), torch.ones(1, 1)), target, None, None)
     with caplog.at_level(logging.INFO):
@@ -132,11 +154,11 @@ def test_the_log_names_experts_that_the_users_tables_lack(folder, caplog):
     assert repr(experts.gate_up.tuning_key(Load(1, 2))) in message and str(folder) in message
 
 
-def test_without_a_table_of_the_users_no_experts_are_missed(caplog):
-    target = replace(TARGET, tuning=tables.Tuning("NVIDIA H200"))
+def test_without_a_table_of_the_users_no_experts_are_missed(folder, caplog):
+    target = replace(TARGET, tuning=Tuning("NVIDIA H200"))
     with caplog.at_level(logging.INFO):
         TritonExperts(SPEC, target).down.tile(Load(8, 16))
-    assert target.tuning.tables and caplog.messages == []
+    assert target.tuning.tables and caplog.messages == [f"There is no tuning table {folder}/*.json"]
 
 
 @pytest.mark.parametrize(
@@ -144,7 +166,7 @@ def test_without_a_table_of_the_users_no_experts_are_missed(caplog):
     [
         ({"4": None, "8": {"warps": "four"}}, "bucket '8' of 'odd'.*got `str`"),
         ({"8": [16, 128]}, "bucket '8' of 'odd'.*got `array`"),
-        ({"eight": None}, "bucket 'eight' of 'odd'.*`int`"),
+        ({"1,024": None}, "bucket '1,024' of 'odd' must be plain digits"),
         ({"0": None}, "bucket '0' of 'odd'.*>= 1"),
         ([None], "'odd' must map buckets to tiles"),
     ],
@@ -186,17 +208,19 @@ def locked(folder):
 def test_a_folder_that_may_not_be_read_is_named(folder, caplog):
     store(folder / "a.json", {8: FAST})
     with locked(folder):
-        assert list(tables.read_folder(folder)) == []
+        assert list(read_folder(folder)) == []
     assert caplog.messages == [f"Ignoring the tuning folder {folder}: Permission denied"]
 
 
-@pytest.mark.parametrize("asked", ["never-tuned", "~no-such-user/tables", ""])
-def test_a_missing_folder_is_named_if_it_was_asked_for(folder, monkeypatch, caplog, asked):
+@pytest.mark.parametrize("asked", ["never-tuned", "~no-such-user/tables", "empty", ""])
+def test_a_folder_without_tables_is_named_if_it_was_asked_for(folder, monkeypatch, caplog, asked):
     monkeypatch.setenv("MOESERVE_TUNING_DIR", asked)
     monkeypatch.setenv("XDG_CACHE_HOME", str(folder))
+    monkeypatch.chdir(folder)
+    store(folder / "empty" / "a.json.txt", {8: FAST})
     with caplog.at_level(logging.INFO):
-        assert tables.Tuning(CARD).tables == []
-    assert caplog.messages == ([f"There is no tuning folder {asked}"] if asked else [])
+        assert Tuning(CARD).tables == []
+    assert caplog.messages == ([f"There is no tuning table {asked}/*.json"] if asked else [])
 
 
 def test_the_log_says_when_every_table_is_for_another_card(folder, caplog):
@@ -207,6 +231,9 @@ def test_the_log_says_when_every_table_is_for_another_card(folder, caplog):
     store(folder / "b.json", {8: FAST})
     down_tile(8)
     assert caplog.messages == [warning]
+    with caplog.at_level(logging.INFO):
+        down_tile(8)
+    assert caplog.messages.count(warning) == 2
 
 
 MISSPELT = '{"version": 1, "device": "Some Card", "triton": "3.6.0", "tile": {}}'
@@ -238,7 +265,23 @@ def test_every_hopper_tile_survives_the_file(folder, format):
         table = tables.new_table(CARD)
         table.tiles[product.tuning_key(load)] = {8: tables.fields_of(tile)}
         tables.write_table(folder / "a.json", table)
-        assert HopperExperts(spec, replace(TARGET, tuning=tables.Tuning(CARD))).gate_up.tile(load) == tile
+        assert HopperExperts(spec, replace(TARGET, tuning=Tuning(CARD))).gate_up.tile(load) == tile
+
+
+def test_a_table_may_name_a_default_that_is_no_candidate(folder, caplog):
+    weight = Fp8Weight(
+        torch.empty(128, 768, 2048, dtype=FP8, device="meta"), torch.empty(128, 6, 16, device="meta")
+    )
+    ada = Target(torch.device("meta"), capability=89, multiprocessors=128, tuning=Tuning(CARD))
+    product, load = TritonProduct(weight, ada, weight, None), Load(2048, 8 * 2048)
+    default, candidates = product.default_tile(load), product.candidate_tiles(load)
+    assert default not in candidates
+    table = tables.new_table(CARD)
+    buckets = {1024: tables.fields_of(candidates[0]), 2048: tables.fields_of(default)}
+    table.tiles[product.tuning_key(load)] = buckets
+    tables.write_table(folder / "a.json", table)
+    assert product.tile(load) == default
+    assert caplog.messages == []
 
 
 def test_a_table_may_lack_a_tiles_newer_fields():
@@ -251,9 +294,7 @@ def test_the_shipped_table_applies():
     weight = Fp8Weight(
         torch.empty(128, 2048, 768, dtype=FP8, device="meta"), torch.empty(128, 16, 6, device="meta")
     )
-    h200 = Target(
-        torch.device("meta"), capability=90, multiprocessors=132, tuning=tables.Tuning("NVIDIA H200")
-    )
+    h200 = Target(torch.device("meta"), capability=90, multiprocessors=132, tuning=Tuning("NVIDIA H200"))
     product, load = HopperProduct(weight, h200), Load(1, 8)
     assert product.tile(load) != product.default_tile(load)
 
@@ -321,6 +362,21 @@ def test_only_a_win_beyond_the_noise_is_kept(folder, search, gain, jitter, kept)
     assert tune.is_done(search, tables.read_table(folder / "tuned.json"))
 
 
+def test_a_bucket_with_an_impossible_tile_is_tuned_again(search):
+    table, keys = tables.new_table(CARD), [product.tuning_key(search.load) for product in search.products]
+    table.tiles = {key: {1: tables.fields_of(FAST)} for key in keys}
+    assert tune.is_done(search, table)
+    table.tiles[keys[1]][1] = {"heigth": 32}
+    assert not tune.is_done(search, table)
+
+
+@pytest.mark.parametrize("edit", [{"device": "Card"}, {"triton": "0.1"}])
+def test_results_are_not_added_to_a_table_that_is_for_something_else(folder, edit):
+    store(folder / tables.file_name(tables.new_table(CARD)), {8: FAST}, **edit)
+    with pytest.raises(StartupError, match="move it away: it is for"):
+        tune._table_to_add_to(folder, CARD)
+
+
 CONFIG = {
     "model_type": "qwen3_moe",
     "vocab_size": 256,
@@ -342,9 +398,38 @@ CONFIG = {
     [([], (16, 256, 256), 1), (["-dp", "4", "-ep"], (4, 256, 256), 0.25), (["-tp", "2"], (16, 128, 256), 1)],
 )
 def test_shapes_are_those_of_one_rank(folder, flags, shape, share):
-    (folder / "config.json").write_text(json.dumps(CONFIG))
-    [spec] = tune.expert_shapes(parse_settings([str(folder), "--load-format", "dummy", *flags]))
+    [spec] = shapes_for(folder, CONFIG, *flags)
     assert (spec.gate.shape, spec.gate.format, spec.live_share) == (shape, "fp8 128x128", share)
+
+
+def shapes_for(folder, config, *flags):
+    (folder / "config.json").write_text(json.dumps(config))
+    return expert_shapes(parse_settings([str(folder), "--load-format", "dummy", *flags]))
+
+
+@pytest.mark.parametrize("layout", [("-dp", "3"), ("-dp", "3", "-tp", "2")])
+def test_an_uneven_split_has_both_its_shapes_tuned(folder, layout):
+    counts = [spec.gate.shape[0] for spec in shapes_for(folder, CONFIG, *layout, "-ep")]
+    assert counts == ([2, 3] if "-tp" in layout else [5, 6])
+
+
+def test_every_count_of_a_placement_is_tuned(folder):
+    held = [range(5), range(5, 12), range(10, 16), range(5)]
+    layers = {"model.layers.0.mlp.experts": list(map(list, held))}
+    (folder / "placed").write_text(json.dumps({"version": 1, "layers": layers}))
+    specs = shapes_for(folder, CONFIG, "-dp", "4", "-ep", "--expert-placement", str(folder / "placed"))
+    # The layer that it does not name is spread evenly.
+    assert sorted((spec.gate.shape[0], 16 * spec.live_share) for spec in specs) == [
+        (n, n) for n in range(4, 8)
+    ]
+
+
+def test_a_draft_head_in_another_format_is_tuned_too(folder):
+    nvfp4 = {"quant_method": "modelopt", "quant_algo": "NVFP4", "ignore": ["lm_head", "model.layers.2*"]}
+    config = DEEPSEEK_V3 | {"num_nextn_predict_layers": 1, "quantization_config": nvfp4}
+    drafts = "--speculative-config", '{"method": "mtp", "num_speculative_tokens": 1}'
+    assert [spec.gate.format for spec in shapes_for(folder, config)] == ["nvfp4"]
+    assert [spec.gate.format for spec in shapes_for(folder, config, *drafts)] == ["nvfp4", "bfloat16"]
 
 
 @pytest.mark.parametrize(

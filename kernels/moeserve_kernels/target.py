@@ -4,7 +4,7 @@ from dataclasses import dataclass, field, replace
 
 import torch
 
-from moeserve_kernels.tuning.table import Tuning
+from moeserve_kernels.tuning.lookup import Tuning
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 import argparse
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -14,21 +14,19 @@ from rich.progress import track
 from rich.table import Table as Printed
 
 from moeserve.cli.flags import parse_settings
-from moeserve.config import Settings
 from moeserve.errors import StartupError
-from moeserve.models.loading import Blueprint
-from moeserve.models.splits import layout_meshes
+from moeserve.models.expert_shapes import expert_shapes
 from moeserve.parallel.records import read_steps
 from moeserve_kernels.bench.timing import stopwatch
 from moeserve_kernels.buckets import BUCKETS
 from moeserve_kernels.launch import compile_ahead
 from moeserve_kernels.moe import EXPERTS, ExpertsSpec
 from moeserve_kernels.moe.fused import FusedExperts
-from moeserve_kernels.operation import K, Operation, Spec
 from moeserve_kernels.selection import NoKernelError, Selector
 from moeserve_kernels.synthetic import random_like
 from moeserve_kernels.target import Target
 from moeserve_kernels.tuning import table as tables
+from moeserve_kernels.tuning.lookup import Tuning, user_folder
 from moeserve_kernels.tuning.search import BucketSearch, Stopwatch, Verdict
 from moeserve_kernels.tuning.traffic import Traffic, all_experts
 
@@ -43,9 +41,7 @@ def main(argv: Sequence[str]) -> int:
     parser.add_argument(
         "--traces", type=Path, action="append", default=[], help="what --record-expert-steps wrote"
     )
-    parser.add_argument(
-        "--output", type=Path, default=tables.user_folder(), help="the table's folder (%(default)s)"
-    )
+    parser.add_argument("--output", type=Path, default=user_folder(), help="the table's folder (%(default)s)")
     parser.add_argument("--again", action="store_true", help="also redo the buckets that the table has")
     args, serve_flags = parser.parse_known_args(argv)
     settings = parse_settings([*serve_flags, "--load-format", "dummy"], other_flags=vars(args))
@@ -58,7 +54,7 @@ def main(argv: Sequence[str]) -> int:
 
     path, table = _table_to_add_to(args.output, torch.cuda.get_device_name())
     quantize = settings.model.activation_quantization != "none"
-    target = replace(Target.detect("cuda"), quantize_activations=quantize, tuning=tables.Tuning())
+    target = replace(Target.detect("cuda"), quantize_activations=quantize, tuning=Tuning())
     console = Console(markup=False, highlight=False)
     for shape in shapes:
         experts, spec = _with_random_weights(
@@ -99,7 +95,16 @@ def tune(
 
 
 def is_done(search: BucketSearch, table: tables.Table) -> bool:
-    return all(search.load.tokens in table.tiles.get(p.tuning_key(search.load), {}) for p in search.products)
+    """A bucket whose tile does not exist, as after a slip in editing, is tuned again."""
+    load = search.load
+    for product in search.products:
+        buckets = table.tiles.get(product.tuning_key(load), {})
+        if load.tokens not in buckets:
+            return False
+        stored, allowed = buckets[load.tokens], product.allowed_tiles(load)
+        if stored is not None and not any(tables.names_tile(stored, tile) for tile in allowed):
+            return False
+    return True
 
 
 def read_traffic(paths: Sequence[Path], shared_experts: bool) -> Traffic:
@@ -126,9 +131,12 @@ def _table_to_add_to(folder: Path, device: str) -> tuple[Path, tables.Table]:
     empty = tables.new_table(device)
     path = folder / tables.file_name(empty)
     try:
-        return path, tables.read_table(path) if path.exists() else empty
+        table = tables.read_table(path) if path.exists() else empty
+        if (table.device, table.triton) != (empty.device, empty.triton):
+            raise ValueError(f"it is for {table.device!r} and Triton {table.triton}")
     except ValueError as error:
         raise StartupError(f"Cannot add to {path}, so move it away: {error}.") from None
+    return path, table
 
 
 def _require_fit(traffic: Traffic, shapes: Sequence[ExpertsSpec]) -> None:
@@ -146,27 +154,6 @@ def _source(traffic: Traffic, spec: ExpertsSpec) -> str:
     if layers := traffic.fitting(spec):
         return f"the traces (layers: {len(layers)}, steps: {max(map(len, layers)):,})"
     return "a skewed synthetic load"
-
-
-@dataclass
-class _ShapeCollector(Selector):
-    shapes: dict[str, ExpertsSpec] = field(default_factory=dict)
-
-    def build(self, operation: Operation[Spec, K], spec: Spec) -> K:
-        if isinstance(spec, ExpertsSpec):
-            self.shapes.setdefault(EXPERTS.describe(spec), spec)
-        return super().build(operation, spec)
-
-
-def expert_shapes(settings: Settings) -> list[ExpertsSpec]:
-    """The distinct expert layers that one rank holds, on the meta device."""
-    blueprint, parallel = Blueprint(settings.model), settings.parallel
-    sizes = parallel.tensor_parallel_size, parallel.world_size if parallel.enable_expert_parallel else 1
-    blueprint.check_split(*sizes)
-    collector = _ShapeCollector(Target(torch.device("meta")))
-    with blueprint.weights(collector.target) as source:
-        blueprint.build(source, collector, layout_meshes(*sizes))
-    return list(collector.shapes.values())
 
 
 def _with_random_weights(shape: ExpertsSpec, selector: Selector) -> tuple[FusedExperts, ExpertsSpec]:

@@ -65,7 +65,11 @@ class Product(ABC, Generic[T]):
 
     @abstractmethod
     def candidate_tiles(self, load: Load) -> list[T]:
-        """What a tuner should try, and all that a table may name."""
+        """What a tuner should try."""
+
+    def allowed_tiles(self, load: Load) -> list[T]:
+        """All that a table may name. The default is among them, since a tuner may keep it on one side."""
+        return [*self.candidate_tiles(load), self.default_tile(load)]
 
     def tuning_key(self, load: Load) -> str:
         return f"{self._description}, {load.rows / load.tokens:g} rows a token"
@@ -77,7 +81,7 @@ class Product(ABC, Generic[T]):
                 tuning, key = self.target.tuning, self.tuning_key(load)
                 if self.experts > 1:  # the tuner leaves dense products alone
                     tuning.report_if_untuned(key)
-                tuned = tuning.tile(key, load.tokens, self.candidate_tiles(load))
+                tuned = tuning.tile(key, load.tokens, self.allowed_tiles(load))
             self.tiles[load] = self.default_tile(load) if tuned is None else tuned
         return self.tiles[load]
 
