@@ -111,7 +111,7 @@ def test_the_log_names_the_table_in_use_and_buckets_that_do_not_exist(folder, ca
         assert down_tile(8) == FAST
     warning, used, overruled = caplog.messages
     assert "[12]" in warning and "a.json" in warning
-    assert used == f"Using tuned tiles from {folder / 'a.json'}"
+    assert used == f"Using the tuning table {folder / 'a.json'}"
     assert overruled == f"{folder / 'b.json'} is overruled by {folder / 'a.json'}, which sorts first"
 
 
@@ -121,7 +121,8 @@ def test_the_log_says_when_another_tritons_table_is_overruled(folder, caplog):
     with caplog.at_level(logging.INFO):
         assert down_tile(8) != FAST
     assert caplog.messages == [
-        f"{folder / 'a.json'} is overruled by {folder / 'b.json'}, which is for this Triton"
+        f"Using the tuning table {folder / 'b.json'}",
+        f"{folder / 'a.json'} is overruled by {folder / 'b.json'}, which is for this Triton",
     ]
 
 
@@ -311,6 +312,13 @@ def test_ranks_that_share_experts_add_up(folder):
     for rank, counts in enumerate(([[1, 1, 0, 0]], [[0, 1, 0, 1], [1, 1, 0, 0]])):
         write_steps(folder / f"expert-steps-{rank}.safetensors", {"layer": np.array(counts, np.int32)})
     assert tune.read_traffic([folder], True).layers[0].tolist() == [[1, 2, 0, 1]]
+
+
+def test_an_uneven_split_replays_the_last_experts_too():
+    spec = replace(experts_spec("bf16", 3, 16, 16, 1, "cpu"), live_share=3 / 8)
+    only_the_last = Traffic([np.array([[0] * 7 + [4]] * 16)])
+    picks = torch.stack([routing.experts for routing in only_the_last.routings(spec, 4, 16, TARGET.device)])
+    assert picks.unique().tolist() == [-1, 2]
 
 
 def test_synthetic_routing_is_skewed_and_only_partly_local():

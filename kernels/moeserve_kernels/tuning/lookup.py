@@ -78,11 +78,10 @@ class Tuning:
             if near not in BUCKETS or near not in (buckets := table.tiles.get(key, {})):
                 continue
             if (stored := buckets[near]) is None:
-                self._report_overruled(key, near, path)
+                self._report_use(key, near, path)
                 return None
             if named := [tile for tile in candidates if names_tile(stored, tile)]:
-                self._say_once(logging.INFO, f"Using tuned tiles from {path}")
-                self._report_overruled(key, near, path)
+                self._report_use(key, near, path)
                 return named[0]
             # A neighbour's tile may be sound, and only not suit this bucket.
             if near == tokens:
@@ -102,7 +101,8 @@ class Tuning:
                 f"No table in {user_folder()} has {key!r}: `moeserve tune` with this server's flags adds it",
             )
 
-    def _report_overruled(self, key: str, tokens: int, winner: Path) -> None:
+    def _report_use(self, key: str, tokens: int, winner: Path) -> None:
+        self._say_once(logging.INFO, f"Using the tuning table {winner}")
         behind = dropwhile(lambda found: found[0] != winner, self.tables)
         _, chosen = next(behind)
         for path, table in behind:

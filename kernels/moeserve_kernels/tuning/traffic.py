@@ -1,5 +1,6 @@
 """Routing to tune on: recorded steps where there are any of the right size, else draws from a popularity."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -33,8 +34,10 @@ class Traffic:
             popularity = layers[random.integers(len(layers))].sum(axis=0) + 1e-3 if layers else skewed**-SKEW
             noisy = np.log(popularity) + random.gumbel(size=(tokens, experts))
             picks.append(np.argpartition(-noisy, spec.top_k - 1, axis=1)[:, : spec.top_k])
-        ranks = random.integers(experts // local, size=count)
-        return [_on_rank(picks[i] - ranks[i] * local, local, device) for i in random.permutation(count)]
+        # Where the split is uneven, the runs overlap, so that the last experts are in one too.
+        firsts = np.linspace(0, experts - local, math.ceil(experts / local)).round().astype(int)
+        ranks = random.integers(len(firsts), size=count)
+        return [_on_rank(picks[i] - firsts[ranks[i]], local, device) for i in random.permutation(count)]
 
 
 def all_experts(spec: ExpertsSpec) -> int:
