@@ -67,6 +67,8 @@ async def test_coupled_ranks_agree_on_every_step_of_an_uneven_load(flags):
     options = {"max_drafts": 2, "max_step_tokens": 32, "num_pages": 20}
     async with coupled(f"{flags} --draft-token-budget 6", **options) as (engine, runners):
         await asyncio.gather(*(client(engine) for _ in range(12)))
+        # On a fast machine those seldom overlap, and only a crowd cuts the drafts.
+        await asyncio.gather(*(ask(engine, [1, 2, 3], SamplingParams(60)) for _ in range(12)))
     assert all(runner.shapes == runners[0].shapes for runner in runners)
     for shape, *plans in zip(runners[0].shapes, *(runner.plans for runner in runners), strict=True):
         assert shape.max_tokens == max(plan.num_tokens for plan in plans) > 0
