@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from importlib.metadata import version
-from itertools import dropwhile, product
+from itertools import product
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -74,14 +74,15 @@ class Tuning:
 
         Further buckets are no guide: a stopped run's tile for one token must not serve thousands.
         """
-        for near, (path, table) in product((tokens, 2 * tokens, tokens // 2), self.tables):
+        nearest_first = tokens, 2 * tokens, tokens // 2
+        for near, (place, (path, table)) in product(nearest_first, enumerate(self.tables)):
             if near not in BUCKETS or near not in (buckets := table.tiles.get(key, {})):
                 continue
             if (stored := buckets[near]) is None:
-                self._report_use(key, near, path)
+                self._report_use(key, near, place)
                 return None
             if named := [tile for tile in candidates if names_tile(stored, tile)]:
-                self._report_use(key, near, path)
+                self._report_use(key, near, place)
                 return named[0]
             # A neighbour's tile may be sound, and only not suit this bucket.
             if near == tokens:
@@ -101,15 +102,13 @@ class Tuning:
                 f"No table in {user_folder()} has {key!r}: `moeserve tune` with this server's flags adds it",
             )
 
-    def _report_use(self, key: str, tokens: int, winner: Path) -> None:
+    def _report_use(self, key: str, tokens: int, place: int) -> None:
+        (winner, chosen), *behind = self.tables[place:]
         self._say_once(logging.INFO, f"Using the tuning table {winner}")
-        behind = dropwhile(lambda found: found[0] != winner, self.tables)
-        _, chosen = next(behind)
         for path, table in behind:
             if path.parent != SHIPPED and tokens in table.tiles.get(key, {}):
-                why = (
-                    "is for this Triton" if _is_current(chosen) and not _is_current(table) else "sorts first"
-                )
+                by_triton = _is_current(chosen) and not _is_current(table)
+                why = "is for this Triton" if by_triton else "sorts first"
                 self._say_once(logging.INFO, f"{path} is overruled by {winner}, which {why}")
 
     def _say_once(self, level: int, message: str) -> None:

@@ -54,6 +54,10 @@ class RunnerSettings(Section, frozen=True):
     attention_backend: Annotated[str, flag("force one implementation of attention")] = "auto"
     speculative_config: Annotated[DraftSettings | None, flag("JSON that turns drafts on")] = None
 
+    @property
+    def needs_draft_head(self) -> bool:
+        return self.speculative_config is not None and self.speculative_config.uses_head
+
 
 class CacheSettings(Section, frozen=True):
     gpu_memory_utilization: Annotated[float, flag("the share of GPU memory to use", gt=0, le=1)] = 0.92

@@ -114,7 +114,7 @@ class _Inspection:
             settings.cache.block_size,
             settings.cache.kv_cache_dtype != "auto",
             drafts.num_speculative_tokens if drafts else 0,
-            bool(drafts and drafts.uses_head),
+            settings.runner.needs_draft_head,
         )
         self._target = Target(
             torch.device("meta"),

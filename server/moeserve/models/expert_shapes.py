@@ -1,7 +1,6 @@
 """The expert layers that a server with given settings would hold, found from the config alone."""
 
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 
 import torch
 
@@ -10,7 +9,7 @@ from moeserve.config.parallel import ParallelSettings
 from moeserve.models.loading import Blueprint
 from moeserve.models.splits import layout_meshes
 from moeserve.parallel.mesh import Group, Meshes
-from moeserve.parallel.records import read_placements
+from moeserve.parallel.records import given_placements
 from moeserve_kernels.moe import EXPERTS, ExpertsSpec
 from moeserve_kernels.operation import K, Operation, Spec
 from moeserve_kernels.selection import Selector
@@ -29,8 +28,8 @@ class _ShapeCollector(Selector):
 
 def expert_shapes(settings: Settings) -> list[ExpertsSpec]:
     """The distinct ones of all ranks, the draft head's included, on the meta device."""
-    drafts, ranks = settings.runner.speculative_config, _unlike_ranks(settings.parallel)
-    blueprint = Blueprint(settings.model, draft_head=bool(drafts and drafts.uses_head))
+    ranks = _unlike_ranks(settings.parallel)
+    blueprint = Blueprint(settings.model, draft_head=settings.runner.needs_draft_head)
     blueprint.check_split(ranks[0].tensor.size, ranks[0].expert.size)
     collector = _ShapeCollector(Target(torch.device("meta")))
     for meshes in ranks:
@@ -44,9 +43,8 @@ def _unlike_ranks(parallel: ParallelSettings) -> list[Meshes]:
     tensor_size, world = parallel.tensor_parallel_size, parallel.world_size
     if not parallel.enable_expert_parallel:
         return [layout_meshes(tensor_size, 1, last) for last in sorted({False, tensor_size > 1})]
-    ranks, placements = {0, world - 1}, None
-    if parallel.expert_placement is not None:
-        placements = read_placements(Path(parallel.expert_placement), world)
+    ranks, placements = {0, world - 1}, given_placements(parallel)
+    if placements is not None:
         by_counts = {tuple(len(p.held[rank]) for p in placements.values()): rank for rank in range(world)}
         ranks.update(by_counts.values())
     first = replace(layout_meshes(tensor_size, world), placements=placements)

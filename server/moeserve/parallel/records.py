@@ -10,6 +10,7 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
+from moeserve.config.parallel import ParallelSettings
 from moeserve.errors import StartupError
 from moeserve.parallel.placement import Placement
 
@@ -72,6 +73,13 @@ def read_placements(path: Path, ranks: int) -> dict[str, Placement]:
         if absent := set(range(len(present))) - present:
             raise StartupError(f"{path} gives expert {min(absent)} of {name} to no rank.")
     return {name: Placement(held) for name, held in layers.items()}
+
+
+def given_placements(parallel: ParallelSettings) -> dict[str, Placement] | None:
+    """Those of `--expert-placement`, if it is set."""
+    if parallel.expert_placement is None:
+        return None
+    return read_placements(Path(parallel.expert_placement), parallel.world_size)
 
 
 def write_steps(path: Path, steps: Mapping[str, np.ndarray]) -> None:

@@ -17,8 +17,7 @@ from moeserve.parallel.group import Group
 from moeserve.parallel.load import ExpertLoad, Recorder
 from moeserve.parallel.mesh import Meshes
 from moeserve.parallel.network import why_nccl_uses_tcp
-from moeserve.parallel.placement import Placement
-from moeserve.parallel.records import read_placements
+from moeserve.parallel.records import given_placements
 from moeserve.parallel.rendezvous import meet
 
 log = logging.getLogger(__name__)
@@ -33,7 +32,7 @@ def build_meshes(settings: Settings, rank: int) -> Meshes:
         device=device,
         ranks_on_device=sharers,
         dispatch=parallel.expert_dispatch,
-        placements=_placements(parallel),
+        placements=given_placements(parallel),
     )
     recorder = _recorder(parallel, rank)
     # Forcing a mode takes even a lone rank through the transport, so that one GPU can try it.
@@ -43,12 +42,6 @@ def build_meshes(settings: Settings, rank: int) -> Meshes:
     if shares_experts or parallel.tensor_parallel_size > 1:
         meshes = _join(meshes, settings, rank, shares_experts)
     return replace(meshes, load=ExpertLoad(meshes.expert, recorder))
-
-
-def _placements(parallel: ParallelSettings) -> dict[str, Placement] | None:
-    if parallel.expert_placement is None:
-        return None
-    return read_placements(Path(parallel.expert_placement), parallel.world_size)
 
 
 def _recorder(parallel: ParallelSettings, rank: int) -> Recorder | None:

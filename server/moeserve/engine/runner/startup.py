@@ -111,7 +111,7 @@ class _Startup:
             page_size=settings.cache.block_size,
             fp8_cache=settings.cache.kv_cache_dtype != "auto",
             max_drafts=self._max_drafts,
-            draft_head=bool(self._drafts and self._drafts.uses_head),
+            draft_head=settings.runner.needs_draft_head,
             progress=progress,
         )
 
