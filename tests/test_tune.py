@@ -20,6 +20,7 @@ from moeserve_kernels.gemm.product import Load
 from moeserve_kernels.gemm.tiles import Tile
 from moeserve_kernels.gemm.triton_linear import TritonProduct
 from moeserve_kernels.moe.fused import HopperExperts, TritonExperts
+from moeserve_kernels.routing import Routing
 from moeserve_kernels.rows import FP8
 from moeserve_kernels.target import Target
 from moeserve_kernels.tuning import search as searching
@@ -179,6 +180,17 @@ def test_damage_is_named_by_its_product_and_bucket(folder, buckets, cause):
         tables.read_table(folder / "a.json")
 
 
+@pytest.mark.parametrize(
+    ("tiles", "key"), [('"odd": {"1": null}, "odd": {}', "odd"), ('"odd": {"8": null, "8": {}}', "8")]
+)
+def test_a_key_given_twice_is_named(folder, tiles, key):
+    (folder / "a.json").write_text(
+        '{"version": 1, "device": "Card", "triton": "3", "tiles": {' + tiles + "}}"
+    )
+    with pytest.raises(ValueError, match=f"'{key}' is given 2 times"):
+        tables.read_table(folder / "a.json")
+
+
 def test_the_folder_may_start_with_a_tilde(folder, monkeypatch):
     store(folder / "tables" / "a.json", {8: FAST})
     monkeypatch.setenv("HOME", str(folder))
@@ -314,6 +326,18 @@ def test_ranks_that_share_experts_add_up(folder):
     assert tune.read_traffic([folder], True).layers[0].tolist() == [[1, 2, 0, 1]]
 
 
+@pytest.mark.parametrize("order", ["a0 a1 b0 b1", "a0 b0 a1 b1", "a0 a1 a0 b0 b1 a1"])
+def test_nodes_add_up_and_runs_do_not(folder, order):
+    recorded = {"a0": [[1, 0]], "a1": [[0, 2]], "b0": [[3, 0], [0, 1]], "b1": [[0, 4], [0, 1]]}
+    for node, counts in recorded.items():
+        (folder / node).mkdir()
+        write_steps(
+            folder / node / f"expert-steps-{node[1]}.safetensors", {"moe": np.array(counts, np.int32)}
+        )
+    traffic = tune.read_traffic([folder / node for node in order.split()], True)
+    assert [layer.tolist() for layer in traffic.layers] == [[[1, 2]], [[3, 4], [0, 2]]]
+
+
 def test_an_uneven_split_replays_the_last_experts_too():
     spec = replace(experts_spec("bf16", 3, 16, 16, 1, "cpu"), live_share=3 / 8)
     only_the_last = Traffic([np.array([[0] * 7 + [4]] * 16)])
@@ -368,6 +392,20 @@ def test_only_a_win_beyond_the_noise_is_kept(folder, search, gain, jitter, kept)
     assert verdict.outputs_match
     assert (down_tile(1) == FAST) == kept
     assert tune.is_done(search, tables.read_table(folder / "tuned.json"))
+
+
+def test_a_wrong_output_is_caught_though_most_steps_pick_no_expert_here():
+    class Silent(TritonExperts):
+        def __call__(self, x, routing):
+            return torch.zeros(len(routing.experts), 128)
+
+    class Sparse(Traffic):
+        def routings(self, spec, tokens, count, device):
+            picks = [[-1, -1]] * (count - 1) + [[-1, 2]]
+            return [Routing(torch.tensor([row], dtype=torch.int32), torch.ones(1, 2)) for row in picks]
+
+    verdict = BucketSearch(Silent(SPEC, TARGET), SPEC, 1, Sparse()).run(lambda work: lambda: 1)
+    assert not verdict.outputs_match
 
 
 def test_a_bucket_with_an_impossible_tile_is_tuned_again(search):
@@ -450,32 +488,63 @@ def test_traces_that_cannot_be_used_are_refused(folder, counts, complaint):
         tune.main([str(folder), "-dp", "4", "-ep", "--traces", str(folder)])
 
 
-def test_it_says_what_it_tunes_on_and_what_it_skips(tmp_path_factory, monkeypatch, capsys):
+def small_experts(shape, selector):
+    spec = replace(SPEC, live_share=shape.live_share)
+    return TritonExperts(spec, TARGET), spec
+
+
+@pytest.fixture
+def model(tmp_path_factory):
     model = tmp_path_factory.mktemp("model")
     (model / "config.json").write_text(json.dumps(CONFIG | {"num_experts": 4}))
-    write_steps(model / "expert-steps-0.safetensors", {"layer": np.array([[1, 1, 0, 0]] * 3, np.int32)})
+    return model
+
+
+@pytest.fixture
+def output(model, monkeypatch, capsys):
+    """Runs the command on two buckets of a pretend card."""
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda: CARD)
     monkeypatch.setattr(tune, "BUCKETS", (1, 2))
     monkeypatch.setattr(Target, "detect", lambda device: TARGET)
-    monkeypatch.setattr(tune, "_with_random_weights", lambda *_: (TritonExperts(SPEC, TARGET), SPEC))
+    monkeypatch.setattr(tune, "_with_random_weights", small_experts)
     monkeypatch.setattr(tune, "compile_ahead", lambda launch: None)
     monkeypatch.setattr(BucketSearch, "run", lambda *_: Verdict((FAST, FAST), 2e-5, 1e-5, 0, True))
 
     def output(*flags):
+        capsys.readouterr()  # what a stopped run printed
         assert tune.main([str(model), *flags]) == 0
         return " ".join(capsys.readouterr().out.split())
 
+    return output
+
+
+def test_it_says_what_it_tunes_on_and_what_it_skips(model, output):
+    write_steps(model / "expert-steps-0.safetensors", {"layer": np.array([[1, 1, 0, 0]] * 3, np.int32)})
     assert "Tuning on a skewed synthetic load" in output()
     skipped = output("--traces", str(model))
     assert "2 of 2 buckets are tuned already. --again" in skipped and "Tuning on" not in skipped
     assert "Tuning on the traces (layers: 1, steps: 3)" in output("--traces", str(model), "--again")
 
 
-@pytest.mark.parametrize("output", [".", "inner"])
-def test_a_folder_that_may_not_be_written_is_refused(folder, output):
+def test_a_run_that_starts_over_and_is_stopped_goes_on_from_there(output, monkeypatch):
+    two_shapes = "-dp", "3", "-ep"
+    output()
+    output(*two_shapes)
+    with monkeypatch.context() as patch:
+        verdicts = [Verdict((FAST, FAST), 2e-5, 1e-5, 0, True)]
+        patch.setattr(BucketSearch, "run", lambda *_: verdicts.pop())
+        with pytest.raises(IndexError):
+            output(*two_shapes, "--again")
+    resumed = output(*two_shapes)
+    assert resumed.count("Tuning on") == 2 and "1 of 2 buckets are tuned already" in resumed
+    assert "2 of 2 buckets are tuned already" in output()
+
+
+@pytest.mark.parametrize("inner", [".", "inner"])
+def test_a_folder_that_may_not_be_written_is_refused(folder, inner):
     with locked(folder), pytest.raises(StartupError, match=r"Cannot write to .*: Permission denied"):
-        tune._table_to_add_to(folder / output, CARD)
+        tune._table_to_add_to(folder / inner, CARD)
 
 
 def test_without_a_gpu_it_says_so(folder, monkeypatch):

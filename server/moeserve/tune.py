@@ -16,7 +16,7 @@ from rich.table import Table as Printed
 from moeserve.cli.flags import parse_settings
 from moeserve.errors import StartupError
 from moeserve.models.expert_shapes import expert_shapes
-from moeserve.parallel.records import read_steps
+from moeserve.parallel.records import files_by_run, read_steps
 from moeserve_kernels.bench.timing import stopwatch
 from moeserve_kernels.buckets import BUCKETS
 from moeserve_kernels.launch import compile_ahead
@@ -56,12 +56,15 @@ def main(argv: Sequence[str]) -> int:
     quantize = settings.model.activation_quantization != "none"
     target = replace(Target.detect("cuda"), quantize_activations=quantize, tuning=Tuning())
     console = Console(markup=False, highlight=False)
+    selector = Selector(target, {"experts": settings.runner.moe_backend})
+    if args.again:
+        # For all shapes before the first save, so that a stopped run does not look finished.
+        for shape in shapes:
+            _forget(BucketSearch(*_with_random_weights(shape, selector), BUCKETS[0], traffic), table)
     for shape in shapes:
-        experts, spec = _with_random_weights(
-            shape, Selector(target, {"experts": settings.runner.moe_backend})
-        )
+        experts, spec = _with_random_weights(shape, selector)
         searches = [BucketSearch(experts, spec, tokens, traffic) for tokens in BUCKETS]
-        searches = [search for search in searches if args.again or not is_done(search, table)]
+        searches = [search for search in searches if not is_done(search, table)]
         title = f"{EXPERTS.describe(spec)}, on {experts.name}"
         if done := len(BUCKETS) - len(searches):
             console.print(
@@ -107,18 +110,24 @@ def is_done(search: BucketSearch, table: tables.Table) -> bool:
     return True
 
 
+def _forget(search: BucketSearch, table: tables.Table) -> None:
+    for product in search.products:
+        table.tiles.pop(product.tuning_key(search.load), None)
+
+
 def read_traffic(paths: Sequence[Path], shared_experts: bool) -> Traffic:
-    recordings = read_steps(paths)
     if not shared_experts:
-        return Traffic([layer for recording in recordings for layer in recording.values()])
-    # Every rank's tokens reach the same experts, so a step's load is the sum over the ranks.
+        return Traffic([layer for recording in read_steps(paths) for layer in recording.values()])
+    return Traffic([layer for run in files_by_run(paths) for layer in _summed_over_ranks(read_steps(run))])
+
+
+def _summed_over_ranks(recordings: Iterable[dict[str, np.ndarray]]) -> list[np.ndarray]:
+    """Every rank's tokens reach the same experts, so a step's load is their sum."""
     by_layer: dict[tuple[str, int], list[np.ndarray]] = {}
     for recording in recordings:
         for name, layer in recording.items():
             by_layer.setdefault((name, layer.shape[1]), []).append(layer)
-    return Traffic(
-        [np.sum([x[: min(map(len, ranks))] for x in ranks], axis=0) for ranks in by_layer.values()]
-    )
+    return [np.sum([x[: min(map(len, ranks))] for x in ranks], axis=0) for ranks in by_layer.values()]
 
 
 def _table_to_add_to(folder: Path, device: str) -> tuple[Path, tables.Table]:

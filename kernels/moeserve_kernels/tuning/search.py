@@ -107,8 +107,9 @@ class BucketSearch:
         )
 
     def _matches(self, tiles: Pair) -> bool:
-        """On the tokens with the most picks here, which keeps the reference quick."""
-        routing, target = self._held_out[0], self._experts.target
+        """On the step and tokens with the most picks here: a rank may get none, and the reference is slow."""
+        routing = max(self._held_out, key=lambda routing: int((routing.experts >= 0).sum()))
+        target = self._experts.target
         tokens = (routing.experts >= 0).sum(dim=1).argsort(descending=True)[:CHECKED_TOKENS]
         sample = Routing(routing.experts[tokens], routing.weights[tokens])
         truth, reference = (

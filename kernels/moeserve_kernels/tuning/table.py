@@ -9,6 +9,8 @@ from typing import Annotated, Any
 
 import msgspec
 
+from moeserve_kernels.edited_json import read_edited
+
 VERSION = 1
 
 TileFields = dict[str, int | bool]
@@ -43,7 +45,7 @@ def file_name(table: Table) -> str:
 def read_table(path: Path) -> Table:
     """Raises ValueError with the reason if the file is not a table that this release reads."""
     try:
-        content = json.loads(path.read_bytes())  # it takes any of the encodings that editors save
+        content = read_edited(path)
         if not isinstance(content, dict) or content.get("version") != VERSION:
             raise ValueError(f"it is not a table of version {VERSION}")
         if isinstance(tiles := content.get("tiles"), dict):

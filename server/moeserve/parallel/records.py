@@ -1,7 +1,7 @@
 """The files of expert parallelism: recorded loads, recorded steps and placements."""
 
-import json
 from collections.abc import Iterable, Mapping
+from itertools import zip_longest
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
@@ -13,6 +13,7 @@ import safetensors.numpy
 from moeserve.config.parallel import ParallelSettings
 from moeserve.errors import StartupError
 from moeserve.parallel.placement import Placement
+from moeserve_kernels.edited_json import read_edited
 
 VERSION = 1
 LOAD_NAME = "expert-load-{rank}.json"
@@ -89,15 +90,24 @@ def write_steps(path: Path, steps: Mapping[str, np.ndarray]) -> None:
 
 def read_steps(paths: Iterable[Path]) -> list[dict[str, np.ndarray]]:
     """What `write_steps` was given, for each file. Ranks that share experts number their steps alike."""
-    recordings = []
+    return list(map(_recording, _files(paths, STEPS_NAME)))
+
+
+def files_by_run(paths: Iterable[Path]) -> list[list[Path]]:
+    """A run has one recording of steps for each rank, so a file name that comes again is another run's."""
+    by_name: dict[str, list[Path]] = {}
     for path in _files(paths, STEPS_NAME):
-        try:
-            with safetensors.safe_open(path, "numpy") as file:
-                _check_version(path, (file.metadata() or {}).get("version"), "a recording of steps")
-                recordings.append({name: _counts(file, name, path) for name in file.offset_keys()})
-        except (OSError, safetensors.SafetensorError) as error:
-            raise StartupError(f"Cannot read {path} as a recording of steps: {error}.") from error
-    return recordings
+        by_name.setdefault(path.name, []).append(path)
+    return [list(filter(None, run)) for run in zip_longest(*by_name.values())]
+
+
+def _recording(path: Path) -> dict[str, np.ndarray]:
+    try:
+        with safetensors.safe_open(path, "numpy") as file:
+            _check_version(path, (file.metadata() or {}).get("version"), "a recording of steps")
+            return {name: _counts(file, name, path) for name in file.offset_keys()}
+    except (OSError, safetensors.SafetensorError) as error:
+        raise StartupError(f"Cannot read {path} as a recording of steps: {error}.") from error
 
 
 def _counts(file: Any, name: str, path: Path) -> np.ndarray:
@@ -116,12 +126,12 @@ def _files(paths: Iterable[Path], name: str) -> list[Path]:
         if not found:
             raise StartupError(f"{path} holds no {pattern}.")
         files += found
-    return files
+    return list({file.resolve(): file for file in files}.values())  # one that is named twice counts once
 
 
 def _read_json(path: Path, kind: type[Content], what: str) -> Content:
     try:
-        content = json.loads(path.read_bytes())  # it takes any of the encodings that editors save
+        content = read_edited(path)
         _check_version(path, content.get("version") if isinstance(content, dict) else None, what)
         return msgspec.convert(content, kind, strict=False)
     except OSError as error:
