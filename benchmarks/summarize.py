@@ -2,6 +2,7 @@
 
 import argparse
 import json
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -20,6 +21,8 @@ LOADS = {
     "16x10000x256x16": "16 × 10k prompts",
     "1x32000x64x2": "32k prompt",
 }
+
+Race = dict[str, tuple[dict, dict]]  # our figures and vLLM's for each load that both ran on one machine
 
 
 class Model(NamedTuple):
@@ -51,13 +54,17 @@ def read_loads(path: Path) -> dict[str, dict]:
     return {load["load"]: load for load in json.loads(path.read_text())["loads"]}
 
 
-def results(model: str, server: str) -> dict[str, dict]:
-    return read_loads(RESULTS / f"{model}.{server}.h200.json")
+def races(model: str) -> Iterator[Race]:
+    for suffix in ("", "-long-prompts"):
+        paths = [RESULTS / f"{model}.{server}{suffix}.h200.json" for server in ("moeserve", "vllm")]
+        if paths[0].exists():
+            ours, theirs = map(read_loads, paths)
+            yield {load: (ours[load], theirs[load]) for load in theirs}
 
 
 def best_of_vllm(model: str, load: str) -> int:
     """Of every recorded pass and machine, so that a slow host does not flatter us."""
-    runs = [read_loads(path)[load] for path in RESULTS.glob(f"{model}.vllm*.json")]
+    runs = [run for path in RESULTS.glob(f"{model}.vllm*.json") for run in read_loads(path).values()]
     for path in RESULTS.glob(f"passes/{model}.vllm*.jsonl"):
         runs += map(json.loads, path.read_text().splitlines())
     return max(run["total_tok_s"] for run in runs if run["load"] == load)
@@ -76,26 +83,24 @@ def share_of_floor(model: Model, figures: dict) -> str:
     return f"{model.floor_ms(requests, prompt + reply / 2) / figures['itl_p50_ms']:.0%}"
 
 
-def print_table(name: str, model: Model) -> None:
-    ours, theirs = results(name, "moeserve"), results(name, "vllm")
-    print(f"\n### {model.title}\n")
+def print_table(name: str, race: Race) -> None:
+    print()
     print(
         "| Load | Total tok/s | Ratio | ÷ vLLM's best | Median TTFT | Median ITL | P99 ITL | Share of floor |"
     )
     print("|---|--:|--:|--:|--:|--:|--:|--:|")
-    for load, mine in ours.items():
-        both = [mine, theirs[load]]
+    for load, both in race.items():
+        ours, theirs = both
 
-        def cell(key: str, style: str, both: list[dict] = both) -> str:
+        def cell(key: str, style: str, both: tuple[dict, dict] = both) -> str:
             return " / ".join(format(figures[key], style) for figures in both)
 
-        footnote = " †" if theirs[load].get("passes") == 2 else ""
-        cells = [LOADS[load] + footnote, cell("total_tok_s", ",")]
-        cells.append(f"{mine['total_tok_s'] / theirs[load]['total_tok_s']:.2f}×")
-        cells.append(f"**{mine['total_tok_s'] / best_of_vllm(name, load):.2f}×**")
+        cells = [LOADS[load], cell("total_tok_s", ",")]
+        cells.append(f"{ours['total_tok_s'] / theirs['total_tok_s']:.2f}×")
+        cells.append(f"**{ours['total_tok_s'] / best_of_vllm(name, load):.2f}×**")
         cells.append(cell("ttft_p50_ms", ",.0f"))
         cells += [cell("itl_p50_ms", ".2f"), cell("itl_p99_ms", ".1f")] if has_itl(load) else ["", ""]
-        cells.append(share_of_floor(model, mine))
+        cells.append(share_of_floor(MODELS[name], ours))
         print("|", " | ".join(cells), "|")
 
 
@@ -104,7 +109,7 @@ def draw_chart() -> None:
     axes = figure.subplots()
     width = 0.8 / len(MODELS)
     for index, (name, colour) in enumerate(zip(MODELS, ("#2563eb", "#f59e0b", "#10b981"), strict=True)):
-        ours = results(name, "moeserve")
+        ours = {load: figures for race in races(name) for load, (figures, _) in race.items()}
         ratios = [ours[load]["total_tok_s"] / best_of_vllm(name, load) for load in LOADS]
         places = [i - 0.4 + width * (index + 0.5) for i in range(len(LOADS))]
         axes.bar_label(
@@ -124,6 +129,8 @@ if __name__ == "__main__":
     parser.add_argument("--chart", action="store_true", help="also redraw the README's chart")
     args = parser.parse_args()
     for name, model in MODELS.items():
-        print_table(name, model)
+        print(f"\n### {model.title}")
+        for race in races(name):
+            print_table(name, race)
     if args.chart:
         draw_chart()
