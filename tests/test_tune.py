@@ -181,13 +181,18 @@ def test_damage_is_named_by_its_product_and_bucket(folder, buckets, cause):
 
 
 @pytest.mark.parametrize(
-    ("tiles", "key"), [('"odd": {"1": null}, "odd": {}', "odd"), ('"odd": {"8": null, "8": {}}', "8")]
+    ("tiles", "cause"),
+    [
+        ('"odd": {"1": null}, "odd": {}', "'odd' is given 2 times in 'tiles'"),
+        ('"odd": {"8": null, "8": {}}', "'8' is given 2 times in 'odd'"),
+        ('"odd": {"8": {"warps": 4, "warps": 8}}', "'warps' is given 2 times in '8' in 'odd'"),
+    ],
 )
-def test_a_key_given_twice_is_named(folder, tiles, key):
+def test_a_key_given_twice_is_named(folder, tiles, cause):
     (folder / "a.json").write_text(
         '{"version": 1, "device": "Card", "triton": "3", "tiles": {' + tiles + "}}"
     )
-    with pytest.raises(ValueError, match=f"'{key}' is given 2 times"):
+    with pytest.raises(ValueError, match=cause):
         tables.read_table(folder / "a.json")
 
 
@@ -315,7 +320,7 @@ def test_the_shipped_table_applies():
 def test_recorded_steps_are_replayed_with_their_counts(folder):
     counts = np.array([[3, 0, 2, 1], [1, 1, 0, 0]], np.int32)
     write_steps(folder / "expert-steps-0.safetensors", {"layer": counts})
-    [routing] = tune.read_traffic([folder], False).routings(SPEC, 4, 1, TARGET.device)
+    [routing] = tune.read_traffic([folder], [SPEC], False).routings(SPEC, 4, 1, TARGET.device)
     assert routing.experts.flatten().bincount().tolist() == [3, 0, 2, 1]
     assert all(len(set(row)) == 2 for row in routing.experts.tolist())
 
@@ -323,19 +328,58 @@ def test_recorded_steps_are_replayed_with_their_counts(folder):
 def test_ranks_that_share_experts_add_up(folder):
     for rank, counts in enumerate(([[1, 1, 0, 0]], [[0, 1, 0, 1], [1, 1, 0, 0]])):
         write_steps(folder / f"expert-steps-{rank}.safetensors", {"layer": np.array(counts, np.int32)})
-    assert tune.read_traffic([folder], True).layers[0].tolist() == [[1, 2, 0, 1]]
+    assert tune.read_traffic([folder], [SPEC], True).layers[0].tolist() == [[1, 2, 0, 1]]
+
+
+def record(folder, name, counts):
+    (folder / name).parent.mkdir(exist_ok=True)
+    write_steps(folder / name, {"moe": np.array(counts, np.int32)})
 
 
 @pytest.mark.parametrize("order", ["a0 a1 b0 b1", "a0 b0 a1 b1", "a0 a1 a0 b0 b1 a1"])
 def test_nodes_add_up_and_runs_do_not(folder, order):
-    recorded = {"a0": [[1, 0]], "a1": [[0, 2]], "b0": [[3, 0], [0, 1]], "b1": [[0, 4], [0, 1]]}
+    recorded = {
+        "a0": [[1, 0, 0, 1]],
+        "a1": [[0, 2, 2, 0]],
+        "b0": [[3, 3, 0, 0]] * 2,
+        "b1": [[0, 1, 0, 1]] * 2,
+    }
     for node, counts in recorded.items():
-        (folder / node).mkdir()
-        write_steps(
-            folder / node / f"expert-steps-{node[1]}.safetensors", {"moe": np.array(counts, np.int32)}
-        )
-    traffic = tune.read_traffic([folder / node for node in order.split()], True)
-    assert [layer.tolist() for layer in traffic.layers] == [[[1, 2]], [[3, 4], [0, 2]]]
+        record(folder, f"{node}/expert-steps-{node[1]}.safetensors", counts)
+    traffic = tune.read_traffic([folder / node for node in order.split()], [SPEC], True)
+    assert [layer.tolist() for layer in traffic.layers] == [[[1, 2, 2, 1]], [[3, 4, 0, 1]] * 2]
+
+
+@pytest.mark.parametrize(
+    ("names", "complaint"),
+    [
+        ("a/expert-steps-0 b/expert-steps-0 b/expert-steps-1", "2 of rank 0, 1 of rank 1"),
+        ("monday tuesday", "which rank recorded .*monday"),
+        ("expert-steps-0 expert-steps-0-old", "which rank recorded .*0-old"),
+    ],
+)
+def test_recordings_that_cannot_be_told_apart_are_not_added_up(folder, names, complaint):
+    paths = [folder / f"{name}.safetensors" for name in names.split()]
+    for path in paths:
+        record(folder, path, [[1, 1, 0, 0]])
+    with pytest.raises(StartupError, match=complaint):
+        tune.read_traffic(paths, [SPEC], True)
+    assert len(tune.read_traffic(paths, [SPEC], False).layers) == len(paths)
+    assert len(tune.read_traffic(paths[-1:], [SPEC], True).layers) == 1
+
+
+@pytest.mark.parametrize("shared_experts", [False, True])
+def test_one_trace_of_another_model_is_named(folder, shared_experts):
+    record(folder, "ours/expert-steps-0.safetensors", [[1, 1, 0, 0]])
+    record(folder, "stray/expert-steps-0.safetensors", [[1, 1]])
+    with pytest.raises(StartupError, match=r"stray/expert-steps-0\.safetensors is of another model"):
+        tune.read_traffic([folder / "ours", folder / "stray"], [SPEC], shared_experts)
+
+
+def test_a_link_to_itself_is_named(folder):
+    (folder / "loop").symlink_to("loop")
+    with pytest.raises(StartupError, match=r"Cannot read .*loop"):
+        tune.read_traffic([folder / "loop"], [SPEC], False)
 
 
 def test_an_uneven_split_replays_the_last_experts_too():
@@ -377,7 +421,7 @@ def test_a_tile_that_only_pays_on_both_sides_is_found(search):
     assert verdict.wins and verdict.tiles == (FAST, FAST)
 
 
-@pytest.mark.parametrize(("gain", "jitter", "kept"), [(0.2, 0, True), (0.005, 0, False), (0.05, 0.2, False)])
+@pytest.mark.parametrize(("gain", "jitter", "kept"), [(0.2, 0, True), (0.005, 0, False), (0.02, 0.1, False)])
 def test_only_a_win_beyond_the_noise_is_kept(folder, search, gain, jitter, kept):
     random, (_, down) = np.random.default_rng(0), search.products
 
@@ -525,6 +569,17 @@ def test_it_says_what_it_tunes_on_and_what_it_skips(model, output):
     skipped = output("--traces", str(model))
     assert "2 of 2 buckets are tuned already. --again" in skipped and "Tuning on" not in skipped
     assert "Tuning on the traces (layers: 1, steps: 3)" in output("--traces", str(model), "--again")
+
+
+def test_a_noisy_bucket_is_left_for_the_next_run(output, monkeypatch):
+    with monkeypatch.context() as patch:
+        # A busy H200's figures, after an idle one's.
+        times = [(548.8e-6, 467.1e-6, 429.5e-6), (24.5e-6, 25.1e-6, 1.4e-6)]
+        patch.setattr(BucketSearch, "run", lambda *_: Verdict((FAST, FAST), *times.pop(), True))
+        noisy = output()
+    assert noisy.count("too noisy") == 1 and "The noisy buckets are not saved" in noisy
+    again = output()
+    assert "1 of 2 buckets are tuned already" in again and "noisy" not in again.split("The table is")[0]
 
 
 def test_a_run_that_starts_over_and_is_stopped_goes_on_from_there(output, monkeypatch):

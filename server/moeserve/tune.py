@@ -16,7 +16,7 @@ from rich.table import Table as Printed
 from moeserve.cli.flags import parse_settings
 from moeserve.errors import StartupError
 from moeserve.models.expert_shapes import expert_shapes
-from moeserve.parallel.records import files_by_run, read_steps
+from moeserve.parallel.records import Steps, by_run, read_steps
 from moeserve_kernels.bench.timing import stopwatch
 from moeserve_kernels.buckets import BUCKETS
 from moeserve_kernels.launch import compile_ahead
@@ -45,10 +45,8 @@ def main(argv: Sequence[str]) -> int:
     parser.add_argument("--again", action="store_true", help="also redo the buckets that the table has")
     args, serve_flags = parser.parse_known_args(argv)
     settings = parse_settings([*serve_flags, "--load-format", "dummy"], other_flags=vars(args))
-    traffic = read_traffic(args.traces, settings.parallel.enable_expert_parallel)
     shapes = expert_shapes(settings)
-    if args.traces:
-        _require_fit(traffic, shapes)
+    traffic = read_traffic(args.traces, shapes, settings.parallel.enable_expert_parallel)
     if not torch.cuda.is_available():
         raise StartupError("Tuning needs a GPU.")
 
@@ -77,6 +75,8 @@ def main(argv: Sequence[str]) -> int:
             compile_ahead(partial(list, map(BucketSearch.launch_candidates, searches)))
         verdicts = dict(tune(track(searches, "Timing", console=console), stopwatch, table, path))
         console.print(_printed(title, verdicts))
+        if any(verdict.is_too_noisy for verdict in verdicts.values()):
+            console.print("The noisy buckets are not saved. Run again with nothing else on the GPU.")
     console.print(f"The table is {path}", soft_wrap=True)
     return 0
 
@@ -87,14 +87,19 @@ def tune(
     """The table is saved after every bucket, so that a stopped run goes on from there."""
     for search in searches:
         verdict = search.run(watch)
-        for product, tile in zip(search.products, verdict.tiles, strict=True):
-            buckets = table.tiles.setdefault(product.tuning_key(search.load), {})
-            buckets[search.load.tokens] = tables.fields_of(tile) if verdict.wins else None
-        try:
-            tables.write_table(path, table)
-        except OSError as error:
-            raise StartupError(f"Cannot write {path}: {error.strerror}.") from None
+        if not verdict.is_too_noisy:  # "the default won" would be final, and overrule a shipped tile
+            _save(search, verdict, table, path)
         yield search.load.tokens, verdict
+
+
+def _save(search: BucketSearch, verdict: Verdict, table: tables.Table, path: Path) -> None:
+    for product, tile in zip(search.products, verdict.tiles, strict=True):
+        buckets = table.tiles.setdefault(product.tuning_key(search.load), {})
+        buckets[search.load.tokens] = tables.fields_of(tile) if verdict.wins else None
+    try:
+        tables.write_table(path, table)
+    except OSError as error:
+        raise StartupError(f"Cannot write {path}: {error.strerror}.") from None
 
 
 def is_done(search: BucketSearch, table: tables.Table) -> bool:
@@ -115,13 +120,21 @@ def _forget(search: BucketSearch, table: tables.Table) -> None:
         table.tiles.pop(product.tuning_key(search.load), None)
 
 
-def read_traffic(paths: Sequence[Path], shared_experts: bool) -> Traffic:
-    if not shared_experts:
-        return Traffic([layer for recording in read_steps(paths) for layer in recording.values()])
-    return Traffic([layer for run in files_by_run(paths) for layer in _summed_over_ranks(read_steps(run))])
+def read_traffic(paths: Sequence[Path], shapes: Sequence[ExpertsSpec], shared_experts: bool) -> Traffic:
+    """Traces that do not fit are refused, or the synthetic load would stand in for them unnoticed."""
+    recordings, ours = read_steps(paths), set(map(all_experts, shapes))
+    for path, steps in recordings.items():
+        if (theirs := {layer.shape[1] for layer in steps.values()}) and not theirs & ours:
+            has, wanted = (" or ".join(map(str, sorted(counts))) for counts in (theirs, ours))
+            raise StartupError(f"{path} is of another model: its layers have {has} experts, not {wanted}.")
+    runs = by_run(recordings) if shared_experts else [(steps,) for steps in recordings.values()]
+    traffic = Traffic([layer for run in runs for layer in _summed_over_ranks(run)])
+    if paths and not any(map(traffic.fitting, shapes)):
+        raise StartupError("The traces hold no tokens.")
+    return traffic
 
 
-def _summed_over_ranks(recordings: Iterable[dict[str, np.ndarray]]) -> list[np.ndarray]:
+def _summed_over_ranks(recordings: Iterable[Steps]) -> list[np.ndarray]:
     """Every rank's tokens reach the same experts, so a step's load is their sum."""
     by_layer: dict[tuple[str, int], list[np.ndarray]] = {}
     for recording in recordings:
@@ -148,17 +161,6 @@ def _table_to_add_to(folder: Path, device: str) -> tuple[Path, tables.Table]:
     return path, table
 
 
-def _require_fit(traffic: Traffic, shapes: Sequence[ExpertsSpec]) -> None:
-    """Else the synthetic load would stand in, and the table would seem to come from the traces."""
-    if any(map(traffic.fitting, shapes)):
-        return
-    recorded = sorted({layer.shape[1] for layer in traffic.layers if layer.any()})
-    if not recorded:
-        raise StartupError("The traces hold no tokens.")
-    theirs, ours = (" or ".join(map(str, x)) for x in (recorded, sorted(set(map(all_experts, shapes)))))
-    raise StartupError(f"The traces are of another model: their layers have {theirs} experts, not {ours}.")
-
-
 def _source(traffic: Traffic, spec: ExpertsSpec) -> str:
     if layers := traffic.fitting(spec):
         return f"the traces (layers: {len(layers)}, steps: {max(map(len, layers)):,})"
@@ -182,6 +184,12 @@ def _printed(title: str, verdicts: dict[int, Verdict]) -> Printed:
     printed = Printed("tokens", "default µs", "tuned µs", "noise µs", "speed-up", "kept", title=title)
     for tokens, verdict in verdicts.items():
         times = verdict.default_seconds, verdict.tuned_seconds, verdict.noise_seconds
-        kept = "yes" if verdict.wins else "no" if verdict.outputs_match else "no: wrong output"
-        printed.add_row(str(tokens), *(f"{1e6 * t:.1f}" for t in times), f"{times[0] / times[1]:.2f}", kept)
+        figures = (f"{1e6 * seconds:.1f}" for seconds in times)
+        printed.add_row(str(tokens), *figures, f"{times[0] / times[1]:.2f}", _kept(verdict))
     return printed
+
+
+def _kept(verdict: Verdict) -> str:
+    if not verdict.outputs_match:
+        return "no: wrong output"
+    return "yes" if verdict.wins else "no: too noisy" if verdict.is_too_noisy else "no"

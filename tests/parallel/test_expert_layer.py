@@ -146,7 +146,7 @@ def test_a_recorded_load_becomes_a_placement_that_evens_it_out(dp, tp, folder, t
     assert read_loads([tmp_path]) == {LAYER: (each_step * WINDOW_STEPS).tolist()}
     recorded = [json.loads(file.read_text())["layers"][LAYER]["ranks"] for file in tmp_path.glob("*.json")]
     assert np.sum(recorded, axis=0).tolist() == (by_rank * WINDOW_STEPS).tolist()
-    assert sum(steps[LAYER] for steps in read_steps([tmp_path])).tolist() == [each_step.tolist()] * 3
+    assert sum(steps[LAYER] for steps in read_steps([tmp_path]).values()).tolist() == [each_step.tolist()] * 3
 
     placement = str(tmp_path / "placement.json")
     place_experts.main([str(tmp_path), f"--ranks={dp * tp}", "--redundant=5", "-o", placement])

@@ -101,7 +101,10 @@ def test_the_command_does_not_import_torch():
         ('{"version": 1, "layers": {"moe": [[0, 1], []]}}', "length >= 1"),
         ('{"version": 1, "layers": {"moe": [[0], [1], ', "is not an expert placement"),
         ('{"version": 1, "layers": {"moe": {"experts": [1], "ranks": [1]}}}', "is not an expert placement"),
-        ('{"version": 1, "layers": {"moe": [[0], [1]], "moe": [[1], [0]]}}', "'moe' is given 2 times"),
+        (
+            '{"version": 1, "layers": {"moe": [[0], [1]], "moe": [[1], [0]]}}',
+            "'moe' is given 2 times in 'layers'",
+        ),
         ('{"version": 2, "layers": 7}', "has version 2"),
         ("[]", "has no version"),
     ],

@@ -24,7 +24,7 @@ def complete(server, tokens):
 
 
 def tokens_of_each_step(folder):
-    [recording] = read_steps([folder])
+    [recording] = read_steps([folder]).values()
     return (next(iter(recording.values())).sum(axis=1) // TOP_K).tolist()
 
 

@@ -20,6 +20,7 @@ from moeserve_kernels.tuning.traffic import Traffic
 STEPS = 8  # to search on, and as many again to judge on
 ROUNDS = 7
 LEAST_GAIN = 0.01
+MOST_NOISE = 0.15  # an idle card stays under half of this
 CHECKED_TOKENS = 4
 
 Pair = tuple[Any, Any]  # the tiles of gate and up, and of down
@@ -39,6 +40,11 @@ class Verdict:
     def wins(self) -> bool:
         margin = max(self.noise_seconds, LEAST_GAIN * self.default_seconds)
         return self.outputs_match and self.default_seconds - self.tuned_seconds > margin
+
+    @property
+    def is_too_noisy(self) -> bool:
+        """A winner may have been missed, as when other work shares the GPU."""
+        return not self.wins and self.noise_seconds > MOST_NOISE * self.default_seconds
 
 
 class BucketSearch:

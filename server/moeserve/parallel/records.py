@@ -1,7 +1,8 @@
 """The files of expert parallelism: recorded loads, recorded steps and placements."""
 
+import os
+import re
 from collections.abc import Iterable, Mapping
-from itertools import zip_longest
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
@@ -21,6 +22,7 @@ STEPS_NAME = "expert-steps-{rank}.safetensors"
 
 Counts = Annotated[list[Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]], msgspec.Meta(min_length=1)]
 Content = TypeVar("Content")
+Steps = dict[str, np.ndarray]  # for each layer, [steps, experts]: the tokens sent to each expert
 
 
 class LayerLoad(msgspec.Struct):
@@ -48,9 +50,13 @@ def remove_other_ranks(folder: Path, ranks: int) -> None:
     """An earlier run on more ranks leaves files that would be read as this run's."""
     for name in (LOAD_NAME, STEPS_NAME):
         for path in folder.glob(name.format(rank="*")):
-            rank = path.stem.rpartition("-")[2]
-            if rank.isdecimal() and path.name == name.format(rank=int(rank)) and int(rank) >= ranks:
+            if (rank := _rank_in(path, name)) is not None and rank >= ranks:
                 path.unlink(missing_ok=True)
+
+
+def _rank_in(path: Path, name: str) -> int | None:
+    match = re.fullmatch("(0|[1-9][0-9]*)".join(map(re.escape, name.split("{rank}"))), path.name)
+    return int(match[1]) if match else None
 
 
 def read_loads(paths: Iterable[Path]) -> dict[str, list[int]]:
@@ -83,25 +89,31 @@ def given_placements(parallel: ParallelSettings) -> dict[str, Placement] | None:
     return read_placements(Path(parallel.expert_placement), parallel.world_size)
 
 
-def write_steps(path: Path, steps: Mapping[str, np.ndarray]) -> None:
-    """`steps` has int32 [steps, experts] for each layer: the tokens that each step sent to each expert."""
-    _write_whole(path, safetensors.numpy.save(dict(steps), {"version": str(VERSION)}))
+def write_steps(path: Path, steps: Steps) -> None:
+    _write_whole(path, safetensors.numpy.save(steps, {"version": str(VERSION)}))
 
 
-def read_steps(paths: Iterable[Path]) -> list[dict[str, np.ndarray]]:
+def read_steps(paths: Iterable[Path]) -> dict[Path, Steps]:
     """What `write_steps` was given, for each file. Ranks that share experts number their steps alike."""
-    return list(map(_recording, _files(paths, STEPS_NAME)))
+    return {path: _recording(path) for path in _files(paths, STEPS_NAME)}
 
 
-def files_by_run(paths: Iterable[Path]) -> list[list[Path]]:
-    """A run has one recording of steps for each rank, so a file name that comes again is another run's."""
-    by_name: dict[str, list[Path]] = {}
-    for path in _files(paths, STEPS_NAME):
-        by_name.setdefault(path.name, []).append(path)
-    return [list(filter(None, run)) for run in zip_longest(*by_name.values())]
+def by_run(recordings: Mapping[Path, Steps]) -> list[tuple[Steps, ...]]:
+    """A run has one recording for each rank, so a rank that comes again is another run's."""
+    by_rank: dict[int | None, list[Steps]] = {}
+    for path, steps in recordings.items():
+        rank = _rank_in(path, STEPS_NAME)
+        if rank is None and len(recordings) > 1:
+            name = STEPS_NAME.format(rank="RANK")
+            raise StartupError(f"Cannot tell which rank recorded {path}: name it {name}.")
+        by_rank.setdefault(rank, []).append(steps)
+    if len(set(map(len, by_rank.values()))) > 1:
+        found = ", ".join(f"{len(runs)} of rank {rank}" for rank, runs in by_rank.items())
+        raise StartupError(f"Every run in the traces needs the same ranks, but the recordings are {found}.")
+    return list(zip(*by_rank.values(), strict=True))
 
 
-def _recording(path: Path) -> dict[str, np.ndarray]:
+def _recording(path: Path) -> Steps:
     try:
         with safetensors.safe_open(path, "numpy") as file:
             _check_version(path, (file.metadata() or {}).get("version"), "a recording of steps")
@@ -126,7 +138,7 @@ def _files(paths: Iterable[Path], name: str) -> list[Path]:
         if not found:
             raise StartupError(f"{path} holds no {pattern}.")
         files += found
-    return list({file.resolve(): file for file in files}.values())  # one that is named twice counts once
+    return list({os.path.realpath(file): file for file in files}.values())  # one named twice counts once
 
 
 def _read_json(path: Path, kind: type[Content], what: str) -> Content:
