@@ -50,9 +50,9 @@ def store(path, buckets, **fields):
     tables.write_table(path, table)
 
 
-def record(folder, name, counts):
-    (folder / name).parent.mkdir(exist_ok=True)
-    write_steps(folder / name, {"moe": np.array(counts, np.int32)})
+def record(path, counts):
+    path.parent.mkdir(exist_ok=True)
+    write_steps(path, {"moe": np.array(counts, np.int32)})
 
 
 @contextmanager

@@ -1,18 +1,16 @@
 import json
 from dataclasses import replace
 
-import numpy as np
 import pytest
 import torch
 
 from moeserve import tune
 from moeserve.errors import StartupError
-from moeserve.parallel.records import write_steps
 from moeserve_kernels.moe.fused import TritonExperts
 from moeserve_kernels.target import Target
 from moeserve_kernels.tuning import table as tables
 from moeserve_kernels.tuning.search import BucketSearch, Verdict
-from tests.tuning.samples import CARD, CONFIG, FAST, SPEC, TARGET, locked, store
+from tests.tuning.samples import CARD, CONFIG, FAST, SPEC, TARGET, locked, record, store
 
 
 @pytest.mark.parametrize("edit", [{"device": "Card"}, {"triton": "0.1"}])
@@ -27,7 +25,7 @@ def test_results_are_not_added_to_a_table_that_is_for_something_else(folder, edi
 )
 def test_traces_that_cannot_be_used_are_refused(folder, counts, complaint):
     (folder / "config.json").write_text(json.dumps(CONFIG))
-    write_steps(folder / "expert-steps-0.safetensors", {"layer": np.array(counts, np.int32)})
+    record(folder / "expert-steps-0.safetensors", counts)
     with pytest.raises(StartupError, match=complaint):
         tune.main([str(folder), "-dp", "4", "-ep", "--traces", str(folder)])
 
@@ -64,7 +62,7 @@ def output(model, monkeypatch, capsys):
 
 
 def test_it_says_what_it_tunes_on_and_what_it_skips(model, output):
-    write_steps(model / "expert-steps-0.safetensors", {"layer": np.array([[1, 1, 0, 0]] * 3, np.int32)})
+    record(model / "expert-steps-0.safetensors", [[1, 1, 0, 0]] * 3)
     assert "Tuning on a skewed synthetic load" in output()
     skipped = output("--traces", str(model))
     assert "2 of 2 buckets are tuned already. --again" in skipped and "Tuning on" not in skipped

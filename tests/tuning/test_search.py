@@ -40,8 +40,11 @@ def test_a_tile_that_only_pays_on_both_sides_is_found(search):
     assert verdict.wins and verdict.tiles == (FAST, FAST)
 
 
-@pytest.mark.parametrize(("gain", "jitter", "kept"), [(0.2, 0, True), (0.005, 0, False), (0.02, 0.1, False)])
-def test_only_a_win_beyond_the_noise_is_kept(folder, search, gain, jitter, kept):
+@pytest.mark.parametrize(
+    ("gain", "jitter", "kept", "done"),
+    [(0.2, 0, True, True), (0.005, 0, False, True), (0.02, 0.1, False, True), (0.05, 0.2, False, False)],
+)
+def test_only_a_win_beyond_the_noise_is_kept(folder, search, gain, jitter, kept, done):
     random, (_, down) = np.random.default_rng(0), search.products
 
     def scripted(work):
@@ -51,10 +54,11 @@ def test_only_a_win_beyond_the_noise_is_kept(folder, search, gain, jitter, kept)
 
     table = tables.new_table(CARD)
     assert not tune.is_done(search, table)
+    tables.write_table(folder / "tuned.json", table)
     [(_, verdict)] = tune.tune([search], scripted, table, folder / "tuned.json")
     assert verdict.outputs_match
     assert (down_tile(1) == FAST) == kept
-    assert tune.is_done(search, tables.read_table(folder / "tuned.json"))
+    assert tune.is_done(search, tables.read_table(folder / "tuned.json")) == done
 
 
 def test_a_wrong_output_is_caught_though_most_steps_pick_no_expert_here():

@@ -6,15 +6,13 @@ import torch
 
 from moeserve import tune
 from moeserve.errors import StartupError
-from moeserve.parallel.records import write_steps
 from moeserve_kernels.tuning.traffic import Traffic
 from tests.kernels.test_experts import experts_spec
 from tests.tuning.samples import SPEC, TARGET, record
 
 
 def test_recorded_steps_are_replayed_with_their_counts(folder):
-    counts = np.array([[3, 0, 2, 1], [1, 1, 0, 0]], np.int32)
-    write_steps(folder / "expert-steps-0.safetensors", {"layer": counts})
+    record(folder / "expert-steps-0.safetensors", [[3, 0, 2, 1], [1, 1, 0, 0]])
     [routing] = tune.read_traffic([folder], [SPEC], False).routings(SPEC, 4, 1, TARGET.device)
     assert routing.experts.flatten().bincount().tolist() == [3, 0, 2, 1]
     assert all(len(set(row)) == 2 for row in routing.experts.tolist())
@@ -22,7 +20,7 @@ def test_recorded_steps_are_replayed_with_their_counts(folder):
 
 def test_ranks_that_share_experts_add_up(folder):
     for rank, counts in enumerate(([[1, 1, 0, 0]], [[0, 1, 0, 1], [1, 1, 0, 0]])):
-        write_steps(folder / f"expert-steps-{rank}.safetensors", {"layer": np.array(counts, np.int32)})
+        record(folder / f"expert-steps-{rank}.safetensors", counts)
     assert tune.read_traffic([folder], [SPEC], True).layers[0].tolist() == [[1, 2, 0, 1]]
 
 
@@ -35,7 +33,7 @@ def test_nodes_add_up_and_runs_do_not(folder, order):
         "b1": [[0, 1, 0, 1]] * 2,
     }
     for node, counts in recorded.items():
-        record(folder, f"{node}/expert-steps-{node[1]}.safetensors", counts)
+        record(folder / f"{node}/expert-steps-{node[1]}.safetensors", counts)
     traffic = tune.read_traffic([folder / node for node in order.split()], [SPEC], True)
     assert [layer.tolist() for layer in traffic.layers] == [[[1, 2, 2, 1]], [[3, 4, 0, 1]] * 2]
 
@@ -51,7 +49,7 @@ def test_nodes_add_up_and_runs_do_not(folder, order):
 def test_recordings_that_cannot_be_told_apart_are_not_added_up(folder, names, complaint):
     paths = [folder / f"{name}.safetensors" for name in names.split()]
     for path in paths:
-        record(folder, path, [[1, 1, 0, 0]])
+        record(path, [[1, 1, 0, 0]])
     with pytest.raises(StartupError, match=complaint):
         tune.read_traffic(paths, [SPEC], True)
     assert len(tune.read_traffic(paths, [SPEC], False).layers) == len(paths)
@@ -60,8 +58,8 @@ def test_recordings_that_cannot_be_told_apart_are_not_added_up(folder, names, co
 
 @pytest.mark.parametrize("shared_experts", [False, True])
 def test_one_trace_of_another_model_is_named(folder, shared_experts):
-    record(folder, "ours/expert-steps-0.safetensors", [[1, 1, 0, 0]])
-    record(folder, "stray/expert-steps-0.safetensors", [[1, 1]])
+    record(folder / "ours/expert-steps-0.safetensors", [[1, 1, 0, 0]])
+    record(folder / "stray/expert-steps-0.safetensors", [[1, 1]])
     with pytest.raises(StartupError, match=r"stray/expert-steps-0\.safetensors is of another model"):
         tune.read_traffic([folder / "ours", folder / "stray"], [SPEC], shared_experts)
 

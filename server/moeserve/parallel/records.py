@@ -1,7 +1,6 @@
 """The files of expert parallelism: recorded loads, recorded steps and placements."""
 
 import os
-import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
@@ -55,8 +54,8 @@ def remove_other_ranks(folder: Path, ranks: int) -> None:
 
 
 def _rank_in(path: Path, name: str) -> int | None:
-    match = re.fullmatch("(0|[1-9][0-9]*)".join(map(re.escape, name.split("{rank}"))), path.name)
-    return int(match[1]) if match else None
+    rank = path.stem.rpartition("-")[2]
+    return int(rank) if rank.isdecimal() and path.name == name.format(rank=int(rank)) else None
 
 
 def read_loads(paths: Iterable[Path]) -> dict[str, list[int]]:
