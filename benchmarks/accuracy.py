@@ -18,9 +18,9 @@ from torch import Tensor
 from moeserve.checkpoint.hub import fetch_metadata
 from moeserve.checkpoint.quantization import WHILE_LOADING
 from moeserve.config.model import DEFAULT_MODEL, ModelSettings
-from moeserve.models.loading import load_model
-from moeserve_kernels.selection import Selector
-from moeserve_kernels.target import Target
+from moeserve.loader.model_loader import load_model
+from moeserve_kernels.core.selection import Selector
+from moeserve_kernels.core.target import Target
 from tests.support.checkpoints import forward_logprobs
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"

@@ -15,18 +15,18 @@ from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from moeserve_kernels.mla.formats import FORMATS, LatentCache
-from moeserve_kernels.mla.fused import GluonMla
-from moeserve_kernels.mla.gluon_common import sync_group
-from moeserve_kernels.mla.gluon_prefill import GluonPrefill
-from moeserve_kernels.mla.synthetic import mla_spec
-from moeserve_kernels.operation import probe_rows
-from moeserve_kernels.paging_probe import ScatteredPages
-from moeserve_kernels.rows import Fp8Format
-from moeserve_kernels.sparse_mla.fused import GluonSparseAttention
-from moeserve_kernels.sparse_mla.operation import SPARSE_MLA
-from moeserve_kernels.sparse_mla.reference import SparseSpec
-from moeserve_kernels.target import Target
+from moeserve_kernels.core.operation import probe_rows
+from moeserve_kernels.core.paging_probe import ScatteredPages
+from moeserve_kernels.core.target import Target
+from moeserve_kernels.formats.activations import Fp8Format
+from moeserve_kernels.formats.latent_cache import FORMATS, LatentCache
+from moeserve_kernels.ops.attention.mla.fused import GluonMla
+from moeserve_kernels.ops.attention.mla.gluon_common import sync_group
+from moeserve_kernels.ops.attention.mla.gluon_prefill import GluonPrefill
+from moeserve_kernels.ops.attention.mla.synthetic import mla_spec
+from moeserve_kernels.ops.attention.sparse_mla import SPARSE_MLA
+from moeserve_kernels.ops.attention.sparse_mla.fused import GluonSparseAttention
+from moeserve_kernels.ops.attention.sparse_mla.reference import SparseSpec
 
 HEADS, LENGTHS = 4, (420, 70, 130)
 CONTROL_PROGRAMS = 512
@@ -94,7 +94,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=PATHS, default=PATHS)
     paths = parser.parse_args().only
-    target = replace(Target.detect("cuda"), multiprocessors=1)
+    target = replace(Target.detect("cuda"), num_sms=1)
     for name in paths:
         PATHS[name](target)
         torch.cuda.synchronize()

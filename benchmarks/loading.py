@@ -7,12 +7,12 @@ from dataclasses import replace
 import torch
 
 from moeserve.checkpoint.shards import shard_paths
+from moeserve.cli.inspection.preview import held_bytes, preview
 from moeserve.config.model import ModelSettings
-from moeserve.inspection.preview import held_bytes, preview
-from moeserve.models.loading import Blueprint
+from moeserve.loader.model_loader import ModelLoader
 from moeserve.parallel.mesh import Meshes
-from moeserve_kernels.selection import Selector
-from moeserve_kernels.target import Target
+from moeserve_kernels.core.selection import Selector
+from moeserve_kernels.core.target import Target
 
 
 def main() -> None:
@@ -21,11 +21,13 @@ def main() -> None:
     settings = ModelSettings(parser.parse_args().folder)
     on_gpu = torch.cuda.is_available()
     target = Target.detect("cuda" if on_gpu else "cpu")
-    foreseen = preview(Blueprint(settings), Selector(replace(target, device=torch.device("meta"))), Meshes())
+    foreseen = preview(
+        ModelLoader(settings), Selector(replace(target, device=torch.device("meta"))), Meshes()
+    )
     torch.ones(1, device=target.device)  # starts CUDA
 
     began = time.perf_counter()
-    blueprint = Blueprint(settings)
+    blueprint = ModelLoader(settings)
     with blueprint.weights(target) as source:
         # Given the preview's choices, the selector neither compiles nor checks any kernel.
         loaded = blueprint.build(source, Selector(target, choices=foreseen.selector.choices), Meshes())

@@ -11,7 +11,7 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-from moeserve_loadtest.cli import main as bench
+from moeserve_loadtest.cli.main import main as bench
 
 COMMON = ["--dataset-name", "random", "--percentile-metrics", "ttft,tpot,itl,e2el", "--disable-tqdm"]
 

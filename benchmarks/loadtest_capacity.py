@@ -28,7 +28,7 @@ from moeserve.v1 import inference_pb2_grpc
 
 HEAD = b"HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\ntransfer-encoding: chunked\r\n\r\n"
 MODELS = b'HTTP/1.1 200 OK\r\ncontent-length: 21\r\n\r\n{"data":[{"id":"m"}]}'
-CLIENT = "import sys; from moeserve_loadtest.cli import main; sys.exit(main(sys.argv[1:]))"
+CLIENT = "import sys; from moeserve_loadtest.cli.main import main; sys.exit(main(sys.argv[1:]))"
 
 
 def chunk(data: bytes) -> bytes:

@@ -14,20 +14,20 @@ import torch
 from triton.testing import do_bench_cudagraph
 
 from moeserve.engine.runner.runner import ModelRunner
-from moeserve_kernels.sampling import Knobs, SampledRows, SamplerSpec
-from moeserve_kernels.sampling.rows import knob_table
-from moeserve_kernels.sampling.triton_sampler import TritonSampler
-from moeserve_kernels.target import Target
+from moeserve_kernels.core.target import Target
+from moeserve_kernels.ops.step.sampling import SampledRows, SamplerSpec, SamplingRow
+from moeserve_kernels.ops.step.sampling.rows import knob_table
+from moeserve_kernels.ops.step.sampling.triton_sampler import TritonSampler
 from tests.support.exposing import FP8, QWEN3, write_config
 from tests.support.runners import runner_for
 from tests.support.timed_graphs import start_decoding, take_step
 
 COUNTS = (1, 32, 256, 1000)
 SAMPLINGS = {
-    "greedy": Knobs(),
-    "temperature": Knobs(0.7),
-    "top-p 0.9": Knobs(0.7, top_p=0.9),
-    "top-k 20, top-p": Knobs(0.6, top_p=0.95, top_k=20),
+    "greedy": SamplingRow(),
+    "temperature": SamplingRow(0.7),
+    "top-p 0.9": SamplingRow(0.7, top_p=0.9),
+    "top-k 20, top-p": SamplingRow(0.6, top_p=0.95, top_k=20),
 }
 POSITIONS = 16  # top-p's time depends on the draw, so each figure is a mean over this many
 
@@ -48,7 +48,7 @@ def host_microseconds(runner: ModelRunner, count: int) -> float:
     return 1e6 * statistics.mean(times[10:])
 
 
-def choice_microseconds(count: int, knobs: Knobs) -> float:
+def choice_microseconds(count: int, knobs: SamplingRow) -> float:
     target, vocab = Target.detect("cuda"), QWEN3["vocab_size"]
     sampler, logits = TritonSampler(SamplerSpec(vocab), target), torch.randn(count, vocab, device="cuda")
     slots = torch.arange(1, count + 1, dtype=torch.int32, device="cuda")

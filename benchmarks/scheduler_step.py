@@ -12,13 +12,13 @@ import zmq
 from tokenizers import Tokenizer, models
 
 from moeserve.config import Settings
-from moeserve.engine.guides import Guides
 from moeserve.engine.interface import StepShape
 from moeserve.engine.leader import Leader
 from moeserve.engine.mailbox import Mailbox
-from moeserve.protocol import SamplingParams, Submit
+from moeserve.engine.structured_output.matcher import Guides
+from moeserve.ipc.protocol import SamplingParams, Submit
+from moeserve.ipc.wiring import local_wiring, open_inbox
 from moeserve.scheduler.plan import Capacity, StepPlan, StepResult, TokenMasks
-from moeserve.supervisor.wiring import local_wiring, open_inbox
 
 PROMPT_TOKENS = 1024
 STEPS = 256

@@ -9,7 +9,7 @@ from msgspec import Struct
 HTTP_PORT, GRPC_PORT = 8000, 50051
 
 
-class Target(Struct, frozen=True):
+class Endpoint(Struct, frozen=True):
     """Where requests go, and what all of them carry."""
 
     base_url: str
@@ -75,7 +75,7 @@ class Settings(Struct, frozen=True):
     """Everything that stays the same from one run to the next."""
 
     backend: str
-    target: Target
+    target: Endpoint
     dataset: Dataset
     reporting: Reporting
     tokenizer: str | None = None

@@ -5,8 +5,8 @@ import pytest
 import torch
 
 from moeserve.checkpoint.fusing import concatenate
-from moeserve_kernels.quantize import quantize_fp8, quantize_mxfp4, quantize_nvfp4
-from moeserve_kernels.weights import DenseWeight
+from moeserve_kernels.formats.quantize import quantize_fp8, quantize_mxfp4, quantize_nvfp4
+from moeserve_kernels.formats.weights import DenseWeight
 
 INPUTS = 320
 KINDS = {

@@ -14,9 +14,9 @@ from moeserve.checkpoint.catalog import Catalog
 from moeserve.checkpoint.quantization import read_quantization
 from moeserve.checkpoint.stored import StoredWeights
 from moeserve.config.model import ModelSettings
-from moeserve.models.loading import Blueprint, load_model
-from moeserve_kernels.selection import Selector
-from moeserve_kernels.target import Target
+from moeserve.loader.model_loader import ModelLoader, load_model
+from moeserve_kernels.core.selection import Selector
+from moeserve_kernels.core.target import Target
 from tests.support.checkpoints import forward_logprobs, load_exact
 
 OFFICIAL = Path(__file__).parents[1] / "fixtures" / "official"
@@ -73,7 +73,7 @@ def test_modelopt_may_be_declared_in_either_file(tmp_path, format, dropped):
         (folder / "config.json").write_text(json.dumps(config))
     else:
         (folder / dropped).unlink()
-    assert Blueprint(ModelSettings(str(folder))).quantization.method == "modelopt"
+    assert ModelLoader(ModelSettings(str(folder))).quantization.method == "modelopt"
     assert worst_error(load_exact(folder), folder) < 1e-3
 
 
@@ -87,7 +87,7 @@ def test_modelopt_may_be_declared_in_either_file(tmp_path, format, dropped):
 )
 def test_cache_scales_are_the_checkpoints(case, key, value):
     attention, tensors = "model.layers.1.self_attn", load_file(OFFICIAL / case / "model.safetensors")
-    with Blueprint(ModelSettings(str(OFFICIAL / case))).weights(CPU) as source:
+    with ModelLoader(ModelSettings(str(OFFICIAL / case))).weights(CPU) as source:
         source.skip("*")
         assert source.kv_scales(attention) == tuple(float(tensors[f"{attention}.{n}"]) for n in (key, value))
 
@@ -108,7 +108,7 @@ def test_a_rank_takes_the_largest_input_scale_of_all_experts(case, part, as_mult
     folder, experts = OFFICIAL / f"qwen3_moe.{case}", "model.layers.0.mlp.experts"
     tensors = load_file(folder / "model.safetensors")
     scales = [as_multiplier(tensors[f"{experts}.{i}.down_proj.{part}"]) for i in range(4)]
-    with Blueprint(ModelSettings(str(folder))).weights(CPU) as source:
+    with ModelLoader(ModelSettings(str(folder))).weights(CPU) as source:
         source.skip("*")
         _, _, down = source.experts(experts, 4, (32, 64), [scales.index(min(scales))])
     assert down.input_scale == pytest.approx(max(scales))
@@ -117,7 +117,7 @@ def test_a_rank_takes_the_largest_input_scale_of_all_experts(case, part, as_mult
 def test_input_scales_are_ignored_where_the_config_says_w4a16():
     folder = OFFICIAL / "qwen3_moe.modelopt-mixed"
     experts = "model.layers.0.mlp.experts"
-    blueprint = Blueprint(ModelSettings(str(folder)))
+    blueprint = ModelLoader(ModelSettings(str(folder)))
     for algorithm, has_scale in (("NVFP4", True), ("W4A16_NVFP4", False)):
         side_file = {
             "quant_algo": "MIXED_PRECISION",

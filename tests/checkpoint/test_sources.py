@@ -10,9 +10,9 @@ from moeserve.checkpoint.cuts import SplitBlockError
 from moeserve.checkpoint.quantization import Quantization
 from moeserve.checkpoint.stored import StoredWeights
 from moeserve.config.model import ModelSettings
-from moeserve.models.loading import Blueprint
-from moeserve_kernels.quantize import quantize_fp8
-from moeserve_kernels.target import Target
+from moeserve.loader.model_loader import ModelLoader
+from moeserve_kernels.core.target import Target
+from moeserve_kernels.formats.quantize import quantize_fp8
 from tests.support.checkpoints import FORMATS, write_checkpoint
 
 EXPERTS = "model.layers.0.mlp.experts"
@@ -28,7 +28,7 @@ def checkpoint(request, tmp_path_factory):
 @pytest.fixture
 def opened(device):
     def open_source(folder, **settings):
-        return Blueprint(ModelSettings(str(folder), **settings)).weights(Target.detect(device).exact())
+        return ModelLoader(ModelSettings(str(folder), **settings)).weights(Target.detect(device).exact())
 
     return open_source
 

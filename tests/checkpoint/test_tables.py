@@ -7,7 +7,7 @@ from moeserve.checkpoint.dummy import DummyWeights
 from moeserve.checkpoint.quantization import Quantization
 from moeserve.checkpoint.stored import StoredWeights
 from moeserve.errors import StartupError
-from moeserve_kernels.target import Target
+from moeserve_kernels.core.target import Target
 
 CPU = Target.detect("cpu")
 VALUES = torch.randn(100, 64).to(torch.float8_e4m3fn)

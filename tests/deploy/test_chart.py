@@ -5,7 +5,7 @@ import json
 import pytest
 
 from moeserve.cli.flags import parse_command_line
-from moeserve_loadtest.flags import build_parser
+from moeserve_loadtest.cli.flags import build_parser
 from tests.deploy.chart import (
     CHART,
     EVERY_OPTION,

@@ -2,7 +2,7 @@
 
 import pytest
 
-from moeserve.protocol import SamplingParams
+from moeserve.ipc.protocol import SamplingParams
 from tests.support.fake_runner import FakeRunner, expected_reply
 from tests.support.offline import Offline
 

@@ -3,9 +3,9 @@ import time
 
 import pytest
 
-from moeserve.engine.guides import Guides
+from moeserve.engine.structured_output.matcher import Guides
 from moeserve.frontend.tokenizer import Tokenizer
-from moeserve.protocol import SamplingParams, Thinking
+from moeserve.ipc.protocol import SamplingParams, Thinking
 from tests.support.chat_model import EOS, allowed_tokens, started_guide, write_chat_model
 
 VOCAB_SIZE = 512  # wider than the tokenizer

@@ -3,7 +3,7 @@ import re
 import pytest
 from llguidance import LLMatcher
 
-from moeserve.protocol import SamplingParams
+from moeserve.ipc.protocol import SamplingParams
 from tests.support.fake_runner import FakeRunner, expected_reply
 from tests.support.offline import Offline
 from tests.support.scripted_api import EOS, TOKENIZER, write_text_files

@@ -10,7 +10,7 @@ from llguidance import LLMatcher
 
 from moeserve.cli.flags import parse_settings
 from moeserve.frontend.engine_client import EngineClient
-from moeserve.protocol import SamplingParams
+from moeserve.ipc.protocol import SamplingParams
 from tests.support.fake_rank import ask, fake_ranks
 from tests.support.fake_runner import FakeRunner, expected_reply
 from tests.support.scripted_api import EOS, write_text_files

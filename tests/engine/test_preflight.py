@@ -3,7 +3,7 @@ from types import SimpleNamespace
 import pytest
 
 from moeserve.cli.flags import parse_settings
-from moeserve.engine import preflight
+from moeserve.engine.startup import preflight
 from moeserve.errors import StartupError
 from tests.support.exposing import DEEPSEEK_V3, FP8, QWEN3, write_config
 

@@ -6,8 +6,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from moeserve.config.api import Limits
-from moeserve.frontend.bounded_json import decode
 from moeserve.frontend.errors import InvalidRequest
+from moeserve.frontend.input.bounded_json import decode
 
 quick = settings(max_examples=200, deadline=None, derandomize=True)
 awkward = st.text('"\\[]{}a')

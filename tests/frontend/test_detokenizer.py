@@ -4,7 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from tokenizers import decoders, models, normalizers, pre_tokenizers
 
-from moeserve.frontend.detokenizer import Detokenizer, StopStrings
+from moeserve.frontend.output.detokenizer import Detokenizer, StopStrings
 from moeserve.frontend.tokenizer import TokenBytes
 from tests.support.scripted_api import TOKENIZER, VOCAB_SIZE
 

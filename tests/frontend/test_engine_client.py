@@ -8,8 +8,8 @@ import zmq
 from moeserve.cli.flags import parse_settings
 from moeserve.config import Settings
 from moeserve.frontend.engine_client import EngineClient, EngineError
-from moeserve.protocol import EngineFailed, SamplingParams
-from moeserve.supervisor.wiring import open_outbox
+from moeserve.ipc.protocol import EngineFailed, SamplingParams
+from moeserve.ipc.wiring import open_outbox
 from tests.support.fake_rank import ask, fake_engine, fake_ranks
 from tests.support.fake_runner import FakeRunner, expected_reply
 

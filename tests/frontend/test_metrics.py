@@ -8,7 +8,7 @@ from moeserve.config import Settings
 from moeserve.frontend.errors import Overloaded
 from moeserve.frontend.request import GenerationRequest, Sampling
 from moeserve.frontend.service import Frontend
-from moeserve.protocol import Load, StepReport, StepStats
+from moeserve.ipc.protocol import RankLoad, StepReport, StepStats
 from tests.support.scripted_api import ScriptedEngine, serving, write_text_files
 
 NAME = 'a "model"\\\nname'
@@ -41,7 +41,7 @@ async def pair(tmp_path):
     for index in range(2):
         engine = ScriptedEngine()
         engine.loaded.set()
-        engine.loads = [Load(3, 1, 0, 0.5), Load(2, 4, 0, 0.25)]
+        engine.loads = [RankLoad(3, 1, 0, 0.5), RankLoad(2, 4, 0, 0.25)]
         frontends.append(Frontend(msgspec.convert(sections, Settings), engine, tmp_path, index))
         await frontends[-1].load(tmp_path, tmp_path)
     return frontends
@@ -76,7 +76,7 @@ async def test_requests_add_up_over_processes(pair):
 async def test_steps_and_loads(pair):
     stats = StepStats(0.004, 9, 0.001, 1, 32, 16, 3, 6, [3, 1], 1.25)
     for frontend in pair:
-        frontend.on_report(StepReport(0, [], Load(), stats))
+        frontend.on_report(StepReport(0, [], RankLoad(), stats))
     expected = {
         "vllm:num_requests_running": 5,
         "vllm:num_requests_waiting": 5,

@@ -3,9 +3,9 @@ import threading
 
 import pytest
 
-from moeserve.frontend.chat import Chat, Constraint, Message, Tool
+from moeserve.frontend.chat.conversation import Chat, Constraint, Message, Tool
+from moeserve.frontend.input.workers import Workers
 from moeserve.frontend.request import GenerationRequest, Sampling
-from moeserve.frontend.workers import Workers
 
 HI = [Message("user", "Hi")]
 

@@ -8,12 +8,12 @@ import pytest
 import torch
 
 from moeserve.cli import main
+from moeserve.cli.inspection.preview import held_bytes, preview
 from moeserve.config.model import ModelSettings
-from moeserve.inspection.preview import held_bytes, preview
-from moeserve.models.loading import Blueprint, load_model
-from moeserve.models.splits import layout_meshes
-from moeserve_kernels.selection import Selector
-from moeserve_kernels.target import Target
+from moeserve.loader.model_loader import ModelLoader, load_model
+from moeserve.loader.splits import layout_meshes
+from moeserve_kernels.core.selection import Selector
+from moeserve_kernels.core.target import Target
 from tests.support.checkpoints import write_checkpoint
 
 OFFICIAL = Path(__file__).parents[1] / "fixtures" / "official"
@@ -108,8 +108,8 @@ def test_memory_is_what_loading_takes(tmp_path, inspect, family, format, ranks):
     """An H100's kernels lay out real weights on the CPU. benchmarks/loading.py asks a GPU's allocator."""
     write_checkpoint(tmp_path, family, format)
     settings, meshes = ModelSettings(str(tmp_path)), layout_meshes(ranks, ranks, last=True)
-    h100 = Target(torch.device("meta"), capability=90, multiprocessors=132)
-    choices = preview(Blueprint(settings), Selector(h100), meshes).selector.choices
+    h100 = Target(torch.device("meta"), capability=90, num_sms=132)
+    choices = preview(ModelLoader(settings), Selector(h100), meshes).selector.choices
     loaded = load_model(
         settings, Selector(replace(h100, device=torch.device("cpu")), choices=choices), meshes
     )

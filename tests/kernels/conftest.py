@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from moeserve_kernels.target import Target
+from moeserve_kernels.core.target import Target
 from tests.support import interpreter
 
 
@@ -11,4 +11,4 @@ def target(device):
     if device == "cuda":
         return Target.detect(device)
     interpreter.mend()
-    return Target(torch.device("cpu"), capability=90, multiprocessors=4)
+    return Target(torch.device("cpu"), capability=90, num_sms=4)

@@ -4,13 +4,13 @@ import pytest
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 
-from moeserve_kernels.attention import ATTENTION, Attention, AttentionSpec
-from moeserve_kernels.attention.triton_attention import TritonAttention
-from moeserve_kernels.operation import probe_rows
-from moeserve_kernels.paging_probe import ScatteredPages
-from moeserve_kernels.rope import Rope
-from moeserve_kernels.rows import Fp8Format, as_seen, plain
-from moeserve_kernels.selection import mismatch
+from moeserve_kernels.core.operation import probe_rows
+from moeserve_kernels.core.paging_probe import ScatteredPages
+from moeserve_kernels.core.selection import mismatch
+from moeserve_kernels.formats.activations import Fp8Format, as_seen, plain
+from moeserve_kernels.formats.rope import Rope
+from moeserve_kernels.ops.attention.gqa import ATTENTION, Attention, AttentionSpec
+from moeserve_kernels.ops.attention.gqa.triton_attention import TritonAttention
 from tests.support.matching import assert_matches
 
 
@@ -86,7 +86,7 @@ SHORT_STEPS = [
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_matches_with_nan_in_unused_cache(target, variant):
     spec = attention_spec(target, **VARIANTS[variant])
-    target = replace(target, multiprocessors=max(target.multiprocessors, 6))
+    target = replace(target, num_sms=max(target.num_sms, 6))
     assert_steps_match(TritonAttention, spec, target, run_steps((145, 7, 4), SHORT_STEPS))
 
 

@@ -1,12 +1,12 @@
 import pytest
 import torch
 
-from moeserve_kernels.batching import BATCHER, NO_DRAFT, Batcher, BatcherSpec, SlotTables
-from moeserve_kernels.batching.triton_batching import TritonBatcher
-from moeserve_kernels.drafting import LOOKUP, Lookup, LookupSpec
-from moeserve_kernels.drafting.triton_lookup import TritonLookup
-from moeserve_kernels.sampling import FAILED
-from moeserve_kernels.selection import mismatch
+from moeserve_kernels.core.selection import mismatch
+from moeserve_kernels.ops.step.batching import BATCHER, NO_DRAFT, Batcher, BatcherSpec, SlotTables
+from moeserve_kernels.ops.step.batching.triton_batching import TritonBatcher
+from moeserve_kernels.ops.step.ngram_draft import NGRAM_DRAFT, NgramDraft, NgramDraftSpec
+from moeserve_kernels.ops.step.ngram_draft.triton_lookup import TritonNgramDraft
+from moeserve_kernels.ops.step.sampling import FAILED
 
 
 @pytest.fixture
@@ -25,7 +25,9 @@ def batcher(request, target):
     return request.param(BatcherSpec(page_size=4), target)
 
 
-@pytest.mark.parametrize(("operation", "spec"), [(BATCHER, BatcherSpec(64)), (LOOKUP, LookupSpec(2, 4, 3))])
+@pytest.mark.parametrize(
+    ("operation", "spec"), [(BATCHER, BatcherSpec(64)), (NGRAM_DRAFT, NgramDraftSpec(2, 4, 3))]
+)
 def test_the_self_checks_pass(target, operation, spec):
     assert mismatch(operation, operation.kernels[0](spec, target), spec) is None
 
@@ -71,11 +73,11 @@ def test_the_last_slot_of_a_table_past_32_bit_offsets(target, ints):
     history[-1, :3] = ints([7, 8, 7])
     batcher, slots = TritonBatcher(BatcherSpec(64), target), ints([2099])
     batcher.accept(tables, slots, 1, 1, ints([8]), ints([0]))
-    TritonLookup(LookupSpec(2, 2, 1), target)(tables, slots)
+    TritonNgramDraft(NgramDraftSpec(2, 2, 1), target)(tables, slots)
     assert batcher.gather(tables, slots, 2, ints([]).view(0, 2)).token_ids.tolist() == [8, 7]
 
 
-@pytest.mark.parametrize("kind", [Lookup, TritonLookup])
+@pytest.mark.parametrize("kind", [NgramDraft, TritonNgramDraft])
 @pytest.mark.parametrize(
     ("tokens", "drafts"),
     [
@@ -91,5 +93,5 @@ def test_the_last_slot_of_a_table_past_32_bit_offsets(target, ints):
 )
 def test_lookup_drafts_what_followed_the_ending_before(target, ints, kind, tokens, drafts):
     history = ints([[0] * (len(tokens) + 4), [*tokens, 0, 0, 0, 0]])
-    kind(LookupSpec(2, 3, 3), target)(SlotTables(history, ints([0, len(tokens)]), history), ints([0, 1]))
+    kind(NgramDraftSpec(2, 3, 3), target)(SlotTables(history, ints([0, len(tokens)]), history), ints([0, 1]))
     assert history.tolist() == [[0] * (len(tokens) + 4), [*tokens, *drafts, 0]]

@@ -5,10 +5,10 @@ import struct
 import pytest
 import torch
 
-from moeserve_kernels.mla.formats import FORMATS, LatentCache
-from moeserve_kernels.operation import probe_rows
-from moeserve_kernels.rotary import Writer, WriterSpec
-from moeserve_kernels.rotary.triton_rotary import TritonWriter
+from moeserve_kernels.core.operation import probe_rows
+from moeserve_kernels.formats.latent_cache import FORMATS, LatentCache
+from moeserve_kernels.ops.attention.rotary import CacheWriter, CacheWriterSpec
+from moeserve_kernels.ops.attention.rotary.triton_rotary import TritonCacheWriter
 from moeserve_kernels.sparse_mla import page_bytes
 
 # Group g holds a pattern of four times 2^(g % 5), so that its scale is that power of two.
@@ -45,13 +45,13 @@ LAYOUTS = {
     "v4.1-fp4-footer": (scaled(E2M1, 16, 32), 1280, {256: E2M1_BYTES * 128, 1024 + 32: E4M3_SCALES}),
     "index-fp8": (E4M3 * 32, 640, {128: E4M3_BYTES * 32, 512 + 4: F32_SCALES[:4]}),
 }
-writers = pytest.mark.parametrize("writer", [Writer, TritonWriter])
+writers = pytest.mark.parametrize("writer", [CacheWriter, TritonCacheWriter])
 
 
 def written(writer, name, x, rows, target):
     cache = LatentCache.poisoned(2, FORMATS[name], 4, target.device)
     rows = torch.tensor(rows, dtype=torch.int32, device=target.device)
-    writer(WriterSpec(FORMATS[name], 4), target)(x.to(target.device), cache.pages, rows)
+    writer(CacheWriterSpec(FORMATS[name], 4), target)(x.to(target.device), cache.pages, rows)
     return cache
 
 
@@ -104,6 +104,6 @@ def test_both_writers_give_the_same_bytes(target, name):
         [[2**-9], [1], [64]], device=target.device
     )
     ours, reference = (
-        written(writer, name, x.bfloat16(), [7, 0, 2], target) for writer in (TritonWriter, Writer)
+        written(writer, name, x.bfloat16(), [7, 0, 2], target) for writer in (TritonCacheWriter, CacheWriter)
     )
     assert torch.equal(ours.pages, reference.pages)

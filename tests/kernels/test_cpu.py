@@ -7,20 +7,21 @@ from dataclasses import replace
 import pytest
 import torch
 
-from moeserve_kernels import cpu, onednn, selection
-from moeserve_kernels.attention import ATTENTION, AttentionSpec
-from moeserve_kernels.attention.cpu import CpuAttention
-from moeserve_kernels.gemm import LINEAR, MLP, LinearSpec, MlpSpec
-from moeserve_kernels.gemm.cpu import CpuLinear, CpuMlp
-from moeserve_kernels.moe import EXPERTS, Experts, ExpertsSpec
-from moeserve_kernels.moe.cpu import CpuBf16Experts, CpuExperts
-from moeserve_kernels.operation import relative_error
-from moeserve_kernels.rope import Rope
-from moeserve_kernels.routing import Routing
-from moeserve_kernels.selection import Selector, mismatch
-from moeserve_kernels.synthetic import random_weight
-from moeserve_kernels.target import Target
-from moeserve_kernels.weights import DenseWeight
+from moeserve_kernels.core import selection
+from moeserve_kernels.core.operation import relative_error
+from moeserve_kernels.core.selection import Selector, mismatch
+from moeserve_kernels.core.synthetic import random_weight
+from moeserve_kernels.core.target import Target
+from moeserve_kernels.formats.rope import Rope
+from moeserve_kernels.formats.weights import DenseWeight
+from moeserve_kernels.ops.attention.gqa import ATTENTION, AttentionSpec
+from moeserve_kernels.ops.attention.gqa.cpu import CpuAttention
+from moeserve_kernels.ops.gemm import LINEAR, MLP, LinearSpec, MlpSpec
+from moeserve_kernels.ops.gemm.cpu import CpuLinear, CpuMlp
+from moeserve_kernels.ops.moe.experts import EXPERTS, Experts, ExpertsSpec
+from moeserve_kernels.ops.moe.experts.cpu import CpuBf16Experts, CpuExperts
+from moeserve_kernels.ops.moe.routing import Routing
+from moeserve_kernels.runtime import cpu, onednn
 
 BF16 = Target(torch.device("cpu"))
 EXACT = BF16.exact()

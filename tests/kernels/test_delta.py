@@ -6,14 +6,14 @@ from itertools import pairwise
 import pytest
 import torch
 
-from moeserve_kernels.delta import DELTA, DeltaNet
-from moeserve_kernels.delta.triton_steps import StepwiseDelta
-from moeserve_kernels.delta.triton_tiled import TiledDelta
-from moeserve_kernels.gating import GATING, GatingSpec
-from moeserve_kernels.operation import probe_rows
-from moeserve_kernels.paging_probe import ScatteredPages
-from moeserve_kernels.rows import Fp8Format, as_seen
-from moeserve_kernels.selection import mismatch
+from moeserve_kernels.core.operation import probe_rows
+from moeserve_kernels.core.paging_probe import ScatteredPages
+from moeserve_kernels.core.selection import mismatch
+from moeserve_kernels.formats.activations import Fp8Format, as_seen
+from moeserve_kernels.ops.gated_delta_net import DELTA_NET, DeltaNet
+from moeserve_kernels.ops.gated_delta_net.triton_chunked import ChunkedDeltaNet
+from moeserve_kernels.ops.gated_delta_net.triton_recurrent import RecurrentDeltaNet
+from moeserve_kernels.ops.residual.gating import GATING, GatingSpec
 from tests.support.matching import assert_matches
 from tests.support.qwen import delta_spec
 
@@ -44,7 +44,7 @@ def new_pool(net, slots):
 )
 def test_it_passes_the_self_check(target, heads, options):
     spec = delta_spec(target, *heads, **options)
-    assert mismatch(DELTA, TiledDelta(spec, target), spec) is None
+    assert mismatch(DELTA_NET, ChunkedDeltaNet(spec, target), spec) is None
 
 
 @pytest.mark.parametrize(
@@ -68,7 +68,7 @@ def test_chunks_of_any_length_match_and_padding_gives_zeros(target, heads, lengt
         return output
 
     outputs = []
-    assert_matches(TiledDelta, DeltaNet, delta_spec(target, *heads), target, run)
+    assert_matches(ChunkedDeltaNet, DeltaNet, delta_spec(target, *heads), target, run)
     assert not outputs[-1][0].any() and not outputs[-1][-5:].any()
 
 
@@ -97,10 +97,10 @@ def scheduled(net, cuts, accepted, length):
 )
 def test_a_token_gives_the_same_bits_in_any_chunk_and_after_any_rejected_drafts(target, heads):
     target, spec = replace(target, deterministic=True), delta_spec(target, *heads, drafts=3)
-    assert TiledDelta.refusal(spec, target)
-    net, decodes = StepwiseDelta(spec, target), [(4, 3), (4, 0), (4, 2), (1, 0), (2, 1), (3, 1), (1, 0)]
+    assert ChunkedDeltaNet.refusal(spec, target)
+    net, decodes = RecurrentDeltaNet(spec, target), [(4, 3), (4, 0), (4, 2), (1, 0), (2, 1), (3, 1), (1, 0)]
     assert torch.equal(scheduled(net, (1, 3, 12), decodes, 26), scheduled(net, (26,), [], 26))
-    assert_matches(StepwiseDelta, DeltaNet, spec, target, lambda net: scheduled(net, (2,), decodes, 16))
+    assert_matches(RecurrentDeltaNet, DeltaNet, spec, target, lambda net: scheduled(net, (2,), decodes, 16))
 
 
 @pytest.mark.parametrize("channels", [384, pytest.param(6144, marks=gpu)])

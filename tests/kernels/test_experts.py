@@ -3,12 +3,12 @@ from dataclasses import replace
 import pytest
 import torch
 
-from moeserve_kernels.moe import EXPERTS, Experts, ExpertsSpec
-from moeserve_kernels.moe.fused import TritonExperts
-from moeserve_kernels.operation import probe_rows
-from moeserve_kernels.routing import Routing
-from moeserve_kernels.selection import mismatch
-from moeserve_kernels.synthetic import random_weight
+from moeserve_kernels.core.operation import probe_rows
+from moeserve_kernels.core.selection import mismatch
+from moeserve_kernels.core.synthetic import random_weight
+from moeserve_kernels.ops.moe.experts import EXPERTS, Experts, ExpertsSpec
+from moeserve_kernels.ops.moe.experts.fused import TritonExperts
+from moeserve_kernels.ops.moe.routing import Routing
 from tests.support.matching import assert_matches
 
 

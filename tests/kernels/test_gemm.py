@@ -3,16 +3,16 @@ from dataclasses import replace
 import pytest
 import torch
 
-from moeserve_kernels.gemm import LINEAR, MLP, Linear, LinearSpec, Mlp, MlpSpec
-from moeserve_kernels.gemm.reference import round_to_nvfp4
-from moeserve_kernels.gemm.triton_fp4_inputs import quantize_fp4
-from moeserve_kernels.gemm.triton_linear import TritonLinear, TritonMlp
-from moeserve_kernels.operation import probe_rows
-from moeserve_kernels.rows import Fp8Format, quantize_rows
-from moeserve_kernels.selection import mismatch
-from moeserve_kernels.synthetic import random_weight
-from moeserve_kernels.triton_quantize import to_format
-from moeserve_kernels.weights import Fp4Weight
+from moeserve_kernels.core.operation import probe_rows
+from moeserve_kernels.core.selection import mismatch
+from moeserve_kernels.core.synthetic import random_weight
+from moeserve_kernels.formats.activations import Fp8Format, quantize_rows
+from moeserve_kernels.formats.triton_quantize import to_format
+from moeserve_kernels.formats.weights import Fp4Weight
+from moeserve_kernels.ops.gemm import LINEAR, MLP, Linear, LinearSpec, Mlp, MlpSpec
+from moeserve_kernels.ops.gemm.reference import round_to_nvfp4
+from moeserve_kernels.ops.gemm.triton_fp4_inputs import quantize_fp4
+from moeserve_kernels.ops.gemm.triton_linear import TritonLinear, TritonMlp
 from tests.support.matching import assert_matches
 
 FORMATS = ["bf16", "fp8", "fp8-ue8m0", "fp8-channel", "fp8-32", "nvfp4", "mxfp4"]

@@ -6,16 +6,16 @@ from dataclasses import replace
 import pytest
 import torch
 
-from moeserve_kernels.attention.hopper_attention import HopperAttention
-from moeserve_kernels.cuda import launch
-from moeserve_kernels.gemm import Linear, LinearSpec, Mlp, MlpSpec, hopper_layout
-from moeserve_kernels.gemm.hopper_linear import HopperLinear, HopperMlp, HopperProduct
-from moeserve_kernels.gemm.hopper_tiles import SplitTile, ThinTile, WideTile
-from moeserve_kernels.gemm.product import Load
-from moeserve_kernels.moe import Experts
-from moeserve_kernels.moe.fused import HopperExperts
-from moeserve_kernels.rows import Fp8Format, in_format
-from moeserve_kernels.synthetic import random_weight
+from moeserve_kernels.core.synthetic import random_weight
+from moeserve_kernels.formats.activations import Fp8Format, in_format
+from moeserve_kernels.ops.attention.gqa.hopper_attention import HopperAttention
+from moeserve_kernels.ops.gemm import Linear, LinearSpec, Mlp, MlpSpec, hopper_layout
+from moeserve_kernels.ops.gemm.base import GemmLoad
+from moeserve_kernels.ops.gemm.hopper_linear import HopperGemm, HopperLinear, HopperMlp
+from moeserve_kernels.ops.gemm.hopper_tiles import GemvTile, PersistentTile, SplitKTile
+from moeserve_kernels.ops.moe.experts import Experts
+from moeserve_kernels.ops.moe.experts.fused import HopperExperts
+from moeserve_kernels.runtime.cuda import launch
 from tests.kernels.test_attention import assert_steps_match, attention_spec, run_steps
 from tests.kernels.test_experts import experts_spec, run_on
 from tests.kernels.test_gemm import with_outliers
@@ -28,7 +28,7 @@ SLOW = pytest.mark.slow
 @pytest.fixture
 def target(target):
     """With so few blocks, each goes round its ring of buffers even at these sizes."""
-    return replace(target, multiprocessors=4)
+    return replace(target, num_sms=4)
 
 
 @pytest.fixture(autouse=True)
@@ -64,16 +64,16 @@ def test_experts(target, format, count, tokens):
 
 
 def force(monkeypatch, tile):
-    monkeypatch.setattr(HopperProduct, "tile", lambda *_: tile)
+    monkeypatch.setattr(HopperGemm, "tile", lambda *_: tile)
 
 
 @pytest.mark.parametrize(
     ("format", "tile", "count", "top_k", "tokens"),
     [
-        ("nvfp4", ThinTile(4, 1, 2, 4, sorted=True), 8, 2, 24),
-        pytest.param("fp8", ThinTile(4, 1, 2, 4, sorted=True), 3, 2, 3, marks=SLOW),
-        pytest.param("nvfp4", ThinTile(4, 1, 2, 4, sorted=True), 40, 7, 40, marks=SLOW),
-        ("nvfp4", WideTile(16, 128, 2, 2, by_warp=True), 35, 3, 32),
+        ("nvfp4", GemvTile(4, 1, 2, 4, sorted=True), 8, 2, 24),
+        pytest.param("fp8", GemvTile(4, 1, 2, 4, sorted=True), 3, 2, 3, marks=SLOW),
+        pytest.param("nvfp4", GemvTile(4, 1, 2, 4, sorted=True), 40, 7, 40, marks=SLOW),
+        ("nvfp4", PersistentTile(16, 128, 2, 2, by_warp=True), 35, 3, 32),
     ],
 )
 def test_blocks_sort_picks_for_themselves(target, monkeypatch, format, tile, count, top_k, tokens):
@@ -85,9 +85,9 @@ def test_blocks_sort_picks_for_themselves(target, monkeypatch, format, tile, cou
 @pytest.mark.parametrize(
     ("format", "tile", "tokens"),
     [
-        ("fp8", WideTile(16, 128, 2), 30),
-        pytest.param("fp8-channel", WideTile(16, 128, 2, resident=2), 9, marks=SLOW),
-        pytest.param("fp8", WideTile(32, 128, 2), 100, marks=SLOW),
+        ("fp8", PersistentTile(16, 128, 2), 30),
+        pytest.param("fp8-channel", PersistentTile(16, 128, 2, resident=2), 9, marks=SLOW),
+        pytest.param("fp8", PersistentTile(32, 128, 2), 100, marks=SLOW),
     ],
 )
 def test_fp8_experts_in_short_tiles_that_the_busiest_overflow(target, monkeypatch, format, tile, tokens):
@@ -99,7 +99,7 @@ def test_fp8_experts_in_short_tiles_that_the_busiest_overflow(target, monkeypatc
 @SLOW
 def test_rows_of_experts_leave_by_bulk_stores(target):
     spec = experts_spec("fp8-channel", 3, 128, 384, 2, target.device)
-    experts, load = HopperExperts(spec, target), Load(512, 1024)
+    experts, load = HopperExperts(spec, target), GemmLoad(512, 1024)
     assert experts.down.tile(load).staged
     assert_matches(HopperExperts, Experts, spec, target, run_on(260, spec))
 
@@ -107,10 +107,10 @@ def test_rows_of_experts_leave_by_bulk_stores(target):
 @pytest.mark.parametrize(
     ("format", "tile", "tokens"),
     [
-        ("fp8", SplitTile(32, 2), 45),
-        ("nvfp4", SplitTile(16, 3, by_warp=True), 9),
-        pytest.param("fp8-channel", SplitTile(16, 1), 16, marks=SLOW),
-        pytest.param("mxfp4", SplitTile(64, 3, 1), 70, marks=SLOW),
+        ("fp8", SplitKTile(32, 2), 45),
+        ("nvfp4", SplitKTile(16, 3, by_warp=True), 9),
+        pytest.param("fp8-channel", SplitKTile(16, 1), 16, marks=SLOW),
+        pytest.param("mxfp4", SplitKTile(64, 3, 1), 70, marks=SLOW),
     ],
 )
 def test_mlp_with_inputs_split_over_a_cluster(target, monkeypatch, format, tile, tokens):

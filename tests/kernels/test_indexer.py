@@ -3,15 +3,15 @@ from dataclasses import replace
 import pytest
 import torch
 
-from moeserve_kernels.indexer import INDEXER, Indexer, IndexerSpec, probe_at
-from moeserve_kernels.indexer.reference import best_in_order
-from moeserve_kernels.indexer.triton_indexer import TritonIndexer
-from moeserve_kernels.mla.formats import FORMATS, plain_format
-from moeserve_kernels.mla.reference import cached_rows
-from moeserve_kernels.operation import probe_rows
-from moeserve_kernels.paging_probe import ScatteredPages
-from moeserve_kernels.selection import mismatch
-from moeserve_kernels.sparse_mla.operation import random_cache
+from moeserve_kernels.core.operation import probe_rows
+from moeserve_kernels.core.paging_probe import ScatteredPages
+from moeserve_kernels.core.selection import mismatch
+from moeserve_kernels.formats.latent_cache import FORMATS, plain_format
+from moeserve_kernels.ops.attention.indexer import INDEXER, Indexer, IndexerSpec, probe_at
+from moeserve_kernels.ops.attention.indexer.reference import best_in_order
+from moeserve_kernels.ops.attention.indexer.triton_indexer import TritonIndexer
+from moeserve_kernels.ops.attention.mla.reference import cached_rows
+from moeserve_kernels.ops.attention.sparse_mla import random_cache
 
 # The interpreter warns of infinities and NaN that are meant.
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")

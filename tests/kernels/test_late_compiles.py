@@ -7,8 +7,8 @@ from threading import Barrier
 import pytest
 import triton
 
-from moeserve.protocol import SamplingParams
-from moeserve_kernels.cuda import compiler
+from moeserve.ipc.protocol import SamplingParams
+from moeserve_kernels.runtime.cuda import compiler
 from tests.support.exposing import DEEPSEEK_V3, FP8, QWEN3, write_config
 from tests.support.offline import Offline
 from tests.support.runners import random_prompt, runner_for
@@ -30,7 +30,7 @@ def test_ranks_that_start_on_one_empty_cache_all_get_whole_kernels(tmp_path, mon
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(compiler, "_run_nvrtc", finish_together)
     with ThreadPoolExecutor(4) as pool:
-        binaries = list(pool.map(compiler.compile_binary, ["gemm/thin_product.cu"] * 4, [{}] * 4))
+        binaries = list(pool.map(compiler.compile_binary, ["ops/gemm/gemv.cu"] * 4, [{}] * 4))
     assert all(binary.cubin == cubin and binary.log == "report" for binary in binaries)
     assert sorted(path.suffix for path in (tmp_path / "moeserve").iterdir()) == [".cubin", ".log"]
 

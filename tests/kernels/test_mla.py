@@ -1,20 +1,20 @@
-"""Latent attention's kernels against the torch reference, and the reference against the unfolded form."""
+"""Latent attention's kernels against the torch reference, and the reference against the MHA form."""
 
 from dataclasses import replace
 
 import pytest
 import torch
 
-from moeserve_kernels.mla import MLA, Mla
-from moeserve_kernels.mla.formats import LatentCache
-from moeserve_kernels.mla.fused import GluonMla, TritonMla
-from moeserve_kernels.mla.synthetic import mla_spec
-from moeserve_kernels.mla.triton_prefill import PrefillTiles
-from moeserve_kernels.norm.reference import rms_norm
-from moeserve_kernels.operation import probe_rows
-from moeserve_kernels.paging_probe import ScatteredPages
-from moeserve_kernels.rows import Fp8Format, as_seen
-from moeserve_kernels.selection import mismatch
+from moeserve_kernels.core.operation import probe_rows
+from moeserve_kernels.core.paging_probe import ScatteredPages
+from moeserve_kernels.core.selection import mismatch
+from moeserve_kernels.formats.activations import Fp8Format, as_seen
+from moeserve_kernels.formats.latent_cache import LatentCache
+from moeserve_kernels.ops.attention.mla import MLA, Mla
+from moeserve_kernels.ops.attention.mla.fused import GluonMla, TritonMla
+from moeserve_kernels.ops.attention.mla.synthetic import mla_spec
+from moeserve_kernels.ops.attention.mla.triton_prefill import PrefillTiles
+from moeserve_kernels.ops.residual.norm.reference import rms_norm
 
 TINY = {"heads": 2, "head_dim": 32, "rank": 64, "rope": 16}
 # The interpreter warns of the logarithm of an empty row's sum, which is meant to be minus infinity.
@@ -79,7 +79,7 @@ def test_reference_equals_attention_over_expanded_keys(target):
     "options",
     [
         {"interleaved": False},
-        {"rank": 256},  # the fold then has several programs for each head
+        {"rank": 256},  # absorb_q then has several programs for each head
         {"kv_scale": 0.03, "output_format": Fp8Format(32), "page_size": 24},
         {"selected": 36},  # only the first step is short enough to be expanded
     ],
@@ -94,7 +94,7 @@ def test_self_check(target, options):
 def test_prompts_span_stretches_and_drafts_follow(target):
     spec = mla_spec(target, **TINY, positions=160)
     mla = TritonMla(spec, target)
-    mla.prefill_tiles, mla.folded_at_once = PrefillTiles(32, 16, 4, 2, stretch=64), 8
+    mla.prefill_tiles, mla.absorbed_at_once = PrefillTiles(32, 16, 4, 2, stretch=64), 8
     steps = [
         {"chunks": [(1, 0, 70), (2, 0, 3), (3, 0, 37)]},
         {"decodes": [(2, 4)], "chunks": [(3, 37, 38), (1, 70, 150)]},

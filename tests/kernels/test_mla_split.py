@@ -5,8 +5,8 @@ import random
 import pytest
 import torch
 
-from moeserve_kernels.mla.keys import Keys
-from moeserve_kernels.mla.triton_split import plan_split
+from moeserve_kernels.ops.attention.mla.keys import Keys
+from moeserve_kernels.ops.attention.mla.triton_split_kv import plan_split
 
 TILE, PROGRAMS = 64, 66
 

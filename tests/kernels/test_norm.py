@@ -1,11 +1,11 @@
 import pytest
 import torch
 
-from moeserve_kernels.norm import NORM, Norm, NormSpec
-from moeserve_kernels.norm.triton_norm import TritonNorm
-from moeserve_kernels.operation import probe_rows
-from moeserve_kernels.rows import Fp8Format, quantize_rows
-from moeserve_kernels.selection import mismatch
+from moeserve_kernels.core.operation import probe_rows
+from moeserve_kernels.core.selection import mismatch
+from moeserve_kernels.formats.activations import Fp8Format, quantize_rows
+from moeserve_kernels.ops.residual.norm import NORM, Norm, NormSpec
+from moeserve_kernels.ops.residual.norm.triton_norm import TritonNorm
 from tests.support.matching import assert_matches
 
 

@@ -6,10 +6,10 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from moeserve_kernels.gemm.reference import round_to_nvfp4
-from moeserve_kernels.quantize import pack_e2m1, quantize_fp8, quantize_mxfp4, quantize_nvfp4
-from moeserve_kernels.rows import Fp8Format, quantize_rows
-from moeserve_kernels.weights import Fp4Weight
+from moeserve_kernels.formats.activations import Fp8Format, quantize_rows
+from moeserve_kernels.formats.quantize import pack_e2m1, quantize_fp8, quantize_mxfp4, quantize_nvfp4
+from moeserve_kernels.formats.weights import Fp4Weight
+from moeserve_kernels.ops.gemm.reference import round_to_nvfp4
 
 
 @pytest.fixture

@@ -5,14 +5,14 @@ from dataclasses import replace
 import pytest
 import torch
 
-from moeserve_kernels.block_attention import BLOCK_ATTENTION, BlockAttention, probe_at
-from moeserve_kernels.gated_streams import GATED_STREAMS, GatedStreamsSpec
-from moeserve_kernels.indexer import INDEXER, IndexerSpec
-from moeserve_kernels.mla.formats import plain_format
-from moeserve_kernels.ngrams import LOOKUP, HostTable
-from moeserve_kernels.operation import probe_rows
-from moeserve_kernels.rows import Fp8Format
-from moeserve_kernels.selection import mismatch
+from moeserve_kernels.core.operation import probe_rows
+from moeserve_kernels.core.selection import mismatch
+from moeserve_kernels.formats.activations import Fp8Format
+from moeserve_kernels.formats.latent_cache import plain_format
+from moeserve_kernels.ops.attention.block_sparse import BLOCK_ATTENTION, BlockAttention, probe_at
+from moeserve_kernels.ops.attention.indexer import INDEXER, IndexerSpec
+from moeserve_kernels.ops.residual.gated_hc import GATED_HC, GatedHcSpec
+from moeserve_kernels.ops.residual.ngram_embedding import NGRAM_LOOKUP, HostTable
 from tests.kernels.test_sparse_parts import mapped
 from tests.support.qwen import block_attention_spec
 
@@ -39,7 +39,7 @@ def test_padding_attends_to_nothing(target):
     spec = block_attention_spec(target, 2, 1, 32, 2, 16)
     for kernel in (BlockAttention, *BLOCK_ATTENTION.kernels):
         many, _ = probe_at(kernel(spec, target), spec, 16)
-        assert not many[: target.multiprocessors].any() and many[target.multiprocessors :].any(dim=1).all()
+        assert not many[: target.num_sms].any() and many[target.num_sms :].any(dim=1).all()
 
 
 @pytest.mark.parametrize(
@@ -48,7 +48,7 @@ def test_padding_attends_to_nothing(target):
     ids=["small", "real"],
 )
 def test_gated_streams_match(target, shape, format):
-    assert_passes(GATED_STREAMS, GatedStreamsSpec(probe_rows(target, *shape).float(), 1e-6, format), target)
+    assert_passes(GATED_HC, GatedHcSpec(probe_rows(target, *shape).float(), 1e-6, format), target)
 
 
 @pytest.mark.filterwarnings("ignore:The given buffer is not writable")
@@ -58,7 +58,7 @@ def test_rows_are_gathered_from_shards(target, tmp_path, dtype):
     first, *further = (mapped(tmp_path / str(i), x, 32 * i) for i, x in enumerate(values.split(400)))
     table = HostTable(first, scale=0.25, further=tuple(further))
     rows = torch.tensor([[0, 399], [400, 998]], device=target.device)
-    for kernel in (LOOKUP.reference, *LOOKUP.kernels):
+    for kernel in (NGRAM_LOOKUP.reference, *NGRAM_LOOKUP.kernels):
         assert torch.equal(
             kernel(table, target)(rows).cpu().float(), values.float()[rows.cpu()].flatten(1) / 4
         )

@@ -1,10 +1,10 @@
 import pytest
 import torch
 
-from moeserve_kernels.operation import probe_rows
-from moeserve_kernels.routing import ROUTER, Router, RouterSpec, RoutingRule
-from moeserve_kernels.routing.triton_router import TritonRouter
-from moeserve_kernels.selection import mismatch
+from moeserve_kernels.core.operation import probe_rows
+from moeserve_kernels.core.selection import mismatch
+from moeserve_kernels.ops.moe.routing import ROUTER, Router, RouterSpec, RoutingRule
+from moeserve_kernels.ops.moe.routing.triton_router import TritonRouter
 
 RULES = {
     "qwen3": (128, RoutingRule(8), False),

@@ -4,11 +4,11 @@ import pytest
 import torch
 from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
-from moeserve_kernels.sampling import FAILED, SAMPLER, Knobs, SampledRows, Sampler, SamplerSpec
-from moeserve_kernels.sampling.reference import gumbel_noise
-from moeserve_kernels.sampling.rows import knob_table
-from moeserve_kernels.sampling.triton_sampler import TritonSampler
-from moeserve_kernels.selection import mismatch
+from moeserve_kernels.core.selection import mismatch
+from moeserve_kernels.ops.step.sampling import FAILED, SAMPLER, SampledRows, Sampler, SamplerSpec, SamplingRow
+from moeserve_kernels.ops.step.sampling.reference import gumbel_noise
+from moeserve_kernels.ops.step.sampling.rows import knob_table
+from moeserve_kernels.ops.step.sampling.triton_sampler import TritonSampler
 
 # The small one ends in the middle of a tile and of a mask's word, and needs two passes over its tiles.
 VOCABS = [8323, pytest.param(151936, marks=pytest.mark.gpu), pytest.param(49155, marks=pytest.mark.gpu)]
@@ -58,7 +58,7 @@ def test_the_self_check_passes(target, vocab):
 def test_choices_equal_the_sorting_reference(target, vocab):
     temperatures = (0.7, 0, 1.0, 5.0) * 4 if target.device.type == "cuda" else (0.7,)
     settings = [(t, truncation) for t in temperatures for truncation in TRUNCATIONS] + [(0, {})]
-    knobs = [Knobs(t, seed=i * 2**33 + i, **truncation) for i, (t, truncation) in enumerate(settings)]
+    knobs = [SamplingRow(t, seed=i * 2**33 + i, **truncation) for i, (t, truncation) in enumerate(settings)]
     logits, rows = random_logits(len(knobs), vocab, target), rows_for(knobs, target)
     logits[::3] = logits[::3].bfloat16().float()  # ties
     logits[1::4, 40:] -= 50  # all that matters is in one tile
@@ -69,7 +69,7 @@ def test_choices_equal_the_sorting_reference(target, vocab):
 
 @pytest.mark.gpu
 def test_a_row_does_not_depend_on_the_batch(target):
-    knobs = [Knobs(1.0, seed=i, **TRUNCATIONS[i % len(TRUNCATIONS)]) for i in range(1000)]
+    knobs = [SamplingRow(1.0, seed=i, **TRUNCATIONS[i % len(TRUNCATIONS)]) for i in range(1000)]
     sampler, logits, rows = (
         pair(151936, target)[0],
         random_logits(1000, 151936, target),
@@ -88,7 +88,7 @@ def test_a_row_does_not_depend_on_the_batch(target):
 @pytest.mark.parametrize("varying", ["seed", "position"])
 def test_draws_follow_the_distribution_that_transformers_defines(target, truncation, varying):
     count, logits = 2000, random_logits(1, 24, target, spread=1.0)
-    knobs = [Knobs(0.8, seed=i if varying == "seed" else 5, **truncation) for i in range(count)]
+    knobs = [SamplingRow(0.8, seed=i if varying == "seed" else 5, **truncation) for i in range(count)]
     rows = rows_for(knobs, target, [7] * count if varying == "seed" else None)
     sampler = pair(24, target)[0 if target.device.type == "cuda" else 1]
     counts = sampler.choose(logits.repeat(count, 1), rows).bincount(minlength=24)
@@ -116,7 +116,7 @@ def test_noise_is_gumbel_and_unrelated_between_neighbouring_seeds_and_positions(
 @pytest.mark.parametrize("temperature", [0, 1.0])
 def test_logits_that_are_not_finite_fail_their_own_row(target, make_sampler, temperature):
     sampler, logits = make_sampler(300), random_logits(6, 300, target)
-    rows = rows_for([Knobs(temperature, top_p=0.5, top_k=5)] * 6, target)
+    rows = rows_for([SamplingRow(temperature, top_p=0.5, top_k=5)] * 6, target)
     rows.slots[5] = 0
     clean = sampler.choose(logits, rows).tolist()
     logits[0, 299], logits[1, 3], logits[2], logits[5] = torch.nan, torch.inf, -torch.inf, torch.nan
@@ -124,10 +124,12 @@ def test_logits_that_are_not_finite_fail_their_own_row(target, make_sampler, tem
 
 
 def test_penalties_count_the_history_up_to_each_row(target, make_sampler):
-    knobs = Knobs(presence_penalty=0.5, frequency_penalty=0.25, repetition_penalty=2.0, prompt_len=2)
+    knobs = SamplingRow(presence_penalty=0.5, frequency_penalty=0.25, repetition_penalty=2.0, prompt_len=2)
     history = ints([[0] * 6, [0, 1, 1, 2, 2, 3], [0, 1, 2, 3, 4, 4]], target)
     rows = SampledRows(
-        ints([1, 2, 1, 0], target), ints([4, 5, 1, 0], target), knob_table([knobs, Knobs()], target.device)
+        ints([1, 2, 1, 0], target),
+        ints([4, 5, 1, 0], target),
+        knob_table([knobs, SamplingRow()], target.device),
     )
     plain = [4.0, -1.0, 2.0, 1.0, 8.0]
     logits = torch.tensor([plain] * 4, device=target.device)
@@ -139,7 +141,7 @@ def test_penalties_count_the_history_up_to_each_row(target, make_sampler):
 def test_penalties_equal_the_reference_on_long_histories(target, vocab):
     count = 200 if target.device.type == "cuda" else 2  # enough that a block takes several rows
     history = torch.randint(3000, (count + 1, 5000), generator=torch.Generator().manual_seed(0)).int()
-    rows = rows_for([Knobs(0, 1, 0, 0.3, -0.2, 1.3, prompt_len=2500)] * count, target, [4321] * count)
+    rows = rows_for([SamplingRow(0, 1, 0, 0.3, -0.2, 1.3, prompt_len=2500)] * count, target, [4321] * count)
     results = [random_logits(count, vocab, target) for _ in range(2)]
     for sampler, logits in zip(pair(vocab, target), results, strict=True):
         sampler.penalize(logits, rows, history.to(target.device))

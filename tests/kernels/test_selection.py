@@ -5,12 +5,12 @@ from dataclasses import replace
 import pytest
 import torch
 
-from moeserve_kernels.gemm import LINEAR, LinearSpec
-from moeserve_kernels.gemm.triton_linear import TritonLinear
-from moeserve_kernels.moe import EXPERTS
-from moeserve_kernels.moe.fused import HopperExperts
-from moeserve_kernels.selection import NoKernelError, Selector
-from moeserve_kernels.synthetic import random_weight
+from moeserve_kernels.core.selection import NoKernelError, Selector
+from moeserve_kernels.core.synthetic import random_weight
+from moeserve_kernels.ops.gemm import LINEAR, LinearSpec
+from moeserve_kernels.ops.gemm.triton_linear import TritonLinear
+from moeserve_kernels.ops.moe.experts import EXPERTS
+from moeserve_kernels.ops.moe.experts.fused import HopperExperts
 from tests.kernels.test_experts import experts_spec
 
 
@@ -80,7 +80,7 @@ def test_a_fault_in_the_hopper_experts_falls_back_to_triton(target, monkeypatch)
     if reason := HopperExperts.refusal(spec, target):
         pytest.skip(reason)
     swapped = ((15, 8, 7, 6), (9, 2, 1, 0), (13, 5, 4, 3), (14, 12, 11, 10))  # two signs change places
-    monkeypatch.setattr("moeserve_kernels.gemm.hopper_layout.CODE_BITS", swapped)
+    monkeypatch.setattr("moeserve_kernels.ops.gemm.hopper_layout.CODE_BITS", swapped)
     selector = Selector(target)
     assert selector.build(EXPERTS, spec).name == "triton"
     assert [list(choice.failed) for choice in selector.choices.values()] == [["hopper"]]

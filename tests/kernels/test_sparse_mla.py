@@ -3,15 +3,15 @@
 import pytest
 import torch
 
-from moeserve_kernels.launch import compile_ahead
-from moeserve_kernels.mla.formats import FORMATS, LatentCache
-from moeserve_kernels.mla.keys import Keys
-from moeserve_kernels.operation import probe_rows, relative_error
-from moeserve_kernels.selection import mismatch
+from moeserve_kernels.core.operation import probe_rows, relative_error
+from moeserve_kernels.core.selection import mismatch
+from moeserve_kernels.formats.latent_cache import FORMATS, LatentCache
+from moeserve_kernels.ops.attention.mla.keys import Keys
+from moeserve_kernels.ops.attention.sparse_mla import SPARSE_MLA, random_cache
+from moeserve_kernels.ops.attention.sparse_mla.fused import GluonSparseAttention, TritonSparseAttention
+from moeserve_kernels.ops.attention.sparse_mla.reference import SparseAttention, SparseSpec
+from moeserve_kernels.runtime.triton_launch import compile_ahead
 from moeserve_kernels.sparse_mla import open_cache, page_bytes, sparse_attention, write_rows
-from moeserve_kernels.sparse_mla.fused import GluonSparseAttention, TritonSparseAttention
-from moeserve_kernels.sparse_mla.operation import SPARSE_MLA, random_cache
-from moeserve_kernels.sparse_mla.reference import SparseAttention, SparseSpec
 from tests.support.matching import assert_matches
 
 # The interpreter warns of infinities and NaN that are meant.

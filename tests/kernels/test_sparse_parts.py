@@ -5,10 +5,10 @@ import mmap
 import pytest
 import torch
 
-from moeserve_kernels.ngrams import LOOKUP, HostTable
-from moeserve_kernels.paging_probe import ScatteredPages
-from moeserve_kernels.runs import Runs
-from moeserve_kernels.selection import mismatch
+from moeserve_kernels.core.paging_probe import ScatteredPages
+from moeserve_kernels.core.selection import mismatch
+from moeserve_kernels.formats.runs import Runs
+from moeserve_kernels.ops.residual.ngram_embedding import NGRAM_LOOKUP, HostTable
 from tests.support.latent import sparse_parts
 
 
@@ -41,7 +41,7 @@ def test_rows_are_gathered_from_a_mapped_file(target, tmp_path, dtype):
     scales = mapped(tmp_path / "scales", torch.randint(120, 130, (999, 8), dtype=torch.uint8), 3)
     values = mapped(tmp_path / "values", torch.randn(999, 256).to(dtype), 4104)
     table = HostTable(values, scales if dtype.itemsize == 1 else None)
-    assert mismatch(LOOKUP, LOOKUP.kernels[0](table, target), table) is None
+    assert mismatch(NGRAM_LOOKUP, NGRAM_LOOKUP.kernels[0](table, target), table) is None
 
 
 def test_runs_place_each_token_in_its_sequence():

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 import pytest
 from tokenizers import Tokenizer, models, pre_tokenizers, processors, trainers
 
-from moeserve_loadtest.cli import main
+from moeserve_loadtest.cli.main import main
 from moeserve_loadtest.workloads.words import COMMON_WORDS
 
 

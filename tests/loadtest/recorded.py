@@ -4,11 +4,11 @@ from array import array
 
 import numpy as np
 
-from moeserve_loadtest.figures import analyse
-from moeserve_loadtest.generator import Outcome
-from moeserve_loadtest.records import Record
-from moeserve_loadtest.result_files import encode
-from moeserve_loadtest.results import Run
+from moeserve_loadtest.results.files import encode
+from moeserve_loadtest.results.metrics import analyse
+from moeserve_loadtest.results.records import Record
+from moeserve_loadtest.results.result import Run
+from moeserve_loadtest.run.generator import Outcome
 from moeserve_loadtest.settings import Reporting
 
 

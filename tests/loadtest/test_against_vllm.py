@@ -7,7 +7,7 @@ import subprocess
 import pytest
 from tokenizers import Tokenizer
 
-from moeserve_loadtest.result_files import read_runs
+from moeserve_loadtest.results.files import read_runs
 from tests.loadtest.mock_server import MockServer, Script
 from tests.loadtest.timing import retried
 

@@ -3,8 +3,8 @@ import json
 import numpy as np
 import pytest
 
-from moeserve_loadtest.compare import compare
-from moeserve_loadtest.uncertainty import from_repeats, ratio_interval, student_t
+from moeserve_loadtest.results.compare import compare
+from moeserve_loadtest.results.confidence import from_repeats, ratio_interval, student_t
 from tests.loadtest.recorded import closed_loop, save, vllm_summary
 
 

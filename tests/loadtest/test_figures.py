@@ -4,10 +4,10 @@ from array import array
 
 import pytest
 
-from moeserve_loadtest.cautions import CLIENT_BOUND, cautions
 from moeserve_loadtest.clients.base import Stream
-from moeserve_loadtest.clients.strain import Strain
-from moeserve_loadtest.records import Request
+from moeserve_loadtest.clients.saturation import Strain
+from moeserve_loadtest.results.records import Request
+from moeserve_loadtest.results.warnings import CLIENT_BOUND, cautions
 from moeserve_loadtest.settings import Dataset, Reporting
 from tests.loadtest.recorded import analysed, closed_loop, record
 

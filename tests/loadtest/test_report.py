@@ -11,8 +11,8 @@ import sys
 import pytest
 from markdown_it import MarkdownIt
 
-from moeserve_loadtest.cli import main
-from moeserve_loadtest.points import number
+from moeserve_loadtest.cli.main import main
+from moeserve_loadtest.results.points import number
 from tests.loadtest.mock_server import MockServer, Script
 from tests.loadtest.recorded import analysed, closed_loop, record, save, vllm_summary
 

@@ -200,6 +200,6 @@ def test_a_mistake_is_named_before_any_load_is_sent(bench, flags, message):
 
 
 def test_the_load_tester_imports_no_torch():
-    modules = "moeserve_loadtest.cli, moeserve_loadtest.clients.grpc"
+    modules = "moeserve_loadtest.cli.main, moeserve_loadtest.clients.grpc"
     code = f"import sys, {modules}; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0

@@ -8,7 +8,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from moeserve_loadtest import sweep, values
+from moeserve_loadtest.cli import values
+from moeserve_loadtest.run import sweep
 from moeserve_loadtest.settings import Load, Reporting
 from moeserve_loadtest.workloads.arrivals import arrival_times, expected_count
 from tests.loadtest.mock_server import MockServer, Script
@@ -71,7 +72,7 @@ def test_ctrl_c_keeps_finished_runs_and_finished_requests(tmp_path, processes):
     # A shell starts background jobs with SIGINT ignored, and their children inherit that.
     code = (
         "import signal, sys; signal.signal(signal.SIGINT, signal.default_int_handler); "
-        "from moeserve_loadtest.cli import main; sys.exit(main(sys.argv[1:]))"
+        "from moeserve_loadtest.cli.main import main; sys.exit(main(sys.argv[1:]))"
     )
     flags = f"--max-concurrency 2 1 4 --num-prompts 4 --input-len 9 --output-len 4 --processes {processes}"
     with MockServer(lambda number: Script(fault="hang" if number == 6 else None)) as server:

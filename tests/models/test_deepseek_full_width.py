@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from moeserve.config import ModelSettings
-from moeserve.models.loading import load_model
-from moeserve_kernels.selection import ERROR_RATIO, Selector
-from moeserve_kernels.target import Target
+from moeserve.loader.model_loader import load_model
+from moeserve_kernels.core.selection import ERROR_RATIO, Selector
+from moeserve_kernels.core.target import Target
 from tests.support.checkpoints import forward_logprobs
 from tests.support.exposing import DEEPSEEK_V3, FP8, poison, write_config
 from tests.support.offline import Offline

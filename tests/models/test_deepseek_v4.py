@@ -10,12 +10,12 @@ from safetensors.torch import load_file, save_file
 from moeserve.config import ModelSettings
 from moeserve.errors import StartupError
 from moeserve.layers.batch import Batch
-from moeserve.layers.ngrams import primes_from
-from moeserve.models.loading import load_model
-from moeserve_kernels.mla.formats import FORMATS, LatentCache
-from moeserve_kernels.paging import Decodes
-from moeserve_kernels.selection import Selector
-from moeserve_kernels.target import Target
+from moeserve.layers.ngram_embedding import primes_from
+from moeserve.loader.model_loader import load_model
+from moeserve_kernels.core.selection import Selector
+from moeserve_kernels.core.target import Target
+from moeserve_kernels.formats.latent_cache import FORMATS, LatentCache
+from moeserve_kernels.formats.paging import Decodes
 from tests.support.checkpoints import forward_logprobs, load_exact
 from tests.support.deepseek import NGRAM_DRAFTS, assert_engine_matches, write_published_v4, write_v4
 from tests.support.deepseek_v41 import write_v41

@@ -11,11 +11,11 @@ import pytest
 import torch
 
 from moeserve.config import ModelSettings
-from moeserve.models.loading import load_model
-from moeserve.protocol import SamplingParams
-from moeserve_kernels.gemm.cublas import CublasLinear
-from moeserve_kernels.selection import ERROR_RATIO, Selector
-from moeserve_kernels.target import Target
+from moeserve.ipc.protocol import SamplingParams
+from moeserve.loader.model_loader import load_model
+from moeserve_kernels.core.selection import ERROR_RATIO, Selector
+from moeserve_kernels.core.target import Target
+from moeserve_kernels.ops.gemm.cublas import CublasLinear
 from tests.support import interpreter
 from tests.support.checkpoints import forward_logprobs
 from tests.support.exposing import (
@@ -123,9 +123,9 @@ def subject(request, tmp_path_factory, device):
     with pytest.MonkeyPatch.context() as patch:
         if device != "cuda":
             interpreter.mend()
-            target = replace(target, capability=89, multiprocessors=4)
+            target = replace(target, capability=89, num_sms=4)
             patch.setattr(
-                "moeserve_kernels.selection.mismatch", lambda *_: None
+                "moeserve_kernels.core.selection.mismatch", lambda *_: None
             )  # it would take many minutes
             patch.setattr(CublasLinear, "refusal", lambda *_: "is not interpreted")
         yield Subject(request.param, tmp_path_factory.mktemp("model"), target)

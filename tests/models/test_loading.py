@@ -6,10 +6,10 @@ from safetensors.torch import load_file, save_file
 
 from moeserve.config.model import ModelSettings
 from moeserve.errors import StartupError
-from moeserve.models.loading import Blueprint, load_model
-from moeserve.models.splits import layout_meshes
-from moeserve_kernels.selection import Selector
-from moeserve_kernels.target import Target
+from moeserve.loader.model_loader import ModelLoader, load_model
+from moeserve.loader.splits import layout_meshes
+from moeserve_kernels.core.selection import Selector
+from moeserve_kernels.core.target import Target
 from tests.support.checkpoints import FAMILIES, forward_logprobs, load_exact, random_model, write_checkpoint
 
 TOKENS = torch.randint(320, (40,), generator=torch.Generator().manual_seed(0)).tolist()
@@ -70,7 +70,7 @@ def test_a_stored_head_is_used_though_the_config_ties_it(tmp_path, is_copy):
     logits = AutoModelForCausalLM.from_pretrained(tmp_path)(torch.tensor([TOKENS])).logits[0].detach()
     loaded = load_exact(tmp_path)
     torch.testing.assert_close(forward_logprobs(loaded, TOKENS), logits.log_softmax(-1), atol=1e-3, rtol=0)
-    assert Blueprint(ModelSettings(str(tmp_path)))._config_as_stored.tie_word_embeddings == is_copy
+    assert ModelLoader(ModelSettings(str(tmp_path)))._config_as_stored.tie_word_embeddings == is_copy
 
 
 @pytest.mark.parametrize("quantization", [None, "fp8", "nvfp4"])

@@ -9,10 +9,10 @@ from safetensors.torch import save_file
 
 from moeserve.config import ModelSettings
 from moeserve.errors import StartupError
-from moeserve.models.loading import load_model
+from moeserve.loader.model_loader import load_model
 from moeserve.parallel.mesh import Group, Meshes
-from moeserve_kernels.selection import Selector
-from moeserve_kernels.target import Target
+from moeserve_kernels.core.selection import Selector
+from moeserve_kernels.core.target import Target
 from tests.models.test_deepseek_v3 import Drafting, largest_error
 from tests.support.checkpoints import forward_logprobs, load_exact
 from tests.support.deepseek import assert_engine_matches

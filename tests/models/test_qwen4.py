@@ -5,11 +5,11 @@ import torch
 from safetensors.torch import save_file
 
 from moeserve.config import ModelSettings
-from moeserve.engine.runner.sizing import Costs
+from moeserve.engine.startup.sizing import Costs
 from moeserve.errors import StartupError
-from moeserve.models.loading import load_model
-from moeserve_kernels.selection import Selector
-from moeserve_kernels.target import Target
+from moeserve.loader.model_loader import load_model
+from moeserve_kernels.core.selection import Selector
+from moeserve_kernels.core.target import Target
 from tests.models.test_deepseek_v3 import largest_error
 from tests.parallel.test_layouts import load, logprobs
 from tests.support.checkpoints import forward_logprobs, load_exact

@@ -7,9 +7,9 @@ import torch
 
 from moeserve.checkpoint.dummy import DummyWeights
 from moeserve.config import ModelSettings
-from moeserve.models.loading import load_model
-from moeserve_kernels.selection import ERROR_RATIO, Selector
-from moeserve_kernels.target import Target
+from moeserve.loader.model_loader import load_model
+from moeserve_kernels.core.selection import ERROR_RATIO, Selector
+from moeserve_kernels.core.target import Target
 from tests.support.checkpoints import forward_logprobs
 from tests.support.deepseek import NGRAM_DRAFTS
 from tests.support.exposing import FP8, poison, write_config
@@ -87,7 +87,7 @@ def served(request, tmp_path_factory):
     folder = write_config(
         tmp_path_factory.mktemp("qwen"), config, FP8 | {"modules_to_not_convert": unquantized}
     )
-    with patch("moeserve.models.loading.DummyWeights", Remembering):
+    with patch("moeserve.loader.model_loader.DummyWeights", Remembering):
         yield folder, runner_for(folder, FLAGS, "cuda", drafts=drafts)
 
 
@@ -104,7 +104,7 @@ def test_it_matches_its_references(served):
         return forward_logprobs(load_model(settings, Selector(target)), tokens, "cuda").gather(1, ids)
 
     reference, truth = logprobs(plain), logprobs(plain.exact())
-    with patch("moeserve.models.loading.DummyWeights", Forgetful):
+    with patch("moeserve.loader.model_loader.DummyWeights", Forgetful):
         faulty = logprobs(plain)
     for part in slice(2048), slice(2048, len(prompt) - 1), slice(len(prompt) - 1, None):
         # Medians, since one flipped choice of an expert outweighs all else in its row.

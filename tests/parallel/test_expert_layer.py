@@ -13,18 +13,19 @@ import torch
 from moeserve.checkpoint.catalog import Catalog
 from moeserve.checkpoint.config import read_config
 from moeserve.checkpoint.stored import StoredWeights
+from moeserve.cli import place_experts
 from moeserve.layers.builder import Builder
 from moeserve.layers.linear import GatedMlp
 from moeserve.layers.moe import MixtureOfExperts, router
-from moeserve.parallel import dispatch, place_experts
+from moeserve.parallel import dispatch
 from moeserve.parallel.load import WINDOW_STEPS
 from moeserve.parallel.mesh import Meshes
 from moeserve.parallel.records import read_loads, read_steps
-from moeserve_kernels.operation import relative_error
-from moeserve_kernels.routing import RoutingRule
-from moeserve_kernels.rows import in_format
-from moeserve_kernels.selection import ERROR_RATIO, Selector
-from moeserve_kernels.target import Target
+from moeserve_kernels.core.operation import relative_error
+from moeserve_kernels.core.selection import ERROR_RATIO, Selector
+from moeserve_kernels.core.target import Target
+from moeserve_kernels.formats.activations import in_format
+from moeserve_kernels.ops.moe.routing import RoutingRule
 from tests.support.checkpoints import write_checkpoint
 from tests.support.ranks import layout, run_ranks
 

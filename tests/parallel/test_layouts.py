@@ -8,12 +8,12 @@ import torch
 
 from moeserve.config import ModelSettings
 from moeserve.layers.batch import Batch
-from moeserve.models.loading import load_model
+from moeserve.loader.model_loader import load_model
 from moeserve.parallel.load import ExpertLoad
 from moeserve.parallel.mesh import Meshes
-from moeserve_kernels.paging_probe import ScatteredPages
-from moeserve_kernels.selection import Selector
-from moeserve_kernels.target import Target
+from moeserve_kernels.core.paging_probe import ScatteredPages
+from moeserve_kernels.core.selection import Selector
+from moeserve_kernels.core.target import Target
 from tests.support.ranks import layout, run_ranks
 
 # The tokens of each data-parallel rank. One token alone leaves at least two of four ranks with none to serve.

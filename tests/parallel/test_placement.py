@@ -9,8 +9,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from moeserve.cli import place_experts
 from moeserve.errors import StartupError
-from moeserve.parallel import place_experts
 from moeserve.parallel.mesh import Group, Meshes
 from moeserve.parallel.placement import Placement, imbalance
 from moeserve.parallel.records import read_placements, read_steps, write_steps
@@ -89,7 +89,7 @@ def test_the_output_may_be_a_link_but_not_a_folder(tmp_path, monkeypatch):
 
 
 def test_the_command_does_not_import_torch():
-    check = "import sys, moeserve.parallel.place_experts; sys.exit('torch' in sys.modules)"
+    check = "import sys, moeserve.cli.place_experts; sys.exit('torch' in sys.modules)"
     subprocess.run([sys.executable, "-c", check], check=True)
 
 

@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from moeserve.protocol import ResetPrefixCache, SamplingParams
+from moeserve.ipc.protocol import ResetPrefixCache, SamplingParams
 from moeserve.scheduler.cache import CacheManager
 from moeserve.scheduler.scheduler import Scheduler
 from tests.support.fake_runner import LETTERS, FakeRunner, digests, expected_reply, logprobs_at

@@ -1,6 +1,6 @@
 import pytest
 
-from moeserve.protocol import ResetPrefixCache, SamplingParams
+from moeserve.ipc.protocol import ResetPrefixCache, SamplingParams
 from tests.support.fake_runner import FakeRunner, expected_reply
 from tests.support.offline import Offline
 

@@ -123,5 +123,5 @@ def test_a_port_in_use_is_refused_before_anything_starts(model, flag):
 
 
 def test_the_supervisor_does_not_import_torch():
-    check = "import sys, moeserve.cli.serve, moeserve.supervisor.child; sys.exit('torch' in sys.modules)"
+    check = "import sys, moeserve.cli.serve, moeserve.ipc.child; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", check]).returncode == 0

@@ -2,7 +2,7 @@ import asyncio
 from types import SimpleNamespace
 
 from moeserve.config import Settings
-from moeserve.supervisor import notes
+from moeserve.ipc import messages
 from moeserve.supervisor.process import Process
 from moeserve.supervisor.watch import Deadline, Watch
 
@@ -12,7 +12,7 @@ async def test_the_watchdog_covers_a_child_that_freezes_right_after_it_is_ready(
     process = Process(SimpleNamespace(name="API process 0", settings=settings), Watch(), print)
     process._deadline = Deadline(process.name, settings.supervisor.startup_timeout, "did not start")
     said = asyncio.StreamReader()
-    said.feed_data(notes.encode(notes.Beat()) + notes.encode(notes.Ready()))
+    said.feed_data(messages.encode(messages.Beat()) + messages.encode(messages.Ready()))
     said.feed_eof()
     await process._listen(said)
     assert process._deadline.seconds == settings.supervisor.watchdog_timeout

@@ -7,7 +7,7 @@ import numpy as np
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, trainers
 
 from moeserve.config.api import ChatSettings, Limits
-from moeserve.frontend.chat_format import ChatFormat
+from moeserve.frontend.chat.chat_format import ChatFormat
 from moeserve.frontend.tokenizer import Tokenizer as ServedTokenizer
 
 EOS = "<|im_end|>"

@@ -14,10 +14,10 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from moeserve.config.model import ModelSettings
 from moeserve.layers.batch import Batch
 from moeserve.layers.caches import PagedPool
-from moeserve.models.loading import load_model
-from moeserve_kernels.paging import Chunks
-from moeserve_kernels.selection import Selector
-from moeserve_kernels.target import Target
+from moeserve.loader.model_loader import load_model
+from moeserve_kernels.core.selection import Selector
+from moeserve_kernels.core.target import Target
+from moeserve_kernels.formats.paging import Chunks
 from tests.support.formats import FORMATS, quantize_checkpoint
 
 __all__ = ["FORMATS", "TinyCheckpoint", "forward_logprobs", "load_exact", "write_checkpoint"]

@@ -16,9 +16,9 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from moeserve_kernels.cuda.compiler import Binary
-from moeserve_kernels.launch import compile_only
-from moeserve_kernels.target import Target
+from moeserve_kernels.core.target import Target
+from moeserve_kernels.runtime.cuda.compiler import Binary
+from moeserve_kernels.runtime.triton_launch import compile_only
 
 
 class AbsentGpu:
@@ -37,7 +37,7 @@ class AbsentGpu:
 
 def pretend_target(capability):
     triton.runtime.driver.set_active(AbsentGpu(capability))
-    return Target(torch.device("cpu"), capability=capability, multiprocessors=132)
+    return Target(torch.device("cpu"), capability=capability, num_sms=132)
 
 
 def resources(kernel):

@@ -5,7 +5,7 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-from moeserve_kernels.cuda.compiler import PACKAGE, specialise
+from moeserve_kernels.runtime.cuda.compiler import PACKAGE, specialise
 
 ENTRY = """
 extern "C" __attribute__((visibility("default"))) bool run(unsigned x, unsigned y, const long long* words) {{

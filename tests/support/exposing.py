@@ -89,7 +89,7 @@ def exposing_weights(folder, fault=None):
     settings = {"channels": json.loads((folder / "config.json").read_text())["hidden_size"]}
     if fault:
         settings["fault"] = staticmethod(fault)
-    return patch("moeserve.models.loading.DummyWeights", type("Weights", (ExposingWeights,), settings))
+    return patch("moeserve.loader.model_loader.DummyWeights", type("Weights", (ExposingWeights,), settings))
 
 
 def poison(runner):

@@ -16,13 +16,13 @@ from pathlib import Path
 
 from moeserve.checkpoint.config import read_config
 from moeserve.config import Settings
-from moeserve.engine.guides import Guides
 from moeserve.engine.leader import Leader
 from moeserve.engine.mailbox import Mailbox
 from moeserve.engine.peers import Follower
 from moeserve.engine.serving import take_steps
+from moeserve.engine.structured_output.matcher import Guides
 from moeserve.frontend.engine_client import EngineClient
-from moeserve.supervisor.wiring import local_wiring
+from moeserve.ipc.wiring import local_wiring
 from tests.support.fake_runner import VOCAB_SIZE, FakeRunner
 from tests.support.offline import NoGuides, Reply
 

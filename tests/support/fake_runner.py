@@ -8,7 +8,7 @@ import random
 import time
 from dataclasses import dataclass, field
 
-from moeserve.protocol import Logprobs, SamplingParams
+from moeserve.ipc.protocol import Logprobs, SamplingParams
 from moeserve.scheduler.plan import NULL_PAGE, NULL_SLOT, Capacity, StepResult
 
 VOCAB_SIZE = 320

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 import torch
 from safetensors.torch import save_file
 
-from moeserve_kernels.quantize import quantize_fp8, quantize_mxfp4, quantize_nvfp4
+from moeserve_kernels.formats.quantize import quantize_fp8, quantize_mxfp4, quantize_nvfp4
 
 PROJECTION = re.compile(r"(.*(_proj|_proj_with_mqa|_proj_qkvz?|_proj_z|put_linear))\.weight")
 STACK = re.compile(r"(.*\.experts)\.(gate_up_proj|down_proj)")

@@ -2,14 +2,14 @@
 
 import torch
 
-from moeserve_kernels.compressor import POOL, PoolSpec
-from moeserve_kernels.mla.formats import FORMATS, plain_format
-from moeserve_kernels.mla.synthetic import random_rope
-from moeserve_kernels.ngrams import GATE, GateSpec
-from moeserve_kernels.operation import probe_rows
-from moeserve_kernels.rotary import TURN, WRITER, TurnSpec, WriterSpec
-from moeserve_kernels.rows import Fp8Format
-from moeserve_kernels.streams import MIXER, MixerSpec
+from moeserve_kernels.core.operation import probe_rows
+from moeserve_kernels.formats.activations import Fp8Format
+from moeserve_kernels.formats.latent_cache import FORMATS, plain_format
+from moeserve_kernels.ops.attention.compressor import COMPRESS, CompressSpec
+from moeserve_kernels.ops.attention.mla.synthetic import random_rope
+from moeserve_kernels.ops.attention.rotary import APPLY_ROPE, CACHE_WRITER, ApplyRopeSpec, CacheWriterSpec
+from moeserve_kernels.ops.residual.mhc import MHC, MhcSpec
+from moeserve_kernels.ops.residual.ngram_embedding import NGRAM_GATE, NgramGateSpec
 
 
 def sparse_parts(target, real):
@@ -25,21 +25,26 @@ def sparse_parts(target, real):
     last = dim - turned
     mixing = random(24, 4 * channels) / (4 * channels) ** 0.5
     return [
-        (TURN, TurnSpec(heads, dim, adjacent, last, eps=1e-6)),
+        (APPLY_ROPE, ApplyRopeSpec(heads, dim, adjacent, last, eps=1e-6)),
         (
-            TURN,
-            TurnSpec(heads, dim, adjacent, last, backwards=True, groups=2, output_format=Fp8Format(32, True)),
+            APPLY_ROPE,
+            ApplyRopeSpec(
+                heads, dim, adjacent, last, backwards=True, groups=2, output_format=Fp8Format(32, True)
+            ),
         ),
-        (TURN, TurnSpec(heads, key, halves, 0)),
+        (APPLY_ROPE, ApplyRopeSpec(heads, key, halves, 0)),
         (
-            WRITER,
-            WriterSpec(
+            CACHE_WRITER,
+            CacheWriterSpec(
                 FORMATS["v4" if real else "v4.1-footer"].resized(dim, turned), 5, adjacent, last, random(dim)
             ),
         ),
-        (WRITER, WriterSpec(plain_format(torch.bfloat16, key), 4, halves, 0, random(key), random(key))),
-        (POOL, PoolSpec(4, dim, True, 2, random(4, 2 * dim))),
-        (POOL, PoolSpec(ratio, dim, False)),
-        (MIXER, MixerSpec(4, mixing, 1 + 0.3 * random(24), random(24), 1e-20, 1e-6, 20 if real else 3)),
-        (GATE, GateSpec(random(4, channels), 1e-20)),
+        (
+            CACHE_WRITER,
+            CacheWriterSpec(plain_format(torch.bfloat16, key), 4, halves, 0, random(key), random(key)),
+        ),
+        (COMPRESS, CompressSpec(4, dim, True, 2, random(4, 2 * dim))),
+        (COMPRESS, CompressSpec(ratio, dim, False)),
+        (MHC, MhcSpec(4, mixing, 1 + 0.3 * random(24), random(24), 1e-20, 1e-6, 20 if real else 3)),
+        (NGRAM_GATE, NgramGateSpec(random(4, channels), 1e-20)),
     ]

@@ -1,9 +1,9 @@
 """What it means for a kernel to match its reference."""
 
-from moeserve_kernels.launch import compile_ahead
-from moeserve_kernels.operation import relative_error
-from moeserve_kernels.rows import as_seen
-from moeserve_kernels.selection import allowed_error
+from moeserve_kernels.core.operation import relative_error
+from moeserve_kernels.core.selection import allowed_error
+from moeserve_kernels.formats.activations import as_seen
+from moeserve_kernels.runtime.triton_launch import compile_ahead
 
 
 def assert_matches(kernel_class, reference_class, spec, target, run):

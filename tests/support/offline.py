@@ -6,11 +6,11 @@ from itertools import count
 from msgspec.structs import replace
 
 from moeserve.config.scheduler import SchedulerSettings
-from moeserve.engine.guided import GuidedSequences
-from moeserve.engine.guides import Guides
-from moeserve.engine.loop import GATHERING_POLL_SECONDS, Loop
+from moeserve.engine.loop import PREFILL_DELAY_POLL_SECONDS, Loop
 from moeserve.engine.peers import Alone
-from moeserve.protocol import Abort, SamplingParams, Submit
+from moeserve.engine.structured_output.manager import StructuredOutputManager
+from moeserve.engine.structured_output.matcher import Guides
+from moeserve.ipc.protocol import Abort, SamplingParams, Submit
 from moeserve.scheduler.scheduler import Scheduler
 
 
@@ -64,7 +64,7 @@ class Offline:
         self.scheduler = Scheduler(capacity, settings)
         self.stats = []  # one for each step
         guides = Guides(tokenizer_file, runner.vocab_size) if tokenizer_file else NoGuides()
-        guided = GuidedSequences(guides, self.scheduler)
+        guided = StructuredOutputManager(guides, self.scheduler)
         draft_budget = settings.draft_token_budget or capacity.max_step_tokens
         self.loop = Loop(runner, self.scheduler, guided, Alone(), self._take, draft_budget=draft_budget)
         self._open = {}
@@ -72,7 +72,7 @@ class Offline:
 
     @property
     def busy(self):
-        return bool(self._open) or self.loop.idle_seconds <= GATHERING_POLL_SECONDS
+        return bool(self._open) or self.loop.idle_seconds <= PREFILL_DELAY_POLL_SECONDS
 
     @property
     def preemptions(self):

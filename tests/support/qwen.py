@@ -7,12 +7,12 @@ from unittest.mock import patch
 import torch
 from safetensors.torch import load_file, save_file
 
-from moeserve.engine.runner.drafts import LookupDrafter
-from moeserve_kernels.attention import AttentionSpec
-from moeserve_kernels.block_attention import BlockAttentionSpec
-from moeserve_kernels.delta import DeltaSpec
-from moeserve_kernels.operation import probe_rows
-from moeserve_kernels.rope import Rope
+from moeserve.engine.runner.drafts import NgramDrafter
+from moeserve_kernels.core.operation import probe_rows
+from moeserve_kernels.formats.rope import Rope
+from moeserve_kernels.ops.attention.block_sparse import BlockAttentionSpec
+from moeserve_kernels.ops.attention.gqa import AttentionSpec
+from moeserve_kernels.ops.gated_delta_net import DeltaNetSpec
 from tests.support.checkpoints import write_checkpoint
 from tests.support.deepseek import NGRAM_DRAFTS
 from tests.support.formats import quantize_checkpoint
@@ -106,7 +106,7 @@ def assert_drafts_roll_back(checkpoint):
             state.tables.history[slot, ahead] = guesses[ahead]
 
     engine = Offline(runner_for(checkpoint.folder, drafts=NGRAM_DRAFTS))
-    with patch.object(LookupDrafter, "__call__", draft):
+    with patch.object(NgramDrafter, "__call__", draft):
         (drafted,) = engine.generate([prompt], greedy(24, logprobs=0, prompt_logprobs=0))
     assert len(engine.stats) < 16
     assert_replies_match({"drafted": drafted}, prompt, reply.token_ids, checkpoint.logprobs)
@@ -117,7 +117,7 @@ def delta_spec(target, key_heads, heads, dim, **options):
     taps = probe_rows(target, 4, (2 * key_heads + heads) * dim, seed=7).float() / 2
     rates = torch.logspace(-4, 1, heads, device=target.device)
     biases, norm = (probe_rows(target, size, seed=8).float() for size in (heads, dim))
-    return DeltaSpec(key_heads, dim, taps, rates, biases, 1 + norm / 4, **options)
+    return DeltaNetSpec(key_heads, dim, taps, rates, biases, 1 + norm / 4, **options)
 
 
 def block_attention_spec(target, heads, kv_heads, dim, top_k, length, kv_scales=None):

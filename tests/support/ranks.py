@@ -11,7 +11,7 @@ from moeserve.parallel.startup import build_meshes
 
 # Forking from one process that has imported these spares each rank seconds.
 FORKS = multiprocessing.get_context("forkserver")
-FORKS.set_forkserver_preload(["torch", "triton", "pytest", "moeserve.models.loading"])
+FORKS.set_forkserver_preload(["torch", "triton", "pytest", "moeserve.loader.model_loader"])
 
 
 def layout(dp=1, tp=1, ep=False, device="cpu", join_timeout=300, **parallel):

@@ -5,10 +5,10 @@ from unittest.mock import patch
 import torch
 
 from moeserve.cli.flags import parse_settings
-from moeserve.engine.runner import build_runner
+from moeserve.engine.startup.build import build_runner
+from moeserve.ipc.protocol import SamplingParams
 from moeserve.models.families import FAMILIES
 from moeserve.parallel.mesh import Meshes
-from moeserve.protocol import SamplingParams
 from tests.support.exposing import write_config
 
 SMALL = "--max-model-len 256 --max-num-seqs 8 --max-num-batched-tokens 256 --num-gpu-blocks-override 128"

@@ -14,7 +14,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from moeserve.api.http.server import start_http
 from moeserve.config import Settings
 from moeserve.frontend.service import Frontend
-from moeserve.protocol import Load, Logprobs, RankReady, SamplingParams, SequenceOutput, Started
+from moeserve.ipc.protocol import Logprobs, RankLoad, RankReady, SamplingParams, SequenceOutput, Started
 
 EOS = 257
 VOCAB_SIZE = 272  # wider than the tokenizer
@@ -85,7 +85,7 @@ class ScriptedEngine:
         self.moving.set()
         self.healthy = True
         self.ranks = [RankReady(0, "cpu", VOCAB_SIZE, MAX_MODEL_LEN, 64, 16, 1024)]
-        self.loads = [Load()]
+        self.loads = [RankLoad()]
         self.submitted = []
         self.running = {}
         self.cache_resets = 0

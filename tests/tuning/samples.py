@@ -9,16 +9,16 @@ import numpy as np
 import torch
 
 from moeserve.parallel.records import write_steps
-from moeserve_kernels.gemm.product import Load
-from moeserve_kernels.gemm.tiles import Tile
-from moeserve_kernels.moe.fused import TritonExperts
-from moeserve_kernels.target import Target
+from moeserve_kernels.core.target import Target
+from moeserve_kernels.ops.gemm.base import GemmLoad
+from moeserve_kernels.ops.gemm.tiles import Tile
+from moeserve_kernels.ops.moe.experts.fused import TritonExperts
 from moeserve_kernels.tuning import table as tables
 from moeserve_kernels.tuning.lookup import Tuning
 from tests.kernels.test_experts import experts_spec
 
 SPEC = experts_spec("fp8", 4, 128, 128, 2, "cpu")
-TARGET = Target(torch.device("cpu"), capability=90, multiprocessors=4)
+TARGET = Target(torch.device("cpu"), capability=90, num_sms=4)
 FAST = Tile(16, 128, 4, 6)
 CARD = "Some Card"
 NOBODY = 65534
@@ -40,11 +40,11 @@ CONFIG = {
 
 def down_tile(tokens, **options):
     target = replace(TARGET, tuning=Tuning(CARD), **options)
-    return TritonExperts(SPEC, target).down.tile(Load(tokens, 2 * tokens))
+    return TritonExperts(SPEC, target).down.tile(GemmLoad(tokens, 2 * tokens))
 
 
 def store(path, buckets, **fields):
-    key = TritonExperts(SPEC, TARGET).down.tuning_key(Load(1, 2))
+    key = TritonExperts(SPEC, TARGET).down.tuning_key(GemmLoad(1, 2))
     table = msgspec.structs.replace(tables.new_table(CARD), **fields)
     table.tiles[key] = {tokens: tile and tables.fields_of(tile) for tokens, tile in buckets.items()}
     tables.write_table(path, table)

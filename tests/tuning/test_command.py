@@ -4,10 +4,10 @@ from dataclasses import replace
 import pytest
 import torch
 
-from moeserve import tune
+from moeserve.cli import tune
 from moeserve.errors import StartupError
-from moeserve_kernels.moe.fused import TritonExperts
-from moeserve_kernels.target import Target
+from moeserve_kernels.core.target import Target
+from moeserve_kernels.ops.moe.experts.fused import TritonExperts
 from moeserve_kernels.tuning import table as tables
 from moeserve_kernels.tuning.search import BucketSearch, Verdict
 from tests.tuning.samples import CARD, CONFIG, FAST, SPEC, TARGET, locked, record, store

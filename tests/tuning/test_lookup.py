@@ -4,16 +4,16 @@ from dataclasses import replace
 import pytest
 import torch
 
-from moeserve_kernels.gemm.hopper_linear import HopperProduct
-from moeserve_kernels.gemm.product import Load
-from moeserve_kernels.gemm.tiles import Tile
-from moeserve_kernels.gemm.triton_linear import TritonProduct
-from moeserve_kernels.moe.fused import TritonExperts
-from moeserve_kernels.rows import FP8
-from moeserve_kernels.target import Target
+from moeserve_kernels.core.target import Target
+from moeserve_kernels.formats.activations import FP8
+from moeserve_kernels.formats.weights import Fp8Weight
+from moeserve_kernels.ops.gemm.base import GemmLoad
+from moeserve_kernels.ops.gemm.hopper_linear import HopperGemm
+from moeserve_kernels.ops.gemm.tiles import Tile
+from moeserve_kernels.ops.gemm.triton_linear import TritonGemm
+from moeserve_kernels.ops.moe.experts.fused import TritonExperts
 from moeserve_kernels.tuning import table as tables
 from moeserve_kernels.tuning.lookup import Tuning, read_folder
-from moeserve_kernels.weights import Fp8Weight
 from tests.tuning.samples import CARD, FAST, SPEC, TARGET, down_tile, locked, store
 
 
@@ -47,7 +47,7 @@ def test_an_impossible_tile_is_named_once_and_hides_no_other_table(folder, caplo
     target = replace(TARGET, tuning=Tuning(CARD))
     with caplog.at_level(logging.WARNING):
         for tokens in (8, 8, 16):
-            assert TritonExperts(SPEC, target).down.tile(Load(tokens, 2 * tokens)) == FAST
+            assert TritonExperts(SPEC, target).down.tile(GemmLoad(tokens, 2 * tokens)) == FAST
     (warning,) = caplog.messages
     assert "bucket 8" in warning and "a.json" in warning and "-7" in warning
 
@@ -96,7 +96,7 @@ def test_a_mistyped_tile_is_shown_its_nearest(folder, caplog):
 
 def test_a_bucket_past_the_last_is_named_and_ignored(folder, caplog):
     default = down_tile(4096)
-    last = TritonExperts(SPEC, TARGET).down.candidate_tiles(Load(4096, 8192))
+    last = TritonExperts(SPEC, TARGET).down.candidate_tiles(GemmLoad(4096, 8192))
     store(folder / "a.json", {8192: next(tile for tile in last if tile != default)})
     assert down_tile(4096) == default
     (warning,) = caplog.messages
@@ -107,18 +107,18 @@ def test_the_log_names_experts_that_the_users_tables_lack(folder, caplog):
     store(folder / "a.json", {8: FAST})
     target = replace(TARGET, tuning=Tuning(CARD))
     experts = TritonExperts(SPEC, target)
-    dense = TritonProduct(Fp8Weight(torch.empty(128, 128, dtype=FP8), torch.ones(1, 1)), target, None, None)
+    dense = TritonGemm(Fp8Weight(torch.empty(128, 128, dtype=FP8), torch.ones(1, 1)), target, None, None)
     with caplog.at_level(logging.INFO):
         for product, tokens in ((experts.down, 64), (experts.gate_up, 1), (experts.gate_up, 8), (dense, 8)):
-            product.tile(Load(tokens, 2 * tokens))
+            product.tile(GemmLoad(tokens, 2 * tokens))
     (message,) = caplog.messages
-    assert repr(experts.gate_up.tuning_key(Load(1, 2))) in message and str(folder) in message
+    assert repr(experts.gate_up.tuning_key(GemmLoad(1, 2))) in message and str(folder) in message
 
 
 def test_without_a_table_of_the_users_no_experts_are_missed(folder, caplog):
     target = replace(TARGET, tuning=Tuning("NVIDIA H200"))
     with caplog.at_level(logging.INFO):
-        TritonExperts(SPEC, target).down.tile(Load(8, 16))
+        TritonExperts(SPEC, target).down.tile(GemmLoad(8, 16))
     assert target.tuning.tables and caplog.messages == [f"There is no tuning table {folder}/*.json"]
 
 
@@ -172,8 +172,8 @@ def test_a_table_may_name_a_default_that_is_no_candidate(folder, caplog):
     weight = Fp8Weight(
         torch.empty(128, 768, 2048, dtype=FP8, device="meta"), torch.empty(128, 6, 16, device="meta")
     )
-    ada = Target(torch.device("meta"), capability=89, multiprocessors=128, tuning=Tuning(CARD))
-    product, load = TritonProduct(weight, ada, weight, None), Load(2048, 8 * 2048)
+    ada = Target(torch.device("meta"), capability=89, num_sms=128, tuning=Tuning(CARD))
+    product, load = TritonGemm(weight, ada, weight, None), GemmLoad(2048, 8 * 2048)
     default, candidates = product.default_tile(load), product.candidate_tiles(load)
     assert default not in candidates
     table = tables.new_table(CARD)
@@ -188,6 +188,6 @@ def test_the_shipped_table_applies():
     weight = Fp8Weight(
         torch.empty(128, 2048, 768, dtype=FP8, device="meta"), torch.empty(128, 16, 6, device="meta")
     )
-    h200 = Target(torch.device("meta"), capability=90, multiprocessors=132, tuning=Tuning("NVIDIA H200"))
-    product, load = HopperProduct(weight, h200), Load(1, 8)
+    h200 = Target(torch.device("meta"), capability=90, num_sms=132, tuning=Tuning("NVIDIA H200"))
+    product, load = HopperGemm(weight, h200), GemmLoad(1, 8)
     assert product.tile(load) != product.default_tile(load)

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 import torch
 
-from moeserve import tune
-from moeserve_kernels.moe.fused import TritonExperts
-from moeserve_kernels.routing import Routing
+from moeserve.cli import tune
+from moeserve_kernels.ops.moe.experts.fused import TritonExperts
+from moeserve_kernels.ops.moe.routing import Routing
 from moeserve_kernels.tuning import search as searching
 from moeserve_kernels.tuning import table as tables
 from moeserve_kernels.tuning.search import BucketSearch

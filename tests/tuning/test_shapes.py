@@ -3,7 +3,7 @@ import json
 import pytest
 
 from moeserve.cli.flags import parse_settings
-from moeserve.models.expert_shapes import expert_shapes
+from moeserve.loader.expert_shapes import expert_shapes
 from tests.support.exposing import DEEPSEEK_V3
 from tests.tuning.samples import CONFIG
 

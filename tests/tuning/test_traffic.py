@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from moeserve import tune
+from moeserve.cli import tune
 from moeserve.errors import StartupError
 from moeserve_kernels.tuning.traffic import Traffic
 from tests.kernels.test_experts import experts_spec

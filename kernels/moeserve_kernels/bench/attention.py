@@ -5,13 +5,13 @@ from functools import partial
 
 import torch
 
-from moeserve_kernels.attention import ATTENTION, AttentionSpec
 from moeserve_kernels.bench.case import Case, rotations
-from moeserve_kernels.operation import probe_rows
-from moeserve_kernels.paging_probe import ScatteredPages
-from moeserve_kernels.rope import Rope
-from moeserve_kernels.rows import Fp8Format
-from moeserve_kernels.selection import Selector
+from moeserve_kernels.core.operation import probe_rows
+from moeserve_kernels.core.paging_probe import ScatteredPages
+from moeserve_kernels.core.selection import Selector
+from moeserve_kernels.formats.activations import Fp8Format
+from moeserve_kernels.formats.rope import Rope
+from moeserve_kernels.ops.attention.gqa import ATTENTION, AttentionSpec
 
 HEADS, KV_HEADS, DIM, PAGE = 32, 4, 128, 64
 TOKEN_BYTES = 2 * KV_HEADS * DIM * 2

@@ -8,12 +8,12 @@ import torch
 
 from moeserve_kernels.bench.attention import attention_cases
 from moeserve_kernels.bench.case import Case
+from moeserve_kernels.bench.gemm import experts_cases, linear_cases
 from moeserve_kernels.bench.hybrid import block_attention_cases, delta_cases
 from moeserve_kernels.bench.latent import indexer_cases, mla_cases, sparse_mla_cases
-from moeserve_kernels.bench.products import experts_cases, linear_cases
-from moeserve_kernels.bench.timing import Limits, median_seconds
-from moeserve_kernels.selection import Selector
-from moeserve_kernels.target import Target
+from moeserve_kernels.bench.timing import CardLimits, median_seconds
+from moeserve_kernels.core.selection import Selector
+from moeserve_kernels.core.target import Target
 
 OPERATIONS = {
     "linear": linear_cases,
@@ -39,7 +39,7 @@ def main(argv: Sequence[str]) -> int:
     if not torch.cuda.is_available():
         print("moeserve: `bench kernels` needs a GPU.", file=sys.stderr)
         return 1
-    limits = Limits.measure()
+    limits = CardLimits.measure()
     print(
         f"{torch.cuda.get_device_name()}: copies at {limits.bytes_a_second / 1e12:.2f} TB/s; cuBLAS reaches "
         f"{limits.bf16_flops / 1e12:,.0f} TFLOP/s in BF16 and {limits.fp8_flops / 1e12:,.0f} in FP8.\n\n"
@@ -57,7 +57,7 @@ def _time(case: Case) -> float:
     return median_seconds(lambda: [call() for call in case.calls]) / len(case.calls)
 
 
-def table_row(case: Case, seconds: float, limits: Limits) -> str:
+def table_row(case: Case, seconds: float, limits: CardLimits) -> str:
     """The share is of whichever limit binds: bandwidth or arithmetic."""
     floor = max(
         case.bytes / limits.bytes_a_second, case.flops / (limits.fp8_flops if case.fp8 else limits.bf16_flops)

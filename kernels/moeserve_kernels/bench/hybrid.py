@@ -5,16 +5,16 @@ from functools import partial
 
 import torch
 
-from moeserve_kernels.attention import AttentionSpec
 from moeserve_kernels.bench.case import Case, rotations
-from moeserve_kernels.block_attention import BLOCK_ATTENTION, BlockAttentionSpec, spread_lists
-from moeserve_kernels.delta import DELTA, DeltaSpec
-from moeserve_kernels.operation import probe_rows
-from moeserve_kernels.paging import PagedBatch
-from moeserve_kernels.paging_probe import ScatteredPages
-from moeserve_kernels.rows import Fp8Format
-from moeserve_kernels.runs import Runs
-from moeserve_kernels.selection import Selector
+from moeserve_kernels.core.operation import probe_rows
+from moeserve_kernels.core.paging_probe import ScatteredPages
+from moeserve_kernels.core.selection import Selector
+from moeserve_kernels.formats.activations import Fp8Format
+from moeserve_kernels.formats.paging import PagedBatch
+from moeserve_kernels.formats.runs import Runs
+from moeserve_kernels.ops.attention.block_sparse import BLOCK_ATTENTION, BlockAttentionSpec, spread_lists
+from moeserve_kernels.ops.attention.gqa import AttentionSpec
+from moeserve_kernels.ops.gated_delta_net import DELTA_NET, DeltaNetSpec
 
 PAGE, CONTEXT = 64, 8192
 # Sequences, and the tokens of each.
@@ -39,8 +39,10 @@ def delta_cases(selector: Selector) -> Iterator[Case]:
     target, key_heads, heads, dim = selector.target, 16, 32, 128
     channels = (2 * key_heads + heads) * dim
     taps, ones = probe_rows(target, 4, channels).float(), torch.ones(dim, device=target.device)
-    spec = DeltaSpec(key_heads, dim, taps, ones[:heads] / 64, ones[:heads], ones, output_format=Fp8Format())
-    net = selector.build(DELTA, spec)
+    spec = DeltaNetSpec(
+        key_heads, dim, taps, ones[:heads] / 64, ones[:heads], ones, output_format=Fp8Format()
+    )
+    net = selector.build(DELTA_NET, spec)
     for name, (sequences, tokens) in STEPS.items():
         batch, _ = _step(sequences, tokens, target.device)
         qkvz, ba = (probe_rows(target, sequences * tokens, n) for n in (channels + heads * dim, 2 * heads))

@@ -9,20 +9,20 @@ from torch import Tensor
 
 from moeserve_kernels.bench.attention import DECODES, PROMPTS
 from moeserve_kernels.bench.case import Case, rotations
-from moeserve_kernels.indexer import INDEXER, IndexerSpec
-from moeserve_kernels.mla import MLA, Mla
-from moeserve_kernels.mla.formats import FORMATS, LatentCache, plain_format
-from moeserve_kernels.mla.fused import TritonMla
-from moeserve_kernels.mla.keys import Keys
-from moeserve_kernels.mla.synthetic import mla_spec
-from moeserve_kernels.operation import probe_rows
-from moeserve_kernels.paging import PagedBatch
-from moeserve_kernels.paging_probe import ScatteredPages
-from moeserve_kernels.rows import Fp8Format
-from moeserve_kernels.runs import Runs
-from moeserve_kernels.selection import Selector
-from moeserve_kernels.sparse_mla.operation import SPARSE_MLA, random_cache
-from moeserve_kernels.sparse_mla.reference import SparseSpec
+from moeserve_kernels.core.operation import probe_rows
+from moeserve_kernels.core.paging_probe import ScatteredPages
+from moeserve_kernels.core.selection import Selector
+from moeserve_kernels.formats.activations import Fp8Format
+from moeserve_kernels.formats.latent_cache import FORMATS, LatentCache, plain_format
+from moeserve_kernels.formats.paging import PagedBatch
+from moeserve_kernels.formats.runs import Runs
+from moeserve_kernels.ops.attention.indexer import INDEXER, IndexerSpec
+from moeserve_kernels.ops.attention.mla import MLA, Mla
+from moeserve_kernels.ops.attention.mla.fused import TritonMla
+from moeserve_kernels.ops.attention.mla.keys import Keys
+from moeserve_kernels.ops.attention.mla.synthetic import mla_spec
+from moeserve_kernels.ops.attention.sparse_mla import SPARSE_MLA, random_cache
+from moeserve_kernels.ops.attention.sparse_mla.reference import SparseSpec
 
 PAGE = 64
 CONTEXT = 8192  # that a sparse query lists its rows from
@@ -62,7 +62,7 @@ def mla_cases(selector: Selector) -> Iterator[Case]:
 
 
 def _mla_case(name: str, mla: Mla, lengths: Sequence[int], start: int | None) -> Case:
-    """Operations are counted for the cheaper form: folded in decode, and expanded in prefill."""
+    """Operations are counted for the cheaper form: absorbed in decode, and expanded in prefill."""
     spec, target, format = mla.spec, mla.target, mla.cache_format
     batch, rows = _batch(lengths, start, target.device)
     queries = probe_rows(target, len(batch.positions), spec.heads * (spec.key_dim + spec.rope.dims))
@@ -78,7 +78,7 @@ def _mla_case(name: str, mla: Mla, lengths: Sequence[int], start: int | None) ->
 
 
 def _attention_alone(mla: TritonMla, count: int, length: int) -> Case:
-    """On queries that are folded already, which is what attention libraries publish."""
+    """On queries that are absorbed already, which is what attention libraries publish."""
     spec, target, format = mla.spec, mla.target, mla.cache_format
     batch, rows = _batch([length] * count, None, target.device)
     assert batch.decodes

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import torch
 
-from moeserve_kernels.rows import FP8
+from moeserve_kernels.formats.activations import FP8
 
 
 def stopwatch(work: Callable[[], object]) -> Callable[[], float]:
@@ -39,13 +39,13 @@ def median_seconds(work: Callable[[], object]) -> float:
 
 
 @dataclass(frozen=True)
-class Limits:
+class CardLimits:
     bytes_a_second: float
     bf16_flops: float
     fp8_flops: float
 
     @classmethod
-    def measure(cls) -> "Limits":
+    def measure(cls) -> "CardLimits":
         """A large copy, counting reads and writes, and cuBLAS's large products on random values."""
         source, target = torch.randn(2, 2**28, device="cuda")
         a, b = torch.randn(2, 8192, 8192, dtype=torch.bfloat16, device="cuda")

@@ -11,7 +11,7 @@ from itertools import product
 from pathlib import Path
 from typing import Any, TypeVar
 
-from moeserve_kernels.buckets import BUCKETS
+from moeserve_kernels.core.buckets import BUCKETS
 from moeserve_kernels.tuning.table import Table, TileFields, fields_of, names_tile, read_table
 
 logger = logging.getLogger(__name__)

@@ -8,13 +8,13 @@ from typing import Any
 
 from torch import Tensor
 
-from moeserve_kernels.gemm.product import Groups, load_of
-from moeserve_kernels.moe import EXPERTS, ExpertsSpec
-from moeserve_kernels.moe.fused import FusedExperts
-from moeserve_kernels.operation import probe_rows, relative_error
-from moeserve_kernels.routing import Routing
-from moeserve_kernels.rows import in_format
-from moeserve_kernels.selection import allowed_error
+from moeserve_kernels.core.operation import probe_rows, relative_error
+from moeserve_kernels.core.selection import allowed_error
+from moeserve_kernels.formats.activations import in_format
+from moeserve_kernels.ops.gemm.base import ExpertGroups, load_of
+from moeserve_kernels.ops.moe.experts import EXPERTS, ExpertsSpec
+from moeserve_kernels.ops.moe.experts.fused import FusedExperts
+from moeserve_kernels.ops.moe.routing import Routing
 from moeserve_kernels.tuning.traffic import Traffic
 
 STEPS = 8  # to search on, and as many again to judge on
@@ -55,7 +55,7 @@ class BucketSearch:
         routings = traffic.routings(spec, tokens, 2 * STEPS, target.device)
         self._seen, self._held_out = routings[:STEPS], routings[STEPS:]
         self._x = probe_rows(target, max(len(routing.experts) for routing in routings), spec.gate.shape[2])
-        self.load = load_of(tokens, Groups(routings[0].experts, spec.live_share))
+        self.load = load_of(tokens, ExpertGroups(routings[0].experts, spec.live_share))
         self.products = experts.gate_up, experts.down
         self._default: Pair = (experts.gate_up.default_tile(self.load), experts.down.default_tile(self.load))
 

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 
 import msgspec
 
-from moeserve_kernels.edited_json import read_edited
+from moeserve_kernels.tuning.edited_json import read_edited
 
 VERSION = 1
 

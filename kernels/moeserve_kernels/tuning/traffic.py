@@ -7,9 +7,9 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from moeserve_kernels.buckets import bucket
-from moeserve_kernels.moe import ExpertsSpec
-from moeserve_kernels.routing import Routing
+from moeserve_kernels.core.buckets import bucket
+from moeserve_kernels.ops.moe.experts import ExpertsSpec
+from moeserve_kernels.ops.moe.routing import Routing
 
 # Without recordings, an expert's popularity falls with its rank to this power.
 SKEW = 0.6

@@ -7,7 +7,7 @@ from typing import Protocol
 
 from msgspec import Struct
 
-from moeserve_loadtest.records import Record, Request
+from moeserve_loadtest.results.records import Record, Request
 
 CONNECTION = "connection"
 TIMEOUT = "timeout"

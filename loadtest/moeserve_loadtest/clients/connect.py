@@ -5,12 +5,12 @@ import resource
 
 from moeserve_loadtest.clients.base import Client
 from moeserve_loadtest.clients.http import HttpClient
-from moeserve_loadtest.settings import Target
+from moeserve_loadtest.settings import Endpoint
 
 MOST_OPEN_FILES = (1 << 20, 1 << 16, 10_240)  # macOS reports no hard limit, yet refuses the larger ones
 
 
-def connect(target: Target) -> Client:
+def connect(target: Endpoint) -> Client:
     _allow_many_sockets()
     if target.grpc:
         from moeserve_loadtest.clients.grpc import GrpcClient  # slow to import

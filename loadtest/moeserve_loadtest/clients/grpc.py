@@ -16,8 +16,8 @@ from moeserve_loadtest.clients import base
 from moeserve_loadtest.clients.base import ServedModel, Stream
 from moeserve_loadtest.clients.http2 import Http2Session, NotHttp2Error
 from moeserve_loadtest.errors import BenchError, NotReadyError
-from moeserve_loadtest.records import Message, Record, Request, text_of
-from moeserve_loadtest.settings import GRPC_PORT, Target
+from moeserve_loadtest.results.records import Message, Record, Request, text_of
+from moeserve_loadtest.settings import GRPC_PORT, Endpoint
 
 SERVICE = "moeserve.v1.Inference"
 PREFIX_BYTES = 5  # before each message: whether it is compressed, and its length
@@ -34,7 +34,7 @@ class StatusError(Exception):
 
 
 class GrpcClient:
-    def __init__(self, target: Target) -> None:
+    def __init__(self, target: Endpoint) -> None:
         url = urlsplit(target.base_url)
         self._target, self._address = target, url.netloc
         self._template = _template(target)
@@ -120,7 +120,7 @@ class GrpcClient:
         return message
 
 
-def _template(target: Target) -> pb.GenerateRequest:
+def _template(target: Endpoint) -> pb.GenerateRequest:
     """Sampling fields may be given flat, as over HTTP. Token ids come back so that they can be counted."""
     fields: dict[str, Any] = {"model": target.model, "return_token_ids": True, "sampling": {}}
     for name, value in target.body.items():
@@ -159,7 +159,7 @@ def _take(data: bytes, stream: Stream) -> None:
         stream.usage(reply.usage.prompt_tokens, reply.usage.completion_tokens, reply.usage.cached_tokens)
 
 
-def _tls_context(target: Target) -> ssl.SSLContext:
+def _tls_context(target: Endpoint) -> ssl.SSLContext:
     context = ssl.create_default_context()
     if target.insecure:
         context.check_hostname, context.verify_mode = False, ssl.CERT_NONE

@@ -10,8 +10,8 @@ from msgspec import Struct
 from moeserve_loadtest.clients import base
 from moeserve_loadtest.clients.base import ServedModel, Stream
 from moeserve_loadtest.errors import BenchError, NotReadyError
-from moeserve_loadtest.records import Record, Request
-from moeserve_loadtest.settings import Target
+from moeserve_loadtest.results.records import Record, Request
+from moeserve_loadtest.settings import Endpoint
 
 # Under the five seconds after which uvicorn closes an idle connection: reusing one just then fails a request.
 KEEP_ALIVE_SECONDS = 2
@@ -60,7 +60,7 @@ class ModelList(Struct):
     data: list[ServedModel]
 
 
-def open_session(target: Target, timeout: float) -> aiohttp.ClientSession:
+def open_session(target: Endpoint, timeout: float) -> aiohttp.ClientSession:
     return aiohttp.ClientSession(
         connector=aiohttp.TCPConnector(
             limit=0, keepalive_timeout=KEEP_ALIVE_SECONDS, ssl=not target.insecure
@@ -73,7 +73,7 @@ def open_session(target: Target, timeout: float) -> aiohttp.ClientSession:
 
 
 class HttpClient:
-    def __init__(self, target: Target) -> None:
+    def __init__(self, target: Endpoint) -> None:
         self._target = target
         self._session = open_session(target, target.timeout)
         self._decode = msgspec.json.Decoder(Event).decode

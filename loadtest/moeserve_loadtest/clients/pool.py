@@ -16,10 +16,10 @@ import msgspec
 import uvloop
 
 from moeserve_loadtest.clients.connect import connect
-from moeserve_loadtest.clients.strain import Strain, StrainGauge
+from moeserve_loadtest.clients.saturation import Strain, StrainGauge
 from moeserve_loadtest.errors import BenchError
-from moeserve_loadtest.records import Record, Request
-from moeserve_loadtest.settings import Target
+from moeserve_loadtest.results.records import Record, Request
+from moeserve_loadtest.settings import Endpoint
 
 Job = tuple[int, Request | None]  # None asks for the worker's strain
 Answer = tuple[int, Record | None, Strain | None]
@@ -60,7 +60,7 @@ class Worker:
         self._listener = asyncio.create_task(self._listen())
 
     @classmethod
-    async def start(cls, target: Target) -> Self:
+    async def start(cls, target: Endpoint) -> Self:
         ours, theirs = socket.socketpair()
         with theirs:
             # A session of its own keeps Ctrl-C from it; it ends when the socket closes.
@@ -95,12 +95,12 @@ class Worker:
                 self.pending[answer[0]].set_result(answer)
 
 
-class Pool:
+class WorkerPool:
     def __init__(self, workers: list[Worker]) -> None:
         self._workers = workers
 
     @classmethod
-    async def start(cls, target: Target, processes: int) -> Self:
+    async def start(cls, target: Endpoint, processes: int) -> Self:
         return cls([await Worker.start(target) for _ in range(processes)])
 
     async def send(self, request: Request) -> Record:
@@ -118,7 +118,7 @@ class Pool:
 
 async def _work(end: socket.socket) -> None:
     channel = await Channel.over(end)
-    target = await anext(channel.messages(Target), None)
+    target = await anext(channel.messages(Endpoint), None)
     if target is None:
         return
     client, gauge = connect(target), StrainGauge()

@@ -11,8 +11,8 @@ import numpy as np
 from msgspec import Struct
 
 from moeserve_loadtest.errors import BenchError
-from moeserve_loadtest.points import Point
-from moeserve_loadtest.results import PERCENTILE_GRID, RequestTable, Run, ServerSeries, Timeline
+from moeserve_loadtest.results.points import Point
+from moeserve_loadtest.results.result import PERCENTILE_GRID, RequestTable, Run, ServerSeries, Timeline
 
 try:
     import matplotlib

@@ -6,14 +6,14 @@ import jinja2
 from markupsafe import Markup
 from msgspec import Struct
 
-from moeserve_loadtest.compare import compare
 from moeserve_loadtest.errors import BenchError
-from moeserve_loadtest.points import Point, number, points, same_shape, same_work, summary
 from moeserve_loadtest.report import charts, text
 from moeserve_loadtest.report.charts import Series
 from moeserve_loadtest.report.text import Table
-from moeserve_loadtest.results import LATENCIES, Run
-from moeserve_loadtest.sweep import verdicts
+from moeserve_loadtest.results.compare import compare
+from moeserve_loadtest.results.points import Point, number, points, same_shape, same_work, summary
+from moeserve_loadtest.results.result import LATENCIES, Run
+from moeserve_loadtest.run.sweep import verdicts
 
 SLOWEST_SHOWN = 5
 STATISTICS = ("Mean", "Median", "P90", "P99")

@@ -5,11 +5,11 @@ import io
 import re
 from collections.abc import Sequence
 
-from moeserve_loadtest.compare import Comparison
-from moeserve_loadtest.console import plain
-from moeserve_loadtest.points import Point, number, points, summary
-from moeserve_loadtest.results import Run
-from moeserve_loadtest.sweep import verdicts
+from moeserve_loadtest.results.compare import Comparison
+from moeserve_loadtest.results.points import Point, number, points, summary
+from moeserve_loadtest.results.result import Run
+from moeserve_loadtest.run.console import plain
+from moeserve_loadtest.run.sweep import verdicts
 
 Table = tuple[list[str], list[list[str]], int]  # the header, the rows and the number of leading text columns
 CSV_SETTINGS = (

@@ -10,7 +10,7 @@ import numpy as np
 from msgspec import Struct
 
 from moeserve_loadtest.errors import BenchError
-from moeserve_loadtest.records import Message, text_of
+from moeserve_loadtest.results.records import Message, text_of
 from moeserve_loadtest.settings import Dataset
 from moeserve_loadtest.workloads.rows import Row
 from moeserve_loadtest.workloads.words import Words

@@ -9,14 +9,14 @@ from collections.abc import Iterable
 from msgspec import Struct
 
 from moeserve_loadtest.errors import BenchError
-from moeserve_loadtest.records import Request
+from moeserve_loadtest.results.records import Request
 from moeserve_loadtest.settings import Dataset, Load
 from moeserve_loadtest.workloads import scripts
 from moeserve_loadtest.workloads.arrivals import arrival_times, expected_count
 from moeserve_loadtest.workloads.rows import Row
 from moeserve_loadtest.workloads.scripts import Script
 from moeserve_loadtest.workloads.words import Words
-from moeserve_loadtest.workloads.writer import Writer
+from moeserve_loadtest.workloads.writer import PromptWriter
 
 NUM_PROMPTS, INPUT_LEN, OUTPUT_LEN = 1000, 1024, 128
 SHAREGPT_POOL = 10_000  # the entries to tokenise for a run that has no set count
@@ -88,7 +88,7 @@ class Workload:
             requests = sum(len(script.turns) for _, script in source)
             times = [script.at for script in pool] if self_timed else arrival_times(load, count, dataset.seed)
         block = dataset.trace_block or scripts.block_size(pool)
-        writer = Writer(self._words, (salt, dataset.seed), dataset.prefix_len, block, tag_from_lap)
+        writer = PromptWriter(self._words, (salt, dataset.seed), dataset.prefix_len, block, tag_from_lap)
         timed = zip(times, source, strict=False)
         conversations = (Conversation(at, writer.requests(script, lap)) for at, (lap, script) in timed)
         return Plan(conversations, requests, *(lengths or (None, None)))

@@ -2,14 +2,14 @@
 
 import numpy as np
 
-from moeserve_loadtest.records import Message, Request
+from moeserve_loadtest.results.records import Message, Request
 from moeserve_loadtest.workloads.scripts import Script, Turn
 from moeserve_loadtest.workloads.words import Words
 
 GOLDEN_RATIO = np.uint64(0x9E3779B97F4A7C15)
 
 
-class Writer:
+class PromptWriter:
     """The user's own prompts get a short tag from lap `tag_from_lap` of their file onwards.
 
     One tag serves a whole lap, so prompts that share a prefix in the file still do.

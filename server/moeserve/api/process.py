@@ -11,7 +11,7 @@ from moeserve.api.grpc.server import start_grpc
 from moeserve.api.http.server import start_http
 from moeserve.frontend.engine_client import EngineClient, EngineError
 from moeserve.frontend.service import Frontend
-from moeserve.supervisor.child import Child
+from moeserve.ipc.child import Child
 
 _LAST_WRITE_SECONDS = 2  # for the errors that end a drain to reach their callers
 _OPEN_FILES = 2**16

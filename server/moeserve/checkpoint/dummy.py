@@ -15,9 +15,9 @@ from moeserve.checkpoint.quantization import Quantization
 from moeserve.checkpoint.quantizing import FP4_GROUPS, quantized_stack
 from moeserve.checkpoint.source import ALL
 from moeserve.checkpoint.tables import random_table
-from moeserve_kernels.ngrams.table import HostTable
-from moeserve_kernels.target import Target
-from moeserve_kernels.weights import Fp4Weight, Weight
+from moeserve_kernels.core.target import Target
+from moeserve_kernels.formats.weights import Fp4Weight, Weight
+from moeserve_kernels.ops.residual.ngram_embedding.table import HostTable
 
 # Suits inputs that peak at about 20, since the largest NVFP4 value is 6 * 448 times this.
 INPUT_SCALE = 2.0**-7

@@ -11,9 +11,9 @@ from moeserve.checkpoint.headers import Stored
 from moeserve.checkpoint.quantization import Quantization
 from moeserve.checkpoint.reader import Reader
 from moeserve.errors import StartupError
-from moeserve_kernels.rows import FP8
-from moeserve_kernels.target import Target
-from moeserve_kernels.weights import DenseWeight, Fp4Weight, Fp8Weight, Weight
+from moeserve_kernels.core.target import Target
+from moeserve_kernels.formats.activations import FP8
+from moeserve_kernels.formats.weights import DenseWeight, Fp4Weight, Fp8Weight, Weight
 
 HOST = torch.device("cpu")
 FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)

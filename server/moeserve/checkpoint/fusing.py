@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from moeserve_kernels.weights import DenseWeight, Fp4Weight, Fp8Weight, Weight
+from moeserve_kernels.formats.weights import DenseWeight, Fp4Weight, Fp8Weight, Weight
 
 
 def concatenate(parts: Sequence[Weight], dtype: torch.dtype = torch.float32) -> Weight:

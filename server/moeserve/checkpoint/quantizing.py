@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from moeserve.checkpoint.quantization import DENSE, Scheme
-from moeserve_kernels.quantize import quantize_fp8, quantize_mxfp4, quantize_nvfp4
-from moeserve_kernels.rows import FP8
-from moeserve_kernels.target import Target
-from moeserve_kernels.weights import DenseWeight, Fp4Weight, Fp8Weight, Weight
+from moeserve_kernels.core.target import Target
+from moeserve_kernels.formats.activations import FP8
+from moeserve_kernels.formats.quantize import quantize_fp8, quantize_mxfp4, quantize_nvfp4
+from moeserve_kernels.formats.weights import DenseWeight, Fp4Weight, Fp8Weight, Weight
 
 FP4_GROUPS = {"nvfp4": 16, "mxfp4": 32}
 # A GPU wants few launches, and a CPU wants its temporaries to stay in the cache.

@@ -7,8 +7,8 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from moeserve_kernels.ngrams.table import HostTable
-from moeserve_kernels.weights import Weight
+from moeserve_kernels.formats.weights import Weight
+from moeserve_kernels.ops.residual.ngram_embedding.table import HostTable
 
 ALL = slice(None)
 

@@ -20,9 +20,9 @@ from moeserve.checkpoint.reader import Reader
 from moeserve.checkpoint.source import ALL
 from moeserve.checkpoint.tables import mapped_table, sharded_table
 from moeserve.errors import StartupError
-from moeserve_kernels.ngrams.table import HostTable
-from moeserve_kernels.target import Target
-from moeserve_kernels.weights import Fp4Weight, Weight
+from moeserve_kernels.core.target import Target
+from moeserve_kernels.formats.weights import Fp4Weight, Weight
+from moeserve_kernels.ops.residual.ngram_embedding.table import HostTable
 
 KEY_SCALES = ("k_scale", "k_proj.k_scale", "kv_a_proj_with_mqa.k_scale", "attn.k_scale", "kv_scale")
 VALUE_SCALES = ("v_scale", "v_proj.v_scale", "kv_a_proj_with_mqa.v_scale", "attn.v_scale", "kv_scale")

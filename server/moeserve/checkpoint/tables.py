@@ -10,8 +10,8 @@ from moeserve.checkpoint.formats import BYTES, SCALES, Module, expect_shape
 from moeserve.checkpoint.headers import Stored
 from moeserve.checkpoint.quantization import DENSE, Scheme
 from moeserve.errors import StartupError
-from moeserve_kernels.ngrams.table import HostTable
-from moeserve_kernels.rows import FP8
+from moeserve_kernels.formats.activations import FP8
+from moeserve_kernels.ops.residual.ngram_embedding.table import HostTable
 
 GROUP = 32  # channels that share a scale
 RANDOM_BYTES = 256 << 20  # the rest of a dummy table is zeros, which take no memory

@@ -19,18 +19,18 @@ class Command(NamedTuple):
     prefix: tuple[str, ...] = ()  # goes before those arguments
 
 
-LOAD_TESTER = "moeserve_loadtest.cli:main"
+LOAD_TESTER = "moeserve_loadtest.cli.main:main"
 COMMANDS = {
     "serve": Command("moeserve.cli.serve:main", "serve a model over HTTP and gRPC"),
     "chat": Command("moeserve.cli.chat:main", "talk to a running server"),
-    "inspect": Command("moeserve.inspection:main", "describe a checkpoint and the memory that it needs"),
-    "place-experts": Command("moeserve.parallel.place_experts:main", "turn a recorded load into a placement"),
+    "inspect": Command("moeserve.cli.inspection:main", "describe a checkpoint and the memory that it needs"),
+    "place-experts": Command("moeserve.cli.place_experts:main", "turn a recorded load into a placement"),
     "bench serve": Command(LOAD_TESTER, "put a load on a server and measure it", ("serve",)),
     "bench sweep": Command(LOAD_TESTER, "do so at a series of loads", ("sweep",)),
     "bench report": Command(LOAD_TESTER, "make a page from saved results", ("report",)),
     "bench compare": Command(LOAD_TESTER, "set saved results side by side", ("compare",)),
     "bench kernels": Command("moeserve_kernels.bench.command:main", "time each kernel on this GPU"),
-    "tune": Command("moeserve.tune:main", "tune the experts' tiles for this GPU"),
+    "tune": Command("moeserve.cli.tune:main", "tune the experts' tiles for this GPU"),
 }
 
 

@@ -9,12 +9,12 @@ from typing import Any, NamedTuple, NoReturn
 import msgspec
 from msgspec import inspect
 
+from moeserve.cli.compat import ALIASES, FOREIGN_FLAGS, translate
 from moeserve.cli.config_file import read_config_file
-from moeserve.cli.foreign import ALIASES, FOREIGN_FLAGS, translate
 from moeserve.cli.values import kind_of, read_json, read_truth, read_value
 from moeserve.config import Settings
 from moeserve.errors import StartupError
-from moeserve.supervisor.wiring import FIRST_INBOX_OFFSET
+from moeserve.ipc.wiring import FIRST_INBOX_OFFSET
 
 METAVARS = {
     inspect.IntType: "N",

@@ -1,1 +1,1 @@
-"""A rank: its loop, its runner, and the supervisor that starts it."""
+"""A rank: its loop, its runner, and their start-up."""

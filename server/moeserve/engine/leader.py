@@ -1,16 +1,16 @@
 """A rank that has a scheduler, joined to its sockets."""
 
 from moeserve.config import Settings
-from moeserve.engine.guided import GuidedSequences
-from moeserve.engine.guides import Guides
 from moeserve.engine.interface import Runner
 from moeserve.engine.loop import Loop
 from moeserve.engine.mailbox import Mailbox
 from moeserve.engine.peers import Alone, Peers
+from moeserve.engine.structured_output.manager import StructuredOutputManager
+from moeserve.engine.structured_output.matcher import Guides
 from moeserve.errors import StartupError
-from moeserve.protocol import RankReady
+from moeserve.ipc.protocol import RankReady
+from moeserve.ipc.wiring import RankAddress, Wiring
 from moeserve.scheduler.scheduler import Scheduler
-from moeserve.supervisor.wiring import RankAddress, Wiring
 
 
 class Leader:
@@ -28,7 +28,7 @@ class Leader:
         self._loop = Loop(
             runner,
             scheduler,
-            GuidedSequences(guides, scheduler),
+            StructuredOutputManager(guides, scheduler),
             _find_peers(mailbox, settings, wiring, rank),
             lambda api_index, report: mailbox.send([wiring.api[api_index]], report),
             rank,

@@ -4,11 +4,11 @@ import time
 from collections.abc import Callable
 from typing import NamedTuple
 
-from moeserve.engine.guided import GuidedSequences
 from moeserve.engine.interface import PendingStep, Runner
-from moeserve.engine.pace import Pace
 from moeserve.engine.peers import Alone, Peers
-from moeserve.protocol import Abort, StepReport, StepStats, Submit, ToRank
+from moeserve.engine.step_time import StepTimeEstimator
+from moeserve.engine.structured_output.manager import StructuredOutputManager
+from moeserve.ipc.protocol import Abort, StepReport, StepStats, Submit, ToRank
 from moeserve.scheduler.scheduler import Scheduler, Step
 
 # Beyond this many decode tokens in a step, verifying drafts costs more than it saves.
@@ -17,8 +17,8 @@ CPU_DRAFT_BUDGET = 16
 HEARTBEAT_SECONDS = 0.25
 COMPILE_POLL_SECONDS = 0.002
 # A shorter wait for more prompts would gather few, and leave little time to launch the next step.
-SHORTEST_GATHERING_SECONDS = 0.005
-GATHERING_POLL_SECONDS = 0.001
+SHORTEST_PREFILL_DELAY_SECONDS = 0.005
+PREFILL_DELAY_POLL_SECONDS = 0.001
 
 
 class InFlight(NamedTuple):
@@ -32,7 +32,7 @@ class Loop:
         self,
         runner: Runner,
         scheduler: Scheduler,
-        guided: GuidedSequences,
+        guided: StructuredOutputManager,
         peers: Peers | Alone,
         send: Callable[[int, StepReport], None],
         rank: int = 0,
@@ -51,15 +51,15 @@ class Loop:
         self._in_flight: InFlight | None = None
         self._committed_at = 0.0
         self._reported_at = 0.0
-        self._pace = Pace()
-        self._gather_until = 0.0
+        self._pace = StepTimeEstimator()
+        self._delay_until = 0.0
 
     @property
     def idle_seconds(self) -> float:
         """How long the caller may wait for a message before the next `step`."""
         scheduler = self._scheduler
-        if self._gathering():
-            return GATHERING_POLL_SECONDS
+        if self._delaying_prefill():
+            return PREFILL_DELAY_POLL_SECONDS
         if self._in_flight or scheduler.running or scheduler.waiting or self._peers.expects_round:
             return 0
         return COMPILE_POLL_SECONDS if self._guided.compiling else HEARTBEAT_SECONDS
@@ -78,7 +78,7 @@ class Loop:
             self.commit()  # there is nothing to overlap with, so its tokens go out now
         if self._guided.compiling:
             self._guided.admit_compiled()
-        if self._gathering():
+        if self._delaying_prefill():
             return
         step = self._scheduler.plan(self._draft_length())
         shape, self._most_running = self._peers.agree(step.plan, len(self._scheduler.running))
@@ -96,15 +96,15 @@ class Loop:
         self._peers.share_masks(masks)
         self._in_flight = InFlight(step, self._runner.sample(masks), launched_at)
         half = self._pace.least_seconds(step.plan.num_tokens) / 2 if step.plan.chunks else 0
-        if half >= SHORTEST_GATHERING_SECONDS:
-            self._gather_until = max(launched_at, self._committed_at) + half
+        if half >= SHORTEST_PREFILL_DELAY_SECONDS:
+            self._delay_until = max(launched_at, self._committed_at) + half
 
     def commit(self) -> None:
         """Wait for the step in flight, if there is one, and report it."""
         if self._in_flight is None:
             return
         (step, pending, launched_at), self._in_flight = self._in_flight, None
-        result, self._gather_until = pending.result(), 0.0
+        result, self._delay_until = pending.result(), 0.0
         began_at, self._committed_at = max(launched_at, self._committed_at), time.monotonic()
         self._guided.note_drafts(step, result)
         self._scheduler.commit(step, result)
@@ -115,9 +115,9 @@ class Loop:
         stats.floor_seconds, stats.expert_imbalance = result.floor_seconds, result.expert_imbalance
         self._report(stats)
 
-    def _gathering(self) -> bool:
+    def _delaying_prefill(self) -> bool:
         """Prompts that arrive in the first half of a long step share the next, and stall the decodes once."""
-        return time.monotonic() < self._gather_until and not self._scheduler.prompts_fill_a_step
+        return time.monotonic() < self._delay_until and not self._scheduler.prompts_fill_a_step
 
     def _draft_length(self) -> int:
         """Every sequence running at the last plan may decode in this one, and no other can."""

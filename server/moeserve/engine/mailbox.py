@@ -8,9 +8,9 @@ import zmq
 from msgspec import Struct
 
 from moeserve.engine.interface import StepShape
-from moeserve.protocol import ToRank
+from moeserve.ipc.protocol import ToRank
+from moeserve.ipc.wiring import drain, open_inbox, open_outbox
 from moeserve.scheduler.plan import StepPlan, TokenMasks
-from moeserve.supervisor.wiring import drain, open_inbox, open_outbox
 
 # A flood of requests may delay a step by only so much.
 MAX_MESSAGES_A_STEP = 512

@@ -5,10 +5,10 @@ import signal
 
 from msgspec.structs import replace
 
-from moeserve.engine.runner import build_runner
 from moeserve.engine.serving import take_steps
+from moeserve.engine.startup.build import build_runner
+from moeserve.ipc.child import Child
 from moeserve.parallel.startup import build_meshes
-from moeserve.supervisor.child import Child
 
 # The loop makes few cycles, and a pass over young objects costs as much as a small step.
 YOUNG_OBJECTS_BEFORE_COLLECTION = 100_000

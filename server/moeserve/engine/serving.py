@@ -2,12 +2,12 @@
 
 from contextlib import ExitStack, closing
 
-from moeserve.engine.guides import Guides
 from moeserve.engine.interface import Runner
 from moeserve.engine.leader import Leader
 from moeserve.engine.mailbox import Mailbox
 from moeserve.engine.peers import Follower
-from moeserve.supervisor.child import Child
+from moeserve.engine.structured_output.matcher import Guides
+from moeserve.ipc.child import Child
 
 
 def take_steps(runner: Runner, child: Child) -> None:

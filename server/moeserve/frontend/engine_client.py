@@ -11,11 +11,11 @@ from itertools import count
 import msgspec
 import zmq
 
-from moeserve.frontend.dispatcher import Dispatcher
-from moeserve.protocol import (
+from moeserve.frontend.dp_router import DpRouter
+from moeserve.ipc.protocol import (
     Abort,
     FromRank,
-    Load,
+    RankLoad,
     RankReady,
     ResetPrefixCache,
     SamplingParams,
@@ -24,7 +24,7 @@ from moeserve.protocol import (
     Submit,
     ToRank,
 )
-from moeserve.supervisor.wiring import RankAddress, Wiring, drain, open_inbox, open_outbox
+from moeserve.ipc.wiring import RankAddress, Wiring, drain, open_inbox, open_outbox
 
 logger = logging.getLogger(__name__)
 
@@ -58,14 +58,14 @@ class EngineClient:
         stall_seconds: float = 120,
     ) -> None:
         self.ranks: list[RankReady] = []  # filled once all are ready
-        self.loads = [Load() for _ in range(wiring.data_parallel_size)]
+        self.loads = [RankLoad() for _ in range(wiring.data_parallel_size)]
         self.failure: str | None = None
         self._api_index = api_index
         self._on_report = on_report
         self._stall_seconds = stall_seconds
         self._ids = count(api_index, len(wiring.api))
         self._open: dict[int, OpenSequence] = {}
-        self._dispatcher = Dispatcher([])
+        self._dispatcher = DpRouter([])
         self._announced: dict[int, RankReady] = {}
         self._heard_at: dict[int, float] = {}
         self._settled = asyncio.Event()  # ready, or failed
@@ -178,7 +178,7 @@ class EngineClient:
         if len(self._announced) == len(self.loads):
             self.ranks = [self._announced[rank] for rank in range(len(self.loads))]
             cache_tokens = [rank.num_pages * rank.page_size for rank in self.ranks]
-            self._dispatcher = Dispatcher(cache_tokens, first_choice=self._api_index)
+            self._dispatcher = DpRouter(cache_tokens, first_choice=self._api_index)
             self._settle_if_ready()
 
     def _settle_if_ready(self) -> None:

@@ -7,7 +7,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from moeserve.frontend.chat import Delta, TextDelta
+from moeserve.frontend.chat.conversation import Delta, TextDelta
 
 
 class Candidate(Struct, gc=False):

@@ -11,16 +11,16 @@ from typing import Self
 import msgspec
 
 from moeserve.config.api import Limits
-from moeserve.frontend.admission import Admission
-from moeserve.frontend.choice import Choice
 from moeserve.frontend.engine_client import EngineClient
 from moeserve.frontend.errors import GenerationFailed, InvalidRequest, Overloaded, RequestError
 from moeserve.frontend.events import Timings, Update, Usage
-from moeserve.frontend.metrics import Metrics
-from moeserve.frontend.preparation import PreparedPrompt
+from moeserve.frontend.input.admission import QueueLimits
+from moeserve.frontend.input.preparation import PreparedPrompt
+from moeserve.frontend.output.output_processor import OutputProcessor
 from moeserve.frontend.request import GenerationRequest
+from moeserve.frontend.telemetry.metrics import Metrics
 from moeserve.frontend.tokenizer import Tokenizer
-from moeserve.protocol import SequenceOutput, Started
+from moeserve.ipc.protocol import SequenceOutput, Started
 
 logger = logging.getLogger(__name__)
 
@@ -32,7 +32,7 @@ class Shared:
     """What all the generations of a process use."""
 
     engine: EngineClient
-    admission: Admission
+    admission: QueueLimits
     metrics: Metrics
     limits: Limits
     on_close: Callable[["Generation"], None]
@@ -40,7 +40,7 @@ class Shared:
 
 @dataclass(slots=True, eq=False)
 class _Sequence:
-    choice: Choice
+    choice: OutputProcessor
     id: int | None = None
     started: Started | None = None
     first_output_at: float = 0.0
@@ -78,7 +78,9 @@ class Generation:
             raise self.error
         request, engine = self.request, self._shared.engine
         pairs = [(prompt, seed) for prompt in prompts for seed in seeds]
-        sequences = [_Sequence(Choice(i, request, prompt, tokenizer)) for i, (prompt, _) in enumerate(pairs)]
+        sequences = [
+            _Sequence(OutputProcessor(i, request, prompt, tokenizer)) for i, (prompt, _) in enumerate(pairs)
+        ]
         self.usage.prompt_tokens = sum(len(prompt.token_ids) for prompt in prompts)
         self._shared.admission.prompt_tokens.take(self.usage.prompt_tokens * request.n)
         self._unstarted, self._running = 0, set(sequences)

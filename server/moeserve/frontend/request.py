@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from msgspec import Struct
 
-from moeserve.frontend.chat import Chat, Constraint
+from moeserve.frontend.chat.conversation import Chat, Constraint
 
 
 class Sampling(Struct, kw_only=True):

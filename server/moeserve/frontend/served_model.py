@@ -9,12 +9,12 @@ import msgspec
 from moeserve.checkpoint.json_file import read_json
 from moeserve.config import Settings
 from moeserve.errors import StartupError
-from moeserve.frontend.chat_format import ChatFormat
+from moeserve.frontend.chat.chat_format import ChatFormat
 from moeserve.frontend.errors import InvalidRequest
+from moeserve.frontend.input.validation import check_sampling
 from moeserve.frontend.request import Sampling
 from moeserve.frontend.tokenizer import Tokenizer
-from moeserve.frontend.validation import check_sampling
-from moeserve.protocol import RankReady
+from moeserve.ipc.protocol import RankReady
 
 # generation_config.json's names, and ours.
 _DEFAULTED = {

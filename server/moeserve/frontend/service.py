@@ -11,21 +11,21 @@ from pathlib import Path
 from typing import TypeVar
 
 from moeserve.config import Settings
-from moeserve.frontend import preparation
-from moeserve.frontend.admission import Admission, BodyCharge
-from moeserve.frontend.chat import Chat
+from moeserve.frontend.chat.conversation import Chat
 from moeserve.frontend.engine_client import EngineClient, EngineError
 from moeserve.frontend.errors import Unavailable, UnknownModel
 from moeserve.frontend.events import Update
 from moeserve.frontend.generation import Generation, Shared
-from moeserve.frontend.metrics import Metrics
+from moeserve.frontend.input import preparation
+from moeserve.frontend.input.admission import BodyCharge, QueueLimits
+from moeserve.frontend.input.validation import check_chat, check_limit, check_request, check_token_ids
+from moeserve.frontend.input.workers import Workers
 from moeserve.frontend.request import GenerationRequest
 from moeserve.frontend.served_model import ServedModel, load_model_text
-from moeserve.frontend.shared_cells import SharedCells
-from moeserve.frontend.tracing import Tracer
-from moeserve.frontend.validation import check_chat, check_limit, check_request, check_token_ids
-from moeserve.frontend.workers import Workers
-from moeserve.protocol import Load, RankReady, StepReport
+from moeserve.frontend.telemetry.metrics import Metrics
+from moeserve.frontend.telemetry.shared_cells import SharedCells
+from moeserve.frontend.telemetry.tracing import Tracer
+from moeserve.ipc.protocol import RankLoad, RankReady, StepReport
 
 logger = logging.getLogger(__name__)
 Reply = TypeVar("Reply")
@@ -44,7 +44,7 @@ class Frontend:
         self._cells = cells = SharedCells(run_dir / "counters", api_index, settings.api.api_server_count)
         self._loaded_cell = cells.reserve()
         self._metrics = Metrics(cells, settings, self.model_names[0])
-        admission = Admission(cells, settings.limits, self._metrics.rejections)
+        admission = QueueLimits(cells, settings.limits, self._metrics.rejections)
         self._shared = Shared(engine, admission, self._metrics, settings.limits, self._on_close)
         endpoint = settings.api.otlp_traces_endpoint
         self._tracer = Tracer(endpoint, self.model_names[0]) if endpoint else None
@@ -94,7 +94,7 @@ class Frontend:
     def ranks(self) -> list[RankReady]:
         return self._engine.ranks if self._model else []
 
-    def loads(self) -> list[Load]:
+    def loads(self) -> list[RankLoad]:
         return self._engine.loads
 
     def on_report(self, report: StepReport) -> None:

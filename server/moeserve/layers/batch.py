@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from moeserve_kernels.paging import PagedBatch
+from moeserve_kernels.formats.paging import PagedBatch
 
 
 @dataclass(frozen=True)

@@ -8,10 +8,10 @@ from torch import Tensor
 from moeserve.checkpoint.source import ALL, WeightSource
 from moeserve.layers.caches import Pool
 from moeserve.parallel.mesh import Meshes
-from moeserve_kernels.operation import K, Operation, Spec
-from moeserve_kernels.selection import Selector
-from moeserve_kernels.target import Target
-from moeserve_kernels.weights import Weight
+from moeserve_kernels.core.operation import K, Operation, Spec
+from moeserve_kernels.core.selection import Selector
+from moeserve_kernels.core.target import Target
+from moeserve_kernels.formats.weights import Weight
 
 
 @dataclass(frozen=True)

@@ -9,8 +9,8 @@ from torch import Tensor
 from moeserve.layers.batch import Batch
 from moeserve.layers.builder import Builder
 from moeserve.layers.norm import rms_norm
-from moeserve_kernels.norm import Norm
-from moeserve_kernels.rows import Fp8Format, Rows, plain
+from moeserve_kernels.formats.activations import Activations, Fp8Format, plain
+from moeserve_kernels.ops.residual.norm import Norm
 
 
 class Sublayer(Protocol):
@@ -19,20 +19,22 @@ class Sublayer(Protocol):
     @property
     def input_format(self) -> Fp8Format | None: ...
 
-    def __call__(self, x: Rows, batch: Batch) -> Tensor: ...
+    def __call__(self, x: Activations, batch: Batch) -> Tensor: ...
 
 
 @dataclass(frozen=True)
-class Block:
+class DecoderBlock:
     norm: Norm
     sublayer: Sublayer
 
 
 def decoder_layer(
-    build: Builder, attention: Sublayer, mlp: Sublayer, channels: int, eps: float, norm_offset: float = 0
-) -> list[Block]:
-    def block(norm: str, sublayer: Sublayer) -> Block:
-        return Block(rms_norm(build / norm, channels, eps, sublayer.input_format, norm_offset), sublayer)
+    build: Builder, attention: Sublayer, mlp: Sublayer, hidden_size: int, eps: float, norm_offset: float = 0
+) -> list[DecoderBlock]:
+    def block(norm: str, sublayer: Sublayer) -> DecoderBlock:
+        return DecoderBlock(
+            rms_norm(build / norm, hidden_size, eps, sublayer.input_format, norm_offset), sublayer
+        )
 
     return [block("input_layernorm", attention), block("post_attention_layernorm", mlp)]
 
@@ -41,7 +43,7 @@ def decoder_layer(
 class PreNormStack:
     """x += scale * sublayer(norm(x)) for each block, then a final norm. Each sum fuses into the next norm."""
 
-    blocks: Sequence[Block]
+    blocks: Sequence[DecoderBlock]
     final_norm: Norm
     scale: float = 1.0
 

@@ -5,9 +5,9 @@ from torch import Tensor
 from moeserve.checkpoint.fusing import concatenate
 from moeserve.layers.batch import Batch
 from moeserve.layers.builder import Builder
-from moeserve_kernels.gemm import LINEAR, MLP, Linear, LinearSpec, MlpSpec
-from moeserve_kernels.rows import Rows
-from moeserve_kernels.weights import Weight
+from moeserve_kernels.formats.activations import Activations
+from moeserve_kernels.formats.weights import Weight
+from moeserve_kernels.ops.gemm import LINEAR, MLP, Linear, LinearSpec, MlpSpec
 
 
 def linear(build: Builder, *weights: Weight, float32_output: bool = False) -> Linear:
@@ -19,14 +19,14 @@ def linear(build: Builder, *weights: Weight, float32_output: bool = False) -> Li
 class GatedMlp:
     """down(silu(gate(x)) * up(x)), its width shared among the tensor-parallel ranks."""
 
-    def __init__(self, build: Builder, channels: int, width: int, limit: float | None = None) -> None:
+    def __init__(self, build: Builder, hidden_size: int, width: int, limit: float | None = None) -> None:
         self._group = build.meshes.tensor
-        share = self._group.share(width)
-        gate = build.weight("gate_proj", width, channels, rows=share)
-        up = build.weight("up_proj", width, channels, rows=share)
-        down = build.weight("down_proj", channels, width, columns=share)
+        share = self._group.shard(width)
+        gate = build.weight("gate_proj", width, hidden_size, rows=share)
+        up = build.weight("up_proj", width, hidden_size, rows=share)
+        down = build.weight("down_proj", hidden_size, width, columns=share)
         self.partial = build.kernel(MLP, MlpSpec(gate, up, down, limit))
         self.input_format = self.partial.input_format
 
-    def __call__(self, x: Rows, batch: Batch) -> Tensor:
+    def __call__(self, x: Activations, batch: Batch) -> Tensor:
         return self._group.all_reduce(self.partial(x))

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from moeserve.errors import StartupError
 from moeserve.layers.builder import Builder
-from moeserve_kernels.rope import Rope
+from moeserve_kernels.formats.rope import Rope
 
 
 class RopeConfig(msgspec.Struct, frozen=True):

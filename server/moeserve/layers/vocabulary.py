@@ -7,14 +7,14 @@ from torch.nn.functional import embedding, pad
 from moeserve.layers.builder import Builder
 from moeserve.layers.linear import linear
 from moeserve.parallel.mesh import Group
-from moeserve_kernels.weights import DenseWeight
+from moeserve_kernels.formats.weights import DenseWeight
 
 SCALE_BLOCK = 128
 
 
 class Embedding:
-    def __init__(self, build: Builder, vocab_size: int, channels: int) -> None:
-        self.table = build.tensor("weight", vocab_size, channels, dtype=build.target.dtype)
+    def __init__(self, build: Builder, vocab_size: int, hidden_size: int) -> None:
+        self.table = build.tensor("weight", vocab_size, hidden_size, dtype=build.target.dtype)
 
     def __call__(self, token_ids: Tensor) -> Tensor:
         return embedding(token_ids, self.table)
@@ -24,7 +24,7 @@ class OutputHead:
     """Each tensor-parallel rank scores a part of the vocabulary, and all get the whole."""
 
     def __init__(self, build: Builder, name: str, embed: Embedding, tied: bool) -> None:
-        self._vocab_size, channels = embed.table.shape
+        self._vocab_size, hidden_size = embed.table.shape
         self._group = build.meshes.tensor
         self._part = -(-self._vocab_size // (self._group.size * SCALE_BLOCK)) * SCALE_BLOCK
         if self._part * (self._group.size - 1) >= self._vocab_size:  # too small to give every rank a block
@@ -34,7 +34,9 @@ class OutputHead:
         if tied:
             build.source.skip(build.name(f"{name}.weight"))
         weight = (
-            DenseWeight(embed.table[rows]) if tied else build.weight(name, self._vocab_size, channels, rows)
+            DenseWeight(embed.table[rows])
+            if tied
+            else build.weight(name, self._vocab_size, hidden_size, rows)
         )
         self._project = linear(build, weight, float32_output=True)
 

@@ -7,18 +7,18 @@ import torch
 from torch import Tensor
 
 from moeserve.errors import StartupError
+from moeserve.layers.attention.mla import LatentAttention, LatentHeads
 from moeserve.layers.batch import Batch
 from moeserve.layers.builder import Builder
-from moeserve.layers.decoder import Block, PreNormStack, Sublayer, decoder_layer
+from moeserve.layers.decoder import DecoderBlock, PreNormStack, Sublayer, decoder_layer
 from moeserve.layers.linear import GatedMlp, linear
-from moeserve.layers.mla import LatentAttention, LatentHeads
 from moeserve.layers.moe import MixtureOfExperts, router
 from moeserve.layers.norm import rms_norm
 from moeserve.layers.rope import build_rope
 from moeserve.layers.vocabulary import Embedding, OutputHead
 from moeserve.models.base import DraftHead, Model, ModelConfig
-from moeserve_kernels.routing import RoutingRule
-from moeserve_kernels.rows import plain
+from moeserve_kernels.formats.activations import plain
+from moeserve_kernels.ops.moe.routing import RoutingRule
 
 Size = Annotated[int, msgspec.Meta(gt=0)]
 
@@ -114,9 +114,9 @@ class DeepseekV3(Model):
 
     def build_draft_head(self, build: Builder) -> DraftHead | None:
         stored = build.source.has(build.name(f"model.layers.{self.config.num_hidden_layers}.enorm.weight"))
-        return MultiTokenHead(self, build) if stored and self.config.num_nextn_predict_layers else None
+        return DeepseekMtpHead(self, build) if stored and self.config.num_nextn_predict_layers else None
 
-    def layer(self, root: Builder, index: int) -> list[Block]:
+    def layer(self, root: Builder, index: int) -> list[DecoderBlock]:
         config, build = self.config, root / "model.layers" / index
         attention, mlp = self.attention(build / "self_attn"), _mlp(config, build / "mlp", index)
         return decoder_layer(build, attention, mlp, config.hidden_size, config.rms_norm_eps)
@@ -130,19 +130,19 @@ class DeepseekV2(DeepseekV3):
     config_class = DeepseekV2Config
 
 
-class MultiTokenHead(DraftHead):
+class DeepseekMtpHead(DraftHead):
     """One more layer, stored after the model's last. It shares the embedding and the output layer."""
 
     def __init__(self, model: DeepseekV3, root: Builder) -> None:
         config = model.config
-        channels, eps = config.hidden_size, config.rms_norm_eps
+        hidden_size, eps = config.hidden_size, config.rms_norm_eps
         build = root / "model.layers" / config.num_hidden_layers
         self.model = model
-        self.token_norm = rms_norm(build / "enorm", channels, eps)
-        self.hidden_norm = rms_norm(build / "hnorm", channels, eps)
-        self.join = linear(build, build.weight("eh_proj", channels, 2 * channels))
+        self.token_norm = rms_norm(build / "enorm", hidden_size, eps)
+        self.hidden_norm = rms_norm(build / "hnorm", hidden_size, eps)
+        self.join = linear(build, build.weight("eh_proj", hidden_size, 2 * hidden_size))
         blocks = model.layer(root, config.num_hidden_layers)
-        self.stack = PreNormStack(blocks, rms_norm(build / "shared_head.norm", channels, eps))
+        self.stack = PreNormStack(blocks, rms_norm(build / "shared_head.norm", hidden_size, eps))
 
     def __call__(self, hidden: Tensor, batch: Batch) -> Tensor:
         return self.stack(self._joined(hidden, batch), batch)
@@ -161,16 +161,16 @@ class MultiTokenHead(DraftHead):
 
 
 def _mlp(config: DeepseekV3Config, build: Builder, layer: int) -> Sublayer:
-    channels, width, rule = config.hidden_size, config.moe_intermediate_size, config.routing
+    hidden_size, width, rule = config.hidden_size, config.moe_intermediate_size, config.routing
     if config.is_dense(layer):
-        return GatedMlp(build, channels, config.intermediate_size)
+        return GatedMlp(build, hidden_size, config.intermediate_size)
     kept = config.num_experts // rule.groups * rule.top_groups
     too_few_to_score = rule.group_score != "max" and 1 < rule.groups == config.num_experts  # by its best two
     if config.num_experts % rule.groups or kept < rule.top_k or too_few_to_score:
         raise StartupError("The config's n_group and topk_group do not fit its numbers of experts.")
     bias = "e_score_correction_bias" if rule.scoring == "sigmoid" else None
-    route = router(build / "gate", config.num_experts, channels, rule, bias)
+    route = router(build / "gate", config.num_experts, hidden_size, rule, bias)
     shared = None
     if config.n_shared_experts:
-        shared = GatedMlp(build / "shared_experts", channels, config.n_shared_experts * width).partial
+        shared = GatedMlp(build / "shared_experts", hidden_size, config.n_shared_experts * width).partial
     return MixtureOfExperts(build / "experts", route, width, shared)

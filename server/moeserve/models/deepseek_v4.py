@@ -10,24 +10,29 @@ from torch import Tensor
 from torch.nn.functional import embedding
 
 from moeserve.errors import StartupError
+from moeserve.layers.attention.compressed_sparse import (
+    CompressedKv,
+    CompressedSparseAttention,
+    Step,
+    WindowHeads,
+)
+from moeserve.layers.attention.compressor import Compressor
+from moeserve.layers.attention.indexer import CompressedCache, IndexHeads, LightningIndexer, RowShape
 from moeserve.layers.batch import Batch
 from moeserve.layers.builder import Builder
-from moeserve.layers.compressor import Compressor
 from moeserve.layers.decoder import Sublayer
-from moeserve.layers.indexing import Chooser, Entries, IndexHeads, RowShape
 from moeserve.layers.linear import GatedMlp
 from moeserve.layers.moe import MixtureOfExperts, SharedExpert, router
 from moeserve.layers.norm import rms_norm
+from moeserve.layers.residual.mhc import MhcShape, Streams
 from moeserve.layers.rope import RopeConfig, build_rope
-from moeserve.layers.streams import Streams, StreamShape
 from moeserve.layers.vocabulary import Embedding, OutputHead
-from moeserve.layers.window import Distant, Step, WindowAttention, WindowHeads
 from moeserve.models.base import Model, ModelConfig
 from moeserve.models.deepseek_v3 import Size
-from moeserve_kernels.norm import Norm
-from moeserve_kernels.routing import Router, Routing, RoutingRule
-from moeserve_kernels.rows import Rows, plain
-from moeserve_kernels.streams import Mixer
+from moeserve_kernels.formats.activations import Activations, plain
+from moeserve_kernels.ops.moe.routing import Router, Routing, RoutingRule
+from moeserve_kernels.ops.residual.mhc import Mhc
+from moeserve_kernels.ops.residual.norm import Norm
 
 # How transformers names the kinds of layer, with the ratios that the published configs give for them.
 INDEXED, UNINDEXED = "compressed_sparse_attention", "heavily_compressed_attention"
@@ -105,10 +110,10 @@ class DeepseekV4Config(ModelConfig, frozen=True, kw_only=True):
 
 @dataclass(frozen=True)
 class Layer:
-    attention_mixer: Mixer
+    attention_mixer: Mhc
     attention_norm: Norm
-    attention: WindowAttention
-    mlp_mixer: Mixer
+    attention: CompressedSparseAttention
+    mlp_mixer: Mhc
     mlp_norm: Norm
     mlp: Sublayer
 
@@ -136,19 +141,19 @@ class DeepseekV4(Model):
     )
 
     def __init__(self, config: DeepseekV4Config, build: Builder) -> None:
-        model, channels = build / "model", config.hidden_size
+        model, hidden_size = build / "model", config.hidden_size
         self.config, self.ring = config, config.sliding_window + build.max_drafts
         self.ratios = config.ratios
         self.ropes = [
             build_rope(build, rope, config.qk_rope_head_dim, interleaved=True) for rope in config.ropes
         ]
-        self.shape = StreamShape(
-            config.hc_mult, channels, config.rms_norm_eps, config.hc_eps, config.hc_sinkhorn_iters
+        self.shape = MhcShape(
+            config.hc_mult, hidden_size, config.rms_norm_eps, config.hc_eps, config.hc_sinkhorn_iters
         )
-        self.embed = Embedding(model / "embed_tokens", config.vocab_size, channels)
+        self.embed = Embedding(model / "embed_tokens", config.vocab_size, hidden_size)
         self.layers = [self.layer(model / "layers" / i, i) for i in range(config.num_hidden_layers)]
         self.reader = self.shape.blank(model) if self.lagging_mixes else self.shape.reader(model, "hc_head")
-        self.norm = rms_norm(model / "norm", channels, config.rms_norm_eps)
+        self.norm = rms_norm(model / "norm", hidden_size, config.rms_norm_eps)
         self.head = OutputHead(build, "lm_head", self.embed, config.tie_word_embeddings)
         build.source.skip("mtp.*")
 
@@ -167,51 +172,55 @@ class DeepseekV4(Model):
 
     def plain_layer(self, build: Builder, index: int) -> Layer:
         config, ratio = self.config, self.ratios[index]
-        channels, eps = config.hidden_size, config.rms_norm_eps
+        hidden_size, eps = config.hidden_size, config.rms_norm_eps
         heads = WindowHeads(
             config.num_attention_heads, config.q_lora_rank, config.o_groups, config.o_lora_rank,
             config.sliding_window, self.unit_queries,
         )  # fmt: skip
         row = self.row(config.head_dim, self.window_format, stretched=ratio > 0)
         distant = self.distant(build / "attn", index) if ratio else None
-        attention = WindowAttention(build / "attn", channels, heads, row, eps, distant)
+        attention = CompressedSparseAttention(build / "attn", hidden_size, heads, row, eps, distant)
         mlp = _experts(config, build / "ffn", config.is_hashed(index))
         return Layer(
             self.shape.mixer(build, "hc_attn"),
-            rms_norm(build / "attn_norm", channels, eps, attention.input_format),
+            rms_norm(build / "attn_norm", hidden_size, eps, attention.input_format),
             attention,
             self.shape.mixer(build, "hc_ffn"),
-            rms_norm(build / "ffn_norm", channels, eps, mlp.input_format),
+            rms_norm(build / "ffn_norm", hidden_size, eps, mlp.input_format),
             mlp,
         )
 
     def row(self, dim: int, compact: str, stretched: bool = True) -> RowShape:
         return RowShape(dim, self.ropes[stretched], dim - self.config.qk_rope_head_dim, compact)
 
-    def distant(self, build: Builder, layer: int) -> Distant:
+    def distant(self, build: Builder, layer: int) -> CompressedKv:
         config, indexed = self.config, self.config.is_indexed(layer)
         compress, entries = self._compressed(build, self.row(config.head_dim, "v4"), layer)
         if not indexed:
-            return Distant(entries, lambda x, _, step: step.write(entries, compress(x, step)), chosen=False)
+            return CompressedKv(
+                entries, lambda x, _, step: step.write(entries, compress(x, step)), chosen=False
+            )
         compress_keys, keys = self._compressed(
             build / "indexer", self.row(config.index_head_dim, "index-fp8"), layer
         )
         heads = IndexHeads(config.index_n_heads, config.index_topk, config.q_lora_rank)
-        choose = Chooser(build / "indexer", config.hidden_size, heads, keys)
+        choose = LightningIndexer(build / "indexer", config.hidden_size, heads, keys)
 
-        def prepare(x: Rows, query_latent: Rows, step: Step) -> None:
+        def prepare(x: Activations, query_latent: Activations, step: Step) -> None:
             step.write(entries, compress(x, step))
             step.write(keys, compress_keys(x, step))
             step.chosen = choose(x, query_latent, step.batch).lists
 
-        return Distant(entries, prepare, chosen=True)
+        return CompressedKv(entries, prepare, chosen=True)
 
-    def _compressed(self, owner: Builder, row: RowShape, layer: int) -> tuple[Compressor, Entries]:
+    def _compressed(self, owner: Builder, row: RowShape, layer: int) -> tuple[Compressor, CompressedCache]:
         config, build, ratio = self.config, owner / "compressor", self.ratios[layer]
         compress = Compressor(
             build, config.hidden_size, row.dim, ratio, config.is_indexed(layer), biased=True
         )
-        return compress, Entries(build, row, ratio, build.tensor("norm.weight", row.dim), config.rms_norm_eps)
+        return compress, CompressedCache(
+            build, row, ratio, build.tensor("norm.weight", row.dim), config.rms_norm_eps
+        )
 
 
 class HashedExperts(MixtureOfExperts):
@@ -229,7 +238,7 @@ class HashedExperts(MixtureOfExperts):
         super().__init__(build, route, width, shared, limit)
         self.table = table
 
-    def routed(self, x: Rows, batch: Batch) -> tuple[Rows, Routing]:
+    def routed(self, x: Activations, batch: Batch) -> tuple[Activations, Routing]:
         return x, self.route(plain(x), batch.token_slots, embedding(batch.token_ids, self.table))
 
 
@@ -245,10 +254,10 @@ def _hash_table(config: DeepseekV4Config, build: Builder) -> Tensor:
 
 
 def _experts(config: DeepseekV4Config, build: Builder, hashed: bool) -> Sublayer:
-    channels, width, limit = config.hidden_size, config.moe_intermediate_size, config.swiglu_limit or None
+    hidden_size, width, limit = config.hidden_size, config.moe_intermediate_size, config.swiglu_limit or None
     rule = RoutingRule(config.num_experts_per_tok, config.scoring_func, scale=config.routed_scaling_factor)
-    route = router(build / "gate", config.num_experts, channels, rule, None if hashed else "bias")
-    shared = GatedMlp(build / "shared_experts", channels, width, limit).partial
+    route = router(build / "gate", config.num_experts, hidden_size, rule, None if hashed else "bias")
+    shared = GatedMlp(build / "shared_experts", hidden_size, width, limit).partial
     if hashed:
         return HashedExperts(
             build / "experts", route, width, shared, limit, _hash_table(config, build / "gate")

@@ -11,19 +11,19 @@ from tokenizers import Tokenizer, normalizers
 from torch import Tensor
 
 from moeserve.errors import StartupError
+from moeserve.layers.attention.compressed_sparse import CompressedKv, Step
+from moeserve.layers.attention.compressor import Compressor
+from moeserve.layers.attention.indexer import CompressedCache, IndexHeads, LightningIndexer
 from moeserve.layers.batch import Batch
 from moeserve.layers.builder import Builder
-from moeserve.layers.compressor import Compressor
-from moeserve.layers.indexing import Chooser, Entries, IndexHeads
 from moeserve.layers.linear import linear
-from moeserve.layers.ngrams import NgramHash, primes_from, recent_tokens
+from moeserve.layers.ngram_embedding import NgramHash, primes_from, recent_tokens
 from moeserve.layers.norm import rms_norm
-from moeserve.layers.streams import Streams
-from moeserve.layers.window import Distant, Step
+from moeserve.layers.residual.mhc import Streams
 from moeserve.models.deepseek_v3 import Size
 from moeserve.models.deepseek_v4 import DeepseekV4, DeepseekV4Config
-from moeserve_kernels.ngrams import GATE, LOOKUP, GateSpec
-from moeserve_kernels.rows import Rows, plain
+from moeserve_kernels.formats.activations import Activations, plain
+from moeserve_kernels.ops.residual.ngram_embedding import NGRAM_GATE, NGRAM_LOOKUP, NgramGateSpec
 
 SEED_STEP = 10007  # a layer's multipliers are drawn with this times its number as the seed
 NOT_TEXT = ("vision.*", "aligner.*", "image_*", "*.gate.bias_vl")
@@ -79,25 +79,25 @@ class Source:
 
     def __init__(self, model: "DeepseekV41", build: Builder, ratio: int) -> None:
         config, compressor, indexer = model.config, build / "compressor", build / "indexer"
-        channels, dim, key_dim, eps = (
+        hidden_size, dim, key_dim, eps = (
             config.hidden_size,
             config.head_dim,
             config.index_head_dim,
             config.rms_norm_eps,
         )
-        self.compress: Callable[[Rows, Step], Tensor]
+        self.compress: Callable[[Activations, Step], Tensor]
         if ratio > 1:
-            self.compress = Compressor(compressor, channels, dim, ratio)
+            self.compress = Compressor(compressor, hidden_size, dim, ratio)
         else:
-            project = linear(compressor, compressor.weight("wkv", dim, channels))
+            project = linear(compressor, compressor.weight("wkv", dim, hidden_size))
             self.compress = lambda x, _: project(x)
         self.norm = rms_norm(compressor / "norm", dim, eps)
-        self.entries = Entries(compressor, model.row(dim, "v4.1-fp4"), ratio, None, eps)
+        self.entries = CompressedCache(compressor, model.row(dim, "v4.1-fp4"), ratio, None, eps)
         self.wk = linear(indexer, indexer.weight("wk", key_dim, dim))
         key_norm = indexer.tensor("k_norm.weight", key_dim)
-        self.keys = Entries(indexer, model.row(key_dim, "index-fp8"), ratio, key_norm, eps)
+        self.keys = CompressedCache(indexer, model.row(key_dim, "index-fp8"), ratio, key_norm, eps)
 
-    def write(self, x: Rows, step: Step) -> None:
+    def write(self, x: Activations, step: Step) -> None:
         entry = plain(self.norm(self.compress(x, step)))
         step.write(self.entries, entry)
         step.write(self.keys, self.wk(entry))
@@ -108,7 +108,7 @@ class Engram:
 
     def __init__(self, config: DeepseekV41Config, build: Builder, layer: int, classes: Tensor) -> None:
         number, self.length = config.engram_layer_ids.index(layer), config.engram_max_ngram_size
-        heads, channels, streams = (
+        heads, hidden_size, streams = (
             (self.length - 1) * config.engram_n_heads,
             config.hidden_size,
             config.hc_mult,
@@ -124,13 +124,15 @@ class Engram:
         self.hash = NgramHash(build, (2 * drawn + 1).tolist(), primes)
         self.classes, self.missing = classes, config.engram_pad_token_id
         self.look_up = build.kernel(
-            LOOKUP, build.source.host_table(build.name("embed"), (rows, config.engram_head_dim))
+            NGRAM_LOOKUP, build.source.host_table(build.name("embed"), (rows, config.engram_head_dim))
         )
         self.wkv = linear(
-            build, build.weight("wkv", (streams + 1) * channels, heads * config.engram_head_dim)
+            build, build.weight("wkv", (streams + 1) * hidden_size, heads * config.engram_head_dim)
         )
-        weight = build.tensor("q_weight", streams, channels) * build.tensor("k_weight", streams, channels)
-        self.gate = build.kernel(GATE, GateSpec(weight, config.rms_norm_eps))
+        weight = build.tensor("q_weight", streams, hidden_size) * build.tensor(
+            "k_weight", streams, hidden_size
+        )
+        self.gate = build.kernel(NGRAM_GATE, NgramGateSpec(weight, config.rms_norm_eps))
 
     def __call__(self, streams: Tensor, batch: Batch) -> None:
         rows = self.hash(self.classes[recent_tokens(batch, self.length, self.missing)])
@@ -168,16 +170,16 @@ class DeepseekV41(DeepseekV4):
 
         return after_engram
 
-    def distant(self, build: Builder, layer: int) -> Distant:
+    def distant(self, build: Builder, layer: int) -> CompressedKv:
         config, writes = self.config, layer in self.config.kv_source_layer_ids
         if writes:
             self.sources.append(Source(self, build, self.ratios[layer]))
         source, heads = self.sources[-1], config.index_heads(layer)
         if layer not in config.index_source_layer_ids:
-            return Distant(source.entries, lambda *_: None, chosen=True)
-        choose = Chooser(build / "indexer", config.hidden_size, heads, source.keys)
+            return CompressedKv(source.entries, lambda *_: None, chosen=True)
+        choose = LightningIndexer(build / "indexer", config.hidden_size, heads, source.keys)
 
-        def prepare(x: Rows, query_latent: Rows, step: Step) -> None:
+        def prepare(x: Activations, query_latent: Activations, step: Step) -> None:
             if writes:
                 source.write(x, step)
             step.chosen, named = choose(
@@ -186,7 +188,7 @@ class DeepseekV41(DeepseekV4):
             if named is not None:
                 step.candidates = named
 
-        return Distant(source.entries, prepare, chosen=True)
+        return CompressedKv(source.entries, prepare, chosen=True)
 
 
 def _token_classes(config: DeepseekV41Config, tokenizer_file: Path | None) -> list[int]:

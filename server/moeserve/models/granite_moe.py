@@ -2,17 +2,17 @@
 
 from torch import Tensor
 
-from moeserve.layers.attention import GroupedQueryAttention, Heads
+from moeserve.layers.attention.gqa import GroupedQueryAttention, Heads
 from moeserve.layers.batch import Batch
 from moeserve.layers.builder import Builder
-from moeserve.layers.decoder import Block, PreNormStack, decoder_layer
+from moeserve.layers.decoder import DecoderBlock, PreNormStack, decoder_layer
 from moeserve.layers.moe import MixtureOfExperts, router
 from moeserve.layers.norm import rms_norm
 from moeserve.layers.rope import build_rope
 from moeserve.layers.vocabulary import Embedding, OutputHead
 from moeserve.models.base import Model, ModelConfig
-from moeserve_kernels.rope import Rope
-from moeserve_kernels.routing import RoutingRule
+from moeserve_kernels.formats.rope import Rope
+from moeserve_kernels.ops.moe.routing import RoutingRule
 
 
 class GraniteMoeConfig(ModelConfig, frozen=True, kw_only=True):
@@ -53,13 +53,13 @@ class GraniteMoe(Model):
         return self.head(hidden) / self.config.logits_scaling
 
 
-def _layer(config: GraniteMoeConfig, build: Builder, rope: Rope) -> list[Block]:
-    channels, moe = config.hidden_size, build / "block_sparse_moe"
+def _layer(config: GraniteMoeConfig, build: Builder, rope: Rope) -> list[DecoderBlock]:
+    hidden_size, moe = config.hidden_size, build / "block_sparse_moe"
     attention = GroupedQueryAttention(
-        build / "self_attn", channels, config.heads, rope, config.attention_multiplier
+        build / "self_attn", hidden_size, config.heads, rope, config.attention_multiplier
     )
     route = router(
-        moe / "router.layer", config.num_experts, channels, RoutingRule(config.num_experts_per_tok)
+        moe / "router.layer", config.num_experts, hidden_size, RoutingRule(config.num_experts_per_tok)
     )
     experts = MixtureOfExperts(moe / "experts", route, config.intermediate_size)
-    return decoder_layer(build, attention, experts, channels, config.rms_norm_eps)
+    return decoder_layer(build, attention, experts, hidden_size, config.rms_norm_eps)

@@ -5,19 +5,19 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from moeserve.layers.attention import GroupedQueryAttention, Heads
+from moeserve.layers.attention.gqa import GroupedQueryAttention, Heads
 from moeserve.layers.batch import Batch
 from moeserve.layers.builder import Builder
-from moeserve.layers.decoder import Block, PreNormStack, Sublayer, decoder_layer
+from moeserve.layers.decoder import DecoderBlock, PreNormStack, Sublayer, decoder_layer
 from moeserve.layers.linear import GatedMlp
 from moeserve.layers.moe import MixtureOfExperts, router
 from moeserve.layers.norm import rms_norm
 from moeserve.layers.rope import RopeConfig, build_rope
 from moeserve.layers.vocabulary import Embedding, OutputHead
 from moeserve.models.base import Model, ModelConfig
-from moeserve_kernels.rope import Rope
-from moeserve_kernels.routing import Routing, RoutingRule
-from moeserve_kernels.rows import Rows, plain
+from moeserve_kernels.formats.activations import Activations, plain
+from moeserve_kernels.formats.rope import Rope
+from moeserve_kernels.ops.moe.routing import Routing, RoutingRule
 
 
 class Llama4Rope(RopeConfig, frozen=True):
@@ -100,7 +100,7 @@ class SharpeningAttention(GroupedQueryAttention):
         self.config = config
         self.query_channels = config.num_attention_heads * config.head_dim // self.group.size
 
-    def __call__(self, x: Rows, batch: Batch) -> Tensor:
+    def __call__(self, x: Activations, batch: Batch) -> Tensor:
         steps = (batch.positions[:, None] + 1) // self.config.floor_scale
         qkv = self.qkv_proj(x)
         qkv[:, : self.query_channels].mul_(1 + self.config.attn_scale * steps.float().log1p())
@@ -110,13 +110,13 @@ class SharpeningAttention(GroupedQueryAttention):
 class InputWeightedExperts(MixtureOfExperts):
     """The router's weight scales the expert's input instead of its output."""
 
-    def routed(self, x: Rows, batch: Batch) -> tuple[Rows, Routing]:
+    def routed(self, x: Activations, batch: Batch) -> tuple[Activations, Routing]:
         rows = plain(x)
         experts, weights = self.route(rows, batch.token_slots)
         return (rows * weights).to(rows.dtype), Routing(experts, torch.ones_like(weights))
 
 
-def _layer(config: Llama4Config, build: Builder, index: int, rope: Rope) -> list[Block]:
+def _layer(config: Llama4Config, build: Builder, index: int, rope: Rope) -> list[DecoderBlock]:
     attention = _attention(config, build / "self_attn", index, rope)
     mlp = _mlp(config, build / "feed_forward", index)
     return decoder_layer(build, attention, mlp, config.hidden_size, config.rms_norm_eps)
@@ -140,11 +140,11 @@ def _attention(config: Llama4Config, build: Builder, layer: int, rope: Rope) -> 
 
 
 def _mlp(config: Llama4Config, build: Builder, layer: int) -> Sublayer:
-    channels, width = config.hidden_size, config.intermediate_size
+    hidden_size, width = config.hidden_size, config.intermediate_size
     if config.is_dense(layer):
-        return GatedMlp(build, channels, config.intermediate_size_mlp)
+        return GatedMlp(build, hidden_size, config.intermediate_size_mlp)
     route = router(
-        build / "router", config.num_experts, channels, RoutingRule(1, "sigmoid", renormalize=False)
+        build / "router", config.num_experts, hidden_size, RoutingRule(1, "sigmoid", renormalize=False)
     )
-    shared = GatedMlp(build / "shared_expert", channels, width).partial
+    shared = GatedMlp(build / "shared_expert", hidden_size, width).partial
     return InputWeightedExperts(build / "experts", route, width, shared)

@@ -2,18 +2,18 @@
 
 from torch import Tensor
 
-from moeserve.layers.attention import GroupedQueryAttention, Heads
+from moeserve.layers.attention.gqa import GroupedQueryAttention, Heads
 from moeserve.layers.batch import Batch
 from moeserve.layers.builder import Builder
-from moeserve.layers.decoder import Block, PreNormStack, Sublayer, decoder_layer
+from moeserve.layers.decoder import DecoderBlock, PreNormStack, Sublayer, decoder_layer
 from moeserve.layers.linear import GatedMlp
 from moeserve.layers.moe import MixtureOfExperts, router
 from moeserve.layers.norm import rms_norm
 from moeserve.layers.rope import build_rope
 from moeserve.layers.vocabulary import Embedding, OutputHead
 from moeserve.models.base import Model, ModelConfig
-from moeserve_kernels.rope import Rope
-from moeserve_kernels.routing import RoutingRule
+from moeserve_kernels.formats.rope import Rope
+from moeserve_kernels.ops.moe.routing import RoutingRule
 
 
 class Qwen3MoeConfig(ModelConfig, frozen=True, kw_only=True):
@@ -55,7 +55,7 @@ class Qwen3Moe(Model):
         return self.head(hidden)
 
 
-def _layer(config: Qwen3MoeConfig, build: Builder, index: int, rope: Rope) -> list[Block]:
+def _layer(config: Qwen3MoeConfig, build: Builder, index: int, rope: Rope) -> list[DecoderBlock]:
     attention = _attention(config, build / "self_attn", rope)
     mlp = _mlp(config, build / "mlp", index)
     return decoder_layer(build, attention, mlp, config.hidden_size, config.rms_norm_eps)

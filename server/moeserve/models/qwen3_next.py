@@ -6,11 +6,11 @@ import msgspec
 import torch
 from torch import Tensor
 
+from moeserve.layers.attention.gated import GatedAttention, GatedProjections, GatedSharedExpert
+from moeserve.layers.attention.gated_delta_net import DeltaNetShape, GatedDeltaNet
 from moeserve.layers.batch import Batch
 from moeserve.layers.builder import Builder
-from moeserve.layers.decoder import Block, PreNormStack, Sublayer, decoder_layer
-from moeserve.layers.delta import DeltaShape, GatedDeltaNet
-from moeserve.layers.gated import GatedAttention, GatedProjections, GatedSharedExpert
+from moeserve.layers.decoder import DecoderBlock, PreNormStack, Sublayer, decoder_layer
 from moeserve.layers.linear import GatedMlp, linear
 from moeserve.layers.moe import MixtureOfExperts, router
 from moeserve.layers.norm import rms_norm
@@ -18,10 +18,10 @@ from moeserve.layers.rope import RopeConfig, build_rope
 from moeserve.layers.vocabulary import Embedding, OutputHead
 from moeserve.models.base import DraftHead, Model, ModelConfig
 from moeserve.models.qwen3_moe import Qwen3MoeConfig
-from moeserve_kernels.norm import Norm
-from moeserve_kernels.rope import Rope
-from moeserve_kernels.routing import RoutingRule
-from moeserve_kernels.rows import plain
+from moeserve_kernels.formats.activations import plain
+from moeserve_kernels.formats.rope import Rope
+from moeserve_kernels.ops.moe.routing import RoutingRule
+from moeserve_kernels.ops.residual.norm import Norm
 
 Size = Annotated[int, msgspec.Meta(gt=0)]
 UNUSED_TENSORS = ("mtp.*", "model.visual.*")
@@ -62,8 +62,8 @@ class Qwen3NextConfig(Qwen3MoeConfig, frozen=True, kw_only=True):
             raise ValueError("attn_output_gate must be true")
 
     @property
-    def delta(self) -> DeltaShape:
-        return DeltaShape(
+    def delta(self) -> DeltaNetShape:
+        return DeltaNetShape(
             self.linear_num_key_heads,
             self.linear_num_value_heads,
             self.linear_key_head_dim,
@@ -121,22 +121,22 @@ class Qwen3Next(Model):
     def build_draft_head(self, build: Builder) -> DraftHead | None:
         usable = self.config.mtp_num_hidden_layers and not self.config.mtp_use_dedicated_embeddings
         stored = build.source.has("mtp.pre_fc_norm_hidden.weight")
-        return MultiTokenHead(self, build / "mtp") if usable and stored else None
+        return QwenMtpHead(self, build / "mtp") if usable and stored else None
 
     def norm(self, build: Builder) -> Norm:
         return rms_norm(build, self.config.hidden_size, self.config.rms_norm_eps, offset=1)
 
-    def layer(self, build: Builder, recurrent: bool, dense: bool) -> list[Block]:
-        config, channels, eps = self.config, self.config.hidden_size, self.config.rms_norm_eps
+    def layer(self, build: Builder, recurrent: bool, dense: bool) -> list[DecoderBlock]:
+        config, hidden_size, eps = self.config, self.config.hidden_size, self.config.rms_norm_eps
         mixer: Sublayer
         if recurrent:
-            mixer = GatedDeltaNet(build / "linear_attn", channels, config.delta, eps)
+            mixer = GatedDeltaNet(build / "linear_attn", hidden_size, config.delta, eps)
         else:
             at = build / "self_attn"
-            mixer = GatedAttention(at, GatedProjections(at, channels, config.heads, self.rope, eps))
+            mixer = GatedAttention(at, GatedProjections(at, hidden_size, config.heads, self.rope, eps))
         at = build / "mlp"
-        mlp: Sublayer = GatedMlp(at, channels, config.intermediate_size) if dense else config.experts(at)
-        return decoder_layer(build, mixer, mlp, channels, eps, norm_offset=1)
+        mlp: Sublayer = GatedMlp(at, hidden_size, config.intermediate_size) if dense else config.experts(at)
+        return decoder_layer(build, mixer, mlp, hidden_size, eps, norm_offset=1)
 
 
 class Qwen35(Qwen3Next):
@@ -144,14 +144,14 @@ class Qwen35(Qwen3Next):
     tensor_aliases = ((r"^model\.language_model\.", "model."),)
 
 
-class MultiTokenHead(DraftHead):
+class QwenMtpHead(DraftHead):
     """One layer of full attention. It shares the embedding and the output layer."""
 
     def __init__(self, model: Qwen3Next, build: Builder) -> None:
-        channels = model.config.hidden_size
+        hidden_size = model.config.hidden_size
         self.model = model
         self.norms = model.norm(build / "pre_fc_norm_embedding"), model.norm(build / "pre_fc_norm_hidden")
-        self.fc = linear(build, build.weight("fc", channels, 2 * channels))
+        self.fc = linear(build, build.weight("fc", hidden_size, 2 * hidden_size))
         blocks = model.layer(build / "layers.0", recurrent=False, dense=False)
         self.stack = PreNormStack(blocks, model.norm(build / "norm"))
 

@@ -8,23 +8,23 @@ import torch
 from torch import Tensor
 from torch.nn.functional import silu
 
+from moeserve.layers.attention.block_sparse import BlockIndex, BlockSparseAttention, BlockStep
+from moeserve.layers.attention.gated import GatedProjections
+from moeserve.layers.attention.gated_delta_net import GatedDeltaNet
 from moeserve.layers.batch import Batch
-from moeserve.layers.block_attention import BlockIndex, BlockSparseAttention, BlockStep
 from moeserve.layers.builder import Builder
 from moeserve.layers.caches import SlotPool
-from moeserve.layers.delta import GatedDeltaNet
-from moeserve.layers.gated import GatedProjections
-from moeserve.layers.gated_streams import StreamReader, StreamShape
 from moeserve.layers.linear import linear
-from moeserve.layers.ngrams import NgramHash, primes_from, recent_tokens
+from moeserve.layers.ngram_embedding import NgramHash, primes_from, recent_tokens
+from moeserve.layers.residual.gated_hc import GatedHcShape, StreamReader
 from moeserve.layers.vocabulary import Embedding, OutputHead
 from moeserve.models.base import Model
 from moeserve.models.qwen3_next import UNUSED_TENSORS, Qwen35, Qwen35Config, Size
-from moeserve_kernels.convolution import convolve, ring_size
-from moeserve_kernels.gated_streams import GATED_STREAMS, GatedStreamsSpec, Update
-from moeserve_kernels.ngrams import GATE, LOOKUP, GateSpec
-from moeserve_kernels.rope import Rope
-from moeserve_kernels.rows import plain
+from moeserve_kernels.formats.activations import plain
+from moeserve_kernels.formats.rope import Rope
+from moeserve_kernels.ops.residual.causal_conv import convolve, ring_size
+from moeserve_kernels.ops.residual.gated_hc import GATED_HC, GatedHcSpec, GatedUpdate
+from moeserve_kernels.ops.residual.ngram_embedding import NGRAM_GATE, NGRAM_LOOKUP, NgramGateSpec
 
 
 class Qwen4Config(Qwen35Config, frozen=True, kw_only=True):
@@ -60,8 +60,8 @@ class Qwen4Config(Qwen35Config, frozen=True, kw_only=True):
             raise ValueError("its n-grams need an eos_token_id")
 
     @property
-    def streams(self) -> StreamShape:
-        return StreamShape(self.hc_count, self.hidden_size, self.hc_lowrank, self.rms_norm_eps)
+    def streams(self) -> GatedHcShape:
+        return GatedHcShape(self.hc_count, self.hidden_size, self.hc_lowrank, self.rms_norm_eps)
 
     @property
     def index(self) -> BlockIndex:
@@ -96,14 +96,14 @@ class Qwen4(Model):
 
 class Layer:
     def __init__(self, config: Qwen4Config, build: Builder, index: int, rope: Rope) -> None:
-        channels, eps, tables = config.hidden_size, config.rms_norm_eps, sorted(config.ple_layer_ids)
+        hidden_size, eps, tables = config.hidden_size, config.rms_norm_eps, sorted(config.ple_layer_ids)
         self.ngrams = Ngrams(config, build / "ple", tables.index(index + 1)) if index + 1 in tables else None
         self.mixer: GatedDeltaNet | BlockSparseAttention
         if config.is_recurrent(index):
-            self.mixer = GatedDeltaNet(build / "linear_attn", channels, config.delta, eps)
+            self.mixer = GatedDeltaNet(build / "linear_attn", hidden_size, config.delta, eps)
         else:
-            projections = GatedProjections(build / "self_attn", channels, config.heads, rope, eps)
-            self.mixer = BlockSparseAttention(build / "self_attn", channels, config.index, projections)
+            projections = GatedProjections(build / "self_attn", hidden_size, config.heads, rope, eps)
+            self.mixer = BlockSparseAttention(build / "self_attn", hidden_size, config.index, projections)
         self.experts = config.experts(build / "mlp")
         self.read_for_mixer = StreamReader(
             build / "attn_hyper_connection", config.streams, self.mixer.input_format
@@ -112,7 +112,7 @@ class Layer:
             build / "mlp_hyper_connection", config.streams, self.experts.input_format
         )
 
-    def __call__(self, streams: Tensor, update: Update | None, step: BlockStep) -> Update:
+    def __call__(self, streams: Tensor, update: GatedUpdate | None, step: BlockStep) -> GatedUpdate:
         """Each sublayer's update is left to the next, which adds it in one pass with its norm."""
         if self.ngrams:
             if update:
@@ -121,8 +121,8 @@ class Layer:
             update = None
         x, logits = self.read_for_mixer(streams, update)
         mixed = self.mixer(x, step.batch) if isinstance(self.mixer, GatedDeltaNet) else self.mixer(x, step)
-        x, logits = self.read_for_experts(streams, Update(mixed, logits))
-        return Update(self.experts(x, step.batch), logits)
+        x, logits = self.read_for_experts(streams, GatedUpdate(mixed, logits))
+        return GatedUpdate(self.experts(x, step.batch), logits)
 
 
 class Ngrams:
@@ -131,12 +131,12 @@ class Ngrams:
     def __init__(self, config: Qwen4Config, build: Builder, table_number: int) -> None:
         shape, self.length, ends = config.streams, config.ngram_size, config.eos_token_id
         self.end_token = ends if isinstance(ends, int) else ends[0]
-        heads, dim = (self.length - 1) * config.heads_per_ngram, config.ple_embed_dim or shape.channels
+        heads, dim = (self.length - 1) * config.heads_per_ngram, config.ple_embed_dim or shape.hidden_size
         primes = list(islice(primes_from(config.ngram_vocab_size_base), (table_number + 1) * heads))[-heads:]
         rows = sum(primes) + -sum(primes) % config.make_ngram_vocab_size_divisible_by
         table, width, taps = (
             build / "ple_embedding",
-            shape.count * shape.channels,
+            shape.count * shape.hidden_size,
             config.ple_conv_kernel_size,
         )
         self.hash = NgramHash(
@@ -144,14 +144,14 @@ class Ngrams:
         )
         build.source.skip(table.name("ngram_heads_*"))  # the primes and their sums
         self.lookup = build.kernel(
-            LOOKUP, build.source.host_table(table.name("ngram_embedding"), (rows, dim // heads))
+            NGRAM_LOOKUP, build.source.host_table(table.name("ngram_embedding"), (rows, dim // heads))
         )
         self.project = linear(
-            build, build.weight("key_proj", width, dim), build.weight("value_proj", shape.channels, dim)
+            build, build.weight("key_proj", width, dim), build.weight("value_proj", shape.hidden_size, dim)
         )
         gains = shape.gains(build, "norm_key") * shape.gains(build, "norm_query")
-        self.gate = build.kernel(GATE, GateSpec(gains, shape.eps))
-        self.norm = build.kernel(GATED_STREAMS, GatedStreamsSpec(shape.gains(build, "norm_conv"), shape.eps))
+        self.gate = build.kernel(NGRAM_GATE, NgramGateSpec(gains, shape.eps))
+        self.norm = build.kernel(GATED_HC, GatedHcSpec(shape.gains(build, "norm_conv"), shape.eps))
         self.taps = build.tensor("conv1d.weight", width, 1, taps)[:, 0].T.contiguous()
         ring = ring_size(taps, build.max_drafts, dilation=self.length), width
         self.rings = build.declare(SlotPool(build.name("recent"), ring, build.target.dtype))

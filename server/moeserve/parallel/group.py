@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 # Waits for an exchange and gives what arrived. Under NCCL it is the stream that waits, not the host.
-Arrival = Callable[[], Tensor]
+AsyncResult = Callable[[], Tensor]
 
 
 @dataclass(frozen=True)
@@ -19,7 +19,7 @@ class Group:
     through_host: bool = False  # gloo: a GPU's tensors travel by way of the CPU
     ordered: bool = False  # sums run in rank order, so that a row's result does not depend on the batch
 
-    def share(self, total: int, unit: int = 1) -> slice:
+    def shard(self, total: int, unit: int = 1) -> slice:
         """This rank's part of `total` things, such as heads, that are each `unit` wide."""
         return slice(total * self.rank // self.size * unit, total * (self.rank + 1) // self.size * unit)
 
@@ -41,12 +41,14 @@ class Group:
         if self.transport is None or not x.numel():
             return copies
         if self.through_host:
-            return self.exchange(copies.contiguous())()
+            return self.all_to_all(copies.contiguous())()
         gathered = x.new_empty(self.size * x.numel())
         dist.all_gather_into_tensor(gathered, x.contiguous().view(-1), group=self.transport)
         return gathered.view(copies.shape)
 
-    def exchange(self, rows: Tensor, sent: list[int] | None = None, due: list[int] | None = None) -> Arrival:
+    def all_to_all(
+        self, rows: Tensor, sent: list[int] | None = None, due: list[int] | None = None
+    ) -> AsyncResult:
         """Start to send rank i the next `sent[i]` rows and to take `due[i]` from it, or equal parts."""
         if self.transport is None:
             return lambda: rows

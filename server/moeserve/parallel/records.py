@@ -13,7 +13,7 @@ import safetensors.numpy
 from moeserve.config.parallel import ParallelSettings
 from moeserve.errors import StartupError
 from moeserve.parallel.placement import Placement
-from moeserve_kernels.edited_json import read_edited
+from moeserve_kernels.tuning.edited_json import read_edited
 
 VERSION = 1
 LOAD_NAME = "expert-load-{rank}.json"

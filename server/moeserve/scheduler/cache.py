@@ -5,7 +5,7 @@ from hashlib import sha256
 from typing import NamedTuple
 
 from moeserve.scheduler.plan import Capacity, PageGrant
-from moeserve.scheduler.pool import Pool
+from moeserve.scheduler.pool import IdPool
 from moeserve.scheduler.sequence import Sequence
 
 # Waiting a step or two for another sequence's pages pays only if they cover this many tokens.
@@ -20,8 +20,8 @@ class Hit(NamedTuple):
 
 class CacheManager:
     def __init__(self, capacity: Capacity, reuse_prefixes: bool) -> None:
-        self.pages = Pool(range(1, capacity.num_pages + 1))
-        self.snapshots = Pool(range(capacity.num_snapshots))
+        self.pages = IdPool(range(1, capacity.num_pages + 1))
+        self.snapshots = IdPool(range(capacity.num_snapshots))
         self._page_size = capacity.page_size
         self._reach = capacity.max_drafts
         self._look_ahead = int(capacity.rows_look_ahead)

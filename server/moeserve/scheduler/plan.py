@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from moeserve.protocol import Logprobs, SamplingParams
+from moeserve.ipc.protocol import Logprobs, SamplingParams
 
 # Padding rows read and write these; no sequence ever owns them.
 NULL_PAGE = 0

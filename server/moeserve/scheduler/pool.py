@@ -4,7 +4,7 @@ from collections import OrderedDict
 from collections.abc import Iterable
 
 
-class Pool:
+class IdPool:
     """An item is free, held by some sequences, or idle: held by none but still findable by its key."""
 
     def __init__(self, items: range) -> None:

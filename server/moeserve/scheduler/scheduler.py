@@ -12,7 +12,7 @@ from itertools import count
 from operator import attrgetter
 
 from moeserve.config.scheduler import SchedulerSettings
-from moeserve.protocol import FinishReason, Load, SequenceOutput, StepStats, Submit
+from moeserve.ipc.protocol import FinishReason, RankLoad, SequenceOutput, StepStats, Submit
 from moeserve.scheduler.cache import CacheManager, Hit
 from moeserve.scheduler.plan import NULL_SLOT, Admission, Capacity, Chunk, PageGrant, StepPlan, StepResult
 from moeserve.scheduler.sequence import Sequence
@@ -125,10 +125,10 @@ class Scheduler:
         stats, self._stats = self._stats, StepStats()
         return stats
 
-    def load(self) -> Load:
+    def load(self) -> RankLoad:
         tokens = self._waiting_tokens + sum([len(sequence.tokens) for sequence in self.running])
         usage = 1 - self.cache.pages.available / self.cache.pages.size
-        return Load(len(self.running), len(self.waiting), tokens, usage)
+        return RankLoad(len(self.running), len(self.waiting), tokens, usage)
 
     def _plan_decodes(self, step: Step) -> list[Sequence]:
         """Returns the running sequences that are not decoding yet."""

@@ -2,7 +2,7 @@
 
 import time
 
-from moeserve.protocol import Logprobs, Started, Submit
+from moeserve.ipc.protocol import Logprobs, Started, Submit
 from moeserve.scheduler.plan import NULL_SLOT
 
 

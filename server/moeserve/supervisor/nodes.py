@@ -10,9 +10,9 @@ import msgspec
 
 from moeserve.config import Settings
 from moeserve.errors import StartupError
-from moeserve.supervisor import notes
+from moeserve.ipc import messages
+from moeserve.ipc.wiring import NODE_PORT_OFFSET, ranks_of_node
 from moeserve.supervisor.watch import Deadline, Watch
-from moeserve.supervisor.wiring import NODE_PORT_OFFSET, ranks_of_node
 
 logger = logging.getLogger(__name__)
 
@@ -38,29 +38,29 @@ class Line:
         self._watch = watch
         self._deadline = Deadline(name, seconds, f"was silent for {seconds:g} s (--watchdog-timeout)")
 
-    def tell(self, note: notes.Note) -> None:
+    def tell(self, note: messages.Note) -> None:
         if not self._writer.is_closing():
-            self._writer.write(notes.encode(note))
+            self._writer.write(messages.encode(note))
 
     async def keep(self, reader: asyncio.StreamReader, *, leads: bool) -> None:
         self._watch.deadlines.append(self._deadline)
         beating = asyncio.create_task(self._beat())
-        async for note in notes.read_notes(reader):
+        async for note in messages.read_notes(reader):
             self._deadline.waited = 0
-            if isinstance(note, notes.Ready):
+            if isinstance(note, messages.Ready):
                 self.ready.set()
-            elif isinstance(note, notes.Roster):
+            elif isinstance(note, messages.Roster):
                 self.roster.set_result(note.hosts)
-            elif isinstance(note, notes.Stop):
+            elif isinstance(note, messages.Stop):
                 self.stopped.set()
                 self._watch.stopping.set()
-            elif isinstance(note, notes.Failed):
+            elif isinstance(note, messages.Failed):
                 self._watch.fail(note.reason)
         beating.cancel()
         if leads or not self.stopped.is_set():
             self._watch.fail(f"The connection to {self._deadline.name} was lost.")
 
-    async def close(self, last: notes.Note) -> None:
+    async def close(self, last: messages.Note) -> None:
         self.tell(last)
         self._writer.close()
         with contextlib.suppress(OSError):
@@ -68,8 +68,8 @@ class Line:
 
     async def _beat(self) -> None:
         while True:
-            self.tell(notes.Beat())
-            await asyncio.sleep(notes.BEAT_SECONDS)
+            self.tell(messages.Beat())
+            await asyncio.sleep(messages.BEAT_SECONDS)
 
 
 class FirstNode:
@@ -109,24 +109,24 @@ class FirstNode:
             await line.ready.wait()
         hosts = [self._lines[node].host for node in self._others]
         for line in self._lines.values():
-            line.tell(notes.Roster(hosts))
+            line.tell(messages.Roster(hosts))
         return [self._settings.parallel.master_addr, *hosts]
 
     async def drain(self) -> None:
         """Other nodes have no API to drain."""
 
-    async def close(self, last: notes.Note) -> None:
+    async def close(self, last: messages.Note) -> None:
         await asyncio.gather(*(line.close(last) for line in self._lines.values()))
 
     async def _greet(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        join = await anext(notes.read_notes(reader), None)
-        if not isinstance(join, notes.Join):
+        join = await anext(messages.read_notes(reader), None)
+        if not isinstance(join, messages.Join):
             writer.close()  # a port scan, or a probe
             return
         line = Line(self._name(join.node), writer, self._watch, self._settings.supervisor.watchdog_timeout)
         if problem := self._find_problem(join):
             logger.error(problem)
-            await line.close(notes.Failed(problem))
+            await line.close(messages.Failed(problem))
             return
         self._lines[join.node] = line
         if len(self._lines) == len(self._others):
@@ -134,7 +134,7 @@ class FirstNode:
         with contextlib.suppress(asyncio.CancelledError):  # asyncio logs a handler that is cancelled at exit
             await line.keep(reader, leads=True)
 
-    def _find_problem(self, join: notes.Join) -> str | None:
+    def _find_problem(self, join: messages.Join) -> str | None:
         for name, ours in shared_flags(self._settings).items():
             if (theirs := join.flags.get(name)) != ours:
                 return f"--{name.replace('_', '-')} is {theirs} on node {join.node} but {ours} on node 0."
@@ -161,21 +161,21 @@ class OtherNode:
         except TimeoutError:
             raise StartupError(f"Node 0 did not answer at {host}:{port} within {seconds:g} s.") from None
         self._line = Line("node 0", writer, self._watch, self._settings.supervisor.watchdog_timeout)
-        self._line.tell(notes.Join(parallel.node_rank, shared_flags(self._settings)))
+        self._line.tell(messages.Join(parallel.node_rank, shared_flags(self._settings)))
         self._keeping = asyncio.create_task(self._line.keep(reader, leads=False))
 
     async def roster(self) -> list[str]:
         assert self._line
-        self._line.tell(notes.Ready())
+        self._line.tell(messages.Ready())
         return [self._settings.parallel.master_addr, *await asyncio.shield(self._line.roster)]
 
     async def drain(self) -> None:
         """Our ranks must keep working until node 0 has finished its open requests."""
         if self._line:
-            self._line.tell(notes.Stop())
+            self._line.tell(messages.Stop())
             await self._line.stopped.wait()
 
-    async def close(self, last: notes.Note) -> None:
+    async def close(self, last: messages.Note) -> None:
         if self._line:
             await self._line.close(last)
 

@@ -11,7 +11,7 @@ from typing import Self
 
 import psutil
 
-from moeserve.supervisor import notes
+from moeserve.ipc import messages
 from moeserve.supervisor.watch import Deadline, Watch
 
 LAST_WORDS_SECONDS = 1
@@ -19,7 +19,7 @@ LAST_WORDS_SECONDS = 1
 
 class Process:
     def __init__(
-        self, launch: notes.Launch, watch: Watch, on_progress: Callable[[str, int, int], None]
+        self, launch: messages.Launch, watch: Watch, on_progress: Callable[[str, int, int], None]
     ) -> None:
         self.name = launch.name
         self.ready = asyncio.Event()
@@ -35,12 +35,12 @@ class Process:
             # In a session of its own, Ctrl-C does not reach it, and its helpers can be killed with it.
             # -P keeps the user's working directory from shadowing our imports.
             self._process = await asyncio.create_subprocess_exec(
-                *(sys.executable, "-P", "-m", "moeserve.supervisor.child", self.name),
+                *(sys.executable, "-P", "-m", "moeserve.ipc.child", self.name),
                 stdin=theirs.fileno(),
                 start_new_session=True,
             )
         reader, self._writer = await asyncio.open_connection(sock=ours)
-        self._writer.write(notes.encode(self._launch))
+        self._writer.write(messages.encode(self._launch))
         seconds = self._launch.settings.supervisor.startup_timeout
         complaint = f"did not start within {seconds:g} s (--startup-timeout)"
         self._deadline = Deadline(self.name, seconds, complaint, self._is_stopped)
@@ -59,7 +59,7 @@ class Process:
     def dismiss(self) -> None:
         self.allow_exit()
         if self.ready.is_set():
-            self._writer.write(notes.encode(notes.Stop()))
+            self._writer.write(messages.encode(messages.Stop()))
         else:
             self.kill()
 
@@ -82,20 +82,22 @@ class Process:
         # A service manager may signal all of us at once, before the child has its handler.
         asked = (self._may_exit or self._watch.stopping.is_set()) and code in (0, -signal.SIGTERM)
         if not asked and not self._reported_failure:
-            self._watch.fail(f"{notes.sentence_case(self.name)} {_describe_exit(code)}.", is_root_cause=True)
+            self._watch.fail(
+                f"{messages.sentence_case(self.name)} {_describe_exit(code)}.", is_root_cause=True
+            )
 
     async def _listen(self, reader: asyncio.StreamReader) -> None:
         seconds = self._launch.settings.supervisor.watchdog_timeout
-        async for note in notes.read_notes(reader):
-            if isinstance(note, notes.Progress):
+        async for note in messages.read_notes(reader):
+            if isinstance(note, messages.Progress):
                 self._on_progress(note.label, note.done, note.total)
-            elif isinstance(note, notes.Ready):
+            elif isinstance(note, messages.Ready):
                 self.ready.set()
-            elif isinstance(note, notes.Failed):
+            elif isinstance(note, messages.Failed):
                 self._reported_failure = True
                 self._watch.fail(note.reason)
             # From Ready on, not from the first beat after it: a child may freeze between the two.
-            if self.ready.is_set() and isinstance(note, notes.Ready | notes.Beat):
+            if self.ready.is_set() and isinstance(note, messages.Ready | messages.Beat):
                 self._deadline.renew(seconds, f"made no progress for {seconds:g} s (--watchdog-timeout)")
 
     def _is_stopped(self) -> bool:

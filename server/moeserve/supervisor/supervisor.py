@@ -20,21 +20,21 @@ from moeserve.checkpoint.vocabulary import with_tokenizer_json
 from moeserve.config import Settings
 from moeserve.config.model import ModelSettings
 from moeserve.errors import StartupError
-from moeserve.protocol import EngineFailed
-from moeserve.supervisor import notes
+from moeserve.ipc import messages
+from moeserve.ipc.protocol import EngineFailed
+from moeserve.ipc.wiring import Wiring, local_wiring, network_wiring, open_outbox, ranks_of_node
 from moeserve.supervisor.display import ProgressDisplay, announce
 from moeserve.supervisor.nodes import FirstNode, OtherNode
 from moeserve.supervisor.ports import reserve_ports
 from moeserve.supervisor.process import Process
 from moeserve.supervisor.watch import Watch
-from moeserve.supervisor.wiring import Wiring, local_wiring, network_wiring, open_outbox, ranks_of_node
 
 logger = logging.getLogger(__name__)
 Result = TypeVar("Result")
 
 API_TARGET = "moeserve.api.process:serve"
 RANK_TARGET = "moeserve.engine.rank:serve"
-CHECK_TARGET = "moeserve.engine.preflight:check"
+CHECK_TARGET = "moeserve.engine.startup.preflight:check"
 LONG_DOWNLOAD_SECONDS = 3
 # A process that was asked to leave is killed after this long.
 GRACE_SECONDS = 5
@@ -141,7 +141,9 @@ class Supervisor:
         await download
 
     async def _spawn(self, name: str, target: str, index: int, wiring: Wiring) -> Process:
-        launch = notes.Launch(name, target, index, self._settings, *self._folders, str(self._run_dir), wiring)
+        launch = messages.Launch(
+            name, target, index, self._settings, *self._folders, str(self._run_dir), wiring
+        )
         return await Process(launch, self._watch, self._display.show).start()
 
     def _wire(self, node_hosts: list[str]) -> Wiring:
@@ -150,7 +152,7 @@ class Supervisor:
         return network_wiring(self._settings, node_hosts)
 
     async def _end_cleanly(self) -> None:
-        await self._node.close(notes.Stop())
+        await self._node.close(messages.Stop())
         await _end(self._ranks, Process.dismiss)
         logger.info("Stopped")
 
@@ -158,7 +160,7 @@ class Supervisor:
         logger.error("%s", reason)
         for rank in self._ranks:
             rank.kill()
-        await self._node.close(notes.Failed(reason))
+        await self._node.close(messages.Failed(reason))
         if not any(api.ready.is_set() for api in self._apis):
             return
         with zmq.Context() as context, contextlib.ExitStack() as outboxes:

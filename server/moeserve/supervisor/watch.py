@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from moeserve.supervisor.notes import sentence_case
+from moeserve.ipc.messages import sentence_case
 
 TICK_SECONDS = 0.25
 # A failure makes its neighbours fail too, and their news can come first.

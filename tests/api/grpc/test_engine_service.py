@@ -6,7 +6,7 @@ import zipfile
 from smg_grpc_proto.generated import common_pb2
 from smg_grpc_proto.generated import vllm_engine_pb2 as pb
 
-from moeserve.protocol import Load
+from moeserve.ipc.protocol import RankLoad
 from tests.support.scripted_api import EOS, MAX_MODEL_LEN, encode, until
 
 HELLO = [*encode("Hello."), EOS]
@@ -66,7 +66,7 @@ async def test_abort_frees_the_request_and_ends_its_stream(server):
 
 
 async def test_what_a_gateway_asks_at_registration(server):
-    server.engine.loads = [Load(running=2, waiting=3, cache_usage=0.25)]
+    server.engine.loads = [RankLoad(running=2, waiting=3, cache_usage=0.25)]
     assert (await server.vllm.HealthCheck(pb.HealthCheckRequest())).healthy
     assert (await server.vllm.GetServerInfo(pb.GetServerInfoRequest())).active_requests == 5
     (load,) = (await server.vllm.GetLoads(pb.GetLoadsRequest())).loads

@@ -11,7 +11,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers.modeling_layers import MtpLayer
 
-from moeserve.protocol import SamplingParams
+from moeserve.ipc.protocol import SamplingParams
 from tests.support.checkpoints import write_checkpoint
 from tests.support.offline import Offline, every_way
 from tests.support.runners import EXACT, assert_replies_match, greedy, random_prompt, runner_for, values
@@ -149,7 +149,7 @@ def test_the_heads_drafts_are_those_of_transformers_own_layer(headed, monkeypatc
     runner = runner_for(headed.folder, drafts=DRAFTS["mtp"])
     engine, seen = Offline(runner, long_prefill_token_threshold=7, draft_token_budget=4), []
     monkeypatch.setattr(
-        "moeserve.models.deepseek_v3.MultiTokenHead.logits",
+        "moeserve.models.deepseek_v3.DeepseekMtpHead.logits",
         lambda head, hidden: seen.append(head.model.logits(hidden)) or seen[-1],
     )
     # The second shares two pages with the first, but not the token that the head's last row in them looks at.

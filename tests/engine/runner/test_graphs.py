@@ -7,10 +7,10 @@ import pytest
 import torch
 
 from moeserve.engine.runner import graphs
-from moeserve.engine.runner.sizes import Size, decode_sizes, mixed_sizes
+from moeserve.engine.runner.sizes import GraphKey, decode_sizes, mixed_sizes
+from moeserve.ipc.protocol import SamplingParams
 from moeserve.layers.caches import PagedPool
 from moeserve.models.base import DraftHead, Model, ModelConfig
-from moeserve.protocol import SamplingParams
 from moeserve.scheduler.plan import Capacity
 from tests.support.offline import Offline
 from tests.support.runners import random_prompt, runner_for, toy_runner
@@ -106,8 +106,8 @@ def test_padded_replays_equal_unpadded_steps(tmp_path, method):
 
 def test_a_model_that_reads_lengths_on_the_host_gets_no_graphs_for_chunks(checkpoint):
     runner = runner_for(checkpoint.folder)
-    runner.capture_graphs([Size(2, 1, 126), Size(0, 1, 128), Size(2, 1)])
-    assert list(runner.graphs) == [Size(2, 1)]
+    runner.capture_graphs([GraphKey(2, 1, 126), GraphKey(0, 1, 128), GraphKey(2, 1)])
+    assert list(runner.graphs) == [GraphKey(2, 1)]
 
 
 @pytest.mark.parametrize(("slots", "drafts"), [(1024, 0), (1000, 3), (5, 2), (1, 15)])

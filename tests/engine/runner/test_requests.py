@@ -5,7 +5,7 @@ import torch
 from transformers import RepetitionPenaltyLogitsProcessor
 
 from moeserve.engine.runner import phases
-from moeserve.protocol import SamplingParams
+from moeserve.ipc.protocol import SamplingParams
 from tests.support.offline import Offline, every_way
 from tests.support.runners import greedy, random_prompt, runner_for, values
 

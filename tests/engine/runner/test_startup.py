@@ -4,16 +4,17 @@ import pytest
 import torch
 
 from moeserve.cli.flags import parse_settings
-from moeserve.engine.runner import build_runner, hardware, rehearsal, sizing
-from moeserve.engine.runner.floor import Floor, WeighingSelector
+from moeserve.engine.runner.roofline import Roofline, WeighingSelector
 from moeserve.engine.runner.state import SlotState
 from moeserve.engine.runner.transfer import upload
+from moeserve.engine.startup import hardware, sizing, warmup
+from moeserve.engine.startup.build import build_runner
 from moeserve.errors import StartupError
-from moeserve.models.loading import load_model
+from moeserve.loader.model_loader import load_model
 from moeserve.parallel.mesh import Meshes
 from moeserve.scheduler.plan import Capacity, StepPlan
-from moeserve_kernels.gemm.cpu import CpuLinear
-from moeserve_kernels.target import Target
+from moeserve_kernels.core.target import Target
+from moeserve_kernels.ops.gemm.cpu import CpuLinear
 from tests.support.exposing import FP8, QWEN3, write_config
 from tests.support.offline import Offline
 from tests.support.runners import greedy, random_prompt, runner_for
@@ -102,10 +103,10 @@ def test_rehearsals_fit_any_limits_and_leave_no_trace(checkpoint, flags):
     runner = runner_for(checkpoint.folder, f"--dtype float32 {flags}")
     capacity, prompt = runner.capacity, random_prompt(1)
     for tokens in (1, capacity.max_step_tokens):
-        plan = rehearsal.mixed_step(capacity, tokens)
+        plan = warmup.mixed_step(capacity, tokens)
         assert plan.num_tokens == tokens or len(plan.admissions) == capacity.num_slots
-        rehearsal.rehearse(runner, plan)
-    rehearsal.rehearse(runner, rehearsal.decode_step(capacity.num_slots, 0, rehearsal.COSTLIEST))
+        warmup.dry_run(runner, plan)
+    warmup.dry_run(runner, warmup.decode_step(capacity.num_slots, 0, warmup.COSTLIEST))
     assert Offline(runner).generate([prompt], greedy(1))[0].token_ids == checkpoint.greedy(prompt, 1)
 
 
@@ -121,7 +122,7 @@ def test_the_floor_counts_the_bytes_of_a_real_step(tmp_path):
     write_config(tmp_path, QWEN3 | {"num_hidden_layers": 48}, FP8 | {"modules_to_not_convert": ["lm_head"]})
     selector = WeighingSelector(Target(torch.device("meta")))
     load_model(settings_for(tmp_path, "--load-format dummy").model, selector)
-    floor = Floor(selector, token_bytes=96 * 1024, sharing_groups=1, bandwidth=1e9)
+    floor = Roofline(selector, token_bytes=96 * 1024, sharing_groups=1, bandwidth=1e9)
     for count, gigabytes in (1, 3.47), (32, 30.1):
         plan = StepPlan(decode_slots=[1] * count, decode_lengths=[1024] * count)
         assert floor.seconds(plan) == pytest.approx(gigabytes, rel=0.01)

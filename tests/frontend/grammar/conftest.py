@@ -1,6 +1,6 @@
 import pytest
 
-from moeserve.engine.guides import Guides
+from moeserve.engine.structured_output.matcher import Guides
 from moeserve.frontend.tokenizer import Tokenizer
 from tests.support.chat_model import write_chat_model
 

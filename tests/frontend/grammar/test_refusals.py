@@ -3,7 +3,7 @@ import json
 import pytest
 
 from moeserve.config.api import Limits
-from moeserve.frontend.chat import Chat, Constraint, Message, Tool
+from moeserve.frontend.chat.conversation import Chat, Constraint, Message, Tool
 from moeserve.frontend.errors import InvalidRequest
 from tests.support.chat_model import chat_format
 

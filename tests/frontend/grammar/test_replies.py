@@ -6,9 +6,17 @@ import re
 import jsonschema
 import pytest
 
-from moeserve.frontend.chat import Chat, Constraint, Message, NamedTool, Tool, ToolCall, join_deltas
-from moeserve.frontend.parsers.dialects import DIALECTS, write_calls
-from moeserve.protocol import SamplingParams
+from moeserve.frontend.chat.conversation import (
+    Chat,
+    Constraint,
+    Message,
+    NamedTool,
+    Tool,
+    ToolCall,
+    join_deltas,
+)
+from moeserve.frontend.chat.parsers.dialects import DIALECTS, write_calls
+from moeserve.ipc.protocol import SamplingParams
 from tests.support.chat_model import EOS, allowed_tokens, babble, chat_format, started_guide
 
 SCHEMA = {

@@ -4,9 +4,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from moeserve.frontend.chat import ArgumentsDelta, TextDelta, ToolCall, join_deltas
-from moeserve.frontend.parsers.dialects import DIALECTS, write_calls
-from moeserve.frontend.parsers.output import HELD_ARGUMENTS, OutputParser, ReplyShape
+from moeserve.frontend.chat.conversation import ArgumentsDelta, TextDelta, ToolCall, join_deltas
+from moeserve.frontend.chat.parsers.dialects import DIALECTS, write_calls
+from moeserve.frontend.chat.parsers.output import HELD_ARGUMENTS, OutputParser, ReplyShape
 
 SCHEMAS = {
     "add": {"properties": {"a": {"type": "integer"}, "b": {"type": "number"}}},

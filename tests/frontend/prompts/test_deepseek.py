@@ -2,7 +2,7 @@
 
 import pytest
 
-from moeserve.frontend.chat import Chat, Message, Tool, ToolCall
+from moeserve.frontend.chat.conversation import Chat, Message, Tool, ToolCall
 from moeserve.frontend.errors import InvalidRequest
 from tests.support.chat_model import chat_format, write_chat_model
 

@@ -6,9 +6,9 @@ import pytest
 
 from moeserve.config.model import DEFAULT_MODEL
 from moeserve.errors import StartupError
-from moeserve.frontend.chat import Chat, Constraint, Message, NamedTool, Tool, ToolCall
+from moeserve.frontend.chat.conversation import Chat, Constraint, Message, NamedTool, Tool, ToolCall
+from moeserve.frontend.chat.parsers.dialects import DIALECTS
 from moeserve.frontend.errors import InvalidRequest
-from moeserve.frontend.parsers.dialects import DIALECTS
 from moeserve.frontend.tokenizer import Tokenizer
 from tests.support.chat_model import CHATML, chat_format, write_chat_model
 

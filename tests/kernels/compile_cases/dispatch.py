@@ -2,17 +2,17 @@
 
 import torch
 
-from moeserve_kernels.dispatch import LocatorSpec
-from moeserve_kernels.dispatch.triton_locator import TritonLocator
-from moeserve_kernels.dispatch.triton_packer import TritonPacker
+from moeserve_kernels.ops.moe.dispatch import ExpertMapSpec
+from moeserve_kernels.ops.moe.dispatch.triton_expert_map import TritonExpertMap
+from moeserve_kernels.ops.moe.dispatch.triton_permute import TritonPermute
 from tests.kernels.test_dispatch import DEEPSEEK_EP8, random_batch
 
 
 def launch_all(target):
-    packer, (rows, routing) = TritonPacker(DEEPSEEK_EP8, target), random_batch(DEEPSEEK_EP8, 2, target)
-    locate = TritonLocator(LocatorSpec(torch.zeros(256, 1, dtype=torch.int32), 8, range(256)), target)
+    permute, (rows, routing) = TritonPermute(DEEPSEEK_EP8, target), random_batch(DEEPSEEK_EP8, 2, target)
+    locate = TritonExpertMap(ExpertMapSpec(torch.zeros(256, 1, dtype=torch.int32), 8, range(256)), target)
     locate(routing.experts, torch.zeros(256, dtype=torch.int64))
-    packer.pack(rows, routing)
-    packets, slots, _ = packer.pack(rows, routing, capacity=2)
-    packer.unpack(packets)
-    packer.combine(rows.plain, slots, rows.plain)
+    permute.pack(rows, routing)
+    packets, slots, _ = permute.pack(rows, routing, capacity=2)
+    permute.unpack(packets)
+    permute.combine(rows.plain, slots, rows.plain)

@@ -1,10 +1,10 @@
 """The CUDA kernels, at Qwen3-30B-A3B's widths."""
 
-from moeserve_kernels.attention.hopper_attention import HopperAttention
-from moeserve_kernels.gemm import MlpSpec
-from moeserve_kernels.gemm.hopper_linear import HopperMlp
-from moeserve_kernels.moe.fused import HopperExperts
-from moeserve_kernels.operation import probe_rows
+from moeserve_kernels.core.operation import probe_rows
+from moeserve_kernels.ops.attention.gqa.hopper_attention import HopperAttention
+from moeserve_kernels.ops.gemm import MlpSpec
+from moeserve_kernels.ops.gemm.hopper_linear import HopperMlp
+from moeserve_kernels.ops.moe.experts.fused import HopperExperts
 from tests.kernels.test_attention import QWEN3_30B, attention_spec, run_steps
 from tests.kernels.test_experts import experts_spec, run_on
 

@@ -1,8 +1,8 @@
 from dataclasses import replace
 
-from moeserve_kernels.mla import MLA
-from moeserve_kernels.mla.synthetic import mla_spec
-from moeserve_kernels.rows import Fp8Format
+from moeserve_kernels.formats.activations import Fp8Format
+from moeserve_kernels.ops.attention.mla import MLA
+from moeserve_kernels.ops.attention.mla.synthetic import mla_spec
 
 
 def launch_all(target):

@@ -2,15 +2,15 @@
 
 import torch
 
-from moeserve_kernels.attention.triton_attention import TritonAttention
-from moeserve_kernels.gemm import LinearSpec
-from moeserve_kernels.gemm.triton_linear import TritonLinear
-from moeserve_kernels.moe.fused import NativeFp4Experts, TritonExperts
-from moeserve_kernels.norm.triton_norm import TritonNorm
-from moeserve_kernels.operation import probe_rows
-from moeserve_kernels.routing.triton_router import TritonRouter
-from moeserve_kernels.rows import Fp8Format
-from moeserve_kernels.synthetic import random_weight
+from moeserve_kernels.core.operation import probe_rows
+from moeserve_kernels.core.synthetic import random_weight
+from moeserve_kernels.formats.activations import Fp8Format
+from moeserve_kernels.ops.attention.gqa.triton_attention import TritonAttention
+from moeserve_kernels.ops.gemm import LinearSpec
+from moeserve_kernels.ops.gemm.triton_linear import TritonLinear
+from moeserve_kernels.ops.moe.experts.fused import NativeFp4Experts, TritonExperts
+from moeserve_kernels.ops.moe.routing.triton_router import TritonRouter
+from moeserve_kernels.ops.residual.norm.triton_norm import TritonNorm
 from tests.kernels.test_attention import QWEN3_30B, attention_spec, run_steps
 from tests.kernels.test_experts import experts_spec, run_on
 from tests.kernels.test_norm import norm_spec

@@ -1,10 +1,10 @@
 import torch
 
-from moeserve_kernels.indexer import INDEXER, IndexerSpec
-from moeserve_kernels.mla.formats import FORMATS
-from moeserve_kernels.ngrams import LOOKUP, HostTable
-from moeserve_kernels.sparse_mla.operation import SPARSE_MLA
-from moeserve_kernels.sparse_mla.reference import SparseSpec
+from moeserve_kernels.formats.latent_cache import FORMATS
+from moeserve_kernels.ops.attention.indexer import INDEXER, IndexerSpec
+from moeserve_kernels.ops.attention.sparse_mla import SPARSE_MLA
+from moeserve_kernels.ops.attention.sparse_mla.reference import SparseSpec
+from moeserve_kernels.ops.residual.ngram_embedding import NGRAM_LOOKUP, HostTable
 from tests.support.latent import sparse_parts
 
 
@@ -14,7 +14,7 @@ def launch_all(target):
     cases = [
         (SPARSE_MLA, SparseSpec(64, 512, 0.1, caches, sinks=torch.zeros(64))),
         (INDEXER, IndexerSpec(32, FORMATS["index-fp8"], 64, 1, 512, 100, block=8, top_blocks=2048)),
-        (LOOKUP, table),
+        (NGRAM_LOOKUP, table),
         *dict(sparse_parts(target, real=True)).items(),
     ]
     for operation, spec in cases:

@@ -8,7 +8,7 @@ from grpc.aio import ServicerContext as Context
 
 from moeserve import __version__
 from moeserve.api.grpc.requests import call_identity, chat_of, generation_request, given
-from moeserve.frontend import chat
+from moeserve.frontend.chat import conversation
 from moeserve.frontend.errors import InvalidRequest
 from moeserve.frontend.events import Candidate, Finish, ScoredToken, Update
 from moeserve.frontend.generation import Generation
@@ -56,7 +56,7 @@ class InferenceService(inference_pb2_grpc.InferenceServicer):
 
     async def Tokenize(self, request: pb.TokenizeRequest, context: Context) -> pb.TokenizeResponse:
         self._frontend.check_model_name(request.model)
-        prompt: str | chat.Chat = request.prompt
+        prompt: str | conversation.Chat = request.prompt
         if request.HasField("chat"):
             prompt = await asyncio.to_thread(chat_of, request.chat, self._limits)
         elif not request.HasField("prompt"):
@@ -94,7 +94,7 @@ class InferenceService(inference_pb2_grpc.InferenceServicer):
 def _whole_response(request: pb.GenerateRequest, replies: list[Update]) -> pb.GenerateResponse:
     response = pb.GenerateResponse(prompt_logprobs=_prompt_logprobs(replies[0]))
     for update in replies:
-        reply = chat.join_deltas(update.deltas)
+        reply = conversation.join_deltas(update.deltas)
         choice = response.choices.add(text=reply.text, reasoning=reply.reasoning)
         for call in reply.tool_calls:
             choice.tool_calls.add(id=call.id, name=call.name, arguments_json=call.arguments)
@@ -115,14 +115,14 @@ def _merged(updates: list[Update]) -> list[Update]:
     return list(by_index.values())
 
 
-def _fill_delta(message: pb.ChoiceDelta, deltas: list[chat.Delta]) -> None:
+def _fill_delta(message: pb.ChoiceDelta, deltas: list[conversation.Delta]) -> None:
     message.SetInParent()
     for delta in deltas:
-        if isinstance(delta, chat.TextDelta):
+        if isinstance(delta, conversation.TextDelta):
             message.text += delta.text
-        elif isinstance(delta, chat.ReasoningDelta):
+        elif isinstance(delta, conversation.ReasoningDelta):
             message.reasoning += delta.text
-        elif isinstance(delta, chat.CallStart):
+        elif isinstance(delta, conversation.CallStart):
             message.tool_calls.add(index=delta.index, id=delta.id, name=delta.name)
         else:
             message.tool_calls.add(index=delta.index, arguments_json=delta.text)

@@ -7,14 +7,15 @@ from google.protobuf.message import Message as ProtoMessage
 
 from moeserve.api.access import request_id_from
 from moeserve.config.api import Limits
-from moeserve.frontend import bounded_json, chat
+from moeserve.frontend.chat import conversation
 from moeserve.frontend.errors import InvalidRequest
+from moeserve.frontend.input import bounded_json
+from moeserve.frontend.input.validation import check_limit
 from moeserve.frontend.request import GenerationRequest, Sampling
-from moeserve.frontend.validation import check_limit
 from moeserve.v1 import inference_pb2 as pb
 
 _COMPLETION_TOKENS = 16
-_TOOL_MODES: dict[int, chat.ToolChoice] = {
+_TOOL_MODES: dict[int, conversation.ToolChoice] = {
     pb.TOOL_MODE_UNSPECIFIED: "auto",
     pb.TOOL_MODE_AUTO: "auto",
     pb.TOOL_MODE_NONE: "none",
@@ -53,7 +54,7 @@ def token_controls(params: Any, limits: Limits) -> dict[str, Any]:
     }
 
 
-def constraint_of(message: Any, oneof: str, param: str) -> chat.Constraint | None:
+def constraint_of(message: Any, oneof: str, param: str) -> conversation.Constraint | None:
     """Both services name the members of their oneof as we name the kinds of constraint."""
     kind = message.WhichOneof(oneof)
     if kind is None or (kind == "json_object" and not message.json_object):
@@ -61,7 +62,7 @@ def constraint_of(message: Any, oneof: str, param: str) -> chat.Constraint | Non
     value = getattr(message, kind)
     if kind == "choice":
         value = list(getattr(value, value.DESCRIPTOR.fields[0].name))
-    return chat.Constraint(kind, value, f"{param}.{kind}")
+    return conversation.Constraint(kind, value, f"{param}.{kind}")
 
 
 def generation_request(
@@ -98,7 +99,7 @@ def generation_request(
     )
 
 
-def chat_of(message: pb.Chat, limits: Limits) -> chat.Chat:
+def chat_of(message: pb.Chat, limits: Limits) -> conversation.Chat:
     check_limit("messages", len(message.messages), limits, "max_messages", "messages")
     check_limit("tools", len(message.tools), limits, "max_tools", "tools")
     calls = sum(len(each.tool_calls) for each in message.messages)
@@ -106,10 +107,10 @@ def chat_of(message: pb.Chat, limits: Limits) -> chat.Chat:
     if message.tool_mode not in _TOOL_MODES:
         raise InvalidRequest(f"{message.tool_mode} is not a ToolMode", "tool_mode")
     named = message.HasField("tool_name")
-    return chat.Chat(
+    return conversation.Chat(
         messages=[_message(each, index) for index, each in enumerate(message.messages)],
         tools=[_tool(tool, index, limits) for index, tool in enumerate(message.tools)],
-        tool_choice=chat.NamedTool(message.tool_name) if named else _TOOL_MODES[message.tool_mode],
+        tool_choice=conversation.NamedTool(message.tool_name) if named else _TOOL_MODES[message.tool_mode],
         parallel_tool_calls=given(message, "parallel_tool_calls", True),
         reasoning_effort=given(message, "reasoning_effort"),
         template_kwargs=_json_object(message.template_kwargs_json, "template_kwargs_json", limits) or {},
@@ -118,25 +119,27 @@ def chat_of(message: pb.Chat, limits: Limits) -> chat.Chat:
     )
 
 
-def _message(message: pb.Message, index: int) -> chat.Message:
+def _message(message: pb.Message, index: int) -> conversation.Message:
     role: Any = "system" if message.role == "developer" else message.role
-    if role not in get_args(chat.Role):
-        raise InvalidRequest(f"must be one of {', '.join(get_args(chat.Role))}", f"messages[{index}].role")
-    return chat.Message(
+    if role not in get_args(conversation.Role):
+        raise InvalidRequest(
+            f"must be one of {', '.join(get_args(conversation.Role))}", f"messages[{index}].role"
+        )
+    return conversation.Message(
         role,
         message.content,
         reasoning=given(message, "reasoning"),
         tool_calls=tuple(
-            chat.ToolCall(call.id, call.name, call.arguments_json) for call in message.tool_calls
+            conversation.ToolCall(call.id, call.name, call.arguments_json) for call in message.tool_calls
         ),
         tool_call_id=given(message, "tool_call_id"),
         name=given(message, "name"),
     )
 
 
-def _tool(tool: pb.Tool, index: int, limits: Limits) -> chat.Tool:
+def _tool(tool: pb.Tool, index: int, limits: Limits) -> conversation.Tool:
     parameters = _json_object(tool.parameters_json, f"tools[{index}].parameters_json", limits)
-    return chat.Tool(tool.name, given(tool, "description"), parameters, given(tool, "strict"))
+    return conversation.Tool(tool.name, given(tool, "description"), parameters, given(tool, "strict"))
 
 
 def _json_object(text: str, field: str, limits: Limits) -> dict[str, Any] | None:

@@ -25,9 +25,9 @@ from moeserve.api.http.errors import (
     status_of,
 )
 from moeserve.api.http.routes import ROUTES
-from moeserve.frontend import bounded_json
-from moeserve.frontend.admission import BodyCharge
 from moeserve.frontend.errors import GenerationFailed, RequestError
+from moeserve.frontend.input import bounded_json
+from moeserve.frontend.input.admission import BodyCharge
 from moeserve.frontend.service import Frontend
 
 logger = logging.getLogger(__name__)

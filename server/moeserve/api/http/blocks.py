@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Literal
 
-from moeserve.frontend.chat import ArgumentsDelta, CallStart, Delta, ReasoningDelta, TextDelta
+from moeserve.frontend.chat.conversation import ArgumentsDelta, CallStart, Delta, ReasoningDelta, TextDelta
 
 Kind = Literal["reasoning", "text", "call"]
 
@@ -17,7 +17,7 @@ _KINDS: dict[type, Kind] = {
 
 
 @dataclass
-class Block:
+class ContentBlock:
     index: int
     kind: Kind
     call_id: str = ""
@@ -29,13 +29,13 @@ class Block:
         return "".join(self.pieces)
 
 
-Change = tuple[Literal["open", "grow", "close"], Block]
+Change = tuple[Literal["open", "grow", "close"], ContentBlock]
 
 
-class Blocks:
+class ContentBlocks:
     def __init__(self) -> None:
-        self.all: list[Block] = []
-        self._open: Block | None = None
+        self.all: list[ContentBlock] = []
+        self._open: ContentBlock | None = None
 
     def feed(self, deltas: list[Delta], last: bool) -> Iterator[Change]:
         """When a block grows, the new part is the last of its pieces."""
@@ -43,7 +43,7 @@ class Blocks:
             kind = _KINDS[type(delta)]
             if self._open is None or self._open.kind != kind or isinstance(delta, CallStart):
                 yield from self._close()
-                self._open = Block(len(self.all), kind)
+                self._open = ContentBlock(len(self.all), kind)
                 if isinstance(delta, CallStart):
                     self._open.call_id, self._open.name = delta.id, delta.name
                 self.all.append(self._open)
@@ -60,5 +60,5 @@ class Blocks:
             self._open = None
 
 
-def blocks_of(deltas: list[Delta]) -> list[Block]:
-    return [block for change, block in Blocks().feed(deltas, last=True) if change == "close"]
+def blocks_of(deltas: list[Delta]) -> list[ContentBlock]:
+    return [block for change, block in ContentBlocks().feed(deltas, last=True) if change == "close"]

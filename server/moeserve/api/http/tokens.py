@@ -6,7 +6,7 @@ from msgspec import Struct
 
 from moeserve.api.http.call import Call
 from moeserve.api.http.openai.chat_request import ChatMessage, ChatRequest, ChatTool
-from moeserve.frontend.chat import Chat
+from moeserve.frontend.chat.conversation import Chat
 from moeserve.frontend.errors import InvalidRequest
 
 _CHAT_FIELDS = (

@@ -8,12 +8,12 @@ from moeserve.engine.runner.layout import Layout
 from moeserve.engine.runner.pools import Pools
 from moeserve.engine.runner.state import SlotState
 from moeserve.layers.batch import Batch
-from moeserve_kernels.batching import Batcher
-from moeserve_kernels.paging import Decodes
+from moeserve_kernels.formats.paging import Decodes
+from moeserve_kernels.ops.step.batching import Batcher
 
 
 @dataclass(frozen=True)
-class Computed:
+class ForwardOutput:
     """A step whose forward pass has been launched."""
 
     layout: Layout

@@ -9,36 +9,36 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from moeserve.engine.runner.batches import Batches, Computed
+from moeserve.engine.runner.batches import Batches, ForwardOutput
 from moeserve.engine.runner.layout import Layout
 from moeserve.engine.runner.state import SlotState
 from moeserve.layers.batch import Batch
 from moeserve.models.base import DraftHead
-from moeserve_kernels.batching import NO_DRAFT
-from moeserve_kernels.drafting import Lookup
-from moeserve_kernels.sampling import SampledRows, Sampler
+from moeserve_kernels.ops.step.batching import NO_DRAFT
+from moeserve_kernels.ops.step.ngram_draft import NgramDraft
+from moeserve_kernels.ops.step.sampling import SampledRows, Sampler
 
 
 class Drafter(Protocol):
-    def __call__(self, step: Computed, state: SlotState, batches: Batches) -> None:
+    def __call__(self, step: ForwardOutput, state: SlotState, batches: Batches) -> None:
         """Draft for the step's sampling slots, whose new tokens have been accepted."""
 
 
-class LookupDrafter:
-    def __init__(self, lookup: Lookup) -> None:
+class NgramDrafter:
+    def __init__(self, lookup: NgramDraft) -> None:
         self._lookup = lookup
 
-    def __call__(self, step: Computed, state: SlotState, batches: Batches) -> None:
+    def __call__(self, step: ForwardOutput, state: SlotState, batches: Batches) -> None:
         self._lookup(state.tables, step.sampling_slots)
 
 
-class HeadDrafter:
+class MtpDrafter:
     """Drafts as many tokens as this step verified. Under load that is none, and it only fills its cache."""
 
     def __init__(self, head: DraftHead, sampler: Sampler, max_drafts: int) -> None:
         self._head, self._sampler, self._max_drafts = head, sampler, max_drafts
 
-    def __call__(self, step: Computed, state: SlotState, batches: Batches) -> None:
+    def __call__(self, step: ForwardOutput, state: SlotState, batches: Batches) -> None:
         layout, slots = step.layout, step.sampling_slots
         if layout.width <= self._max_drafts:  # the next step may verify more than are drafted now
             no_draft = (slots[:, None] != 0).int() * NO_DRAFT

@@ -10,10 +10,10 @@ from typing import Any, Generic, TypeVar
 import torch
 from torch import Tensor
 
-from moeserve.engine.runner.batches import Computed
+from moeserve.engine.runner.batches import ForwardOutput
 from moeserve.engine.runner.layout import Layout, Layouts
-from moeserve.engine.runner.phases import Chosen, Phases
-from moeserve.engine.runner.sizes import Size
+from moeserve.engine.runner.phases import Phases, Sampled
+from moeserve.engine.runner.sizes import GraphKey
 from moeserve.scheduler.plan import StepPlan
 
 T = TypeVar("T")
@@ -45,12 +45,14 @@ class Graph(Generic[T]):
 class StepGraphs:
     """They are apart so that masks can be made while the model runs. A phase that has none runs eagerly."""
 
-    compute: Graph[Computed] | None = None
-    choose: Graph[Chosen] | None = None
+    compute: Graph[ForwardOutput] | None = None
+    choose: Graph[Sampled] | None = None
     draft: Graph[Tensor] | None = None
 
 
-def capture(phases: Phases, layouts: Layouts, sizes: list[Size], drafts: bool) -> dict[Size, StepGraphs]:
+def capture(
+    phases: Phases, layouts: Layouts, sizes: list[GraphKey], drafts: bool
+) -> dict[GraphKey, StepGraphs]:
     """No slot may be decoding, so that every row is padding.
 
     All graphs share one pool. That is safe because a step's graphs run together, and its results are copied

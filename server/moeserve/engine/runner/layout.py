@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from moeserve.engine.interface import StepShape
-from moeserve.engine.runner.sizes import DECODES, MIXED_TOKENS, Size
+from moeserve.engine.runner.sizes import DECODES, MIXED_TOKENS, GraphKey
 from moeserve.engine.runner.transfer import ints, upload
 from moeserve.scheduler.plan import NULL_SLOT, Chunk, StepPlan
-from moeserve_kernels.paging import Chunks
+from moeserve_kernels.formats.paging import Chunks
 
 # A graph with chunks always has this many: the real ones, one of padding, and then empty ones.
 GRAPH_CHUNKS = 16
@@ -36,7 +36,7 @@ class Layout:
     max_rank_tokens: int
     fixed_shapes: bool  # every rank that shares experts has as many tokens
     prefill: Prefill | None = None
-    size: Size | None = None  # of the graph that it was padded for
+    size: GraphKey | None = None  # of the graph that it was padded for
 
     @property
     def sampled_decodes(self) -> int:
@@ -48,12 +48,12 @@ class Layouts:
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self._sizes: dict[bool, list[Size]] = {False: [], True: []}  # by whether they have chunks
+        self._sizes: dict[bool, list[GraphKey]] = {False: [], True: []}  # by whether they have chunks
         # Graphs find their chunks here. A token or a sequence needs at most four words.
         room = 16 * (MIXED_TOKENS[-1] + DECODES[-1] + 2 * GRAPH_CHUNKS)
         self._fixed_place = torch.empty(room, dtype=torch.uint8, device=device)
 
-    def offer(self, sizes: Iterable[Size]) -> None:
+    def offer(self, sizes: Iterable[GraphKey]) -> None:
         for size in sorted(sizes):
             self._sizes[size.chunk_tokens > 0].append(size)
 
@@ -61,10 +61,10 @@ class Layouts:
         width = 1 + shape.num_drafts
         if shape.decode_only and not plan.chunks:
             decodes = max(shape.max_tokens // width, 1)
-            size = self._nearest(Size(decodes, width))
+            size = self._nearest(GraphKey(decodes, width))
             return self.padded(plan, size, width) if size else Layout(decodes, width, decodes * width, True)
         decodes = len(plan.decode_slots)
-        wanted = Size(decodes, width if decodes else 1, plan.num_tokens - decodes * width)
+        wanted = GraphKey(decodes, width if decodes else 1, plan.num_tokens - decodes * width)
         if 0 < len(plan.chunks) < GRAPH_CHUNKS and (size := self._nearest(wanted)):
             return self.padded(plan, size, width)
         prefill = self._prefill(plan, plan.chunks, decodes * width) if plan.chunks else None
@@ -73,7 +73,7 @@ class Layouts:
             decodes if plan.num_tokens else 1, width, max(shape.max_tokens, width), shape.decode_only, prefill
         )
 
-    def padded(self, plan: StepPlan, size: Size, width: int) -> Layout:
+    def padded(self, plan: StepPlan, size: GraphKey, width: int) -> Layout:
         prefill = None
         if size.chunk_tokens:
             spare = size.chunk_tokens - sum(chunk.length for chunk in plan.chunks)
@@ -82,7 +82,7 @@ class Layouts:
             prefill = self._prefill(plan, chunks, size.decodes * width, self._fixed_place)
         return Layout(size.decodes, width, size.tokens, True, prefill, size)
 
-    def _nearest(self, wanted: Size) -> Size | None:
+    def _nearest(self, wanted: GraphKey) -> GraphKey | None:
         for size in self._sizes[wanted.chunk_tokens > 0]:
             fits = size.decodes >= wanted.decodes and size.chunk_tokens >= wanted.chunk_tokens
             if fits and size.width == wanted.width and bool(size.decodes) == bool(wanted.decodes):

@@ -6,17 +6,17 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from moeserve.engine.runner.batches import Batches, Computed
+from moeserve.engine.runner.batches import Batches, ForwardOutput
 from moeserve.engine.runner.drafts import Drafter
-from moeserve.engine.runner.extras import Extras
 from moeserve.engine.runner.layout import Layout
+from moeserve.engine.runner.logits_processors import LogitsProcessors
 from moeserve.engine.runner.pools import Pools
 from moeserve.engine.runner.state import SlotState
 from moeserve.engine.runner.transfer import ints, upload
 from moeserve.models.base import Model
 from moeserve.scheduler.plan import Chunk
-from moeserve_kernels.batching import Batcher
-from moeserve_kernels.sampling import SampledRows, Sampler, Scores
+from moeserve_kernels.ops.step.batching import Batcher
+from moeserve_kernels.ops.step.sampling import SampledRows, Sampler, Scores
 
 # A prompt is scored this many positions at a time, which bounds the memory for its logits.
 SCORED_AT_ONCE = 256
@@ -32,7 +32,7 @@ class Machinery:
     drafter: Drafter | None
 
 
-class Chosen(NamedTuple):
+class Sampled(NamedTuple):
     tokens: Tensor  # for each sampled row
     scores: Scores | None = None  # for the rows that asked
 
@@ -42,12 +42,12 @@ class Phases:
         self._parts, self._state, self._max_drafts = machinery, state, max_drafts
         self._batches = Batches(machinery.batcher, state, pools)
 
-    def compute(self, layout: Layout) -> Computed:
+    def compute(self, layout: Layout) -> ForwardOutput:
         decode_slots = self._state.decode_slots[: layout.decodes]
         batch = self._batches.build(layout, decode_slots)
-        return Computed(layout, batch, self._parts.model(batch), decode_slots)
+        return ForwardOutput(layout, batch, self._parts.model(batch), decode_slots)
 
-    def choose(self, step: Computed, extras: Extras | None = None) -> Chosen:
+    def choose(self, step: ForwardOutput, extras: LogitsProcessors | None = None) -> Sampled:
         """Sample every row, and extend each sequence by its confirmed drafts and one more token."""
         state, layout = self._state, step.layout
         logits = self._logits(step.sampled(step.hidden))
@@ -55,7 +55,9 @@ class Phases:
             step.sampled(step.batch.token_slots), step.sampled(step.batch.positions), state.knobs
         )
         chosen = (
-            self._sample(logits, rows, extras) if extras else Chosen(self._parts.sampler.choose(logits, rows))
+            self._sample(logits, rows, extras)
+            if extras
+            else Sampled(self._parts.sampler.choose(logits, rows))
         )
         self._parts.batcher.accept(
             state.tables,
@@ -67,7 +69,7 @@ class Phases:
         )
         return chosen
 
-    def draft(self, step: Computed) -> Tensor:
+    def draft(self, step: ForwardOutput) -> Tensor:
         """The drafts that each sampling slot holds for its next step."""
         assert self._parts.drafter is not None
         self._parts.drafter(step, self._state, self._batches)
@@ -75,7 +77,7 @@ class Phases:
         return self._state.tables.history[places].clamp(min=0)
 
     def score_prompt(
-        self, step: Computed, chunk: Chunk, first_token: int, count: int, top: int
+        self, step: ForwardOutput, chunk: Chunk, first_token: int, count: int, top: int
     ) -> Iterator[Scores]:
         """Score the `count` tokens after the chunk's first, which is `first_token` on the token axis."""
         hidden = step.hidden[first_token : first_token + count]
@@ -87,14 +89,14 @@ class Phases:
     def _logits(self, hidden: Tensor) -> Tensor:
         return self._parts.model.logits(hidden).contiguous()
 
-    def _sample(self, logits: Tensor, rows: SampledRows, extras: Extras) -> Chosen:
+    def _sample(self, logits: Tensor, rows: SampledRows, extras: LogitsProcessors) -> Sampled:
         sampler, history = self._parts.sampler, self._state.tables.history
         if not extras.scored_rows:
             extras.adjust(sampler, logits, rows, history)
-            return Chosen(sampler.choose(logits, rows))
+            return Sampled(sampler.choose(logits, rows))
         (scored,) = upload(logits.device, ints(extras.scored_rows))
         raw = logits.index_select(0, scored)
         extras.adjust(sampler, logits, rows, history)
         tokens = sampler.choose(logits, rows)
         top = max(top for _, top in extras.scored_sequences)
-        return Chosen(tokens, sampler.score(raw, tokens.index_select(0, scored), top))
+        return Sampled(tokens, sampler.score(raw, tokens.index_select(0, scored), top))

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from moeserve.engine.runner.extras import Extras, sampled_rows
-from moeserve.engine.runner.transfer import Arrival, download
-from moeserve.protocol import Logprobs
+from moeserve.engine.runner.logits_processors import LogitsProcessors, sampled_rows
+from moeserve.engine.runner.transfer import CopyEvent, download
+from moeserve.ipc.protocol import Logprobs
 from moeserve.scheduler.plan import StepPlan, StepResult
-from moeserve_kernels.sampling import FAILED, Scores
+from moeserve_kernels.ops.step.sampling import FAILED, Scores
 
 
 def download_scores(scores: Scores) -> Scores:
@@ -21,7 +21,7 @@ class PendingResult:
     """Its tensors are on the host, and hold nothing until `arrival`."""
 
     plan: StepPlan
-    extras: Extras | None
+    extras: LogitsProcessors | None
     tokens: Tensor
     accepted: Tensor | None
     scores: Scores | None
@@ -29,7 +29,7 @@ class PendingResult:
     drafts: Tensor | None
     floor_seconds: float
     expert_imbalance: float | None
-    arrival: Arrival
+    arrival: CopyEvent
 
     def ready(self) -> bool:
         return self.arrival.passed()

@@ -6,21 +6,21 @@ from dataclasses import dataclass, replace
 import torch
 
 from moeserve.engine.interface import StepShape
-from moeserve.engine.runner.batches import Computed
-from moeserve.engine.runner.extras import Requests
-from moeserve.engine.runner.floor import Floor
+from moeserve.engine.runner.batches import ForwardOutput
 from moeserve.engine.runner.graphs import StepGraphs, capture
 from moeserve.engine.runner.layout import Layouts
+from moeserve.engine.runner.logits_processors import Requests
 from moeserve.engine.runner.phases import Machinery, Phases
 from moeserve.engine.runner.pools import Pools
 from moeserve.engine.runner.results import PendingResult, download_scores
-from moeserve.engine.runner.sizes import Size
+from moeserve.engine.runner.roofline import Roofline
+from moeserve.engine.runner.sizes import GraphKey
 from moeserve.engine.runner.state import SlotState
-from moeserve.engine.runner.transfer import Arrival, download
+from moeserve.engine.runner.transfer import CopyEvent, download
 from moeserve.layers.caches import Pool
 from moeserve.parallel.load import ExpertLoad
 from moeserve.scheduler.plan import Capacity, StepPlan, TokenMasks
-from moeserve_kernels.sampling import Scores
+from moeserve_kernels.ops.step.sampling import Scores
 
 _EAGER = StepGraphs()
 
@@ -28,13 +28,18 @@ _EAGER = StepGraphs()
 @dataclass(frozen=True)
 class _Launched:
     plan: StepPlan
-    step: Computed
+    step: ForwardOutput
     graphs: StepGraphs
 
 
 class ModelRunner:
     def __init__(
-        self, machinery: Machinery, pools: Sequence[Pool], capacity: Capacity, floor: Floor, load: ExpertLoad
+        self,
+        machinery: Machinery,
+        pools: Sequence[Pool],
+        capacity: Capacity,
+        floor: Roofline,
+        load: ExpertLoad,
     ) -> None:
         self.capacity = capacity
         self.vocab_size = machinery.sampler.vocab_size
@@ -42,14 +47,14 @@ class ModelRunner:
         self.device_name = torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu"
         self.state = SlotState(capacity, self.vocab_size, device)
         self.pools = Pools(pools, capacity, device)
-        self.graphs: dict[Size, StepGraphs] = {}
+        self.graphs: dict[GraphKey, StepGraphs] = {}
         self._layouts = Layouts(device)
         self._phases = Phases(machinery, self.state, self.pools, capacity.max_drafts)
         self._requests = Requests(self.vocab_size)
         self._floor, self._load = floor, load
         self._launched: _Launched | None = None
 
-    def capture_graphs(self, sizes: list[Size]) -> None:
+    def capture_graphs(self, sizes: list[GraphKey]) -> None:
         self.state.apply(StepPlan())
         self.graphs = capture(self._phases, self._layouts, sizes, drafts=self.capacity.max_drafts > 0)
         self._layouts.offer(self.graphs)
@@ -88,13 +93,13 @@ class ModelRunner:
             drafts=None if drafts is None else download(drafts),
             floor_seconds=self._floor.seconds(plan),
             expert_imbalance=self._load.imbalance,
-            arrival=Arrival(self.device),
+            arrival=CopyEvent(self.device),
         )
 
     def idle(self) -> None:
         self._load.idle()
 
-    def _score_prompts(self, plan: StepPlan, step: Computed) -> dict[int, list[Scores]]:
+    def _score_prompts(self, plan: StepPlan, step: ForwardOutput) -> dict[int, list[Scores]]:
         scores: dict[int, list[Scores]] = {}
         starts = step.layout.prefill.chunks.host_starts if step.layout.prefill else ()
         for chunk, first_token in zip(plan.chunks, starts, strict=False):

@@ -10,7 +10,7 @@ MIXED_DECODES = (0, 8, 32, 128, 256)
 MIXED_TOKENS = (128, 256, 512, 1024, 1280, 1536, 2048)
 
 
-class Size(NamedTuple):
+class GraphKey(NamedTuple):
     decodes: int
     width: int
     chunk_tokens: int = 0
@@ -20,28 +20,28 @@ class Size(NamedTuple):
         return self.decodes * self.width + self.chunk_tokens
 
 
-def decode_sizes(capacity: Capacity, draft_budget: int) -> list[Size]:
+def decode_sizes(capacity: Capacity, draft_budget: int) -> list[GraphKey]:
     """Largest first."""
-    sizes: set[Size] = set()
+    sizes: set[GraphKey] = set()
     for width in range(1, capacity.max_drafts + 2):
         tokens = capacity.max_step_tokens if width == 1 else min(capacity.max_step_tokens, draft_budget)
         most = min(capacity.num_slots, tokens // width)
         # The loop verifies a longer draft whenever it can afford to, so smaller batches are rare.
         fewest = 0 if width > capacity.max_drafts else min(most, draft_budget // (width + 1)) // 2
-        sizes |= {Size(n, width) for n in (*DECODES, *range(384, most, 128), most) if fewest < n <= most}
+        sizes |= {GraphKey(n, width) for n in (*DECODES, *range(384, most, 128), most) if fewest < n <= most}
     return _largest_first(sizes)
 
 
-def mixed_sizes(capacity: Capacity, draft_budget: int) -> list[Size]:
+def mixed_sizes(capacity: Capacity, draft_budget: int) -> list[GraphKey]:
     sizes = set()
     for decodes in {min(count, capacity.num_slots) for count in MIXED_DECODES}:
         width = max(min(draft_budget // decodes, capacity.max_drafts + 1), 1) if decodes else 1
         for tokens in MIXED_TOKENS:
             # The padding is a prompt too, so it must fit the context.
             if 0 < tokens - decodes * width <= capacity.max_model_len and tokens <= capacity.max_step_tokens:
-                sizes.add(Size(decodes, width, tokens - decodes * width))
+                sizes.add(GraphKey(decodes, width, tokens - decodes * width))
     return _largest_first(sizes)
 
 
-def _largest_first(sizes: set[Size]) -> list[Size]:
+def _largest_first(sizes: set[GraphKey]) -> list[GraphKey]:
     return sorted(sizes, key=lambda size: (size.tokens, size), reverse=True)

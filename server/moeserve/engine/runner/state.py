@@ -9,17 +9,17 @@ from torch import Tensor
 
 from moeserve.engine.runner.transfer import ALIGNMENT, aligned_starts, ints, upload, zeros
 from moeserve.scheduler.plan import NULL_SLOT, Admission, Capacity, StepPlan
-from moeserve_kernels.batching import SlotTables
-from moeserve_kernels.sampling import KNOB_WORDS, Knobs
+from moeserve_kernels.ops.step.batching import SlotTables
+from moeserve_kernels.ops.step.sampling import KNOB_WORDS, SamplingRow
 
 # Below this a temperature is greedy. The other bounds keep every product within float32.
 COLDEST = 1e-5
 EXTREME = 1e6
 
 
-def knobs_of(admission: Admission, vocab_size: int) -> Knobs:
+def knobs_of(admission: Admission, vocab_size: int) -> SamplingRow:
     sampling = admission.sampling
-    return Knobs(
+    return SamplingRow(
         temperature=min(sampling.temperature, EXTREME) if sampling.temperature >= COLDEST else 0.0,
         top_p=max(sampling.top_p, 1e-30),
         min_p=sampling.min_p,

@@ -44,12 +44,12 @@ def upload(device: torch.device, *arrays: np.ndarray, into: Tensor | None = None
 
 
 def download(tensor: Tensor) -> Tensor:
-    """A copy on the host, which is valid once a later `Arrival` has passed."""
+    """A copy on the host, which is valid once a later `CopyEvent` has passed."""
     copy = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=tensor.is_cuda)
     return copy.copy_(tensor, non_blocking=True)
 
 
-class Arrival:
+class CopyEvent:
     """The point that the device's queue has reached now."""
 
     def __init__(self, device: torch.device) -> None:

@@ -6,7 +6,7 @@ import msgspec
 from msgspec import Struct
 
 from moeserve.api.http.anthropic.request import CountTokensRequest, MessagesRequest
-from moeserve.api.http.blocks import Block, Blocks, Change, blocks_of
+from moeserve.api.http.blocks import Change, ContentBlock, ContentBlocks, blocks_of
 from moeserve.api.http.call import Call, EventStream, named_event
 from moeserve.api.http.errors import AnthropicErrorReply
 from moeserve.frontend.errors import RequestError
@@ -95,9 +95,9 @@ class _MessageReplier:
         self.generation = generation
         self._id = f"msg_{call.request_id}"
         self._model = call.model_name(body.model)
-        self._blocks = Blocks()
+        self._blocks = ContentBlocks()
 
-    def message(self, blocks: list[Block], stop: Stop) -> MessageReply:
+    def message(self, blocks: list[ContentBlock], stop: Stop) -> MessageReply:
         content = [_output_block(block) for block in blocks]
         return MessageReply(
             stop.stop_reason,
@@ -149,7 +149,7 @@ def _block_event(change: Change) -> MessageEvent:
     )
 
 
-def _output_block(block: Block) -> OutputBlock:
+def _output_block(block: ContentBlock) -> OutputBlock:
     if block.kind == "reasoning":
         return ThinkingBlock(block.text, signature="")
     if block.kind == "text":

@@ -6,7 +6,16 @@ from msgspec import Struct
 
 from moeserve.api.http.call import encode_json
 from moeserve.api.http.content import ContentPart, join_text
-from moeserve.frontend.chat import Chat, Constraint, Message, NamedTool, Role, Tool, ToolCall, ToolChoice
+from moeserve.frontend.chat.conversation import (
+    Chat,
+    Constraint,
+    Message,
+    NamedTool,
+    Role,
+    Tool,
+    ToolCall,
+    ToolChoice,
+)
 from moeserve.frontend.errors import InvalidRequest
 from moeserve.frontend.request import GenerationRequest, Sampling
 

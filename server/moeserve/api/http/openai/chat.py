@@ -8,7 +8,7 @@ from moeserve.api.http.call import Call, EventStream
 from moeserve.api.http.content import join_text
 from moeserve.api.http.openai.chat_request import ChatRequest, NamedToolChoice
 from moeserve.api.http.openai.replies import Envelope, PromptLogprobs, Replier, prompt_logprobs, token_label
-from moeserve.frontend.chat import CallStart, Delta, ReasoningDelta, TextDelta, join_deltas
+from moeserve.frontend.chat.conversation import CallStart, Delta, ReasoningDelta, TextDelta, join_deltas
 from moeserve.frontend.events import Candidate, Prompt, Update
 from moeserve.frontend.generation import Generation
 

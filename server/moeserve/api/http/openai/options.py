@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, Struct
 from msgspec.structs import replace
 
-from moeserve.frontend.chat import Constraint, ConstraintKind
+from moeserve.frontend.chat.conversation import Constraint, ConstraintKind
 from moeserve.frontend.errors import InvalidRequest
 from moeserve.frontend.request import GenerationRequest, Sampling
 

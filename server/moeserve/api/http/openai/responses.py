@@ -8,7 +8,7 @@ from typing import Any, Literal
 from msgspec import Struct
 from msgspec.structs import replace
 
-from moeserve.api.http.blocks import Block, Blocks, Change, blocks_of
+from moeserve.api.http.blocks import Change, ContentBlock, ContentBlocks, blocks_of
 from moeserve.api.http.call import Call, EventStream, named_event
 from moeserve.api.http.errors import status_of
 from moeserve.api.http.openai.replies import CachedTokens, ReasoningTokens
@@ -119,7 +119,7 @@ class _ResponseReplier:
     def __init__(self, call: Call, body: ResponseRequest, generation: Generation) -> None:
         self.generation = generation
         self._request_id = call.request_id
-        self._blocks = Blocks()
+        self._blocks = ContentBlocks()
         self._numbers = count()
         self._opened = Response(
             id=f"resp_{call.request_id}",
@@ -135,7 +135,7 @@ class _ResponseReplier:
             metadata=body.metadata or {},
         )
 
-    def ended(self, blocks: list[Block], finish: Finish | None) -> Response:
+    def ended(self, blocks: list[ContentBlock], finish: Finish | None) -> Response:
         usage = self.generation.usage
         cut_short = finish is not None and finish.reason == "length"
         return replace(
@@ -201,17 +201,17 @@ class _ResponseReplier:
         event = ResponseEvent(f"response.{name}", next(self._numbers), **fields)
         return named_event(event.type, event)
 
-    def _item_id(self, block: Block) -> str:
+    def _item_id(self, block: ContentBlock) -> str:
         return f"{_ITEM_PREFIXES[block.kind]}_{self._request_id}_{block.index}"
 
-    def _item(self, block: Block, status: Status) -> OutputItem:
+    def _item(self, block: ContentBlock, status: Status) -> OutputItem:
         if block.kind == "call":
             return FunctionCallItem(self._item_id(block), status, block.call_id, block.name, block.text)
         parts: list[Any] = [] if status == "in_progress" else [_part(block)]
         return (MessageItem if block.kind == "text" else ReasoningItem)(self._item_id(block), status, parts)
 
 
-def _part(block: Block) -> OutputText | ReasoningText:
+def _part(block: ContentBlock) -> OutputText | ReasoningText:
     return OutputText(block.text) if block.kind == "text" else ReasoningText(block.text)
 
 

@@ -7,7 +7,15 @@ from msgspec import Struct
 
 from moeserve.api.http.content import ContentPart, join_text
 from moeserve.api.http.openai.options import Unsupported, refuse_unsupported
-from moeserve.frontend.chat import Chat, Constraint, Message, NamedTool, Tool, ToolCall, ToolChoice
+from moeserve.frontend.chat.conversation import (
+    Chat,
+    Constraint,
+    Message,
+    NamedTool,
+    Tool,
+    ToolCall,
+    ToolChoice,
+)
 from moeserve.frontend.errors import InvalidRequest
 from moeserve.frontend.request import GenerationRequest, Sampling
 

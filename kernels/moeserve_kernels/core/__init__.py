@@ -1,0 +1,1 @@
+"""What an operation is, and how a kernel is chosen for it and checked."""

@@ -1,0 +1,1 @@
+"""The layouts that kernels share: weights, activations, pages and cache rows."""

@@ -1,0 +1,1 @@
+"""Attention over paged caches, dense and sparse, and what feeds it."""

@@ -1,0 +1,62 @@
+"""Chooses the cached entries that each token of a sparse attention layer sees."""
+
+import torch
+from torch import Tensor
+
+from moeserve_kernels.core.operation import Operation, probe_rows
+from moeserve_kernels.core.paging_probe import ScatteredPages
+from moeserve_kernels.core.target import Target
+from moeserve_kernels.formats.latent_cache import LatentCache
+from moeserve_kernels.formats.paging import PagedBatch
+from moeserve_kernels.formats.runs import Runs
+from moeserve_kernels.ops.attention.indexer.reference import Indexer, IndexerSpec, TopK
+from moeserve_kernels.ops.attention.indexer.triton_indexer import TritonIndexer
+
+__all__ = ["INDEXER", "Indexer", "IndexerSpec", "TopK"]
+
+
+def _describe(spec: IndexerSpec) -> str:
+    keys = f"{spec.heads}x{spec.format.channels} {spec.format.name}, 1 in {spec.ratio}"
+    return f"{keys}, top {spec.top_k}" + ", names blocks" * spec.names_blocks + ", narrowed" * spec.narrowed
+
+
+def _whole_numbers(target: Target, *shape: int, seed: int) -> Tensor:
+    """With 7 at most in every row, FP8 holds them and their scores are exact, so ties are ties everywhere."""
+    x = (2 * probe_rows(target, *shape, seed=seed)).round().clamp(-7, 7)
+    x[..., 0] = 7
+    return x
+
+
+def probe_at(indexer: Indexer, spec: IndexerSpec, length: int) -> list[Tensor]:
+    """The choices of a few decodes and short chunks, in sequences of up to `length` tokens."""
+    target, short = indexer.target, length // 8 + 3
+    pages = ScatteredPages((length, short, length), spec.page_rows * spec.ratio, target.device)
+    batch = pages.batch(
+        decodes=[(3, length), (0, 0)], chunks=[(2, short - 3, short), (1, length - 4, length)]
+    )
+    cache = LatentCache.poisoned(pages.num_pages, spec.format, spec.page_rows, target.device)
+    rows = torch.arange(spec.page_rows, pages.num_pages * spec.page_rows, device=target.device)
+    cache.write(rows, _whole_numbers(target, len(rows), spec.format.channels, seed=0))
+    queries = _whole_numbers(target, len(batch.positions), spec.heads * spec.format.channels, seed=1)
+    weights = _whole_numbers(target, len(batch.positions), spec.heads, seed=2).float()
+    blocks = _newest_blocks(batch, spec) if spec.narrowed else None
+    lists, named = indexer(queries, weights, cache.pages, batch, Runs.of(batch).slots, blocks)
+    return [result.float() for result in (*lists, named) if result is not None]
+
+
+def _newest_blocks(batch: PagedBatch, spec: IndexerSpec) -> Tensor:
+    count = -(-((batch.positions[:, None] + 1) // spec.ratio) // spec.block)
+    blocks = (count - spec.top_blocks).clamp(min=0) + torch.arange(spec.top_blocks, device=count.device)
+    return torch.where(blocks < count, blocks, -1).int()
+
+
+def _probe(indexer: Indexer, spec: IndexerSpec) -> list[Tensor]:
+    entries = max(spec.top_k, spec.top_blocks * spec.block)
+    return probe_at(indexer, spec, min(entries * spec.ratio * 3 // 2 + 5, spec.max_positions))
+
+
+def _error(actual: Tensor, expected: Tensor) -> float:
+    return float((actual != expected).sum())
+
+
+INDEXER = Operation("indexer", (TritonIndexer,), Indexer, _describe, _probe, _error)

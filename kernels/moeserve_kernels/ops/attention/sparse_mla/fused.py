@@ -1,0 +1,46 @@
+"""Attention over listed rows on a GPU, by the kernels that dense latent attention uses."""
+
+import torch
+from torch import Tensor
+
+from moeserve_kernels.core.target import Target
+from moeserve_kernels.formats.triton_latent_cache import format_refusal, powers_of_two
+from moeserve_kernels.ops.attention.mla.gluon_attend import GLUON_ATTENDER, gluon_refusal
+from moeserve_kernels.ops.attention.mla.keys import Keys
+from moeserve_kernels.ops.attention.mla.triton_attend import triton_attender
+from moeserve_kernels.ops.attention.sparse_mla.reference import SparseAttention, SparseSpec
+from moeserve_kernels.runtime.triton_launch import TritonKernel
+
+
+class TritonSparseAttention(TritonKernel[SparseSpec], SparseAttention):
+    def __init__(self, spec: SparseSpec, target: Target) -> None:
+        super().__init__(spec, target)
+        self.attender = triton_attender(spec.heads, target)
+
+    @classmethod
+    def refusal(cls, spec: SparseSpec, target: Target) -> str | None:
+        if any(spec.value_dim not in (format.body, format.channels) for format in spec.formats):
+            return "needs values that are a row's body, or all of it"
+        reasons = (
+            super().refusal(spec, target),
+            powers_of_two(spec.value_dim),
+            *map(format_refusal, spec.formats),
+        )
+        return next(filter(None, reasons), None)
+
+    def __call__(self, queries: Tensor, keys: Keys, output: Tensor) -> Tensor:
+        totals = torch.empty(output.shape[:2], device=output.device)
+        self.attender(queries, keys, self.spec.scale, output, totals, self.target, self.spec.sinks)
+        return totals
+
+
+class GluonSparseAttention(TritonSparseAttention):
+    name = "gluon"
+
+    def __init__(self, spec: SparseSpec, target: Target) -> None:
+        super().__init__(spec, target)
+        self.attender = GLUON_ATTENDER
+
+    @classmethod
+    def refusal(cls, spec: SparseSpec, target: Target) -> str | None:
+        return super().refusal(spec, target) or gluon_refusal(spec.formats, spec.value_dim, target)

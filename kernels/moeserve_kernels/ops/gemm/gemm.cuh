@@ -1,0 +1,78 @@
+// What the Hopper products share. Output row r is made from input row r / ROWS_PER_INPUT.
+//
+// Weights lie in blocks of 128 outputs by 128 inputs: [expert][panel of outputs][block of inputs][bytes].
+// hopper_layout.py arranges the bytes within a block.
+#pragma once
+#include "runtime/cuda/common.cuh"
+
+constexpr int BLOCKS = K / 128;
+constexpr int PANELS = (N + 127) / 128;
+constexpr int ROW_BYTES = FP4 ? 72 : 128;  // of one output in one block
+constexpr int INPUT_BYTES = FP8_INPUT ? 1 : 2;
+constexpr int ROWS_PER_INPUT = GATED ? TOP_K : 1;
+// Whether a block knows its weights before the previous kernel ends. Gate and up come straight after the
+// routing; by the time of `down`, it is two kernels old.
+constexpr bool EARLY = !(GROUPED && GATED);
+
+struct Weights {
+  const u8* blocks;
+  const float* block_scales;  // FP8 only: one for each block
+  const float* row_scales;    // [expert][output], if ROW_SCALED
+
+  DEVICE static int first_block(int expert, int output) { return (expert * PANELS + output / 128) * BLOCKS; }
+
+  DEVICE const u8* rows(int expert, int output) const {
+    return blocks + (i64(first_block(expert, output)) * 128 + output % 128) * ROW_BYTES;
+  }
+
+  DEVICE float row_scale(int expert, int output) const {
+    return ROW_SCALED ? __uint_as_float(stream_4(row_scales + expert * (PANELS * 128) + output)) : 1.0f;
+  }
+};
+
+struct Operands {
+  const u8* x;
+  const float* x_scales;
+  int x_stride;  // in bytes
+  int tokens;
+  const int *chosen, *counts, *members;  // as in product.py; the last two may be absent
+  Weights weights[2];                    // the second is `up`, if GATED
+  u8* output;
+  float* output_scales;
+};
+
+#define GEMM_PARAMETERS                                                                               \
+  const u8 *x, const float *x_scales, int x_stride, int tokens, const int *chosen, const int *counts,    \
+      const int *members, const u8 *w0, const float *s0, const float *r0, const u8 *w1, const float *s1, \
+      const float *r1, u8 *output, float *output_scales
+#define GEMM_OPERANDS                                                                          \
+  Operands {                                                                                      \
+    x, x_scales, x_stride, tokens, chosen, counts, members, {{w0, s0, r0}, {w1, s1, r1}}, output, \
+        output_scales                                                                             \
+  }
+
+// Undoes the shuffle of rows that lets the wide kernels store whole vectors.
+DEVICE int output_of(int row) {
+  constexpr int RUN = FP4 ? 16 : 32;
+  return row / RUN * RUN + row % 8 / 2 * (RUN / 4) + row % RUN / 8 * 2 + row % 2;
+}
+
+DEVICE float swiglu(float gate, float up) {
+  if (LIMIT > 0) gate = fminf(gate, LIMIT), up = fminf(fmaxf(up, -LIMIT), LIMIT);
+  return __fdividef(gate, 1 + fast_exp2(gate * -1.44269504f)) * up;
+}
+
+// Two steps' scales share a word. Gives one step's, for rows `quad` and `quad + 8`, as a BF16 pair.
+DEVICE u32 fp4_scales(u32 word, bool later) {
+  return mask_or(later ? word >> 4 : word << 4, 0x0FF00FF0, 0x70007000);
+}
+
+// A word of eight codes becomes one 16x16 fragment. Each code's bits drop into a BF16 as its value times
+// 2^-126.
+DEVICE void widen_fp4(u32 codes, u32 scales, u32 (&fragment)[4]) {
+  constexpr u32 SIGN = 0x80008000, SIZE = 0x01C001C0;
+  fragment[0] = scale_bf16_pair<false>(codes & (SIGN | SIZE), scales);
+  fragment[1] = scale_bf16_pair<true>(codes << 6 & (SIGN | SIZE), scales);
+  fragment[2] = scale_bf16_pair<false>(mask_or(codes << 1, SIGN, codes << 3 & SIZE), scales);
+  fragment[3] = scale_bf16_pair<true>(mask_or(codes << 2, SIGN, codes >> 4 & SIZE), scales);
+}

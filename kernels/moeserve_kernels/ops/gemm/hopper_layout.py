@@ -1,0 +1,108 @@
+"""Repacks weights into the blocks of 128 outputs by 128 inputs that the Hopper products copy whole."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from moeserve_kernels.formats.weights import Fp4Weight, Fp8Weight
+
+BLOCK = 128
+# Keeps the temporaries of repacking far smaller than a layer's weights, which would else be allocated in the
+# gaps that they leave and strand the rest.
+VALUES_AT_ONCE = 2**25
+
+# For each BF16 pair of a fragment: where its code's sign, two exponent bits and mantissa go in a half word.
+# Nearly all come out by left shifts, which run on the multipliers and spare the busier logic units.
+CODE_BITS = ((15, 8, 7, 6), (9, 2, 1, 0), (14, 5, 4, 3), (13, 12, 11, 10))
+
+
+class WeightBlocks(NamedTuple):
+    blocks: Tensor  # uint8
+    block_scales: Tensor | None
+    row_scales: Tensor | None
+
+
+def lay_out(weight: Fp8Weight | Fp4Weight) -> WeightBlocks:
+    return _lay_out_fp8(weight) if isinstance(weight, Fp8Weight) else _lay_out_fp4(weight)
+
+
+def _whole_panels(rows: Tensor) -> Tensor:
+    """[..., outputs, width] as [panels, BLOCK, width], each expert's outputs padded with zeros."""
+    if missing := -rows.shape[-2] % BLOCK:
+        rows = pad(rows, (0, 0, 0, missing))
+    return rows.reshape(-1, BLOCK, rows.shape[-1])
+
+
+def _shuffle_rows(panels: Tensor, run: int) -> Tensor:
+    """A lane's results come from every eighth pair of rows, so those get neighbouring outputs."""
+    return panels.unflatten(1, (-1, 4, run // 8, 2)).transpose(2, 3).flatten(1, 4)
+
+
+def _lay_out_fp8(weight: Fp8Weight) -> WeightBlocks:
+    panels = _whole_panels(weight.values.view(torch.uint8))
+    steps, device = panels.shape[2] // BLOCK, panels.device
+    rows = _shuffle_rows(torch.arange(BLOCK, device=device)[None], 32)[0, :, None]
+    chunks = torch.arange(8, device=device) ^ torch.arange(BLOCK, device=device)[:, None] % 8
+    step = torch.arange(steps, device=device)[:, None, None]
+    order = ((rows * steps + step) * 8 + chunks).flatten()
+    # As complex doubles, a swizzled 16-byte chunk moves as one element.
+    blocks = panels.contiguous().flatten(1).view(torch.complex128)[:, order].contiguous().view(torch.uint8)
+    if weight.block == (BLOCK, BLOCK):
+        return WeightBlocks(blocks, weight.scales.contiguous(), None)
+    by_row = weight.scales.repeat_interleave(weight.block[0], dim=-2)[..., : weight.shape[-2], :]
+    return WeightBlocks(
+        blocks, torch.ones(len(panels), steps, device=device), _whole_panels(by_row).contiguous()
+    )
+
+
+def _lay_out_fp4(weight: Fp4Weight) -> WeightBlocks:
+    """Each 16 outputs of a block are 1,024 bytes of codes, then 128 of scales."""
+    packed, scales = _whole_panels(weight.packed), _whole_panels(weight.scales.view(torch.uint8))
+    inputs = weight.shape[-1]
+    blocks = packed.new_empty(len(packed), inputs // BLOCK, BLOCK // 16, 1024 + 128)
+    row_scales = _whole_panels(weight.row_scales[..., None]).clone()
+    panels_at_once = max(VALUES_AT_ONCE // (BLOCK * inputs), 1)
+    for first in range(0, 0 if packed.is_meta else len(packed), panels_at_once):
+        part = slice(first, first + panels_at_once)
+        scale_bytes, gains = _unsigned_scales(scales[part], weight.group)
+        blocks[part, ..., :1024] = _fragment_codes(packed[part])
+        blocks[part, ..., 1024:] = _fragment_scales(scale_bytes)
+        row_scales[part] *= gains
+    return WeightBlocks(blocks, None, row_scales)
+
+
+def _fragment_codes(packed: Tensor) -> Tensor:
+    """One word for each step of 16 inputs and each lane, holding that lane's 16x16 fragment."""
+    # panel, slice, row half, quad, block, step, input half, quad lane
+    pairs = _shuffle_rows(packed, 16).view(len(packed), 8, 2, 8, -1, 8, 2, 4).permute(6, 2, 0, 4, 1, 5, 3, 7)
+    values = torch.arange(256, device=packed.device)
+    words = torch.zeros(pairs.shape[2:], dtype=torch.int32, device=packed.device)
+    for register, places in enumerate(CODE_BITS):
+        spread = torch.zeros_like(values)
+        for bit, place in enumerate(reversed(places)):
+            spread |= (values >> bit & 1) << place | (values >> 4 + bit & 1) << 16 + place
+        words |= spread.int()[pairs[register // 2, register % 2].int()]
+    return words.flatten(3).view(torch.uint8)
+
+
+def _fragment_scales(scales: Tensor) -> Tensor:
+    # panel, slice, row half, quad, block, later step, step
+    split = _shuffle_rows(scales, 16).view(len(scales), 8, 2, 8, -1, 2, 4)
+    return split.permute(0, 4, 1, 3, 6, 2, 5).flatten(3)
+
+
+def _unsigned_scales(stored: Tensor, group: int) -> tuple[Tensor, Tensor]:
+    """A byte for each 16 inputs, with five bits of exponent and no subnormals, and each row's gain.
+
+    The kernel reads byte b as the BF16 0x7000 | b << 4, so scales stop at 2^-29 of their row's largest.
+    """
+    if group == 32:
+        bits = stored.int().repeat_interleave(2, dim=2) << 3
+    else:
+        bits = stored.view(torch.float8_e4m3fn).float().view(torch.int32) >> 20
+    top_exponent = bits.amax(dim=2, keepdim=True) >> 3
+    # The largest scale is read with exponent 2^126, which the codes' own 2^-126 cancels.
+    gains = (top_exponent << 23).view(torch.float32)
+    return (bits - (top_exponent - 29 << 3)).clamp(min=0).to(torch.uint8), gains

@@ -1,0 +1,88 @@
+"""Dense products in plain torch."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn.functional import silu
+
+from moeserve_kernels.core.operation import Kernel
+from moeserve_kernels.core.target import Target
+from moeserve_kernels.formats.activations import FP8, FP8_MAX, Activations, Fp8Format, as_seen, in_format
+from moeserve_kernels.formats.weights import E2M1_VALUES, Fp4Weight, Fp8Weight, Weight
+
+
+@dataclass(frozen=True)
+class LinearSpec:
+    weight: Weight
+    float32_output: bool = False
+
+
+@dataclass(frozen=True)
+class MlpSpec:
+    """down(silu(gate(x)) * up(x)). The weights are stacked where it describes experts."""
+
+    gate: Weight
+    up: Weight
+    down: Weight
+    limit: float | None = None  # caps the gate from above, and `up` on both sides
+
+
+def input_format(weight: Weight, target: Target) -> Fp8Format | None:
+    return weight.input_format if isinstance(weight, Fp8Weight) and target.quantize_activations else None
+
+
+def fp4_input_scale(weight: Weight, target: Target) -> float | None:
+    """The static scale of NVFP4 activations, where the checkpoint has one and the tensor cores can use it."""
+    native = target.capability >= 100 and target.quantize_activations
+    return weight.input_scale if native and isinstance(weight, Fp4Weight) and weight.group == 16 else None
+
+
+def round_to_nvfp4(x: Tensor, input_scale: float) -> Tensor:
+    """The float32 values of `x` once quantised in groups of 16. Ties go to the even code."""
+    groups = x.float().unflatten(1, (-1, 16)) / input_scale
+    scales = (groups.abs().amax(dim=2, keepdim=True) / 6).clamp(max=FP8_MAX).to(FP8).float()
+    sizes = (groups / scales.clamp(min=1e-30)).abs().clamp(max=E2M1_VALUES[7])
+    spacing = torch.where(sizes < 2, 0.5, torch.where(sizes < 4, 1.0, 2.0))
+    return ((sizes / spacing).round() * spacing * groups.sign() * scales * input_scale).flatten(1)
+
+
+def product(rows: Activations, weight: Weight, target: Target) -> Tensor:
+    """rows @ weight.T in float32, from the inputs that a kernel would see."""
+    x = as_seen(in_format(rows, input_format(weight, target)))
+    if input_scale := fp4_input_scale(weight, target):
+        x = round_to_nvfp4(x, input_scale)
+    return x @ weight.dequantize().T
+
+
+def swiglu(gate: Tensor, up: Tensor, limit: float | None) -> Tensor:
+    if limit is not None:
+        gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
+    return silu(gate) * up
+
+
+def mlp(rows: Activations, spec: MlpSpec, target: Target) -> Tensor:
+    hidden = swiglu(product(rows, spec.gate, target), product(rows, spec.up, target), spec.limit)
+    return product(hidden.to(target.dtype), spec.down, target)
+
+
+class Linear(Kernel[LinearSpec]):
+    def __init__(self, spec: LinearSpec, target: Target) -> None:
+        super().__init__(spec, target)
+        self.spec = spec
+        self.input_format = input_format(spec.weight, target)
+        self.output_dtype = torch.float32 if spec.float32_output else target.dtype
+
+    def __call__(self, rows: Activations) -> Tensor:
+        """Rows that are not yet in `input_format` are quantised first."""
+        return product(rows, self.spec.weight, self.target).to(self.output_dtype)
+
+
+class Mlp(Kernel[MlpSpec]):
+    def __init__(self, spec: MlpSpec, target: Target) -> None:
+        super().__init__(spec, target)
+        self.spec = spec
+        self.input_format = input_format(spec.gate, target)
+
+    def __call__(self, rows: Activations) -> Tensor:
+        return mlp(rows, self.spec, self.target).to(self.target.dtype)

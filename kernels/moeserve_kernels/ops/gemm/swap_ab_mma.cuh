@@ -1,0 +1,39 @@
+// Sums a tile with the weights as the multiply's first operand. Each warp owns 16 outputs of each side, and a
+// tile may be as short as 16 tokens.
+#pragma once
+#include "ops/gemm/fp4_mma.cuh"
+
+DEVICE void multiply_fp8(float (&totals)[SIDES][SUMS], const Stage& stage, const StageScales& scales,
+                         int warp) {
+#pragma unroll
+  for (int side = 0; side < SIDES; ++side) {
+    const u64 weights = describe(stage.weights[side] + warp / 4 * 64 * 128), x = describe(stage.x[0]);
+    float sums[SUMS], scale[HEIGHT / 8][2];
+    pin(sums);
+    wgmma_begin();
+#pragma unroll
+    for (int step = 0; step < 4; ++step) wgmma_fp8(sums, weights + 2 * step, x + 2 * step, step > 0);
+    wgmma_commit();
+#pragma unroll
+    for (int i = 0; i < HEIGHT / 4; ++i)
+      scale[i / 2][i % 2] = scales.x[i / 2 * 8 + 2 * quad_lane() + i % 2] * scales.weights[side];
+    wgmma_wait<0>();
+    pin(sums);
+#pragma unroll
+    for (int i = 0; i < SUMS; ++i) totals[side][i] = fmaf(sums[i], scale[i / 4][i % 2], totals[side][i]);
+  }
+}
+
+DEVICE void multiply_steps(float (&totals)[SIDES][SUMS], Shared& shared, const Tile& tile, int warp,
+                           Cursor<STAGES>& at) {
+#pragma unroll 1
+  for (int block = first_step(); block < end_step(); ++block, at.advance()) {
+    shared.ring.await_full(at);
+    if constexpr (FP4) {
+      multiply_fp4(totals, shared.stages[at.stage], warp, tile.rows);
+    } else {
+      multiply_fp8(totals, shared.stages[at.stage], shared.scales[at.stage], warp);
+    }
+    shared.ring.release(at);
+  }
+}

@@ -1,0 +1,208 @@
+# mypy: allow-untyped-defs
+"""The Triton kernel behind every product: dense or by expert, plain or gated, in each weight format."""
+
+import triton
+import triton.language as tl
+
+from moeserve_kernels.runtime.triton_common import pdl_wait, prefetch, store_rows
+
+DENSE, FP8, FP4, NATIVE_FP4 = (tl.constexpr(kind) for kind in range(4))
+
+# An E2M1 code dropped into a float32's exponent and mantissa is its value times 2^-126. The group's scale
+# brings back as much of that as it can without overflowing, and the row's scale the rest.
+FP4_GROUP_GAIN = tl.constexpr(2.0**118)
+FP4_ROW_GAIN = 2.0**8
+
+
+@triton.jit
+def _dot(x, w, accumulator, WEIGHTS_FIRST: tl.constexpr):
+    return tl.dot(w, x.T, accumulator) if WEIGHTS_FIRST else tl.dot(x, w.T, accumulator)
+
+
+@triton.jit
+def _load_inputs(x, live, start, K: tl.constexpr, DEPTH: tl.constexpr):
+    """`x` points at each row's first channel."""
+    channels = start + tl.arange(0, DEPTH)[None, :]
+    inside = live[:, None] if K % (2 * DEPTH) == 0 else live[:, None] & (channels < K)
+    return tl.load(x[:, None] + channels, inside, 0.0)
+
+
+@triton.jit
+def _load_weights(values, rows, start, K: tl.constexpr, DEPTH: tl.constexpr):
+    channels = start + tl.arange(0, DEPTH)[None, :]
+    pointers = values + rows[:, None] * K + channels
+    return tl.load(pointers) if K % DEPTH == 0 else tl.load(pointers, channels < K, 0.0)
+
+
+@triton.jit
+def _add_fp8(
+    total, x, x_scales, weight, outputs, first_output, start, K: tl.constexpr, BLOCK: tl.constexpr,
+    WEIGHTS_FIRST: tl.constexpr,
+):  # fmt: skip
+    """Scaling each step's sum into float32 also mends the tensor cores' short FP8 accumulation."""
+    values, scales, _ = weight
+    GRID_COLUMNS: tl.constexpr = (K + BLOCK[1] - 1) // BLOCK[1]
+    w = _load_weights(values, outputs, start, K, x.shape[1])
+    if x.dtype != w.dtype:
+        w = w.to(x.dtype)
+    scales += start // BLOCK[1]
+    if BLOCK[0] % outputs.shape[0] == 0:
+        scale = tl.load(scales + first_output // BLOCK[0] * GRID_COLUMNS)
+    else:
+        scale = tl.load(scales + outputs // BLOCK[0] * GRID_COLUMNS).expand_dims(1 if WEIGHTS_FIRST else 0)
+    if x_scales is not None:
+        scale *= x_scales.expand_dims(0 if WEIGHTS_FIRST else 1)
+    return tl.fma(_dot(x, w, None, WEIGHTS_FIRST), scale, total)
+
+
+@triton.jit
+def _widen_fp4(codes, scales, GROUP: tl.constexpr):
+    """`codes` has an E2M1 value in the top four bits of each int32."""
+    HEIGHT: tl.constexpr = codes.shape[0]
+    values = ((codes >> 6) & (-(2**31) | 7 << 22)).to(tl.float32, bitcast=True)
+    raw = tl.load(scales)
+    scale = (raw.to(tl.int32) << 23).to(tl.float32, bitcast=True) if GROUP == 32 else raw.to(tl.float32)
+    scaled = values.reshape(HEIGHT, codes.shape[1] // GROUP, GROUP) * (scale * FP4_GROUP_GAIN)[:, :, None]
+    return scaled.reshape(codes.shape).to(tl.bfloat16)
+
+
+@triton.jit
+def _add_fp4(total, x_low, x_high, weight, outputs, start, K: tl.constexpr, GROUP: tl.constexpr):
+    """A step's low nibbles are the first half of its inputs, and its high nibbles the second."""
+    packed, scales, _ = weight
+    HALF: tl.constexpr = x_low.shape[1]
+    PADDED: tl.constexpr = (K + 2 * HALF - 1) // (2 * HALF) * 2 * HALF
+    codes = _load_weights(packed, outputs, start // 2, PADDED // 2, HALF).to(tl.int32)
+    scales += outputs[:, None] * (PADDED // GROUP) + start // GROUP + tl.arange(0, HALF // GROUP)[None, :]
+    total = tl.dot(_widen_fp4(codes << 28, scales, GROUP), x_low.T, total)
+    return tl.dot(_widen_fp4(codes << 24, scales + HALF // GROUP, GROUP), x_high.T, total)
+
+
+@triton.jit
+def _add_native_fp4(total, x, x_scales, weight, outputs, start, K: tl.constexpr):
+    packed, scales, _ = weight
+    w = _load_weights(packed, outputs, start // 2, K // 2, x.shape[1])
+    w_scales = _load_weights(scales, outputs, start // 16, K // 16, x_scales.shape[1])
+    return tl.dot_scaled(x, x_scales, "e2m1", w.T, w_scales, "e2m1", total)
+
+
+@triton.jit
+def _select_expert(weight, expert, STRIDES: tl.constexpr):
+    values, scales, row_scales = weight
+    return values + expert * STRIDES[0], scales + expert * STRIDES[1], row_scales + expert * STRIDES[2]
+
+
+@triton.jit
+def _find_rows(groups, tokens, tile, EXPERTS: tl.constexpr, HEIGHT: tl.constexpr):
+    """The expert and the output rows of a tile. Past the last tile the expert is -1."""
+    if groups is None:
+        rows = tile * HEIGHT + tl.arange(0, HEIGHT)
+        return tl.full((), 0, tl.int64), rows, rows < tokens
+    else:  # noqa: RET505 (only the branch taken may be compiled)
+        counts, members = groups
+        experts = tl.arange(0, triton.next_power_of_2(EXPERTS))
+        count = tl.load(counts + experts, experts < EXPERTS, 0)
+        tiles = tl.cdiv(count, HEIGHT)
+        passed = tl.cumsum(tiles) <= tile
+        expert = tl.sum(passed.to(tl.int32))
+        ranks = (tile - tl.sum(tl.where(passed, tiles, 0))) * HEIGHT + tl.arange(0, HEIGHT)
+        live = ranks < tl.sum(tl.where(experts == expert, count, 0))
+        rows = tl.load(members + expert * tokens + ranks, live, 0)
+        return tl.where(expert < EXPERTS, expert, -1).to(tl.int64), rows, live
+
+
+@triton.jit
+def _prefetch_split(
+    values, first_output, N: tl.constexpr, K: tl.constexpr, WIDTH: tl.constexpr, DEPTH: tl.constexpr,
+    STEPS: tl.constexpr,
+):  # fmt: skip
+    outputs = tl.minimum(first_output + tl.arange(0, WIDTH), N - 1)[:, None]
+    halves = tl.arange(0, 2 * triton.next_power_of_2(STEPS))[None, :]
+    inputs = (halves // 2 * tl.num_programs(1) + tl.program_id(1)) * DEPTH + halves % 2 * (DEPTH // 2)
+    prefetch(values + outputs * K + tl.minimum(inputs, K - 1))
+
+
+@triton.jit
+def _finish(total, weight, outputs, gain, KIND: tl.constexpr, WEIGHTS_FIRST: tl.constexpr):
+    tile = total.T if WEIGHTS_FIRST else total
+    if KIND >= FP4:
+        tile *= (tl.load(weight[2] + outputs) * gain)[None, :]
+    return tile
+
+
+@triton.jit(do_not_specialize=["tokens", "rows_per_input"])
+def product(
+    x, x_scales, x_stride, tokens, rows_per_input, groups, weight, up_weight, output, gain, limit,
+    N: tl.constexpr, K: tl.constexpr, EXPERTS: tl.constexpr, KIND: tl.constexpr, BLOCK: tl.constexpr,
+    STRIDES: tl.constexpr, HEIGHT: tl.constexpr, WIDTH: tl.constexpr, DEPTH: tl.constexpr,
+    STAGES: tl.constexpr, WEIGHTS_FIRST: tl.constexpr, SPLITS: tl.constexpr, GROUP: tl.constexpr,
+    POWER_OF_TWO: tl.constexpr, PDL: tl.constexpr,
+):  # fmt: skip
+    """Output row r is made from input row r // rows_per_input. With `up_weight` it is their SwiGLU."""
+    COLUMN_TILES: tl.constexpr = (N + WIDTH - 1) // WIDTH
+    STEPS: tl.constexpr = (K + DEPTH - 1) // DEPTH
+    if PDL and SPLITS > 1:  # then a block has so few weights that their latency is most of its time
+        _prefetch_split(
+            weight[0], tl.program_id(0) % COLUMN_TILES * WIDTH, N, K, WIDTH, DEPTH, STEPS // SPLITS
+        )
+    pdl_wait(PDL)
+    expert, rows, live = _find_rows(groups, tokens, tl.program_id(0) // COLUMN_TILES, EXPERTS, HEIGHT)
+    if expert < 0:
+        return
+    first_output = tl.program_id(0) % COLUMN_TILES * WIDTH
+    outputs = first_output + tl.arange(0, WIDTH)
+    if N % WIDTH != 0:
+        outputs = tl.minimum(outputs, N - 1)
+    if N * K >= 2**31:
+        outputs = outputs.to(tl.int64)
+    inputs = (rows // rows_per_input).to(tl.int64)
+    x += inputs * x_stride
+    first = _select_expert(weight, expert, STRIDES)
+    second = _select_expert(weight if up_weight is None else up_weight, expert, STRIDES)
+    total = tl.zeros((WIDTH, HEIGHT) if WEIGHTS_FIRST else (HEIGHT, WIDTH), tl.float32)
+    up = tl.zeros_like(total)
+
+    for step in tl.range(0, STEPS // SPLITS, num_stages=STAGES):
+        start = (step if SPLITS == 1 else step * SPLITS + tl.program_id(1)) * DEPTH
+        if KIND == DENSE:
+            tile = _load_inputs(x, live, start, K, DEPTH)
+            total = _dot(tile, _load_weights(first[0], outputs, start, K, DEPTH), total, WEIGHTS_FIRST)
+            if up_weight is not None:
+                up = _dot(tile, _load_weights(second[0], outputs, start, K, DEPTH), up, WEIGHTS_FIRST)
+        elif KIND == FP8:
+            tile = _load_inputs(x, live, start, K, DEPTH)
+            scales = None if x_scales is None else tl.load(x_scales + inputs * STEPS + step, live, 0.0)
+            total = _add_fp8(
+                total, tile, scales, first, outputs, first_output, start, K, BLOCK, WEIGHTS_FIRST
+            )
+            if up_weight is not None:
+                up = _add_fp8(up, tile, scales, second, outputs, first_output, start, K, BLOCK, WEIGHTS_FIRST)
+        elif KIND == FP4:
+            tile = _load_inputs(x, live, start, K, DEPTH // 2)
+            high = _load_inputs(x, live, start + DEPTH // 2, K, DEPTH // 2)
+            total = _add_fp4(total, tile, high, first, outputs, start, K, BLOCK[1])
+            if up_weight is not None:
+                up = _add_fp4(up, tile, high, second, outputs, start, K, BLOCK[1])
+        else:
+            tile = _load_inputs(x, live, start // 2, K // 2, DEPTH // 2)
+            scales = x_scales + inputs[:, None] * (K // 16) + start // 16 + tl.arange(0, DEPTH // 16)[None, :]
+            total = _add_native_fp4(total, tile, tl.load(scales), first, outputs, start, K)
+            if up_weight is not None:
+                # A load that cannot be merged with the first: sm_100's compiler fails on shared scales.
+                again = tl.load(scales, eviction_policy="evict_first")
+                up = _add_native_fp4(up, tile, again, second, outputs, start, K)
+
+    result = _finish(total, first, outputs, gain, KIND, WEIGHTS_FIRST)
+    if up_weight is not None:
+        up = _finish(up, second, outputs, gain, KIND, WEIGHTS_FIRST)
+        if limit is not None:
+            result, up = tl.minimum(result, limit), tl.clamp(up, -limit, limit)
+        result = result * tl.sigmoid(result) * up
+    columns = first_output + tl.arange(0, WIDTH)[None, :]
+    if output[0].dtype.element_ty == tl.float32:  # one matrix for each split
+        offsets = (tl.program_id(1) * tokens + rows.to(tl.int64))[:, None] * N + columns
+        tl.store(output[0] + offsets, result, live[:, None] & (columns < N))
+    else:
+        store_rows(
+            tl.where(columns < N, result, 0.0), output, rows, live, first_output, N, GROUP, POWER_OF_TWO
+        )

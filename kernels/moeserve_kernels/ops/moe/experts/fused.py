@@ -1,0 +1,55 @@
+"""Experts on a GPU: two grouped products, with the gather, SwiGLU and requantisation inside them."""
+
+from typing import Any, ClassVar
+
+from torch import Tensor
+
+from moeserve_kernels.core.buckets import BUCKETS
+from moeserve_kernels.core.target import Target
+from moeserve_kernels.formats.activations import Activations, plain
+from moeserve_kernels.ops.gemm.base import ExpertGroups, Gemm, mlp_refusal
+from moeserve_kernels.ops.gemm.hopper_linear import HopperGemm
+from moeserve_kernels.ops.gemm.triton_linear import NativeFp4Gemm, TritonGemm
+from moeserve_kernels.ops.moe.experts.reference import Experts, ExpertsSpec, Shared
+from moeserve_kernels.ops.moe.experts.triton_grouping import combine, group_by_expert
+from moeserve_kernels.ops.moe.routing.reference import Routing
+
+
+class FusedExperts(Experts):
+    capturable = True
+    largest_probe = BUCKETS[-1]
+    product_class: ClassVar[type[Gemm[Any]]]
+
+    def __init__(self, spec: ExpertsSpec, target: Target) -> None:
+        self.target, self._live_share = target, spec.live_share
+        self.gate_up = self.product_class(spec.gate, target, spec.up, spec.limit)
+        self.down = self.product_class(spec.down, target, None, None)
+        self.input_format = self.gate_up.input_format
+
+    @classmethod
+    def refusal(cls, spec: ExpertsSpec, target: Target) -> str | None:
+        return mlp_refusal(cls.product_class, spec, target)
+
+    def __call__(self, rows: Activations, routing: Routing, shared: Shared | None = None) -> Tensor:
+        routing = Routing(routing.experts.contiguous(), routing.weights.contiguous())
+        groups = ExpertGroups(routing.experts, self._live_share)
+        if self.gate_up.needs_members(groups) or self.down.needs_members(groups):
+            groups = group_by_expert(groups, self.gate_up.experts, self.target)
+        hidden = self.gate_up(rows, groups, feeds=self.down.input_format)
+        results = plain(self.down(hidden, groups))
+        return combine(results, routing, shared() if shared else None, self.target)
+
+
+class HopperExperts(FusedExperts):
+    name = "hopper"
+    product_class = HopperGemm
+
+
+class TritonExperts(FusedExperts):
+    name = "triton"
+    product_class = TritonGemm
+
+
+class NativeFp4Experts(FusedExperts):
+    name = "native-fp4"
+    product_class = NativeFp4Gemm

@@ -1,0 +1,71 @@
+"""Expert routing in plain torch."""
+
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import softplus
+
+from moeserve_kernels.core.operation import Kernel
+from moeserve_kernels.core.target import Target
+
+
+@dataclass(frozen=True)
+class RoutingRule:
+    top_k: int
+    scoring: Literal["softmax", "sigmoid", "sqrtsoftplus"] = "softmax"
+    renormalize: bool = True
+    scale: float = 1.0
+    groups: int = 1
+    top_groups: int = 1  # experts come only from this many groups
+    group_score: Literal["max", "top2"] = "top2"  # a group's best expert, or the sum of its best two
+
+
+@dataclass(frozen=True)
+class RouterSpec:
+    weight: Tensor  # [experts, channels]
+    rule: RoutingRule
+    bias: Tensor | None = None  # float32; it sways the choice but not the weights
+
+
+class Routing(NamedTuple):
+    experts: Tensor  # [tokens, top_k] int32; -1 goes nowhere
+    weights: Tensor  # [tokens, top_k] float32
+
+
+class Router(Kernel[RouterSpec]):
+    capturable = True
+
+    def __init__(self, spec: RouterSpec, target: Target) -> None:
+        super().__init__(spec, target)
+        self.spec = spec
+
+    def __call__(self, x: Tensor, live: Tensor, chosen: Tensor | None = None) -> Routing:
+        """Rows where the int32 `live` is 0 go nowhere. `chosen` [tokens, top_k] replaces the choice."""
+        rule = self.spec.rule
+        scores = _score(x.float() @ self.spec.weight.float().T, rule)
+        if chosen is None:
+            merit = scores if self.spec.bias is None else scores + self.spec.bias
+            chosen = _within_best_groups(merit, rule).topk(rule.top_k).indices
+        weights = scores.gather(1, chosen.long())
+        if rule.renormalize:
+            weights = weights / (weights.sum(dim=1, keepdim=True) + 1e-20)
+        routed = live[:, None] != 0
+        return Routing(torch.where(routed, chosen, -1).int(), torch.where(routed, weights * rule.scale, 0))
+
+
+def _score(logits: Tensor, rule: RoutingRule) -> Tensor:
+    if rule.scoring == "softmax":
+        return logits.softmax(dim=1)
+    return logits.sigmoid() if rule.scoring == "sigmoid" else softplus(logits).sqrt()
+
+
+def _within_best_groups(merit: Tensor, rule: RoutingRule) -> Tensor:
+    if rule.top_groups >= rule.groups:
+        return merit
+    grouped = merit.unflatten(1, (rule.groups, -1))
+    group_merit = grouped.topk(2 if rule.group_score == "top2" else 1).values.sum(dim=2)
+    kept = torch.zeros_like(group_merit, dtype=torch.bool)
+    kept.scatter_(1, group_merit.topk(rule.top_groups).indices, True)
+    return grouped.masked_fill(~kept[..., None], -torch.inf).flatten(1)

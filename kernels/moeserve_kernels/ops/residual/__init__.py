@@ -1,0 +1,1 @@
+"""The work between sublayers: norms, gates, hyper-connections and n-gram embeddings."""

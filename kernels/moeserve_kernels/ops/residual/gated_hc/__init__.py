@@ -1,0 +1,26 @@
+"""The elementwise work of a residual of several gated streams: the sum and norm, and the merge."""
+
+from torch import Tensor
+
+from moeserve_kernels.core.operation import Operation, probe_rows
+from moeserve_kernels.formats.activations import as_seen
+from moeserve_kernels.ops.residual.gated_hc.reference import GatedHc, GatedHcSpec, GatedUpdate
+from moeserve_kernels.ops.residual.gated_hc.triton_gated_hc import TritonGatedHc
+
+__all__ = ["GATED_HC", "GatedHc", "GatedHcSpec", "GatedUpdate"]
+
+
+def _describe(spec: GatedHcSpec) -> str:
+    return "x".join(map(str, spec.weight.shape)) + (f" to {spec.output_format}" if spec.output_format else "")
+
+
+def _probe(kernel: GatedHc, spec: GatedHcSpec) -> list[Tensor]:
+    count, channels = spec.weight.shape
+    streams, other = probe_rows(kernel.target, 2, 4, count, channels)
+    merged = kernel.merge(streams.flatten(1), other.flatten(1))
+    alone = kernel.normalize(streams)
+    added = kernel.normalize(streams, GatedUpdate(other[:, 0].contiguous(), other[:, :, 1].contiguous()))
+    return [as_seen(rows) for rows in (merged, alone, added, streams)]
+
+
+GATED_HC = Operation("gated streams", (TritonGatedHc,), GatedHc, _describe, _probe)

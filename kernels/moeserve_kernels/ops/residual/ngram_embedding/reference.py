@@ -1,0 +1,59 @@
+"""Rows of a table in host memory, looked up by hashed n-grams, and their gate into the streams."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from moeserve_kernels.core.operation import Kernel
+from moeserve_kernels.core.target import Target
+from moeserve_kernels.ops.residual.ngram_embedding.table import HostTable
+
+SMALLEST_MATCH = 1e-6
+
+
+@dataclass(frozen=True)
+class NgramGateSpec:
+    weight: Tensor  # [streams, channels] float32: the product of the two norms' weights
+    eps: float
+
+
+class NgramLookup(Kernel[HostTable]):
+    def __init__(self, table: HostTable, target: Target) -> None:
+        super().__init__(table, target)
+        self.table = table
+
+    def __call__(self, rows: Tensor) -> Tensor:
+        """The table's int64 `rows` [tokens, n], side by side: [tokens, n * channels]."""
+        table, rows = self.table, rows.cpu()
+        shards, within = rows // len(table.values), rows % len(table.values)
+        values = torch.empty(*rows.shape, table.values.shape[1])
+        for number in shards.unique().tolist():
+            shard, taken = table.shards[number], shards == number
+            values[taken] = shard.view(torch.uint8)[within[taken]].view(shard.dtype).float() * table.scale
+        if table.scales is not None:
+            scales = torch.exp2(table.scales[rows].float() - 127)
+            values = values * scales.repeat_interleave(table.group, dim=2)
+        return values.flatten(1).to(self.target.device, self.target.dtype)
+
+
+class NgramGate(Kernel[NgramGateSpec]):
+    capturable = True
+
+    def __init__(self, spec: NgramGateSpec, target: Target) -> None:
+        super().__init__(spec, target)
+        self.spec = spec
+
+    def __call__(self, streams: Tensor, projected: Tensor, into: Tensor | None = None) -> None:
+        """Add a value to each of `streams` [tokens, n, channels] in place, as far as its key matches it.
+
+        `projected` is [tokens, (n + 1) * channels]: the keys, then the value. Given `into`, it adds there.
+        """
+        _, count, channels = streams.shape
+        keys, value = projected.unflatten(1, (-1, channels)).float().split((count, 1), dim=1)
+        x, eps = streams.float(), self.spec.eps
+        sizes = (x.square().mean(dim=2) + eps).rsqrt() * (keys.square().mean(dim=2) + eps).rsqrt()
+        match = (x * keys * self.spec.weight).sum(dim=2) * sizes * channels**-0.5
+        gates = match.abs().clamp(min=SMALLEST_MATCH).sqrt().copysign(match).sigmoid()
+        into = streams if into is None else into
+        into.copy_(into + gates[..., None] * value)

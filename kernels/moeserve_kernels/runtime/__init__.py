@@ -1,0 +1,1 @@
+"""Compiles and launches kernels: Triton, CUDA C++ and the CPU's."""

@@ -1,0 +1,92 @@
+"""Turns a source file and its constants into machine code, and keeps the result on disk."""
+
+import hashlib
+import os
+import tempfile
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import triton
+
+from moeserve_kernels.runtime.cuda.wgmma import wgmma_header
+
+PACKAGE = Path(__file__).parents[2]
+OPTIONS = (b"--gpu-architecture=sm_90a", b"--std=c++20", b"--ptxas-options=-v")
+
+
+class CudaError(Exception):
+    pass
+
+
+@dataclass(frozen=True)
+class Binary:
+    name: str
+    hash: str
+    cubin: bytes
+    log: str  # the assembler's report on registers and spills
+
+
+def checked(result: tuple[Any, ...]) -> Any:
+    """The value of a call into cuda-bindings, which returns its status first."""
+    status, *values = result
+    if status.value:
+        raise CudaError(status.name)
+    return values[0] if values else None
+
+
+def specialise(source: str, constants: Mapping[str, float]) -> str:
+    """The text to compile: the constants, then the file. `source` is a path within this package."""
+    literals = {name: f"{v!r}f" if isinstance(v, float) else str(v).lower() for name, v in constants.items()}
+    declarations = "".join(f"constexpr auto {name} = {literal};\n" for name, literal in literals.items())
+    return f'{declarations}#line 1 "{source}"\n{(PACKAGE / source).read_text()}'
+
+
+@cache
+def _headers() -> dict[str, str]:
+    ours = {path.relative_to(PACKAGE).as_posix(): path.read_text() for path in sorted(PACKAGE.rglob("*.cuh"))}
+    return ours | {"runtime/cuda/wgmma.cuh": wgmma_header()}
+
+
+def compile_binary(source: str, constants: Mapping[str, float]) -> Binary:
+    from cuda.bindings import nvrtc
+
+    text = specialise(source, constants)
+    key = hashlib.sha256(repr((text, _headers(), OPTIONS, nvrtc.nvrtcVersion())).encode()).hexdigest()
+    # Beside Triton's, so that one volume keeps all compiled kernels.
+    stored = Path(triton.knobs.cache.dir, "moeserve", f"{key}.cubin")
+    report = stored.with_suffix(".log")
+    if not stored.exists():
+        cubin, log = _run_nvrtc(nvrtc, source, text)
+        _write_whole(report, log)
+        _write_whole(stored, cubin)
+    return Binary(Path(source).stem, key, stored.read_bytes(), report.read_text())
+
+
+def _run_nvrtc(nvrtc: Any, source: str, text: str) -> tuple[bytes, bytes]:
+    names, bodies = ([item.encode() for item in items] for items in (_headers(), _headers().values()))
+    program = checked(
+        nvrtc.nvrtcCreateProgram(text.encode(), Path(source).name.encode(), len(names), bodies, names)
+    )
+    try:
+        (status,) = nvrtc.nvrtcCompileProgram(program, len(OPTIONS), list(OPTIONS))
+        log = b" " * checked(nvrtc.nvrtcGetProgramLogSize(program))
+        checked(nvrtc.nvrtcGetProgramLog(program, log))
+        if status.value:
+            raise CudaError(log[:-1].decode())
+        cubin = b" " * checked(nvrtc.nvrtcGetCUBINSize(program))
+        checked(nvrtc.nvrtcGetCUBIN(program, cubin))
+        return cubin, log[:-1]
+    finally:
+        nvrtc.nvrtcDestroyProgram(program)
+
+
+def _write_whole(path: Path, data: bytes) -> None:
+    """Ranks that start together share the folder, so none may see half a file."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    handle, temporary = tempfile.mkstemp(dir=path.parent)
+    with os.fdopen(handle, "wb") as file:
+        file.write(data)
+    Path(temporary).replace(path)

@@ -1,0 +1,259 @@
+// Hopper's instructions, one function each. No other file holds PTX, so tests can put a CPU in its place.
+#pragma once
+
+#define DEVICE __device__ __forceinline__
+
+using u8 = unsigned char;
+using u16 = unsigned short;
+using u32 = unsigned int;
+using u64 = unsigned long long;
+using i64 = long long;
+
+#include "runtime/cuda/wgmma.cuh"
+
+DEVICE u8* shared_memory() {
+  extern __shared__ __align__(1024) u8 bytes[];
+  return bytes;
+}
+
+DEVICE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
+
+// Waits for the previous kernel, then lets the next one start. Earlier code may read what is two kernels old,
+// not counting those that call `pdl_trigger`.
+DEVICE void pdl_wait() {
+  asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");
+}
+
+// Lets the next kernel start before the previous one ends, and fetch its weights meanwhile.
+DEVICE void pdl_trigger() { asm volatile("griddepcontrol.launch_dependents;"); }
+
+template <int COUNT>
+DEVICE void give_up_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT));
+}
+
+template <int COUNT>
+DEVICE void take_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT));
+}
+
+// Barriers in shared memory
+
+DEVICE void barrier_init(u64* barrier, int arrivals) {
+  asm volatile(
+      "mbarrier.init.shared::cta.b64 [%0], %1; fence.proxy.async.shared::cta;" ::"r"(shared_address(barrier)),
+      "r"(arrivals)
+      : "memory");
+}
+
+DEVICE void barrier_arrive(u64* barrier) {
+  asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(barrier)) : "memory");
+}
+
+DEVICE void barrier_arrive_expecting(u64* barrier, int bytes) {
+  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(barrier)),
+               "r"(bytes)
+               : "memory");
+}
+
+// Arrives once this thread's `copy_16` and `copy_4` calls have landed.
+DEVICE void barrier_arrive_after_copies(u64* barrier) {
+  asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(shared_address(barrier))
+               : "memory");
+}
+
+DEVICE void barrier_wait(u64* barrier, int parity) {
+  asm volatile(
+      "{.reg .pred done; RETRY: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1; @!done bra RETRY;}" ::
+          "r"(shared_address(barrier)),
+      "r"(parity)
+      : "memory");
+}
+
+// The hardware's numbered barriers
+
+DEVICE void named_wait(int id, int threads) {
+  asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
+}
+
+DEVICE void named_arrive(int id, int threads) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
+}
+
+// Clusters of blocks
+
+DEVICE void cluster_sync() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
+
+// Keeps a block's shared memory alive until no other block reads it.
+DEVICE void cluster_leave() {
+  asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
+}
+
+// Reads the same place in the shared memory of another block of the cluster.
+DEVICE float4 read_from_block(int rank, const float* shared) {
+  float4 v;
+  asm volatile(
+      "{.reg .b32 a; mapa.shared::cluster.u32 a, %4, %5; ld.shared::cluster.v4.f32 {%0, %1, %2, %3}, [a];}"
+      : "=f"(v.x), "=f"(v.y), "=f"(v.z), "=f"(v.w)
+      : "r"(shared_address(shared)), "r"(rank)
+      : "memory");
+  return v;
+}
+
+// Copies
+
+// Without `present` it writes zeros and reads nothing.
+DEVICE void copy_16(void* shared, const void* global, bool present = true) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(shared)), "l"(global),
+               "r"(present ? 16 : 0)
+               : "memory");
+}
+
+DEVICE void copy_4(void* shared, const void* global) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(shared)), "l"(global)
+               : "memory");
+}
+
+// L2 drops what is read once before anything else, and so keeps the code and the tables that every layer
+// uses.
+DEVICE u64 cache_policy(bool read_once) { return read_once ? 0x12F0000000000000 : 0x1000000000000000; }
+
+DEVICE void copy_bulk(void* shared, const void* global, int bytes, u64* barrier, bool read_once) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;" ::
+          "r"(shared_address(shared)),
+      "l"(global), "r"(bytes), "r"(shared_address(barrier)), "l"(cache_policy(read_once))
+      : "memory");
+}
+
+// Lets bulk stores see what this thread wrote to shared memory.
+DEVICE void publish_shared() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+DEVICE void store_bulk(void* global, const void* shared, int bytes) {
+  asm volatile(
+      "cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2; cp.async.bulk.commit_group;" ::"l"(global),
+      "r"(shared_address(shared)), "r"(bytes)
+      : "memory");
+}
+
+// Waits until this thread's bulk stores have read their shared memory.
+DEVICE void await_bulk_stores() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
+
+DEVICE void prefetch_to_l1(const void* global) { asm volatile("prefetch.global.L1 [%0];" ::"l"(global)); }
+
+// For constants that are read once. Volatile, so that it stays on its side of `pdl_wait`.
+DEVICE uint4 stream_16(const void* global) {
+  uint4 v;
+  asm volatile("ld.global.nc.L1::no_allocate.L2::cache_hint.v4.u32 {%0, %1, %2, %3}, [%4], %5;"
+               : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
+               : "l"(global), "l"(cache_policy(true)));
+  return v;
+}
+
+DEVICE u32 stream_4(const void* global) {
+  u32 v;
+  asm volatile("ld.global.nc.u32 %0, [%1];" : "=r"(v) : "l"(global));
+  return v;
+}
+
+// Tensor cores
+
+DEVICE void wgmma_begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+
+DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+
+template <int PENDING>
+DEVICE void wgmma_wait() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
+}
+
+// Keeps the compiler from moving a register's uses across the start or end of an asynchronous multiply.
+DEVICE void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
+
+DEVICE void pin(u32& value) { asm volatile("" : "+r"(value)::"memory"); }
+
+// d[16, 8] += a[16, 16] @ b[8, 16].T within one warp.
+DEVICE void mma_bf16(float (&d)[4], const u32 (&a)[4], u32 b0, u32 b1) {
+  asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+}
+
+DEVICE void mma_f16(float (&d)[4], const u32 (&a)[4], u32 b0, u32 b1) {
+  asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+}
+
+// Loads four 8x8 matrices of 16-bit values as fragments. Lane l points at row l % 8 of matrix l / 8.
+DEVICE uint4 load_matrices(const void* row) {
+  uint4 v;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
+               : "r"(shared_address(row))
+               : "memory");
+  return v;
+}
+
+DEVICE uint4 load_matrices_transposed(const void* row) {
+  uint4 v;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
+               : "r"(shared_address(row))
+               : "memory");
+  return v;
+}
+
+// Transposes a warp's 8x8 matrix of 16-bit values.
+DEVICE u32 transpose_8x8(u32 pair) {
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
+  return pair;
+}
+
+// Number formats. A pair's first value is in the low bits.
+
+DEVICE u32 to_bf16_pair(float first, float second) {
+  u32 pair;
+  asm("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(first), "f"(second));
+  return pair;
+}
+
+DEVICE u16 to_fp8_pair(float first, float second) {
+  u16 pair;
+  asm("cvt.rn.satfinite.e4m3x2.f32 %0, %2, %1;" : "=h"(pair) : "f"(first), "f"(second));
+  return pair;
+}
+
+DEVICE u32 fp8_to_f16_pair(u16 pair) {
+  u32 wide;
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(wide) : "h"(pair));
+  return wide;
+}
+
+// Multiplies a BF16 pair by the first or the second value of `factors`.
+template <bool SECOND>
+DEVICE u32 scale_bf16_pair(u32 pair, u32 factors) {
+  u32 product;
+  if constexpr (SECOND) {
+    asm("{.reg .b16 a, b; .reg .b32 f; mov.b32 {a, b}, %2; mov.b32 f, {b, b}; mul.bf16x2 %0, %1, f;}"
+        : "=r"(product)
+        : "r"(pair), "r"(factors));
+  } else {
+    asm("{.reg .b16 a, b; .reg .b32 f; mov.b32 {a, b}, %2; mov.b32 f, {a, a}; mul.bf16x2 %0, %1, f;}"
+        : "=r"(product)
+        : "r"(pair), "r"(factors));
+  }
+  return product;
+}
+
+// (bits & mask) | extra, in one instruction.
+DEVICE u32 mask_or(u32 bits, u32 mask, u32 extra) {
+  u32 result;
+  asm("lop3.b32 %0, %1, %2, %3, 0xEA;" : "=r"(result) : "r"(bits), "r"(mask), "r"(extra));
+  return result;
+}
+
+DEVICE float fast_exp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}

@@ -1,0 +1,82 @@
+"""Launches CUDA C++ kernels on torch's current stream."""
+
+import ctypes
+from importlib.util import find_spec
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from moeserve_kernels.core.target import Target
+from moeserve_kernels.runtime.cuda.compiler import checked, compile_binary
+from moeserve_kernels.runtime.triton_launch import compilation, triton_refusal
+
+Argument = Tensor | int | None
+
+# Shared memory that the driver keeps for each block.
+RESERVED_BYTES = 1024
+SHARED_GRAIN = 128  # it is allotted in multiples of this
+
+
+def hopper_refusal(target: Target) -> str | None:
+    if target.is_gpu and target.capability != 90:
+        return "needs Hopper"
+    if target.device.type == "cuda" and not (find_spec("cuda") and find_spec("cuda.bindings")):
+        return "needs the cuda-bindings package"
+    return triton_refusal(target)
+
+
+def shared_bytes_each(most: int, resident: int) -> int:
+    """What each of `resident` blocks on a multiprocessor may have, where a lone one may have `most`."""
+    return (most + RESERVED_BYTES) // resident - RESERVED_BYTES
+
+
+class CudaKernel:
+    """One specialisation of a source file, whose entry point has the file's name.
+
+    Its block is THREADS wide and gets SHARED_BYTES. It must call `await_inputs()`, as Triton kernels do.
+    """
+
+    def __init__(self, source: str, /, **constants: float) -> None:
+        self.source, self.constants = source, constants
+        self._loaded: LoadedKernel | None = None
+
+    def __call__(self, grid: tuple[int, int], *arguments: Argument) -> None:
+        if ahead := compilation.get():
+            if self not in ahead.kernels:
+                ahead.kernels[self] = ahead.pool.submit(compile_binary, self.source, self.constants)
+        elif all(grid):
+            if self._loaded is None:
+                self._loaded = LoadedKernel(self.source, self.constants, len(arguments))
+            self._loaded.launch(grid, [a.data_ptr() if isinstance(a, Tensor) else a or 0 for a in arguments])
+
+
+class LoadedKernel:
+    def __init__(self, source: str, constants: dict[str, float], arguments: int) -> None:
+        from cuda.bindings import driver
+
+        binary = compile_binary(source, constants)
+        self._driver, self._device = driver, torch.cuda.current_device()
+        module = checked(driver.cuModuleLoadData(binary.cubin))
+        self._function = checked(driver.cuModuleGetFunction(module, binary.name.encode()))
+        shared_limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+        checked(driver.cuFuncSetAttribute(self._function, shared_limit, constants["SHARED_BYTES"]))
+
+        overlap = driver.CUlaunchAttribute()
+        overlap.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+        overlap.value.programmaticStreamSerializationAllowed = 1
+        self._config = config = driver.CUlaunchConfig()
+        config.blockDimX, config.blockDimY, config.blockDimZ, config.gridDimZ = constants["THREADS"], 1, 1, 1
+        config.sharedMemBytes, config.attrs, config.numAttrs = constants["SHARED_BYTES"], [overlap], 1
+
+        # Every argument is a pointer or an integer, so each fits one little-endian word.
+        self._words = (ctypes.c_int64 * arguments)()
+        first = ctypes.addressof(self._words)
+        self._pointers = (ctypes.c_void_p * arguments)(*range(first, first + 8 * arguments, 8))
+
+    def launch(self, grid: tuple[int, int], words: list[Any]) -> None:
+        config = self._config
+        config.gridDimX, config.gridDimY = grid
+        config.hStream = torch._C._cuda_getCurrentRawStream(self._device)
+        self._words[:] = words
+        checked(self._driver.cuLaunchKernelEx(config, self._function, ctypes.addressof(self._pointers), 0))

@@ -1,0 +1,1 @@
+"""What a run measured: its records, metrics, files and comparisons."""

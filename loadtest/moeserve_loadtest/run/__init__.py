@@ -1,0 +1,1 @@
+"""Sends loads to a server."""

@@ -1,0 +1,1 @@
+"""From settings to a runner that is ready to serve."""

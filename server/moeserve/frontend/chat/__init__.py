@@ -1,0 +1,1 @@
+"""Conversations: prompts going in, and grammars and parsers for what comes out."""

@@ -1,0 +1,152 @@
+"""From a checked request to what the ranks need: token ids and complete sampling parameters."""
+
+import msgspec
+
+from moeserve.config.api import Limits
+from moeserve.frontend.chat.chat_format import ReplyFormat
+from moeserve.frontend.chat.conversation import Chat
+from moeserve.frontend.errors import InvalidRequest
+from moeserve.frontend.input.validation import check_limit, check_prompt_logprobs, check_token_ids
+from moeserve.frontend.request import GenerationRequest, Sampling
+from moeserve.frontend.served_model import ServedModel
+from moeserve.ipc.protocol import SamplingParams
+
+_GREEDY_BELOW = 1e-5  # smaller temperatures overflow the logits, and a smaller top_p keeps one token
+_MAX_BIAS = 100.0
+_CHEAP_CHARS = 2**16  # a text this short is always tokenised, and its refusal gives the count
+_PASSED_ON = ("min_p", "presence_penalty", "frequency_penalty", "repetition_penalty")
+
+
+class PreparedPrompt(msgspec.Struct):
+    token_ids: list[int]
+    echo: str | None
+    params: SamplingParams  # each choice adds its seed
+    reply_format: ReplyFormat
+
+
+def prepare(request: GenerationRequest, model: ServedModel, limits: Limits) -> list[PreparedPrompt]:
+    sampling = _with_defaults(request.sampling, model)
+    prompts = [model.chat_format.render(request.chat)] if request.chat else request.prompts
+    encoded = [_fit_to_context(prompt, request, model, limits) for prompt in prompts]
+    check_prompt_logprobs(request, encoded, limits)
+    budget = None if sampling.thinking_token_budget == -1 else sampling.thinking_token_budget
+    prepared = []
+    for prompt, token_ids in zip(prompts, encoded, strict=True):
+        reply_format = model.chat_format.reply_format(request.chat, token_ids, request.constraint, budget)
+        # Each sequence carries its own copy of the grammar to a rank.
+        grammar_bytes = len(reply_format.grammar or "") * request.choices
+        check_limit(
+            "n", grammar_bytes, limits, "max_total_grammar_bytes", "bytes of grammar over all choices"
+        )
+        params = _sampling_params(
+            request, sampling, model, model.max_model_len - len(token_ids), reply_format
+        )
+        prepared.append(
+            PreparedPrompt(token_ids, _echo(prompt, token_ids, request, model), params, reply_format)
+        )
+    return prepared
+
+
+def tokenize(
+    prompt: str | Chat, add_special_tokens: bool | None, model: ServedModel, limits: Limits
+) -> list[int]:
+    """The tokens that `prepare` would make, whether or not they fit the context."""
+    is_chat = isinstance(prompt, Chat)
+    text = model.chat_format.render(prompt) if isinstance(prompt, Chat) else prompt
+    check_limit(_prompt_field(is_chat), len(text), limits, "max_tokenize_chars", "characters")
+    return _encode(text, add_special_tokens, is_chat, model)
+
+
+def _prompt_field(is_chat: bool) -> str:
+    return "messages" if is_chat else "prompt"
+
+
+def _encode(text: str, add_special_tokens: bool | None, is_chat: bool, model: ServedModel) -> list[int]:
+    return model.tokenizer.encode(text, not is_chat if add_special_tokens is None else add_special_tokens)
+
+
+def _fit_to_context(
+    prompt: str | list[int], request: GenerationRequest, model: ServedModel, limits: Limits
+) -> list[int]:
+    is_chat = request.chat is not None
+    field = _prompt_field(is_chat)
+    reply = request.sampling.max_tokens
+    room = model.max_model_len - (reply or 1)
+    keep = request.truncate_prompt_tokens
+    if isinstance(prompt, str):
+        # A run of one character makes very long tokens, so counting a context's worth could take minutes.
+        longest = max(model.max_model_len * limits.max_chars_per_token, _CHEAP_CHARS)
+        if len(prompt) > longest and keep is None:
+            raise _too_long(f"more than {longest:,} characters (--max-chars-per-token)", reply, model, field)
+        end = model.tokenizer.shorten(prompt, model.max_model_len)
+        if len(end) < len(prompt) and keep is None:
+            raise _too_long("more than that", reply, model, field)
+        token_ids = _encode(end, request.add_special_tokens, is_chat, model)
+    else:
+        token_ids = prompt
+    if keep is not None:
+        token_ids = token_ids[-(max(room, 1) if keep == -1 else keep) :]
+    if not token_ids:
+        raise InvalidRequest(f"{field} must hold at least one token.", field)
+    if len(token_ids) > room:
+        raise _too_long(str(len(token_ids)), reply, model, field)
+    check_token_ids(token_ids, model.vocab_size, field)
+    return token_ids
+
+
+def _too_long(prompt_tokens: str, reply: int | None, model: ServedModel, field: str) -> InvalidRequest:
+    # Gateways recognise this error by its opening words.
+    return InvalidRequest(
+        f"This model's maximum context length is {model.max_model_len} tokens, but the request has "
+        f"{prompt_tokens} in its {field} and needs {reply or 1} for the reply. "
+        f"Shorten the {field} or lower max_tokens.",
+        field,
+    )
+
+
+def _echo(
+    prompt: str | list[int], token_ids: list[int], request: GenerationRequest, model: ServedModel
+) -> str | None:
+    if not request.echo:
+        return None
+    if isinstance(prompt, str) and request.truncate_prompt_tokens is None:
+        return prompt
+    return model.tokenizer.decode(token_ids)
+
+
+def _with_defaults(sampling: Sampling, model: ServedModel) -> Sampling:
+    unset = {name: value for name, value in model.defaults.items() if getattr(sampling, name) is None}
+    return msgspec.structs.replace(sampling, **unset)
+
+
+def _sampling_params(
+    request: GenerationRequest, sampling: Sampling, model: ServedModel, room: int, reply_format: ReplyFormat
+) -> SamplingParams:
+    max_tokens = room if sampling.max_tokens is None else min(sampling.max_tokens, room)
+    constrained = reply_format.grammar is not None
+    if sampling.min_tokens > max_tokens:
+        raise InvalidRequest(f"min_tokens must be at most max_tokens, which is {max_tokens}.", "min_tokens")
+    if sampling.min_tokens and constrained:
+        raise InvalidRequest("min_tokens cannot be combined with structured output.", "min_tokens")
+    temperature = 1.0 if sampling.temperature is None else sampling.temperature
+    top_p = 1.0 if sampling.top_p is None else sampling.top_p
+    top_k = sampling.top_k or 0
+    greedy = min(temperature, top_p) < _GREEDY_BELOW
+    # A finished grammar leaves nothing to say but the end token.
+    eos = () if sampling.ignore_eos and not constrained else model.eos_token_ids
+    return SamplingParams(
+        max_tokens=max_tokens,
+        temperature=0.0 if greedy else temperature,
+        top_p=1.0 if greedy else top_p,
+        top_k=top_k if not greedy and 0 < top_k < model.vocab_size else 0,
+        logit_bias={
+            token: max(-_MAX_BIAS, min(bias, _MAX_BIAS)) for token, bias in sampling.logit_bias.items()
+        },
+        min_tokens=sampling.min_tokens,
+        stop_token_ids=tuple(dict.fromkeys((*eos, *sampling.stop_token_ids))),
+        logprobs=request.logprobs,
+        prompt_logprobs=request.prompt_logprobs,
+        grammar=reply_format.grammar,
+        thinking=None if request.grammar_from_first_token else reply_format.thinking,
+        **{name: value for name in _PASSED_ON if (value := getattr(sampling, name)) is not None},
+    )

@@ -1,5 +1,0 @@
-"""`moeserve inspect`: what a checkpoint is, and what serving it would take."""
-
-from moeserve.inspection.command import main
-
-__all__ = ["main"]

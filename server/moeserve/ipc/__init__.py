@@ -1,0 +1,1 @@
+"""How the server's processes find each other, and what they say."""

@@ -1,0 +1,80 @@
+"""What supervisors tell their children and each other, and hear back. Each note is a line of JSON."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+
+from moeserve.config import Settings
+from moeserve.ipc.wiring import Wiring
+
+BEAT_SECONDS = 0.25
+
+
+class Launch(Struct):
+    """All that a child needs. It comes down a socket, so keys never show in a process list."""
+
+    name: str
+    target: str  # "module:function"
+    index: int  # of the API process, or the rank over all nodes
+    settings: Settings
+    folder: str
+    tokenizer_folder: str
+    run_dir: str
+    wiring: Wiring
+
+
+class Beat(Struct, tag=True):
+    pass
+
+
+class Progress(Struct, tag=True):
+    label: str
+    done: int
+    total: int
+
+
+class Ready(Struct, tag=True):
+    """A child can serve; a node has the checkpoint."""
+
+
+class Failed(Struct, tag=True):
+    reason: str
+
+
+class Join(Struct, tag=True):
+    node: int
+    flags: dict[str, Any]  # those that must be the same on every node
+
+
+class Roster(Struct, tag=True):
+    """The addresses of nodes 1 and up, as node 0 sees them."""
+
+    hosts: list[str]
+
+
+class Stop(Struct, tag=True):
+    """To node 0: drain. To a rank or another node: the API has drained."""
+
+
+Note = Beat | Progress | Ready | Failed | Join | Roster | Stop
+
+
+def sentence_case(name: str) -> str:
+    return name[0].upper() + name[1:]
+
+
+def encode(note: Note | Launch) -> bytes:
+    return msgspec.json.encode(note) + b"\n"
+
+
+async def read_notes(reader: asyncio.StreamReader) -> AsyncIterator[Note]:
+    """Ends when the other side closes, breaks off, or says something that is not a note."""
+    decoder: msgspec.json.Decoder[Note] = msgspec.json.Decoder(Note)
+    try:
+        async for line in reader:
+            yield decoder.decode(line)
+    except (OSError, ValueError):
+        return

@@ -1,0 +1,95 @@
+"""Gated attention over the blocks of tokens that an indexer chooses."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from moeserve.layers.attention.gated import GatedProjections
+from moeserve.layers.attention.indexer import CompressedCache, RowShape
+from moeserve.layers.batch import Batch
+from moeserve.layers.builder import Builder
+from moeserve.layers.caches import PagedPool, SlotPool
+from moeserve.layers.linear import linear
+from moeserve.layers.norm import rms_norm
+from moeserve_kernels.formats.activations import Activations, plain
+from moeserve_kernels.formats.rope import Rope
+from moeserve_kernels.formats.runs import Runs
+from moeserve_kernels.formats.weights import DenseWeight
+from moeserve_kernels.ops.attention.block_sparse import BLOCK_ATTENTION, BlockAttentionSpec
+from moeserve_kernels.ops.attention.compressor import COMPRESS, CompressSpec
+from moeserve_kernels.ops.attention.indexer import INDEXER, IndexerSpec
+from moeserve_kernels.ops.attention.mla import RowLists
+from moeserve_kernels.ops.attention.rotary import APPLY_ROPE, ApplyRopeSpec
+
+
+@dataclass(frozen=True)
+class BlockIndex:
+    heads: int
+    dim: int
+    block: int  # tokens
+    top_k: int  # blocks
+
+
+class BlockStep:
+    """What the layers of one forward pass share."""
+
+    def __init__(self, batch: Batch, index: BlockIndex) -> None:
+        self.batch, self.runs = batch, Runs.of(batch)
+        place = batch.positions % index.block
+        closes = (self.runs.slots != 0) & (place == index.block - 1)
+        self.closed_rows = torch.where(closes, batch.cache_rows // index.block, -1)
+        self.block_positions = batch.positions - place
+        self.head_weights = torch.ones(len(place), index.heads, device=place.device)
+
+
+class BlockIndexer:
+    """A block's key is the mean of its tokens'. Every tensor-parallel rank runs all of the heads."""
+
+    def __init__(self, build: Builder, hidden_size: int, index: BlockIndex, rope: Rope, eps: float) -> None:
+        self.dim = dim = index.dim
+        weight = build.tensor(
+            "index_qk_proj.weight", (index.heads + 1) * dim, hidden_size, dtype=build.target.dtype
+        )
+        queries, key = weight[:-dim], weight[-dim:]
+        self.q_proj = linear(build, DenseWeight(queries.clone()))
+        # Pooling under gates of zero takes the mean.
+        self.k_proj = linear(build, DenseWeight(key), DenseWeight(torch.zeros_like(key)), float32_output=True)
+        self.q_norm = rms_norm(build / "q_layernorm", dim, eps, offset=1)
+        self.turn = build.kernel(APPLY_ROPE, ApplyRopeSpec(index.heads, dim, rope, 0))
+        pooling = CompressSpec(index.block, dim, overlap=False, spare_rows=build.max_drafts)
+        self.pool = build.kernel(COMPRESS, pooling)
+        self.rings = build.declare(SlotPool(build.name("open_blocks"), pooling.ring_shape, torch.float32))
+        gains = 1 + build.tensor("k_layernorm.weight", dim)
+        self.keys = keys = CompressedCache(
+            build, RowShape(dim, rope, 0, "index-fp8"), index.block, gains, eps
+        )
+        spec = IndexerSpec(
+            index.heads, keys.format, keys.page_rows, index.block, index.top_k, build.max_positions
+        )
+        self.choose = build.kernel(INDEXER, spec)
+
+    def __call__(self, x: Activations, step: BlockStep) -> RowLists:
+        batch = step.batch
+        means = self.pool(self.k_proj(x), batch.caches[self.rings], step.runs)
+        self.keys.write(means, batch, step.closed_rows, step.block_positions)
+        normed = plain(self.q_norm(self.q_proj(x).view(-1, self.dim))).view(len(means), -1)
+        queries, pages = plain(self.turn(normed, batch.positions)), self.keys.cache(batch).pages
+        return self.choose(queries, step.head_weights, pages, batch, step.runs.slots).lists
+
+
+class BlockSparseAttention:
+    def __init__(
+        self, build: Builder, hidden_size: int, index: BlockIndex, projections: GatedProjections
+    ) -> None:
+        dense = projections.spec
+        assert dense.rope is not None
+        self.projections, self.input_format = projections, projections.qkvg_proj.input_format
+        self.chooser = BlockIndexer(build / "indexer", hidden_size, index, dense.rope, dense.eps)
+        self.attend = build.kernel(BLOCK_ATTENTION, BlockAttentionSpec(dense, index.block, index.top_k))
+        self.cache = build.declare(PagedPool(build.name("kv"), dense.page_shape, self.attend.cache_dtype))
+
+    def __call__(self, x: Activations, step: BlockStep) -> Tensor:
+        lists, (qkv, gates), batch = self.chooser(x, step), self.projections.before(x), step.batch
+        mixed = self.attend.over(lists, step.runs.slots, qkv, batch.caches[self.cache], batch)
+        return self.projections.after(mixed, gates)

@@ -1,0 +1,67 @@
+"""Attention and a shared expert whose outputs pass a sigmoid gate."""
+
+from torch import Tensor
+
+from moeserve.layers.attention.gqa import Heads
+from moeserve.layers.batch import Batch
+from moeserve.layers.builder import Builder
+from moeserve.layers.caches import PagedPool
+from moeserve.layers.deinterleave import deinterleave
+from moeserve.layers.linear import GatedMlp, linear
+from moeserve_kernels.formats.activations import Activations, plain
+from moeserve_kernels.formats.rope import Rope
+from moeserve_kernels.ops.attention.gqa import ATTENTION, AttentionSpec
+from moeserve_kernels.ops.residual.gating import GATING, GatingSpec
+
+
+class GatedProjections:
+    """What surrounds gated attention. `q_proj` holds each head's query and then its gate."""
+
+    def __init__(self, build: Builder, hidden_size: int, heads: Heads, rope: Rope, eps: float) -> None:
+        self.group, dim = build.meshes.tensor, heads.dim
+        queries, keys = heads.shares(self.group)
+        rows = self.group.shard(heads.queries, 2 * dim)
+        q, gates = deinterleave(
+            build.weight("q_proj", 2 * heads.queries * dim, hidden_size, rows), (dim, dim)
+        )
+        k, v = (build.weight(name, heads.keys * dim, hidden_size, keys) for name in ("k_proj", "v_proj"))
+        self.qkvg_proj = linear(build, q, k, v, gates)
+        self.o_proj = linear(build, build.weight("o_proj", hidden_size, heads.queries * dim, columns=queries))
+        self.gating = build.kernel(GATING, GatingSpec(q.shape[0], output_format=self.o_proj.input_format))
+        norms = 1 + build.tensor("q_norm.weight", dim), 1 + build.tensor("k_norm.weight", dim)
+        scales = build.source.kv_scales(build.path) if build.fp8_cache else None
+        self.spec = AttentionSpec(
+            q.shape[0] // dim, k.shape[0] // dim, dim, dim**-0.5, build.page_size, rope, norms, eps, scales
+        )
+
+    def before(self, x: Activations) -> tuple[Tensor, Tensor]:
+        """The queries, keys and values side by side, and the gates."""
+        projected, width = self.qkvg_proj(x), self.gating.spec.channels
+        return projected[:, :-width], projected[:, -width:]
+
+    def after(self, mixed: Activations, gates: Tensor) -> Tensor:
+        return self.group.all_reduce(self.o_proj(self.gating(plain(mixed), gates)))
+
+
+class GatedAttention:
+    def __init__(self, build: Builder, projections: GatedProjections) -> None:
+        self.projections, self.input_format = projections, projections.qkvg_proj.input_format
+        self.attend = build.kernel(ATTENTION, projections.spec)
+        pool = PagedPool(build.name("kv"), projections.spec.page_shape, self.attend.cache_dtype)
+        self.cache = build.declare(pool)
+
+    def __call__(self, x: Activations, batch: Batch) -> Tensor:
+        qkv, gates = self.projections.before(x)
+        return self.projections.after(self.attend(qkv, batch.caches[self.cache], batch), gates)
+
+
+class GatedSharedExpert:
+    """sigmoid(w . x) * mlp(x), as this tensor-parallel rank's part of it."""
+
+    def __init__(self, build: Builder, hidden_size: int, width: int) -> None:
+        self.mlp = GatedMlp(build / "shared_expert", hidden_size, width).partial
+        weight = build.tensor("shared_expert_gate.weight", 1, hidden_size)[0]
+        self.gating = build.kernel(GATING, GatingSpec(hidden_size, weight))
+
+    def __call__(self, x: Activations) -> Tensor:
+        return plain(self.gating(self.mlp(x), plain(x)))

@@ -1,0 +1,1 @@
+"""Residual rules: how sublayers read from and write to the residual."""

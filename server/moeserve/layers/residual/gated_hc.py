@@ -1,0 +1,51 @@
+"""A residual of several streams, which each sublayer reads through a low-rank gate."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+from torch.nn.functional import silu
+
+from moeserve.layers.builder import Builder
+from moeserve.layers.linear import linear
+from moeserve_kernels.formats.activations import Activations, Fp8Format
+from moeserve_kernels.formats.weights import DenseWeight
+from moeserve_kernels.ops.residual.gated_hc import GATED_HC, GatedHcSpec, GatedUpdate
+
+ALIGNED_ROWS = 8  # the fast products need outputs in multiples of this
+
+
+@dataclass(frozen=True)
+class GatedHcShape:
+    count: int
+    hidden_size: int
+    rank: int
+    eps: float
+
+    def gains(self, build: Builder, name: str) -> Tensor:
+        """[count, channels]: what the norm of this name multiplies each stream by."""
+        return 1 + build.tensor(f"{name}.weight", self.count * self.hidden_size).view(self.count, -1)
+
+
+class StreamReader:
+    """Gives a sublayer its input, and the logits by which the streams will take its output."""
+
+    def __init__(
+        self, build: Builder, shape: GatedHcShape, feeds: Fp8Format | None = None, writes: bool = True
+    ) -> None:
+        self.shape, width, dtype = shape, shape.count * shape.hidden_size, build.target.dtype
+        # Everything that reads the norm divides by the number of streams, so the norm does it.
+        spec = GatedHcSpec(shape.gains(build, "hc_norm") / shape.count, shape.eps, feeds)
+        self.kernel = build.kernel(GATED_HC, spec)
+        down = [build.tensor("input_mix_weight_down.weight", shape.rank, width, dtype=dtype)]
+        if writes:
+            down.append(build.tensor("block_inject_weight.weight", shape.count, width, dtype=dtype))
+        down.append(down[0].new_zeros(-sum(map(len, down)) % ALIGNED_ROWS, width))
+        self.down = linear(build, *map(DenseWeight, down))
+        self.up = linear(build, build.weight("input_mix_weight_up", width, shape.rank))
+
+    def __call__(self, streams: Tensor, update: GatedUpdate | None) -> tuple[Activations, Tensor]:
+        """The previous sublayer's `update` is added to `streams` first, in place."""
+        rank, normed = self.shape.rank, self.kernel.normalize(streams, update)
+        low = self.down(normed)
+        merged = self.kernel.merge(normed, self.up(silu(low[:, :rank])))
+        return merged, low[:, rank : rank + self.shape.count]

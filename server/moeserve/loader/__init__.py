@@ -1,0 +1,1 @@
+"""Builds a rank's share of a model from a checkpoint."""

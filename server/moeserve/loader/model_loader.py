@@ -1,0 +1,141 @@
+"""From settings to a built model."""
+
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from msgspec.structs import replace
+
+from moeserve.checkpoint.catalog import Catalog
+from moeserve.checkpoint.config import read_config
+from moeserve.checkpoint.dummy import DummyWeights
+from moeserve.checkpoint.headers import is_unquantized
+from moeserve.checkpoint.hub import Progress, fetch_metadata, fetch_weights
+from moeserve.checkpoint.quantization import WHILE_LOADING, Quantization
+from moeserve.checkpoint.source import WeightSource
+from moeserve.checkpoint.stored import StoredWeights
+from moeserve.config.model import ModelSettings
+from moeserve.errors import StartupError
+from moeserve.layers.builder import Builder
+from moeserve.layers.caches import Pool
+from moeserve.loader.splits import check_split
+from moeserve.models.base import DraftHead, Model, ModelConfig
+from moeserve.models.families import family_of
+from moeserve.parallel.mesh import Meshes
+from moeserve_kernels.core.selection import NoKernelError, Selector
+from moeserve_kernels.core.target import Target
+
+GPU_PAGE_SIZE = 64
+CPU_PAGE_SIZE = 16
+
+
+@dataclass(frozen=True)
+class LoadedModel:
+    model: Model
+    config: ModelConfig
+    pools: list[Pool]
+    draft_head: DraftHead | None
+    page_size: int
+    max_length: int
+
+
+def load_model(
+    settings: ModelSettings,
+    selector: Selector,
+    meshes: Meshes | None = None,
+    *,
+    page_size: int | None = None,
+    fp8_cache: bool = False,
+    max_drafts: int = 0,
+    draft_head: bool = False,
+    progress: Progress | None = None,
+) -> LoadedModel:
+    """Build this rank's share of the model on the selector's device."""
+    blueprint = ModelLoader(settings, page_size, fp8_cache, max_drafts, draft_head)
+    if settings.load_format != "dummy":
+        fetch_weights(settings.model, settings.revision, settings.download_dir, progress)
+    meshes = meshes or Meshes()
+    blueprint.check_split(meshes.tensor.size, meshes.expert.size)
+    with blueprint.weights(selector.target, progress) as source:
+        return blueprint.build(source, selector, meshes)
+
+
+class ModelLoader:
+    """A model with everything settled but its device and its share. It can be built many times."""
+
+    def __init__(
+        self,
+        settings: ModelSettings,
+        page_size: int | None = None,
+        fp8_cache: bool = False,
+        max_drafts: int = 0,
+        draft_head: bool = False,
+    ) -> None:
+        self.folder = fetch_metadata(settings.model, settings.revision, settings.download_dir)
+        self.checkpoint = read_config(self.folder, settings.hf_overrides)
+        self.family = family_of(self.checkpoint.model_type)
+        self.config = self.checkpoint.typed(self.family.config_class)
+        declared = self.checkpoint.quantization
+        quantizes = (settings.quantization or "").lower() in WHILE_LOADING
+        if quantizes and declared.method != "none" and is_unquantized(self.folder):
+            declared = Quantization()  # a BF16 copy often keeps its quantised original's config
+        self.quantization = declared.with_flag(settings.quantization)
+        self.max_length = self.checkpoint.context_length(settings.max_model_len)
+        self._settings, self._page_size, self._fp8_cache = settings, page_size, fp8_cache
+        self._max_drafts, self._draft_head = max_drafts, draft_head
+        if page_size is not None and (page_size < 1 or page_size % self.family.page_multiple):
+            raise StartupError(f"--block-size must be a positive multiple of {self.family.page_multiple}.")
+
+    @cached_property
+    def _catalog(self) -> Catalog:
+        return Catalog(self.folder, self.family.tensor_aliases)
+
+    @cached_property
+    def _config_as_stored(self) -> ModelConfig:
+        """An output head that was trained apart from the embedding is used, whatever the config says."""
+        if not self.config.tie_word_embeddings or self._settings.load_format == "dummy":
+            return self.config
+        head, table = self._catalog.module("lm_head"), self._catalog.module("model.embed_tokens")
+        own = bool(head.parts) and not head.values.equals(table.values)
+        return replace(self.config, tie_word_embeddings=not own)
+
+    @contextmanager
+    def weights(self, target: Target, progress: Progress | None = None) -> Iterator[WeightSource]:
+        """On leaving, every tensor must have been read or skipped."""
+        if self._settings.load_format == "dummy":
+            yield DummyWeights(self.quantization, target, self.family.tensor_aliases, self._settings.seed)
+            return
+        with closing(StoredWeights(self._catalog, self.quantization, target, progress)) as source:
+            yield source
+            source.finish()
+
+    def build(self, source: WeightSource, selector: Selector, meshes: Meshes) -> LoadedModel:
+        usual = GPU_PAGE_SIZE if selector.target.is_gpu else CPU_PAGE_SIZE
+        page_size = self._page_size or max(usual, self.family.page_multiple)
+        # A head may draft ahead of a step whose own drafts already ran past the end.
+        positions = self.max_length + 2 * self._max_drafts + 1
+        build = Builder(source, selector, meshes, page_size, positions, self._fp8_cache, self._max_drafts)
+        try:
+            model = self.family(self._config_as_stored, build)
+            head = model.build_draft_head(build) if self._draft_head else None
+        except NoKernelError as error:
+            raise StartupError(str(error)) from None
+        if self._draft_head and head is None:
+            raise StartupError(
+                f"There is no draft head that can be used for this {self.checkpoint.model_type} checkpoint: "
+                "use the ngram method instead."
+            )
+        return LoadedModel(model, self.config, build.pools, head, page_size, self.max_length)
+
+    def check_split(self, tensor_size: int, expert_size: int) -> None:
+        if tensor_size == 1 or not self.checkpoint.quantization.rules:
+            return
+        preview = Target(torch.device("meta"))
+
+        def build(meshes: Meshes) -> None:
+            with self.weights(preview) as source:
+                self.build(source, Selector(preview), meshes)
+
+        check_split(build, tensor_size, expert_size, self.config.num_attention_heads)
