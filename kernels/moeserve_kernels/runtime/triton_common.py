@@ -77,7 +77,7 @@ def store_quantized(
     WIDTH: tl.constexpr = x.shape[1]
     GROUPS: tl.constexpr = (CHANNELS + GROUP - 1) // GROUP
     quantized, scale = quantize_groups(x.reshape(HEIGHT * WIDTH // GROUP, GROUP), POWER_OF_TWO)
-    rows, live = activations.to(tl.int64)[:, None], live[:, None]
+    rows, live = rows.to(tl.int64)[:, None], live[:, None]
     columns = first_column + tl.arange(0, WIDTH)[None, :]
     tl.store(
         values + rows * CHANNELS + columns, quantized.reshape(HEIGHT, WIDTH), live & (columns < CHANNELS)
@@ -96,7 +96,7 @@ def store_rows(
     if len(output) != 2:
         columns = first_column + tl.arange(0, x.shape[1])[None, :]
         inside = live[:, None] & (columns < CHANNELS)
-        tl.store(output[0] + activations.to(tl.int64)[:, None] * CHANNELS + columns, rounded, inside)
+        tl.store(output[0] + rows.to(tl.int64)[:, None] * CHANNELS + columns, rounded, inside)
     if len(output) != 1:
         values, scales = output[len(output) - 2], output[len(output) - 1]
         widened = rounded.to(tl.float32)
