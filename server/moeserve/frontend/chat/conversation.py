@@ -2,9 +2,11 @@
 
 from typing import Any, Literal
 
+import msgspec
 from msgspec import Struct
 
-Role = Literal["system", "user", "assistant", "tool"]
+# "developer" is a system message to most models. "latest_reminder" is DeepSeek's, for the date and place.
+Role = Literal["system", "developer", "latest_reminder", "user", "assistant", "tool"]
 
 
 class Tool(Struct, frozen=True):
@@ -12,6 +14,7 @@ class Tool(Struct, frozen=True):
     description: str | None = None
     parameters: dict[str, Any] | None = None  # a JSON schema
     strict: bool | None = None  # a grammar holds the arguments to the schema
+    deferred: bool = False  # callable, but described in a tool search's result and not in the prompt's list
 
 
 class ToolCall(Struct, frozen=True):
@@ -36,17 +39,6 @@ class NamedTool(Struct, frozen=True):
 ToolChoice = Literal["auto", "none", "required"] | NamedTool
 
 
-class Chat(Struct, frozen=True):
-    messages: list[Message]
-    tools: list[Tool] = []
-    tool_choice: ToolChoice = "auto"
-    parallel_tool_calls: bool = True
-    reasoning_effort: str | None = None  # "none" turns thinking off, anything else turns it on
-    template_kwargs: dict[str, Any] = {}
-    add_generation_prompt: bool = True
-    continue_final_message: bool = False
-
-
 ConstraintKind = Literal["json_object", "json_schema", "regex", "choice", "grammar", "structural_tag"]
 
 
@@ -57,6 +49,23 @@ class Constraint(Struct, frozen=True):
     value: Any = None
     param: str = "response_format"  # the request field that an error names
     whitespace: str | None = None  # a pattern for the gaps in JSON; if empty, there are none
+
+
+class Chat(Struct, frozen=True):
+    messages: list[Message]
+    tools: list[Tool] = []
+    tool_choice: ToolChoice = "auto"
+    parallel_tool_calls: bool = True
+    reasoning_effort: str | None = None  # "none" turns thinking off, anything else turns it on
+    template_kwargs: dict[str, Any] = {}
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+    allowed_tools: frozenset[str] | None = None  # the prompt shows every tool, but only these may be called
+    constraint: Constraint | None = None  # the request's, for the models whose prompt shows it
+
+    def size(self) -> int:
+        """About the length of its prompt, in bytes."""
+        return len(msgspec.json.encode(self))
 
 
 class ReasoningDelta(Struct, frozen=True, gc=False):
