@@ -88,7 +88,7 @@ def test_sizes(text, value):
         ("--enable-lora", "--enable-lora.*LoRA"),
         ("--kv-transfer-config {}", "--kv-transfer-config"),
         ("--cpu-offload-gb 8", "--cpu-offload-gb"),
-        ("--logprobs-mode processed_logprobs", "Remove --logprobs-mode"),
+        ("--logprobs-mode raw_logits", "--logprobs-mode.*processed_logprobs"),
         ("--ssl-cert-reqs 2", "client certificates"),
         ("--hf-token secret", "set HF_TOKEN"),
         ("-x", "unknown flag -x"),

@@ -100,7 +100,6 @@ FOREIGN_FLAGS = {
     **_unbuilt("client certificates", "ssl-ca-certs= ssl-cert-reqs=", "0"),
     **_unbuilt("tasks other than generation", "task= runner=", "auto", "generate"),
     **_unbuilt("configs other than Hugging Face's", "config-format=", "auto", "hf"),
-    **_unbuilt("logprobs other than the raw ones", "logprobs-mode=", "raw_logprobs"),
     **_unbuilt("replies in another role", "response-role=", "assistant"),
     **_unbuilt("hiding tools from the prompt", "exclude-tools-when-tool-choice-none"),
     **_unbuilt(

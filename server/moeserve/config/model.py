@@ -24,4 +24,6 @@ class ModelSettings(Section, frozen=True):
     max_model_len: Annotated[
         int | None, flag("the longest prompt plus reply; -1 is the longest that fits", "--context-length")
     ] = None
-    seed: Annotated[int, flag("seeds dummy weights and requests that bring no seed")] = 0
+    seed: Annotated[int | None, flag("makes requests that bring no seed repeatable; seeds dummy weights")] = (
+        None
+    )

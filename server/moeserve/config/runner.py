@@ -53,6 +53,10 @@ class RunnerSettings(Section, frozen=True):
     moe_backend: Annotated[str, flag("force one implementation of the experts")] = "auto"
     attention_backend: Annotated[str, flag("force one implementation of attention")] = "auto"
     speculative_config: Annotated[DraftSettings | None, flag("JSON that turns drafts on")] = None
+    logprobs_mode: Annotated[
+        Literal["raw_logprobs", "processed_logprobs"],
+        flag("`processed_logprobs` are taken after penalties, temperature, top-k and top-p"),
+    ] = "raw_logprobs"
 
     @property
     def needs_draft_head(self) -> bool:

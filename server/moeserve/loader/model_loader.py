@@ -105,7 +105,9 @@ class ModelLoader:
     def weights(self, target: Target, progress: Progress | None = None) -> Iterator[WeightSource]:
         """On leaving, every tensor must have been read or skipped."""
         if self._settings.load_format == "dummy":
-            yield DummyWeights(self.quantization, target, self.family.tensor_aliases, self._settings.seed)
+            yield DummyWeights(
+                self.quantization, target, self.family.tensor_aliases, self._settings.seed or 0
+            )
             return
         with closing(StoredWeights(self._catalog, self.quantization, target, progress)) as source:
             yield source
