@@ -1,0 +1,1 @@
+"""Triton device functions that every attention kernel shares: online softmax, split-KV merge and RoPE."""
