@@ -112,6 +112,7 @@ def test_an_idle_rank_runs_only_padding_or_nothing(request, family, rows):
     zeros, table = torch.zeros(rows, dtype=torch.int32), torch.zeros(1, 1, dtype=torch.int32)
     batch = Batch(
         positions=zeros,
+        rope_positions=zeros,
         cache_rows=zeros,
         page_table=table,
         decodes=Decodes(zeros, zeros) if rows else None,

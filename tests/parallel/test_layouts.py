@@ -1,6 +1,6 @@
 """Every layout, on real processes, gives the logprobs of transformers and of one rank."""
 
-from dataclasses import replace
+from dataclasses import fields, replace
 from itertools import product
 
 import pytest
@@ -47,7 +47,7 @@ def logprobs(loaded, token_ids, most_tokens, device, fixed_shapes=False):
         for pool in loaded.pools
     }
     batch = Batch(
-        **vars(paged),
+        **{field.name: getattr(paged, field.name) for field in fields(paged) if field.init},
         token_ids=ids,
         token_slots=torch.full_like(ids, bool(token_ids)),
         history=ids.expand(2, -1),

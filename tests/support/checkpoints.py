@@ -17,7 +17,7 @@ from moeserve.layers.caches import PagedPool
 from moeserve.loader.model_loader import load_model
 from moeserve_kernels.core.selection import Selector
 from moeserve_kernels.core.target import Target
-from moeserve_kernels.formats.paging import Chunks
+from moeserve_kernels.formats.paging import Chunks, padded_context
 from tests.support.formats import FORMATS, quantize_checkpoint
 
 __all__ = ["FORMATS", "TinyCheckpoint", "forward_logprobs", "load_exact", "write_checkpoint"]
@@ -205,10 +205,11 @@ def forward_logprobs(loaded, token_ids, device="cpu"):
     }
     batch = Batch(
         positions=ints(range(count)),
+        rope_positions=ints(range(count)),
         cache_rows=ints(range(count)) + loaded.page_size,
         page_table=ints([[0] * pages, list(range(1, pages + 1))]),
         decodes=None,
-        chunks=Chunks(ints([1]), ints([count]), ints([0, count]), (1,), (count,), (0, count)),
+        chunks=Chunks(ints([1]), ints([count]), ints([0, count]), range(count), count, padded_context(count)),
         token_ids=ints(token_ids),
         token_slots=ints([1] * count),
         history=ints([[0] * count, list(token_ids)]),

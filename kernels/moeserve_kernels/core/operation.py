@@ -14,6 +14,16 @@ from moeserve_kernels.core.target import Target
 Spec = TypeVar("Spec")
 
 DISTINCT_ROWS = 8
+# A row counts as at least this share of the usual size, since one that cancels out has no digits to compare.
+SMALLEST_ROW = 0.1
+
+
+@dataclass(frozen=True)
+class GraphLimit:
+    """A graph with more than `chunk_tokens` holds only steps whose chunks have short contexts."""
+
+    chunk_tokens: int
+    cached_tokens: int  # the most that those contexts may hold in all, beyond the graph's own tokens
 
 
 class Kernel(Generic[Spec]):
@@ -21,6 +31,7 @@ class Kernel(Generic[Spec]):
 
     name: ClassVar[str] = "reference"
     capturable: ClassVar[bool] = False  # it never reads the device on the host, so a graph can hold it
+    graph_limit: GraphLimit | None = None
     largest_probe: ClassVar[int] = DISTINCT_ROWS  # more tokens than this bring no new variant of it
 
     def __init__(self, spec: Spec, target: Target) -> None:
@@ -37,6 +48,15 @@ K = TypeVar("K", bound=Kernel[Any])
 
 def relative_error(actual: Tensor, expected: Tensor) -> float:
     return float((actual.float() - expected).norm() / expected.norm().clamp(min=1e-30))
+
+
+def worst_row_error(actual: Tensor, expected: Tensor) -> float:
+    """The greatest relative error of any one row, which a norm over all of them would hide."""
+    if expected.dim() < 2 or not expected.numel():
+        return relative_error(actual, expected)
+    errors, norms = (x.flatten(1).norm(dim=1) for x in (actual.float() - expected, expected))
+    floor = (SMALLEST_ROW * norms.square().mean().sqrt()).clamp(min=1e-30)
+    return float((errors / norms.maximum(floor)).max())
 
 
 @dataclass(frozen=True)

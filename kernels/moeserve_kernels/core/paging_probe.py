@@ -6,7 +6,7 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from moeserve_kernels.formats.paging import Chunks, Decodes, PagedBatch
+from moeserve_kernels.formats.paging import Chunks, Decodes, PagedBatch, padded_context
 
 
 class ScatteredPages:
@@ -26,6 +26,7 @@ class ScatteredPages:
         decodes: Sequence[tuple[int, int]] = (),
         chunks: Sequence[tuple[int, int, int]] = (),
         width: int = 1,
+        rope_offset: int = 0,
     ) -> PagedBatch:
         """`decodes` are (slot, length) and `chunks` (slot, start, end). A decode of (0, 0) is padding."""
         runs = [(slot, length - width, length) for slot, length in decodes] + list(chunks)
@@ -44,11 +45,10 @@ class ScatteredPages:
             starts = tuple(
                 accumulate((end - start for _, start, end in chunks), initial=len(decodes) * width)
             )
-            chunking = Chunks(
-                self._ints(chunk_slots), self._ints(ends), self._ints(starts), chunk_slots, ends, starts
-            )
+            bounds = range(starts[0], starts[-1]), max(ends), sum(map(padded_context, ends))
+            chunking = Chunks(self._ints(chunk_slots), self._ints(ends), self._ints(starts), *bounds)
         return PagedBatch(
-            self._ints(positions), self._ints(rows), self._ints(self._table), decoding, chunking
+            *map(self._ints, (positions, positions + rope_offset, rows, self._table)), decoding, chunking
         )
 
     def _ints(self, values: Sequence[int] | Tensor) -> Tensor:

@@ -1,17 +1,27 @@
 """Chooses a kernel for each layer, and proves it on that layer's own weights before it may serve."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor
 
-from moeserve_kernels.core.operation import K, Kernel, Operation, Spec
+from moeserve_kernels.core.operation import (
+    GraphLimit,
+    K,
+    Kernel,
+    Operation,
+    Spec,
+    relative_error,
+    worst_row_error,
+)
 from moeserve_kernels.core.target import Target
 from moeserve_kernels.runtime.triton_launch import compile_ahead
 
 # A kernel matches if its error against float32 is at most this many times the reference's own.
 ERROR_RATIO = 1.5
+# The worst row is the worst of many draws, so it varies more. A lost row is still far beyond this.
+ROW_ERROR_RATIO = 3
 # Where the reference is exact, the order of float32 sums is all that may differ.
 ROUNDING_ERROR = 1e-4
 
@@ -28,10 +38,28 @@ class KernelChoice:
     declined: dict[str, str]  # better kernels that do not fit here, with their reasons
     failed: dict[str, str]  # better kernels that failed the self-check
     layers: int = 0
+    graph_limit: GraphLimit | None = None
 
 
 def allowed_error(reference_error: float) -> float:
     return max(ERROR_RATIO * reference_error, ROUNDING_ERROR)
+
+
+def excess_error(
+    ours: Tensor,
+    reference: Tensor,
+    truth: Tensor,
+    measure: Callable[[Tensor, Tensor], float] = relative_error,
+) -> str | None:
+    """How `ours` strays further from float32's `truth` than the reference does, over all rows or in one."""
+    bounds = [("error", measure(ours, truth), allowed_error(measure(reference, truth)))]
+    if measure is relative_error:
+        allowed = ROW_ERROR_RATIO * max(worst_row_error(reference, truth), ROUNDING_ERROR)
+        bounds.append(("a row's error", worst_row_error(ours, truth), allowed))
+    for name, error, allowed in bounds:
+        if not error <= allowed:  # written so that NaN fails
+            return f"{name} {error:.3g} where {allowed:.3g} is allowed, on a result of {tuple(truth.shape)}"
+    return None
 
 
 def mismatch(operation: Operation[Spec, K], kernel: K, spec: Spec) -> str | None:
@@ -45,10 +73,8 @@ def mismatch(operation: Operation[Spec, K], kernel: K, spec: Spec) -> str | None
     if target != target.exact():
         rounded = operation.probe(operation.reference(spec, target), spec)
     for ours, reference, truth in zip(actual, rounded, exact, strict=True):
-        error = operation.error(ours, truth)
-        allowed = allowed_error(operation.error(reference, truth))
-        if not error <= allowed:  # written so that NaN fails
-            return f"error {error:.3g} where {allowed:.3g} is allowed, on a result of {tuple(truth.shape)}"
+        if reason := excess_error(ours, reference, truth, operation.error):
+            return reason
     return None
 
 
@@ -67,8 +93,10 @@ class Selector:
         if key not in self.choices:
             self.choices[key] = self._choose(operation, spec)
         choice = self.choices[key]
+        kernel = choice.kernel(spec, self.target)
         choice.layers += 1
-        return choice.kernel(spec, self.target)  # type: ignore[return-value]
+        choice.graph_limit = kernel.graph_limit
+        return kernel  # type: ignore[return-value]
 
     def _choose(self, operation: Operation[Spec, K], spec: Spec) -> KernelChoice:
         shape = operation.describe(spec)

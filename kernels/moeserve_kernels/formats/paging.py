@@ -1,8 +1,20 @@
 """Where a step's tokens sit: on the token axis, in their sequences, and in the paged cache."""
 
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from itertools import pairwise
+from typing import Any, TypeVar
 
 from torch import Tensor
+
+T = TypeVar("T")
+
+# A kernel that lays contexts end to end may pad each to a multiple of this.
+CONTEXT_TILE = 128
+
+
+def padded_context(length: int) -> int:
+    return -(-length // CONTEXT_TILE) * CONTEXT_TILE
 
 
 @dataclass(frozen=True)
@@ -20,18 +32,17 @@ class Decodes:
 
 @dataclass(frozen=True)
 class Chunks:
-    """Runs of prompt tokens, after the decodes. The host knows their lengths too."""
+    """Runs of prompt tokens, after the decodes. Padding has slot 0, and may be empty.
+
+    Only the device knows their lengths. The host has bounds, which hold for every replay of a CUDA graph.
+    """
 
     slots: Tensor  # [sequences] int32
     lengths: Tensor  # [sequences] int32: the context with the chunk in it
     starts: Tensor  # [sequences + 1] int32: offsets on the whole step's token axis
-    host_slots: tuple[int, ...]
-    host_lengths: tuple[int, ...]
-    host_starts: tuple[int, ...]
-
-    @property
-    def longest(self) -> int:
-        return max(end - start for start, end in zip(self.host_starts, self.host_starts[1:], strict=False))
+    tokens: range  # all of theirs, on that axis
+    max_context: int  # no length is greater
+    total_context: int  # nor is the sum of their `padded_context`
 
 
 @dataclass(frozen=True)
@@ -43,21 +54,30 @@ class Span:
 
 @dataclass(frozen=True)
 class PagedBatch:
-    positions: Tensor  # [tokens] int32
+    positions: Tensor  # [tokens] int32: each token's index in its sequence
+    rope_positions: Tensor  # [tokens] int32: its row in the table of rotary angles
     cache_rows: Tensor  # [tokens] int32: page * page size + offset; padding points into page 0
     page_table: Tensor  # [slots, pages] int32; entries past a sequence's length may be stale
     decodes: Decodes | None
     chunks: Chunks | None
+    _plans: dict[Hashable, Any] = field(default_factory=dict, init=False, repr=False, compare=False)
+
+    def plan(self, make: Callable[..., T], *arguments: Hashable) -> T:
+        """`make(self, *arguments)`, made once a step for all the layers that ask.
+
+        It must work on the device, so that a graph repeats it, and be first asked for on the main stream.
+        """
+        if (key := (make, arguments)) not in self._plans:
+            self._plans[key] = make(self, *arguments)
+        return self._plans[key]
 
     def spans(self) -> list[Span]:
-        """Every sequence but padding. It reads the device, so only torch references may call it."""
-        spans = []
+        """Every sequence that has a context. It reads the device, so only torch references may call it."""
+        runs: list[tuple[int, tuple[int, int], int]] = []
         if decodes := self.decodes:
-            for i, (slot, length) in enumerate(
-                zip(decodes.slots.tolist(), decodes.lengths.tolist(), strict=True)
-            ):
-                spans.append(Span(slot, slice(i * decodes.width, (i + 1) * decodes.width), length))
+            starts = range(0, decodes.num_tokens + 1, decodes.width)
+            runs += zip(decodes.slots.tolist(), pairwise(starts), decodes.lengths.tolist(), strict=True)
         if chunks := self.chunks:
-            for i, (slot, length) in enumerate(zip(chunks.host_slots, chunks.host_lengths, strict=True)):
-                spans.append(Span(slot, slice(*chunks.host_starts[i : i + 2]), length))
-        return [span for span in spans if span.length]
+            bounds = pairwise(chunks.starts.tolist())
+            runs += zip(chunks.slots.tolist(), bounds, chunks.lengths.tolist(), strict=True)
+        return [Span(slot, slice(*tokens), length) for slot, tokens, length in runs if length]

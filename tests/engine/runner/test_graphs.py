@@ -7,13 +7,13 @@ import pytest
 import torch
 
 from moeserve.engine.runner import graphs
-from moeserve.engine.runner.sizes import GraphKey, decode_sizes, mixed_sizes
+from moeserve.engine.runner.sizes import decode_sizes, mixed_sizes
 from moeserve.ipc.protocol import SamplingParams
 from moeserve.layers.caches import PagedPool
 from moeserve.models.base import DraftHead, Model, ModelConfig
 from moeserve.scheduler.plan import Capacity
 from tests.support.offline import Offline
-from tests.support.runners import random_prompt, runner_for, toy_runner
+from tests.support.runners import random_prompt, toy_runner
 
 VOCAB = 7
 
@@ -46,7 +46,7 @@ def mix(batch, cache, values, page_size):
         ends = decodes.width * torch.arange(len(decodes.slots) + 1)
         runs += zip(decodes.slots, decodes.lengths, ends, ends[1:], strict=False)
     if chunks := batch.chunks:
-        assert (chunks.host_starts[0], chunks.host_starts[-1]) == (chunks.starts[0], len(values))
+        assert chunks.tokens == range(chunks.starts[0], len(values))
         runs += zip(chunks.slots, chunks.lengths, chunks.starts, chunks.starts[1:], strict=False)
     for slot, length, start, end in runs:
         if slot:
@@ -102,12 +102,6 @@ def test_padded_replays_equal_unpadded_steps(tmp_path, method):
     assert actual == expected
     replayed = [size for size, step in replaying.graphs.items() if step.compute.replays]
     assert {(size.decodes > 0, size.chunk_tokens > 0) for size in replayed} == {(0, 1), (1, 1), (1, 0)}
-
-
-def test_a_model_that_reads_lengths_on_the_host_gets_no_graphs_for_chunks(checkpoint):
-    runner = runner_for(checkpoint.folder)
-    runner.capture_graphs([GraphKey(2, 1, 126), GraphKey(0, 1, 128), GraphKey(2, 1)])
-    assert list(runner.graphs) == [GraphKey(2, 1)]
 
 
 @pytest.mark.parametrize(("slots", "drafts"), [(1024, 0), (1000, 3), (5, 2), (1, 15)])

@@ -44,7 +44,7 @@ class ChunkedDeltaNet(RecurrentDeltaNet):
         self, qkvz: Tensor, ba: Tensor, pool: Tensor, chunks: Chunks, output: ActivationBuffer
     ) -> None:
         spec, target, sequences = self.spec, self.target, len(chunks.slots)
-        first, end = chunks.host_starts[0], chunks.host_starts[-1]
+        first, end = chunks.tokens.start, chunks.tokens.stop
         channels, dim, tokens = spec.taps.shape[1], spec.key_dim, end - first
         runs = chunks.slots, chunks.lengths, chunks.starts
         widths = channels, spec.heads * dim, spec.heads * dim, spec.heads * TILE.value

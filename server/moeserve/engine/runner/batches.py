@@ -44,6 +44,7 @@ class Batches:
         gathered = self._batcher.gather(tables, decode_slots, layout.width, chunk_tokens, skip)
         return Batch(
             positions=gathered.positions,
+            rope_positions=gathered.positions,
             cache_rows=gathered.cache_rows,
             page_table=tables.page_table,
             decodes=Decodes(decode_slots, gathered.decode_lengths, layout.width) if layout.decodes else None,

@@ -3,7 +3,7 @@
 import gc
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, Generic, TypeVar
 
@@ -61,11 +61,8 @@ def capture(
     graphs = {}
     with _capturing() as pool:
         for size in sorted(sizes, key=lambda size: (not size.chunk_tokens, size.tokens), reverse=True):
-            layout = _with_host_lengths_withheld(layouts.padded(StepPlan(), size, size.width))
-            try:
-                _run_eagerly(phases, layout, drafts)  # loads its kernels, which a capture may not do
-            except _NeedsHostLengths:
-                continue  # a model may need them only for its larger steps
+            layout = layouts.padded(StepPlan(), size, size.width)
+            _run_eagerly(phases, layout, drafts)  # loads its kernels, which a capture may not do
             graphs[size] = _capture_step(phases, layout, drafts, pool)
     return graphs
 
@@ -90,37 +87,6 @@ def _run_eagerly(phases: Phases, layout: Layout, drafts: bool) -> None:
     phases.choose(step)
     if drafts:
         phases.draft(step)
-
-
-class _NeedsHostLengths(Exception):
-    """The model plans its chunks on the host, so a graph would repeat one step's plan for every other."""
-
-
-class _Withheld:
-    """Stands in for one of a `Chunks`' host tuples. It tells only what every replay has in common."""
-
-    def __init__(self, known: dict[int, int]) -> None:
-        self._known = known
-
-    def __getitem__(self, index: object) -> int:
-        if isinstance(index, int) and index in self._known:
-            return self._known[index]
-        raise _NeedsHostLengths
-
-    def __len__(self) -> int:
-        raise _NeedsHostLengths
-
-
-def _with_host_lengths_withheld(layout: Layout) -> Layout:
-    if not (prefill := layout.prefill):
-        return layout
-    starts = prefill.chunks.host_starts
-    withheld: dict[str, Any] = {
-        "host_slots": _Withheld({}),
-        "host_lengths": _Withheld({}),
-        "host_starts": _Withheld({0: starts[0], -1: starts[-1]}),
-    }
-    return replace(layout, prefill=replace(prefill, chunks=replace(prefill.chunks, **withheld)))
 
 
 @contextmanager

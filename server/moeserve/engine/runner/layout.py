@@ -12,7 +12,7 @@ from moeserve.engine.interface import StepShape
 from moeserve.engine.runner.sizes import DECODES, MIXED_TOKENS, GraphKey
 from moeserve.engine.runner.transfer import ints, upload
 from moeserve.scheduler.plan import NULL_SLOT, Chunk, StepPlan
-from moeserve_kernels.formats.paging import Chunks
+from moeserve_kernels.formats.paging import Chunks, padded_context
 
 # A graph with chunks always has this many: the real ones, one of padding, and then empty ones.
 GRAPH_CHUNKS = 16
@@ -112,7 +112,8 @@ class Layouts:
             ints(plan.sampling_slots or [NULL_SLOT]),
             ints(sampled),
         )
+        contexts = max(lengths), sum(map(padded_context, lengths))
         sent = upload(self._device, *arrays, into=into)
         return Prefill(
-            Chunks(sent[0], sent[1], sent[2], slots, lengths, starts), sent[3], decodes, sent[4], sent[5]
+            Chunks(*sent[:3], range(first_token, starts[-1]), *contexts), sent[3], decodes, sent[4], sent[5]
         )

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import accumulate
 
 import torch
 
@@ -101,7 +102,8 @@ class ModelRunner:
 
     def _score_prompts(self, plan: StepPlan, step: ForwardOutput) -> dict[int, list[Scores]]:
         scores: dict[int, list[Scores]] = {}
-        starts = step.layout.prefill.chunks.host_starts if step.layout.prefill else ()
+        first = step.layout.prefill.chunks.tokens.start if step.layout.prefill else 0
+        starts = accumulate((chunk.length for chunk in plan.chunks), initial=first)
         for chunk, first_token in zip(plan.chunks, starts, strict=False):
             if chunk.scores_prompt:
                 prompt_len, top = self._requests.prompts[chunk.slot]

@@ -43,7 +43,7 @@ class HeadRuns:
         runs = self.sequences
         if isinstance(runs, Decodes):
             return len(runs.slots) * triton.cdiv(runs.width * rows_a_token, rows_a_block)
-        return (runs.host_starts[-1] - runs.host_starts[0]) * rows_a_token // rows_a_block + len(runs.slots)
+        return len(runs.tokens) * rows_a_token // rows_a_block + len(runs.slots)
 
 
 class TritonAttention(TritonKernel[AttentionSpec], Attention):

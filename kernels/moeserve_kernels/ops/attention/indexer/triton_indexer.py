@@ -11,7 +11,7 @@ from moeserve_kernels.formats.paging import PagedBatch
 from moeserve_kernels.formats.triton_latent_cache import PageLayout, format_refusal, load_rows, powers_of_two
 from moeserve_kernels.ops.attention.indexer.reference import Indexer, IndexerSpec, TopK
 from moeserve_kernels.ops.attention.indexer.triton_top_k import COUNT_BITS, pick_best
-from moeserve_kernels.ops.attention.mla.reference import SHORT_STEP, RowLists
+from moeserve_kernels.ops.attention.mla.reference import RowLists
 from moeserve_kernels.runtime.triton_common import pdl_wait
 from moeserve_kernels.runtime.triton_launch import TritonKernel, launch
 
@@ -53,8 +53,7 @@ class TritonIndexer(TritonKernel[IndexerSpec], Indexer):
         runs = [(range(decoded), widest, 1)]
         if batch.chunks:
             together = 1 if spec.narrowed or self.target.deterministic else max(HEADS_TOGETHER // heads, 1)
-            short = tokens - decoded <= SHORT_STEP
-            width = widest if short else self._width(max(batch.chunks.host_lengths))
+            width = self._width(batch.chunks.max_context)
             runs.append((range(decoded, tokens), width, together))
         shared = {"RATIO": spec.ratio, "BLOCK": spec.block, "LISTED": spec.top_blocks * spec.narrowed}
         for run, width, together in runs:

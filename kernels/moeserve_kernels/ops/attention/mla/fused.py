@@ -1,10 +1,9 @@
 """Latent attention on a GPU: absorbed for decodes, and expanded for prompts where that is less work."""
 
-from itertools import pairwise
-
 import torch
 from torch import Tensor
 
+from moeserve_kernels.core.operation import GraphLimit
 from moeserve_kernels.core.target import Target
 from moeserve_kernels.formats.activations import ActivationBuffer, Activations
 from moeserve_kernels.formats.latent_cache import LatentCache
@@ -13,11 +12,16 @@ from moeserve_kernels.formats.triton_latent_cache import format_refusal, powers_
 from moeserve_kernels.ops.attention.mla.gluon_attend import GLUON_ATTENDER, gluon_refusal
 from moeserve_kernels.ops.attention.mla.gluon_prefill import GluonPrefill
 from moeserve_kernels.ops.attention.mla.keys import Keys
-from moeserve_kernels.ops.attention.mla.reference import SHORT_STEP, Mla, MlaSpec, RowLists
+from moeserve_kernels.ops.attention.mla.reference import Mla, MlaSpec, RowLists
 from moeserve_kernels.ops.attention.mla.triton_absorb import NewRows, append, append_and_absorb_q, project_v
 from moeserve_kernels.ops.attention.mla.triton_attend import triton_attender
 from moeserve_kernels.ops.attention.mla.triton_prefill import PrefillTiles, expanded_attention
 from moeserve_kernels.runtime.triton_launch import TritonKernel
+
+# Up to this many tokens of chunks lose little in MQA mode, whose launches do not depend on the context.
+SHORT_STEP = 256
+# A graph of a longer step expands this many rows beyond its own tokens, whether they are there or not.
+GRAPH_CACHED_TOKENS = 512
 
 
 class TritonMla(TritonKernel[MlaSpec], Mla):
@@ -26,6 +30,8 @@ class TritonMla(TritonKernel[MlaSpec], Mla):
         self.attender = triton_attender(spec.heads, target)
         self.prefill_tiles = PrefillTiles.best(target)
         self.absorbed_at_once = 1024  # tokens; it bounds the scratch memory
+        if not (spec.selected or target.deterministic):
+            self.graph_limit = GraphLimit(SHORT_STEP, GRAPH_CACHED_TOKENS)
 
     @classmethod
     def refusal(cls, spec: MlaSpec, target: Target) -> str | None:
@@ -57,15 +63,15 @@ class TritonMla(TritonKernel[MlaSpec], Mla):
             expanded_attention(queries, cache, scale, batch, chunks, output, spec, tiles, self.target)
             tokens, chunks = decoded, None
         if lists:
-            self._folded(queries, new, range(tokens), Keys(cache, *lists), output)
+            self._absorbed(queries, new, range(tokens), Keys(cache, *lists), output)
             return output.rows
         if decodes := batch.decodes:
             keys = Keys(cache, batch.page_table, decodes.lengths, decodes.slots, decodes.width)
-            self._folded(queries, new, range(decoded), keys, output, plan_early=True)
+            self._absorbed(queries, new, range(decoded), keys, output, plan_early=True)
         if chunks:
-            slots = chunks.slots.repeat_interleave(chunks.starts.diff(), output_size=tokens - decoded)
+            slots = batch.plan(_chunk_slots)
             keys = Keys(cache, batch.page_table, batch.positions[decoded:] + 1, slots)
-            self._folded(queries, new, range(decoded, tokens), keys, output)
+            self._absorbed(queries, new, range(decoded, tokens), keys, output)
         return output.rows
 
     def append(self, latents: Tensor, pages: Tensor, batch: PagedBatch) -> LatentCache:
@@ -78,20 +84,19 @@ class TritonMla(TritonKernel[MlaSpec], Mla):
         return NewRows(latents, batch.positions, batch.cache_rows, cache, self.cache_scale)
 
     def _expands(self, chunks: Chunks) -> bool:
-        """Expanding makes each pair of query and key cheaper, but costs a product for each cached key."""
-        spec = self.spec
-        # A short step loses little by absorbing, which needs no lengths on the host and so fits a graph.
-        short = chunks.host_starts[-1] - chunks.host_starts[0] <= min(SHORT_STEP, len(spec.rope.table) // 2)
-        if short or self.target.deterministic or 0 < spec.selected < max(chunks.host_lengths):
+        """MHA mode makes each pair of query and key cheaper, but costs a GEMM for each cached key."""
+        spec, tokens = self.spec, len(chunks.tokens)
+        short = tokens <= min(SHORT_STEP, len(spec.rope.table) // 2)
+        if short or self.target.deterministic or 0 < spec.selected < chunks.max_context:
             return False
-        pairs = cached = 0.0
-        for length, (start, end) in zip(chunks.host_lengths, pairwise(chunks.host_starts), strict=True):
-            pairs += (end - start) * (length - (end - start) / 2)
-            cached += length - (end - start)
+        cached = chunks.total_context - tokens
+        if cached <= max(tokens, GRAPH_CACHED_TOKENS):
+            return True
+        pairs = tokens * (cached + tokens / 2) / len(chunks.slots)
         width = spec.key_dim + spec.value_dim
         return cached * width * spec.rank <= pairs * max(2 * spec.rank - width, 0)
 
-    def _folded(
+    def _absorbed(
         self, queries: Tensor, new: NewRows, tokens: range, keys: Keys, output: ActivationBuffer,
         plan_early: bool = False,
     ) -> None:  # fmt: skip
@@ -109,6 +114,13 @@ class TritonMla(TritonKernel[MlaSpec], Mla):
             scale = spec.scale * self.cache_scale
             self.attender(absorbed, keys, scale, mixed, totals, target, first_token=start, planned=planned)
             project_v(mixed, self.cache_scale, output, first, spec, target)
+
+
+def _chunk_slots(batch: PagedBatch) -> Tensor:
+    """The slot of each of the chunks' tokens."""
+    chunks = batch.chunks
+    assert chunks is not None
+    return chunks.slots.repeat_interleave(chunks.starts.diff(), output_size=len(chunks.tokens))
 
 
 class GluonMla(TritonMla):

@@ -22,6 +22,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from moeserve_kernels.core.target import Target
+from moeserve_kernels.formats.paging import Chunks
 from moeserve_kernels.ops.attention.mla.gluon_common import (
     COPIED,
     OPERAND,
@@ -33,7 +34,7 @@ from moeserve_kernels.ops.attention.mla.gluon_common import (
 )
 from moeserve_kernels.ops.attention.mla.reference import MlaSpec
 from moeserve_kernels.ops.attention.mla.triton_attend import NO_PEAK
-from moeserve_kernels.ops.attention.mla.triton_prefill import VARYING, PrefillTiles, query_tile
+from moeserve_kernels.ops.attention.mla.triton_prefill import VARYING, PrefillTiles, most_tiles, query_tile
 from moeserve_kernels.runtime.triton_common import FP8_MAX, SMALLEST_PEAK, pdl_wait, prefetch
 from moeserve_kernels.runtime.triton_launch import launch
 
@@ -68,13 +69,13 @@ class GluonPrefill(PrefillTiles):
     def source(self, rows: Tensor, width: int, target: Target) -> Any:
         return TensorDescriptor.from_tensor(rows, [self.keys, width], OPERAND.value)
 
-    def launch(self, grid: tuple[int, int, int], target: Target, *arguments: Any, **constants: Any) -> None:
-        tiles, heads, sequences = grid
-        each = 1
-        if tiles <= SHORT_STRETCH_TILES:
-            each = min(max(tiles * heads * sequences // (WAVES * target.num_sms), 1), MOST_HEADS)
+    def launch(self, chunks: Chunks, heads: int, target: Target, *arguments: Any, **constants: Any) -> None:
+        tiles, each = triton.cdiv(len(chunks.tokens), self.queries), 1
+        if tiles <= SHORT_STRETCH_TILES * len(chunks.slots):
+            each = min(max(tiles * heads // (WAVES * target.num_sms), 1), MOST_HEADS)
+        grid = most_tiles(chunks, self.queries), triton.cdiv(heads, each)
         launch(
-            _prefill_hopper, (tiles, triton.cdiv(heads, each), sequences), target, *arguments, each,
+            _prefill_hopper, grid, target, *arguments, each,
             **constants, num_warps=self.warps, maxnreg=168,
         )  # fmt: skip
 
@@ -243,15 +244,15 @@ def _query_buffers():
 
 @gluon.jit(do_not_specialize=[*VARYING, "heads_each"])
 def _prefill_hopper(
-    keys, tails, values, queries, stride, table, output, carried, totals, scale, gain, lengths, starts, first,
-    start, size, heads_each, HEADS: gl.constexpr, KEY: gl.constexpr, ROPE: gl.constexpr, VALUE: gl.constexpr,
-    INTERLEAVED: gl.constexpr, GROUP: gl.constexpr, POWER_OF_TWO: gl.constexpr,
+    keys, tails, values, queries, stride, table, output, carried, totals, scale, gain, lengths, starts,
+    query_tiles, start, size, heads_each, HEADS: gl.constexpr, KEY: gl.constexpr, ROPE: gl.constexpr,
+    VALUE: gl.constexpr, INTERLEAVED: gl.constexpr, GROUP: gl.constexpr, POWER_OF_TWO: gl.constexpr,
     PDL: gl.constexpr,
 ):  # fmt: skip
     gl.static_assert(KEY == TILE and VALUE == TILE and GROUP == TILE and ROPE == TAIL and INTERLEAVED)
     pdl_wait(PDL)
     lanes = gl.arange(0, 32, gl.BlockedLayout([1], [32], [4], [0]))
-    tokens, span, finishes = query_tile(lengths, starts, first, start, size, lanes, 2 * ROWS, TILE)
+    tokens, span, finishes = query_tile(lengths, starts, query_tiles, start, size, lanes, 2 * ROWS, TILE)
     if span[2] > span[0]:
         buffers = (
             gl.allocate_shared_memory(gl.bfloat16, [STAGES, TILE, TILE], OPERAND),

@@ -18,8 +18,6 @@ from moeserve_kernels.ops.residual.norm.reference import rms_norm
 
 # Bounds the temporary tensors that a long prompt needs.
 VALUES_AT_ONCE = 1 << 26
-# For up to this many tokens of chunks, the fast kernels plan nothing on the host.
-SHORT_STEP = 256
 
 
 @dataclass(frozen=True)

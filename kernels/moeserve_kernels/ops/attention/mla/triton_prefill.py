@@ -5,9 +5,7 @@ The sequences' contexts are laid end to end, each padded with zeros to whole til
 stretch at a time. A query whose context outlasts a stretch carries its output and log-sum-exp to the next.
 """
 
-from bisect import bisect_left, bisect_right
 from dataclasses import dataclass
-from itertools import accumulate
 from typing import Any
 
 import torch
@@ -19,7 +17,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from moeserve_kernels.core.target import Target
 from moeserve_kernels.formats.activations import ActivationBuffer
 from moeserve_kernels.formats.latent_cache import LatentCache
-from moeserve_kernels.formats.paging import Chunks, PagedBatch
+from moeserve_kernels.formats.paging import Chunks, PagedBatch, padded_context
 from moeserve_kernels.formats.triton_latent_cache import PageLayout, load_rows, load_tails
 from moeserve_kernels.ops.attention.mla.reference import MlaSpec
 from moeserve_kernels.ops.attention.mla.triton_attend import LOG2_E, NO_PEAK, find_rows
@@ -28,7 +26,7 @@ from moeserve_kernels.runtime.triton_common import pdl_wait, store_rows
 from moeserve_kernels.runtime.triton_launch import launch
 
 GATHERED_ROWS = 16
-VARYING = ["lengths", "starts", "first", "start", "size"]
+VARYING = ["lengths", "starts", "query_tiles", "start", "size"]
 
 
 @dataclass(frozen=True)
@@ -50,12 +48,30 @@ class PrefillTiles:
     def source(self, rows: Tensor, width: int, target: Target) -> Any:
         return TensorDescriptor.from_tensor(rows, [self.keys, width]) if target.capability >= 90 else rows
 
-    def launch(self, grid: tuple[int, int, int], target: Target, *arguments: Any, **constants: Any) -> None:
-        """`grid` counts tiles of queries, heads and sequences."""
+    def launch(self, chunks: Chunks, heads: int, target: Target, *arguments: Any, **constants: Any) -> None:
         launch(
-            _prefill, grid, target, *arguments, **constants, QUERIES=self.queries, KEYS=self.keys,
-            COPY_ENGINE=target.capability >= 90, num_warps=self.warps, num_stages=self.stages,
+            _prefill, (most_tiles(chunks, self.queries), heads), target, *arguments, **constants,
+            QUERIES=self.queries, KEYS=self.keys, COPY_ENGINE=target.capability >= 90, num_warps=self.warps,
+            num_stages=self.stages,
         )  # fmt: skip
+
+
+def most_tiles(chunks: Chunks, size: int) -> int:
+    return (len(chunks.tokens) + (size - 1) * len(chunks.slots)) // size
+
+
+def _query_tiles(batch: PagedBatch, size: int) -> Tensor:
+    """int32 [tiles, 2]: a sequence and a first token, which is past its end for a tile to spare.
+
+    The last queries have the most keys, so they go first.
+    """
+    chunks = batch.chunks
+    assert chunks is not None
+    counts = (chunks.starts.diff() + (size - 1)) // size
+    ends = counts.cumsum(dim=0, dtype=torch.int32)
+    tiles = torch.arange(most_tiles(chunks, size) - 1, -1, -1, dtype=torch.int32, device=ends.device)
+    sequences = torch.searchsorted(ends[:-1], tiles, right=True, out_int32=True)
+    return torch.stack((sequences, chunks.starts[sequences] + (tiles - (ends - counts)[sequences]) * size), 1)
 
 
 def expanded_attention(
@@ -63,28 +79,27 @@ def expanded_attention(
     output: ActivationBuffer, spec: MlaSpec, tiles: PrefillTiles, target: Target,
 ) -> None:  # fmt: skip
     """Fill the chunks' rows of `output`. Their own latents are in the cache already."""
-    ends = list(accumulate(triton.cdiv(length, tiles.keys) * tiles.keys for length in chunks.host_lengths))
+    query_tiles = batch.plan(_query_tiles, tiles.queries)
     latents, tails = (queries.new_empty(tiles.stretch, width) for width in (spec.rank, spec.rope.dims))
     expanded = queries.new_empty(tiles.stretch, spec.heads * (spec.key_dim + spec.value_dim))
     carried = queries.new_empty(len(queries), spec.heads, spec.value_dim)
     totals = queries.new_empty(len(queries), spec.heads, dtype=torch.float32)
     widths = (expanded, spec.key_dim), (tails, spec.rope.dims), (expanded, spec.value_dim)
     sources = [tiles.source(rows, width, target) for rows, width in widths]
-    for start in range(0, ends[-1], tiles.stretch):
-        size = min(tiles.stretch, ends[-1] - start)
-        first, last = bisect_right(ends, start), bisect_left(ends, start + size)
-        longest = min(triton.cdiv(max(chunks.host_lengths[first : last + 1]), tiles.keys) * tiles.keys, size)
+    for start in range(0, chunks.total_context, tiles.stretch):
+        size = min(tiles.stretch, chunks.total_context - start)
+        longest = min(padded_context(chunks.max_context), size)
         launch(
-            _gather, (longest // GATHERED_ROWS, last + 1 - first), target, cache.pages, latents, tails,
-            batch.page_table, batch.page_table.stride(0), chunks.slots, chunks.lengths, first, start, size,
+            _gather, (longest // GATHERED_ROWS, len(chunks.slots)), target, cache.pages, latents, tails,
+            batch.page_table, batch.page_table.stride(0), chunks.slots, chunks.lengths, start, size,
             PAGE=PageLayout.of(cache), KEYS=tiles.keys, ROWS=GATHERED_ROWS,
         )  # fmt: skip
         torch.mm(latents[:size], spec.expansion.flatten(0, 1).T, out=expanded[:size])
         tiles.launch(
-            (triton.cdiv(chunks.longest, tiles.queries), spec.heads, last + 1 - first), target, *sources,
+            chunks, spec.heads, target, *sources,
             queries, queries.stride(0), spec.rope.table, output.tensors, carried, totals,
-            spec.scale * cache_scale * LOG2_E.value, cache_scale, chunks.lengths, chunks.starts, first, start,
-            size, HEADS=spec.heads, KEY=spec.key_dim, ROPE=spec.rope.dims, VALUE=spec.value_dim,
+            spec.scale * cache_scale * LOG2_E.value, cache_scale, chunks.lengths, chunks.starts, query_tiles,
+            start, size, HEADS=spec.heads, KEY=spec.key_dim, ROPE=spec.rope.dims, VALUE=spec.value_dim,
             INTERLEAVED=spec.rope.interleaved, **output.constants,
         )  # fmt: skip
 
@@ -101,15 +116,15 @@ def _piece(lengths, sequence, start, size, lanes, KEYS: tl.constexpr):
     return length, tl.maximum(-shift, 0), tl.minimum(size - shift, tl.cdiv(length, KEYS) * KEYS), shift
 
 
-@triton.jit(do_not_specialize=["page_table", "table_stride", "slots", *VARYING])
+@triton.jit(do_not_specialize=["page_table", "table_stride", "slots", "lengths", "start", "size"])
 def _gather(
-    pages, latents, tails, page_table, table_stride, slots, lengths, first, start, size, PAGE: tl.constexpr,
+    pages, latents, tails, page_table, table_stride, slots, lengths, start, size, PAGE: tl.constexpr,
     KEYS: tl.constexpr, ROWS: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     pdl_wait(PDL)
     RANK: tl.constexpr = PAGE.format.body
     ROPE: tl.constexpr = PAGE.format.tail
-    sequence = first + tl.program_id(1)
+    sequence = tl.program_id(1)
     length, low, high, shift = _piece(lengths, sequence, start, size, tl.arange(0, 128), KEYS)
     if low + tl.program_id(0) * ROWS < high:
         keys = low + tl.program_id(0) * ROWS + tl.arange(0, ROWS)
@@ -157,16 +172,16 @@ def _walk(
 
 
 @triton.jit
-def query_tile(lengths, starts, first, start, size, lanes, QUERIES: tl.constexpr, KEYS: tl.constexpr):
-    """This program's tokens and its keys in this stretch. The last queries have the most keys, so go first.
+def query_tile(lengths, starts, query_tiles, start, size, lanes, QUERIES: tl.constexpr, KEYS: tl.constexpr):
+    """This program's tokens and its keys in this stretch.
 
     Gives the first token, the end token and the first position; then the keys, as a start, the first that
     needs a mask and an end, with their shift; then whether these are the last keys that the tokens see.
     """
-    sequence = first + tl.program_id(2)
+    sequence = tl.load(query_tiles + 2 * tl.program_id(0))
     length, low, high, shift = _piece(lengths, sequence, start, size, lanes, KEYS)
     end_token = tl.load(starts + sequence + 1)
-    token = tl.load(starts + sequence) + (tl.num_programs(0) - 1 - tl.program_id(0)) * QUERIES
+    token = tl.load(query_tiles + 2 * tl.program_id(0) + 1)
     position = length - (end_token - token)
     reach = tl.where(token < end_token, tl.minimum(position + QUERIES, length), 0)
     diagonal = tl.minimum(tl.maximum((position + 1) // KEYS * KEYS, low), high)
@@ -175,13 +190,14 @@ def query_tile(lengths, starts, first, start, size, lanes, QUERIES: tl.constexpr
 
 @triton.jit(do_not_specialize=VARYING)
 def _prefill(
-    keys, tails, values, queries, stride, table, output, carried, totals, scale, gain, lengths, starts, first,
-    start, size, HEADS: tl.constexpr, KEY: tl.constexpr, ROPE: tl.constexpr, VALUE: tl.constexpr,
+    keys, tails, values, queries, stride, table, output, carried, totals, scale, gain, lengths, starts,
+    query_tiles, start, size, HEADS: tl.constexpr, KEY: tl.constexpr, ROPE: tl.constexpr, VALUE: tl.constexpr,
     INTERLEAVED: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr, COPY_ENGINE: tl.constexpr,
     GROUP: tl.constexpr, POWER_OF_TWO: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     pdl_wait(PDL)
-    tokens, span, finishes = query_tile(lengths, starts, first, start, size, tl.arange(0, 128), QUERIES, KEYS)
+    lanes = tl.arange(0, 128)
+    tokens, span, finishes = query_tile(lengths, starts, query_tiles, start, size, lanes, QUERIES, KEYS)
     low, diagonal, high, shift = span
     if high <= low:
         return
