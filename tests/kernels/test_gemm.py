@@ -6,13 +6,25 @@ import torch
 from moeserve_kernels.core.operation import probe_rows
 from moeserve_kernels.core.selection import mismatch
 from moeserve_kernels.core.synthetic import random_weight
-from moeserve_kernels.formats.activations import Fp8Format, quantize_rows
+from moeserve_kernels.core.target import Target
+from moeserve_kernels.formats.activations import Fp8Format, as_seen, quantize_rows
 from moeserve_kernels.formats.triton_quantize import to_format
 from moeserve_kernels.formats.weights import Fp4Weight
-from moeserve_kernels.ops.gemm import LINEAR, MLP, Linear, LinearSpec, Mlp, MlpSpec
+from moeserve_kernels.ops.gemm import (
+    GROUPED_LINEAR,
+    LINEAR,
+    MLP,
+    GroupedLinear,
+    GroupedLinearSpec,
+    Linear,
+    LinearSpec,
+    Mlp,
+    MlpSpec,
+)
+from moeserve_kernels.ops.gemm.cpu import CpuGroupedLinear
 from moeserve_kernels.ops.gemm.reference import round_to_nvfp4
 from moeserve_kernels.ops.gemm.triton_fp4_inputs import quantize_fp4
-from moeserve_kernels.ops.gemm.triton_linear import TritonLinear, TritonMlp
+from moeserve_kernels.ops.gemm.triton_linear import TritonGroupedLinear, TritonLinear, TritonMlp
 from tests.support.matching import assert_matches
 
 FORMATS = ["bf16", "fp8", "fp8-ue8m0", "fp8-channel", "fp8-32", "nvfp4", "mxfp4"]
@@ -49,6 +61,30 @@ def test_mlp(target, format, tokens, limit):
     assert_matches(TritonMlp, Mlp, spec, target, lambda k: k(probe_rows(k.target, tokens, 128)))
 
 
+def test_a_grouped_linear_is_a_block_diagonal_matrix():
+    target, weight = Target(torch.device("cpu"), torch.float32), random_weight("bf16", 48, 24)
+    x = probe_rows(target, 5, 72)
+    expected = x @ torch.block_diag(*weight.dequantize().chunk(3)).T
+    for kernel in (GroupedLinear, CpuGroupedLinear):
+        torch.testing.assert_close(kernel(GroupedLinearSpec(weight, 3), target)(x), expected)
+
+
+@pytest.mark.parametrize(
+    ("format", "outputs", "inputs", "tokens"),
+    [("bf16", 48, 96, 3), ("fp8", 32, 64, 3), ("fp8", 128, 256, 70), ("fp8-32", 64, 96, 3)],
+)
+def test_grouped_linear(target, format, outputs, inputs, tokens):
+    weight = random_weight(format, 3 * outputs, inputs, device=target.device)
+    spec = GroupedLinearSpec(weight, 3, Fp8Format(32, True) if format == "fp8-32" else None)
+    assert_matches(
+        TritonGroupedLinear,
+        GroupedLinear,
+        spec,
+        target,
+        lambda k: k(with_outliers(k.target, tokens, 3 * inputs)),
+    )
+
+
 @pytest.mark.parametrize("format", [Fp8Format(), Fp8Format(32, power_of_two=True)], ids=str)
 def test_quantiser_gives_the_reference_bytes(target, format):
     x = with_outliers(target, 11, 320)
@@ -81,6 +117,22 @@ def test_linear_at_real_shapes(target, kernel, format, shape):
     for tokens in (3, 13, 45, 777):
         x = with_outliers(target, tokens, shape[1])
         assert_matches(kernel, Linear, spec, target, lambda k, x=x: k(x.to(k.target.dtype)))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("feeds", [None, Fp8Format(power_of_two=True)], ids=str)
+@pytest.mark.parametrize("kernel", GROUPED_LINEAR.kernels, ids=lambda kernel: kernel.name)
+def test_grouped_linear_at_deepseek_v4s_shape(target, kernel, feeds):
+    spec = GroupedLinearSpec(random_weight("fp8-ue8m0", 8192, 4096, device=target.device), 8, feeds)
+    if reason := kernel.refusal(spec, target):
+        pytest.skip(reason)
+    assert mismatch(GROUPED_LINEAR, kernel(spec, target), spec) is None
+
+    def last_rows(linear):  # their inputs lie past 2^31
+        x = probe_rows(linear.target, 777, 32768)
+        return as_seen(linear(x.repeat(86, 1) if type(linear) is kernel else x))[-777:]
+
+    assert_matches(kernel, GroupedLinear, spec, target, last_rows)
 
 
 @pytest.mark.gpu

@@ -9,9 +9,17 @@ import torch
 from moeserve_kernels.core.synthetic import random_weight
 from moeserve_kernels.formats.activations import Fp8Format, in_format
 from moeserve_kernels.ops.attention.gqa.hopper_attention import HopperAttention
-from moeserve_kernels.ops.gemm import Linear, LinearSpec, Mlp, MlpSpec, hopper_layout
+from moeserve_kernels.ops.gemm import (
+    GroupedLinear,
+    GroupedLinearSpec,
+    Linear,
+    LinearSpec,
+    Mlp,
+    MlpSpec,
+    hopper_layout,
+)
 from moeserve_kernels.ops.gemm.base import GemmLoad
-from moeserve_kernels.ops.gemm.hopper_linear import HopperGemm, HopperLinear, HopperMlp
+from moeserve_kernels.ops.gemm.hopper_linear import HopperGemm, HopperGroupedLinear, HopperLinear, HopperMlp
 from moeserve_kernels.ops.gemm.hopper_tiles import GemvTile, PersistentTile, SplitKTile
 from moeserve_kernels.ops.moe.experts import Experts
 from moeserve_kernels.ops.moe.experts.fused import HopperExperts
@@ -86,7 +94,7 @@ def test_blocks_sort_picks_for_themselves(target, monkeypatch, format, tile, cou
     ("format", "tile", "tokens"),
     [
         ("fp8", PersistentTile(16, 128, 2), 30),
-        pytest.param("fp8-channel", PersistentTile(16, 128, 2, resident=2), 9, marks=SLOW),
+        pytest.param("fp8-channel", PersistentTile(16, 128, 2, ctas_per_sm=2), 9, marks=SLOW),
         pytest.param("fp8", PersistentTile(32, 128, 2), 100, marks=SLOW),
     ],
 )
@@ -118,6 +126,22 @@ def test_mlp_with_inputs_split_over_a_cluster(target, monkeypatch, format, tile,
     shapes = (384, 896), (384, 896), (136, 384)
     spec = MlpSpec(*(random_weight(format, *s, device=target.device, seed=i) for i, s in enumerate(shapes)))
     assert_matches(HopperMlp, Mlp, spec, target, lambda mlp: mlp(with_outliers(mlp.target, tokens, 896)))
+
+
+@pytest.mark.parametrize(
+    "tile", [SplitKTile(16, 2), PersistentTile(128, 128, 2, staged=True)], ids=["split-k", "persistent"]
+)
+def test_grouped_linear_writes_the_next_input(target, monkeypatch, tile):
+    force(monkeypatch, tile)
+    format = Fp8Format(power_of_two=True)
+    spec = GroupedLinearSpec(random_weight("fp8-ue8m0", 512, 256, device=target.device), 2, format)
+
+    def run(linear):
+        output = linear(with_outliers(linear.target, 5, 512))
+        assert output.format == format
+        return output
+
+    assert_matches(HopperGroupedLinear, GroupedLinear, spec, target, run)
 
 
 STEPS = [

@@ -11,8 +11,9 @@ import torch
 from moeserve.parallel.records import write_steps
 from moeserve_kernels.core.target import Target
 from moeserve_kernels.ops.gemm.base import GemmLoad
-from moeserve_kernels.ops.gemm.tiles import Tile
+from moeserve_kernels.ops.gemm.triton_tiles import Tile
 from moeserve_kernels.ops.moe.experts.fused import TritonExperts
+from moeserve_kernels.tuning import schema
 from moeserve_kernels.tuning import table as tables
 from moeserve_kernels.tuning.lookup import Tuning
 from tests.kernels.test_experts import experts_spec
@@ -46,7 +47,7 @@ def down_tile(tokens, **options):
 def store(path, buckets, **fields):
     key = TritonExperts(SPEC, TARGET).down.tuning_key(GemmLoad(1, 2))
     table = msgspec.structs.replace(tables.new_table(CARD), **fields)
-    table.tiles[key] = {tokens: tile and tables.fields_of(tile) for tokens, tile in buckets.items()}
+    table.tiles[key] = {tokens: tile and schema.fields_of(tile) for tokens, tile in buckets.items()}
     tables.write_table(path, table)
 
 

@@ -9,9 +9,10 @@ from moeserve_kernels.formats.activations import FP8
 from moeserve_kernels.formats.weights import Fp8Weight
 from moeserve_kernels.ops.gemm.base import GemmLoad
 from moeserve_kernels.ops.gemm.hopper_linear import HopperGemm
-from moeserve_kernels.ops.gemm.tiles import Tile
 from moeserve_kernels.ops.gemm.triton_linear import TritonGemm
+from moeserve_kernels.ops.gemm.triton_tiles import Tile
 from moeserve_kernels.ops.moe.experts.fused import TritonExperts
+from moeserve_kernels.tuning import schema
 from moeserve_kernels.tuning import table as tables
 from moeserve_kernels.tuning.lookup import Tuning, read_folder
 from tests.tuning.samples import CARD, FAST, SPEC, TARGET, down_tile, locked, store
@@ -109,8 +110,8 @@ def test_the_log_names_experts_that_the_users_tables_lack(folder, caplog):
     experts = TritonExperts(SPEC, target)
     dense = TritonGemm(Fp8Weight(torch.empty(128, 128, dtype=FP8), torch.ones(1, 1)), target, None, None)
     with caplog.at_level(logging.INFO):
-        for product, tokens in ((experts.down, 64), (experts.gate_up, 1), (experts.gate_up, 8), (dense, 8)):
-            product.tile(GemmLoad(tokens, 2 * tokens))
+        for gemm, tokens in ((experts.down, 64), (experts.gate_up, 1), (experts.gate_up, 8), (dense, 8)):
+            gemm.tile(GemmLoad(tokens, 2 * tokens))
     (message,) = caplog.messages
     assert repr(experts.gate_up.tuning_key(GemmLoad(1, 2))) in message and str(folder) in message
 
@@ -173,14 +174,14 @@ def test_a_table_may_name_a_default_that_is_no_candidate(folder, caplog):
         torch.empty(128, 768, 2048, dtype=FP8, device="meta"), torch.empty(128, 6, 16, device="meta")
     )
     ada = Target(torch.device("meta"), capability=89, num_sms=128, tuning=Tuning(CARD))
-    product, load = TritonGemm(weight, ada, weight, None), GemmLoad(2048, 8 * 2048)
-    default, candidates = product.default_tile(load), product.candidate_tiles(load)
+    gemm, load = TritonGemm(weight, ada, weight, None), GemmLoad(2048, 8 * 2048)
+    default, candidates = gemm.default_tile(load), gemm.candidate_tiles(load)
     assert default not in candidates
     table = tables.new_table(CARD)
-    buckets = {1024: tables.fields_of(candidates[0]), 2048: tables.fields_of(default)}
-    table.tiles[product.tuning_key(load)] = buckets
+    buckets = {1024: schema.fields_of(candidates[0]), 2048: schema.fields_of(default)}
+    table.tiles[gemm.tuning_key(load)] = buckets
     tables.write_table(folder / "a.json", table)
-    assert product.tile(load) == default
+    assert gemm.tile(load) == default
     assert caplog.messages == []
 
 
@@ -189,5 +190,5 @@ def test_the_shipped_table_applies():
         torch.empty(128, 2048, 768, dtype=FP8, device="meta"), torch.empty(128, 16, 6, device="meta")
     )
     h200 = Target(torch.device("meta"), capability=90, num_sms=132, tuning=Tuning("NVIDIA H200"))
-    product, load = HopperGemm(weight, h200), GemmLoad(1, 8)
-    assert product.tile(load) != product.default_tile(load)
+    gemm, load = HopperGemm(weight, h200), GemmLoad(1, 8)
+    assert gemm.tile(load) != gemm.default_tile(load)

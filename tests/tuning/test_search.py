@@ -7,6 +7,7 @@ import torch
 from moeserve.cli import tune
 from moeserve_kernels.ops.moe.experts.fused import TritonExperts
 from moeserve_kernels.ops.moe.routing import Routing
+from moeserve_kernels.tuning import schema
 from moeserve_kernels.tuning import search as searching
 from moeserve_kernels.tuning import table as tables
 from moeserve_kernels.tuning.search import BucketSearch
@@ -25,15 +26,15 @@ def search(device, monkeypatch):
     spec = experts_spec("fp8", 4, 128, 128, 2, device)
     experts = TritonExperts(spec, replace(TARGET, device=torch.device(device)))
     search = BucketSearch(experts, spec, 1, Traffic())
-    for product in search.products:
-        monkeypatch.setattr(product, "candidate_tiles", lambda load: [FAST])
+    for gemm in search.gemms:
+        monkeypatch.setattr(gemm, "candidate_tiles", lambda load: [FAST])
     return search
 
 
 def test_a_tile_that_only_pays_on_both_sides_is_found(search):
     def scripted(work):
         work()
-        sides = sum(product.tiles[search.load] == FAST for product in search.products)
+        sides = sum(gemm.tiles[search.load] == FAST for gemm in search.gemms)
         return lambda: (1, 1.2, 0.8)[sides]
 
     verdict = search.run(scripted)
@@ -45,7 +46,7 @@ def test_a_tile_that_only_pays_on_both_sides_is_found(search):
     [(0.2, 0, True, True), (0.005, 0, False, True), (0.02, 0.1, False, True), (0.05, 0.2, False, False)],
 )
 def test_only_a_win_beyond_the_noise_is_kept(folder, search, gain, jitter, kept, done):
-    random, (_, down) = np.random.default_rng(0), search.products
+    random, (_, down) = np.random.default_rng(0), search.gemms
 
     def scripted(work):
         work()
@@ -76,8 +77,8 @@ def test_a_wrong_output_is_caught_though_most_steps_pick_no_expert_here():
 
 
 def test_a_bucket_with_an_impossible_tile_is_tuned_again(search):
-    table, keys = tables.new_table(CARD), [product.tuning_key(search.load) for product in search.products]
-    table.tiles = {key: {1: tables.fields_of(FAST)} for key in keys}
+    table, keys = tables.new_table(CARD), [gemm.tuning_key(search.load) for gemm in search.gemms]
+    table.tiles = {key: {1: schema.fields_of(FAST)} for key in keys}
     assert tune.is_done(search, table)
     table.tiles[keys[1]][1] = {"heigth": 32}
     assert not tune.is_done(search, table)

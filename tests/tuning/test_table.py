@@ -7,6 +7,7 @@ import pytest
 from moeserve_kernels.ops.gemm.base import GemmLoad
 from moeserve_kernels.ops.gemm.hopper_tiles import PersistentTile
 from moeserve_kernels.ops.moe.experts.fused import HopperExperts
+from moeserve_kernels.tuning import schema
 from moeserve_kernels.tuning import table as tables
 from moeserve_kernels.tuning.lookup import Tuning
 from tests.kernels.test_experts import experts_spec
@@ -70,15 +71,15 @@ def test_a_table_may_be_saved_by_any_editor(folder, encoding):
 @pytest.mark.parametrize("format", ["fp8", "nvfp4"])
 def test_every_hopper_tile_survives_the_file(folder, format):
     spec, load = experts_spec(format, 4, 128, 512, 2, "cpu"), GemmLoad(8, 16)
-    product = HopperExperts(spec, TARGET).gate_up
-    for tile in product.candidate_tiles(load):
+    gemm = HopperExperts(spec, TARGET).gate_up
+    for tile in gemm.candidate_tiles(load):
         table = tables.new_table(CARD)
-        table.tiles[product.tuning_key(load)] = {8: tables.fields_of(tile)}
+        table.tiles[gemm.tuning_key(load)] = {8: schema.fields_of(tile)}
         tables.write_table(folder / "a.json", table)
         assert HopperExperts(spec, replace(TARGET, tuning=Tuning(CARD))).gate_up.tile(load) == tile
 
 
 def test_a_table_may_lack_a_tiles_newer_fields():
     stored = {"height": 128, "width": 64, "sides": 1}
-    assert tables.names_tile(stored, PersistentTile(128, 64, 1))
-    assert not tables.names_tile(stored, PersistentTile(128, 64, 1, resident=2))
+    assert schema.names_tile(stored, PersistentTile(128, 64, 1))
+    assert not schema.names_tile(stored, PersistentTile(128, 64, 1, ctas_per_sm=2))

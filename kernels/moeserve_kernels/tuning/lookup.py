@@ -12,7 +12,8 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from moeserve_kernels.core.buckets import BUCKETS
-from moeserve_kernels.tuning.table import Table, TileFields, fields_of, names_tile, read_table
+from moeserve_kernels.tuning.schema import TileFields, fields_of, names_tile
+from moeserve_kernels.tuning.table import Table, read_table
 
 logger = logging.getLogger(__name__)
 

@@ -56,7 +56,7 @@ class BucketSearch:
         self._seen, self._held_out = routings[:STEPS], routings[STEPS:]
         self._x = probe_rows(target, max(len(routing.experts) for routing in routings), spec.gate.shape[2])
         self.load = load_of(tokens, ExpertGroups(routings[0].experts, spec.live_share))
-        self.products = experts.gate_up, experts.down
+        self.gemms = experts.gate_up, experts.down
         self._default: Pair = (experts.gate_up.default_tile(self.load), experts.down.default_tile(self.load))
 
     def launch_candidates(self) -> None:
@@ -82,12 +82,12 @@ class BucketSearch:
         return min(times, key=times.__getitem__, default=pairs[0])
 
     def _alike(self) -> list[Pair]:
-        """Some tiles only pay if both products have them, which no change of one side would find."""
-        first, second = (product.candidate_tiles(self.load) for product in self.products)
+        """Some tiles only pay if both GEMMs have them, which no change of one side would find."""
+        first, second = (gemm.candidate_tiles(self.load) for gemm in self.gemms)
         return [(tile, tile) for tile in first if tile in second]
 
     def _neighbours(self, tiles: Pair, side: int) -> list[Pair]:
-        candidates = self.products[side].candidate_tiles(self.load)
+        candidates = self.gemms[side].candidate_tiles(self.load)
         return [
             (tile, tiles[1]) if side == 0 else (tiles[0], tile)
             for tile in dict.fromkeys([tiles[side], *candidates])
@@ -97,8 +97,8 @@ class BucketSearch:
         inputs = [in_format(self._x[: len(r.experts)], self._experts.input_format) for r in routings]
 
         def work() -> list[Tensor]:
-            for product, tile in zip(self.products, tiles, strict=True):
-                product.tiles[self.load] = tile
+            for gemm, tile in zip(self.gemms, tiles, strict=True):
+                gemm.tiles[self.load] = tile
             return list(map(self._experts, inputs, routings))
 
         return work

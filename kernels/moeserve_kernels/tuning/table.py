@@ -2,18 +2,17 @@
 
 import json
 import re
-from dataclasses import asdict, fields
 from importlib.metadata import version
 from pathlib import Path
 from typing import Annotated, Any
 
 import msgspec
 
-from moeserve_kernels.tuning.edited_json import read_edited
+from moeserve_files import read_json, write_atomic
+from moeserve_kernels.tuning.schema import TileFields
 
 VERSION = 1
 
-TileFields = dict[str, int | bool]
 # By token count. Null records that nothing beat the cost model there.
 Buckets = dict[Annotated[int, msgspec.Meta(ge=1)], TileFields | None]
 
@@ -22,16 +21,7 @@ class Table(msgspec.Struct, kw_only=True):
     version: int = VERSION
     device: str
     triton: str
-    tiles: dict[str, Buckets]  # by product
-
-
-def fields_of(tile: Any) -> TileFields:
-    return asdict(tile)
-
-
-def names_tile(stored: TileFields, tile: Any) -> bool:
-    """A field that a table lacks takes its default, so tiles can gain fields without spoiling old tables."""
-    return {part.name: part.default for part in fields(tile)} | stored == fields_of(tile)
+    tiles: dict[str, Buckets]  # by `table_key`
 
 
 def new_table(device: str) -> Table:
@@ -45,7 +35,7 @@ def file_name(table: Table) -> str:
 def read_table(path: Path) -> Table:
     """Raises ValueError with the reason if the file is not a table that this release reads."""
     try:
-        content = read_edited(path)
+        content = read_json(path)
         if not isinstance(content, dict) or content.get("version") != VERSION:
             raise ValueError(f"it is not a table of version {VERSION}")
         if isinstance(tiles := content.get("tiles"), dict):
@@ -76,7 +66,4 @@ def write_table(path: Path, table: Table) -> None:
     encoded = msgspec.json.encode(msgspec.structs.replace(table, tiles=tiles))
     text = msgspec.json.format(encoded, indent=1).decode()
     compact = re.sub(r'(?<=\d": )\{[^{}]*\}', lambda tile: json.dumps(json.loads(tile[0])), text)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_suffix(".partial")
-    partial.write_text(compact + "\n")
-    partial.replace(path)
+    write_atomic(path, f"{compact}\n".encode())

@@ -25,6 +25,7 @@ from moeserve_kernels.core.target import Target
 from moeserve_kernels.ops.moe.experts import EXPERTS, ExpertsSpec
 from moeserve_kernels.ops.moe.experts.fused import FusedExperts
 from moeserve_kernels.runtime.triton_launch import compile_ahead
+from moeserve_kernels.tuning import schema
 from moeserve_kernels.tuning import table as tables
 from moeserve_kernels.tuning.lookup import Tuning, user_folder
 from moeserve_kernels.tuning.search import BucketSearch, Stopwatch, Verdict
@@ -93,9 +94,9 @@ def tune(
 
 
 def _save(search: BucketSearch, verdict: Verdict, table: tables.Table, path: Path) -> None:
-    for product, tile in zip(search.products, verdict.tiles, strict=True):
-        buckets = table.tiles.setdefault(product.tuning_key(search.load), {})
-        buckets[search.load.tokens] = tables.fields_of(tile) if verdict.wins else None
+    for gemm, tile in zip(search.gemms, verdict.tiles, strict=True):
+        buckets = table.tiles.setdefault(gemm.tuning_key(search.load), {})
+        buckets[search.load.tokens] = schema.fields_of(tile) if verdict.wins else None
     try:
         tables.write_table(path, table)
     except OSError as error:
@@ -105,19 +106,19 @@ def _save(search: BucketSearch, verdict: Verdict, table: tables.Table, path: Pat
 def is_done(search: BucketSearch, table: tables.Table) -> bool:
     """A bucket whose tile does not exist, as after a slip in editing, is tuned again."""
     load = search.load
-    for product in search.products:
-        buckets = table.tiles.get(product.tuning_key(load), {})
+    for gemm in search.gemms:
+        buckets = table.tiles.get(gemm.tuning_key(load), {})
         if load.tokens not in buckets:
             return False
-        stored, allowed = buckets[load.tokens], product.allowed_tiles(load)
-        if stored is not None and not any(tables.names_tile(stored, tile) for tile in allowed):
+        stored, allowed = buckets[load.tokens], gemm.allowed_tiles(load)
+        if stored is not None and not any(schema.names_tile(stored, tile) for tile in allowed):
             return False
     return True
 
 
 def _forget(search: BucketSearch, table: tables.Table) -> None:
-    for product in search.products:
-        table.tiles.pop(product.tuning_key(search.load), None)
+    for gemm in search.gemms:
+        table.tiles.pop(gemm.tuning_key(search.load), None)
 
 
 def read_traffic(paths: Sequence[Path], shapes: Sequence[ExpertsSpec], shared_experts: bool) -> Traffic:

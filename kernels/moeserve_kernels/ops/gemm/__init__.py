@@ -1,21 +1,49 @@
-"""Dense products with BF16, FP8 or FP4 weights: one projection, or a whole gated MLP."""
+"""Dense GEMMs with BF16, FP8 or FP4 weights: one projection, a grouped one, or a whole gated MLP."""
 
 from torch import Tensor
 
 from moeserve_kernels.core.operation import DISTINCT_ROWS, Operation, probe_buckets, probe_rows
-from moeserve_kernels.formats.activations import in_format
+from moeserve_kernels.formats.activations import Activations, Fp8Activations, in_format
 from moeserve_kernels.formats.weights import describe
-from moeserve_kernels.ops.gemm.cpu import CpuLinear, CpuMlp
+from moeserve_kernels.ops.gemm.cpu import CpuGroupedLinear, CpuLinear, CpuMlp
 from moeserve_kernels.ops.gemm.cublas import CublasLinear
-from moeserve_kernels.ops.gemm.hopper_linear import HopperLinear, HopperMlp
-from moeserve_kernels.ops.gemm.reference import Linear, LinearSpec, Mlp, MlpSpec
-from moeserve_kernels.ops.gemm.triton_linear import NativeFp4Linear, NativeFp4Mlp, TritonLinear, TritonMlp
+from moeserve_kernels.ops.gemm.hopper_linear import HopperGroupedLinear, HopperLinear, HopperMlp
+from moeserve_kernels.ops.gemm.reference import (
+    GroupedLinear,
+    GroupedLinearSpec,
+    Linear,
+    LinearSpec,
+    Mlp,
+    MlpSpec,
+)
+from moeserve_kernels.ops.gemm.triton_linear import (
+    NativeFp4Linear,
+    NativeFp4Mlp,
+    TritonGroupedLinear,
+    TritonLinear,
+    TritonMlp,
+)
 
-__all__ = ["LINEAR", "MLP", "Linear", "LinearSpec", "Mlp", "MlpSpec"]
+__all__ = [
+    "GROUPED_LINEAR",
+    "LINEAR",
+    "MLP",
+    "GroupedLinear",
+    "GroupedLinearSpec",
+    "Linear",
+    "LinearSpec",
+    "Mlp",
+    "MlpSpec",
+]
 
 
 def _describe_linear(spec: LinearSpec) -> str:
     return describe(spec.weight) + " to float32" * spec.float32_output
+
+
+def _describe_grouped(spec: GroupedLinearSpec) -> str:
+    output = f" to {spec.output_format}" if spec.output_format else ""
+    return f"{describe(spec.weight)} in {spec.groups} groups{output}"
 
 
 def describe_mlp(spec: MlpSpec) -> str:
@@ -25,11 +53,15 @@ def describe_mlp(spec: MlpSpec) -> str:
     return " and ".join((describe(spec.gate), *formats)) + " clamped" * (spec.limit is not None)
 
 
-def _probe(kernel: Linear | Mlp, channels: int) -> list[Tensor]:
+def _values(rows: Activations) -> Tensor:
+    return rows.dequantize() if isinstance(rows, Fp8Activations) else rows
+
+
+def _probe(kernel: Linear | GroupedLinear | Mlp, channels: int) -> list[Tensor]:
     """Rows may come plain, or already quantised by the kernel before."""
     x = probe_rows(kernel.target, DISTINCT_ROWS, channels)
-    quantized = probe_buckets(kernel, lambda rows: kernel(in_format(x[rows], kernel.input_format)))
-    return quantized + probe_buckets(kernel, lambda rows: kernel(x[rows]))
+    quantized = probe_buckets(kernel, lambda rows: _values(kernel(in_format(x[rows], kernel.input_format))))
+    return quantized + probe_buckets(kernel, lambda rows: _values(kernel(x[rows])))
 
 
 LINEAR: Operation[LinearSpec, Linear] = Operation(
@@ -38,6 +70,13 @@ LINEAR: Operation[LinearSpec, Linear] = Operation(
     Linear,
     _describe_linear,
     lambda linear, spec: _probe(linear, spec.weight.shape[1]),
+)
+GROUPED_LINEAR: Operation[GroupedLinearSpec, GroupedLinear] = Operation(
+    "grouped-linear",
+    (HopperGroupedLinear, TritonGroupedLinear, CpuGroupedLinear),
+    GroupedLinear,
+    _describe_grouped,
+    lambda linear, spec: _probe(linear, spec.groups * spec.weight.shape[1]),
 )
 MLP: Operation[MlpSpec, Mlp] = Operation(
     "mlp",

@@ -1,4 +1,4 @@
-"""Unquantised dense products through torch."""
+"""Unquantised dense GEMMs through torch."""
 
 import torch
 from torch import Tensor

@@ -3,7 +3,7 @@
 #pragma once
 #include "ops/gemm/persistent.cuh"
 
-constexpr int SUMS = HEIGHT / 2;
+constexpr int SUMS = BLOCK_M / 2;
 
 // A warp's 16 outputs of one block, in shared memory.
 struct Slice {
@@ -42,7 +42,7 @@ DEVICE void multiply_by_warpgroup(float (&totals)[SIDES][SUMS], const Stage& sta
 }
 
 // However few its tokens, a wgmma takes too long to keep up with memory. A warp's own multiply does not.
-template <int OCTETS = HEIGHT / 8>
+template <int OCTETS = BLOCK_M / 8>
 DEVICE void multiply_by_warp(float (&totals)[SIDES][SUMS], const Stage& stage, int warp, int tokens) {
   if constexpr (OCTETS > 1) {
     if (tokens <= 8 * (OCTETS - 1)) return multiply_by_warp<OCTETS - 1>(totals, stage, warp, tokens);

@@ -1,4 +1,4 @@
-// What the Hopper products share. Output row r is made from input row r / ROWS_PER_INPUT.
+// What the Hopper GEMMs share. Output row r is made from input row r / ROWS_PER_INPUT.
 //
 // Weights lie in blocks of 128 outputs by 128 inputs: [expert][panel of outputs][block of inputs][bytes].
 // hopper_layout.py arranges the bytes within a block.
@@ -12,7 +12,7 @@ constexpr int INPUT_BYTES = FP8_INPUT ? 1 : 2;
 constexpr int ROWS_PER_INPUT = GATED ? TOP_K : 1;
 // Whether a block knows its weights before the previous kernel ends. Gate and up come straight after the
 // routing; by the time of `down`, it is two kernels old.
-constexpr bool EARLY = !(GROUPED && GATED);
+constexpr bool EARLY = !(ROUTED && GATED);
 
 struct Weights {
   const u8* blocks;
@@ -35,20 +35,20 @@ struct Operands {
   const float* x_scales;
   int x_stride;  // in bytes
   int tokens;
-  const int *chosen, *counts, *members;  // as in product.py; the last two may be absent
-  Weights weights[2];                    // the second is `up`, if GATED
+  const int *topk_ids, *counts, *members;  // as in product.py; the last two may be absent
+  Weights weights[2];                      // the second is `up`, if GATED
   u8* output;
   float* output_scales;
 };
 
-#define GEMM_PARAMETERS                                                                               \
-  const u8 *x, const float *x_scales, int x_stride, int tokens, const int *chosen, const int *counts,    \
+#define GEMM_PARAMETERS                                                                                  \
+  const u8 *x, const float *x_scales, int x_stride, int tokens, const int *topk_ids, const int *counts,  \
       const int *members, const u8 *w0, const float *s0, const float *r0, const u8 *w1, const float *s1, \
       const float *r1, u8 *output, float *output_scales
-#define GEMM_OPERANDS                                                                          \
-  Operands {                                                                                      \
-    x, x_scales, x_stride, tokens, chosen, counts, members, {{w0, s0, r0}, {w1, s1, r1}}, output, \
-        output_scales                                                                             \
+#define GEMM_OPERANDS                                                                               \
+  Operands {                                                                                        \
+    x, x_scales, x_stride, tokens, topk_ids, counts, members, {{w0, s0, r0}, {w1, s1, r1}}, output, \
+        output_scales                                                                               \
   }
 
 // Undoes the shuffle of rows that lets the wide kernels store whole vectors.

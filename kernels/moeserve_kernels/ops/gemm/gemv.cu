@@ -1,8 +1,8 @@
 // The experts' product for a few tokens, where only the weights' bytes count. Each warp streams 16 rows of
 // them straight into registers.
 //
-// A block covers SLICES such slices of rows, and a slice's warps divide its inputs. Each pick of an expert
-// has blocks of its own. With SORTED, those of every eighth pick of one expert also make the next seven.
+// A block covers SLICES such slices of rows, and a slice's warps divide its inputs. Each row of an expert
+// has blocks of its own. With SORTED, those of every eighth row of one expert also make the next seven.
 #include "ops/gemm/gemm.cuh"
 
 constexpr int SIDES = GATED ? 2 : 1;
@@ -100,21 +100,21 @@ struct Columns {
 };
 
 DEVICE Columns find_columns(const Operands& op, int index) {
-  Columns columns = {op.chosen[index], !SORTED, index};
+  Columns columns = {op.topk_ids[index], !SORTED, index};
   if (!SORTED) return columns;
   constexpr int AT_ONCE = 8;
   int earlier = 0;
   for (int start = 0; start < op.tokens * TOP_K; start += 32 * AT_ONCE) {
-    int picks[AT_ONCE];
+    int ids[AT_ONCE];
 #pragma unroll
     for (int i = 0; i < AT_ONCE; ++i) {
-      const int pick = start + 32 * i + lane_id();
-      picks[i] = pick < op.tokens * TOP_K ? op.chosen[pick] : -1;
+      const int row = start + 32 * i + lane_id();
+      ids[i] = row < op.tokens * TOP_K ? op.topk_ids[row] : -1;
     }
 #pragma unroll
     for (int i = 0; i < AT_ONCE; ++i) {
       const int first = start + 32 * i;
-      const u32 same = __ballot_sync(ALL_LANES, picks[i] == columns.expert && picks[i] >= 0);
+      const u32 same = __ballot_sync(ALL_LANES, ids[i] == columns.expert && ids[i] >= 0);
       if (!same) continue;
       earlier += __popc(same & lanes_below(index - first));
       for (u32 rest = same & ~lanes_below(index - first); rest && columns.count < 8; rest &= rest - 1) {
@@ -130,7 +130,7 @@ struct Shared {
   int output_rows[8];
 };
 
-extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) gemv(GEMM_PARAMETERS) {
+extern "C" __global__ void __launch_bounds__(THREADS, CTAS_PER_SM) gemv(GEMM_PARAMETERS) {
   const Operands op = GEMM_OPERANDS;
   const int slice = warp_id() / WARPS_A_SLICE, split = warp_id() % WARPS_A_SLICE;
   const int first_row = (blockIdx.x * SLICES + slice) * 16;

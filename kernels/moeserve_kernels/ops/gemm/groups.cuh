@@ -1,6 +1,6 @@
 // Which output rows each expert makes, as a block of a wide product keeps it in shared memory.
 //
-// With OWN_SORT there are at most 32 tokens, and every block sorts their picks for itself, which is quicker
+// With OWN_SORT there are at most 32 tokens, and every block sorts their ids for itself, which is quicker
 // than a launch that does it once.
 #pragma once
 #include "ops/gemm/gemm.cuh"
@@ -16,16 +16,16 @@ struct Groups {
     return OWN_SORT ? members[starts[expert] + rank] : op.members[expert * op.tokens + rank];
   }
 
-  // For one warp. An expert has `column_tiles` tiles for every `height` rows.
-  DEVICE void fill(const Operands& op, int height, int column_tiles) {
-    int picks[TOP_K];
-    if (OWN_SORT) mark_tokens(op, picks);
+  // For one warp. An expert has `column_tiles` tiles for every `block_m` rows.
+  DEVICE void fill(const Operands& op, int block_m, int column_tiles) {
+    int ids[TOP_K];
+    if (OWN_SORT) mark_tokens(op, ids);
     int own[RUN], rows = 0, tiles = 0;
 #pragma unroll
     for (int i = 0; i < RUN; ++i) {
       const int expert = lane_id() * RUN + i;
       own[i] = expert >= EXPERTS ? 0 : OWN_SORT ? __popc(token_masks[expert]) : op.counts[expert];
-      rows += own[i], tiles += ceil_div(own[i], height) * column_tiles;
+      rows += own[i], tiles += ceil_div(own[i], block_m) * column_tiles;
     }
     rows = running_sum(rows), tiles = running_sum(tiles);
 #pragma unroll
@@ -33,36 +33,36 @@ struct Groups {
       const int expert = lane_id() * RUN + i;
       if (expert >= EXPERTS) continue;
       counts[expert] = own[i], tile_ends[expert] = tiles;
-      rows -= own[i], tiles -= ceil_div(own[i], height) * column_tiles;
+      rows -= own[i], tiles -= ceil_div(own[i], block_m) * column_tiles;
       if (OWN_SORT) starts[expert] = rows;
     }
-    if (OWN_SORT) list_members(picks);
+    if (OWN_SORT) list_members(ids);
   }
 
   // Each lane takes one token.
-  DEVICE void mark_tokens(const Operands& op, int (&picks)[TOP_K]) {
+  DEVICE void mark_tokens(const Operands& op, int (&ids)[TOP_K]) {
 #pragma unroll
-    for (int i = 0; i < TOP_K; ++i) picks[i] = lane_id() < op.tokens ? op.chosen[lane_id() * TOP_K + i] : -1;
+    for (int i = 0; i < TOP_K; ++i) ids[i] = lane_id() < op.tokens ? op.topk_ids[lane_id() * TOP_K + i] : -1;
     for (int expert = lane_id(); expert < EXPERTS; expert += 32) token_masks[expert] = 0;
     __syncwarp();
 #pragma unroll
-    for (int expert : picks) {
+    for (int expert : ids) {
       if (expert >= 0) atomicOr(token_masks + expert, 1u << lane_id());
     }
     __syncwarp();
   }
 
-  DEVICE void list_members(const int (&picks)[TOP_K]) {
+  DEVICE void list_members(const int (&ids)[TOP_K]) {
     __syncwarp();
     int places[TOP_K];
 #pragma unroll
     for (int i = 0; i < TOP_K; ++i) {
-      const int expert = max(picks[i], 0);
+      const int expert = max(ids[i], 0);
       places[i] = starts[expert] + __popc(token_masks[expert] & lanes_below(lane_id()));
     }
 #pragma unroll
     for (int i = 0; i < TOP_K; ++i) {
-      if (picks[i] >= 0) members[places[i]] = lane_id() * TOP_K + i;
+      if (ids[i] >= 0) members[places[i]] = lane_id() * TOP_K + i;
     }
   }
 };

@@ -1,4 +1,4 @@
-"""Repacks weights into the blocks of 128 outputs by 128 inputs that the Hopper products copy whole."""
+"""Repacks weights into the blocks of 128 outputs by 128 inputs that the Hopper GEMMs copy whole."""
 
 from typing import NamedTuple
 

@@ -1,4 +1,4 @@
-"""Launches the CUDA products for FP8 and FP4 weights on Hopper."""
+"""Launches the CUDA GEMMs for FP8 and FP4 weights on Hopper."""
 
 from functools import cache, partial
 
@@ -6,7 +6,15 @@ from moeserve_kernels.core.target import Target
 from moeserve_kernels.formats.activations import Activations, Fp8Activations, Fp8Format
 from moeserve_kernels.formats.triton_quantize import to_format
 from moeserve_kernels.formats.weights import DenseWeight, Fp4Weight, Fp8Weight, Weight
-from moeserve_kernels.ops.gemm.base import ExpertGroups, Gemm, GemmLinear, GemmLoad, GemmMlp, load_of
+from moeserve_kernels.ops.gemm.base import (
+    ExpertGroups,
+    Gemm,
+    GemmGroupedLinear,
+    GemmLinear,
+    GemmLoad,
+    GemmMlp,
+    load_of,
+)
 from moeserve_kernels.ops.gemm.hopper_layout import BLOCK, lay_out
 from moeserve_kernels.ops.gemm.hopper_tiles import (
     GemvTile,
@@ -28,11 +36,17 @@ LANES = 32
 
 class HopperGemm(Gemm[HopperTile]):
     name = "hopper"
+    group_multiple = 2 * BLOCK
 
     def __init__(
-        self, weight: Weight, target: Target, up: Weight | None = None, limit: float | None = None
+        self,
+        weight: Weight,
+        target: Target,
+        up: Weight | None = None,
+        limit: float | None = None,
+        input_groups: int = 1,
     ) -> None:
-        super().__init__(weight, target, up, limit)
+        super().__init__(weight, target, up, limit, input_groups)
         assert not isinstance(weight, DenseWeight) and not isinstance(up, DenseWeight)
         blocks = lay_out(weight)
         self._weights = (*blocks, *(lay_out(up) if up else blocks))
@@ -42,7 +56,8 @@ class HopperGemm(Gemm[HopperTile]):
             ("N", self.outputs),
             ("K", self.inputs),
             ("EXPERTS", self.experts),
-            ("GROUPED", grouped),
+            ("ROUTED", grouped),
+            ("INPUT_GROUPS", input_groups),
             ("FP4", fp4),
             ("GATED", self.gated),
             ("LIMIT", float(limit or 0)),
@@ -94,9 +109,12 @@ class HopperGemm(Gemm[HopperTile]):
             x = x.clone()
 
         whole_groups = isinstance(tile, SplitKTile) or (
-            isinstance(tile, PersistentTile) and tile.width == BLOCK and not self.shape.fp4
+            isinstance(tile, PersistentTile)
+            and tile.block_n == BLOCK
+            and not self.shape.fp4
+            and (self.gated or not tile.is_transposed(False))
         )
-        fuses = whole_groups and self.gated and feeds and feeds.group == BLOCK and self.outputs % BLOCK == 0
+        fuses = whole_groups and feeds and feeds.group == BLOCK and self.outputs % BLOCK == 0
         output = self._buffer(tokens, groups, feeds if fuses else None)
         variant = (
             ("FP8_INPUT", x_scales is not None),
@@ -113,10 +131,10 @@ class HopperGemm(Gemm[HopperTile]):
 
     def _grid(self, tile: HopperTile, rows: int) -> tuple[int, int]:
         if isinstance(tile, PersistentTile):
-            return self.target.num_sms * tile.resident, min(rows, 1)
+            return self.target.num_sms * tile.ctas_per_sm, min(rows, 1)
         panels = -(-self.outputs // BLOCK)
         if isinstance(tile, SplitKTile):
-            return -(-rows // tile.height) * panels * tile.splits, 1
+            return -(-rows // tile.block_m) * panels * tile.splits, 1
         return panels * BLOCK // 16 // tile.slices, rows
 
 
@@ -125,7 +143,7 @@ def _kernel(
     constants: tuple[tuple[str, float], ...], tile: HopperTile, output: Fp8Format | None, shared_memory: int
 ) -> CudaKernel:
     """Layers of one shape share their kernels."""
-    common = dict(constants, RESIDENT=tile.resident)
+    common = dict(constants, CTAS_PER_SM=tile.ctas_per_sm)
     if isinstance(tile, GemvTile):
         return CudaKernel(
             "ops/gemm/gemv.cu",
@@ -139,32 +157,37 @@ def _kernel(
     ringed = partial(
         CudaKernel,
         **common,
-        HEIGHT=tile.height,
+        BLOCK_M=tile.block_m,
         BY_WARP=tile.by_warp,
         FP8_OUTPUT=output is not None,
         OUTPUT_POWER_OF_TWO=bool(output and output.power_of_two),
         THREADS=WIDE_THREADS,
     )
-    room = shared_bytes_each(shared_memory, tile.resident)
+    room = shared_bytes_each(shared_memory, tile.ctas_per_sm)
     if isinstance(tile, SplitKTile):
-        cut = {"WIDTH": BLOCK, "SIDES": 2 if common["GATED"] else 1, "SPLITS": tile.splits, "STAGED": False}
+        cut = {"BLOCK_N": BLOCK, "SIDES": 2 if common["GATED"] else 1, "SPLITS": tile.splits, "STAGED": False}
         # A little under its share, so that with half it fits beside a lone block of the decode attention.
         return ringed("ops/gemm/split_k.cu", **cut, SHARED_BYTES=room - SHARED_GRAIN)
-    cut = {"WIDTH": tile.width, "SIDES": tile.sides, "SPLITS": 1, "SHARED_BYTES": room}
+    cut = {"BLOCK_N": tile.block_n, "SIDES": tile.sides, "SPLITS": 1, "SHARED_BYTES": room}
     if tile.is_transposed(bool(common["FP4"])):
         return ringed("ops/gemm/swap_ab.cu", **cut, STAGED=output is not None)
-    return ringed("ops/gemm/persistent_fp8.cu", **cut, STAGED=tile.staged)
+    return ringed("ops/gemm/persistent_fp8.cu", **cut, STAGED=tile.staged and output is None)
 
 
 class HopperLinear(GemmLinear):
     name = "hopper"
-    product_class = HopperGemm
+    gemm_class = HopperGemm
 
     @classmethod
     def refusal(cls, spec: LinearSpec, target: Target) -> str | None:
         return super().refusal(spec, target) or ("writes only bfloat16" if spec.float32_output else None)
 
 
+class HopperGroupedLinear(GemmGroupedLinear):
+    name = "hopper"
+    gemm_class = HopperGemm
+
+
 class HopperMlp(GemmMlp):
     name = "hopper"
-    product_class = HopperGemm
+    gemm_class = HopperGemm

@@ -5,44 +5,45 @@ from dataclasses import dataclass, replace
 
 from moeserve_kernels.core.target import Target
 from moeserve_kernels.ops.gemm.base import GemmLoad
+from moeserve_kernels.tuning.schema import stored_as
 
-# What a thread of the thin product may spend on weights in flight, with 24 or 16 warps on a multiprocessor.
+# What a thread of the thin product may spend on weights in flight, with 24 or 16 warps on an SM.
 FEW_REGISTERS, MANY_REGISTERS = 40, 72
 # With this many blocks of inputs and few tiles, a split product is quicker with one deep ring than with two.
 LONG_ROWS = 48
 # The tokens of a tile that has them as the multiply's first operand: 64 for each warpgroup.
 TALL = 128
-SHORT_FP8 = (16, 32)  # the lesser heights that FP8 experts gain by
+SHORT_FP8 = (16, 32)  # the lesser block_ms that FP8 experts gain by
 
 
 @dataclass(frozen=True)
 class GemvTile:
-    slices: int  # of 16 outputs; the block's warps split the inputs among themselves within each
-    in_flight: int  # blocks of weights that a warp has asked for
-    resident: int  # blocks on a multiprocessor
-    warps: int
-    sorted: bool = False  # picks of one expert share their blocks, which must first search for them
+    slices: int = stored_as("slices")  # of 16 outputs in a CTA; the warps of a slice split K
+    in_flight: int = stored_as("in_flight")  # K blocks of weights that a warp loads ahead
+    ctas_per_sm: int = stored_as("resident")
+    warps: int = stored_as("warps")
+    sorted: bool = stored_as("sorted", False)  # up to eight rows of one expert share a pass over its weights
 
 
 @dataclass(frozen=True)
 class PersistentTile:
-    height: int  # tokens
-    width: int  # outputs of each side
-    sides: int  # gate and up, or neighbouring runs of outputs
-    resident: int = 1
-    by_warp: bool = False  # FP4 only: each warp multiplies on its own, which suits short tiles
-    staged: bool = False  # FP8 only: results leave through shared memory, at the cost of a stage
+    block_m: int = stored_as("height")  # tokens
+    block_n: int = stored_as("width")  # outputs of each side
+    sides: int = stored_as("sides")  # gate and up, or neighbouring runs of outputs
+    ctas_per_sm: int = stored_as("resident", 1)
+    by_warp: bool = stored_as("by_warp", False)  # BF16 inputs only: mma.sync in place of wgmma
+    staged: bool = stored_as("staged", False)  # FP8 weights only: bulk stores, at the cost of a stage
 
     def is_transposed(self, fp4: bool) -> bool:
         """Whether the weights are the multiply's first operand, and the tokens its second."""
-        return fp4 or self.height < TALL
+        return fp4 or self.block_m < TALL
 
 
 @dataclass(frozen=True)
 class SplitKTile:
-    height: int  # tokens
+    block_m: int  # tokens
     splits: int  # blocks that divide the inputs of 128 outputs
-    resident: int = 2
+    ctas_per_sm: int = 2
     by_warp: bool = False
 
 
@@ -65,11 +66,11 @@ HopperTile = GemvTile | PersistentTile | SplitKTile
 def candidate_tiles(shape: HopperShape, tokens: int) -> list[HopperTile]:
     """For experts."""
     wide = _wide_tiles(shape) + _transposed_tiles(shape, () if shape.fp4 else SHORT_FP8)
-    wide += [replace(tile, resident=2) for tile in wide if _fits_twice(shape, tile)]
+    wide += [replace(tile, ctas_per_sm=2) for tile in wide if _fits_twice(shape, tile)]
     if shape.fp4:
-        wide += [replace(tile, by_warp=True) for tile in wide if tile.height <= 32]
+        wide += [replace(tile, by_warp=True) for tile in wide if tile.block_m <= 32]
     elif not shape.gated:
-        wide += [replace(tile, staged=True) for tile in wide if (tile.height, tile.width) == (TALL, 128)]
+        wide += [replace(tile, staged=True) for tile in wide if (tile.block_m, tile.block_n) == (TALL, 128)]
     thin = [
         _thin(shape, slices, warps, registers)
         for slices, warps in ((1, 4), (2, 4), (4, 4), (1, 8), (2, 8), (4, 8), (8, 8), (1, 16))
@@ -95,21 +96,21 @@ def choose_tile(shape: HopperShape, load: GemmLoad, target: Target) -> HopperTil
 
 def _split_tile(shape: HopperShape, tokens: int, target: Target) -> SplitKTile | None:
     """None if the bucket has tiles enough to fill the card."""
-    height = min(max(tokens, 16), 64)
-    tiles = -(-tokens // height) * -(-shape.outputs // 128)
-    deep = height == 16 and shape.blocks >= LONG_ROWS and 6 * tiles <= target.num_sms
+    block_m = min(max(tokens, 16), 64)
+    tiles = -(-tokens // block_m) * -(-shape.outputs // 128)
+    deep = block_m == 16 and shape.blocks >= LONG_ROWS and 6 * tiles <= target.num_sms
     # Short tiles leave room for a second block, of this kernel or of the next.
-    resident = 2 if height * (1 + (shape.fp4 and shape.gated)) <= 32 and not deep else 1
-    if tiles > resident * target.num_sms:
+    ctas_per_sm = 2 if block_m * (1 + (shape.fp4 and shape.gated)) <= 32 and not deep else 1
+    if tiles > ctas_per_sm * target.num_sms:
         return None
-    blocks = target.num_sms * (resident if 3 * tiles > target.num_sms else 1)
+    blocks = target.num_sms * (ctas_per_sm if 3 * tiles > target.num_sms else 1)
     # A block gets at least two steps. A cluster may have eight, but heavy blocks run best in fewer.
-    most = 6 if deep else 5 if resident == 1 or shape.gated else 8
+    most = 6 if deep else 5 if ctas_per_sm == 1 or shape.gated else 8
     splits = min(blocks // tiles, shape.blocks // 2, most)
-    if resident == 1 and splits > 2:
-        # A cluster lies within one group of multiprocessors, so larger ones leave some of each group unused.
+    if ctas_per_sm == 1 and splits > 2:
+        # A cluster lies within one group of SMs, so larger ones leave some of each group unused.
         splits = min(splits, blocks * 7 // 8 // tiles)
-    return SplitKTile(height, max(splits, 1), resident, by_warp=shape.fp4 and height == 16)
+    return SplitKTile(block_m, max(splits, 1), ctas_per_sm, by_warp=shape.fp4 and block_m == 16)
 
 
 def _is_thin(shape: HopperShape, load: GemmLoad) -> bool:
@@ -141,31 +142,33 @@ def _wide_tiles(shape: HopperShape) -> list[PersistentTile]:
     if shape.fp4:
         return _transposed_tiles(shape, (128, 64, 32, 16))
     widths = ((128, 2), (64, 2), (32, 2)) if shape.gated else ((128, 2), (128, 1), (64, 1), (32, 1))
-    return [PersistentTile(TALL, width, sides) for width, sides in widths]
+    return [PersistentTile(TALL, block_n, sides) for block_n, sides in widths]
 
 
-def _transposed_tiles(shape: HopperShape, heights: tuple[int, ...]) -> list[PersistentTile]:
+def _transposed_tiles(shape: HopperShape, block_ms: tuple[int, ...]) -> list[PersistentTile]:
     return [
-        PersistentTile(height, 128, sides)
-        for height in heights
+        PersistentTile(block_m, 128, sides)
+        for block_m in block_ms
         for sides in ((2,) if shape.gated else (2, 1))
     ]
 
 
 def _fits_twice(shape: HopperShape, tile: PersistentTile) -> bool:
     """Whether its sums leave registers for a second block, which can start while the first still runs."""
-    return tile.sides * tile.height <= 32 if tile.is_transposed(shape.fp4) else tile.sides * tile.width <= 64
+    return (
+        tile.sides * tile.block_m <= 32 if tile.is_transposed(shape.fp4) else tile.sides * tile.block_n <= 64
+    )
 
 
 def _wide_fp8_tile(shape: HopperShape, tokens: float, groups: float, target: Target) -> PersistentTile:
     def cost(tile: PersistentTile) -> float:
         """In nanoseconds: each step has a fixed latency, then tensor-core time."""
-        step = 200 + tile.sides * tile.width * (2 if tokens <= 64 else 3)
+        step = 200 + tile.sides * tile.block_n * (2 if tokens <= 64 else 3)
         return _waves(shape, tile, tokens, groups, target) * step
 
     # Room for experts that are far busier than the mean, since each further tile reads the weights again.
-    if shape.experts and (heights := [height for height in SHORT_FP8 if 4 * tokens <= height]):
-        return PersistentTile(min(heights), 128, 2)
+    if shape.experts and (block_ms := [block_m for block_m in SHORT_FP8 if 4 * tokens <= block_m]):
+        return PersistentTile(min(block_ms), 128, 2)
     best = _wide_tiles(shape)[0] if shape.experts else min(_wide_tiles(shape), key=cost)
     return replace(best, staged=tokens >= 256 and not shape.gated)
 
@@ -175,19 +178,19 @@ def _wide_fp4_tile(shape: HopperShape, tokens: float, groups: float, target: Tar
         return (
             _waves(shape, tile, tokens, groups, target)
             * tile.sides
-            * max(400 + 4 * tile.height, 8 * tile.height)
+            * max(400 + 4 * tile.block_m, 8 * tile.block_m)
         )
 
     if shape.experts:
         # Room for experts that are busier than the mean, since each further tile widens the weights again.
-        height = next((height for height in (16, 32, 64) if 1.4 * tokens <= height), 128)
-        best = PersistentTile(height, 128, 2, resident=2 if height == 16 else 1)
+        block_m = next((block_m for block_m in (16, 32, 64) if 1.4 * tokens <= block_m), 128)
+        best = PersistentTile(block_m, 128, 2, ctas_per_sm=2 if block_m == 16 else 1)
     else:
         best = min(_wide_tiles(shape), key=cost)
-    return replace(best, by_warp=best.height == 16 and not target.deterministic)
+    return replace(best, by_warp=best.block_m == 16 and not target.deterministic)
 
 
 def _waves(shape: HopperShape, tile: PersistentTile, tokens: float, groups: float, target: Target) -> float:
-    outputs = tile.width if shape.gated else tile.width * tile.sides
-    tiles = groups * -(-tokens // tile.height) * -(-shape.outputs // outputs)
+    outputs = tile.block_n if shape.gated else tile.block_n * tile.sides
+    tiles = groups * -(-tokens // tile.block_m) * -(-shape.outputs // outputs)
     return -(-tiles // target.num_sms)

@@ -1,10 +1,10 @@
-// The frame of the products that are fed through shared memory. A block walks over tiles of HEIGHT tokens by
-// SIDES runs of WIDTH outputs, in steps of 128 inputs. SPLITS neighbouring blocks divide a tile's steps.
+// The frame of the GEMMs that are fed through shared memory. A block walks over tiles of BLOCK_M tokens by
+// SIDES runs of BLOCK_N outputs, in steps of 128 inputs. SPLITS neighbouring blocks divide a tile's steps.
 // One warpgroup gathers inputs and copies weights into a ring; two multiply.
 #pragma once
 #include "ops/gemm/groups.cuh"
 
-constexpr int TILE_OUTPUTS = GATED ? WIDTH : SIDES * WIDTH;
+constexpr int TILE_OUTPUTS = GATED ? BLOCK_N : SIDES * BLOCK_N;
 constexpr int COLUMN_TILES = (N + TILE_OUTPUTS - 1) / TILE_OUTPUTS;
 constexpr int MULTIPLYING_WARPS = 8;
 // Neighbouring blocks take this many row tiles of the same weights, so that L2 serves all but the first.
@@ -13,17 +13,17 @@ constexpr int BAND = 8;
 constexpr int ROWS_OF_ONE_TILE = 64;
 
 struct alignas(1024) Stage {
-  u8 x[INPUT_BYTES][HEIGHT * 128];
-  u8 weights[SIDES][WIDTH * ROW_BYTES];
+  u8 x[INPUT_BYTES][BLOCK_M * 128];
+  u8 weights[SIDES][BLOCK_N * ROW_BYTES];
 };
 
 struct StageScales {
-  float x[FP4 ? 1 : HEIGHT], weights[SIDES];
+  float x[FP4 ? 1 : BLOCK_M], weights[SIDES];
 };
 
 // With STAGED, a tile's results pass through here: to leave by bulk stores, or to be quantised.
 struct alignas(16) Staging {
-  u16 rows[STAGED ? HEIGHT : 1][STAGED ? TILE_OUTPUTS : 1];
+  u16 rows[STAGED ? BLOCK_M : 1][STAGED ? TILE_OUTPUTS : 1];
 };
 
 constexpr int STAGES_THAT_FIT =
@@ -45,13 +45,13 @@ struct Tile {
   // -1 past the tile's end.
   DEVICE int output_row(const Shared& shared, const Operands& op, int row) const {
     if (row >= rows) return -1;
-    return GROUPED ? shared.groups.member(op, expert, first_rank + row) : first_rank + row;
+    return ROUTED ? shared.groups.member(op, expert, first_rank + row) : first_rank + row;
   }
 
   // Past the last panel the weights repeat, and the results are not stored.
-  DEVICE int weight_row(int side) const { return min(output(side), PANELS * 128 - WIDTH); }
+  DEVICE int weight_row(int side) const { return min(output(side), PANELS * 128 - BLOCK_N); }
 
-  DEVICE int output(int side) const { return first_output + (GATED ? 0 : side * WIDTH); }
+  DEVICE int output(int side) const { return first_output + (GATED ? 0 : side * BLOCK_N); }
 };
 
 // This block's steps of each tile.
@@ -62,7 +62,7 @@ DEVICE int end_step() { return (blockIdx.x % SPLITS + 1) * BLOCKS / SPLITS; }
 // Finds tile `index`, searching on from the expert of the last one. False once there are no more.
 DEVICE bool find_tile(const Shared& shared, const Operands& op, int index, Tile& tile) {
   int count = op.tokens;
-  if (GROUPED) {
+  if (ROUTED) {
     for (int passed = 32; passed == 32; tile.expert += passed) {
       const int expert = tile.expert + lane_id();
       passed = __popc(__ballot_sync(ALL_LANES, expert < EXPERTS && shared.groups.tile_ends[expert] <= index));
@@ -71,12 +71,12 @@ DEVICE bool find_tile(const Shared& shared, const Operands& op, int index, Tile&
     count = shared.groups.counts[tile.expert];
     index -= tile.expert ? shared.groups.tile_ends[tile.expert - 1] : 0;
   }
-  const int row_tiles = ceil_div(count, HEIGHT);
+  const int row_tiles = ceil_div(count, BLOCK_M);
   if (index >= row_tiles * COLUMN_TILES) return false;
   const int band_start = index / (BAND * COLUMN_TILES) * BAND, within = index % (BAND * COLUMN_TILES);
   const int band = min(BAND, row_tiles - band_start), column = u32(within) / band;
-  tile.first_rank = (band_start + within - column * band) * HEIGHT;
-  tile.rows = min(HEIGHT, count - tile.first_rank);
+  tile.first_rank = (band_start + within - column * band) * BLOCK_M;
+  tile.rows = min(BLOCK_M, count - tile.first_rank);
   tile.first_output = column * TILE_OUTPUTS;
   return true;
 }
@@ -88,7 +88,7 @@ DEVICE void for_each_tile(const Shared& shared, const Operands& op, Work work) {
     work(tile);
 }
 
-// A copy, since a reference that is chosen at run time would move the operands to the stack.
+// A copy, since a reference that is topk_ids at run time would move the operands to the stack.
 DEVICE Weights weights_of(const Operands& op, int side) {
   return GATED && side ? op.weights[1] : op.weights[0];
 }
@@ -115,7 +115,7 @@ DEVICE void start_early(Shared& shared, const Operands& op) {
 
 // Rows past a tile's end keep whatever the stage held. Their sums touch no other row's and are never stored.
 DEVICE void load_tiles(Shared& shared, const Operands& op) {
-  constexpr int THREADS_A_ROW = 8, ROWS_A_PASS = WARPGROUP / THREADS_A_ROW, PASSES = HEIGHT / ROWS_A_PASS;
+  constexpr int THREADS_A_ROW = 8, ROWS_A_PASS = WARPGROUP / THREADS_A_ROW, PASSES = BLOCK_M / ROWS_A_PASS;
   const int thread = threadIdx.x % WARPGROUP, row = thread / THREADS_A_ROW, chunk = thread % THREADS_A_ROW;
   const int side = thread % SIDES;
   const Weights weights = weights_of(op, side);
@@ -123,11 +123,14 @@ DEVICE void load_tiles(Shared& shared, const Operands& op) {
   int started = EARLY ? STAGES : 0;
   for_each_tile(shared, op, [&](const Tile& tile) {
     const auto input_row = [&](int row) { return u32(tile.output_row(shared, op, row)) / ROWS_PER_INPUT; };
+    const int skipped =
+        INPUT_GROUPS > 1 ? tile.first_output / (N / INPUT_GROUPS) * BLOCKS : 0;  // K blocks of x
     u32 chunks[PASSES];  // counted in 16 bytes, to reach 64 GB
 #pragma unroll
     for (int pass = 0; pass < PASSES; ++pass)
-      chunks[pass] = input_row(row + pass * ROWS_A_PASS) * (op.x_stride / 16) + chunk;
-    const u32 first_scale = FP4 ? 0 : input_row(thread) * BLOCKS;
+      chunks[pass] =
+          input_row(row + pass * ROWS_A_PASS) * (op.x_stride / 16) + skipped * INPUT_BYTES * 8 + chunk;
+    const u32 first_scale = FP4 ? 0 : input_row(thread) * (INPUT_GROUPS * BLOCKS) + skipped;
     const u32 first_weight_scale = Weights::first_block(tile.expert, tile.weight_row(side));
     const u8* weight_rows = weights.rows(tile.expert, tile.weight_row(side));
 
@@ -169,16 +172,16 @@ DEVICE void run_gemm(const Operands& op) {
   const int warp = warp_id();
   if (threadIdx.x == 32) shared.ring.init(WARPGROUP + SIDES, MULTIPLYING_WARPS);
   if (!EARLY) pdl_wait();
-  if (GROUPED && warp == 0) shared.groups.fill(op, HEIGHT, COLUMN_TILES);
+  if (ROUTED && warp == 0) shared.groups.fill(op, BLOCK_M, COLUMN_TILES);
   __syncthreads();
   if (EARLY && warp == 0) start_early(shared, op);
   if (EARLY) pdl_wait();
 
   if (warp >= MULTIPLYING_WARPS) {
-    if constexpr (RESIDENT == 1) give_up_registers<40>();
+    if constexpr (CTAS_PER_SM == 1) give_up_registers<40>();
     load_tiles(shared, op);
   } else {
-    if constexpr (RESIDENT == 1) take_registers<232>();
+    if constexpr (CTAS_PER_SM == 1) take_registers<232>();
     Cursor<STAGES> at;
     for_each_tile(shared, op, [&](const Tile& tile) { multiply_tile(shared, op, tile, warp, at); });
   }

@@ -4,7 +4,7 @@
 
 static_assert(SPLITS == 1);
 
-constexpr int SUMS = WIDTH / 2;
+constexpr int SUMS = BLOCK_N / 2;
 
 template <int PAIRS>
 DEVICE void store_row(const Operands& op, const u32 (&pairs)[PAIRS], int row, int first_output) {
@@ -34,9 +34,9 @@ DEVICE void store_tile(Shared& shared, const Operands& op, const Tile& tile,
   for (int side = 0; side < (GATED ? 1 : SIDES); ++side) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      u32 pairs[WIDTH / 8];
+      u32 pairs[BLOCK_N / 8];
 #pragma unroll
-      for (int pair = 0; pair < WIDTH / 8; ++pair) {
+      for (int pair = 0; pair < BLOCK_N / 8; ++pair) {
         float values[2];
 #pragma unroll
         for (int i = 0; i < 2; ++i) {
@@ -49,7 +49,7 @@ DEVICE void store_tile(Shared& shared, const Operands& op, const Tile& tile,
         pairs[pair] = to_bf16_pair(values[0], values[1]);
       }
       if (STAGED) {
-        store_bf16(shared.staging.rows[token + 8 * half] + side * WIDTH, pairs, WIDTH);
+        store_bf16(shared.staging.rows[token + 8 * half] + side * BLOCK_N, pairs, BLOCK_N);
       } else {
         store_row(op, pairs, rows[half], tile.output(side));
       }
@@ -95,7 +95,7 @@ DEVICE void multiply_tile(Shared& shared, const Operands& op, const Tile& tile, 
   store_tile(shared, op, tile, totals, token, rows);
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) persistent_fp8(GEMM_PARAMETERS) {
+extern "C" __global__ void __launch_bounds__(THREADS, CTAS_PER_SM) persistent_fp8(GEMM_PARAMETERS) {
   run_gemm(GEMM_OPERANDS);
   if (STAGED) await_bulk_stores();
 }

@@ -1,4 +1,4 @@
-"""Dense products in plain torch."""
+"""Dense GEMMs in plain torch."""
 
 from dataclasses import dataclass
 
@@ -19,6 +19,15 @@ class LinearSpec:
 
 
 @dataclass(frozen=True)
+class GroupedLinearSpec:
+    """A block-diagonal projection: each group of input channels has its own run of the weight's rows."""
+
+    weight: Weight  # [groups * outputs of a group, inputs of a group]
+    groups: int
+    output_format: Fp8Format | None = None  # what the next GEMM takes
+
+
+@dataclass(frozen=True)
 class MlpSpec:
     """down(silu(gate(x)) * up(x)). The weights are stacked where it describes experts."""
 
@@ -30,6 +39,12 @@ class MlpSpec:
 
 def input_format(weight: Weight, target: Target) -> Fp8Format | None:
     return weight.input_format if isinstance(weight, Fp8Weight) and target.quantize_activations else None
+
+
+def grouped_input_format(weight: Weight, target: Target) -> Fp8Format | None:
+    """Inputs stay unquantised where a scale would span two groups."""
+    format = input_format(weight, target)
+    return None if format and weight.shape[-1] % format.group else format
 
 
 def fp4_input_scale(weight: Weight, target: Target) -> float | None:
@@ -47,8 +62,8 @@ def round_to_nvfp4(x: Tensor, input_scale: float) -> Tensor:
     return ((sizes / spacing).round() * spacing * groups.sign() * scales * input_scale).flatten(1)
 
 
-def product(rows: Activations, weight: Weight, target: Target) -> Tensor:
-    """rows @ weight.T in float32, from the inputs that a kernel would see."""
+def matmul(rows: Activations, weight: Weight, target: Target) -> Tensor:
+    """rows @ weight.T in float32, from the inputs that a kernel sees."""
     x = as_seen(in_format(rows, input_format(weight, target)))
     if input_scale := fp4_input_scale(weight, target):
         x = round_to_nvfp4(x, input_scale)
@@ -62,8 +77,8 @@ def swiglu(gate: Tensor, up: Tensor, limit: float | None) -> Tensor:
 
 
 def mlp(rows: Activations, spec: MlpSpec, target: Target) -> Tensor:
-    hidden = swiglu(product(rows, spec.gate, target), product(rows, spec.up, target), spec.limit)
-    return product(hidden.to(target.dtype), spec.down, target)
+    hidden = swiglu(matmul(rows, spec.gate, target), matmul(rows, spec.up, target), spec.limit)
+    return matmul(hidden.to(target.dtype), spec.down, target)
 
 
 class Linear(Kernel[LinearSpec]):
@@ -75,7 +90,24 @@ class Linear(Kernel[LinearSpec]):
 
     def __call__(self, rows: Activations) -> Tensor:
         """Rows that are not yet in `input_format` are quantised first."""
-        return product(rows, self.spec.weight, self.target).to(self.output_dtype)
+        return matmul(rows, self.spec.weight, self.target).to(self.output_dtype)
+
+
+class GroupedLinear(Kernel[GroupedLinearSpec]):
+    def __init__(self, spec: GroupedLinearSpec, target: Target) -> None:
+        super().__init__(spec, target)
+        self.spec = spec
+        self.input_format = grouped_input_format(spec.weight, target)
+
+    def __call__(self, rows: Activations) -> Activations:
+        """From [tokens, groups * inputs] to [tokens, groups * outputs].
+
+        The result is in `output_format` if the kernel can fuse that, and else plain.
+        """
+        groups = self.spec.groups
+        x = as_seen(in_format(rows, self.input_format)).unflatten(1, (groups, -1))
+        y = torch.einsum("tgk,gnk->tgn", x, self.spec.weight.dequantize().unflatten(0, (groups, -1)))
+        return in_format(y.flatten(1).to(self.target.dtype), self.spec.output_format)
 
 
 class Mlp(Kernel[MlpSpec]):

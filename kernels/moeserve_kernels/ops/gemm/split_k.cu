@@ -2,10 +2,10 @@
 // 128 outputs: each sums some of its inputs, and then adds up some of its tokens from all their sums.
 #include "ops/gemm/swap_ab_mma.cuh"
 
-static_assert(TILE_OUTPUTS == 128 && !GROUPED);
+static_assert(TILE_OUTPUTS == 128 && !ROUTED);
 
 // By token and row of weights, padded against bank conflicts. They take the place of the ring's stages.
-using Sums = float[SIDES][HEIGHT][128 + 4];
+using Sums = float[SIDES][BLOCK_M][128 + 4];
 
 // A lane finishes four rows of weights, which are two pairs of neighbouring outputs.
 DEVICE int lane_output(const Tile& tile, int i) { return tile.first_output + output_of(4 * lane_id() + i); }
@@ -68,7 +68,7 @@ DEVICE void multiply_tile(Shared& shared, const Operands& op, const Tile& tile, 
 }
 
 // The grid has a cluster for every tile.
-extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) __cluster_dims__(SPLITS, 1, 1)
+extern "C" __global__ void __launch_bounds__(THREADS, CTAS_PER_SM) __cluster_dims__(SPLITS, 1, 1)
     split_k(GEMM_PARAMETERS) {
   run_gemm(GEMM_OPERANDS);
   if (warp_id() >= MULTIPLYING_WARPS) cluster_sync();

@@ -2,7 +2,7 @@
 // tile however short it is, and short tiles leave nearly all of the ring to the weights.
 #include "ops/gemm/swap_ab_mma.cuh"
 
-static_assert(SPLITS == 1 && WIDTH == 128 && STAGED == FP8_OUTPUT);
+static_assert(SPLITS == 1 && BLOCK_N == 128 && STAGED == FP8_OUTPUT);
 
 // A scale spans the outputs of all the warps, so they hand each token's to one of them.
 DEVICE void quantize_staged(Shared& shared, const Operands& op, const Tile& tile, int warp) {
@@ -20,11 +20,11 @@ DEVICE void quantize_staged(Shared& shared, const Operands& op, const Tile& tile
 
 // The weights' rows are shuffled so that, once transposed, a lane holds four neighbouring outputs of a token.
 DEVICE void store_tile(Shared& shared, const Operands& op, const Tile& tile,
-                       const float (&totals)[SIDES][SUMS], int warp, const int (&rows)[HEIGHT / 8],
+                       const float (&totals)[SIDES][SUMS], int warp, const int (&rows)[BLOCK_M / 8],
                        const float (&row_scales)[SIDES][2]) {
   const int column = output_of(warp * 16 + 2 * quad_lane());
 #pragma unroll
-  for (int i = 0; i < HEIGHT / 8; ++i) {
+  for (int i = 0; i < BLOCK_M / 8; ++i) {
 #pragma unroll
     for (int side = 0; side < (GATED ? 1 : SIDES); ++side) {
       float values[4];
@@ -49,9 +49,9 @@ DEVICE void store_tile(Shared& shared, const Operands& op, const Tile& tile,
 DEVICE void multiply_tile(Shared& shared, const Operands& op, const Tile& tile, int warp,
                           Cursor<STAGES>& at) {
   // What the store needs is asked for first, so that it arrives during the multiplies.
-  int rows[HEIGHT / 8];
+  int rows[BLOCK_M / 8];
 #pragma unroll
-  for (int i = 0; i < HEIGHT / 8; ++i) rows[i] = tile.output_row(shared, op, 8 * i + quad());
+  for (int i = 0; i < BLOCK_M / 8; ++i) rows[i] = tile.output_row(shared, op, 8 * i + quad());
   float totals[SIDES][SUMS] = {}, row_scales[SIDES][2];
 #pragma unroll
   for (int side = 0; side < SIDES; ++side) {
@@ -65,6 +65,6 @@ DEVICE void multiply_tile(Shared& shared, const Operands& op, const Tile& tile, 
   store_tile(shared, op, tile, totals, warp, rows, row_scales);
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) swap_ab(GEMM_PARAMETERS) {
+extern "C" __global__ void __launch_bounds__(THREADS, CTAS_PER_SM) swap_ab(GEMM_PARAMETERS) {
   run_gemm(GEMM_OPERANDS);
 }

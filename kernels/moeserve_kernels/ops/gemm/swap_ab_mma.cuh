@@ -8,14 +8,14 @@ DEVICE void multiply_fp8(float (&totals)[SIDES][SUMS], const Stage& stage, const
 #pragma unroll
   for (int side = 0; side < SIDES; ++side) {
     const u64 weights = describe(stage.weights[side] + warp / 4 * 64 * 128), x = describe(stage.x[0]);
-    float sums[SUMS], scale[HEIGHT / 8][2];
+    float sums[SUMS], scale[BLOCK_M / 8][2];
     pin(sums);
     wgmma_begin();
 #pragma unroll
     for (int step = 0; step < 4; ++step) wgmma_fp8(sums, weights + 2 * step, x + 2 * step, step > 0);
     wgmma_commit();
 #pragma unroll
-    for (int i = 0; i < HEIGHT / 4; ++i)
+    for (int i = 0; i < BLOCK_M / 4; ++i)
       scale[i / 2][i % 2] = scales.x[i / 2 * 8 + 2 * quad_lane() + i % 2] * scales.weights[side];
     wgmma_wait<0>();
     pin(sums);

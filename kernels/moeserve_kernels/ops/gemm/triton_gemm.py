@@ -1,5 +1,5 @@
 # mypy: allow-untyped-defs
-"""The Triton kernel behind every product: dense or by expert, plain or gated, in each weight format."""
+"""The Triton kernel behind every gemm: dense or by expert, plain or gated, in each weight format."""
 
 import triton
 import triton.language as tl
@@ -20,18 +20,18 @@ def _dot(x, w, accumulator, WEIGHTS_FIRST: tl.constexpr):
 
 
 @triton.jit
-def _load_inputs(x, live, start, K: tl.constexpr, DEPTH: tl.constexpr):
+def _load_inputs(x, live, start, K: tl.constexpr, BLOCK_K: tl.constexpr):
     """`x` points at each row's first channel."""
-    channels = start + tl.arange(0, DEPTH)[None, :]
-    inside = live[:, None] if K % (2 * DEPTH) == 0 else live[:, None] & (channels < K)
+    channels = start + tl.arange(0, BLOCK_K)[None, :]
+    inside = live[:, None] if K % (2 * BLOCK_K) == 0 else live[:, None] & (channels < K)
     return tl.load(x[:, None] + channels, inside, 0.0)
 
 
 @triton.jit
-def _load_weights(values, rows, start, K: tl.constexpr, DEPTH: tl.constexpr):
-    channels = start + tl.arange(0, DEPTH)[None, :]
+def _load_weights(values, rows, start, K: tl.constexpr, BLOCK_K: tl.constexpr):
+    channels = start + tl.arange(0, BLOCK_K)[None, :]
     pointers = values + rows[:, None] * K + channels
-    return tl.load(pointers) if K % DEPTH == 0 else tl.load(pointers, channels < K, 0.0)
+    return tl.load(pointers) if K % BLOCK_K == 0 else tl.load(pointers, channels < K, 0.0)
 
 
 @triton.jit
@@ -58,11 +58,11 @@ def _add_fp8(
 @triton.jit
 def _widen_fp4(codes, scales, GROUP: tl.constexpr):
     """`codes` has an E2M1 value in the top four bits of each int32."""
-    HEIGHT: tl.constexpr = codes.shape[0]
+    BLOCK_M: tl.constexpr = codes.shape[0]
     values = ((codes >> 6) & (-(2**31) | 7 << 22)).to(tl.float32, bitcast=True)
     raw = tl.load(scales)
     scale = (raw.to(tl.int32) << 23).to(tl.float32, bitcast=True) if GROUP == 32 else raw.to(tl.float32)
-    scaled = values.reshape(HEIGHT, codes.shape[1] // GROUP, GROUP) * (scale * FP4_GROUP_GAIN)[:, :, None]
+    scaled = values.reshape(BLOCK_M, codes.shape[1] // GROUP, GROUP) * (scale * FP4_GROUP_GAIN)[:, :, None]
     return scaled.reshape(codes.shape).to(tl.bfloat16)
 
 
@@ -93,19 +93,19 @@ def _select_expert(weight, expert, STRIDES: tl.constexpr):
 
 
 @triton.jit
-def _find_rows(groups, tokens, tile, EXPERTS: tl.constexpr, HEIGHT: tl.constexpr):
+def _find_rows(groups, tokens, tile, EXPERTS: tl.constexpr, BLOCK_M: tl.constexpr):
     """The expert and the output rows of a tile. Past the last tile the expert is -1."""
     if groups is None:
-        rows = tile * HEIGHT + tl.arange(0, HEIGHT)
+        rows = tile * BLOCK_M + tl.arange(0, BLOCK_M)
         return tl.full((), 0, tl.int64), rows, rows < tokens
     else:  # noqa: RET505 (only the branch taken may be compiled)
         counts, members = groups
         experts = tl.arange(0, triton.next_power_of_2(EXPERTS))
         count = tl.load(counts + experts, experts < EXPERTS, 0)
-        tiles = tl.cdiv(count, HEIGHT)
+        tiles = tl.cdiv(count, BLOCK_M)
         passed = tl.cumsum(tiles) <= tile
         expert = tl.sum(passed.to(tl.int32))
-        ranks = (tile - tl.sum(tl.where(passed, tiles, 0))) * HEIGHT + tl.arange(0, HEIGHT)
+        ranks = (tile - tl.sum(tl.where(passed, tiles, 0))) * BLOCK_M + tl.arange(0, BLOCK_M)
         live = ranks < tl.sum(tl.where(experts == expert, count, 0))
         rows = tl.load(members + expert * tokens + ranks, live, 0)
         return tl.where(expert < EXPERTS, expert, -1).to(tl.int64), rows, live
@@ -113,12 +113,12 @@ def _find_rows(groups, tokens, tile, EXPERTS: tl.constexpr, HEIGHT: tl.constexpr
 
 @triton.jit
 def _prefetch_split(
-    values, first_output, N: tl.constexpr, K: tl.constexpr, WIDTH: tl.constexpr, DEPTH: tl.constexpr,
+    values, first_output, N: tl.constexpr, K: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
     STEPS: tl.constexpr,
 ):  # fmt: skip
-    outputs = tl.minimum(first_output + tl.arange(0, WIDTH), N - 1)[:, None]
+    outputs = tl.minimum(first_output + tl.arange(0, BLOCK_N), N - 1)[:, None]
     halves = tl.arange(0, 2 * triton.next_power_of_2(STEPS))[None, :]
-    inputs = (halves // 2 * tl.num_programs(1) + tl.program_id(1)) * DEPTH + halves % 2 * (DEPTH // 2)
+    inputs = (halves // 2 * tl.num_programs(1) + tl.program_id(1)) * BLOCK_K + halves % 2 * (BLOCK_K // 2)
     prefetch(values + outputs * K + tl.minimum(inputs, K - 1))
 
 
@@ -131,46 +131,50 @@ def _finish(total, weight, outputs, gain, KIND: tl.constexpr, WEIGHTS_FIRST: tl.
 
 
 @triton.jit(do_not_specialize=["tokens", "rows_per_input"])
-def product(
+def gemm(
     x, x_scales, x_stride, tokens, rows_per_input, groups, weight, up_weight, output, gain, limit,
     N: tl.constexpr, K: tl.constexpr, EXPERTS: tl.constexpr, KIND: tl.constexpr, BLOCK: tl.constexpr,
-    STRIDES: tl.constexpr, HEIGHT: tl.constexpr, WIDTH: tl.constexpr, DEPTH: tl.constexpr,
+    STRIDES: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
     STAGES: tl.constexpr, WEIGHTS_FIRST: tl.constexpr, SPLITS: tl.constexpr, GROUP: tl.constexpr,
-    POWER_OF_TWO: tl.constexpr, PDL: tl.constexpr,
+    POWER_OF_TWO: tl.constexpr, INPUT_GROUPS: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """Output row r is made from input row r // rows_per_input. With `up_weight` it is their SwiGLU."""
-    COLUMN_TILES: tl.constexpr = (N + WIDTH - 1) // WIDTH
-    STEPS: tl.constexpr = (K + DEPTH - 1) // DEPTH
+    COLUMN_TILES: tl.constexpr = (N + BLOCK_N - 1) // BLOCK_N
+    STEPS: tl.constexpr = (K + BLOCK_K - 1) // BLOCK_K
     if PDL and SPLITS > 1:  # then a block has so few weights that their latency is most of its time
         _prefetch_split(
-            weight[0], tl.program_id(0) % COLUMN_TILES * WIDTH, N, K, WIDTH, DEPTH, STEPS // SPLITS
+            weight[0], tl.program_id(0) % COLUMN_TILES * BLOCK_N, N, K, BLOCK_N, BLOCK_K, STEPS // SPLITS
         )
     pdl_wait(PDL)
-    expert, rows, live = _find_rows(groups, tokens, tl.program_id(0) // COLUMN_TILES, EXPERTS, HEIGHT)
+    expert, rows, live = _find_rows(groups, tokens, tl.program_id(0) // COLUMN_TILES, EXPERTS, BLOCK_M)
     if expert < 0:
         return
-    first_output = tl.program_id(0) % COLUMN_TILES * WIDTH
-    outputs = first_output + tl.arange(0, WIDTH)
-    if N % WIDTH != 0:
+    first_output = tl.program_id(0) % COLUMN_TILES * BLOCK_N
+    outputs = first_output + tl.arange(0, BLOCK_N)
+    if N % BLOCK_N != 0:
         outputs = tl.minimum(outputs, N - 1)
     if N * K >= 2**31:
         outputs = outputs.to(tl.int64)
     inputs = (rows // rows_per_input).to(tl.int64)
     x += inputs * x_stride
+    if INPUT_GROUPS > 1:
+        group = first_output // (N // INPUT_GROUPS)
+        x += group * K
+        inputs = inputs * INPUT_GROUPS + group
     first = _select_expert(weight, expert, STRIDES)
     second = _select_expert(weight if up_weight is None else up_weight, expert, STRIDES)
-    total = tl.zeros((WIDTH, HEIGHT) if WEIGHTS_FIRST else (HEIGHT, WIDTH), tl.float32)
+    total = tl.zeros((BLOCK_N, BLOCK_M) if WEIGHTS_FIRST else (BLOCK_M, BLOCK_N), tl.float32)
     up = tl.zeros_like(total)
 
     for step in tl.range(0, STEPS // SPLITS, num_stages=STAGES):
-        start = (step if SPLITS == 1 else step * SPLITS + tl.program_id(1)) * DEPTH
+        start = (step if SPLITS == 1 else step * SPLITS + tl.program_id(1)) * BLOCK_K
         if KIND == DENSE:
-            tile = _load_inputs(x, live, start, K, DEPTH)
-            total = _dot(tile, _load_weights(first[0], outputs, start, K, DEPTH), total, WEIGHTS_FIRST)
+            tile = _load_inputs(x, live, start, K, BLOCK_K)
+            total = _dot(tile, _load_weights(first[0], outputs, start, K, BLOCK_K), total, WEIGHTS_FIRST)
             if up_weight is not None:
-                up = _dot(tile, _load_weights(second[0], outputs, start, K, DEPTH), up, WEIGHTS_FIRST)
+                up = _dot(tile, _load_weights(second[0], outputs, start, K, BLOCK_K), up, WEIGHTS_FIRST)
         elif KIND == FP8:
-            tile = _load_inputs(x, live, start, K, DEPTH)
+            tile = _load_inputs(x, live, start, K, BLOCK_K)
             scales = None if x_scales is None else tl.load(x_scales + inputs * STEPS + step, live, 0.0)
             total = _add_fp8(
                 total, tile, scales, first, outputs, first_output, start, K, BLOCK, WEIGHTS_FIRST
@@ -178,14 +182,16 @@ def product(
             if up_weight is not None:
                 up = _add_fp8(up, tile, scales, second, outputs, first_output, start, K, BLOCK, WEIGHTS_FIRST)
         elif KIND == FP4:
-            tile = _load_inputs(x, live, start, K, DEPTH // 2)
-            high = _load_inputs(x, live, start + DEPTH // 2, K, DEPTH // 2)
+            tile = _load_inputs(x, live, start, K, BLOCK_K // 2)
+            high = _load_inputs(x, live, start + BLOCK_K // 2, K, BLOCK_K // 2)
             total = _add_fp4(total, tile, high, first, outputs, start, K, BLOCK[1])
             if up_weight is not None:
                 up = _add_fp4(up, tile, high, second, outputs, start, K, BLOCK[1])
         else:
-            tile = _load_inputs(x, live, start // 2, K // 2, DEPTH // 2)
-            scales = x_scales + inputs[:, None] * (K // 16) + start // 16 + tl.arange(0, DEPTH // 16)[None, :]
+            tile = _load_inputs(x, live, start // 2, K // 2, BLOCK_K // 2)
+            scales = (
+                x_scales + inputs[:, None] * (K // 16) + start // 16 + tl.arange(0, BLOCK_K // 16)[None, :]
+            )
             total = _add_native_fp4(total, tile, tl.load(scales), first, outputs, start, K)
             if up_weight is not None:
                 # A load that cannot be merged with the first: sm_100's compiler fails on shared scales.
@@ -198,7 +204,7 @@ def product(
         if limit is not None:
             result, up = tl.minimum(result, limit), tl.clamp(up, -limit, limit)
         result = result * tl.sigmoid(result) * up
-    columns = first_output + tl.arange(0, WIDTH)[None, :]
+    columns = first_output + tl.arange(0, BLOCK_N)[None, :]
     if output[0].dtype.element_ty == tl.float32:  # one matrix for each split
         offsets = (tl.program_id(1) * tokens + rows.to(tl.int64))[:, None] * N + columns
         tl.store(output[0] + offsets, result, live[:, None] & (columns < N))

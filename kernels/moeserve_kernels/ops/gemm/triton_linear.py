@@ -1,5 +1,7 @@
-"""Lays weights out for the Triton product, and launches it."""
+"""Lays weights out for the Triton gemm, and launches it."""
 
+import math
+from dataclasses import replace
 from typing import ClassVar
 
 import torch
@@ -12,10 +14,18 @@ from moeserve_kernels.formats.activations import Activations, Fp8Activations, Fp
 from moeserve_kernels.formats.triton_quantize import to_format
 from moeserve_kernels.formats.weights import DenseWeight, Fp4Weight, Fp8Weight, Weight
 from moeserve_kernels.ops.gemm import triton_gemm as kernel
-from moeserve_kernels.ops.gemm.base import ExpertGroups, Gemm, GemmLinear, GemmLoad, GemmMlp, load_of
+from moeserve_kernels.ops.gemm.base import (
+    ExpertGroups,
+    Gemm,
+    GemmGroupedLinear,
+    GemmLinear,
+    GemmLoad,
+    GemmMlp,
+    load_of,
+)
 from moeserve_kernels.ops.gemm.reference import fp4_input_scale
-from moeserve_kernels.ops.gemm.tiles import GemmShape, Tile, candidate_tiles, choose_tile
 from moeserve_kernels.ops.gemm.triton_fp4_inputs import quantize_fp4
+from moeserve_kernels.ops.gemm.triton_tiles import GemmShape, Tile, candidate_tiles, choose_tile
 from moeserve_kernels.runtime.triton_launch import launch, triton_refusal
 
 FP4_DEPTH = 128
@@ -26,35 +36,41 @@ class TritonGemm(Gemm[Tile]):
     """FP4 weights are widened in registers."""
 
     name = "triton"
+    group_multiple = 16
 
     def __init__(
-        self, weight: Weight, target: Target, up: Weight | None = None, limit: float | None = None
+        self,
+        weight: Weight,
+        target: Target,
+        up: Weight | None = None,
+        limit: float | None = None,
+        input_groups: int = 1,
     ) -> None:
-        super().__init__(weight, target, up, limit)
+        super().__init__(weight, target, up, limit, input_groups)
         self._weight, self._up = self._lay_out(weight), self._lay_out(up) if up else None
         self._strides = tuple(tensor.numel() // self.experts for tensor in self._weight)
         self._gain = kernel.FP4_ROW_GAIN
         match weight:
             case DenseWeight():
-                self._kind, self._block, depth, size = kernel.DENSE.value, (1, 1), 64, 2.0
+                self._kind, self._block, block_k, size = kernel.DENSE.value, (1, 1), 64, 2.0
             case Fp8Weight():
-                self._kind, self._block, depth, size = (
+                self._kind, self._block, block_k, size = (
                     kernel.FP8.value,
                     weight.block,
                     weight.input_format.group,
                     1,
                 )
             case Fp4Weight():
-                self._kind, self._block, depth, size = kernel.FP4.value, (1, weight.group), FP4_DEPTH, 0.6
+                self._kind, self._block, block_k, size = kernel.FP4.value, (1, weight.group), FP4_DEPTH, 0.6
         input_bytes = 1 if self.input_format else 2
-        self.shape = GemmShape(self.outputs, depth, size * (1 + self.gated), input_bytes, self.gated)
+        self.shape = GemmShape(self.outputs, block_k, size * (1 + self.gated), input_bytes, self.gated)
 
     @classmethod
     def refusal(cls, weight: Weight, target: Target) -> str | None:
         if isinstance(weight, Fp8Weight) and weight.block[1] < weight.shape[-1]:
-            depth = weight.block[1]
-            if depth not in (32, 64) and depth % 128:
-                return f"cannot step through scale blocks {depth} wide"
+            block_k = weight.block[1]
+            if block_k not in (32, 64) and block_k % 128:
+                return f"cannot step through scale blocks {block_k} wide"
         return triton_refusal(target)
 
     def __call__(
@@ -62,12 +78,15 @@ class TritonGemm(Gemm[Tile]):
     ) -> Activations:
         x, x_scales = self._inputs(rows)
         tile = self.tile(load_of(len(x), groups))
-        output = self._buffer(len(x), groups, feeds if feeds and tile.outputs >= feeds.group else None)
+        output = self._buffer(len(x), groups, feeds if feeds and tile.block_n >= feeds.group else None)
         self._launch(x, x_scales, groups, tile, output.tensors, output.constants)
         return output.rows
 
     def default_tile(self, load: GemmLoad) -> Tile:
-        return choose_tile(self.shape, load.rows / self.experts, min(load.rows, self.experts), self.target)
+        tile = choose_tile(self.shape, load.rows / self.experts, min(load.rows, self.experts), self.target)
+        if self.input_groups > 1:
+            return replace(tile, block_n=math.gcd(tile.block_n, self.outputs // self.input_groups))
+        return tile
 
     def candidate_tiles(self, load: GemmLoad) -> list[Tile]:
         return candidate_tiles(self.shape, load.tokens, self.target)
@@ -108,15 +127,16 @@ class TritonGemm(Gemm[Tile]):
         tokens, rows = (len(groups.experts), groups.experts.numel()) if groups else (len(x), len(x))
         # Each expert may end in a partial tile.
         row_tiles = (
-            min(rows, rows // tile.tokens + self.experts) if groups else triton.cdiv(rows, tile.tokens)
+            min(rows, rows // tile.block_m + self.experts) if groups else triton.cdiv(rows, tile.block_m)
         )
         launch(
-            kernel.product, (row_tiles * triton.cdiv(self.outputs, tile.outputs), splits), self.target,
+            kernel.gemm, (row_tiles * triton.cdiv(self.outputs, tile.block_n), splits), self.target,
             x, x_scales, x.stride(0), tokens, rows // max(len(x), 1),
             groups and (groups.counts, groups.members), self._weight, self._up, output, self._gain,
             self.limit, self.outputs, self.inputs, self.experts, self._kind, self._block, self._strides,
-            tile.tokens, tile.outputs, self.shape.depth, tile.stages,
-            WEIGHTS_FIRST=tile.weights_first or self._kind == kernel.FP4.value, SPLITS=splits, **constants,
+            tile.block_m, tile.block_n, self.shape.block_k, tile.stages,
+            WEIGHTS_FIRST=tile.weights_first or self._kind == kernel.FP4.value, SPLITS=splits,
+            INPUT_GROUPS=self.input_groups, **constants,
             num_warps=tile.warps, num_stages=tile.stages,
         )  # fmt: skip
 
@@ -164,25 +184,28 @@ class NativeFp4Gemm(TritonGemm):
 
 class TritonLinear(GemmLinear):
     name = "triton"
-    product_class: ClassVar[type[TritonGemm]] = TritonGemm
-    product: TritonGemm
+    gemm_class: ClassVar[type[TritonGemm]] = TritonGemm
+    gemm: TritonGemm
 
     def __call__(self, rows: Activations) -> Tensor:
-        return (
-            self.product.in_float32(rows)[0] if self.output_dtype == torch.float32 else super().__call__(rows)
-        )
+        return self.gemm.in_float32(rows)[0] if self.output_dtype == torch.float32 else super().__call__(rows)
 
 
 class NativeFp4Linear(TritonLinear):
     name = "native-fp4"
-    product_class = NativeFp4Gemm
+    gemm_class = NativeFp4Gemm
+
+
+class TritonGroupedLinear(GemmGroupedLinear):
+    name = "triton"
+    gemm_class = TritonGemm
 
 
 class TritonMlp(GemmMlp):
     name = "triton"
-    product_class = TritonGemm
+    gemm_class = TritonGemm
 
 
 class NativeFp4Mlp(GemmMlp):
     name = "native-fp4"
-    product_class = NativeFp4Gemm
+    gemm_class = NativeFp4Gemm

@@ -1,8 +1,6 @@
 """Turns a source file and its constants into machine code, and keeps the result on disk."""
 
 import hashlib
-import os
-import tempfile
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cache
@@ -11,6 +9,7 @@ from typing import Any
 
 import triton
 
+from moeserve_files import write_atomic
 from moeserve_kernels.runtime.cuda.wgmma import wgmma_header
 
 PACKAGE = Path(__file__).parents[2]
@@ -60,8 +59,8 @@ def compile_binary(source: str, constants: Mapping[str, float]) -> Binary:
     report = stored.with_suffix(".log")
     if not stored.exists():
         cubin, log = _run_nvrtc(nvrtc, source, text)
-        _write_whole(report, log)
-        _write_whole(stored, cubin)
+        write_atomic(report, log)
+        write_atomic(stored, cubin)
     return Binary(Path(source).stem, key, stored.read_bytes(), report.read_text())
 
 
@@ -81,12 +80,3 @@ def _run_nvrtc(nvrtc: Any, source: str, text: str) -> tuple[bytes, bytes]:
         return cubin, log[:-1]
     finally:
         nvrtc.nvrtcDestroyProgram(program)
-
-
-def _write_whole(path: Path, data: bytes) -> None:
-    """Ranks that start together share the folder, so none may see half a file."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    handle, temporary = tempfile.mkstemp(dir=path.parent)
-    with os.fdopen(handle, "wb") as file:
-        file.write(data)
-    Path(temporary).replace(path)

@@ -29,11 +29,11 @@ def _probe(experts: Experts, spec: ExpertsSpec) -> list[Tensor]:
     picks = [
         [sample[(i - row - 1) % len(sample)] for i in range(spec.top_k)] for row in range(-DISTINCT_ROWS, 0)
     ]
-    chosen = torch.tensor(picks, dtype=torch.int32, device=x.device)
-    weights = probe_rows(experts.target, *chosen.shape, seed=1).float().sigmoid()
+    topk_ids = torch.tensor(picks, dtype=torch.int32, device=x.device)
+    weights = probe_rows(experts.target, *topk_ids.shape, seed=1).float().sigmoid()
 
     def run(format: Fp8Format | None, shared: bool, rows: Tensor) -> Tensor:
-        routing = Routing(chosen[rows], weights[rows])
+        routing = Routing(topk_ids[rows], weights[rows])
         return experts(in_format(x[rows], format), routing, (lambda: x[rows] * 2**-10) if shared else None)
 
     quantized = probe_buckets(experts, partial(run, experts.input_format, False))

@@ -1,4 +1,4 @@
-"""Experts on a GPU: two grouped products, with the gather, SwiGLU and requantisation inside them."""
+"""Experts on a GPU: two grouped GEMMs, with the gather, SwiGLU and requantisation inside them."""
 
 from typing import Any, ClassVar
 
@@ -18,17 +18,17 @@ from moeserve_kernels.ops.moe.routing.reference import Routing
 class FusedExperts(Experts):
     capturable = True
     largest_probe = BUCKETS[-1]
-    product_class: ClassVar[type[Gemm[Any]]]
+    gemm_class: ClassVar[type[Gemm[Any]]]
 
     def __init__(self, spec: ExpertsSpec, target: Target) -> None:
         self.target, self._live_share = target, spec.live_share
-        self.gate_up = self.product_class(spec.gate, target, spec.up, spec.limit)
-        self.down = self.product_class(spec.down, target, None, None)
+        self.gate_up = self.gemm_class(spec.gate, target, spec.up, spec.limit)
+        self.down = self.gemm_class(spec.down, target, None, None)
         self.input_format = self.gate_up.input_format
 
     @classmethod
     def refusal(cls, spec: ExpertsSpec, target: Target) -> str | None:
-        return mlp_refusal(cls.product_class, spec, target)
+        return mlp_refusal(cls.gemm_class, spec, target)
 
     def __call__(self, rows: Activations, routing: Routing, shared: Shared | None = None) -> Tensor:
         routing = Routing(routing.experts.contiguous(), routing.weights.contiguous())
@@ -42,14 +42,14 @@ class FusedExperts(Experts):
 
 class HopperExperts(FusedExperts):
     name = "hopper"
-    product_class = HopperGemm
+    gemm_class = HopperGemm
 
 
 class TritonExperts(FusedExperts):
     name = "triton"
-    product_class = TritonGemm
+    gemm_class = TritonGemm
 
 
 class NativeFp4Experts(FusedExperts):
     name = "native-fp4"
-    product_class = NativeFp4Gemm
+    gemm_class = NativeFp4Gemm

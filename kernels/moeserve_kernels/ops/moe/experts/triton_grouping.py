@@ -17,7 +17,7 @@ COMBINED_CHANNELS = 256
 
 
 @triton.jit(do_not_specialize=["tokens"])
-def _group(chosen, tokens, counts, members, TOP_K: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr):
+def _group(topk_ids, tokens, counts, members, TOP_K: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr):
     """Each block scans every choice for its own expert, so nothing is zeroed first and nothing is atomic."""
     pdl_wait(PDL)
     expert = tl.program_id(0)
@@ -26,7 +26,7 @@ def _group(chosen, tokens, counts, members, TOP_K: tl.constexpr, BLOCK: tl.const
     for first in range(0, tokens, BLOCK):
         token = first + tl.arange(0, BLOCK)[:, None]
         rows = token * TOP_K + picks
-        mine = tl.load(chosen + rows, (token < tokens) & (picks < TOP_K), -1) == expert
+        mine = tl.load(topk_ids + rows, (token < tokens) & (picks < TOP_K), -1) == expert
         row = tl.max(tl.where(mine, rows, -1), axis=1)
         found = (row >= 0).to(tl.int32)
         tl.store(members + expert * tokens + count + tl.cumsum(found) - 1, row, row >= 0)
@@ -36,7 +36,7 @@ def _group(chosen, tokens, counts, members, TOP_K: tl.constexpr, BLOCK: tl.const
 
 @triton.jit
 def _combine(
-    results, chosen, weights, shared, output, CHANNELS: tl.constexpr, TOP_K: tl.constexpr,
+    results, topk_ids, weights, shared, output, CHANNELS: tl.constexpr, TOP_K: tl.constexpr,
     BLOCK: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     pdl_trigger(PDL)
@@ -45,7 +45,7 @@ def _combine(
     inside = columns < CHANNELS
     picks = tl.arange(0, triton.next_power_of_2(TOP_K))[:, None]
     rows = token * TOP_K + picks
-    routed = tl.load(chosen + rows, picks < TOP_K, -1) >= 0  # the routing is older than both products
+    routed = tl.load(topk_ids + rows, picks < TOP_K, -1) >= 0  # the routing is older than both products
     shares = tl.load(weights + rows, routed, 0.0)
     pdl_wait(PDL)
     parts = tl.load(results + rows * CHANNELS + columns[None, :], inside[None, :] & routed, 0.0)
@@ -56,10 +56,10 @@ def _combine(
 
 
 def group_by_expert(groups: ExpertGroups, experts: int, target: Target) -> ExpertGroups:
-    chosen = groups.experts
-    tokens, top_k = chosen.shape
-    counts, members = chosen.new_empty(experts), chosen.new_empty(experts, tokens)
-    launch(_group, (experts,), target, chosen, tokens, counts, members, top_k, SCANNED_TOKENS, num_warps=8)
+    topk_ids = groups.experts
+    tokens, top_k = topk_ids.shape
+    counts, members = topk_ids.new_empty(experts), topk_ids.new_empty(experts, tokens)
+    launch(_group, (experts,), target, topk_ids, tokens, counts, members, top_k, SCANNED_TOKENS, num_warps=8)
     return groups._replace(counts=counts, members=members)
 
 

@@ -113,7 +113,7 @@ class TritonRouter(TritonKernel[RouterSpec], Router):
     def __init__(self, spec: RouterSpec, target: Target) -> None:
         super().__init__(spec, target)
         self._logits = TritonGemm(DenseWeight(spec.weight), target)
-        steps = triton.cdiv(spec.weight.shape[1], self._logits.shape.depth)
+        steps = triton.cdiv(spec.weight.shape[1], self._logits.shape.block_k)
         self._splits = math.gcd(steps, 4 if target.deterministic else 16)
 
     @classmethod
