@@ -15,7 +15,7 @@ from moeserve.config import Settings
 from moeserve.engine.interface import StepShape
 from moeserve.engine.leader import Leader
 from moeserve.engine.mailbox import Mailbox
-from moeserve.engine.structured_output.matcher import Guides
+from moeserve.engine.structured_output.compiler import GrammarCompiler
 from moeserve.ipc.protocol import SamplingParams, Submit
 from moeserve.ipc.wiring import local_wiring, open_inbox
 from moeserve.scheduler.plan import Capacity, StepPlan, StepResult, TokenMasks
@@ -55,13 +55,13 @@ class InstantRunner:
 def measure(batch: int, folder: Path) -> float:
     """Seconds of this thread's CPU time for a step."""
     wiring = local_wiring(Settings(), folder)
-    guides = Guides(folder / "tokenizer.json", InstantRunner.vocab_size)
+    compiler = GrammarCompiler(folder / "tokenizer.json", InstantRunner.vocab_size)
     with (
         zmq.Context() as context,
         open_inbox(context, wiring.api[0]),
         closing(Mailbox(wiring.ranks[0])) as mailbox,
     ):
-        leader = Leader(InstantRunner(), guides, mailbox, Settings(), wiring)
+        leader = Leader(InstantRunner(), compiler, mailbox, Settings(), wiring)
         sampling = SamplingParams(2 * STEPS, stop_token_ids=(0,))
         mailbox.requests += [Submit(n, 0, [n] * (PROMPT_TOKENS + n % 16), sampling) for n in range(batch)]
         for _ in range(3):

@@ -76,6 +76,14 @@ def test_a_grammar_holds_through_drafts_and_preemption_and_leaves_others_alone(t
     assert [reply.token_ids for reply in replies[1::2]] == [expected_reply([n], free) for n in (1, 3)]
 
 
+def test_an_unknown_message_does_not_reset_the_prefix_cache():
+    engine, prompt = Offline(FakeRunner()), [1] * 40
+    engine.generate([prompt], SamplingParams(1))
+    with pytest.raises(AssertionError):
+        engine.loop.handle(object())
+    assert engine.generate([prompt], SamplingParams(1))[0].cached_tokens
+
+
 def test_a_grammar_that_does_not_compile_fails_its_request_alone(tokenizer_file):
     engine = Offline(FakeRunner(), tokenizer_file=tokenizer_file)
     bad, good = engine.generate([[1], [2]], [guided("start: ((("), SamplingParams(3)])

@@ -1,7 +1,6 @@
-"""A small tokenizer with every family's markers, and a model that picks any token its guide allows."""
+"""A small tokenizer with every family's markers, and a model that picks any token its grammar allows."""
 
 import json
-import time
 
 import numpy as np
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, trainers
@@ -56,31 +55,19 @@ def chat_format(folder, model_type="", limits=None, **settings):
     return ChatFormat(ServedTokenizer(folder), model_type, ChatSettings(**settings), limits or Limits())
 
 
-def started_guide(guides, sampling):
-    guide = guides.start(sampling)
-    while not guide.ready:
-        time.sleep(0.001)
-    assert guide.error is None
-    return guide
+def allowed_tokens(mask):
+    return np.flatnonzero(np.unpackbits(mask.view(np.uint8), bitorder="little"))
 
 
-def allowed_tokens(masks):
-    """The ids that each row allows."""
-    rows = np.frombuffer(masks.bits, np.uint8).reshape(len(masks.rows), -1)
-    allowed = (np.flatnonzero(np.unpackbits(row, bitorder="little")) for row in rows)
-    return dict(zip(masks.rows, allowed, strict=True))
-
-
-def babble(guides, sampling, tokenizer, seed):
+def babble(compiler, sampling, tokenizer, seed):
     """A reply's tokens without the last, or None if it did not finish. It likes to close things."""
     random = np.random.default_rng(seed)
     texts = [tokenizer.token_bytes[i] for i in range(tokenizer.backend.get_vocab_size())]
     weights = np.array([40.0 if set(text) & set(b'"]}<,') else 1.0 for text in texts])
-    guide, reply, planned = started_guide(guides, sampling), [], []
+    matcher, reply, planned = compiler.compile(sampling), [], []
     while len(reply) < sampling.max_tokens:
-        masks = guides.masks([(guide, 0, [])])
-        assert guide.error is None
-        allowed = allowed_tokens(masks)[0] if masks else np.arange(len(texts))
+        [mask] = matcher.bitmasks()
+        allowed = np.arange(len(texts)) if mask is None else allowed_tokens(mask)
         if len(allowed) > 200 and not planned and random.random() < 0.4:  # free text ends only at a marker
             planned = tokenizer.encode(str(random.choice(_CLOSERS)), False)
         if not planned or planned[0] not in allowed:
@@ -89,5 +76,5 @@ def babble(guides, sampling, tokenizer, seed):
         if token in sampling.stop_token_ids:
             return reply
         reply.append(token)
-        guide.advance([token])
+        matcher.advance([token])
     return None

@@ -20,11 +20,11 @@ from moeserve.engine.leader import Leader
 from moeserve.engine.mailbox import Mailbox
 from moeserve.engine.peers import Follower
 from moeserve.engine.serving import take_steps
-from moeserve.engine.structured_output.matcher import Guides
+from moeserve.engine.structured_output.compiler import GrammarCompiler
 from moeserve.frontend.engine_client import EngineClient
 from moeserve.ipc.wiring import local_wiring
 from tests.support.fake_runner import VOCAB_SIZE, FakeRunner
-from tests.support.offline import NoGuides, Reply
+from tests.support.offline import Reply
 
 
 @contextmanager
@@ -37,8 +37,8 @@ def fake_ranks(runners, settings=None, tokenizer_file=None):
             if index % settings.parallel.tensor_parallel_size:
                 role = Follower(runner, mailbox)
             else:
-                guides = Guides(tokenizer_file, runner.vocab_size) if tokenizer_file else NoGuides()
-                role = Leader(runner, guides, mailbox, settings, wiring)
+                compiler = GrammarCompiler(tokenizer_file, runner.vocab_size) if tokenizer_file else None
+                role = Leader(runner, compiler, mailbox, settings, wiring)
             while not done.is_set():
                 role.turn()
 

@@ -8,15 +8,10 @@ from msgspec.structs import replace
 from moeserve.config.scheduler import SchedulerSettings
 from moeserve.engine.loop import PREFILL_DELAY_POLL_SECONDS, Loop
 from moeserve.engine.peers import Alone
+from moeserve.engine.structured_output.compiler import GrammarCompiler
 from moeserve.engine.structured_output.manager import StructuredOutputManager
-from moeserve.engine.structured_output.matcher import Guides
 from moeserve.ipc.protocol import Abort, SamplingParams, Submit
 from moeserve.scheduler.scheduler import Scheduler
-
-
-class NoGuides:
-    def start(self, sampling):
-        assert sampling.grammar is None, "a grammar needs a tokenizer_file"
 
 
 @dataclass
@@ -63,10 +58,10 @@ class Offline:
         settings = SchedulerSettings(enable_prefix_caching=prefix_caching, **settings)
         self.scheduler = Scheduler(capacity, settings)
         self.stats = []  # one for each step
-        guides = Guides(tokenizer_file, runner.vocab_size) if tokenizer_file else NoGuides()
-        guided = StructuredOutputManager(guides, self.scheduler)
+        compiler = GrammarCompiler(tokenizer_file, runner.vocab_size) if tokenizer_file else None
+        grammars = StructuredOutputManager(compiler, self.scheduler)
         draft_budget = settings.draft_token_budget or capacity.max_step_tokens
-        self.loop = Loop(runner, self.scheduler, guided, Alone(), self._take, draft_budget=draft_budget)
+        self.loop = Loop(runner, self.scheduler, grammars, Alone(), self._take, draft_budget=draft_budget)
         self._open = {}
         self._ids = count()
 

@@ -5,8 +5,8 @@ from moeserve.engine.interface import Runner
 from moeserve.engine.loop import Loop
 from moeserve.engine.mailbox import Mailbox
 from moeserve.engine.peers import Alone, Peers
+from moeserve.engine.structured_output.compiler import GrammarCompiler
 from moeserve.engine.structured_output.manager import StructuredOutputManager
-from moeserve.engine.structured_output.matcher import Guides
 from moeserve.errors import StartupError
 from moeserve.ipc.protocol import RankReady
 from moeserve.ipc.wiring import RankAddress, Wiring
@@ -17,7 +17,7 @@ class Leader:
     """Creating one tells every API process that this data-parallel rank is ready."""
 
     def __init__(
-        self, runner: Runner, guides: Guides, mailbox: Mailbox, settings: Settings, wiring: Wiring
+        self, runner: Runner, compiler: GrammarCompiler, mailbox: Mailbox, settings: Settings, wiring: Wiring
     ) -> None:
         rank = wiring.ranks.index(mailbox.address) // settings.parallel.tensor_parallel_size
         capacity = runner.capacity
@@ -28,7 +28,7 @@ class Leader:
         self._loop = Loop(
             runner,
             scheduler,
-            StructuredOutputManager(guides, scheduler),
+            StructuredOutputManager(compiler, scheduler),
             _find_peers(mailbox, settings, wiring, rank),
             lambda api_index, report: mailbox.send([wiring.api[api_index]], report),
             rank,

@@ -2,20 +2,20 @@
 
 import time
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, assert_never
 
 from moeserve.engine.interface import PendingStep, Runner
 from moeserve.engine.peers import Alone, Peers
 from moeserve.engine.step_time import StepTimeEstimator
 from moeserve.engine.structured_output.manager import StructuredOutputManager
-from moeserve.ipc.protocol import Abort, StepReport, StepStats, Submit, ToRank
+from moeserve.ipc.protocol import Abort, ResetPrefixCache, StepReport, StepStats, Submit, ToRank
 from moeserve.scheduler.scheduler import Scheduler, Step
 
 # Beyond this many decode tokens in a step, verifying drafts costs more than it saves.
 GPU_DRAFT_BUDGET = 128
 CPU_DRAFT_BUDGET = 16
 HEARTBEAT_SECONDS = 0.25
-COMPILE_POLL_SECONDS = 0.002
+GRAMMAR_POLL_SECONDS = 0.001
 # A shorter wait for more prompts would gather few, and leave little time to launch the next step.
 SHORTEST_PREFILL_DELAY_SECONDS = 0.005
 PREFILL_DELAY_POLL_SECONDS = 0.001
@@ -32,7 +32,7 @@ class Loop:
         self,
         runner: Runner,
         scheduler: Scheduler,
-        guided: StructuredOutputManager,
+        grammars: StructuredOutputManager,
         peers: Peers | Alone,
         send: Callable[[int, StepReport], None],
         rank: int = 0,
@@ -40,7 +40,7 @@ class Loop:
     ) -> None:
         self._runner = runner
         self._scheduler = scheduler
-        self._guided = guided
+        self._grammars = grammars
         self._peers = peers
         self._send = send
         self._rank = rank
@@ -53,6 +53,7 @@ class Loop:
         self._reported_at = 0.0
         self._pace = StepTimeEstimator()
         self._delay_until = 0.0
+        self._last_plan_empty = False
 
     @property
     def idle_seconds(self) -> float:
@@ -60,28 +61,35 @@ class Loop:
         scheduler = self._scheduler
         if self._delaying_prefill():
             return PREFILL_DELAY_POLL_SECONDS
-        if self._in_flight or scheduler.running or scheduler.waiting or self._peers.expects_round:
+        if self._in_flight or self._peers.expects_round:
             return 0
-        return COMPILE_POLL_SECONDS if self._guided.compiling else HEARTBEAT_SECONDS
+        if self._last_plan_empty and self._grammars.has_background_jobs:
+            return GRAMMAR_POLL_SECONDS
+        busy = scheduler.running or scheduler.waiting or self._grammars.has_background_jobs
+        return 0 if busy else HEARTBEAT_SECONDS
 
     def handle(self, message: ToRank) -> None:
-        if isinstance(message, Submit):
-            self._guided.submit(message)
-        elif isinstance(message, Abort):
-            for sequence_id in message.sequence_ids:
-                self._guided.abort(sequence_id)
-        else:
-            self._scheduler.cache.reset()
+        match message:
+            case Submit():
+                self._grammars.submit(message)
+            case Abort():
+                for sequence_id in message.sequence_ids:
+                    self._grammars.abort(sequence_id)
+            case ResetPrefixCache():
+                self._scheduler.cache.reset()
+            case _:
+                assert_never(message)
 
     def step(self) -> None:
         if self._in_flight and self._in_flight.pending.ready():
             self.commit()  # there is nothing to overlap with, so its tokens go out now
-        if self._guided.compiling:
-            self._guided.admit_compiled()
+        if self._grammars.has_background_jobs:
+            self._grammars.poll()
         if self._delaying_prefill():
             return
         step = self._scheduler.plan(self._draft_length())
         shape, self._most_running = self._peers.agree(step.plan, len(self._scheduler.running))
+        self._last_plan_empty = not shape.max_tokens
         if not shape.max_tokens:
             self.commit()
             if self._scheduler.has_outputs or time.monotonic() >= self._reported_at + HEARTBEAT_SECONDS:
@@ -92,7 +100,7 @@ class Loop:
         self._peers.share_plan(step.plan, shape)
         self._runner.forward(step.plan, shape)
         self.commit()
-        masks = self._guided.masks(step)
+        masks = self._grammars.bitmasks(step)
         self._peers.share_masks(masks)
         self._in_flight = InFlight(step, self._runner.sample(masks), launched_at)
         half = self._pace.least_seconds(step.plan.num_tokens) / 2 if step.plan.chunks else 0
@@ -106,8 +114,8 @@ class Loop:
         (step, pending, launched_at), self._in_flight = self._in_flight, None
         result, self._delay_until = pending.result(), 0.0
         began_at, self._committed_at = max(launched_at, self._committed_at), time.monotonic()
-        self._guided.note_drafts(step, result)
         self._scheduler.commit(step, result)
+        self._grammars.after_commit(step, result)
         stats = self._scheduler.take_stats()
         stats.seconds = self._committed_at - began_at
         if step.plan.chunks:
@@ -126,8 +134,8 @@ class Loop:
 
     def _report(self, stats: StepStats | None) -> None:
         load = self._scheduler.load()
-        load.waiting += len(self._guided.compiling)
+        load.waiting += self._grammars.num_compiling
         for api_index, outputs in enumerate(self._scheduler.take_outputs()):
             self._send(api_index, StepReport(self._rank, outputs, load, stats if api_index == 0 else None))
-            self._guided.advance(outputs)
+            self._grammars.forget_finished(outputs)
         self._reported_at = time.monotonic()

@@ -6,7 +6,7 @@ from moeserve.engine.interface import Runner
 from moeserve.engine.leader import Leader
 from moeserve.engine.mailbox import Mailbox
 from moeserve.engine.peers import Follower
-from moeserve.engine.structured_output.matcher import Guides
+from moeserve.engine.structured_output.compiler import GrammarCompiler
 from moeserve.ipc.child import Child
 
 
@@ -17,8 +17,8 @@ def take_steps(runner: Runner, child: Child) -> None:
         if child.index % child.settings.parallel.tensor_parallel_size:
             role = Follower(runner, mailbox)
         else:
-            guides = Guides(child.tokenizer_folder / "tokenizer.json", runner.vocab_size)
-            role = Leader(runner, held.enter_context(closing(guides)), mailbox, child.settings, child.wiring)
+            compiler = GrammarCompiler(child.tokenizer_folder / "tokenizer.json", runner.vocab_size)
+            role = Leader(runner, compiler, mailbox, child.settings, child.wiring)
         child.ready()
         while not child.dismissed.is_set():
             child.beat()

@@ -77,8 +77,18 @@ class Scheduler:
         """Take everything from a running sequence. It may not be readmitted before the next commit."""
         self._release(sequence)
         sequence.prompt_logprobs = []
-        self._enqueue(sequence)
+        if not sequence.paused:
+            self._enqueue(sequence)
         self._stats.preemptions += 1
+
+    def pause(self, sequence: Sequence) -> None:
+        """Leave a running sequence out of later plans. Its whole prompt must already be planned."""
+        sequence.paused = True
+
+    def resume(self, sequence: Sequence) -> None:
+        sequence.paused = False
+        if sequence.slot == NULL_SLOT:
+            self._enqueue(sequence)
 
     def plan(self, num_drafts: int = 0) -> Step:
         """Decodes go first, then prompts that have begun, then new ones."""
@@ -139,7 +149,8 @@ class Scheduler:
             planned = sequence.planned
             if planned < sequence.prefill_end:
                 unfinished_prompts.append(sequence)
-            elif planned + 1 < sequence.max_len:  # else the step in flight may well be its last
+            # At its length limit, the step in flight may well be its last.
+            elif planned + 1 < sequence.max_len and not sequence.paused:
                 planned += width
                 if planned <= sequence.room or self._make_room(plan, sequence, planned):
                     sequence.planned = planned
@@ -256,10 +267,11 @@ class Scheduler:
 
     def _retire(self, sequence: Sequence) -> None:
         del self._sequences[sequence.id]
-        if sequence.slot == NULL_SLOT:
-            self._dequeue(sequence)
-        else:
+        if sequence.slot != NULL_SLOT:
             self._release(sequence)
+        elif not sequence.paused:
+            self._dequeue(sequence)
+        sequence.paused = False
 
     def _release(self, sequence: Sequence) -> None:
         """The one way out of a slot: for a finish, an abort, an error or a preemption."""

@@ -18,6 +18,7 @@ class Sequence:
         "max_len",
         "order",
         "pages",
+        "paused",
         "planned",
         "prefill_end",
         "prompt_len",
@@ -44,6 +45,7 @@ class Sequence:
         self.max_len = min(self.prompt_len + request.sampling.max_tokens, max_model_len)
         self.stop_ids = frozenset(request.sampling.stop_token_ids)
         self.keys: list[bytes] = []  # the prefix cache's, one for each full page
+        self.paused = False  # no step is planned for it
 
         # These describe its current stay in a slot.
         self.slot = NULL_SLOT

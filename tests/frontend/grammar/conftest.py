@@ -1,6 +1,6 @@
 import pytest
 
-from moeserve.engine.structured_output.matcher import Guides
+from moeserve.engine.structured_output.compiler import GrammarCompiler
 from moeserve.frontend.tokenizer import Tokenizer
 from tests.support.chat_model import write_chat_model
 
@@ -11,7 +11,5 @@ def tokenizer(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def guides(tokenizer):
-    guides = Guides(tokenizer.folder / "tokenizer.json", tokenizer.backend.get_vocab_size())
-    yield guides
-    guides.close()
+def compiler(tokenizer):
+    return GrammarCompiler(tokenizer.folder / "tokenizer.json", tokenizer.backend.get_vocab_size())

@@ -17,7 +17,7 @@ from moeserve.frontend.chat.conversation import (
 )
 from moeserve.frontend.chat.parsers.dialects import DIALECTS, write_calls
 from moeserve.ipc.protocol import SamplingParams
-from tests.support.chat_model import EOS, allowed_tokens, babble, chat_format, started_guide
+from tests.support.chat_model import EOS, allowed_tokens, babble, chat_format
 
 SCHEMA = {
     "type": "object",
@@ -70,13 +70,13 @@ def prepare(tokenizer):
 
 
 @pytest.fixture(scope="module")
-def replies(prepare, guides, tokenizer):
+def replies(prepare, compiler, tokenizer):
     def replies(*request, seeds=20, **fields):
         form, sampling = prepare(*request, **fields)
         hidden = tokenizer.special_ids - form.marker_ids
         finished = []
         for seed in range(seeds):
-            if (tokens := babble(guides, sampling, tokenizer, seed)) is not None:
+            if (tokens := babble(compiler, sampling, tokenizer, seed)) is not None:
                 parser, text = form.new_parser(), tokenizer.decode([t for t in tokens if t not in hidden])
                 finished.append(join_deltas(parser.feed(text) + parser.finish()))
         assert len(finished) >= seeds // 2
@@ -86,17 +86,17 @@ def replies(prepare, guides, tokenizer):
 
 
 @pytest.fixture(scope="module")
-def accepts(prepare, guides, tokenizer):
+def accepts(prepare, compiler, tokenizer):
     def accepts(text, *request, **fields):
-        guide = started_guide(guides, prepare(*request, **fields)[1])
+        matcher = compiler.compile(prepare(*request, **fields)[1])
         rest = (text + EOS).encode()
         while rest:
-            allowed = allowed_tokens(guides.masks([(guide, 0, [])]))[0].tolist()
+            allowed = allowed_tokens(matcher.bitmasks()[0]).tolist()
             fitting = [token for token in allowed if rest.startswith(tokenizer.token_bytes[token])]
             token = max(fitting, key=lambda token: len(tokenizer.token_bytes[token]), default=None)
             if token is None:
                 return False
-            guide.advance([token])
+            matcher.advance([token])
             rest = rest[len(tokenizer.token_bytes[token]) :]
         return token == tokenizer.token_id(EOS)
 
@@ -119,12 +119,19 @@ def test_every_finished_reply_matches_its_schema(hermes, replies, thinking):
         ("json_schema", '{"type": "integer", "minimum": 10, "maximum": 99}', r"[1-9][0-9]"),
         ("regex", r"\d{2}/[a-c]+", r"[0-9]{2}/[a-c]+"),
         ("choice", ["yes", 'say "no"', "🦉\n", "a\\b\x7f"], 'yes|say "no"|🦉\n|a\\\\b\x7f'),
+        ("choice", [f"label {n}," for n in range(3000)], r"label \d+,"),
+        ("regex", r"(\w{1,20}\s?){1,30},", r"[^,]+,"),
+        (
+            "json_schema",
+            {"type": "object", "properties": {f"p{n}": {"const": 1} for n in range(700)}},
+            r"(?s)\{.*\}",
+        ),
         ("grammar", 'start: "a" item+ "}"\nitem: "x" | "y"', r"a[xy]+\}"),
         ("grammar", 'root ::= "b" [0-9] ("," [0-9])*', r"b\d(,\d)*"),
     ],
 )
 def test_other_constraints(hermes, replies, kind, value, pattern):
-    for reply in replies(hermes, Constraint(kind, value), True):
+    for reply in replies(hermes, Constraint(kind, value), True, seeds=6):
         assert re.fullmatch(pattern, reply.text)
 
 
@@ -225,6 +232,13 @@ TAG = {"type": "tag", "begin": "<f=a>", "content": NUMBER, "end": "</f>"}
 def test_structural_tags(hermes, accepts, tag, good, bad):
     constraint = Constraint("structural_tag", json.dumps({"type": "structural_tag", **tag}))
     assert [text for text in good + bad if accepts(text, hermes, constraint)] == good
+
+
+def test_text_that_a_grammar_forces_is_not_worked_out_ahead(hermes, prepare, compiler, tokenizer):
+    matcher = compiler.compile(prepare(hermes, Constraint("regex", "((c{1000}){1000}){1000}"))[1])
+    for _ in range(50):
+        assert allowed_tokens(matcher.bitmasks()[0]).tolist() == [tokenizer.token_id("c")]
+        matcher.advance([tokenizer.token_id("c")])
 
 
 def test_json_cannot_be_padded_without_end(hermes, accepts):

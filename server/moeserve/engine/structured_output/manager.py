@@ -1,70 +1,173 @@
-"""Follows the sequences that a grammar or a thinking budget constrains, from arrival to finish."""
+"""Follows the sequences that a grammar or a thinking budget constrains, from arrival to finish.
 
-from moeserve.engine.structured_output.matcher import Guide, Guides
+A bitmask is normally computed while the forward pass that needs it runs. A sequence with slow bitmasks is
+paused after each token instead, and rejoins the batch when the next is ready, so it delays nobody else.
+"""
+
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+from moeserve.engine.structured_output.compiler import GrammarCompiler
+from moeserve.engine.structured_output.matcher import Bitmask, GrammarError, GrammarMatcher
+from moeserve.engine.structured_output.workers import MaskJob, MaskWorkers
 from moeserve.ipc.protocol import SequenceOutput, Submit
 from moeserve.scheduler.plan import NULL_SLOT, StepResult, TokenMasks
 from moeserve.scheduler.scheduler import Scheduler, Step
+from moeserve.scheduler.sequence import Sequence
+
+# A bitmask that takes more CPU time than this no longer hides behind a forward pass.
+SLOW_SECONDS = 0.01
+_FIRST_BACKOFF = 8
+
+
+class _Constrained:
+    """At most one of its jobs runs at a time, and only jobs touch its matcher."""
+
+    def __init__(self, request: Submit, compiler: GrammarCompiler, pool: ThreadPoolExecutor) -> None:
+        self.request = request
+        self.drafts: list[int] = []
+        self.paused_steps = 0  # how many more of its steps are each followed by a pause
+        self._compiler, self._pool = compiler, pool
+        self._matcher: GrammarMatcher | None = None
+        self._known = len(request.prompt)  # the sequence's length when `job` was made
+        self._unread: list[int] = []
+        self._backoff = _FIRST_BACKOFF
+        self.job = MaskJob(partial(self._bitmasks, []), request.sampling.grammar)
+        pool.submit(self.job.run)
+
+    def renew_job(self, sequence: Sequence, drafts: list[int]) -> bool:
+        """False if the present job already serves the sequence's next token."""
+        if self._known == len(sequence.tokens) and not self.job.future.cancelled():
+            return False
+        self._unread += sequence.tokens[self._known :]
+        self._known = len(sequence.tokens)
+        self.job = MaskJob(partial(self._bitmasks, drafts), self.job.grammar)
+        return True
+
+    def run_in_background(self, sequence: Sequence) -> None:
+        if self.renew_job(sequence, self.drafts):
+            self._pool.submit(self.job.run)
+
+    def back_off(self) -> None:
+        """Each time that it holds up a step, it is kept out of the way for twice as long."""
+        if not self.paused_steps:
+            self._backoff *= 2
+        self.paused_steps = self._backoff
+
+    def _bitmasks(self, drafts: list[int]) -> list[Bitmask | None]:
+        self._matcher = self._matcher or self._compiler.compile(self.request.sampling)
+        tokens, self._unread = self._unread, []
+        self._matcher.advance(tokens)
+        return self._matcher.bitmasks(drafts)
+
+    @property
+    def was_slow(self) -> bool:
+        """The first job also compiles, which says nothing of the later ones."""
+        return self.job.cpu_seconds > SLOW_SECONDS and self._known > len(self.request.prompt)
 
 
 class StructuredOutputManager:
-    def __init__(self, guides: Guides, scheduler: Scheduler) -> None:
-        self.compiling: dict[int, tuple[Submit, Guide]] = {}
-        self._guides = guides
+    def __init__(self, compiler: GrammarCompiler, scheduler: Scheduler) -> None:
+        self._compiler = compiler
         self._scheduler = scheduler
-        self._active: dict[int, Guide] = {}
-        self._drafts: dict[int, list[int]] = {}
+        self._workers = MaskWorkers()
+        self._compiling: dict[int, _Constrained] = {}
+        self._active: dict[int, _Constrained] = {}
+        self._paused: dict[int, Sequence] = {}  # active, and in no step in flight
+
+    @property
+    def num_compiling(self) -> int:
+        return len(self._compiling)
+
+    @property
+    def has_background_jobs(self) -> bool:
+        return bool(self._compiling or self._paused)
 
     def submit(self, request: Submit) -> None:
-        """Pass a request to the scheduler: at once, or when its grammar has compiled."""
-        if guide := self._guides.start(request.sampling):
-            self.compiling[request.sequence_id] = (request, guide)
-        else:
+        """Pass a request to the scheduler: at once, or when its first bitmask is ready."""
+        grammar, thinking = request.sampling.grammar, request.sampling.thinking
+        if grammar is None and (thinking is None or thinking.budget is None):
             self._scheduler.add(request)
+        else:
+            pool = self._workers.background_pool(grammar)
+            self._compiling[request.sequence_id] = _Constrained(request, self._compiler, pool)
 
     def abort(self, sequence_id: int) -> None:
-        if entry := self.compiling.pop(sequence_id, None):
-            request, guide = entry
-            guide.cancel()
-            self._scheduler.add(request)  # so that every abort is confirmed in the same way
+        if entry := self._compiling.pop(sequence_id, None):
+            entry.job.future.cancel()
+            self._scheduler.add(entry.request)  # so that every abort is confirmed in the same way
+        self._paused.pop(sequence_id, None)
         self._scheduler.end(sequence_id, "abort")
 
-    def admit_compiled(self) -> None:
-        for request, guide in [entry for entry in self.compiling.values() if entry[1].ready]:
-            del self.compiling[request.sequence_id]
-            self._active[request.sequence_id] = guide
-            self._scheduler.add(request)
-            if guide.error:
-                self._scheduler.end(request.sequence_id, "error", guide.error)
+    def poll(self) -> None:
+        """Hand the scheduler the sequences whose background jobs are done."""
+        for sequence_id in [key for key, entry in self._compiling.items() if entry.job.future.done()]:
+            entry = self._active[sequence_id] = self._compiling.pop(sequence_id)
+            self._scheduler.add(entry.request)
+            self._end_if_failed(entry)
+        for sequence_id in [key for key in self._paused if self._active[key].job.future.done()]:
+            self._scheduler.resume(self._paused.pop(sequence_id))
+            self._end_if_failed(self._active[sequence_id])
 
-    def note_drafts(self, step: Step, result: StepResult) -> None:
-        if self._active and result.next_drafts:
-            for sequence, drafts in zip(step.sampling, result.next_drafts, strict=True):
-                if sequence.id in self._active:
-                    self._drafts[sequence.id] = drafts
+    def bitmasks(self, step: Step) -> TokenMasks | None:
+        """For a launched step whose predecessor is committed."""
+        if not self._active:
+            return None
+        wanted, jobs, row = [], [], 0
+        for index, sequence in enumerate(step.sampling):
+            num_drafts = step.plan.num_drafts if index < len(step.decoding) else 0
+            if (entry := self._active.get(sequence.id)) and sequence.slot != NULL_SLOT:
+                wanted.append((sequence, entry, range(row, row + 1 + num_drafts)))
+                if entry.renew_job(sequence, entry.drafts[:num_drafts]):
+                    jobs.append(entry.job)
+            row += 1 + num_drafts
+        self._workers.run_for_step(jobs)
+        masks = {
+            row: mask.data
+            for sequence, entry, rows in wanted
+            for row, mask in zip(rows, self._collect(sequence, entry), strict=False)
+            if mask is not None
+        }
+        return TokenMasks(list(masks), b"".join(masks.values())) if masks else None
 
-    def advance(self, outputs: list[SequenceOutput]) -> None:
+    def after_commit(self, step: Step, result: StepResult) -> None:
+        if not self._active:
+            return
+        for index, sequence in enumerate(step.sampling):
+            if entry := self._active.get(sequence.id):
+                entry.drafts = result.next_drafts[index] if result.next_drafts else []
+                if sequence.paused:
+                    self._paused[sequence.id] = sequence
+                    entry.run_in_background(sequence)
+
+    def forget_finished(self, outputs: list[SequenceOutput]) -> None:
         if not self._active:
             return
         for output in outputs:
-            if (guide := self._active.get(output.sequence_id)) is None:
-                continue
-            if output.finish_reason:
-                del self._active[output.sequence_id]
-                self._drafts.pop(output.sequence_id, None)
-                continue
-            guide.advance(output.token_ids)
-            if guide.error:
-                self._scheduler.end(output.sequence_id, "error", guide.error)
+            if output.finish_reason and (entry := self._active.pop(output.sequence_id, None)):
+                entry.job.future.cancel()
 
-    def masks(self, step: Step) -> TokenMasks | None:
-        """For a step whose predecessor is committed."""
-        if not self._active:
-            return None
-        wanted, row = [], 0
-        for index, sequence in enumerate(step.sampling):
-            num_drafts = step.plan.num_drafts if index < len(step.decoding) else 0
-            if sequence.id in self._active and sequence.slot != NULL_SLOT:
-                drafts = self._drafts[sequence.id][:num_drafts] if num_drafts else []
-                wanted.append((self._active[sequence.id], row, drafts))
-            row += 1 + num_drafts
-        return self._guides.masks(wanted) if wanted else None
+    def _collect(self, sequence: Sequence, entry: _Constrained) -> list[Bitmask | None]:
+        future = entry.job.future
+        if not future.done() or future.cancelled():
+            # The step will sample for it without a mask, and only a preemption takes that back.
+            entry.back_off()
+            self._scheduler.pause(sequence)
+            self._scheduler.preempt(sequence)
+            return []
+        if self._end_if_failed(entry):
+            return []
+        if entry.was_slow:
+            entry.back_off()
+        if entry.paused_steps:
+            entry.paused_steps -= 1
+            self._scheduler.pause(sequence)
+        return future.result()
+
+    def _end_if_failed(self, entry: _Constrained) -> bool:
+        error, sequence_id = entry.job.future.exception(), entry.request.sequence_id
+        if isinstance(error, GrammarError):
+            self._scheduler.end(sequence_id, "error", str(error))
+        elif error is not None:
+            self._scheduler.end(sequence_id, "error", f"The grammar engine failed: {error}")
+        return error is not None

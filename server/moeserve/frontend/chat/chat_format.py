@@ -38,7 +38,7 @@ class ChatFormat:
     def __init__(self, tokenizer: Tokenizer, model_type: str, settings: ChatSettings, limits: Limits) -> None:
         _check_parser_names(settings)
         self._tokenizer = tokenizer
-        prompts = PromptRenderer(tokenizer, model_type, settings, limits)
+        self.prompts = prompts = PromptRenderer(tokenizer, model_type, settings, limits)
         self.render = prompts.render
         self.template = prompts.template
         self._dialect = prompts.dialect
@@ -84,8 +84,11 @@ class ChatFormat:
         """Only the prompt's end counts: a user may quote the markers anywhere."""
         if not self._thinks:
             return "none"
-        if chat is not None and chat.continue_final_message and (begun := chat.messages[-1].content):
-            return "open" if begun.rfind(THINK_START) > begun.rfind(THINK_END) else "none"
+        if chat is not None and chat.continue_final_message:
+            if begun := chat.messages[-1].content:
+                return "open" if begun.rfind(THINK_START) > begun.rfind(THINK_END) else "none"
+            if chat.messages[-1].reasoning:
+                return "open"
         tail = self._tokenizer.decode(list(prompt_ids[-_PROMPT_TAIL:])).rstrip()
         return "open" if tail.endswith(THINK_START) else "none" if tail.endswith(THINK_END) else "possible"
 

@@ -17,6 +17,8 @@ from pathlib import Path
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
+from moeserve.ipc.grammar import PARSER_LIMITS
+
 _CHILDREN = 2  # so that one slow grammar does not hold up the rest
 _REMEMBERED = 4096
 _STACK_BYTES = 2**20  # at most half of what a rank's threads have, so what fits here fits there
@@ -99,9 +101,7 @@ def _serve(tokenizer_file: Path) -> None:
     tokenizer = LLTokenizer(tokenizer_file.read_text(encoding="utf-8-sig"))
     print("ready", flush=True)
     for line in sys.stdin:
-        matcher = LLMatcher(
-            tokenizer, json.loads(line), log_level=0, limits=LLParserLimits(verbose_errors=False)
-        )
+        matcher = LLMatcher(tokenizer, json.loads(line), log_level=0, limits=LLParserLimits(**PARSER_LIMITS))
         matcher.compute_bitmask()
         print(json.dumps(matcher.get_error()), flush=True)
 

@@ -10,6 +10,8 @@ from llguidance import grammar_from, regex_to_lark
 _ANY = "/(?s:.*)/"
 # Unbounded white space lets a model pad a reply until it runs out of tokens.
 _JSON_SPACE = r"[\x20\x0A\x0D\x09]{1,48}"
+# Otherwise llguidance works out all the text that a grammar forces at once, which may be gigabytes.
+_OPTIONS = '%llguidance {"no_forcing": true}'
 
 
 def _quoted(text: str) -> str:
@@ -32,7 +34,7 @@ class Lark:
         self._grammars: list[dict[str, Any]] = []
 
     def finish(self, start: str) -> str:
-        main = {"name": "reply", "lark_grammar": "\n".join([f"start: {start}", *self._rules])}
+        main = {"name": "reply", "lark_grammar": "\n".join([_OPTIONS, f"start: {start}", *self._rules])}
         return json.dumps({"grammars": [main, *self._grammars]})
 
     def literal(self, text: str) -> str:
