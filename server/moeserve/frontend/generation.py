@@ -149,6 +149,8 @@ class Generation:
         self._shared.on_close(self)
 
     def _on_output(self, sequence: _Sequence, output: SequenceOutput) -> None:
+        if output.finish_reason == "invalid":
+            return self.fail(InvalidRequest(output.error or "The grammar cannot be followed."))
         if output.finish_reason in ("error", "abort"):
             return self.fail(GenerationFailed(output.error or "The engine gave up this request."))
         if self._reader is None and self._unread_bytes > self._shared.limits.max_unread_bytes:

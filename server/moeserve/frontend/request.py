@@ -36,6 +36,7 @@ class GenerationRequest(Struct, kw_only=True):
     chat: Chat | None = None
     add_special_tokens: bool | None = None  # None is true for a prompt and false for a chat
     truncate_prompt_tokens: int | None = None  # keeps the end; -1 keeps what fits
+    cut_at_context_end: bool = False  # `max_tokens` may be more than the context has room for
     n: int = 1
     sampling: Sampling
     constraint: Constraint | None = None

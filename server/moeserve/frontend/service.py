@@ -13,7 +13,7 @@ from typing import TypeVar
 from moeserve.config import Settings
 from moeserve.frontend.chat.conversation import Chat
 from moeserve.frontend.engine_client import EngineClient, EngineError
-from moeserve.frontend.errors import Unavailable, UnknownModel
+from moeserve.frontend.errors import InvalidRequest, Unavailable, UnknownModel
 from moeserve.frontend.events import Update
 from moeserve.frontend.generation import Generation, Shared
 from moeserve.frontend.input import preparation
@@ -38,6 +38,7 @@ class Frontend:
 
     def __init__(self, settings: Settings, engine: EngineClient, run_dir: Path, api_index: int = 0) -> None:
         self.settings = settings
+        self.run_dir = run_dir
         self.model_names = settings.api.served_model_name or (settings.model.model,)
         self.started_at = int(time.time())
         self._engine = engine
@@ -48,7 +49,8 @@ class Frontend:
         self._shared = Shared(engine, admission, self._metrics, settings.limits, self._on_close)
         endpoint = settings.api.otlp_traces_endpoint
         self._tracer = Tracer(endpoint, self.model_names[0]) if endpoint else None
-        self._random = random.Random(f"{settings.model.seed}/{api_index}")
+        seed = settings.model.seed
+        self._random = random.Random(None if seed is None else f"{seed}/{api_index}")
         self._model: ServedModel | None = None
         self._draining = False
         self._open: set[Generation] = set()
@@ -195,7 +197,9 @@ class Frontend:
         if self._tracer:
             self._tracer.record(generation)
         extra = {"request_id": generation.request.request_id}
-        if generation.error:
+        if isinstance(generation.error, InvalidRequest):  # its message may quote the request's grammar
+            logger.warning("A request was cut short by its own grammar or size.", extra=extra)
+        elif generation.error:
             logger.warning("A request failed: %s", generation.error, extra=extra)
         elif self.settings.api.enable_log_requests:
             usage, timings = generation.usage, generation.timings

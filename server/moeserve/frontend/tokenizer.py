@@ -1,6 +1,5 @@
 """The checkpoint's tokenizer, and the bytes that each of its tokens stands for."""
 
-import json
 import re
 from pathlib import Path
 
@@ -9,6 +8,7 @@ import tokenizers
 from moeserve.checkpoint.json_file import read_json
 from moeserve.checkpoint.vocabulary import BYTE_SPELLINGS
 from moeserve.errors import StartupError
+from moeserve_files import read_text
 
 _BYTE_FALLBACK = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 _SLICE_CHARS = 2**15
@@ -102,8 +102,7 @@ def _load_backend(path: Path) -> tokenizers.Tokenizer:
             f"{path.parent} has no tokenizer.json; name a folder that has one with --tokenizer."
         )
     try:
-        data = path.read_bytes()
-        backend = tokenizers.Tokenizer.from_str(data.decode(json.detect_encoding(data)))
+        backend = tokenizers.Tokenizer.from_str(read_text(path))
     except Exception as error:  # the library raises no narrower type
         raise StartupError(f"{path} is damaged: {error}.") from None
     backend.no_truncation()  # some checkpoints keep these from their training

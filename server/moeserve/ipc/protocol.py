@@ -4,7 +4,8 @@ from typing import Literal
 
 from msgspec import Struct
 
-FinishReason = Literal["stop", "length", "abort", "error"]
+# "error" is the server's fault, and "invalid" the request's: its grammar cannot be followed.
+FinishReason = Literal["stop", "length", "abort", "error", "invalid"]
 
 
 class Thinking(Struct, frozen=True):

@@ -1,3 +1,4 @@
+import logging
 import ssl
 
 import anthropic
@@ -28,7 +29,7 @@ async def test_only_the_probes_are_open_without_a_key():
             }
             open_paths = {path for path, reply in replies.items() if reply.status_code != 401}
             assert open_paths == {"/live", "/health", "/ready", "/metrics"}
-        for path in ("/nothing", "/health/%2e%2e/version", "/version/"):
+        for path in ("/nothing", "/health/%2e%2e/version", "/version/", "/openapi.json"):
             assert (await http.get(path)).status_code == 401
         for key in ("Bearer one", "bearer two"):
             assert (
@@ -62,7 +63,50 @@ async def test_cors_is_off_until_an_origin_is_named(http):
             origin["origin"],
         )
         other = await http.options("/v1/completions", headers=preflight | {"origin": "https://other.example"})
-        assert other.status_code == 400
+        assert other.status_code == 403
+
+
+@pytest.mark.parametrize(
+    ("api", "headers", "status"),
+    [
+        ({}, {}, 200),
+        ({}, {"origin": "https://page.example"}, 403),
+        ({}, {"origin": "null"}, 403),
+        ({}, {"origin": "http://localhost:3000", "host": "localhost:8000"}, 403),
+        ({}, {"origin": "http://rebound.example:8000", "host": "rebound.example:8000"}, 403),
+        ({}, {"origin": "http://[::1]:8000", "host": "[::1]:8000"}, 200),
+        ({"api_key": ["k"]}, {"origin": "https://chat.example", "host": "chat.example"}, 200),
+        ({"api_key": ["k"]}, {"origin": "https://page.example"}, 403),
+        ({"allowed_origins": ["https://page.example"]}, {"origin": "https://page.example"}, 200),
+        ({"allowed_origins": ["https://page.example"]}, {"origin": "https://page.example.org"}, 403),
+        ({"allowed_origins": ["*"]}, {"origin": "https://page.example"}, 200),
+    ],
+)
+async def test_a_foreign_page_cannot_make_a_browser_post(api, headers, status):
+    async with serving(api=api) as server, httpx.AsyncClient(base_url=server.url, verify=False) as http:
+        headers = headers | {"content-type": "text/plain", "x-api-key": "k"}
+        for path in ("/v1/completions", "/reset_prefix_cache"):
+            assert (await http.post(path, content='{"prompt": "Hi"}', headers=headers)).status_code == status
+        assert len(server.engine.submitted) == server.engine.cache_resets == (status == 200)
+
+
+async def test_each_refusal_is_logged_without_the_callers_text(http, caplog):
+    caplog.set_level(logging.INFO, "moeserve")
+    await http.post("/v1/completions", json={"prompt": "private", "temperature": "private"})
+    await http.post("/v1/completions", json={"prompt": "private", "guided_regex": "(private"})
+    await http.post("/v1/messages", json={"private": 1, "max_tokens": 1})
+    await http.get("/v1/models/private")
+    await http.get("/private?private")
+    await http.get("/health", headers={"origin": "https://private.example"})
+    assert [(record.status, record.route, record.field) for record in caplog.records] == [
+        (400, "POST /v1/completions", "temperature"),
+        (400, "POST /v1/completions", "guided_regex"),
+        (400, "POST /v1/messages", "messages"),
+        (404, "GET /v1/models/{model}", "model"),
+        (404, "GET to an unknown route", None),
+        (403, "GET /health", "Origin"),
+    ]
+    assert "private" not in caplog.text
 
 
 async def test_a_root_path_may_be_passed_on_or_stripped():

@@ -77,7 +77,7 @@ async def test_schemathesis_finds_nothing(server, examples):
     schema = await asyncio.to_thread(schemathesis.openapi.from_url, f"{server.url}/openapi.json")
     for route in ROUTES:
         for mode in GenerationMode if route.body else [GenerationMode.POSITIVE]:
-            await asyncio.to_thread(fuzz, schema[route.path][route.method], mode, examples)
+            await asyncio.to_thread(fuzz, schema[route.path_format][route.method], mode, examples)
 
 
 @pytest.mark.parametrize("examples", [150, pytest.param(3000, marks=pytest.mark.slow)])

@@ -1,6 +1,9 @@
+import httpx
+import pytest
+
 import moeserve
 from moeserve.config.model import DEFAULT_MODEL
-from tests.support.scripted_api import MAX_MODEL_LEN, TEMPLATE, VOCAB_SIZE, encode
+from tests.support.scripted_api import MAX_MODEL_LEN, TEMPLATE, VOCAB_SIZE, encode, serving
 
 
 async def test_models(sdk, http):
@@ -9,6 +12,9 @@ async def test_models(sdk, http):
     for name, status in [("m", 200), (model.root, 200), ("other", 404)]:
         for path in ("/v1/completions", "/tokenize"):
             assert (await http.post(path, json={"model": name, "prompt": "Hi"})).status_code == status
+        assert (await http.get(f"/v1/models/{name}")).status_code == status
+    assert await sdk.models.retrieve("m") == model
+    assert (await sdk.models.retrieve(model.root)).id == model.root
 
 
 async def test_tokenize_and_back(http):
@@ -40,3 +46,14 @@ async def test_the_rest(http, engine):
     wrong = await http.get("/v1/completions")
     assert (wrong.status_code, wrong.headers["allow"]) == (405, "POST")
     assert (await http.get("/nothing")).json()["error"]["code"] == 404
+
+
+@pytest.mark.parametrize("seed", [None, 0])
+async def test_requests_without_a_seed_repeat_after_a_restart_only_with_the_flag(seed):
+    seeds = []
+    for _ in range(2):
+        async with serving(model={"seed": seed}) as server, httpx.AsyncClient(verify=False) as http:
+            for _ in range(2):
+                await http.post(f"{server.url}/v1/completions", json={"prompt": "Hi"})
+            seeds += [each.sampling.seed for each in server.engine.submitted]
+    assert len(set(seeds)) == (4 if seed is None else 2)

@@ -2,15 +2,15 @@
 
 import contextlib
 import logging
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Any
 
 import grpc
 from google.protobuf.message import DecodeError
 
-from moeserve.api.access import key_accepted
+from moeserve.api.access import accepted_key
 from moeserve.api.grpc import bounded_proto
-from moeserve.config.api import Limits
+from moeserve.config.api import ApiSettings, Limits
 from moeserve.frontend import errors
 
 logger = logging.getLogger(__name__)
@@ -34,14 +34,13 @@ _DETAILS_BYTES = 2000  # clients refuse trailers past 8 KiB, and escaping may tr
 
 
 class Guard(grpc.aio.ServerInterceptor):
-    def __init__(self, keys: Sequence[str], limits: Limits) -> None:
+    def __init__(self, keys: ApiSettings, limits: Limits) -> None:
         self._keys = keys
         self._limits = limits
 
     async def intercept_service(self, continuation: Callable[[Any], Awaitable[Any]], details: Any) -> Any:
         metadata = dict(details.invocation_metadata or ())
-        presented = (metadata.get("authorization"), metadata.get("x-api-key"))
-        if details.method not in OPEN_METHODS and not any(key_accepted(self._keys, key) for key in presented):
+        if details.method not in OPEN_METHODS and accepted_key(self._keys, metadata) is None:
             return grpc.stream_stream_rpc_method_handler(_refuse_key)
         handler = await continuation(details)
         if handler is None or handler.request_streaming:

@@ -120,7 +120,7 @@ def chat_of(message: pb.Chat, limits: Limits) -> conversation.Chat:
 
 
 def _message(message: pb.Message, index: int) -> conversation.Message:
-    role: Any = "system" if message.role == "developer" else message.role
+    role: Any = message.role
     if role not in get_args(conversation.Role):
         raise InvalidRequest(
             f"must be one of {', '.join(get_args(conversation.Role))}", f"messages[{index}].role"

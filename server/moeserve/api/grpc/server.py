@@ -67,7 +67,7 @@ class _Health(health_pb2_grpc.HealthServicer):
 async def start_grpc(frontend: Frontend) -> GrpcServer:
     """Listen at once. Calls get UNAVAILABLE until the frontend is ready."""
     settings = frontend.settings
-    guard = Guard(settings.api.api_key, settings.limits)
+    guard = Guard(settings.api, settings.limits)
     server = grpc.aio.server(interceptors=[guard], options=_options(settings))
     inference_pb2_grpc.add_InferenceServicer_to_server(InferenceService(frontend), server)
     vllm_engine_pb2_grpc.add_VllmEngineServicer_to_server(EngineService(frontend), server)

@@ -1,12 +1,13 @@
-"""What a route is, what its handler is given, and what the handler may return."""
+"""What a route's handler is given, and what it may return."""
 
 import contextlib
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Protocol
 
 import msgspec
 
+from moeserve.api.access import accepted_key
 from moeserve.frontend.errors import RequestError
 from moeserve.frontend.events import Update
 from moeserve.frontend.generation import Generation
@@ -24,6 +25,11 @@ class Call(contextlib.ExitStack):
         self.frontend = frontend
         self.request_id = request_id
         self._headers = headers
+
+    @property
+    def api_key(self) -> str:
+        """The caller's; empty if the server has none."""
+        return accepted_key(self.frontend.settings.api, self._headers) or ""
 
     async def generate(self, request: GenerationRequest) -> Generation:
         headers = self._headers
@@ -52,20 +58,6 @@ class EventStream(Protocol):
 class Text:
     body: str = ""
     media_type: str = "text/plain; charset=utf-8"
-
-
-@dataclass(frozen=True)
-class Route:
-    """The OpenAPI document is made from these, and so is the parser of each body."""
-
-    method: str
-    path: str
-    handler: Callable[..., Awaitable[Any]]  # (call) or (call, body); its docstring describes the route
-    body: Any = None
-    reply: Any = Text
-    event: Any = None  # what a streamed reply is made of
-    error: Any = None  # the error's type, where it is not OpenAI's
-    needs_key: bool = True
 
 
 def data_event(payload: msgspec.Struct) -> bytes:

@@ -5,41 +5,30 @@ from typing import Self
 from msgspec import Struct
 
 from moeserve.frontend.errors import (
+    BodyTooLarge,
+    BodyTooSlow,
+    ContextOverflow,
+    ForeignOrigin,
     GenerationFailed,
     InvalidRequest,
+    NotFound,
     Overloaded,
     RequestError,
+    Unauthorized,
     Unavailable,
-    UnknownModel,
 )
-
-
-class Unauthorized(RequestError):
-    """No key, or the wrong one."""
-
-
-class UnknownRoute(RequestError):
-    """No such path."""
 
 
 class WrongMethod(RequestError):
     """The path exists, but not for this method."""
 
 
-class BodyTooLarge(RequestError):
-    """Past --max-request-bytes."""
-
-
-class BodyTooSlow(RequestError):
-    """Past --max-upload-seconds."""
-
-
 # The status, vLLM's name for the error, and Anthropic's.
 _KINDS: dict[type[RequestError], tuple[int, str, str]] = {
     InvalidRequest: (400, "BadRequestError", "invalid_request_error"),
     Unauthorized: (401, "AuthenticationError", "authentication_error"),
-    UnknownModel: (404, "NotFoundError", "not_found_error"),
-    UnknownRoute: (404, "NotFoundError", "not_found_error"),
+    ForeignOrigin: (403, "PermissionDeniedError", "permission_error"),
+    NotFound: (404, "NotFoundError", "not_found_error"),
     WrongMethod: (405, "MethodNotAllowedError", "invalid_request_error"),
     BodyTooSlow: (408, "RequestTimeoutError", "timeout_error"),
     BodyTooLarge: (413, "RequestTooLargeError", "request_too_large"),
@@ -49,15 +38,19 @@ _KINDS: dict[type[RequestError], tuple[int, str, str]] = {
 }
 
 
+def _kind_of(error: RequestError) -> tuple[int, str, str]:
+    return next(_KINDS[kind] for kind in type(error).__mro__ if kind in _KINDS)
+
+
 def status_of(error: RequestError) -> int:
-    return _KINDS[type(error)][0]
+    return _kind_of(error)[0]
 
 
 class ErrorDetail(Struct):
     message: str
     type: str
     param: str | None
-    code: int
+    code: int | str
 
 
 class ErrorReply(Struct):
@@ -65,8 +58,9 @@ class ErrorReply(Struct):
 
     @classmethod
     def of(cls, error: RequestError) -> Self:
-        status, name, _ = _KINDS[type(error)]
-        return cls(ErrorDetail(str(error), name, error.field, status))
+        status, name, _ = _kind_of(error)
+        code = "context_length_exceeded" if isinstance(error, ContextOverflow) else status
+        return cls(ErrorDetail(str(error), name, error.field, code))
 
 
 class AnthropicErrorDetail(Struct):
@@ -79,4 +73,8 @@ class AnthropicErrorReply(Struct, tag="error"):
 
     @classmethod
     def of(cls, error: RequestError) -> Self:
-        return cls(AnthropicErrorDetail(_KINDS[type(error)][2], str(error)))
+        message = str(error)
+        if isinstance(error, ContextOverflow):  # Anthropic's clients recognise it by these words
+            tokens = max(error.prompt_tokens or 0, error.max_model_len + 1)
+            message = f"prompt is too long: {tokens} tokens > {error.max_model_len} maximum. {message}"
+        return cls(AnthropicErrorDetail(_kind_of(error)[2], message))

@@ -53,9 +53,15 @@ async def metrics(call: Call) -> Text:
 
 async def list_models(call: Call) -> ModelList:
     """The names that the model is served under."""
+    return ModelList([await retrieve_model(call, name) for name in call.frontend.model_names])
+
+
+async def retrieve_model(call: Call, model: str) -> Model:
+    """One of those names."""
     frontend = call.frontend
-    rest = (frontend.started_at, "moeserve", frontend.settings.model.model, frontend.model.max_model_len)
-    return ModelList([Model(name, *rest) for name in frontend.model_names])
+    frontend.check_model_name(model)
+    root = frontend.settings.model.model
+    return Model(model, frontend.started_at, "moeserve", root, frontend.model.max_model_len)
 
 
 async def version(call: Call) -> Version:

@@ -1,7 +1,9 @@
 """The queue's limits, which hold over all API processes together."""
 
+from typing import Self
+
 from moeserve.config.api import Limits
-from moeserve.frontend.errors import InvalidRequest, Overloaded
+from moeserve.frontend.errors import BodyTooLarge, BodyTooSlow, InvalidRequest, Overloaded
 from moeserve.frontend.telemetry.series import Counter
 from moeserve.frontend.telemetry.shared_cells import SharedCells
 
@@ -50,6 +52,24 @@ class BodyCharge:
     def close(self) -> None:
         self._quota.give_back(self._taken)
         self._taken = 0
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def too_large(limits: Limits) -> BodyTooLarge:
+    return BodyTooLarge(
+        f"The request is larger than {limits.max_request_bytes:,} bytes (--max-request-bytes)."
+    )
+
+
+def too_slow(limits: Limits) -> BodyTooSlow:
+    return BodyTooSlow(
+        f"The request took more than {limits.max_upload_seconds:g} s to arrive (--max-upload-seconds)."
+    )
 
 
 class QueueLimits:

@@ -1,6 +1,6 @@
 """A caller's JSON, with its size and shape checked before anything is built from it."""
 
-import re
+import contextlib
 from itertools import accumulate
 from typing import Any
 
@@ -11,9 +11,6 @@ from moeserve.frontend.errors import InvalidRequest
 
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
 _DEPTH_STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
-_FIELD_AT_FAULT = re.compile(r"`\$\.(\w+)|required field `(\w+)`$")
-_BYTE_AT_FAULT = re.compile(r"\(byte (\d+)\)")
-_NON_FINITE = re.compile(rb'"(\w+)"\s*:\s*-?(?:NaN|Infinity)')
 
 
 def decode(data: bytes, kind: Any, limits: Limits, field: str | None = None) -> Any:
@@ -22,10 +19,11 @@ def decode(data: bytes, kind: Any, limits: Limits, field: str | None = None) -> 
     try:
         return msgspec.json.decode(data, type=kind, strict=False)  # as vLLM does, take 16.0 and "16" for 16
     except msgspec.ValidationError as error:
-        found = _FIELD_AT_FAULT.search(str(error))
-        raise InvalidRequest(f"{str(error)[-500:]}.", field or (found and (found[1] or found[2]))) from None
+        raise InvalidRequest(f"{str(error)[-500:]}.", field or _field_at_fault(data, kind)) from None
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
-        if name := _non_finite_field(data, error):
+        # Python's json module writes these words. As numbers out of range, they can be traced to a field.
+        numeric = data.replace(b"NaN", b"1e999").replace(b"Infinity", b"1e999")
+        if numeric != data and (name := _field_at_fault(numeric, kind)):
             raise InvalidRequest(f"{name} must be a finite number.", field or name) from None
         raise InvalidRequest(f"{field or 'The body'} is not valid JSON in UTF-8: {error}.", field) from None
 
@@ -45,7 +43,17 @@ def _check_shape(data: bytes, limits: Limits, field: str | None) -> None:
         raise InvalidRequest(f"{subject} nests more than {deepest} levels deep (--max-json-depth).", field)
 
 
-def _non_finite_field(data: bytes, error: Exception) -> str | None:
-    at = _BYTE_AT_FAULT.search(str(error))
-    found = at and _NON_FINITE.search(data, max(int(at[1]) - 64, 0), int(at[1]) + 16)
-    return found[1].decode() if found else None
+def _field_at_fault(data: bytes, kind: Any) -> str | None:
+    """The first field of a Struct that cannot be decoded by itself, or is missing."""
+    if not (isinstance(kind, type) and issubclass(kind, msgspec.Struct)):
+        return None
+    fields = {field.encode_name: field for field in msgspec.structs.fields(kind)}
+    with contextlib.suppress(msgspec.DecodeError, UnicodeDecodeError):
+        given = msgspec.json.decode(data, type=dict[str, msgspec.Raw])
+        for name in filter(fields.__contains__, given):
+            try:
+                msgspec.json.decode(given[name], type=fields[name].type, strict=False)
+            except msgspec.ValidationError:
+                return name
+        return next((name for name, field in fields.items() if field.required and name not in given), None)
+    return None

@@ -5,7 +5,7 @@ import msgspec
 from moeserve.config.api import Limits
 from moeserve.frontend.chat.chat_format import ReplyFormat
 from moeserve.frontend.chat.conversation import Chat
-from moeserve.frontend.errors import InvalidRequest
+from moeserve.frontend.errors import ContextOverflow, InvalidRequest
 from moeserve.frontend.input.validation import check_limit, check_prompt_logprobs, check_token_ids
 from moeserve.frontend.request import GenerationRequest, Sampling
 from moeserve.frontend.served_model import ServedModel
@@ -26,7 +26,10 @@ class PreparedPrompt(msgspec.Struct):
 
 def prepare(request: GenerationRequest, model: ServedModel, limits: Limits) -> list[PreparedPrompt]:
     sampling = _with_defaults(request.sampling, model)
-    prompts = [model.chat_format.render(request.chat)] if request.chat else request.prompts
+    prompts = request.prompts
+    if request.chat:
+        chat = msgspec.structs.replace(request.chat, constraint=request.constraint)
+        prompts = [model.chat_format.render(chat)]
     encoded = [_fit_to_context(prompt, request, model, limits) for prompt in prompts]
     check_prompt_logprobs(request, encoded, limits)
     budget = None if sampling.thinking_token_budget == -1 else sampling.thinking_token_budget
@@ -70,7 +73,7 @@ def _fit_to_context(
 ) -> list[int]:
     is_chat = request.chat is not None
     field = _prompt_field(is_chat)
-    reply = request.sampling.max_tokens
+    reply = None if request.cut_at_context_end else request.sampling.max_tokens
     room = model.max_model_len - (reply or 1)
     keep = request.truncate_prompt_tokens
     if isinstance(prompt, str):
@@ -89,18 +92,20 @@ def _fit_to_context(
     if not token_ids:
         raise InvalidRequest(f"{field} must hold at least one token.", field)
     if len(token_ids) > room:
-        raise _too_long(str(len(token_ids)), reply, model, field)
+        raise _too_long(len(token_ids), reply, model, field)
     check_token_ids(token_ids, model.vocab_size, field)
     return token_ids
 
 
-def _too_long(prompt_tokens: str, reply: int | None, model: ServedModel, field: str) -> InvalidRequest:
+def _too_long(size: int | str, reply: int | None, model: ServedModel, field: str) -> ContextOverflow:
     # Gateways recognise this error by its opening words.
-    return InvalidRequest(
+    return ContextOverflow(
         f"This model's maximum context length is {model.max_model_len} tokens, but the request has "
-        f"{prompt_tokens} in its {field} and needs {reply or 1} for the reply. "
+        f"{size} in its {field} and needs {reply or 1} for the reply. "
         f"Shorten the {field} or lower max_tokens.",
         field,
+        model.max_model_len,
+        size if isinstance(size, int) else None,
     )
 
 

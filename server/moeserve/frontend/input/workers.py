@@ -12,7 +12,6 @@ Result = TypeVar("Result")
 
 _ORDINARY_SIZE = 2**16  # characters or token ids
 _INLINE_VALUES = 2**12
-_MESSAGE_SIZE = 64  # what a template adds to each message
 
 
 class Workers:
@@ -54,6 +53,4 @@ def _is_large(inputs: Sequence[Sized | Chat]) -> bool:
 
 
 def _size(item: Sized | Chat) -> int:
-    if isinstance(item, Chat):
-        return sum(_MESSAGE_SIZE + len(message.content) for message in item.messages)
-    return len(item)
+    return item.size() if isinstance(item, Chat) else len(item)
