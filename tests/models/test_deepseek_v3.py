@@ -13,7 +13,7 @@ from moeserve.loader.model_loader import load_model
 from moeserve.parallel.mesh import Group, Meshes
 from moeserve_kernels.core.selection import Selector
 from moeserve_kernels.core.target import Target
-from tests.support.checkpoints import forward_logprobs, load_exact, write_checkpoint
+from tests.support.checkpoints import forward_logprobs, hidden_states, load_exact, write_checkpoint
 from tests.support.deepseek import NGRAM_DRAFTS, V32, assert_engine_matches, write_v32
 from tests.support.runners import random_prompt
 
@@ -106,7 +106,7 @@ class Drafting:
 
     def __call__(self, batch):
         following = replace(batch, token_ids=batch.token_ids.roll(-1))
-        head, hidden = self.loaded.draft_head, self.loaded.model(batch)
+        head, hidden = self.loaded.draft_head, hidden_states(self.loaded.model, batch)
         filled = {name: cache.clone() for name, cache in batch.caches.items()}
         head.fill(hidden, replace(following, caches=filled))
         drafted = head(hidden, following)

@@ -16,7 +16,7 @@ from moeserve_kernels.core.selection import Selector
 from moeserve_kernels.core.target import Target
 from moeserve_kernels.formats.latent_cache import FORMATS, LatentCache
 from moeserve_kernels.formats.paging import Decodes
-from tests.support.checkpoints import forward_logprobs, load_exact
+from tests.support.checkpoints import forward_logprobs, hidden_states, load_exact
 from tests.support.deepseek import NGRAM_DRAFTS, assert_engine_matches, write_published_v4, write_v4
 from tests.support.deepseek_v41 import write_v41
 from tests.support.ranks import layout, run_ranks
@@ -124,7 +124,7 @@ def test_an_idle_rank_runs_only_padding_or_nothing(request, family, rows):
         max_rank_tokens=2,
         fixed_shapes=False,
     )
-    hidden = loaded.model(batch)
+    hidden = hidden_states(loaded.model, batch)
     assert len(hidden) == rows and hidden.isfinite().all()
 
 

@@ -14,6 +14,7 @@ from moeserve.parallel.mesh import Meshes
 from moeserve_kernels.core.paging_probe import ScatteredPages
 from moeserve_kernels.core.selection import Selector
 from moeserve_kernels.core.target import Target
+from tests.support.checkpoints import hidden_states
 from tests.support.ranks import layout, run_ranks
 
 # The tokens of each data-parallel rank. One token alone leaves at least two of four ranks with none to serve.
@@ -55,7 +56,12 @@ def logprobs(loaded, token_ids, most_tokens, device, fixed_shapes=False):
         max_rank_tokens=most_tokens,
         fixed_shapes=fixed_shapes,
     )
-    return loaded.model.logits(loaded.model(batch)[: len(token_ids)]).log_softmax(dim=-1).cpu().numpy()
+    return (
+        loaded.model.logits(hidden_states(loaded.model, batch)[: len(token_ids)])
+        .log_softmax(dim=-1)
+        .cpu()
+        .numpy()
+    )
 
 
 def run_steps(meshes, rank, folders, modes):

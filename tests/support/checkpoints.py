@@ -217,4 +217,8 @@ def forward_logprobs(loaded, token_ids, device="cpu"):
         max_rank_tokens=count,
         fixed_shapes=False,
     )
-    return loaded.model.logits(loaded.model(batch)).log_softmax(dim=-1).cpu()
+    return loaded.model.logits(hidden_states(loaded.model, batch)).log_softmax(dim=-1).cpu()
+
+
+def hidden_states(model, batch):
+    return model.decoder(model.embed(batch.token_ids), batch).hidden

@@ -47,9 +47,8 @@ class ScatteredPages:
             )
             bounds = range(starts[0], starts[-1]), max(ends), sum(map(padded_context, ends))
             chunking = Chunks(self._ints(chunk_slots), self._ints(ends), self._ints(starts), *bounds)
-        return PagedBatch(
-            *map(self._ints, (positions, positions + rope_offset, rows, self._table)), decoding, chunking
-        )
+        own, rotary = self._ints(positions), self._ints(positions + rope_offset)
+        return PagedBatch(own, rotary, self._ints(rows), self._ints(self._table), decoding, chunking)
 
     def _ints(self, values: Sequence[int] | Tensor) -> Tensor:
         return torch.as_tensor(values).to(self._device, torch.int32)

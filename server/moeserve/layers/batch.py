@@ -1,11 +1,12 @@
 """Everything that a forward pass knows about its step."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from torch import Tensor
 
 from moeserve_kernels.formats.paging import PagedBatch
+from moeserve_kernels.formats.runs import Runs
 
 
 @dataclass(frozen=True)
@@ -16,3 +17,9 @@ class Batch(PagedBatch):
     caches: Mapping[str, Tensor]  # the pools that the model declared, by name
     max_rank_tokens: int  # no rank that shares experts with this one has more tokens in this step
     fixed_shapes: bool  # every such rank has exactly that many, and nothing may be read on the host
+    # What a layer leaves for later ones, such as an indexer's top-k. Each has a row for every token.
+    carried: dict[str, Tensor] = field(default_factory=dict, init=False)
+
+    @property
+    def runs(self) -> Runs:
+        return self.plan(Runs.of)

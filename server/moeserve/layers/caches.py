@@ -13,6 +13,7 @@ class PagedPool:
     name: str
     shape: tuple[int, ...]  # of one page
     dtype: torch.dtype
+    tokens_read: int | None = None  # under sparse attention, the most tokens' rows that one query reads
 
 
 @dataclass(frozen=True)

@@ -1,16 +1,14 @@
-"""The pre-norm residual stack that most families share."""
+"""The one decoder stack. Families differ in their sublayers and in the rule that joins them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
 from moeserve.layers.batch import Batch
-from moeserve.layers.builder import Builder
-from moeserve.layers.norm import rms_norm
+from moeserve.parallel.mesh import Group
 from moeserve_kernels.formats.activations import Activations, Fp8Format, plain
-from moeserve_kernels.ops.residual.norm import Norm
 
 
 class Sublayer(Protocol):
@@ -19,38 +17,65 @@ class Sublayer(Protocol):
     @property
     def input_format(self) -> Fp8Format | None: ...
 
-    def __call__(self, x: Activations, batch: Batch) -> Tensor: ...
+    def __call__(self, x: Activations, batch: Batch) -> Tensor:
+        """This tensor-parallel rank's part of the output. The stack sums the parts."""
 
 
-@dataclass(frozen=True)
-class DecoderBlock:
-    norm: Norm
+@dataclass
+class Residual:
+    streams: Tensor  # [tokens, hidden size], or [tokens, streams, hidden size] under hyper-connections
+    mix: Tensor | None = None  # how the running sublayer's output will be added, if the rule needs to know
+
+
+class Connection(Protocol):
+    """The residual rule at the boundary before a sublayer. Both methods change `residual` in place."""
+
+    def __call__(self, residual: Residual, output: Tensor | None) -> Activations:
+        """Add the previous sublayer's output, if any, and give the next one's normalised input."""
+
+    def add(self, residual: Residual, output: Tensor) -> None:
+        """Only add it."""
+
+
+class DecoderBlock(NamedTuple):
+    connection: Connection
     sublayer: Sublayer
 
 
-def decoder_layer(
-    build: Builder, attention: Sublayer, mlp: Sublayer, hidden_size: int, eps: float, norm_offset: float = 0
-) -> list[DecoderBlock]:
-    def block(norm: str, sublayer: Sublayer) -> DecoderBlock:
-        return DecoderBlock(
-            rms_norm(build / norm, hidden_size, eps, sublayer.input_format, norm_offset), sublayer
-        )
+@dataclass(frozen=True)
+class DecoderLayer:
+    attention: DecoderBlock
+    mlp: DecoderBlock
+    inject: Callable[[Tensor, Batch], None] | None = None  # adds to the streams first, as n-gram tables do
 
-    return [block("input_layernorm", attention), block("post_attention_layernorm", mlp)]
+
+class DecoderOutput(NamedTuple):
+    hidden: Tensor  # after the final norm
+    taps: Sequence[Tensor] = ()  # the residual after each layer that was asked for
 
 
 @dataclass(frozen=True)
-class PreNormStack:
-    """x += scale * sublayer(norm(x)) for each block, then a final norm. Each sum fuses into the next norm."""
+class Decoder:
+    layers: Sequence[DecoderLayer]
+    final: Connection
+    group: Group  # the tensor-parallel ranks
+    streams: int | None = None  # under hyper-connections
 
-    blocks: Sequence[DecoderBlock]
-    final_norm: Norm
-    scale: float = 1.0
-
-    def __call__(self, residual: Tensor, batch: Batch) -> Tensor:
-        """`residual` is updated in place."""
-        first, *rest = self.blocks
-        update = first.sublayer(first.norm(residual), batch)
-        for block in rest:
-            update = block.sublayer(block.norm.after_adding(update, residual, self.scale), batch)
-        return plain(self.final_norm.after_adding(update, residual, self.scale))
+    def __call__(self, embedded: Tensor, batch: Batch, taps: Collection[int] = ()) -> DecoderOutput:
+        """`embedded` may be overwritten. Each output waits for the next connection, which fuses the sum."""
+        residual = Residual(embedded[:, None].repeat(1, self.streams, 1) if self.streams else embedded)
+        output, tapped = None, []
+        for index, layer in enumerate(self.layers):
+            if layer.inject:
+                if output is not None:
+                    layer.attention.connection.add(residual, output)
+                layer.inject(residual.streams, batch)
+                output = None
+            for connection, sublayer in layer.attention, layer.mlp:
+                output = self.group.all_reduce(sublayer(connection(residual, output), batch))
+            if index in taps:
+                assert output is not None
+                copy = Residual(residual.streams.clone(), residual.mix)
+                layer.mlp.connection.add(copy, output)
+                tapped.append(copy.streams)
+        return DecoderOutput(plain(self.final(residual, output)), tapped)

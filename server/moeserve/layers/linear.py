@@ -42,8 +42,7 @@ class GatedMlp:
     """down(silu(gate(x)) * up(x)), its width shared among the tensor-parallel ranks."""
 
     def __init__(self, build: Builder, hidden_size: int, width: int, limit: float | None = None) -> None:
-        self._group = build.meshes.tensor
-        share = self._group.shard(width)
+        share = build.meshes.tensor.shard(width)
         gate = build.weight("gate_proj", width, hidden_size, rows=share)
         up = build.weight("up_proj", width, hidden_size, rows=share)
         down = build.weight("down_proj", hidden_size, width, columns=share)
@@ -52,4 +51,4 @@ class GatedMlp:
         self.input_format = self.partial.input_format
 
     def __call__(self, x: Activations, batch: Batch) -> Tensor:
-        return self._group.all_reduce(self.partial(x))
+        return self.partial(x)

@@ -47,7 +47,7 @@ class MixtureOfExperts:
         rows = meshes.tensor.shard(width) if meshes.expert.size == 1 else ALL
         held = placement.held[meshes.expert.rank]
         weights = build.source.experts(build.path, count, (width, hidden_size), held, rows)
-        self.route, self.shared, self.group = route, shared, meshes.tensor
+        self.route, self.shared = route, shared
         self.experts = build.kernel(
             EXPERTS, ExpertsSpec(*weights, limit, top_k, live_share=len(held) / count)
         )
@@ -65,10 +65,8 @@ class MixtureOfExperts:
         if self.locate:
             routing = Routing(self.locate(routing.experts), routing.weights)
         if self.dispatch:
-            part = self.dispatch(rows, routing, shared, batch.max_rank_tokens, batch.fixed_shapes)
-        else:
-            part = self.experts(rows, routing, shared)
-        return self.group.all_reduce(part)
+            return self.dispatch(rows, routing, shared, batch.max_rank_tokens, batch.fixed_shapes)
+        return self.experts(rows, routing, shared)
 
     def routed(self, x: Activations, batch: Batch) -> tuple[Activations, Routing]:
         """What the routed experts read, and which of them read it. Some families have a way of their own."""

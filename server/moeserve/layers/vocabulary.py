@@ -13,11 +13,13 @@ SCALE_BLOCK = 128
 
 
 class Embedding:
-    def __init__(self, build: Builder, vocab_size: int, hidden_size: int) -> None:
+    def __init__(self, build: Builder, vocab_size: int, hidden_size: int, scale: float = 1.0) -> None:
+        self._scale = scale
         self.table = build.tensor("weight", vocab_size, hidden_size, dtype=build.target.dtype)
 
     def __call__(self, token_ids: Tensor) -> Tensor:
-        return embedding(token_ids, self.table)
+        rows = embedding(token_ids, self.table)
+        return rows if self._scale == 1 else rows * self._scale
 
 
 class OutputHead:

@@ -9,7 +9,10 @@ from torch import Tensor
 
 from moeserve.layers.batch import Batch
 from moeserve.layers.builder import Builder
+from moeserve.layers.decoder import Decoder
+from moeserve.layers.residual.prenorm import PreNorm
 from moeserve.layers.rope import RopeConfig
+from moeserve.layers.vocabulary import Embedding, OutputHead
 
 
 class ModelConfig(msgspec.Struct, frozen=True, kw_only=True):
@@ -23,6 +26,10 @@ class ModelConfig(msgspec.Struct, frozen=True, kw_only=True):
     rms_norm_eps: float = 1e-6
     tie_word_embeddings: bool = False
     rope_parameters: RopeConfig = RopeConfig()
+
+    @property
+    def prenorm(self) -> PreNorm:
+        return PreNorm(self.hidden_size, self.rms_norm_eps)
 
 
 class DraftHead(ABC):
@@ -47,16 +54,16 @@ class Model(ABC):
     # Regexes that turn other spellings of a tensor's name into the one that the layers ask for.
     tensor_aliases: ClassVar[Sequence[tuple[str, str]]] = ()
 
+    embed: Embedding
+    decoder: Decoder
+    head: OutputHead
+
     @abstractmethod
     def __init__(self, config: Any, build: Builder) -> None: ...
 
-    @abstractmethod
-    def __call__(self, batch: Batch) -> Tensor:
-        """The hidden state of every token, as `logits` and a draft head take it."""
-
-    @abstractmethod
     def logits(self, hidden: Tensor) -> Tensor:
         """Float32 [rows, vocab_size], the same on every tensor-parallel rank."""
+        return self.head(hidden)
 
     def build_draft_head(self, build: Builder) -> DraftHead | None:
         """Load the checkpoint's own head, if this family's is supported."""

@@ -10,7 +10,7 @@ from moeserve.errors import StartupError
 from moeserve.layers.attention.mla import LatentAttention, LatentHeads
 from moeserve.layers.batch import Batch
 from moeserve.layers.builder import Builder
-from moeserve.layers.decoder import DecoderBlock, PreNormStack, Sublayer, decoder_layer
+from moeserve.layers.decoder import DecoderLayer, Residual, Sublayer
 from moeserve.layers.linear import GatedMlp, linear
 from moeserve.layers.moe import MixtureOfExperts, router
 from moeserve.layers.norm import rms_norm
@@ -100,26 +100,19 @@ class DeepseekV3(Model):
         self.config = config
         self.rope = build_rope(build, config.rope_parameters, config.qk_rope_head_dim, config.rope_interleave)
         self.embed = Embedding(model / "embed_tokens", config.vocab_size, config.hidden_size)
-        blocks = [block for i in range(depth) for block in self.layer(build, i)]
-        self.stack = PreNormStack(blocks, rms_norm(model / "norm", config.hidden_size, config.rms_norm_eps))
+        self.decoder = config.prenorm.decoder(model / "norm", [self.layer(build, i) for i in range(depth)])
         self.head = OutputHead(build, "lm_head", self.embed, config.tie_word_embeddings)
         for draft_layer in range(depth, depth + config.num_nextn_predict_layers):
             build.source.skip(model.name(f"layers.{draft_layer}.*"))
-
-    def __call__(self, batch: Batch) -> Tensor:
-        return self.stack(self.embed(batch.token_ids), batch)
-
-    def logits(self, hidden: Tensor) -> Tensor:
-        return self.head(hidden)
 
     def build_draft_head(self, build: Builder) -> DraftHead | None:
         stored = build.source.has(build.name(f"model.layers.{self.config.num_hidden_layers}.enorm.weight"))
         return DeepseekMtpHead(self, build) if stored and self.config.num_nextn_predict_layers else None
 
-    def layer(self, root: Builder, index: int) -> list[DecoderBlock]:
+    def layer(self, root: Builder, index: int) -> DecoderLayer:
         config, build = self.config, root / "model.layers" / index
         attention, mlp = self.attention(build / "self_attn"), _mlp(config, build / "mlp", index)
-        return decoder_layer(build, attention, mlp, config.hidden_size, config.rms_norm_eps)
+        return config.prenorm.layer(build, attention, mlp)
 
     def attention(self, build: Builder) -> Sublayer:
         config = self.config
@@ -141,16 +134,16 @@ class DeepseekMtpHead(DraftHead):
         self.token_norm = rms_norm(build / "enorm", hidden_size, eps)
         self.hidden_norm = rms_norm(build / "hnorm", hidden_size, eps)
         self.join = linear(build, build.weight("eh_proj", hidden_size, 2 * hidden_size))
-        blocks = model.layer(root, config.num_hidden_layers)
-        self.stack = PreNormStack(blocks, rms_norm(build / "shared_head.norm", hidden_size, eps))
+        layer = model.layer(root, config.num_hidden_layers)
+        self.decoder = config.prenorm.decoder(build / "shared_head.norm", [layer])
 
     def __call__(self, hidden: Tensor, batch: Batch) -> Tensor:
-        return self.stack(self._joined(hidden, batch), batch)
+        return self.decoder(self._joined(hidden, batch), batch).hidden
 
     def fill(self, hidden: Tensor, batch: Batch) -> None:
-        first = self.stack.blocks[0]
-        assert isinstance(first.sublayer, LatentAttention)
-        first.sublayer.fill(first.norm(self._joined(hidden, batch)), batch)
+        connection, attention = self.decoder.layers[0].attention
+        assert isinstance(attention, LatentAttention)
+        attention.fill(connection(Residual(self._joined(hidden, batch)), None), batch)
 
     def _joined(self, hidden: Tensor, batch: Batch) -> Tensor:
         parts = self.token_norm(self.model.embed(batch.token_ids)), self.hidden_norm(hidden)

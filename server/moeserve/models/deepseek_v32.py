@@ -45,7 +45,7 @@ class IndexedAttention(LatentAttention):
         return self.choose(x, query_latent, batch).lists
 
     def _write_keys(self, x: Activations, batch: Batch) -> None:
-        self.keys.write(self.wk(x), batch, batch.cache_rows, batch.positions)
+        self.keys.write(self.wk(x), batch)
 
 
 class DeepseekV32(DeepseekV3):

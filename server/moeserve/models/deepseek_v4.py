@@ -1,7 +1,5 @@
 """DeepSeek V4: a window and compressed entries for attention, four residual streams, and hash routing."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
 from typing import ClassVar, Literal
 
 import torch
@@ -13,26 +11,23 @@ from moeserve.errors import StartupError
 from moeserve.layers.attention.compressed_sparse import (
     CompressedKv,
     CompressedSparseAttention,
-    Step,
     WindowHeads,
+    carry_top_k,
 )
 from moeserve.layers.attention.compressor import Compressor
 from moeserve.layers.attention.indexer import CompressedCache, IndexHeads, LightningIndexer, RowShape
 from moeserve.layers.batch import Batch
 from moeserve.layers.builder import Builder
-from moeserve.layers.decoder import Sublayer
+from moeserve.layers.decoder import Decoder, DecoderLayer, Sublayer
 from moeserve.layers.linear import GatedMlp
 from moeserve.layers.moe import MixtureOfExperts, SharedExpert, router
-from moeserve.layers.norm import rms_norm
-from moeserve.layers.residual.mhc import MhcShape, Streams
+from moeserve.layers.residual.mhc import MhcRule
 from moeserve.layers.rope import RopeConfig, build_rope
 from moeserve.layers.vocabulary import Embedding, OutputHead
 from moeserve.models.base import Model, ModelConfig
 from moeserve.models.deepseek_v3 import Size
 from moeserve_kernels.formats.activations import Activations, plain
 from moeserve_kernels.ops.moe.routing import Router, Routing, RoutingRule
-from moeserve_kernels.ops.residual.mhc import Mhc
-from moeserve_kernels.ops.residual.norm import Norm
 
 # How transformers names the kinds of layer, with the ratios that the published configs give for them.
 INDEXED, UNINDEXED = "compressed_sparse_attention", "heavily_compressed_attention"
@@ -108,20 +103,6 @@ class DeepseekV4Config(ModelConfig, frozen=True, kw_only=True):
         )
 
 
-@dataclass(frozen=True)
-class Layer:
-    attention_mixer: Mhc
-    attention_norm: Norm
-    attention: CompressedSparseAttention
-    mlp_mixer: Mhc
-    mlp_norm: Norm
-    mlp: Sublayer
-
-    def __call__(self, streams: Streams, step: Step) -> None:
-        streams.write(self.attention(self.attention_norm(streams.read(self.attention_mixer)), step))
-        streams.write(self.mlp(self.mlp_norm(streams.read(self.mlp_mixer)), step.batch))
-
-
 class DeepseekV4(Model):
     config_class: ClassVar[type[ModelConfig]] = DeepseekV4Config
     page_multiple = 128
@@ -142,35 +123,21 @@ class DeepseekV4(Model):
 
     def __init__(self, config: DeepseekV4Config, build: Builder) -> None:
         model, hidden_size = build / "model", config.hidden_size
-        self.config, self.ring = config, config.sliding_window + build.max_drafts
-        self.ratios = config.ratios
+        self.config, self.ratios = config, config.ratios
         self.ropes = [
             build_rope(build, rope, config.qk_rope_head_dim, interleaved=True) for rope in config.ropes
         ]
-        self.shape = MhcShape(
-            config.hc_mult, hidden_size, config.rms_norm_eps, config.hc_eps, config.hc_sinkhorn_iters
-        )
+        self.mhc = MhcRule(
+            config.hc_mult, hidden_size, config.rms_norm_eps, config.hc_eps, config.hc_sinkhorn_iters,
+            self.lagging_mixes,
+        )  # fmt: skip
         self.embed = Embedding(model / "embed_tokens", config.vocab_size, hidden_size)
-        self.layers = [self.layer(model / "layers" / i, i) for i in range(config.num_hidden_layers)]
-        self.reader = self.shape.blank(model) if self.lagging_mixes else self.shape.reader(model, "hc_head")
-        self.norm = rms_norm(model / "norm", hidden_size, config.rms_norm_eps)
+        layers = [self.layer(model / "layers" / i, i) for i in range(config.num_hidden_layers)]
+        self.decoder = Decoder(layers, self.mhc.final(model), build.meshes.tensor, config.hc_mult)
         self.head = OutputHead(build, "lm_head", self.embed, config.tie_word_embeddings)
         build.source.skip("mtp.*")
 
-    def __call__(self, batch: Batch) -> Tensor:
-        step = Step(batch, self.config.sliding_window, self.ring, set(self.ratios) - {0})
-        streams = Streams(self.embed(batch.token_ids), self.shape.count, self.lagging_mixes)
-        for layer in self.layers:
-            layer(streams, step)
-        return plain(self.norm(streams.read(self.reader)))
-
-    def logits(self, hidden: Tensor) -> Tensor:
-        return self.head(hidden)
-
-    def layer(self, build: Builder, index: int) -> Callable[[Streams, Step], None]:
-        return self.plain_layer(build, index)
-
-    def plain_layer(self, build: Builder, index: int) -> Layer:
+    def layer(self, build: Builder, index: int) -> DecoderLayer:
         config, ratio = self.config, self.ratios[index]
         hidden_size, eps = config.hidden_size, config.rms_norm_eps
         heads = WindowHeads(
@@ -178,48 +145,43 @@ class DeepseekV4(Model):
             config.sliding_window, self.unit_queries,
         )  # fmt: skip
         row = self.row(config.head_dim, self.window_format, stretched=ratio > 0)
-        distant = self.distant(build / "attn", index) if ratio else None
-        attention = CompressedSparseAttention(build / "attn", hidden_size, heads, row, eps, distant)
+        compressed_kv = self.compressed_kv(build / "attn", index) if ratio else None
+        attention = CompressedSparseAttention(build / "attn", hidden_size, heads, row, eps, compressed_kv)
         mlp = _experts(config, build / "ffn", config.is_hashed(index))
-        return Layer(
-            self.shape.mixer(build, "hc_attn"),
-            rms_norm(build / "attn_norm", hidden_size, eps, attention.input_format),
-            attention,
-            self.shape.mixer(build, "hc_ffn"),
-            rms_norm(build / "ffn_norm", hidden_size, eps, mlp.input_format),
-            mlp,
-        )
+        return DecoderLayer(self.mhc.block(build, "attn", attention), self.mhc.block(build, "ffn", mlp))
 
     def row(self, dim: int, compact: str, stretched: bool = True) -> RowShape:
         return RowShape(dim, self.ropes[stretched], dim - self.config.qk_rope_head_dim, compact)
 
-    def distant(self, build: Builder, layer: int) -> CompressedKv:
+    def compressed_kv(self, build: Builder, layer: int) -> CompressedKv:
         config, indexed = self.config, self.config.is_indexed(layer)
-        compress, entries = self._compressed(build, self.row(config.head_dim, "v4"), layer)
+        compress, entries = self._compressed(
+            build, self.row(config.head_dim, "v4"), layer, config.index_topk if indexed else None
+        )
         if not indexed:
-            return CompressedKv(
-                entries, lambda x, _, step: step.write(entries, compress(x, step)), chosen=False
-            )
+            return CompressedKv(entries, lambda x, _, batch: entries.write(compress(x, batch), batch), False)
         compress_keys, keys = self._compressed(
             build / "indexer", self.row(config.index_head_dim, "index-fp8"), layer
         )
         heads = IndexHeads(config.index_n_heads, config.index_topk, config.q_lora_rank)
         choose = LightningIndexer(build / "indexer", config.hidden_size, heads, keys)
 
-        def prepare(x: Activations, query_latent: Activations, step: Step) -> None:
-            step.write(entries, compress(x, step))
-            step.write(keys, compress_keys(x, step))
-            step.chosen = choose(x, query_latent, step.batch).lists
+        def prepare(x: Activations, query_latent: Activations, batch: Batch) -> None:
+            entries.write(compress(x, batch), batch)
+            keys.write(compress_keys(x, batch), batch)
+            carry_top_k(batch, choose(x, query_latent, batch).lists)
 
-        return CompressedKv(entries, prepare, chosen=True)
+        return CompressedKv(entries, prepare, sparse=True)
 
-    def _compressed(self, owner: Builder, row: RowShape, layer: int) -> tuple[Compressor, CompressedCache]:
+    def _compressed(
+        self, owner: Builder, row: RowShape, layer: int, top_k: int | None = None
+    ) -> tuple[Compressor, CompressedCache]:
         config, build, ratio = self.config, owner / "compressor", self.ratios[layer]
         compress = Compressor(
             build, config.hidden_size, row.dim, ratio, config.is_indexed(layer), biased=True
         )
         return compress, CompressedCache(
-            build, row, ratio, build.tensor("norm.weight", row.dim), config.rms_norm_eps
+            build, row, ratio, build.tensor("norm.weight", row.dim), config.rms_norm_eps, top_k=top_k
         )
 
 

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 
@@ -11,21 +12,22 @@ from tokenizers import Tokenizer, normalizers
 from torch import Tensor
 
 from moeserve.errors import StartupError
-from moeserve.layers.attention.compressed_sparse import CompressedKv, Step
+from moeserve.layers.attention.compressed_sparse import CompressedKv, carry_top_k
 from moeserve.layers.attention.compressor import Compressor
 from moeserve.layers.attention.indexer import CompressedCache, IndexHeads, LightningIndexer
 from moeserve.layers.batch import Batch
 from moeserve.layers.builder import Builder
+from moeserve.layers.decoder import DecoderLayer
 from moeserve.layers.linear import linear
 from moeserve.layers.ngram_embedding import NgramHash, primes_from, recent_tokens
 from moeserve.layers.norm import rms_norm
-from moeserve.layers.residual.mhc import Streams
 from moeserve.models.deepseek_v3 import Size
 from moeserve.models.deepseek_v4 import DeepseekV4, DeepseekV4Config
 from moeserve_kernels.formats.activations import Activations, plain
 from moeserve_kernels.ops.residual.ngram_embedding import NGRAM_GATE, NGRAM_LOOKUP, NgramGateSpec
 
 SEED_STEP = 10007  # a layer's multipliers are drawn with this times its number as the seed
+CANDIDATES = "candidate blocks"  # in `Batch.carried`
 NOT_TEXT = ("vision.*", "aligner.*", "image_*", "*.gate.bias_vl")
 
 
@@ -85,22 +87,24 @@ class Source:
             config.index_head_dim,
             config.rms_norm_eps,
         )
-        self.compress: Callable[[Activations, Step], Tensor]
+        self.compress: Callable[[Activations, Batch], Tensor]
         if ratio > 1:
             self.compress = Compressor(compressor, hidden_size, dim, ratio)
         else:
             project = linear(compressor, compressor.weight("wkv", dim, hidden_size))
             self.compress = lambda x, _: project(x)
         self.norm = rms_norm(compressor / "norm", dim, eps)
-        self.entries = CompressedCache(compressor, model.row(dim, "v4.1-fp4"), ratio, None, eps)
+        self.entries = CompressedCache(
+            compressor, model.row(dim, "v4.1-fp4"), ratio, None, eps, top_k=config.index_topk
+        )
         self.wk = linear(indexer, indexer.weight("wk", key_dim, dim))
         key_norm = indexer.tensor("k_norm.weight", key_dim)
         self.keys = CompressedCache(indexer, model.row(key_dim, "index-fp8"), ratio, key_norm, eps)
 
-    def write(self, x: Activations, step: Step) -> None:
-        entry = plain(self.norm(self.compress(x, step)))
-        step.write(self.entries, entry)
-        step.write(self.keys, self.wk(entry))
+    def write(self, x: Activations, batch: Batch) -> None:
+        entry = plain(self.norm(self.compress(x, batch)))
+        self.entries.write(entry, batch)
+        self.keys.write(self.wk(entry), batch)
 
 
 class Engram:
@@ -158,37 +162,32 @@ class DeepseekV41(DeepseekV4):
         for pattern in NOT_TEXT:
             build.source.skip(pattern)
 
-    def layer(self, build: Builder, index: int) -> Callable[[Streams, Step], None]:
-        layer = self.plain_layer(build, index)
+    def layer(self, build: Builder, index: int) -> DecoderLayer:
+        layer = super().layer(build, index)
         if index not in self.config.engram_layer_ids:
             return layer
-        engram = Engram(self.config, build / "engram", index, self.classes)
+        return replace(layer, inject=Engram(self.config, build / "engram", index, self.classes))
 
-        def after_engram(streams: Streams, step: Step) -> None:
-            engram(streams.settled(layer.attention_mixer), step.batch)
-            layer(streams, step)
-
-        return after_engram
-
-    def distant(self, build: Builder, layer: int) -> CompressedKv:
+    def compressed_kv(self, build: Builder, layer: int) -> CompressedKv:
         config, writes = self.config, layer in self.config.kv_source_layer_ids
         if writes:
             self.sources.append(Source(self, build, self.ratios[layer]))
         source, heads = self.sources[-1], config.index_heads(layer)
         if layer not in config.index_source_layer_ids:
-            return CompressedKv(source.entries, lambda *_: None, chosen=True)
+            return CompressedKv(source.entries, lambda *_: None, sparse=True)
         choose = LightningIndexer(build / "indexer", config.hidden_size, heads, source.keys)
 
-        def prepare(x: Activations, query_latent: Activations, step: Step) -> None:
+        def prepare(x: Activations, query_latent: Activations, batch: Batch) -> None:
             if writes:
-                source.write(x, step)
-            step.chosen, named = choose(
-                x, query_latent, step.batch, step.candidates if heads.narrowed else None
+                source.write(x, batch)
+            lists, named = choose(
+                x, query_latent, batch, batch.carried[CANDIDATES] if heads.narrowed else None
             )
+            carry_top_k(batch, lists)
             if named is not None:
-                step.candidates = named
+                batch.carried[CANDIDATES] = named
 
-        return CompressedKv(source.entries, prepare, chosen=True)
+        return CompressedKv(source.entries, prepare, sparse=True)
 
 
 def _token_classes(config: DeepseekV41Config, tokenizer_file: Path | None) -> list[int]:

@@ -3,11 +3,10 @@
 from torch import Tensor
 
 from moeserve.layers.attention.gqa import GroupedQueryAttention, Heads
-from moeserve.layers.batch import Batch
 from moeserve.layers.builder import Builder
-from moeserve.layers.decoder import DecoderBlock, PreNormStack, decoder_layer
+from moeserve.layers.decoder import DecoderLayer
 from moeserve.layers.moe import MixtureOfExperts, router
-from moeserve.layers.norm import rms_norm
+from moeserve.layers.residual.prenorm import PreNorm
 from moeserve.layers.rope import build_rope
 from moeserve.layers.vocabulary import Embedding, OutputHead
 from moeserve.models.base import Model, ModelConfig
@@ -26,6 +25,10 @@ class GraniteMoeConfig(ModelConfig, frozen=True, kw_only=True):
     logits_scaling: float = 1.0
 
     @property
+    def prenorm(self) -> PreNorm:
+        return PreNorm(self.hidden_size, self.rms_norm_eps, scale=self.residual_multiplier)
+
+    @property
     def heads(self) -> Heads:
         dim = self.hidden_size // self.num_attention_heads
         return Heads(self.num_attention_heads, self.num_key_value_heads, dim)
@@ -39,21 +42,18 @@ class GraniteMoe(Model):
         model = build / "model"
         rope = build_rope(build, config.rope_parameters, config.heads.dim)
         self.config = config
-        self.embed = Embedding(model / "embed_tokens", config.vocab_size, config.hidden_size)
+        self.embed = Embedding(
+            model / "embed_tokens", config.vocab_size, config.hidden_size, config.embedding_multiplier
+        )
         layers = [_layer(config, model / "layers" / i, rope) for i in range(config.num_hidden_layers)]
-        final_norm = rms_norm(model / "norm", config.hidden_size, config.rms_norm_eps)
-        blocks = [block for layer in layers for block in layer]
-        self.stack = PreNormStack(blocks, final_norm, config.residual_multiplier)
+        self.decoder = config.prenorm.decoder(model / "norm", layers)
         self.head = OutputHead(build, "lm_head", self.embed, config.tie_word_embeddings)
-
-    def __call__(self, batch: Batch) -> Tensor:
-        return self.stack(self.embed(batch.token_ids) * self.config.embedding_multiplier, batch)
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self.head(hidden) / self.config.logits_scaling
 
 
-def _layer(config: GraniteMoeConfig, build: Builder, rope: Rope) -> list[DecoderBlock]:
+def _layer(config: GraniteMoeConfig, build: Builder, rope: Rope) -> DecoderLayer:
     hidden_size, moe = config.hidden_size, build / "block_sparse_moe"
     attention = GroupedQueryAttention(
         build / "self_attn", hidden_size, config.heads, rope, config.attention_multiplier
@@ -62,4 +62,4 @@ def _layer(config: GraniteMoeConfig, build: Builder, rope: Rope) -> list[Decoder
         moe / "router.layer", config.num_experts, hidden_size, RoutingRule(config.num_experts_per_tok)
     )
     experts = MixtureOfExperts(moe / "experts", route, config.intermediate_size)
-    return decoder_layer(build, attention, experts, hidden_size, config.rms_norm_eps)
+    return config.prenorm.layer(build, attention, experts)

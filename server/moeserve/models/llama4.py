@@ -8,10 +8,9 @@ from torch import Tensor
 from moeserve.layers.attention.gqa import GroupedQueryAttention, Heads
 from moeserve.layers.batch import Batch
 from moeserve.layers.builder import Builder
-from moeserve.layers.decoder import DecoderBlock, PreNormStack, Sublayer, decoder_layer
+from moeserve.layers.decoder import DecoderLayer, Sublayer
 from moeserve.layers.linear import GatedMlp
 from moeserve.layers.moe import MixtureOfExperts, router
-from moeserve.layers.norm import rms_norm
 from moeserve.layers.rope import RopeConfig, build_rope
 from moeserve.layers.vocabulary import Embedding, OutputHead
 from moeserve.models.base import Model, ModelConfig
@@ -79,17 +78,10 @@ class Llama4(Model):
         rope = build_rope(build, config.rope_parameters, config.head_dim, interleaved=True)
         self.embed = Embedding(model / "embed_tokens", config.vocab_size, config.hidden_size)
         layers = [_layer(config, model / "layers" / i, i, rope) for i in range(config.num_hidden_layers)]
-        final_norm = rms_norm(model / "norm", config.hidden_size, config.rms_norm_eps)
-        self.stack = PreNormStack([block for layer in layers for block in layer], final_norm)
+        self.decoder = config.prenorm.decoder(model / "norm", layers)
         self.head = OutputHead(build, "lm_head", self.embed, config.tie_word_embeddings)
         for vision in ("*vision_model.*", "*multi_modal_projector.*"):
             build.source.skip(vision)
-
-    def __call__(self, batch: Batch) -> Tensor:
-        return self.stack(self.embed(batch.token_ids), batch)
-
-    def logits(self, hidden: Tensor) -> Tensor:
-        return self.head(hidden)
 
 
 class SharpeningAttention(GroupedQueryAttention):
@@ -104,7 +96,7 @@ class SharpeningAttention(GroupedQueryAttention):
         steps = (batch.positions[:, None] + 1) // self.config.floor_scale
         qkv = self.qkv_proj(x)
         qkv[:, : self.query_channels].mul_(1 + self.config.attn_scale * steps.float().log1p())
-        return self.group.all_reduce(self.o_proj(self.attend(qkv, batch.caches[self.cache], batch)))
+        return self.o_proj(self.attend(qkv, batch.caches[self.cache], batch))
 
 
 class InputWeightedExperts(MixtureOfExperts):
@@ -116,10 +108,10 @@ class InputWeightedExperts(MixtureOfExperts):
         return (rows * weights).to(rows.dtype), Routing(experts, torch.ones_like(weights))
 
 
-def _layer(config: Llama4Config, build: Builder, index: int, rope: Rope) -> list[DecoderBlock]:
+def _layer(config: Llama4Config, build: Builder, index: int, rope: Rope) -> DecoderLayer:
     attention = _attention(config, build / "self_attn", index, rope)
     mlp = _mlp(config, build / "feed_forward", index)
-    return decoder_layer(build, attention, mlp, config.hidden_size, config.rms_norm_eps)
+    return config.prenorm.layer(build, attention, mlp)
 
 
 def _attention(config: Llama4Config, build: Builder, layer: int, rope: Rope) -> Sublayer:

@@ -1,14 +1,10 @@
 """Qwen3-MoE: grouped-query attention with normalised heads, and softmax-routed experts."""
 
-from torch import Tensor
-
 from moeserve.layers.attention.gqa import GroupedQueryAttention, Heads
-from moeserve.layers.batch import Batch
 from moeserve.layers.builder import Builder
-from moeserve.layers.decoder import DecoderBlock, PreNormStack, Sublayer, decoder_layer
+from moeserve.layers.decoder import DecoderLayer, Sublayer
 from moeserve.layers.linear import GatedMlp
 from moeserve.layers.moe import MixtureOfExperts, router
-from moeserve.layers.norm import rms_norm
 from moeserve.layers.rope import build_rope
 from moeserve.layers.vocabulary import Embedding, OutputHead
 from moeserve.models.base import Model, ModelConfig
@@ -44,21 +40,14 @@ class Qwen3Moe(Model):
         rope = build_rope(build, config.rope_parameters, config.heads.dim)
         self.embed = Embedding(model / "embed_tokens", config.vocab_size, config.hidden_size)
         layers = [_layer(config, model / "layers" / i, i, rope) for i in range(config.num_hidden_layers)]
-        final_norm = rms_norm(model / "norm", config.hidden_size, config.rms_norm_eps)
-        self.stack = PreNormStack([block for layer in layers for block in layer], final_norm)
+        self.decoder = config.prenorm.decoder(model / "norm", layers)
         self.head = OutputHead(build, "lm_head", self.embed, config.tie_word_embeddings)
 
-    def __call__(self, batch: Batch) -> Tensor:
-        return self.stack(self.embed(batch.token_ids), batch)
 
-    def logits(self, hidden: Tensor) -> Tensor:
-        return self.head(hidden)
-
-
-def _layer(config: Qwen3MoeConfig, build: Builder, index: int, rope: Rope) -> list[DecoderBlock]:
+def _layer(config: Qwen3MoeConfig, build: Builder, index: int, rope: Rope) -> DecoderLayer:
     attention = _attention(config, build / "self_attn", rope)
     mlp = _mlp(config, build / "mlp", index)
-    return decoder_layer(build, attention, mlp, config.hidden_size, config.rms_norm_eps)
+    return config.prenorm.layer(build, attention, mlp)
 
 
 def _attention(config: Qwen3MoeConfig, build: Builder, rope: Rope) -> Sublayer:

@@ -10,10 +10,11 @@ from moeserve.layers.attention.gated import GatedAttention, GatedProjections, Ga
 from moeserve.layers.attention.gated_delta_net import DeltaNetShape, GatedDeltaNet
 from moeserve.layers.batch import Batch
 from moeserve.layers.builder import Builder
-from moeserve.layers.decoder import DecoderBlock, PreNormStack, Sublayer, decoder_layer
+from moeserve.layers.decoder import DecoderLayer, Sublayer
 from moeserve.layers.linear import GatedMlp, linear
 from moeserve.layers.moe import MixtureOfExperts, router
 from moeserve.layers.norm import rms_norm
+from moeserve.layers.residual.prenorm import PreNorm
 from moeserve.layers.rope import RopeConfig, build_rope
 from moeserve.layers.vocabulary import Embedding, OutputHead
 from moeserve.models.base import DraftHead, Model, ModelConfig
@@ -62,6 +63,10 @@ class Qwen3NextConfig(Qwen3MoeConfig, frozen=True, kw_only=True):
             raise ValueError("attn_output_gate must be true")
 
     @property
+    def prenorm(self) -> PreNorm:
+        return PreNorm(self.hidden_size, self.rms_norm_eps, norm_offset=1)
+
+    @property
     def delta(self) -> DeltaNetShape:
         return DeltaNetShape(
             self.linear_num_key_heads,
@@ -104,19 +109,14 @@ class Qwen3Next(Model):
         model = build / "model"
         self.config, self.rope = config, config.rope(build)
         self.embed = Embedding(model / "embed_tokens", config.vocab_size, config.hidden_size)
-        blocks = []
-        for i in range(config.num_hidden_layers):
-            blocks += self.layer(model / "layers" / i, config.is_recurrent(i), config.is_dense(i))
-        self.stack = PreNormStack(blocks, self.norm(model / "norm"))
+        layers = [
+            self.layer(model / "layers" / i, config.is_recurrent(i), config.is_dense(i))
+            for i in range(config.num_hidden_layers)
+        ]
+        self.decoder = config.prenorm.decoder(model / "norm", layers)
         self.head = OutputHead(build, "lm_head", self.embed, config.tie_word_embeddings)
         for unused in UNUSED_TENSORS:
             build.source.skip(unused)
-
-    def __call__(self, batch: Batch) -> Tensor:
-        return self.stack(self.embed(batch.token_ids), batch)
-
-    def logits(self, hidden: Tensor) -> Tensor:
-        return self.head(hidden)
 
     def build_draft_head(self, build: Builder) -> DraftHead | None:
         usable = self.config.mtp_num_hidden_layers and not self.config.mtp_use_dedicated_embeddings
@@ -126,7 +126,7 @@ class Qwen3Next(Model):
     def norm(self, build: Builder) -> Norm:
         return rms_norm(build, self.config.hidden_size, self.config.rms_norm_eps, offset=1)
 
-    def layer(self, build: Builder, recurrent: bool, dense: bool) -> list[DecoderBlock]:
+    def layer(self, build: Builder, recurrent: bool, dense: bool) -> DecoderLayer:
         config, hidden_size, eps = self.config, self.config.hidden_size, self.config.rms_norm_eps
         mixer: Sublayer
         if recurrent:
@@ -136,7 +136,7 @@ class Qwen3Next(Model):
             mixer = GatedAttention(at, GatedProjections(at, hidden_size, config.heads, self.rope, eps))
         at = build / "mlp"
         mlp: Sublayer = GatedMlp(at, hidden_size, config.intermediate_size) if dense else config.experts(at)
-        return decoder_layer(build, mixer, mlp, hidden_size, eps, norm_offset=1)
+        return config.prenorm.layer(build, mixer, mlp)
 
 
 class Qwen35(Qwen3Next):
@@ -152,13 +152,13 @@ class QwenMtpHead(DraftHead):
         self.model = model
         self.norms = model.norm(build / "pre_fc_norm_embedding"), model.norm(build / "pre_fc_norm_hidden")
         self.fc = linear(build, build.weight("fc", hidden_size, 2 * hidden_size))
-        blocks = model.layer(build / "layers.0", recurrent=False, dense=False)
-        self.stack = PreNormStack(blocks, model.norm(build / "norm"))
+        layer = model.layer(build / "layers.0", recurrent=False, dense=False)
+        self.decoder = model.config.prenorm.decoder(build / "norm", [layer])
 
     def __call__(self, hidden: Tensor, batch: Batch) -> Tensor:
         inputs = self.model.embed(batch.token_ids), hidden
         normed = [plain(norm(x)) for norm, x in zip(self.norms, inputs, strict=True)]
-        return self.stack(self.fc(torch.cat(normed, dim=1)), batch)
+        return self.decoder(self.fc(torch.cat(normed, dim=1)), batch).hidden
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self.model.logits(hidden)

@@ -8,22 +8,22 @@ import torch
 from torch import Tensor
 from torch.nn.functional import silu
 
-from moeserve.layers.attention.block_sparse import BlockIndex, BlockSparseAttention, BlockStep
+from moeserve.layers.attention.block_sparse import BlockIndex, BlockSparseAttention
 from moeserve.layers.attention.gated import GatedProjections
 from moeserve.layers.attention.gated_delta_net import GatedDeltaNet
 from moeserve.layers.batch import Batch
 from moeserve.layers.builder import Builder
 from moeserve.layers.caches import SlotPool
+from moeserve.layers.decoder import Decoder, DecoderBlock, DecoderLayer, Sublayer
 from moeserve.layers.linear import linear
 from moeserve.layers.ngram_embedding import NgramHash, primes_from, recent_tokens
-from moeserve.layers.residual.gated_hc import GatedHcShape, StreamReader
+from moeserve.layers.residual.gated_hc import GatedConnection, GatedHcShape
 from moeserve.layers.vocabulary import Embedding, OutputHead
 from moeserve.models.base import Model
 from moeserve.models.qwen3_next import UNUSED_TENSORS, Qwen35, Qwen35Config, Size
-from moeserve_kernels.formats.activations import plain
 from moeserve_kernels.formats.rope import Rope
 from moeserve_kernels.ops.residual.causal_conv import convolve, ring_size
-from moeserve_kernels.ops.residual.gated_hc import GATED_HC, GatedHcSpec, GatedUpdate
+from moeserve_kernels.ops.residual.gated_hc import GATED_HC, GatedHcSpec
 from moeserve_kernels.ops.residual.ngram_embedding import NGRAM_GATE, NGRAM_LOOKUP, NgramGateSpec
 
 
@@ -77,52 +77,30 @@ class Qwen4(Model):
         model, rope = build / "model", config.rope(build)
         self.config = config
         self.embed = Embedding(model / "embed_tokens", config.vocab_size, config.hidden_size)
-        self.layers = [Layer(config, model / "layers" / i, i, rope) for i in range(config.num_hidden_layers)]
-        self.read_last = StreamReader(model / "hyper_connection_mixer", config.streams, writes=False)
+        layers = [_layer(config, model / "layers" / i, i, rope) for i in range(config.num_hidden_layers)]
+        final = GatedConnection(model / "hyper_connection_mixer", config.streams, writes=False)
+        self.decoder = Decoder(layers, final, build.meshes.tensor, config.hc_count)
         self.head = OutputHead(build, "lm_head", self.embed, config.tie_word_embeddings)
         for unused in UNUSED_TENSORS:
             build.source.skip(unused)
 
-    def __call__(self, batch: Batch) -> Tensor:
-        step, update = BlockStep(batch, self.config.index), None
-        streams = self.embed(batch.token_ids)[:, None].repeat(1, self.config.hc_count, 1)
-        for layer in self.layers:
-            update = layer(streams, update, step)
-        return plain(self.read_last(streams, update)[0])
 
-    def logits(self, hidden: Tensor) -> Tensor:
-        return self.head(hidden)
+def _layer(config: Qwen4Config, build: Builder, index: int, rope: Rope) -> DecoderLayer:
+    def block(name: str, sublayer: Sublayer) -> DecoderBlock:
+        return DecoderBlock(GatedConnection(build / name, config.streams, sublayer.input_format), sublayer)
 
-
-class Layer:
-    def __init__(self, config: Qwen4Config, build: Builder, index: int, rope: Rope) -> None:
-        hidden_size, eps, tables = config.hidden_size, config.rms_norm_eps, sorted(config.ple_layer_ids)
-        self.ngrams = Ngrams(config, build / "ple", tables.index(index + 1)) if index + 1 in tables else None
-        self.mixer: GatedDeltaNet | BlockSparseAttention
-        if config.is_recurrent(index):
-            self.mixer = GatedDeltaNet(build / "linear_attn", hidden_size, config.delta, eps)
-        else:
-            projections = GatedProjections(build / "self_attn", hidden_size, config.heads, rope, eps)
-            self.mixer = BlockSparseAttention(build / "self_attn", hidden_size, config.index, projections)
-        self.experts = config.experts(build / "mlp")
-        self.read_for_mixer = StreamReader(
-            build / "attn_hyper_connection", config.streams, self.mixer.input_format
-        )
-        self.read_for_experts = StreamReader(
-            build / "mlp_hyper_connection", config.streams, self.experts.input_format
-        )
-
-    def __call__(self, streams: Tensor, update: GatedUpdate | None, step: BlockStep) -> GatedUpdate:
-        """Each sublayer's update is left to the next, which adds it in one pass with its norm."""
-        if self.ngrams:
-            if update:
-                update.add_to(streams)
-            self.ngrams(streams, step)
-            update = None
-        x, logits = self.read_for_mixer(streams, update)
-        mixed = self.mixer(x, step.batch) if isinstance(self.mixer, GatedDeltaNet) else self.mixer(x, step)
-        x, logits = self.read_for_experts(streams, GatedUpdate(mixed, logits))
-        return GatedUpdate(self.experts(x, step.batch), logits)
+    hidden_size, eps, tables = config.hidden_size, config.rms_norm_eps, sorted(config.ple_layer_ids)
+    ngrams = Ngrams(config, build / "ple", tables.index(index + 1)) if index + 1 in tables else None
+    attention: Sublayer
+    if config.is_recurrent(index):
+        attention = GatedDeltaNet(build / "linear_attn", hidden_size, config.delta, eps)
+    else:
+        projections = GatedProjections(build / "self_attn", hidden_size, config.heads, rope, eps)
+        attention = BlockSparseAttention(build / "self_attn", hidden_size, config.index, projections)
+    experts = config.experts(build / "mlp")
+    return DecoderLayer(
+        block("attn_hyper_connection", attention), block("mlp_hyper_connection", experts), ngrams
+    )
 
 
 class Ngrams:
@@ -156,12 +134,12 @@ class Ngrams:
         ring = ring_size(taps, build.max_drafts, dilation=self.length), width
         self.rings = build.declare(SlotPool(build.name("recent"), ring, build.target.dtype))
 
-    def __call__(self, streams: Tensor, step: BlockStep) -> None:
-        recent = recent_tokens(step.batch, self.length, missing=self.end_token).long()
+    def __call__(self, streams: Tensor, batch: Batch) -> None:
+        recent = recent_tokens(batch, self.length, missing=self.end_token).long()
         earlier = recent[:, 1:]  # an n-gram does not reach past the end of the previous text
         earlier.masked_fill_((earlier == self.end_token).cumsum(dim=1) > 0, self.end_token)
         gated = torch.zeros_like(streams)
         self.gate(streams, self.project(self.lookup(self.hash(recent))), into=gated)
-        rings = step.batch.caches[self.rings]
-        echo = silu(convolve(self.norm.normalize(gated), self.taps, rings, step.runs, dilation=self.length))
+        rings = batch.caches[self.rings]
+        echo = silu(convolve(self.norm.normalize(gated), self.taps, rings, batch.runs, dilation=self.length))
         streams += echo.view_as(streams).add_(gated)

@@ -10,6 +10,7 @@ from moeserve.engine.runner import graphs
 from moeserve.engine.runner.sizes import decode_sizes, mixed_sizes
 from moeserve.ipc.protocol import SamplingParams
 from moeserve.layers.caches import PagedPool
+from moeserve.layers.decoder import DecoderOutput
 from moeserve.models.base import DraftHead, Model, ModelConfig
 from moeserve.scheduler.plan import Capacity
 from tests.support.offline import Offline
@@ -62,8 +63,13 @@ class Summing(Model, DraftHead):
         self.page_size = build.page_size
         self.cache = build.declare(PagedPool(build.name("rows"), (build.page_size,), torch.float32))
 
-    def __call__(self, *inputs):
-        *_, batch = inputs  # as a head it is also given hidden states
+    def embed(self, token_ids):
+        return token_ids
+
+    def decoder(self, embedded, batch):
+        return DecoderOutput(self(embedded, batch))
+
+    def __call__(self, hidden, batch):
         return mix(batch, batch.caches[self.cache], batch.token_ids.float(), self.page_size)
 
     def logits(self, hidden):

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from moeserve.layers.caches import PagedPool, SlotPool
+from moeserve.layers.decoder import DecoderOutput
 from moeserve.models.base import Model, ModelConfig
 from tests.support.offline import Offline, every_way
 from tests.support.runners import greedy, random_prompt, toy_runner
@@ -34,7 +35,10 @@ class Recurrent(Model):
         self.state = build.declare(SlotPool("state", (self.versions,), torch.int32))
         build.declare(PagedPool("rows", (build.page_size,), torch.float32))
 
-    def __call__(self, batch):
+    def embed(self, token_ids):
+        return token_ids
+
+    def decoder(self, embedded, batch):
         states, hidden = batch.caches[self.state], torch.zeros(len(batch.token_ids), 1)
         for span in batch.spans():
             for index in range(span.tokens.start, span.tokens.stop):
@@ -43,7 +47,7 @@ class Recurrent(Model):
                     int(states[span.slot, (position - 1) % self.versions]), int(batch.token_ids[index])
                 )
                 states[span.slot, position % self.versions] = hidden[index] = state
-        return hidden
+        return DecoderOutput(hidden)
 
     def logits(self, hidden):
         return (hidden % 2 == torch.arange(VOCAB)).float()

@@ -115,5 +115,9 @@ class Layouts:
         contexts = max(lengths), sum(map(padded_context, lengths))
         sent = upload(self._device, *arrays, into=into)
         return Prefill(
-            Chunks(*sent[:3], range(first_token, starts[-1]), *contexts), sent[3], decodes, sent[4], sent[5]
+            Chunks(sent[0], sent[1], sent[2], range(first_token, starts[-1]), *contexts),
+            sent[3],
+            decodes,
+            sent[4],
+            sent[5],
         )

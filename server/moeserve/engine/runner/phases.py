@@ -45,7 +45,10 @@ class Phases:
     def compute(self, layout: Layout) -> ForwardOutput:
         decode_slots = self._state.decode_slots[: layout.decodes]
         batch = self._batches.build(layout, decode_slots)
-        return ForwardOutput(layout, batch, self._parts.model(batch), decode_slots)
+        model = self._parts.model
+        return ForwardOutput(
+            layout, batch, model.decoder(model.embed(batch.token_ids), batch).hidden, decode_slots
+        )
 
     def choose(self, step: ForwardOutput, extras: LogitsProcessors | None = None) -> Sampled:
         """Sample every row, and extend each sequence by its confirmed drafts and one more token."""

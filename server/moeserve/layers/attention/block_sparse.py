@@ -14,7 +14,6 @@ from moeserve.layers.linear import linear
 from moeserve.layers.norm import rms_norm
 from moeserve_kernels.formats.activations import Activations, plain
 from moeserve_kernels.formats.rope import Rope
-from moeserve_kernels.formats.runs import Runs
 from moeserve_kernels.formats.weights import DenseWeight
 from moeserve_kernels.ops.attention.block_sparse import BLOCK_ATTENTION, BlockAttentionSpec
 from moeserve_kernels.ops.attention.compressor import COMPRESS, CompressSpec
@@ -31,16 +30,8 @@ class BlockIndex:
     top_k: int  # blocks
 
 
-class BlockStep:
-    """What the layers of one forward pass share."""
-
-    def __init__(self, batch: Batch, index: BlockIndex) -> None:
-        self.batch, self.runs = batch, Runs.of(batch)
-        place = batch.positions % index.block
-        closes = (self.runs.slots != 0) & (place == index.block - 1)
-        self.closed_rows = torch.where(closes, batch.cache_rows // index.block, -1)
-        self.block_positions = batch.positions - place
-        self.head_weights = torch.ones(len(place), index.heads, device=place.device)
+def _equal_weights(batch: Batch, heads: int) -> Tensor:
+    return torch.ones(len(batch.positions), heads, device=batch.positions.device)
 
 
 class BlockIndexer:
@@ -69,13 +60,13 @@ class BlockIndexer:
         )
         self.choose = build.kernel(INDEXER, spec)
 
-    def __call__(self, x: Activations, step: BlockStep) -> RowLists:
-        batch = step.batch
-        means = self.pool(self.k_proj(x), batch.caches[self.rings], step.runs)
-        self.keys.write(means, batch, step.closed_rows, step.block_positions)
+    def __call__(self, x: Activations, batch: Batch) -> RowLists:
+        means = self.pool(self.k_proj(x), batch.caches[self.rings], batch.runs)
+        self.keys.write(means, batch)
         normed = plain(self.q_norm(self.q_proj(x).view(-1, self.dim))).view(len(means), -1)
-        queries, pages = plain(self.turn(normed, batch.positions)), self.keys.cache(batch).pages
-        return self.choose(queries, step.head_weights, pages, batch, step.runs.slots).lists
+        queries, pages = plain(self.turn(normed, batch.rope_positions)), self.keys.cache(batch).pages
+        weights = batch.plan(_equal_weights, self.choose.spec.heads)
+        return self.choose(queries, weights, pages, batch, batch.runs.slots).lists
 
 
 class BlockSparseAttention:
@@ -85,11 +76,14 @@ class BlockSparseAttention:
         dense = projections.spec
         assert dense.rope is not None
         self.projections, self.input_format = projections, projections.qkvg_proj.input_format
-        self.chooser = BlockIndexer(build / "indexer", hidden_size, index, dense.rope, dense.eps)
+        self.indexer = BlockIndexer(build / "indexer", hidden_size, index, dense.rope, dense.eps)
         self.attend = build.kernel(BLOCK_ATTENTION, BlockAttentionSpec(dense, index.block, index.top_k))
-        self.cache = build.declare(PagedPool(build.name("kv"), dense.page_shape, self.attend.cache_dtype))
+        pool = PagedPool(
+            build.name("kv"), dense.page_shape, self.attend.cache_dtype, index.block * index.top_k
+        )
+        self.cache = build.declare(pool)
 
-    def __call__(self, x: Activations, step: BlockStep) -> Tensor:
-        lists, (qkv, gates), batch = self.chooser(x, step), self.projections.before(x), step.batch
-        mixed = self.attend.over(lists, step.runs.slots, qkv, batch.caches[self.cache], batch)
+    def __call__(self, x: Activations, batch: Batch) -> Tensor:
+        lists, (qkv, gates) = self.indexer(x, batch), self.projections.before(x)
+        mixed = self.attend.over(lists, batch.runs.slots, qkv, batch.caches[self.cache], batch)
         return self.projections.after(mixed, gates)

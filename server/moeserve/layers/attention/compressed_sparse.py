@@ -14,50 +14,38 @@ from moeserve.layers.caches import SlotPool
 from moeserve.layers.linear import linear
 from moeserve.layers.norm import rms_norm
 from moeserve_kernels.formats.activations import Activations, Fp8Activations, plain
-from moeserve_kernels.formats.runs import Runs
 from moeserve_kernels.ops.attention.mla import RowLists
 from moeserve_kernels.ops.attention.mla.keys import Keys
 from moeserve_kernels.ops.attention.rotary import APPLY_ROPE, CACHE_WRITER, ApplyRopeSpec, CacheWriterSpec
 from moeserve_kernels.ops.attention.sparse_mla import SPARSE_MLA
 from moeserve_kernels.ops.attention.sparse_mla.reference import SparseSpec
 
-
-@dataclass(frozen=True)
-class Groups:
-    """For one ratio of tokens to entries. Each field is int32 [tokens]."""
-
-    rows: Tensor  # of the entry that the token completes, or -1
-    positions: Tensor  # of its group's first token
-    visible: Tensor  # how many entries it may see
+TOP_K_ROWS, TOP_K_COUNTS = "top-k rows", "top-k counts"  # in `Batch.carried`
 
 
-class Step:
-    """What the layers of one forward pass share: where rows go, and what the latest indexer chose.
+class WindowPlan:
+    """Where a step's rows go in the sliding window, and which rows each token sees there.
 
     Each slot has a ring of its newest rows, which decodes read. A chunk may be longer than a ring, so
     chunks read a scratch cache instead: a copy of each one's ring, then all of their own rows.
     """
 
-    def __init__(self, batch: Batch, window: int, ring: int, ratios: set[int]) -> None:
-        self.batch, self.runs = batch, Runs.of(batch)
+    def __init__(self, batch: Batch, window: int, ring: int) -> None:
         self.decoded = batch.decodes.num_tokens if batch.decodes else 0
-        self.ring_rows = self.runs.ring_rows(ring)
-        self.groups = {ratio: self._groups(ratio) for ratio in ratios}
-        self.chosen: RowLists | None = None
-        self.candidates: Tensor | None = None
-        self.scratch_rows = self._scratch_rows(ring)
-        self.window = self._window(window, ring)
+        self.ring_rows = batch.runs.ring_rows(ring)
+        self.scratch_rows = self._scratch_rows(batch, ring)
+        self.window = self._window(batch, window, ring)
 
-    def _scratch_rows(self, ring: int) -> Tensor:
+    def _scratch_rows(self, batch: Batch, ring: int) -> Tensor:
         """Where the chunks' own tokens go in the scratch cache."""
-        positions = self.runs.positions
-        first = len(self.batch.chunks.slots) * ring if self.batch.chunks else 0
+        positions = batch.positions
+        first = len(batch.chunks.slots) * ring if batch.chunks else 0
         end = first + len(positions) - self.decoded
         return torch.arange(first, end, dtype=positions.dtype, device=positions.device)
 
-    def _window(self, size: int, ring: int) -> RowLists:
+    def _window(self, batch: Batch, size: int, ring: int) -> RowLists:
         """Each token's own row and those before it, newest first."""
-        runs, batch, own = self.runs, self.batch, slice(self.decoded, None)
+        runs, own = batch.runs, slice(self.decoded, None)
         back = torch.arange(size, dtype=torch.int32, device=runs.slots.device)
         earlier = runs.positions[:, None] - back
         rows = runs.slots[:, None] * ring + earlier % ring
@@ -68,14 +56,12 @@ class Step:
         seen = (earlier >= 0) & (runs.slots[:, None] != 0)
         return RowLists(torch.where(seen, rows, -1), seen.sum(dim=1, dtype=torch.int32))
 
-    def _groups(self, ratio: int) -> Groups:
-        positions, live = self.runs.positions, self.runs.slots != 0
-        rows = torch.where(live & (positions % ratio == ratio - 1), self.batch.cache_rows // ratio, -1)
-        return Groups(rows, positions - positions % ratio, (positions + 1) // ratio * live)
 
-    def write(self, entries: CompressedCache, x: Tensor) -> None:
-        groups = self.groups[entries.ratio]
-        entries.write(x, self.batch, groups.rows, groups.positions)
+def carry_top_k(batch: Batch, lists: RowLists) -> None:
+    """Leave an indexer's choice for its own layer and those after it."""
+    rows, counts = lists
+    assert counts is not None
+    batch.carried.update({TOP_K_ROWS: rows, TOP_K_COUNTS: counts})
 
 
 @dataclass(frozen=True)
@@ -83,17 +69,15 @@ class CompressedKv:
     """The entries that a layer sees beyond its window."""
 
     entries: CompressedCache
-    prepare: Callable[
-        [Activations, Activations, Step], None
-    ]  # from the input and the query's latent: write, and choose
-    chosen: bool  # it sees the latest indexer's choice, and not all entries
+    # From the layer's input and its query's latent: write new entries, and run any indexer.
+    prepare: Callable[[Activations, Activations, Batch], None]
+    sparse: bool  # it sees the latest indexer's top-k, and not all entries
 
-    def keys(self, step: Step) -> Keys:
-        cache = self.entries.cache(step.batch)
-        if self.chosen:
-            assert step.chosen is not None
-            return Keys(cache, *step.chosen)
-        return Keys(cache, step.batch.page_table, step.groups[self.entries.ratio].visible, step.runs.slots)
+    def keys(self, batch: Batch) -> Keys:
+        cache = self.entries.cache(batch)
+        if self.sparse:
+            return Keys(cache, batch.carried[TOP_K_ROWS], batch.carried[TOP_K_COUNTS])
+        return Keys(cache, batch.page_table, self.entries.plan(batch).visible, batch.runs.slots)
 
 
 @dataclass(frozen=True)
@@ -116,9 +100,9 @@ class CompressedSparseAttention:
         heads: WindowHeads,
         row: RowShape,
         eps: float,
-        distant: CompressedKv | None,
+        compressed: CompressedKv | None,
     ) -> None:
-        self.group, self.distant = build.meshes.tensor, distant
+        self.group, self.compressed, self.window = build.meshes.tensor, compressed, heads.window
         groups = local_count(heads.output_groups, "groups of attention heads", self.group)
         count, rank = heads.count // self.group.size, heads.query_rank
         self.widths = [rank, row.dim]
@@ -142,9 +126,9 @@ class CompressedSparseAttention:
             CACHE_WRITER, CacheWriterSpec(format, ring, row.rope, row.first, norm, eps=eps)
         )
         self.rings = build.declare(SlotPool(build.name("window"), (format.page_bytes(ring),), torch.uint8))
-        caches = [(distant.entries.format, distant.entries.page_rows)] if distant else []
+        caches = [(compressed.entries.format, compressed.entries.page_rows)] if compressed else []
         sinks = build.tensor("attn_sink", heads.count, rows=self.group.shard(heads.count))
-        paged = distant is not None and not distant.chosen
+        paged = compressed is not None and not compressed.sparse
         spec = SparseSpec(count, row.dim, row.dim**-0.5, (*caches, (format, ring)), paged, sinks)
         self.attend = build.kernel(SPARSE_MLA, spec)
         self.input_format = self.in_proj.input_format
@@ -161,42 +145,42 @@ class CompressedSparseAttention:
             build, build.weight("wo_b", hidden_size, shape[0], columns=self.group.shard(groups, rank))
         )
 
-    def __call__(self, x: Activations, step: Step) -> Tensor:
-        positions = step.batch.positions
+    def __call__(self, x: Activations, batch: Batch) -> Tensor:
+        positions = batch.rope_positions
+        plan = batch.plan(WindowPlan, self.window, self.write.spec.page_rows)
         query_latent, row = self.in_proj(x).split_with_sizes(self.widths, dim=1)
         normed = self.q_norm(query_latent)
         queries = plain(self.turn(self.wq_b(normed), positions)).unflatten(1, (-1, row.shape[1]))
-        if self.distant:
-            self.distant.prepare(x, normed, step)
+        if self.compressed:
+            self.compressed.prepare(x, normed, batch)
         mixed = torch.empty_like(queries)
-        for tokens, pages in self._store(row, step):
-            self.attend(queries[tokens], self._keys(step, tokens, pages), mixed[tokens])
+        for tokens, pages in self._store(row, batch, plan):
+            self.attend(queries[tokens], self._keys(batch, plan, tokens, pages), mixed[tokens])
         grouped = _cut(self.inverse_rope(mixed.flatten(1), positions), len(self.wo_a))
         narrow = [project(rows) for project, rows in zip(self.wo_a, grouped, strict=True)]
-        return self.group.all_reduce(self.wo_b(torch.cat(narrow, dim=1)))
+        return self.wo_b(torch.cat(narrow, dim=1))
 
-    def _store(self, row: Tensor, step: Step) -> list[tuple[slice, Tensor]]:
+    def _store(self, row: Tensor, batch: Batch, plan: WindowPlan) -> list[tuple[slice, Tensor]]:
         """Write this step's rows. Gives the decodes and the chunks, each with the pages of their windows."""
-        batch = step.batch
         rings = batch.caches[self.rings]
-        parts = [(slice(step.decoded), rings)] if batch.decodes else []
+        parts = [(slice(plan.decoded), rings)] if batch.decodes else []
         if chunks := batch.chunks:
-            own, copies = slice(step.decoded, None), len(chunks.slots)
+            own, copies = slice(plan.decoded, None), len(chunks.slots)
             scratch = rings.new_empty(
-                copies - (-len(step.scratch_rows) // self.write.spec.page_rows), rings.shape[1]
+                copies - (-len(plan.scratch_rows) // self.write.spec.page_rows), rings.shape[1]
             )
             torch.index_select(rings, 0, chunks.slots, out=scratch[:copies])
-            self.write(row[own], scratch, step.scratch_rows, batch.positions[own])
+            self.write(row[own], scratch, plan.scratch_rows, batch.rope_positions[own])
             parts.append((own, scratch))
-        self.write(row, rings, step.ring_rows, batch.positions)
+        self.write(row, rings, plan.ring_rows, batch.rope_positions)
         return parts
 
-    def _keys(self, step: Step, tokens: slice, pages: Tensor) -> Keys:
-        near = Keys(self.write.cache(pages), *step.window).of_tokens(tokens)
-        if not self.distant:
+    def _keys(self, batch: Batch, plan: WindowPlan, tokens: slice, pages: Tensor) -> Keys:
+        near = Keys(self.write.cache(pages), *plan.window).of_tokens(tokens)
+        if not self.compressed:
             return near
         return replace(
-            self.distant.keys(step).of_tokens(tokens), extra_cache=near.cache, extra_index=near.index
+            self.compressed.keys(batch).of_tokens(tokens), extra_cache=near.cache, extra_index=near.index
         )
 
 

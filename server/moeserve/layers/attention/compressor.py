@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from moeserve.layers.attention.compressed_sparse import Step
+from moeserve.layers.batch import Batch
 from moeserve.layers.builder import Builder
 from moeserve.layers.caches import SlotPool
 from moeserve.layers.linear import linear
@@ -29,6 +29,6 @@ class Compressor:
         self.pool = build.kernel(COMPRESS, spec)
         self.rings = build.declare(SlotPool(build.name("open_groups"), spec.ring_shape, torch.float32))
 
-    def __call__(self, x: Activations, step: Step) -> Tensor:
+    def __call__(self, x: Activations, batch: Batch) -> Tensor:
         """[tokens, dim], before any norm. Only the rows of tokens that close a group mean anything."""
-        return self.pool(self.project(x), step.batch.caches[self.rings], step.runs)
+        return self.pool(self.project(x), batch.caches[self.rings], batch.runs)

@@ -40,7 +40,7 @@ class GatedProjections:
         return projected[:, :-width], projected[:, -width:]
 
     def after(self, mixed: Activations, gates: Tensor) -> Tensor:
-        return self.group.all_reduce(self.o_proj(self.gating(plain(mixed), gates)))
+        return self.o_proj(self.gating(plain(mixed), gates))
 
 
 class GatedAttention:

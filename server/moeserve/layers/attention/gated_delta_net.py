@@ -76,7 +76,7 @@ class GatedDeltaNet:
 
     def __call__(self, x: Activations, batch: Batch) -> Tensor:
         mixed = self.net(self.qkvz_proj(x), self.ba_proj(x), batch.caches[self.state], batch)
-        return self.group.all_reduce(self.out_proj(mixed))
+        return self.out_proj(mixed)
 
 
 def _separate(build: Builder, hidden_size: int, shape: DeltaNetShape) -> tuple[list[Weight], list[Weight]]:

@@ -75,9 +75,10 @@ class GroupedQueryAttention:
             output_format=self.o_proj.input_format,
         )
         self.attend = build.kernel(ATTENTION, spec)
-        self.cache = build.declare(PagedPool(build.name("kv"), spec.page_shape, self.attend.cache_dtype))
+        pool = PagedPool(build.name("kv"), spec.page_shape, self.attend.cache_dtype, local_chunk)
+        self.cache = build.declare(pool)
         self.input_format = self.qkv_proj.input_format
 
     def __call__(self, x: Activations, batch: Batch) -> Tensor:
         mixed = self.attend(self.qkv_proj(x), batch.caches[self.cache], batch)
-        return self.group.all_reduce(self.o_proj(mixed))
+        return self.o_proj(mixed)

@@ -1,6 +1,7 @@
 """Caches of entries, and the indexer that chooses among them for sparse attention."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -32,12 +33,29 @@ class RowShape:
         return plain_format(build.target.dtype, self.dim)
 
 
+class CompressionPlan(NamedTuple):
+    """Where a step's tokens stand in groups of `ratio`. Each field is int32 [tokens]."""
+
+    rows: Tensor  # of the entry that the token completes, or -1
+    rope_positions: Tensor  # of its group's first token
+    visible: Tensor  # how many entries it may see
+
+    @classmethod
+    def of(cls, batch: Batch, ratio: int) -> "CompressionPlan":
+        offsets, live = batch.positions % ratio, batch.runs.slots != 0
+        rows = torch.where(live & (offsets == ratio - 1), batch.cache_rows // ratio, -1)
+        return cls(rows, batch.rope_positions - offsets, (batch.positions + 1) // ratio * live)
+
+
 class CompressedCache:
-    """A paged pool with a row for every `ratio` tokens. Rows pass through any `norm`, and then RoPE."""
+    """A paged pool with a row for every `ratio` tokens. Rows pass through any `norm`, and then RoPE.
+
+    If an indexer chooses among them, a query reads at most `top_k`.
+    """
 
     def __init__(
         self, build: Builder, shape: RowShape, ratio: int, norm: Tensor | None, eps: float,
-        norm_bias: Tensor | None = None,
+        norm_bias: Tensor | None = None, top_k: int | None = None,
     ) -> None:  # fmt: skip
         if build.page_size % ratio:
             raise StartupError(f"--block-size must be a multiple of {ratio} for this model.")
@@ -46,10 +64,17 @@ class CompressedCache:
         spec = CacheWriterSpec(self.format, self.page_rows, shape.rope, shape.first, norm, norm_bias, eps)
         self._writer = build.kernel(CACHE_WRITER, spec)
         page = (self.format.page_bytes(self.page_rows),)
-        self._name = build.declare(PagedPool(build.name("entries"), page, torch.uint8))
+        self._name = build.declare(
+            PagedPool(build.name("entries"), page, torch.uint8, top_k and top_k * ratio)
+        )
 
-    def write(self, x: Tensor, batch: Batch, rows: Tensor, positions: Tensor) -> None:
-        self._writer(x, batch.caches[self._name], rows, positions)
+    def plan(self, batch: Batch) -> CompressionPlan:
+        return batch.plan(CompressionPlan.of, self.ratio)
+
+    def write(self, x: Tensor, batch: Batch) -> None:
+        """Store the rows of the tokens that complete an entry."""
+        plan = self.plan(batch)
+        self._writer(x, batch.caches[self._name], plan.rows, plan.rope_positions)
 
     def cache(self, batch: Batch) -> LatentCache:
         return self._writer.cache(batch.caches[self._name])
@@ -86,6 +111,6 @@ class LightningIndexer:
         self, x: Activations, query_latent: Activations, batch: Batch, blocks: Tensor | None = None
     ) -> TopK:
         """Scores are only compared, so the constant factors of the published formula are left out."""
-        queries = plain(self.turn(self.wq_b(query_latent), batch.positions))
+        queries = plain(self.turn(self.wq_b(query_latent), batch.rope_positions))
         pages = self.keys.cache(batch).pages
         return self.choose(queries, self.weights_proj(x), pages, batch, batch.token_slots, blocks)

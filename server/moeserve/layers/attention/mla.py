@@ -78,7 +78,9 @@ class LatentAttention:
         )
         self.attend = build.kernel(MLA, spec)
         page_bytes = self.attend.cache_format.page_bytes(build.page_size)
-        self.cache = build.declare(PagedPool(build.name("latent"), (page_bytes,), torch.uint8))
+        self.cache = build.declare(
+            PagedPool(build.name("latent"), (page_bytes,), torch.uint8, selected or None)
+        )
         self.input_format = self.in_proj.input_format
 
     def _build_inputs(self, build: Builder, hidden_size: int, heads: LatentHeads, rope_dims: int) -> None:
@@ -105,7 +107,7 @@ class LatentAttention:
         normed = self.q_norm(query_latent)
         lists = self.select(x, normed, batch)
         mixed = self.attend(self.q_b_proj(normed), latent, batch.caches[self.cache], batch, lists)
-        return self.group.all_reduce(self.o_proj(mixed))
+        return self.o_proj(mixed)
 
     def fill(self, x: Activations, batch: Batch) -> None:
         """Only write the cache, for a layer whose output nobody needs."""

@@ -1,4 +1,4 @@
-"""A residual of several streams, which each sublayer reads through a low-rank gate."""
+"""Qwen4's hyper-connections: several streams, which each sublayer reads through a low-rank gate."""
 
 from dataclasses import dataclass
 
@@ -6,12 +6,13 @@ from torch import Tensor
 from torch.nn.functional import silu
 
 from moeserve.layers.builder import Builder
+from moeserve.layers.decoder import Residual
 from moeserve.layers.linear import linear
 from moeserve_kernels.formats.activations import Activations, Fp8Format
 from moeserve_kernels.formats.weights import DenseWeight
 from moeserve_kernels.ops.residual.gated_hc import GATED_HC, GatedHcSpec, GatedUpdate
 
-ALIGNED_ROWS = 8  # the fast products need outputs in multiples of this
+ALIGNED_ROWS = 8  # the fast GEMMs need outputs in multiples of this
 
 
 @dataclass(frozen=True)
@@ -26,8 +27,8 @@ class GatedHcShape:
         return 1 + build.tensor(f"{name}.weight", self.count * self.hidden_size).view(self.count, -1)
 
 
-class StreamReader:
-    """Gives a sublayer its input, and the logits by which the streams will take its output."""
+class GatedConnection:
+    """Its `mix` is the logits by which the streams will take the sublayer's output."""
 
     def __init__(
         self, build: Builder, shape: GatedHcShape, feeds: Fp8Format | None = None, writes: bool = True
@@ -43,9 +44,17 @@ class StreamReader:
         self.down = linear(build, *map(DenseWeight, down))
         self.up = linear(build, build.weight("input_mix_weight_up", width, shape.rank))
 
-    def __call__(self, streams: Tensor, update: GatedUpdate | None) -> tuple[Activations, Tensor]:
-        """The previous sublayer's `update` is added to `streams` first, in place."""
-        rank, normed = self.shape.rank, self.kernel.normalize(streams, update)
+    def __call__(self, residual: Residual, output: Tensor | None) -> Activations:
+        update = None if output is None else _update(residual, output)
+        rank, normed = self.shape.rank, self.kernel.normalize(residual.streams, update)
         low = self.down(normed)
-        merged = self.kernel.merge(normed, self.up(silu(low[:, :rank])))
-        return merged, low[:, rank : rank + self.shape.count]
+        residual.mix = low[:, rank : rank + self.shape.count]
+        return self.kernel.merge(normed, self.up(silu(low[:, :rank])))
+
+    def add(self, residual: Residual, output: Tensor) -> None:
+        _update(residual, output).add_to(residual.streams)
+
+
+def _update(residual: Residual, output: Tensor) -> GatedUpdate:
+    assert residual.mix is not None
+    return GatedUpdate(output, residual.mix)

@@ -1,4 +1,4 @@
-"""A residual of several streams."""
+"""DeepSeek's manifold-constrained hyper-connections (mHC): several streams, mixed at every boundary."""
 
 from dataclasses import dataclass
 
@@ -7,65 +7,65 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from moeserve.layers.builder import Builder
+from moeserve.layers.decoder import DecoderBlock, Residual, Sublayer
+from moeserve.layers.norm import rms_norm
+from moeserve_kernels.formats.activations import Activations, Fp8Format
 from moeserve_kernels.ops.residual.mhc import MHC, Mhc, MhcSpec, MhcUpdate
+from moeserve_kernels.ops.residual.norm import Norm
 
 
 @dataclass(frozen=True)
-class MhcShape:
-    count: int
+class MhcConnection:
+    mhc: Mhc
+    norm: Norm
+    lagging: bool
+
+    def __call__(self, residual: Residual, output: Tensor | None) -> Activations:
+        if residual.mix is None:  # a lagging model's first sublayer reads stream 0
+            tokens, count, _ = residual.streams.shape
+            residual.mix = residual.streams.new_zeros(tokens, 2 + count, count, dtype=torch.float32)
+            residual.mix[:, 0, 0].fill_(1)
+        update = None if output is None else MhcUpdate(output, residual.mix)
+        merged, residual.mix = self.mhc(residual.streams, update, residual.mix if self.lagging else None)
+        return self.norm(merged)
+
+    def add(self, residual: Residual, output: Tensor) -> None:
+        assert residual.mix is not None
+        self.mhc.apply(residual.streams, MhcUpdate(output, residual.mix))
+
+
+@dataclass(frozen=True)
+class MhcRule:
+    streams: int
     hidden_size: int
     norm_eps: float
     eps: float
-    rounds: int
+    sinkhorn_rounds: int
+    lagging: bool  # a sublayer reads the streams by the mix that was made for the one before
 
-    def mixer(self, build: Builder, name: str) -> Mhc:
-        """The mixer before a sublayer. Its three kinds of logit have one scale each."""
-        n = self.count
-        weight = build.tensor(f"{name}_fn", (2 + n) * n, n * self.hidden_size)
-        scale = build.tensor(f"{name}_scale", 3)
+    def block(self, build: Builder, name: str, sublayer: Sublayer) -> DecoderBlock:
+        """The three kinds of logit have one scale each."""
+        n = self.streams
+        weight = build.tensor(f"hc_{name}_fn", (2 + n) * n, n * self.hidden_size)
+        scale, bias = build.tensor(f"hc_{name}_scale", 3), build.tensor(f"hc_{name}_base", len(weight))
         scales = torch.cat([part.expand(size) for part, size in zip(scale, (n, n, n * n), strict=True)])
-        return self._build(build, weight, scales, build.tensor(f"{name}_base", len(weight)))
+        connection = self._connection(build / f"{name}_norm", weight, scales, bias, sublayer.input_format)
+        return DecoderBlock(connection, sublayer)
 
-    def reader(self, build: Builder, name: str) -> Mhc:
-        """A mixer that only reads the streams, after the last sublayer."""
-        n = self.count
-        weight = build.tensor(f"{name}_fn", n, n * self.hidden_size)
-        scale, bias = build.tensor(f"{name}_scale", 1).expand(n), build.tensor(f"{name}_base", n)
-        return self._build(build, weight, scale, bias)
+    def final(self, build: Builder) -> MhcConnection:
+        """It only reads the streams, so a lagging one has no weights."""
+        n = self.streams
+        if self.lagging:
+            nothing = torch.zeros(0, n * self.hidden_size, device=build.target.device)
+            return self._connection(build / "norm", nothing, nothing[:, 0], nothing[:, 0], None)
+        weight = build.tensor("hc_head_fn", n, n * self.hidden_size)
+        scale, bias = build.tensor("hc_head_scale", 1).expand(n), build.tensor("hc_head_base", n)
+        return self._connection(build / "norm", weight, scale, bias, None)
 
-    def blank(self, build: Builder) -> Mhc:
-        """A mixer without weights, for reading the streams with a mix made earlier."""
-        nothing = torch.zeros(0, self.count * self.hidden_size, device=build.target.device)
-        return self._build(build, nothing, nothing[:, 0], nothing[:, 0])
-
-    def _build(self, build: Builder, weight: Tensor, scale: Tensor, bias: Tensor) -> Mhc:
-        short = (2 + self.count) * self.count - len(weight)
+    def _connection(
+        self, norm: Builder, weight: Tensor, scale: Tensor, bias: Tensor, feeds: Fp8Format | None
+    ) -> MhcConnection:
+        short = (2 + self.streams) * self.streams - len(weight)
         padded = pad(weight, (0, 0, 0, short)), pad(scale, (0, short)), pad(bias, (0, short))
-        return build.kernel(MHC, MhcSpec(self.count, *padded, self.norm_eps, self.eps, self.rounds))
-
-
-class Streams:
-    """The residual of one forward pass. Each write waits for the next read, which applies it on the way."""
-
-    def __init__(self, embedded: Tensor, count: int, lagging: bool) -> None:
-        """If `lagging`, a sublayer reads with the mix made for the one before; the first reads stream 0."""
-        self._streams = embedded[:, None].repeat(1, count, 1)
-        self._mix = embedded.new_zeros(len(embedded), 2 + count, count, dtype=torch.float32)
-        self._mix[:, 0, 0].fill_(1)
-        self._lagging = lagging
-        self._update: MhcUpdate | None = None
-
-    def read(self, mixer: Mhc) -> Tensor:
-        merged, self._mix = mixer(self._streams, self._update, self._mix if self._lagging else None)
-        self._update = None
-        return merged
-
-    def write(self, output: Tensor) -> None:
-        self._update = MhcUpdate(output, self._mix)
-
-    def settled(self, mixer: Mhc) -> Tensor:
-        """The streams themselves, [tokens, count, channels], which the caller may change in place."""
-        if self._update:
-            mixer.apply(self._streams, self._update)
-        self._update = None
-        return self._streams
+        mhc = norm.kernel(MHC, MhcSpec(self.streams, *padded, self.norm_eps, self.eps, self.sinkhorn_rounds))
+        return MhcConnection(mhc, rms_norm(norm, self.hidden_size, self.norm_eps, feeds), self.lagging)

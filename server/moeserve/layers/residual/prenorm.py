@@ -1,0 +1,46 @@
+"""The usual residual rule: x += scale * sublayer(norm(x))."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from moeserve.layers.builder import Builder
+from moeserve.layers.decoder import Decoder, DecoderBlock, DecoderLayer, Residual, Sublayer
+from moeserve.layers.norm import rms_norm
+from moeserve_kernels.formats.activations import Activations
+from moeserve_kernels.ops.residual.norm import Norm
+
+
+@dataclass(frozen=True)
+class AddAndNorm:
+    norm: Norm
+    scale: float
+
+    def __call__(self, residual: Residual, output: Tensor | None) -> Activations:
+        if output is None:
+            return self.norm(residual.streams)
+        return self.norm.after_adding(output, residual.streams, self.scale)
+
+    def add(self, residual: Residual, output: Tensor) -> None:
+        residual.streams.add_(output, alpha=self.scale)
+
+
+@dataclass(frozen=True)
+class PreNorm:
+    hidden_size: int
+    eps: float
+    norm_offset: float = 0  # norms multiply by this plus their weight
+    scale: float = 1.0
+
+    def layer(self, build: Builder, attention: Sublayer, mlp: Sublayer) -> DecoderLayer:
+        return DecoderLayer(
+            DecoderBlock(self._connection(build / "input_layernorm", attention), attention),
+            DecoderBlock(self._connection(build / "post_attention_layernorm", mlp), mlp),
+        )
+
+    def decoder(self, final_norm: Builder, layers: list[DecoderLayer]) -> Decoder:
+        return Decoder(layers, self._connection(final_norm, None), final_norm.meshes.tensor)
+
+    def _connection(self, build: Builder, reader: Sublayer | None) -> AddAndNorm:
+        feeds = reader.input_format if reader else None
+        return AddAndNorm(rms_norm(build, self.hidden_size, self.eps, feeds, self.norm_offset), self.scale)
