@@ -51,6 +51,7 @@ def resources(kernel):
     registers, stack = re.search(r"REG:(\d+) STACK:(\d+)", usage).groups()
     return {
         "name": kernel.name,
+        "gluon": not in_cuda and kernel.src.fn.is_gluon(),
         "shared": 0 if in_cuda else kernel.metadata.shared,  # CUDA kernels assert their own
         "registers": int(registers),
         "spilled": int(stack),
