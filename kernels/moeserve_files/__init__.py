@@ -38,7 +38,7 @@ def _with_dicts(value: Any, place: str) -> Any:
 def write_atomic(path: Path, data: bytes, *, backup: bool = False) -> Path | None:
     """Writes the whole file or leaves the old one, and makes its folder.
 
-    With `backup`, an old file with other content is kept as NAME.~1~, NAME.~2~..., and that path is returned.
+    With `backup`, an old file with other content is set aside, and its new path is returned.
     """
     if path.exists() and not path.is_file():  # a device or a pipe must not be replaced
         path.write_bytes(data)
@@ -51,9 +51,14 @@ def write_atomic(path: Path, data: bytes, *, backup: bool = False) -> Path | Non
         if path.exists():
             shutil.copymode(path, partial)
             if backup and path.read_bytes() not in (data, b""):
-                names = (path.with_name(f"{path.name}.~{number}~") for number in itertools.count(1))
-                kept = path.rename(next(name for name in names if not name.exists()))
+                kept = set_aside(path)
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
     return kept
+
+
+def set_aside(path: Path) -> Path:
+    """Renames a file to the first free one of NAME.~1~, NAME.~2~ and so on."""
+    names = (path.with_name(f"{path.name}.~{number}~") for number in itertools.count(1))
+    return path.rename(next(name for name in names if not name.exists()))

@@ -7,6 +7,7 @@ from typing import Any
 from msgspec import Struct
 
 HTTP_PORT, GRPC_PORT = 8000, 50051
+RANDOM_DATASETS = ("random", "prefix_repetition")
 
 
 class Endpoint(Struct, frozen=True):
@@ -15,7 +16,7 @@ class Endpoint(Struct, frozen=True):
     base_url: str
     grpc: bool = False
     chat: bool = False
-    endpoint: str = ""
+    route: str = ""
     model: str = ""
     headers: dict[str, str] = {}
     body: dict[str, Any] = {}
@@ -51,6 +52,7 @@ class Dataset(Struct, frozen=True):
     shuffle: bool = True
     fresh: bool | None = None
     prefix_len: int = 0
+    num_prefixes: int = 1
     range_ratio: float = 0.0
     turns: int | None = None  # None: single requests, not conversations
     turn_input_len: int | None = None
@@ -58,6 +60,11 @@ class Dataset(Struct, frozen=True):
     self_timed: bool = False
     trace_block: int | None = None
     trace_seconds: float = 1.0
+
+    @property
+    def is_random(self) -> bool:
+        """Whether prompts are made up, rather than read from a file."""
+        return self.name in RANDOM_DATASETS
 
 
 class Reporting(Struct, frozen=True):
@@ -75,7 +82,7 @@ class Settings(Struct, frozen=True):
     """Everything that stays the same from one run to the next."""
 
     backend: str
-    target: Endpoint
+    endpoint: Endpoint
     dataset: Dataset
     reporting: Reporting
     tokenizer: str | None = None

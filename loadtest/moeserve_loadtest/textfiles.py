@@ -1,6 +1,5 @@
 """Reads text and JSON files as people and their programs save them."""
 
-import codecs
 import gzip
 import json
 import os
@@ -10,14 +9,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from moeserve_files import decode
 from moeserve_loadtest.errors import BenchError
 
-BYTE_ORDER_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 BETWEEN_VALUES = re.compile(r"[\s,\ufeff]*")
 
 
@@ -31,19 +25,21 @@ def read_text(path: Path) -> str:
         raise BenchError(f"Cannot read {path}: {getattr(error, 'strerror', None) or error}.") from error
     if data.startswith((b"PK\x03\x04", b"PAR1", b"\xd0\xcf\x11\xe0")):
         raise BenchError(f"{path} is a workbook, an archive or a Parquet file: save it as CSV or JSONL.")
-    encoding = _encoding(data)
     try:
-        text = data.decode(encoding)
+        text = decode(data)
     except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
+        line = error.object.count(b"\n", 0, error.start) + 1
         raise BenchError(
-            f"{path}, line {line}: the text is not valid {encoding.upper()}; save the file as UTF-8."
+            f"{path}, line {line}: the text is not valid {error.encoding.upper()}; save the file as UTF-8."
         ) from error
     return text.lstrip("\ufeff").rstrip("\x1a").replace("\r\n", "\n").replace("\r", "\n")
 
 
 def json_values(path: Path, text: str) -> Iterator[tuple[int, Any]]:
-    """Each value with its line: one a line, spread over several lines, or the items of an array."""
+    """Each value with its line: one a line, spread over several lines, or the items of an array.
+
+    `json` parses every value. It reports no positions, so this steps from one value to the next itself.
+    """
     decoder = json.JSONDecoder(strict=False)
     position, counted, line, array_line = 0, 0, 1, None
     while (position := _skip(text, position)) < len(text):
@@ -69,12 +65,3 @@ def json_values(path: Path, text: str) -> Iterator[tuple[int, Any]]:
 def _skip(text: str, position: int) -> int:
     gap = BETWEEN_VALUES.match(text, position)
     return gap.end() if gap else position
-
-
-def _encoding(data: bytes) -> str:
-    for mark, encoding in BYTE_ORDER_MARKS:
-        if data.startswith(mark):
-            return encoding
-    if 0 in data[:2]:  # UTF-16 with no mark
-        return "utf-16-be" if data[0] == 0 else "utf-16-le"
-    return "utf-8"

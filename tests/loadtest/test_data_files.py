@@ -36,6 +36,10 @@ FORMS = {
     "other case": table(" PROMPT |Output Tokens"),
     "empty rows": table(between="|\n\n"),
     "title": "Prompts for the test\n\n" + table(),
+    "total": table() + "Total,1512\n",
+    "subtotal and average": table(mark=";", between="Subtotal:;12\n") + "AVERAGE;756,0\n",
+    "total as a formula": table() + "Grand Total,=SUM(B2:B3)\n",
+    "code fence": f"```csv\n{table()}```\n",
     "excel hint": "sep=;\n" + table(mark=";"),
     "spreadsheet numbers": table(mark=";").replace(";12", ";12,0").replace("1500", "1\u00a0500"),
 }
@@ -52,7 +56,7 @@ SAVINGS = {
 def read(tmp_path):
     def scripts(content, dataset=Dataset()):  # noqa: B008
         (path := tmp_path / "data.txt").write_bytes(content.encode() if isinstance(content, str) else content)
-        return file_scripts(read_rows(path), dataset, output_len=None)
+        return file_scripts(read_rows(path, print), dataset, output_len=None)
 
     return scripts
 
@@ -72,6 +76,17 @@ def test_one_column_keeps_its_commas(read):
         ("Well, hello; there", 256),
         ("A, b", 256),
     ]
+
+
+def test_a_total_is_left_out_with_a_note_wherever_its_label_stands(read, capsys):
+    scripts = read("id,input_length,output_length\n1,10,2\n2,20,3\nTotal,30,5\n")
+    assert [script.turns[0].input_tokens for script in scripts] == [10, 20]
+    assert "line 4: left out" in capsys.readouterr().out
+
+
+def test_a_prompt_about_totals_is_a_request(read):
+    found = requests(read("topic,prompt,output_tokens\nTotal,Add these,5\n,Total the bill,6\n"))
+    assert found == [("Add these", 5), ("Total the bill", 6)]
 
 
 def test_half_a_surrogate_pair_is_replaced(read):

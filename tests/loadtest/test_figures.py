@@ -5,9 +5,9 @@ from array import array
 import pytest
 
 from moeserve_loadtest.clients.base import Stream
-from moeserve_loadtest.clients.saturation import Strain
+from moeserve_loadtest.clients.saturation import Saturation
 from moeserve_loadtest.results.records import Request
-from moeserve_loadtest.results.warnings import CLIENT_BOUND, cautions
+from moeserve_loadtest.results.warnings import CLIENT_BOUND, find_warnings
 from moeserve_loadtest.settings import Dataset, Reporting
 from tests.loadtest.recorded import analysed, closed_loop, record
 
@@ -41,6 +41,21 @@ def test_the_peak_uses_the_servers_count_for_each_chunk_when_it_gives_one():
     assert run.figures["max_output_tokens_per_s"] == 7
 
 
+@pytest.mark.parametrize("seconds", [0.2, 1.0, 1.5, 2.01, 7.3])
+def test_the_peak_is_never_under_the_mean(seconds):
+    figures = analysed([record(0, [seconds * n / 1000 for n in range(1, 1001)])]).figures
+    assert figures["output_throughput"] <= figures["max_output_tokens_per_s"] < 1000 / seconds + 2
+
+
+@pytest.mark.parametrize(
+    ("asked", "counted", "warns"), [(64, 64.9, 0), (8, 9, 0), (1000, 985, 0), (64, 70, 1)]
+)
+def test_only_a_length_that_is_well_off_is_called_out(asked, counted, warns):
+    run = closed_loop(seed=0, input_len=asked)
+    run.figures["total_input_tokens"] = counted * run.figures["completed"]
+    assert len(list(find_warnings(run, [], [Saturation()], Dataset(), overhead=0))) == warns
+
+
 def test_the_timeline_adds_up_to_the_totals():
     run = closed_loop(seed=0)
     timeline = run.timeline
@@ -67,16 +82,16 @@ def test_an_empty_chunk_counts_only_if_it_held_a_token(texts, tokens, kept):
 
 
 @pytest.mark.parametrize(
-    ("strain", "lag_ms", "sign"),
+    ("saturation", "lag_ms", "sign"),
     [
-        (Strain(0.5, 0.002), 5, None),
-        (Strain(0.97, 0.002), 5, "used 97% of a core"),
-        (Strain(0.5, 0.08), 5, "read streams up to 80 ms late"),
-        (Strain(0.5, 0.002), 400, "sent requests up to 400 ms late"),
+        (Saturation(0.5, 0.002), 5, None),
+        (Saturation(0.97, 0.002), 5, "used 97% of a core"),
+        (Saturation(0.5, 0.08), 5, "read streams up to 80 ms late"),
+        (Saturation(0.5, 0.002), 400, "sent requests up to 400 ms late"),
     ],
 )
-def test_a_strained_client_is_called_out(strain, lag_ms, sign):
+def test_a_strained_client_is_called_out(saturation, lag_ms, sign):
     run = closed_loop(seed=0, input_len=100)
     run.figures["p99_send_lag_ms"] = lag_ms
-    found = list(cautions(run, [], [Strain(), strain], Dataset(), overhead=0))
+    found = list(find_warnings(run, [], [Saturation(), saturation], Dataset(), overhead=0))
     assert [CLIENT_BOUND in line and sign in line for line in found] == ([True] if sign else [])

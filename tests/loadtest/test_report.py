@@ -132,6 +132,26 @@ def test_a_report_never_replaces_its_results(cli, results):
     assert "would replace" in cli("report", results, "-o", results, "--format", "csv").err
 
 
+def test_a_report_keeps_the_file_that_was_there(cli, results, tmp_path):
+    (tmp_path / "notes.md").write_text("Mine")
+    assert "kept as notes.md.~1~" in cli("report", results, "-o", "notes.md").err
+    assert (tmp_path / "notes.md.~1~").read_text() == "Mine"
+    assert (tmp_path / "notes.md").read_text().startswith("# Load test")
+
+
+def test_warnings_of_one_kind_are_merged(cli, tmp_path):
+    runs = [closed_loop(0, concurrency=n) for n in (1, 2, 4)]
+    for n, (run, why) in enumerate(zip(runs, ("", "", ": its template alone takes 70"), strict=True)):
+        run.warnings = [f"The server counted 7{n}.5 tokens a prompt, where 64 were asked for{why}."]
+    runs[1].warnings.append("The load tester may be the bottleneck: it used 99% of a core.")
+    runs[2].warnings.append("The load tester may be the bottleneck: it sent requests up to 90 ms late.")
+    path = save(tmp_path / "sweep.json", *runs)
+    assert cli("report", path).status == 0
+    banners = re.findall(r'<p class="warning"><b>(.*?)</b>', (tmp_path / "report.html").read_text())
+    assert banners == ["All 3 loads, such as concurrency 1.", "2 of 3 loads, such as concurrency 2."]
+    assert cli("report", path, "--format", "markdown").out.count("were asked for") == 1
+
+
 def test_without_matplotlib_the_extra_is_named(cli, results, monkeypatch):
     for name in ("page", "charts"):
         monkeypatch.delitem(sys.modules, f"moeserve_loadtest.report.{name}", raising=False)

@@ -32,11 +32,11 @@ def test_every_figure_is_what_the_script_implies(bench, backend, reasoning_field
         "total_cached_tokens": 24,
         "tokens_per_chunk": 2,
         "max_concurrent_requests": 3,
-        "max_output_tokens_per_s": 24,
         "objective_attainment": 1,
     }
     assert {key: result[key] for key in exact} == exact
     timed = {"duration": 1.1, "request_throughput": 3 / 1.1, "request_goodput": 3 / 1.1}
+    timed |= {"max_output_tokens_per_s": 30 / 1.1}
     timed |= {"output_throughput": 30 / 1.1, "total_token_throughput": 180 / 1.1}
     for statistic in ("mean", "median", "p99"):
         for name, ms in {"ttft": 300, "tpot": 800 / 9, "itl": 200, "e2el": 1100}.items():

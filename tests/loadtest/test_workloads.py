@@ -2,6 +2,7 @@
 
 import json
 import math
+from collections import Counter
 
 import numpy as np
 import pytest
@@ -37,11 +38,34 @@ def test_random_prompts_have_exact_lengths_by_a_real_tokenizer(bench, tokenizer_
     assert shared_words(*(seen.prompt for seen in server.requests)) == 64
 
 
+@pytest.mark.parametrize(
+    ("flags", "prefix", "suffix", "prefixes"),
+    [
+        ("", 256, 256, 10),
+        (
+            "--prefix-repetition-prefix-len 40 --prefix-repetition-suffix-len 9 "
+            "--prefix-repetition-num-prefixes 4",
+            40,
+            9,
+            4,
+        ),
+    ],
+)
+def test_prefix_repetition_uses_each_prefix_equally(bench, flags, prefix, suffix, prefixes):
+    flags += " --dataset-name prefix_repetition --prefix-repetition-output-len 2 --num-prompts 20"
+    with MockServer() as server:
+        result = bench(server.url, flags, "--save-detailed").result
+    assert (result["input_lens"], result["output_lens"]) == ([prefix + suffix] * 20, [2] * 20)
+    prompts = [tuple(seen.prompt.split()) for seen in server.requests]
+    assert list(Counter(words[:prefix] for words in prompts).values()) == [20 // prefixes] * prefixes
+    assert len({words[prefix:] for words in prompts}) == 20
+
+
 def test_lengths_are_near_and_flagged_when_words_are_not_the_servers_tokens(bench):
     with MockServer(count=len) as server:
         outcome = bench(server.url, "--num-prompts 20 --input-len 1000 --output-len 2")
     assert outcome.result["total_input_tokens"] == pytest.approx(20_000, rel=0.15)
-    assert ("were asked for" in outcome.err) == (outcome.result["total_input_tokens"] != 20_000)
+    assert ("were asked for" in outcome.err) == (abs(outcome.result["total_input_tokens"] - 20_000) > 400)
 
 
 def test_the_range_ratio_spreads_lengths_both_ways_and_the_seed_fixes_them(bench):

@@ -154,7 +154,7 @@ def test_a_recorded_load_becomes_a_placement_that_evens_it_out(dp, tp, folder, t
     placed = layout(dp, tp, True, expert_placement=placement, **recording)
     evened, outputs = zip(*run_ranks(placed, run_a_window, folder), strict=True)
     assert evened[0] - 1 < (imbalances[0] - 1) / 2
-    assert read_loads([tmp_path]) == {LAYER: (each_step * WINDOW_STEPS).tolist()}
+    assert read_loads([tmp_path]) == {LAYER: (2 * each_step * WINDOW_STEPS).tolist()}  # both runs'
     assert_as_close_as_one_rank(outputs[::tp], folder)
 
 

@@ -88,6 +88,17 @@ def test_the_output_may_be_a_link_but_not_a_folder(tmp_path, monkeypatch):
         place_experts.main([".", "--ranks", "2", "-o", "."])
 
 
+def test_the_output_replaces_neither_a_recording_nor_an_earlier_placement(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    record(tmp_path, 0, [1, 2])
+    with pytest.raises(StartupError, match="would replace the recording"):
+        place_experts.main([".", "--ranks", "2", "-o", "expert-load-0.json"])
+    for ranks in "21":
+        place_experts.main([".", "--ranks", ranks, "-o", "placement.json"])
+    assert read_placements(tmp_path / "placement.json.~1~", 2)["moe"].held == [[1], [0]]
+    assert read_placements(tmp_path / "placement.json", 1)["moe"].held == [[0, 1]]
+
+
 def test_the_command_does_not_import_torch():
     check = "import sys, moeserve.cli.place_experts; sys.exit('torch' in sys.modules)"
     subprocess.run([sys.executable, "-c", check], check=True)

@@ -16,6 +16,7 @@ from moeserve_loadtest.results.result import LATENCIES
 from moeserve_loadtest.settings import (
     GRPC_PORT,
     HTTP_PORT,
+    RANDOM_DATASETS,
     Dataset,
     Endpoint,
     Load,
@@ -26,14 +27,15 @@ from moeserve_loadtest.settings import (
 
 CHAT_ROUTE, COMPLETIONS_ROUTE = "/v1/chat/completions", "/v1/completions"
 FIRST_LOOK = Load(max_concurrency=8, duration=30)
+REPEATED_PREFIX_LEN, REPEATED_PREFIXES = 256, 10
 SWEEP_CONCURRENCIES = [1, 2, 4, 8, 16, 32, 64]
 SWEEP_WAVES, SWEEP_FEWEST_PROMPTS, SWEEP_SECONDS = 4, 10, 30.0
 
 
 def read_settings(args: Namespace) -> Settings:
     dataset = _dataset(args)
-    backend, target = _target(args, dataset)
-    metrics_url = args.metrics_url or (None if target.grpc else f"{target.base_url}/metrics")
+    backend, endpoint = _endpoint(args, dataset)
+    metrics_url = args.metrics_url or (None if endpoint.grpc else f"{endpoint.base_url}/metrics")
     reporting = Reporting(
         label=args.label,
         metadata=dict(args.metadata),
@@ -44,7 +46,7 @@ def read_settings(args: Namespace) -> Settings:
     )
     return Settings(
         backend,
-        target,
+        endpoint,
         dataset,
         reporting,
         tokenizer=args.tokenizer,
@@ -77,7 +79,7 @@ def read_loads(args: Namespace, dataset: Dataset) -> list[Load]:
     if sweep and unpaced:
         limits = SWEEP_CONCURRENCIES if max(len(inputs), len(outputs)) < 2 else [1]
     load = Load(args.num_prompts, args.duration, burstiness=args.burstiness, ramp=ramp)
-    if not sweep and unpaced and not args.num_prompts and dataset.name in ("random", "sharegpt"):
+    if not sweep and unpaced and not args.num_prompts and dataset.name in (*RANDOM_DATASETS, "sharegpt"):
         limits, load = (
             [FIRST_LOOK.max_concurrency],
             replace(load, duration=load.duration or FIRST_LOOK.duration),
@@ -115,25 +117,30 @@ def _ramp(args: Namespace) -> Ramp | None:
 
 def _dataset(args: Namespace) -> Dataset:
     name = args.dataset_name or ("custom" if args.dataset_path else "random")
-    if name != "random" and not args.dataset_path:
+    is_random, repeats = name in RANDOM_DATASETS, name == "prefix_repetition"
+    if not is_random and not args.dataset_path:
         raise BenchError(f"--dataset-name {name} needs --dataset-path.")
-    if name == "random" and args.dataset_path:
+    if is_random and args.dataset_path:
         raise BenchError(
-            "The random dataset reads no file: pass --dataset-name custom, sharegpt or timed_trace."
+            f"The {name} dataset reads no file: pass --dataset-name custom, sharegpt or timed_trace."
         )
-    if name != "random" and (args.input_len or args.random_prefix_len or args.random_range_ratio):
+    if not is_random and (args.input_len or args.random_prefix_len or args.random_range_ratio):
         raise BenchError(
             f"The {name} dataset takes its prompts from the file, so input lengths cannot be set."
         )
     if name != "timed_trace" and args.self_timed:
         raise BenchError("--self-timed needs --dataset-name timed_trace.")
+    if args.prefix_repetition_num_prefixes and not repeats:
+        raise BenchError("--prefix-repetition-num-prefixes needs --dataset-name prefix_repetition.")
+    prefix_len, num_prefixes = (REPEATED_PREFIX_LEN, REPEATED_PREFIXES) if repeats else (0, 1)
     return Dataset(
         name=name,
         path=args.dataset_path,
         seed=args.seed,
         shuffle=not args.disable_shuffle,
         fresh=args.fresh_prompts,
-        prefix_len=args.random_prefix_len,
+        prefix_len=prefix_len if args.random_prefix_len is None else args.random_prefix_len,
+        num_prefixes=args.prefix_repetition_num_prefixes or num_prefixes,
         range_ratio=args.random_range_ratio,
         turns=args.multi_turn_num_turns or (0 if args.multi_turn else None),
         turn_input_len=args.per_turn_input_len,
@@ -144,32 +151,32 @@ def _dataset(args: Namespace) -> Dataset:
     )
 
 
-def _target(args: Namespace, dataset: Dataset) -> tuple[str, Endpoint]:
+def _endpoint(args: Namespace, dataset: Dataset) -> tuple[str, Endpoint]:
     """The URL may be the server's root, its /v1 or a whole route, and may imply the backend."""
     url = _url(args)
-    path, endpoint = url.path.rstrip("/"), args.endpoint and "/" + args.endpoint.lstrip("/")
-    for route in (CHAT_ROUTE, COMPLETIONS_ROUTE):
-        if path.endswith(route):
-            path, endpoint = path.removesuffix(route), endpoint or route
-    if path.endswith("/v1") and endpoint and not endpoint.startswith("/v1/"):
-        endpoint = "/v1" + endpoint
-    implied = "openai-chat" if (endpoint or "").endswith("/chat/completions") else "openai"
+    path, route = url.path.rstrip("/"), args.endpoint and "/" + args.endpoint.lstrip("/")
+    for known in (CHAT_ROUTE, COMPLETIONS_ROUTE):
+        if path.endswith(known):
+            path, route = path.removesuffix(known), route or known
+    if path.endswith("/v1") and route and not route.startswith("/v1/"):
+        route = "/v1" + route
+    implied = "openai-chat" if (route or "").endswith("/chat/completions") else "openai"
     backend = args.backend or ("grpc" if url.scheme.startswith("grpc") else implied)
     grpc, chat = backend.startswith("grpc"), backend.endswith("-chat")
     if url.scheme.startswith("grpc") and not grpc:
         raise BenchError(f"--backend {backend} needs an http:// or https:// URL.")
-    target = Endpoint(
+    endpoint = Endpoint(
         base_url=f"{url.scheme}://{url.netloc.rpartition('@')[2]}{path.removesuffix('/v1')}",
         grpc=grpc,
         chat=chat,
-        endpoint=endpoint or (CHAT_ROUTE if chat else COMPLETIONS_ROUTE),
+        route=route or (CHAT_ROUTE if chat else COMPLETIONS_ROUTE),
         model=args.served_model_name or args.model or "",
         headers=_authorization(args, url) | dict(args.header),
         body=_body(args, dataset, chat and not grpc),
         insecure=args.insecure,
         timeout=args.request_timeout,
     )
-    return backend, target
+    return backend, endpoint
 
 
 def _url(args: Namespace) -> SplitResult:
@@ -200,6 +207,6 @@ def _body(args: Namespace, dataset: Dataset, http_chat: bool) -> dict[str, Any]:
     body = {name: value for name in SAMPLING if (value := getattr(args, name)) is not None}
     if http_chat and "logprobs" in body:
         body |= {"logprobs": True, "top_logprobs": body["logprobs"]}
-    if args.ignore_eos or (args.ignore_eos is None and dataset.name in ("random", "timed_trace")):
+    if args.ignore_eos or (args.ignore_eos is None and dataset.name in (*RANDOM_DATASETS, "timed_trace")):
         body["ignore_eos"] = True
     return body | args.extra_body

@@ -8,7 +8,7 @@ from moeserve_loadtest.cli import values
 from moeserve_loadtest.results.compare import COMPARED, GATED
 
 BACKENDS = ("openai", "openai-chat", "grpc", "grpc-chat", "vllm", "sglang")
-DATASETS = ("random", "sharegpt", "custom", "timed_trace")
+DATASETS = ("random", "prefix_repetition", "sharegpt", "custom", "timed_trace")
 SAMPLING = {
     "temperature": float,
     "top_p": float,
@@ -88,8 +88,9 @@ def _add_load_flags(group: Any, sweep: bool) -> None:
             add(*flags, type=lambda text: [kind(text)], nargs=1, **options)
 
     add = group.add_argument
-    inputs = ("--input-len", "--random-input-len")
-    outputs = ("--output-len", "--random-output-len", "--sharegpt-output-len", "--custom-output-len")
+    inputs = ("--input-len", "--random-input-len", "--prefix-repetition-suffix-len")
+    named = ("random", "prefix-repetition", "sharegpt", "custom")
+    outputs = ("--output-len", *(f"--{dataset}-output-len" for dataset in named))
     axis("--max-concurrency", kind=values.count, metavar="N", help="the most requests open at once")
     axis(
         "--request-rate", kind=values.rate, metavar="R", help="arrivals a second (default: inf, all at once)"
@@ -99,7 +100,7 @@ def _add_load_flags(group: Any, sweep: bool) -> None:
         kind=values.count,
         many=values.lengths,
         metavar="N",
-        help="tokens in a random prompt (default: 1024)",
+        help="tokens in a random prompt (default: 1024; 256 for prefix_repetition)",
     )
     axis(
         *outputs,
@@ -148,11 +149,12 @@ def _add_workload_flags(group: Any) -> None:
     add("--disable-shuffle", action="store_true", help="keep the file's order")
     add(
         "--random-prefix-len",
+        "--prefix-repetition-prefix-len",
         type=values.whole,
-        default=0,
         metavar="N",
-        help="shared tokens before each prompt",
+        help="shared tokens before each prompt (default: 0; 256 for prefix_repetition)",
     )
+    add("--prefix-repetition-num-prefixes", type=values.count, metavar="N", help="default: 10")
     add(
         "--random-range-ratio",
         type=values.share,
@@ -202,7 +204,7 @@ def _add_result_flags(group: Any) -> None:
     add("--metadata", type=values.pair, nargs="+", action="extend", default=[], metavar="KEY=VALUE")
     add("--save-result", action="store_true", help="write a result file (a sweep always does)")
     add("--save-detailed", action="store_true", help="also keep every gap and reply, and each prompt's start")
-    add("--append-result", action="store_true", help="add to the file rather than replace it")
+    add("--append-result", action="store_true", help="add to the file, rather than set it aside")
     add("--result-dir", type=Path, default=Path(), metavar="FOLDER")
     add("--result-filename", type=Path, metavar="FILE")
     add("--disable-tqdm", "--no-progress", action="store_true", help="show no progress")

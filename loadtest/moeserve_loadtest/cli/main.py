@@ -2,6 +2,7 @@
 
 import asyncio
 import io
+import os
 import re
 import sys
 from argparse import Namespace
@@ -16,12 +17,12 @@ from moeserve_loadtest.cli.flags import build_parser
 from moeserve_loadtest.errors import BenchError
 from moeserve_loadtest.report import text
 from moeserve_loadtest.results.compare import Comparison, compare, regressions
-from moeserve_loadtest.results.files import ResultFile, read_runs, read_together
+from moeserve_loadtest.results.files import ResultFile, read_runs, read_together, write_keeping
 from moeserve_loadtest.results.points import number, points, same_work, summary
 from moeserve_loadtest.results.result import Run
 from moeserve_loadtest.run import sweep
 from moeserve_loadtest.run.bench import Bench, open_bench
-from moeserve_loadtest.run.console import note, plain, print_cautions, print_result, print_table
+from moeserve_loadtest.run.console import note, plain, print_result, print_table, print_warnings
 from moeserve_loadtest.settings import Load, Settings
 
 FAILED, INTERRUPTED = 1, 130
@@ -65,20 +66,24 @@ async def _measure(args: Namespace) -> int:
             async for run in _runs(args, bench, loads):
                 if run.num_prompts:
                     runs.append(run)
-                    if file:
-                        file.add(run)
-                    _show(run, args.command, settings)
+                    try:
+                        if file:
+                            file.add(run)
+                    finally:
+                        _show(run, args.command, settings)
                 if run.interrupted:
                     raise asyncio.CancelledError
                 if not run.num_prompts:
-                    note(f"Warning: no request was due within --duration at {run.load}.")
+                    note(f"Warning: no request was due within --duration at {run.load_name}.")
         finally:
             if runs and (args.command == "sweep" or len(runs) > 1):
                 print_table(*summary(points(runs)))
             for finding in sweep.verdicts(runs):
                 print(plain(finding))
-            if runs and file:
+            if runs and file and file.path.exists():
                 note(f"Saved {file.path}; `moeserve bench report` makes a page of it.")
+    if file and file.rescued:
+        return FAILED
     searched = args.command == "sweep" and args.find_max_rate
     return 0 if any(run.meets_objective if searched else run.figures["completed"] for run in runs) else FAILED
 
@@ -94,7 +99,7 @@ async def _runs(args: Namespace, bench: Bench, loads: list[Load]) -> AsyncIterat
 
 
 def _announcement(settings: Settings, loads: list[Load]) -> str:
-    line = f"Measuring {settings.target.model} at {settings.target.base_url} ({settings.backend})"
+    line = f"Measuring {settings.endpoint.model} at {settings.endpoint.base_url} ({settings.backend})"
     if len(loads) == 1 and loads[0].duration and loads[0].max_concurrency:
         line += f", {loads[0].max_concurrency} requests at a time for {loads[0].duration:g} s"
     return line + "."
@@ -107,8 +112,8 @@ def _show(run: Run, command: str, settings: Settings) -> None:
         rate, ttft, tpot = (
             number(run.figure(key)) for key in ("output_throughput", "p99_ttft_ms", "p99_tpot_ms")
         )
-        note(f"{run.load}; {run.shape}: {rate} tok/s, P99 TTFT {ttft} ms, P99 TPOT {tpot} ms")
-    print_cautions(run)
+        note(f"{run.load_name}; {run.workload_name}: {rate} tok/s, P99 TTFT {ttft} ms, P99 TPOT {tpot} ms")
+    print_warnings(run)
 
 
 def _result_file(args: Namespace, settings: Settings, load: Load) -> ResultFile | None:
@@ -117,10 +122,19 @@ def _result_file(args: Namespace, settings: Settings, load: Load) -> ResultFile 
         return None
     limit = f"-concurrency{load.max_concurrency}" if load.max_concurrency else ""
     kind = "sweep" if args.command == "sweep" else f"{load.request_rate}qps{limit}"
-    model = settings.target.model.rstrip("/").rpartition("/")[2]
+    model = settings.endpoint.model.rstrip("/").rpartition("/")[2]
     name = re.sub(r"[^\w.-]", "_", f"{(args.label or settings.backend)[:60]}-{kind}-{model[:80]}")
     default = Path(f"{name}-{datetime.now():%Y%m%d-%H%M%S}.json")
-    return ResultFile(args.result_dir / (args.result_filename or default), args.append_result)
+    path = args.result_dir / (args.result_filename or default)
+    if args.dataset_path and _same_file(path, Path(os.path.expanduser(args.dataset_path))):
+        raise BenchError(
+            f"The results would replace the prompts in {path}: choose another --result-filename."
+        )
+    return ResultFile(path, args.append_result)
+
+
+def _same_file(one: Path, other: Path) -> bool:
+    return one.exists() and other.exists() and one.samefile(other)
 
 
 def _report(args: Namespace) -> int:
@@ -130,7 +144,7 @@ def _report(args: Namespace) -> int:
         raise BenchError(
             f"Cannot tell the format from '{output}': end it in .html, .md or .csv, or pass --format."
         )
-    if output and any(output.resolve() == path.resolve() for path in args.results):
+    if output and any(_same_file(output, path) for path in args.results):
         raise BenchError(f"The report would replace the results in {output}.")
     runs = read_together(args.results)
     title = args.title or "Load test of " + ", ".join(
@@ -145,8 +159,7 @@ def _report(args: Namespace) -> int:
     if output is None:
         print(content, end="")
     else:
-        output.parent.mkdir(parents=True, exist_ok=True)
-        output.write_text(content, encoding="utf-8", errors="replace")
+        write_keeping(output, content.encode(errors="replace"))
         note(f"Wrote {output}.")
     return 0
 

@@ -1,4 +1,4 @@
-"""Chooses the client for a target."""
+"""Chooses the client for a endpoint."""
 
 import contextlib
 import resource
@@ -10,13 +10,13 @@ from moeserve_loadtest.settings import Endpoint
 MOST_OPEN_FILES = (1 << 20, 1 << 16, 10_240)  # macOS reports no hard limit, yet refuses the larger ones
 
 
-def connect(target: Endpoint) -> Client:
+def connect(endpoint: Endpoint) -> Client:
     _allow_many_sockets()
-    if target.grpc:
+    if endpoint.grpc:
         from moeserve_loadtest.clients.grpc import GrpcClient  # slow to import
 
-        return GrpcClient(target)
-    return HttpClient(target)
+        return GrpcClient(endpoint)
+    return HttpClient(endpoint)
 
 
 def _allow_many_sockets() -> None:

@@ -34,11 +34,11 @@ class StatusError(Exception):
 
 
 class GrpcClient:
-    def __init__(self, target: Endpoint) -> None:
-        url = urlsplit(target.base_url)
-        self._target, self._address = target, url.netloc
-        self._template = _template(target)
-        self._tls = _tls_context(target) if url.scheme in ("grpcs", "https") else None
+    def __init__(self, endpoint: Endpoint) -> None:
+        url = urlsplit(endpoint.base_url)
+        self._endpoint, self._address = endpoint, url.netloc
+        self._template = _template(endpoint)
+        self._tls = _tls_context(endpoint) if url.scheme in ("grpcs", "https") else None
         port = url.port or (443 if self._tls else GRPC_PORT)
         self._session = Http2Session(url.hostname or "", port, self._tls)
         self._headers = {
@@ -47,7 +47,7 @@ class GrpcClient:
             ":authority": url.netloc,
             "content-type": "application/grpc",
             "te": "trailers",
-        } | {name.lower(): value for name, value in target.headers.items()}
+        } | {name.lower(): value for name, value in endpoint.headers.items()}
 
     async def models(self) -> list[ServedModel]:
         info, server = pb.GetModelInfoResponse(), f"The server at {self._address}"
@@ -70,7 +70,7 @@ class GrpcClient:
         stream = Stream(request)
         record = stream.record
         try:
-            async with asyncio.timeout(self._target.timeout):
+            async with asyncio.timeout(self._endpoint.timeout):
                 await self._call("GenerateStream", message, lambda reply: _take(reply, stream))
         except TimeoutError:
             stream.time_out()
@@ -113,17 +113,17 @@ class GrpcClient:
         message = pb.GenerateRequest()
         message.CopyFrom(self._template)
         message.sampling.max_tokens = request.max_tokens
-        if self._target.chat:
+        if self._endpoint.chat:
             message.chat.messages.extend(map(_chat_message, request.messages))
         else:
             message.prompt = request.prompt
         return message
 
 
-def _template(target: Endpoint) -> pb.GenerateRequest:
+def _template(endpoint: Endpoint) -> pb.GenerateRequest:
     """Sampling fields may be given flat, as over HTTP. Token ids come back so that they can be counted."""
-    fields: dict[str, Any] = {"model": target.model, "return_token_ids": True, "sampling": {}}
-    for name, value in target.body.items():
+    fields: dict[str, Any] = {"model": endpoint.model, "return_token_ids": True, "sampling": {}}
+    for name, value in endpoint.body.items():
         (fields["sampling"] if name in pb.Sampling.DESCRIPTOR.fields_by_name else fields)[name] = value
     try:
         return json_format.ParseDict(fields, pb.GenerateRequest())
@@ -159,8 +159,8 @@ def _take(data: bytes, stream: Stream) -> None:
         stream.usage(reply.usage.prompt_tokens, reply.usage.completion_tokens, reply.usage.cached_tokens)
 
 
-def _tls_context(target: Endpoint) -> ssl.SSLContext:
+def _tls_context(endpoint: Endpoint) -> ssl.SSLContext:
     context = ssl.create_default_context()
-    if target.insecure:
+    if endpoint.insecure:
         context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
     return context

@@ -60,26 +60,26 @@ class ModelList(Struct):
     data: list[ServedModel]
 
 
-def open_session(target: Endpoint, timeout: float) -> aiohttp.ClientSession:
+def open_session(endpoint: Endpoint, timeout: float) -> aiohttp.ClientSession:
     return aiohttp.ClientSession(
         connector=aiohttp.TCPConnector(
-            limit=0, keepalive_timeout=KEEP_ALIVE_SECONDS, ssl=not target.insecure
+            limit=0, keepalive_timeout=KEEP_ALIVE_SECONDS, ssl=not endpoint.insecure
         ),
         timeout=aiohttp.ClientTimeout(total=timeout, sock_connect=base.CONNECT_TIMEOUT),
         # A compressing proxy would hold chunks back.
-        headers={"content-type": "application/json", "accept-encoding": "identity"} | target.headers,
+        headers={"content-type": "application/json", "accept-encoding": "identity"} | endpoint.headers,
         cookie_jar=aiohttp.DummyCookieJar(),
     )
 
 
 class HttpClient:
-    def __init__(self, target: Endpoint) -> None:
-        self._target = target
-        self._session = open_session(target, target.timeout)
+    def __init__(self, endpoint: Endpoint) -> None:
+        self._endpoint = endpoint
+        self._session = open_session(endpoint, endpoint.timeout)
         self._decode = msgspec.json.Decoder(Event).decode
 
     async def models(self) -> list[ServedModel]:
-        url, timeout = self._target.base_url, aiohttp.ClientTimeout(total=base.CONNECT_TIMEOUT)
+        url, timeout = self._endpoint.base_url, aiohttp.ClientTimeout(total=base.CONNECT_TIMEOUT)
         try:
             async with self._session.get(f"{url}/v1/models", timeout=timeout) as response:
                 status, body = response.status, await response.read()
@@ -98,7 +98,7 @@ class HttpClient:
             return []
 
     async def send(self, request: Request) -> Record:
-        url, body = self._target.base_url + self._target.endpoint, self._encode(request)
+        url, body = self._endpoint.base_url + self._endpoint.route, self._encode(request)
         stream = Stream(request)
         try:
             async with self._session.post(url, data=body, allow_redirects=False) as response:
@@ -122,14 +122,14 @@ class HttpClient:
         await self._session.close()
 
     def _encode(self, request: Request) -> bytes:
-        target = self._target
-        body: dict[str, Any] = {"model": target.model, "stream": True}
-        if target.chat:
+        endpoint = self._endpoint
+        body: dict[str, Any] = {"model": endpoint.model, "stream": True}
+        if endpoint.chat:
             body |= {"messages": request.messages, "max_completion_tokens": request.max_tokens}
         else:
             body |= {"prompt": request.prompt, "max_tokens": request.max_tokens}
-        options = {"include_usage": True} | (target.body.get("stream_options") or {})
-        return msgspec.json.encode(body | target.body | {"stream_options": options})
+        options = {"include_usage": True} | (endpoint.body.get("stream_options") or {})
+        return msgspec.json.encode(body | endpoint.body | {"stream_options": options})
 
     async def _read(self, response: aiohttp.ClientResponse, stream: Stream) -> bool:
         """Reads to the end of the reply, and says whether it held any event."""

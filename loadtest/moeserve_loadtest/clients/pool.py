@@ -1,6 +1,6 @@
 """Spreads streams over worker processes. One process still schedules them, so limits and arrivals stay exact.
 
-Run as a module, this is a worker: it takes a target and then jobs from a socket, and answers each job.
+Run as a module, this is a worker: it takes a endpoint and then jobs from a socket, and answers each job.
 """
 
 import asyncio
@@ -16,13 +16,13 @@ import msgspec
 import uvloop
 
 from moeserve_loadtest.clients.connect import connect
-from moeserve_loadtest.clients.saturation import Strain, StrainGauge
+from moeserve_loadtest.clients.saturation import Saturation, SaturationGauge
 from moeserve_loadtest.errors import BenchError
 from moeserve_loadtest.results.records import Record, Request
 from moeserve_loadtest.settings import Endpoint
 
-Job = tuple[int, Request | None]  # None asks for the worker's strain
-Answer = tuple[int, Record | None, Strain | None]
+Job = tuple[int, Request | None]  # None asks for the worker's saturation
+Answer = tuple[int, Record | None, Saturation | None]
 
 
 class Channel:
@@ -60,7 +60,7 @@ class Worker:
         self._listener = asyncio.create_task(self._listen())
 
     @classmethod
-    async def start(cls, target: Endpoint) -> Self:
+    async def start(cls, endpoint: Endpoint) -> Self:
         ours, theirs = socket.socketpair()
         with theirs:
             # A session of its own keeps Ctrl-C from it; it ends when the socket closes.
@@ -69,7 +69,7 @@ class Worker:
                 *command, pass_fds=[theirs.fileno()], start_new_session=True
             )
         channel = await Channel.over(ours)
-        channel.put(target)
+        channel.put(endpoint)
         return cls(process, channel)
 
     async def ask(self, request: Request | None) -> Answer:
@@ -100,17 +100,17 @@ class WorkerPool:
         self._workers = workers
 
     @classmethod
-    async def start(cls, target: Endpoint, processes: int) -> Self:
-        return cls([await Worker.start(target) for _ in range(processes)])
+    async def start(cls, endpoint: Endpoint, processes: int) -> Self:
+        return cls([await Worker.start(endpoint) for _ in range(processes)])
 
     async def send(self, request: Request) -> Record:
         _, record, _ = await min(self._workers, key=lambda worker: len(worker.pending)).ask(request)
         assert record is not None
         return record
 
-    async def strains(self) -> list[Strain]:
+    async def saturations(self) -> list[Saturation]:
         answers = [await worker.ask(None) for worker in self._workers]
-        return [strain for _, _, strain in answers if strain]
+        return [saturation for _, _, saturation in answers if saturation]
 
     async def aclose(self) -> None:
         await asyncio.gather(*(worker.aclose() for worker in self._workers))
@@ -118,10 +118,10 @@ class WorkerPool:
 
 async def _work(end: socket.socket) -> None:
     channel = await Channel.over(end)
-    target = await anext(channel.messages(Endpoint), None)
-    if target is None:
+    endpoint = await anext(channel.messages(Endpoint), None)
+    if endpoint is None:
         return
-    client, gauge = connect(target), StrainGauge()
+    client, gauge = connect(endpoint), SaturationGauge()
     gc.freeze()
 
     async def answer(job: int, request: Request | None) -> None:

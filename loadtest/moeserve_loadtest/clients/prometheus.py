@@ -52,14 +52,14 @@ def parse(page: str) -> dict[str, float]:
 class Scraper:
     """Samples from entry to exit. A server with no such page leaves no samples."""
 
-    def __init__(self, url: str | None, target: Endpoint) -> None:
+    def __init__(self, url: str | None, endpoint: Endpoint) -> None:
         # The key is the server's, so it goes to no other address.
-        is_own = url is not None and url.startswith(f"{target.base_url}/")
-        self._url, self._target = url, target if is_own else replace(target, headers={})
+        is_own = url is not None and url.startswith(f"{endpoint.base_url}/")
+        self._url, self._endpoint = url, endpoint if is_own else replace(endpoint, headers={})
         self._samples: list[Sample] = []
 
     async def __aenter__(self) -> "Scraper":
-        self._session = open_session(self._target, TIMEOUT_SECONDS)
+        self._session = open_session(self._endpoint, TIMEOUT_SECONDS)
         await self._sample()
         self._task = asyncio.create_task(self._poll())
         return self

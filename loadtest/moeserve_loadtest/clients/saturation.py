@@ -10,22 +10,22 @@ from msgspec import Struct
 TICK_SECONDS = 0.02
 
 
-class Strain(Struct, frozen=True):
+class Saturation(Struct, frozen=True):
     cpu: float = 0.0  # the share of one core
     stall: float = 0.0  # the 95th percentile of how late the event loop ran, in seconds
 
 
-class StrainGauge:
+class SaturationGauge:
     def __init__(self) -> None:
         self._reset()
         self._task = asyncio.create_task(self._tick())
 
-    def read(self) -> Strain:
-        """The strain since the last reading."""
+    def read(self) -> Saturation:
+        """The saturation since the last reading."""
         cpu = (time.process_time() - self._cpu) / (time.perf_counter() - self._since)
         stall = float(np.percentile(self._delays, 95)) if self._delays else 0.0
         self._reset()
-        return Strain(cpu, max(stall, 0.0))
+        return Saturation(cpu, max(stall, 0.0))
 
     def close(self) -> None:
         self._task.cancel()

@@ -11,8 +11,9 @@ from moeserve_loadtest.report import charts, text
 from moeserve_loadtest.report.charts import Series
 from moeserve_loadtest.report.text import Table
 from moeserve_loadtest.results.compare import compare
-from moeserve_loadtest.results.points import Point, number, points, same_shape, same_work, summary
+from moeserve_loadtest.results.points import Point, number, points, same_work, same_workload, summary
 from moeserve_loadtest.results.result import LATENCIES, Run
+from moeserve_loadtest.results.warnings import merged
 from moeserve_loadtest.run.sweep import verdicts
 
 SLOWEST_SHOWN = 5
@@ -38,6 +39,7 @@ class Detail(Struct):
     title: str
     run: Run
     repeats: int
+    warnings: list[str]
     latencies: Table
     timeline: Chart | None
     panels: list[Chart]
@@ -62,9 +64,7 @@ def render(runs: list[Run], title: str) -> str:
         facts=text.facts(runs),
         cards=list(_cards(found, names)),
         verdicts=verdicts(runs),
-        warnings=[
-            (name, line) for point, name in zip(found, names, strict=True) for line in _warnings(point)
-        ],
+        warnings=merged(found, names),
         summary=summary(found),
         curves=_curves(series) if len(found) > 1 else [],
         distributions=_distributions(found, names),
@@ -73,17 +73,15 @@ def render(runs: list[Run], title: str) -> str:
     )
 
 
-def _warnings(point: Point) -> list[str]:
-    return list(dict.fromkeys(line for run in point.runs for line in run.warnings))
-
-
 def _differences(found: list[Point]) -> list[list[str]]:
     """For each point: its label, model, backend, load and shape, each blank where all points agree."""
     runs = [point.first for point in found]
     # vLLM's mean lengths wander from run to run, so they take the name of a shape that they are close to.
     named = sorted(runs, key=lambda run: run.dataset_name is None)
-    shapes = [next(other.shape for other in named if same_shape(run, other)) for run in runs]
-    rows = [(r.label, r.model_id, r.backend, r.load, shape) for r, shape in zip(runs, shapes, strict=True)]
+    shapes = [next(other.workload_name for other in named if same_workload(run, other)) for run in runs]
+    rows = [
+        (r.label, r.model_id, r.backend, r.load_name, shape) for r, shape in zip(runs, shapes, strict=True)
+    ]
     varies = [len(set(column)) > 1 for column in zip(*rows, strict=True)]
     return [[(cell or "") * shown for cell, shown in zip(row, varies, strict=True)] for row in rows]
 
@@ -94,7 +92,11 @@ def _names(found: list[Point]) -> list[str]:
 
 
 def _series(found: list[Point]) -> list[Series]:
-    by_length = len({point.first.load for point in found}) == 1 < len({point.first.shape for point in found})
+    by_length = (
+        len({point.first.load_name for point in found})
+        == 1
+        < len({point.first.workload_name for point in found})
+    )
     groups: dict[str, list[Point]] = {}
     for point, (*setup, _, shape) in zip(found, _differences(found), strict=True):
         groups.setdefault(" · ".join(filter(None, [*setup, "" if by_length else shape])), []).append(point)
@@ -190,8 +192,16 @@ def _detail(point: Point, title: str) -> Detail:
         sampled = " (an even sample)" * (len(run.requests.sent) > charts.MOST_BARS)
         svg = charts.request_timeline(run.requests, run.is_scheduled, run.figures["duration"])
         timeline = Chart(f"Requests{sampled}", svg, legend)
+    warnings = list(dict.fromkeys(warning for repeat in point.runs for warning in repeat.warnings))
     return Detail(
-        title, run, len(point.runs), _latency_table(run), timeline, list(_panels(run)), _slowest(run)
+        title,
+        run,
+        len(point.runs),
+        warnings,
+        _latency_table(run),
+        timeline,
+        list(_panels(run)),
+        _slowest(run),
     )
 
 

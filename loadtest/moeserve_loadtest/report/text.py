@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from moeserve_loadtest.results.compare import Comparison
 from moeserve_loadtest.results.points import Point, number, points, summary
 from moeserve_loadtest.results.result import Run
+from moeserve_loadtest.results.warnings import merged
 from moeserve_loadtest.run.console import plain
 from moeserve_loadtest.run.sweep import verdicts
 
@@ -33,6 +34,8 @@ def markdown(runs: list[Run], title: str) -> str:
     found = points(runs)
     setup = [f"- {escape(name)}: {escape(value)}" for name, value in facts(runs).items()]
     notes = [f"- {escape(line)}" for line in verdicts(runs)]
+    warnings = merged(found, [point.title for point in found])
+    notes += [f"- {escape(where)}: {escape(line)}" for where, line in warnings]
     notes += [f"- {escape(point.title)}: {escape(line)}" for point in found for line in _remarks(point)]
     parts = [f"# {escape(title)}\n", "\n".join([*setup, ""]), markdown_table(*summary(found))]
     return "\n".join(parts + (["## Notes\n", "\n".join([*notes, ""])] if notes else []))
@@ -101,8 +104,7 @@ def ratio_table(comparison: Comparison) -> Table:
 
 
 def _remarks(point: Point) -> list[str]:
-    lines = [warning for run in point.runs for warning in run.warnings]
-    lines += [f"{f.count} × {f.cause}: {f.example}" for run in point.runs for f in run.failures]
+    lines = [f"{f.count} × {f.cause}: {f.example}" for run in point.runs for f in run.failures]
     if rates := point.first.spec_decode_per_position_acceptance_rates:
         lines.append(f"Drafts accepted by position: {', '.join(f'{rate:.1%}' for rate in rates)}.")
     return list(dict.fromkeys(lines))

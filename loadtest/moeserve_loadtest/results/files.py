@@ -1,19 +1,23 @@
 """Result files: one JSON object a line, with the keys of `vllm bench serve` and more. Reads vLLM's too."""
 
+import fcntl
 import itertools
 import json
 import math
+import tempfile
 from array import array
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
+from moeserve_files import write_atomic
 from moeserve_loadtest.errors import BenchError
 from moeserve_loadtest.results.metrics import analyse
 from moeserve_loadtest.results.points import points
 from moeserve_loadtest.results.records import Record
 from moeserve_loadtest.results.result import FORMAT_VERSION, Run
+from moeserve_loadtest.run.console import note
 from moeserve_loadtest.run.generator import Outcome
 from moeserve_loadtest.settings import Reporting
 from moeserve_loadtest.textfiles import json_values, read_text
@@ -23,24 +27,64 @@ VLLM_FIELDS = frozenset(Run.__struct_fields__[: Run.__struct_fields__.index("dat
 
 
 class ResultFile:
-    """Takes each run as it ends. An existing file is replaced only when there is a run to put in it."""
+    """Takes each run as it ends, and loses neither those runs nor what the file held before."""
 
     def __init__(self, path: Path, append: bool) -> None:
         self.path, self._append = path, append
+        self.rescued = False  # whether a failed write has moved `path` to a temporary folder
         try:  # finds out now, and not after an hour's run, whether it can be written
             path.parent.mkdir(parents=True, exist_ok=True)
-            existed = path.exists()
-            path.open("ab").close()
-            if not existed:
-                path.unlink()
+            if path.exists():
+                path.open("ab").close()
+            if not path.exists() or (path.is_file() and not append):
+                tempfile.TemporaryFile(dir=path.resolve().parent).close()
         except OSError as error:
             raise BenchError(f"Cannot write {path}: {error.strerror}.") from error
+        if append and path.is_file() and read_text(path).strip():
+            _check_appendable(path)
 
     def add(self, run: Run) -> None:
-        with self.path.open("ab" if self._append else "wb") as file:
-            # Like vLLM, this starts a line rather than ending one, so both can append to one file.
-            file.write((b"\n" if self._append and self.path.stat().st_size else b"") + encode(run))
+        line = encode(run)
+        try:
+            if self._append:
+                _append_line(self.path, line)
+            else:
+                write_keeping(self.path, line)
+        except OSError as error:
+            spare = Path(tempfile.mkdtemp(prefix="moeserve-bench-"), self.path.name)
+            note(f"Error: Cannot write {self.path}: {error.strerror}. This run and later ones go to {spare}.")
+            self.path, self.rescued = spare, True
+            write_atomic(spare, line)
         self._append = True
+
+
+def write_keeping(path: Path, data: bytes) -> None:
+    if kept := write_atomic(path, data, backup=True):
+        note(f"The earlier {path} is kept as {kept.name}.")
+
+
+def _check_appendable(path: Path) -> None:
+    try:
+        _read(path)
+    except BenchError as error:
+        raise BenchError(f"Cannot append to {error}") from error
+    with path.open("rb") as file:
+        if b"\0" in file.read(4096):  # as in UTF-16 and gzip
+            raise BenchError(f"Cannot append to {path}: save it as plain UTF-8 first.")
+
+
+def _append_line(path: Path, line: bytes) -> None:
+    """All of it or none. Like vLLM, this starts a line rather than ending one, so both can share a file."""
+    with path.open("ab", buffering=0) as file:
+        fcntl.flock(file, fcntl.LOCK_EX)  # other load tests may append too
+        size = path.stat().st_size
+        rest = memoryview(b"\n" * bool(size) + line)
+        try:
+            while rest:
+                rest = rest[file.write(rest) :]
+        except BaseException:
+            file.truncate(size)
+            raise
 
 
 def encode(run: Run) -> bytes:
@@ -72,7 +116,9 @@ def _named(runs: list[Run], path: Path) -> list[Run]:
 
 
 def _read(path: Path) -> list[Run]:
-    files = sorted(file for file in path.glob("*.json*") if file.is_file()) if path.is_dir() else [path]
+    files = [path]
+    if path.is_dir():
+        files = sorted(file for file in path.glob("*.json*") if file.is_file() and file.name[-1] != "~")
     runs = []
     for file in files:
         for line, value in json_values(file, read_text(file)):
@@ -103,6 +149,8 @@ def _decode(raw: Any) -> Run:
     for name in ("completed", "duration", "output_throughput"):
         if name not in run.figures:
             raise ValueError(f"{name} is {json.dumps(raw[name])}, not a number")
+    if (peak := run.figures.get("max_output_tokens_per_s")) is not None:  # see metrics._peaks
+        run.figures["max_output_tokens_per_s"] = max(peak, run.figures["output_throughput"])
     run.figures.setdefault("failed", max(0, run.num_prompts - run.figures["completed"]))
     if not version and all(raw.get(name) for name in ("start_times", "ttfts", "itls", "output_lens")):
         _add_details(run, raw)

@@ -106,8 +106,10 @@ def _open_requests(outcome: Outcome) -> tuple[np.ndarray, np.ndarray]:
 def _peaks(outcome: Outcome, arrivals: np.ndarray, tokens: np.ndarray) -> dict[str, float]:
     first_sent = outcome.records[0].sent - outcome.start if outcome.records else 0.0
     each_second = np.bincount((arrivals - first_sent).astype(int), weights=tokens)
+    # A run's last second is seldom whole, so the fullest second can hold less than the mean.
+    mean = sum(record.output_tokens for record in outcome.records if not record.failure) / outcome.duration
     return {
-        "max_output_tokens_per_s": round(float(each_second.max(initial=0)), 2),
+        "max_output_tokens_per_s": max(round(float(each_second.max(initial=0)), 2), mean),
         "max_concurrent_requests": int(_open_requests(outcome)[1].max(initial=0)),
     }
 

@@ -42,7 +42,7 @@ class Point(Struct):
 
     @property
     def title(self) -> str:
-        return f"{self.first.load}; {self.first.shape}"
+        return f"{self.first.load_name}; {self.first.workload_name}"
 
     @property
     def failure_rate(self) -> float:
@@ -75,12 +75,12 @@ def points(runs: list[Run]) -> list[Point]:
 
 
 def same_work(one: Run, other: Run) -> bool:
-    return one.load == other.load and same_shape(one, other)
+    return one.load_name == other.load_name and same_workload(one, other)
 
 
-def same_shape(one: Run, other: Run) -> bool:
+def same_workload(one: Run, other: Run) -> bool:
     if one.dataset_name and other.dataset_name:
-        return one.shape == other.shape
+        return one.workload_name == other.workload_name
     pairs = zip(one.lengths, other.lengths, strict=True)
     return all(math.isclose(*pair, rel_tol=LENGTH_TOLERANCE) for pair in pairs)
 
@@ -94,8 +94,8 @@ def summary(found: Sequence[Point]) -> tuple[list[str], list[list[str]], int]:
         "Model": [point.first.model_id or "" for point in found],
     }
     text = {name: cells for name, cells in text.items() if len(set(cells)) > 1}
-    text["Load"] = [point.first.load for point in found]
-    text["Workload"] = [point.first.shape for point in found]
+    text["Load"] = [point.first.load_name for point in found]
+    text["Workload"] = [point.first.workload_name for point in found]
     numbers = {
         "Done": [f"{point.total('completed'):,}" for point in found],
         "Failed": [f"{point.total('failed'):,}" for point in found],

@@ -5,6 +5,8 @@ from typing import Any
 
 from msgspec import Struct
 
+from moeserve_loadtest.settings import RANDOM_DATASETS
+
 FORMAT_VERSION = 1
 LATENCIES = {
     "ttft": ("TTFT", "Time to First Token"),
@@ -73,6 +75,7 @@ class Run(Struct, kw_only=True):
     input_len: int | None = None
     output_len: int | None = None
     prefix_len: int = 0
+    num_prefixes: int = 1
     multi_turn: bool = False
     seed: int | None = None
     metadata: dict[str, str] = {}
@@ -114,7 +117,7 @@ class Run(Struct, kw_only=True):
         return self.dataset_name == "timed_trace"
 
     @property
-    def load(self) -> str:
+    def load_name(self) -> str:
         parts = []
         if self.ramp_up_strategy:
             parts.append(f"ramp {self.ramp_up_start_rps or 0:g} to {self.ramp_up_end_rps or 0:g} req/s")
@@ -127,8 +130,9 @@ class Run(Struct, kw_only=True):
         return ", ".join(parts) or "all at once"
 
     @property
-    def shape(self) -> str:
-        is_random = self.dataset_name in (None, "random")
+    def workload_name(self) -> str:
+        is_random = self.dataset_name in (None, *RANDOM_DATASETS)
         base = "{:,} in, {:,} out".format(*self.lengths) if is_random else str(self.dataset_name)
         prefix = f"{self.prefix_len:,} shared + " if self.prefix_len else ""
-        return prefix + base + (", multi-turn" if self.multi_turn else "")
+        prefixes = f", {self.num_prefixes:,} prefixes" if self.num_prefixes > 1 else ""
+        return prefix + base + prefixes + (", multi-turn" if self.multi_turn else "")

@@ -13,14 +13,14 @@ from moeserve_loadtest.clients.base import Sender
 from moeserve_loadtest.clients.connect import connect
 from moeserve_loadtest.clients.pool import WorkerPool
 from moeserve_loadtest.clients.prometheus import Scraper
-from moeserve_loadtest.clients.saturation import Strain, StrainGauge
+from moeserve_loadtest.clients.saturation import Saturation, SaturationGauge
 from moeserve_loadtest.results.metrics import analyse
 from moeserve_loadtest.results.records import Record, Request, text_of
 from moeserve_loadtest.results.result import Run
-from moeserve_loadtest.results.warnings import cautions
-from moeserve_loadtest.run.console import progress
+from moeserve_loadtest.results.warnings import find_warnings
+from moeserve_loadtest.run.console import note, progress
 from moeserve_loadtest.run.discovery import discover
-from moeserve_loadtest.run.generator import Generator, Outcome
+from moeserve_loadtest.run.generator import LoadGenerator, Outcome
 from moeserve_loadtest.settings import Load, Settings
 from moeserve_loadtest.workloads.rows import read_rows
 from moeserve_loadtest.workloads.words import Words
@@ -46,26 +46,30 @@ class Bench:
         gc.collect()
         gc.freeze()  # a full collection during the run would show up as the server's latency
         try:
-            async with Scraper(settings.metrics_url, settings.target) as scraper:
-                with contextlib.closing(StrainGauge()) as gauge:
-                    await self._worker_strains()
+            async with Scraper(settings.metrics_url, settings.endpoint) as scraper:
+                with contextlib.closing(SaturationGauge()) as gauge:
+                    await self._worker_saturations()
                     outcome = await self._drive(plan, load, title)
-                    strains = [gauge.read(), *await self._worker_strains()]
+                    saturations = [gauge.read(), *await self._worker_saturations()]
         finally:
             gc.unfreeze()
         run = self._describe(load, plan, outcome)
         analyse(run, outcome, settings.reporting)
-        run.figures |= scraper.counter_figures() | {"client_cpu": max(strain.cpu for strain in strains)}
+        run.figures |= scraper.counter_figures() | {
+            "client_cpu": max(saturation.cpu for saturation in saturations)
+        }
         run.server = scraper.series(outcome.start)
         run.spec_decode_per_position_acceptance_rates = scraper.acceptance_by_position()
-        run.warnings = list(cautions(run, outcome.records, strains, settings.dataset, self._words.overhead))
+        run.warnings = list(
+            find_warnings(run, outcome.records, saturations, settings.dataset, self._words.overhead)
+        )
         return run
 
-    async def _worker_strains(self) -> list[Strain]:
-        return await self._sender.strains() if isinstance(self._sender, WorkerPool) else []
+    async def _worker_saturations(self) -> list[Saturation]:
+        return await self._sender.saturations() if isinstance(self._sender, WorkerPool) else []
 
     async def _drive(self, plan: Plan, load: Load, title: str) -> Outcome:
-        generator = Generator(self._send, load, self.settings.dataset.turn_delay)
+        generator = LoadGenerator(self._send, load, self.settings.dataset.turn_delay)
         with progress(generator, title, plan.requests, load.duration, self.settings.progress):
             return await generator.run(plan)
 
@@ -85,7 +89,7 @@ class Bench:
             if record.has_usage
             else record.finish_reason != "length"
         )
-        if short and self.settings.target.body.get("ignore_eos"):
+        if short and self.settings.endpoint.body.get("ignore_eos"):
             got = f"{record.output_tokens} of {request.max_tokens} tokens"
             record.fail(base.SHORT, f"Got {got}. If the server lacks ignore_eos, pass --no-ignore-eos.")
         return record
@@ -105,7 +109,7 @@ class Bench:
             date=f"{datetime.now():%Y%m%d-%H%M%S}",
             backend=settings.backend,
             label=settings.reporting.label,
-            model_id=settings.target.model,
+            model_id=settings.endpoint.model,
             tokenizer_id=settings.tokenizer,
             num_prompts=len(outcome.records),
             request_rate=load.request_rate,
@@ -117,6 +121,7 @@ class Bench:
             input_len=plan.input_len,
             output_len=plan.output_len,
             prefix_len=dataset.prefix_len,
+            num_prefixes=dataset.num_prefixes,
             multi_turn=dataset.turns is not None,
             seed=dataset.seed,
             metadata=settings.reporting.metadata,
@@ -132,9 +137,11 @@ class Bench:
 
 @contextlib.asynccontextmanager
 async def open_bench(settings: Settings) -> AsyncIterator[Bench]:
-    rows = read_rows(settings.dataset.path) if settings.dataset.path else []
+    rows = read_rows(settings.dataset.path, note) if settings.dataset.path else []
     settings, model, words = await discover(settings)
-    target = settings.target
-    sender = await WorkerPool.start(target, settings.processes) if settings.processes > 1 else connect(target)
+    endpoint = settings.endpoint
+    sender = (
+        await WorkerPool.start(endpoint, settings.processes) if settings.processes > 1 else connect(endpoint)
+    )
     async with contextlib.aclosing(sender):
         yield Bench(settings, sender, words, Workload(settings.dataset, rows, words, model.max_model_len))

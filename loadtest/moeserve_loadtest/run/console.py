@@ -15,7 +15,7 @@ from rich.table import Table
 from rich.text import Text
 
 from moeserve_loadtest.results.result import LATENCIES, Run
-from moeserve_loadtest.run.generator import Generator
+from moeserve_loadtest.run.generator import LoadGenerator
 from moeserve_loadtest.settings import Reporting
 
 WIDTH = 50
@@ -54,7 +54,7 @@ def note(text: str) -> None:
     print(plain(text), file=sys.stderr, flush=True)
 
 
-def print_cautions(run: Run) -> None:
+def print_warnings(run: Run) -> None:
     for warning in run.warnings:
         note(f"Warning: {warning}")
     for failure in run.failures:
@@ -115,7 +115,7 @@ def _sections(run: Run, reporting: Reporting) -> Iterator[tuple[str, dict[str, f
 
 @contextlib.contextmanager
 def progress(
-    generator: Generator, title: str, requests: int | None, duration: float | None, enabled: bool
+    generator: LoadGenerator, title: str, requests: int | None, duration: float | None, enabled: bool
 ) -> Iterator[None]:
     """A live bar on a terminal, and a line now and then in a log."""
     console = Console(stderr=True)

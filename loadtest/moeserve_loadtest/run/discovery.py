@@ -31,31 +31,33 @@ async def discover(settings: Settings) -> tuple[Settings, ServedModel, Words]:
     deadline, words = time.monotonic() + settings.ready_timeout, None
     while True:
         try:
-            async with contextlib.aclosing(connect(settings.target)) as client:
-                model = _choose(await client.models(), settings.target)
+            async with contextlib.aclosing(connect(settings.endpoint)) as client:
+                model = _choose(await client.models(), settings.endpoint)
             if words is None:
                 name, tokenizer = _find_tokenizer(settings, model)
                 words = Words(tokenizer)
-            target = replace(settings.target, model=model.id)
-            async with contextlib.aclosing(connect(target)) as client:
-                await _calibrate(client, target, words, model.max_model_len)
-            return replace(settings, target=target, tokenizer=name), model, words
+            endpoint = replace(settings.endpoint, model=model.id)
+            async with contextlib.aclosing(connect(endpoint)) as client:
+                await _calibrate(client, endpoint, words, model.max_model_len)
+            return replace(settings, endpoint=endpoint, tokenizer=name), model, words
         except NotReadyError:
             if time.monotonic() >= deadline:
                 raise
             await asyncio.sleep(RETRY_SECONDS)
 
 
-def _choose(models: list[ServedModel], target: Endpoint) -> ServedModel:
-    if not target.model:
+def _choose(models: list[ServedModel], endpoint: Endpoint) -> ServedModel:
+    if not endpoint.model:
         if not models:
             raise BenchError(
-                f"The server at {target.base_url} lists no model: check the URL, or pass --model."
+                f"The server at {endpoint.base_url} lists no model: check the URL, or pass --model."
             )
         return models[0]
-    matches = [model for model in models if model.id == target.model]
-    matches += [model for model in models if model.root == target.model]
-    return matches[0] if matches else ServedModel(target.model)  # a gateway need not list all that it serves
+    matches = [model for model in models if model.id == endpoint.model]
+    matches += [model for model in models if model.root == endpoint.model]
+    return (
+        matches[0] if matches else ServedModel(endpoint.model)
+    )  # a gateway need not list all that it serves
 
 
 def _find_tokenizer(settings: Settings, model: ServedModel) -> tuple[str | None, Tokenizer | None]:
@@ -65,27 +67,27 @@ def _find_tokenizer(settings: Settings, model: ServedModel) -> tuple[str | None,
         with contextlib.suppress(BenchError, OSError):
             if Path(name).is_dir() or HUB_ID.fullmatch(name):
                 return name, load_tokenizer(name)
-    if settings.dataset.name == "random":
+    if settings.dataset.is_random:
         note(
             "Found no tokenizer, so prompts use common English words; --tokenizer gives the whole vocabulary."
         )
     return None, None
 
 
-async def _calibrate(client: Client, target: Endpoint, words: Words, context: int | None) -> None:
+async def _calibrate(client: Client, endpoint: Endpoint, words: Words, context: int | None) -> None:
     """Two short prompts show what the server adds to a prompt, and whether a word is a token."""
-    few = await _count_on_server(client, target, words, FEW_WORDS)
+    few = await _count_on_server(client, endpoint, words, FEW_WORDS)
     if few:
         count = min(MANY_WORDS, context // 2 * FEW_WORDS // few) if context else MANY_WORDS
-        many = await _count_on_server(client, target, words, count) if count > FEW_WORDS else 0
+        many = await _count_on_server(client, endpoint, words, count) if count > FEW_WORDS else 0
         words.calibrate((FEW_WORDS, few), (count, many))
 
 
-async def _count_on_server(client: Client, target: Endpoint, words: Words, count: int) -> int:
+async def _count_on_server(client: Client, endpoint: Endpoint, words: Words, count: int) -> int:
     """The prompt's tokens by the server's count, or 0 if it does not say."""
     prompt = " ".join(words.draw(np.random.default_rng(), count))
     record = await client.send(Request([{"role": "user", "content": prompt}], max_tokens=1))
-    server, cause = f"The server at {target.base_url}", record.failure or ""
+    server, cause = f"The server at {endpoint.base_url}", record.failure or ""
     if cause in BAD_KEY:
         raise BenchError(f"{server} refused the API key ({cause}): {base.KEY_HINT}.")
     if cause in NOT_READY:

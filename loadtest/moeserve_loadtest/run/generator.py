@@ -21,7 +21,7 @@ class Outcome(Struct):
     interrupted: bool = False
 
 
-class Generator:
+class LoadGenerator:
     """Runs one plan. `records` and `open_requests` may be read meanwhile, to show progress."""
 
     def __init__(self, send: Callable[[Request], Awaitable[Record]], load: Load, turn_delay: float) -> None:

@@ -61,7 +61,7 @@ def verdicts(runs: list[Run]) -> list[str]:
     searches: dict[tuple[object, ...], list[Run]] = {}
     for run in runs:
         if run.meets_objective is not None:
-            searches.setdefault((run.label, run.shape, run.max_concurrency), []).append(run)
+            searches.setdefault((run.label, run.workload_name, run.max_concurrency), []).append(run)
     return [_verdict(trials) for trials in searches.values()]
 
 
@@ -70,9 +70,9 @@ def _verdict(runs: list[Run]) -> str:
     lowest_failure = min((run.request_rate for run in failed), default=math.inf)
     passed = [run for run in runs if run.request_rate < lowest_failure]
     if not passed:
-        return f"No rate met the objective, down to {lowest_failure:.4g} req/s ({runs[0].shape})."
+        return f"No rate met the objective, down to {lowest_failure:.4g} req/s ({runs[0].workload_name})."
     best = max(run.request_rate for run in passed)
-    found = f"Highest rate that meets the objective: {best:.4g} req/s ({runs[0].shape})."
+    found = f"Highest rate that meets the objective: {best:.4g} req/s ({runs[0].workload_name})."
     if not failed:
         return f"{found} No rate failed, so the limit is higher."
     limit = min(failed, key=lambda run: run.request_rate)

@@ -5,7 +5,7 @@ import io
 import itertools
 import math
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
@@ -39,6 +39,12 @@ CONTENT_FIELDS = {"prompt", "messages", "turns", "input_length"}
 DELIMITERS = ",;\t|"
 HEADER_SEARCH_LINES = 20
 THOUSANDS_OR_DECIMAL = re.compile(r"[1-9]\d{0,2}([.,])\d{3}")
+CODE_FENCE = re.compile(r"\A```\w*(\n.*\n)```\s*\Z", re.S)  # around text copied from a chat
+SUMMARY_LABEL = re.compile(
+    r"\W*((grand|sub)[ -]?)?(totals?|totale|totaal|sum|summe|gesamt|average|avg|mean|合计|总计)\W*(\(.*\))?",
+    re.I,
+)
+NUMBER_OR_FORMULA = re.compile(r"[-+\d\s.,'’%]+|=.*")
 
 
 class Row(Struct):
@@ -86,10 +92,11 @@ class Row(Struct):
         return value
 
 
-def read_rows(path: Path) -> list[Row]:
-    text = read_text(path)
+def read_rows(path: Path, note: Callable[[str], None]) -> list[Row]:
+    """`note` is told of each row that is left out."""
+    text = CODE_FENCE.sub(r"\1", read_text(path))
     is_json = text.lstrip()[:1] in ("[", "{") or path.suffix.lower() in (".json", ".jsonl", ".ndjson")
-    rows = list(_json_rows(path, text) if is_json else _csv_rows(path, text)) if text.strip() else []
+    rows = list(_json_rows(path, text) if is_json else _csv_rows(path, text, note)) if text.strip() else []
     if not rows:
         raise BenchError(f"{path} holds no requests.")
     return rows
@@ -113,7 +120,7 @@ def _unwrap(value: Any) -> list[Any]:
     return lists[0] if len(lists) == 1 and not _names_content(value) else [value]
 
 
-def _csv_rows(path: Path, text: str) -> Iterator[Row]:
+def _csv_rows(path: Path, text: str, note: Callable[[str], None]) -> Iterator[Row]:
     csv.field_size_limit(max(len(text), csv.field_size_limit()))
     lines = io.StringIO(text)
     header_line, header, delimiter = _find_header(path, lines)
@@ -125,13 +132,22 @@ def _csv_rows(path: Path, text: str) -> Iterator[Row]:
                 raise Row(path, line, {}).error(
                     f"{len(cells)} cells under {len(header)} headers; quote any text that holds {delimiter!r}"
                 )
-            if any(cell.strip() for cell in cells) and cells != header:
+            filled = [cell.strip() for cell in cells if cell.strip()]
+            if _is_summary(filled):
+                note(f"{path}, line {line}: left out the row, which sums up the others.")
+            elif filled and cells != header:
                 yield _row(path, line, zip(header, cells, strict=False))
             line = header_line + reader.line_num + 1
     except csv.Error as error:
         raise Row(path, line, {}).error(
             f"a quotation mark is out of place or never closed ({error})"
         ) from error
+
+
+def _is_summary(cells: list[str]) -> bool:
+    """A spreadsheet's total, subtotal or average: such a label beside nothing but numbers."""
+    words = [cell for cell in cells if not NUMBER_OR_FORMULA.fullmatch(cell)]
+    return len(words) == 1 < len(cells) and bool(SUMMARY_LABEL.fullmatch(words[0]))
 
 
 def _find_header(path: Path, lines: Iterator[str]) -> tuple[int, list[str], str]:

@@ -3,6 +3,7 @@
 import itertools
 import json
 import math
+import random
 from collections.abc import Iterator
 from typing import Any
 
@@ -40,9 +41,10 @@ class Turn(Struct):
 class Script(Struct):
     turns: list[Turn]
     at: float = 0.0
+    prefix: int = 0  # which of the shared prefixes it opens with
 
 
-def random_scripts(dataset: Dataset, input_len: int, output_len: int) -> Iterator[Script]:
+def random_scripts(dataset: Dataset, input_len: int, output_len: int, count: int | None) -> Iterator[Script]:
     rng = np.random.default_rng(dataset.seed)
 
     def vary(length: int) -> int:
@@ -51,8 +53,20 @@ def random_scripts(dataset: Dataset, input_len: int, output_len: int) -> Iterato
 
     later_turns = 0 if dataset.turns is None else (dataset.turns or RANDOM_TURNS) - 1
     lengths = [input_len] + [dataset.turn_input_len or input_len] * later_turns
+    for prefix in _prefix_order(dataset, count or dataset.num_prefixes):
+        yield Script([Turn(vary(output_len), input_tokens=vary(length)) for length in lengths], prefix=prefix)
+
+
+def _prefix_order(dataset: Dataset, count: int) -> Iterator[int]:
+    """Endless. Each stretch of `count` requests uses the prefixes equally often."""
+    order, shuffle = (
+        [i * dataset.num_prefixes // count for i in range(count)],
+        random.Random(dataset.seed).shuffle,
+    )
     while True:
-        yield Script([Turn(vary(output_len), input_tokens=vary(length)) for length in lengths])
+        if dataset.shuffle:
+            shuffle(order)
+        yield from order
 
 
 def file_scripts(rows: list[Row], dataset: Dataset, output_len: int | None) -> list[Script]:

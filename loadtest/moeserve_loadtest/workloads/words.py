@@ -31,6 +31,7 @@ turn two type under unit use value view voice wait walk wall watch water way wee
 window wood word work world write year
 """.split()  # noqa: SIM905
 FEWEST_WORDS = 100
+WORD = re.compile(r"[A-Za-z][A-Za-z0-9]+")
 HUB_ID = re.compile(r"[\w-][\w.-]*/[\w.-]+")
 
 
@@ -94,6 +95,6 @@ def _download(repository: str) -> Path:
 def _single_token_words(tokenizer: Tokenizer) -> list[str]:
     """Words that cost one token after a space, and also at the start of a text."""
     bare = (token.lstrip("Ġ▁") for token in tokenizer.get_vocab(with_added_tokens=False))
-    words = sorted({word for word in bare if len(word) > 1 and word.isascii() and word.isalpha()})
+    words = sorted({word for word in bare if WORD.fullmatch(word)})
     twice = tokenizer.encode_batch_fast([f"{word} {word}" for word in words], add_special_tokens=False)
     return [word for word, encoding in zip(words, twice, strict=True) if len(encoding) == 2]

@@ -19,6 +19,7 @@ from moeserve_loadtest.workloads.words import Words
 from moeserve_loadtest.workloads.writer import PromptWriter
 
 NUM_PROMPTS, INPUT_LEN, OUTPUT_LEN = 1000, 1024, 128
+SUFFIX_LEN = 256  # what follows a repeated prefix
 SHAREGPT_POOL = 10_000  # the entries to tokenise for a run that has no set count
 
 
@@ -59,7 +60,7 @@ class Workload:
 
     def overflow(self, load: Load) -> str | None:
         """Why the server would refuse this load's random prompts, if it would."""
-        if self._dataset.name != "random":
+        if not self._dataset.is_random:
             return None
         longest = sum(length + int(length * self._dataset.range_ratio) for length in self._lengths(load))
         longest += self._dataset.prefix_len
@@ -70,16 +71,16 @@ class Workload:
     def _plan(self, load: Load, salt: int, tag_from_lap: float, self_timed: bool) -> Plan:
         dataset, count = self._dataset, load.num_prompts or expected_count(load)
         source: Iterable[tuple[int, Script]]
-        if dataset.name == "random":
-            lengths = self._lengths(load)
-            pool, source = [], zip(itertools.repeat(0), scripts.random_scripts(dataset, *lengths))
+        if dataset.is_random:
+            lengths, size = self._lengths(load), count or (None if load.duration else NUM_PROMPTS)
+            pool, source = [], zip(itertools.repeat(0), scripts.random_scripts(dataset, *lengths, size))
         else:
             lengths, pool = None, self._pool(load, count)
             source = ((lap, script) for lap in itertools.count() for script in pool)
         if self_timed:
             count = min(count or len(pool), len(pool))
         elif not count and not load.duration:
-            count = NUM_PROMPTS if dataset.name in ("random", "sharegpt") else len(pool)
+            count = NUM_PROMPTS if dataset.is_random or dataset.name == "sharegpt" else len(pool)
 
         times: Iterable[float] = itertools.repeat(0.0)
         requests = None
@@ -88,7 +89,7 @@ class Workload:
             requests = sum(len(script.turns) for _, script in source)
             times = [script.at for script in pool] if self_timed else arrival_times(load, count, dataset.seed)
         block = dataset.trace_block or scripts.block_size(pool)
-        writer = PromptWriter(self._words, (salt, dataset.seed), dataset.prefix_len, block, tag_from_lap)
+        writer = PromptWriter(self._words, (salt, dataset.seed), dataset, block, tag_from_lap)
         timed = zip(times, source, strict=False)
         conversations = (Conversation(at, writer.requests(script, lap)) for at, (lap, script) in timed)
         return Plan(conversations, requests, *(lengths or (None, None)))
@@ -96,7 +97,9 @@ class Workload:
     def _lengths(self, load: Load) -> tuple[int, int]:
         """The defaults shrink to fit a small model."""
         output_len = load.output_len or int(min(OUTPUT_LEN, self._context / 4))
-        return load.input_len or max(1, int(min(INPUT_LEN, self._context - output_len))), output_len
+        usual = SUFFIX_LEN if self._dataset.name == "prefix_repetition" else INPUT_LEN
+        room = self._context - output_len - self._dataset.prefix_len
+        return load.input_len or max(1, int(min(usual, room))), output_len
 
     def _pool(self, load: Load, count: int | None) -> list[Script]:
         dataset, shuffle = self._dataset, random.Random(self._dataset.seed).shuffle

@@ -3,6 +3,7 @@
 import numpy as np
 
 from moeserve_loadtest.results.records import Message, Request
+from moeserve_loadtest.settings import Dataset
 from moeserve_loadtest.workloads.scripts import Script, Turn
 from moeserve_loadtest.workloads.words import Words
 
@@ -16,24 +17,29 @@ class PromptWriter:
     """
 
     def __init__(
-        self, words: Words, seed: tuple[int, int], prefix_len: int, block_len: int, tag_from_lap: float
+        self, words: Words, seed: tuple[int, int], dataset: Dataset, block_len: int, tag_from_lap: float
     ) -> None:
         self._words, self._tag_from_lap = words, tag_from_lap
         self._rng = np.random.default_rng(seed)
         self._key = int(self._rng.integers(1 << 62))
         self._block_words = words.needed_for(block_len)
-        self._prefix = words.draw(self._rng, words.needed_for(prefix_len)) if prefix_len else []
+        length = words.needed_for(dataset.prefix_len) if dataset.prefix_len else 0
+        self._prefixes = [words.draw(self._rng, length) for _ in range(dataset.num_prefixes)]
 
     def requests(self, script: Script, lap: int) -> list[Request]:
-        last = len(script.turns) - 1
+        last, prefix = len(script.turns) - 1, self._prefixes[script.prefix]
         return [
-            Request(self._messages(turn, lap, first=index == 0), turn.output_tokens, keep_text=index < last)
+            Request(
+                self._messages(turn, lap, prefix, first=index == 0),
+                turn.output_tokens,
+                keep_text=index < last,
+            )
             for index, turn in enumerate(script.turns)
         ]
 
-    def _messages(self, turn: Turn, lap: int, first: bool) -> list[Message]:
+    def _messages(self, turn: Turn, lap: int, prefix: list[str], first: bool) -> list[Message]:
         if not turn.messages:
-            return [{"role": "user", "content": self._random_text(turn, lap, first)}]
+            return [{"role": "user", "content": self._random_text(turn, lap, prefix, first)}]
         if not first or lap < self._tag_from_lap:
             return turn.messages
         opening, *rest = turn.messages
@@ -41,12 +47,12 @@ class PromptWriter:
         tagged = [{"type": "text", "text": tag}, *content] if isinstance(content, list) else f"{tag}{content}"
         return [opening | {"content": tagged}, *rest]
 
-    def _random_text(self, turn: Turn, lap: int, first: bool) -> str:
+    def _random_text(self, turn: Turn, lap: int, prefix: list[str], first: bool) -> str:
         words = self._words
         count = words.needed_for(turn.input_tokens - (words.overhead if first else 0))
         shared = words.at(self._block_hashes(turn.blocks, lap)[:count]) if turn.blocks else []
         own = words.draw(self._rng, count - len(shared))
-        return " ".join((self._prefix if first else []) + shared + own)
+        return " ".join((prefix if first else []) + shared + own)
 
     def _block_hashes(self, blocks: list[int], lap: int) -> np.ndarray:
         """A number for each word of each block, the same wherever the block appears."""

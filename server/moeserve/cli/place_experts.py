@@ -6,7 +6,7 @@ from pathlib import Path
 
 from moeserve.errors import StartupError
 from moeserve.parallel.placement import Placement, imbalance
-from moeserve.parallel.records import PlacementFile, read_loads, write_json
+from moeserve.parallel.records import load_files, read_loads, write_placements
 
 
 def main(argv: Sequence[str]) -> int:
@@ -30,10 +30,14 @@ def _place(recordings: Sequence[Path], ranks: int, redundant: int, output: Path)
     before = imbalance([Placement.even(len(load), ranks).rank_loads(load) for load in loads.values()])
     if before is None:
         raise StartupError("The recording holds no tokens: send the server some requests first.")
+    if output.resolve() in {path.resolve() for path in load_files(recordings)}:
+        raise StartupError(f"The placement would replace the recording {output}: choose another --output.")
     placements = {name: Placement.balanced(load, ranks, redundant) for name, load in loads.items()}
     after = imbalance([placements[name].rank_loads(load) for name, load in loads.items()])
     try:
-        write_json(output, PlacementFile({name: list(map(list, p.held)) for name, p in placements.items()}))
+        kept = write_placements(output, placements)
     except OSError as error:
         raise StartupError(f"Cannot write {output}: {error.strerror}.") from error
-    return f"Wrote {output}. On this load, the busiest rank goes from {before:.2f}× to {after:.2f}× the mean."
+    earlier = f", and kept the earlier one as {kept.name}" if kept else ""
+    gain = f"the busiest rank goes from {before:.2f}× to {after:.2f}× the mean"
+    return f"Wrote {output}{earlier}. On this load, {gain}."

@@ -1,6 +1,7 @@
 """Counts the tokens that each expert gets. The counting is done on the device, and read without waiting."""
 
 import logging
+import tempfile
 import time
 from pathlib import Path
 
@@ -20,19 +21,19 @@ SAVE_SECONDS = 30
 
 
 class Recorder:
-    """Keeps one rank's counts in a folder: their totals, and each of the first `max_steps` steps."""
+    """Adds one rank's counts to the totals in a folder, and keeps each of the first `max_steps` steps."""
 
     def __init__(self, folder: Path, rank: int, ranks: int, max_steps: int) -> None:
+        self._rank, self._ranks = rank, ranks
         self._load_file = folder / records.LOAD_NAME.format(rank=rank)
         self._steps_file = folder / records.STEPS_NAME.format(rank=rank)
         self._max_steps, self._saved_steps = max_steps, 0
         self._steps: list[Tensor] = []  # the totals after each
+        self._saved_totals: np.ndarray | int = 0
         self._due, self._unsaved = 0.0, False
         try:
             folder.mkdir(parents=True, exist_ok=True)
-            self._steps_file.unlink(missing_ok=True)
-            records.remove_other_ranks(folder, ranks)
-            records.write_json(self._load_file, records.LoadFile({}))
+            tempfile.TemporaryFile(dir=folder).close()
         except OSError as error:
             raise StartupError(f"Cannot record expert load in {folder}: {error.strerror}.") from error
 
@@ -51,15 +52,18 @@ class Recorder:
     def save(self, load: "ExpertLoad") -> None:
         self._due, self._unsaved = time.monotonic() + SAVE_SECONDS, False
         totals = load.totals().cpu().numpy()  # waits for the copies of the steps too
+        new = totals - self._saved_totals
         layers = {
             name: records.LayerLoad(experts.tolist(), ranks)
-            for (name, experts), ranks in zip(
-                load.by_expert(totals).items(), load.by_rank(totals), strict=True
-            )
+            for (name, experts), ranks in zip(load.by_expert(new).items(), load.by_rank(new), strict=True)
         }
         try:
-            records.write_json(self._load_file, records.LoadFile(layers))
+            if new.any() or not self._load_file.exists():
+                records.add_load(self._load_file, layers)
+                self._saved_totals = totals
             if len(self._steps) > self._saved_steps:
+                if not self._saved_steps:
+                    records.set_aside_steps(self._steps_file.parent, self._rank, self._ranks)
                 steps = np.diff(torch.stack(self._steps).numpy(), axis=0, prepend=0)
                 by_layer = {name: x.astype(np.int32, order="C") for name, x in load.by_expert(steps).items()}
                 records.write_steps(self._steps_file, by_layer)
@@ -70,7 +74,7 @@ class Recorder:
 
 
 class ExpertLoad:
-    """A counter for every place of every layer. With no layer to watch, it costs nothing."""
+    """A counter for every physical expert of every layer. With no layer to watch, it costs nothing."""
 
     def __init__(self, group: Group | None = None, recorder: Recorder | None = None) -> None:
         self.imbalance: float | None = None  # over the last window of steps
@@ -84,7 +88,7 @@ class ExpertLoad:
         self._window: tuple[Tensor, torch.cuda.Event | None] | None = None  # on its way to the host
 
     def watch(self, layer: str, placement: Placement, device: torch.device) -> Tensor:
-        """The counters to which that layer adds its picks."""
+        """The counters to which that layer adds its top-k choices."""
         places = len(placement.held) * placement.places_per_rank
         self._placements[layer] = placement
         self._counters.append(torch.zeros(places, dtype=torch.int64, device=device))
@@ -116,7 +120,7 @@ class ExpertLoad:
             self.recorder.save(self)
 
     def totals(self) -> Tensor:
-        """The tokens that this rank has sent to each place, layer after layer."""
+        """The tokens that this rank has sent to each physical expert, layer after layer."""
         assert self._warm_up is not None
         return torch.cat(self._counters) - self._warm_up
 

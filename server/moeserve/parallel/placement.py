@@ -14,7 +14,7 @@ LONGEST_ROUND = 60
 
 @dataclass(frozen=True)
 class Placement:
-    """One layer's experts. A place is rank * places_per_rank + an index into what that rank holds."""
+    """One layer's experts. A place is a physical expert: rank * places_per_rank + its index on that rank."""
 
     held: Sequence[Sequence[int]]  # by rank
 

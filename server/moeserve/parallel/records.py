@@ -1,5 +1,7 @@
 """The files of expert parallelism: recorded loads, recorded steps and placements."""
 
+import contextlib
+import logging
 import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -13,7 +15,9 @@ import safetensors.numpy
 from moeserve.config.parallel import ParallelSettings
 from moeserve.errors import StartupError
 from moeserve.parallel.placement import Placement
-from moeserve_kernels.tuning.edited_json import read_edited
+from moeserve_files import read_json, set_aside, write_atomic
+
+log = logging.getLogger(__name__)
 
 VERSION = 1
 LOAD_NAME = "expert-load-{rank}.json"
@@ -41,16 +45,44 @@ class PlacementFile(msgspec.Struct):
     version: int = VERSION
 
 
-def write_json(path: Path, content: LoadFile | PlacementFile) -> None:
-    _write_whole(path, msgspec.json.encode(content) + b"\n")
+def write_placements(path: Path, placements: Mapping[str, Placement]) -> Path | None:
+    """Returns where the file that was there is kept."""
+    content = PlacementFile({name: list(map(list, placement.held)) for name, placement in placements.items()})
+    return write_atomic(path, msgspec.json.encode(content) + b"\n", backup=True)
 
 
-def remove_other_ranks(folder: Path, ranks: int) -> None:
-    """An earlier run on more ranks leaves files that would be read as this run's."""
-    for name in (LOAD_NAME, STEPS_NAME):
-        for path in folder.glob(name.format(rank="*")):
-            if (rank := _rank_in(path, name)) is not None and rank >= ranks:
-                path.unlink(missing_ok=True)
+def add_load(path: Path, layers: dict[str, LayerLoad]) -> None:
+    """Adds counts to those in the file. One that they do not fit, as another model's, is set aside."""
+    try:
+        earlier = _read_json(path, LoadFile, "a recorded load").layers if path.exists() else {}
+        fits = not earlier or _sizes(earlier) == _sizes(layers)
+    except StartupError:
+        earlier, fits = {}, False
+    if earlier and fits:
+        layers = {
+            name: LayerLoad(
+                _sum(layer.experts, earlier[name].experts), _sum(layer.ranks, earlier[name].ranks)
+            )
+            for name, layer in layers.items()
+        }
+    if kept := write_atomic(path, msgspec.json.encode(LoadFile(layers)) + b"\n", backup=not fits):
+        log.warning("%s held no load of this model and layout, and is kept as %s.", path, kept.name)
+
+
+def _sizes(layers: dict[str, LayerLoad]) -> dict[str, tuple[int, int]]:
+    return {name: (len(layer.experts), len(layer.ranks)) for name, layer in layers.items()}
+
+
+def _sum(one: list[int], other: list[int]) -> list[int]:
+    return [a + b for a, b in zip(one, other, strict=True)]
+
+
+def set_aside_steps(folder: Path, rank: int, ranks: int) -> None:
+    """Those of this rank, and of ranks that an earlier run had besides, which would pass for this run's."""
+    for path in sorted(folder.glob(STEPS_NAME.format(rank="*"))):
+        if (owner := _rank_in(path, STEPS_NAME)) is not None and (owner == rank or owner >= ranks):
+            with contextlib.suppress(FileNotFoundError):  # another rank was first
+                log.info("The earlier %s is kept as %s.", path, set_aside(path).name)
 
 
 def _rank_in(path: Path, name: str) -> int | None:
@@ -58,15 +90,19 @@ def _rank_in(path: Path, name: str) -> int | None:
     return int(rank) if rank.isdecimal() and path.name == name.format(rank=int(rank)) else None
 
 
+def load_files(paths: Iterable[Path]) -> list[Path]:
+    return _files(paths, LOAD_NAME)
+
+
 def read_loads(paths: Iterable[Path]) -> dict[str, list[int]]:
     """Tokens for each layer's experts, summed over load files and folders of them."""
     totals: dict[str, list[int]] = {}
-    for path in _files(paths, LOAD_NAME):
+    for path in load_files(paths):
         for name, layer in _read_json(path, LoadFile, "a recorded load").layers.items():
             so_far = totals.get(name, [0] * len(layer.experts))
             if len(so_far) != len(layer.experts):
                 raise StartupError(f"{path} was recorded with another model than the files before it.")
-            totals[name] = [a + b for a, b in zip(so_far, layer.experts, strict=True)]
+            totals[name] = _sum(so_far, layer.experts)
     return totals
 
 
@@ -89,7 +125,7 @@ def given_placements(parallel: ParallelSettings) -> dict[str, Placement] | None:
 
 
 def write_steps(path: Path, steps: Steps) -> None:
-    _write_whole(path, safetensors.numpy.save(steps, {"version": str(VERSION)}))
+    write_atomic(path, safetensors.numpy.save(steps, {"version": str(VERSION)}))
 
 
 def read_steps(paths: Iterable[Path]) -> dict[Path, Steps]:
@@ -142,7 +178,7 @@ def _files(paths: Iterable[Path], name: str) -> list[Path]:
 
 def _read_json(path: Path, kind: type[Content], what: str) -> Content:
     try:
-        content = read_edited(path)
+        content = read_json(path)
         _check_version(path, content.get("version") if isinstance(content, dict) else None, what)
         return msgspec.convert(content, kind, strict=False)
     except OSError as error:
@@ -156,14 +192,3 @@ def _check_version(path: Path, version: object, what: str) -> None:
         raise StartupError(f"{path} is not {what}: it has no version.")
     if version not in (VERSION, str(VERSION)):
         raise StartupError(f"{path} has version {version}, and this release reads only version {VERSION}.")
-
-
-def _write_whole(path: Path, data: bytes) -> None:
-    """A reader, or a crash, finds the old file or the new one."""
-    if path.exists() and not path.is_file():  # a device or a pipe must not be replaced
-        path.write_bytes(data)
-        return
-    path = path.resolve()
-    partial = path.with_name(f".{path.name}.partial")
-    partial.write_bytes(data)
-    partial.replace(path)
