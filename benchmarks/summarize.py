@@ -1,136 +1,131 @@
-"""Prints the serving tables of docs/performance.md from benchmarks/results/."""
+"""Rewrites the tables of docs/performance.md and the README's chart: `python -m benchmarks.summarize`.
 
-import argparse
+They come from benchmarks/results/CHECKPOINT.SERVER.h200.json, where SERVER starts with moeserve or vllm.
+"""
+
 import json
-from collections.abc import Iterator
+import re
 from pathlib import Path
 from typing import NamedTuple
 
 from matplotlib.figure import Figure
 
-ROOT = Path(__file__).parents[1]
-RESULTS = ROOT / "benchmarks" / "results"
-BYTES_A_SECOND = 4.3e12
-LOADS = {
-    "1x1024x256x4": "1 request",
-    "8x1024x256x16": "8 requests",
-    "32x1024x256x64": "32 requests",
-    "256x1024x256x512": "256 requests",
-    "1000x1024x128x1000": "1,000 at once",
-    "1x8192x2x4": "8k prompt",
-    "16x10000x256x16": "16 × 10k prompts",
-    "1x32000x64x2": "32k prompt",
+from benchmarks.race import LOADS, RESULTS
+
+DOCS = Path(__file__).parents[1] / "docs"
+TABLES = re.compile(r"(?s)(?<=<!-- tables -->\n).*(?=<!-- end of tables -->)")
+CHECKPOINTS = {
+    "dsv41-flash-slice": "DeepSeek-V4.1-Flash slice",
+    "qwen3.8-flash-next-slice-fp8": "Qwen3.8-Flash-Next slice, FP8",
+    "qwen3.5-35b-fp8": "Qwen3.5-35B-A3B, FP8",
+    "qwen3-30b-fp8": "Qwen3-30B-A3B, FP8",
+    "qwen3-30b-fp8-kvfp8": "Qwen3-30B-A3B, FP8, with an FP8 cache",
+    "qwen3-30b-nvfp4": "Qwen3-30B-A3B, NVFP4",
+    "dsv4-flash-slice": "DeepSeek-V4-Flash slice",
+    "dsv32-slice-fp8": "DeepSeek-V3.2 slice, FP8",
+    "dsv3-slice-fp8": "DeepSeek-V3 slice, FP8",
 }
-
-Race = dict[str, tuple[dict, dict]]  # our figures and vLLM's for each load that both ran on one machine
-
-
-class Model(NamedTuple):
-    """The bytes that a decode step reads."""
-
-    title: str
-    dense: float
-    experts: float  # all of them
-    routed_share: float  # of the experts, for one token
-    cached_token: int
-
-    def floor_ms(self, requests: int, context: float) -> float:
-        touched = 1 - (1 - self.routed_share) ** requests
-        return (
-            1e3
-            * (self.dense + touched * self.experts + requests * context * self.cached_token)
-            / BYTES_A_SECOND
-        )
-
-
-MODELS = {
-    "qwen3-30b-fp8": Model("Qwen3-30B-A3B, FP8", 1.553e9, 28.99e9, 8 / 128, 98304),
-    "qwen3-30b-nvfp4": Model("Qwen3-30B-A3B, NVFP4", 1.157e9, 16.31e9, 8 / 128, 98304),
-    "dsv3-slice-fp8": Model("DeepSeek-V3 slice, FP8", 5.91e9, 21.14e9, 8 / 32, 18432),
+CHARTED_PEER = "vLLM 0.36"
+# vLLM had less cache than its default there, and preempted.
+UNFAIR = {("qwen3.5-35b-fp8", "1000x1024x128x1000")}
+COLUMNS = {
+    "Total tok/s": ("total_tok_s", ",.0f"),
+    "Median TTFT": ("ttft_p50_ms", ",.0f"),
+    "Median TPOT": ("tpot_p50_ms", ".2f"),
+    "Median ITL": ("itl_p50_ms", ".2f"),
+    "P99 ITL": ("itl_p99_ms", ".1f"),
 }
+WIN, LOSS = "#2563eb", "#dc2626"
+
+Figures = dict[str, dict[str, float]]  # by load
 
 
-def read_loads(path: Path) -> dict[str, dict]:
-    return {load["load"]: load for load in json.loads(path.read_text())["loads"]}
+class Race(NamedTuple):
+    checkpoint: str
+    ours: Figures
+    theirs: Figures
+    peer: str | None
+    first_reply_s: float | None
+
+    def ratios(self) -> dict[str, float]:
+        """Of total throughput, for each load that both servers ran."""
+        both = (load for load in self.ours if load in self.theirs)
+        return {load: self.ours[load]["total_tok_s"] / self.theirs[load]["total_tok_s"] for load in both}
 
 
-def races(model: str) -> Iterator[Race]:
-    for suffix in ("", "-long-prompts"):
-        paths = [RESULTS / f"{model}.{server}{suffix}.h200.json" for server in ("moeserve", "vllm")]
-        if paths[0].exists():
-            ours, theirs = map(read_loads, paths)
-            yield {load: (ours[load], theirs[load]) for load in theirs}
+class Result(NamedTuple):
+    figures: Figures
+    version: str = ""  # what follows the server's name in the file's
+    first_reply_s: float | None = None
 
 
-def best_of_vllm(model: str, load: str) -> int:
-    """Of every recorded pass and machine, so that a slow host does not flatter us."""
-    runs = [run for path in RESULTS.glob(f"{model}.vllm*.json") for run in read_loads(path).values()]
-    for path in RESULTS.glob(f"passes/{model}.vllm*.jsonl"):
-        runs += map(json.loads, path.read_text().splitlines())
-    return max(run["total_tok_s"] for run in runs if run["load"] == load)
+def read_result(folder: Path, checkpoint: str, server: str) -> Result:
+    paths = sorted(folder.glob(f"{checkpoint}.{server}*.h200.json"))
+    if len(paths) > 1:
+        raise SystemExit(f"Keep only one of {' and '.join(map(str, paths))}.")
+    if not paths:
+        return Result({})
+    content = json.loads(paths[0].read_text())
+    found = {entry["load"]: entry for entry in content["loads"]}
+    figures = {load: found[load] for load in LOADS if load in found and (checkpoint, load) not in UNFAIR}
+    version = paths[0].name.removeprefix(f"{checkpoint}.{server}").removesuffix(".h200.json")
+    return Result(figures, version, content.get("first_reply_s"))
 
 
-def has_itl(load: str) -> bool:
-    _, _, reply, _ = map(int, load.split("x"))
-    return reply >= 64
+def read_races(folder: Path) -> list[Race]:
+    races = []
+    for checkpoint in CHECKPOINTS:
+        ours, theirs = (read_result(folder, checkpoint, server) for server in ("moeserve", "vllm"))
+        peer = "vLLM " + re.sub(r"^0(?=\d)", "0.", theirs.version) if theirs.figures else None
+        if ours.figures:
+            races.append(Race(checkpoint, ours.figures, theirs.figures, peer, ours.first_reply_s))
+    return races
 
 
-def share_of_floor(model: Model, figures: dict) -> str:
-    requests, prompt, reply, _ = map(int, figures["load"].split("x"))
-    # With 1,000 at once, the median step also carries prompts.
-    if requests >= 1000 or not has_itl(figures["load"]):
-        return ""
-    return f"{model.floor_ms(requests, prompt + reply / 2) / figures['itl_p50_ms']:.0%}"
+def table(race: Race) -> str:
+    ratios = race.ratios()
+    rows = [["Load", *[f"÷ {race.peer}"] * bool(ratios), *COLUMNS]]
+    rows.append(["---", *["--:"] * (len(rows[0]) - 1)])
+    for load, ours in race.ours.items():
+        sides = [ours, race.theirs[load]] if load in ratios else [ours]
+        cells = [" / ".join(format(side[key], style) for side in sides) for key, style in COLUMNS.values()]
+        if load.split("x")[2] == "2":  # a reply of two tokens has one gap, which is no decode step
+            cells[2:] = [""] * len(cells[2:])
+        ratio = f"**{ratios[load]:.2f}×**" if load in ratios else ""
+        rows.append([LOADS[load], *[ratio] * bool(ratios), *cells])
+    lines = "".join(f"| {' | '.join(row)} |\n" for row in rows)
+    start = f" moeserve first replied {race.first_reply_s:.0f} s after launch." if race.first_reply_s else ""
+    return f"### {CHECKPOINTS[race.checkpoint]}\n\n`{race.checkpoint}`.{start}\n\n{lines}"
 
 
-def print_table(name: str, race: Race) -> None:
-    print()
-    print(
-        "| Load | Total tok/s | Ratio | ÷ vLLM's best | Median TTFT | Median ITL | P99 ITL | Share of floor |"
-    )
-    print("|---|--:|--:|--:|--:|--:|--:|--:|")
-    for load, both in race.items():
-        ours, theirs = both
-
-        def cell(key: str, style: str, both: tuple[dict, dict] = both) -> str:
-            return " / ".join(format(figures[key], style) for figures in both)
-
-        cells = [LOADS[load], cell("total_tok_s", ",")]
-        cells.append(f"{ours['total_tok_s'] / theirs['total_tok_s']:.2f}×")
-        cells.append(f"**{ours['total_tok_s'] / best_of_vllm(name, load):.2f}×**")
-        cells.append(cell("ttft_p50_ms", ",.0f"))
-        cells += [cell("itl_p50_ms", ".2f"), cell("itl_p99_ms", ".1f")] if has_itl(load) else ["", ""]
-        cells.append(share_of_floor(MODELS[name], ours))
-        print("|", " | ".join(cells), "|")
+def page(text: str, races: list[Race]) -> str:
+    return TABLES.sub(lambda _: "".join(f"\n{table(race)}" for race in races) + "\n", text)
 
 
-def draw_chart() -> None:
-    figure = Figure(figsize=(10, 3.4), dpi=130, layout="constrained")
-    axes = figure.subplots()
-    width = 0.8 / len(MODELS)
-    for index, (name, colour) in enumerate(zip(MODELS, ("#2563eb", "#f59e0b", "#10b981"), strict=True)):
-        ours = {load: figures for race in races(name) for load, (figures, _) in race.items()}
-        ratios = [ours[load]["total_tok_s"] / best_of_vllm(name, load) for load in LOADS]
-        places = [i - 0.4 + width * (index + 0.5) for i in range(len(LOADS))]
-        axes.bar_label(
-            axes.bar(places, ratios, width, label=MODELS[name].title, color=colour), fmt="%.2f", size=8
-        )
-    axes.axhline(1, color="black", linewidth=1, linestyle="--", label="vLLM 0.26.0")
-    axes.set_xticks(range(len(LOADS)), LOADS.values(), size=9)
-    axes.set_title("Total tokens a second, relative to vLLM, on an H200", loc="left")
-    axes.margins(y=0.25)
-    axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(frameon=False, ncols=4, loc="upper right")
-    figure.savefig(ROOT / "docs" / "images" / "speed.png")
+def chart(races: list[Race]) -> Figure:
+    """A panel for each checkpoint, with a bar for each load."""
+    charted = [race for race in races if race.peer == CHARTED_PEER]
+    loads = [load for load in LOADS if any(load in race.ratios() for race in charted)]
+    figure = Figure(figsize=(11, 3.8), dpi=130, layout="constrained")
+    panels = figure.subplots(1, len(charted), sharex=True, sharey=True, squeeze=False)[0]
+    for axes, race in zip(panels, charted, strict=True):
+        ratios = race.ratios()
+        colours = [WIN if ratio >= 1 else LOSS for ratio in ratios.values()]
+        bars = axes.barh([loads.index(load) for load in ratios], list(ratios.values()), color=colours)
+        backing = {"facecolor": "white", "edgecolor": "none", "pad": 0.5}
+        axes.bar_label(bars, fmt="%.2f×", size=8, padding=3, bbox=backing)
+        axes.axvline(1, color="black", linewidth=1, linestyle="--")
+        axes.set_title(CHECKPOINTS[race.checkpoint], size=10, loc="left")
+        axes.spines[["top", "right"]].set_visible(False)
+    panels[0].set_yticks(range(len(loads)), [LOADS[load] for load in loads], size=9)
+    panels[0].set_xlim(0, 1.25 * max(1, *(max(race.ratios().values()) for race in charted)))
+    panels[0].invert_yaxis()
+    title = f"Total tokens a second ÷ {CHARTED_PEER}'s, on an H200. Red is a loss; a gap was not raced."
+    figure.suptitle(title, size=11, x=0.01, ha="left")
+    return figure
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--chart", action="store_true", help="also redraw the README's chart")
-    args = parser.parse_args()
-    for name, model in MODELS.items():
-        print(f"\n### {model.title}")
-        for race in races(name):
-            print_table(name, race)
-    if args.chart:
-        draw_chart()
+    found, document = read_races(RESULTS), DOCS / "performance.md"
+    document.write_text(page(document.read_text(encoding="utf-8"), found), encoding="utf-8")
+    chart(found).savefig(DOCS / "images" / "speed.png")

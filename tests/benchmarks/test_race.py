@@ -1,0 +1,80 @@
+"""The comparison can be repeated from the repository: checkpoints, loads, tables and chart."""
+
+import json
+from collections import Counter
+
+import pytest
+import torch
+from matplotlib.colors import to_hex
+
+from benchmarks import race, summarize
+from benchmarks.checkpoints import deepseek, weights
+from benchmarks.checkpoints.__main__ import shards_of, write_tokenizer
+from benchmarks.checkpoints.presets import PRESETS
+from tests.loadtest.mock_server import MockServer, Script
+from tests.support.server import ROOT
+
+TALK = "2x16x4x3+shared32+turns2+sampled"
+
+
+def test_a_race_sends_each_load_as_written_and_saves_its_figures(tmp_path):
+    (folder := tmp_path / "tiny").mkdir()
+    write_tokenizer(folder, 1000)
+    with MockServer() as server:
+        flags = f"--server=mock --base-url={server.url} --results={tmp_path} --loads=2x20x3x4+rate500,{TALK}"
+        race.main([str(folder), *flags.split()])
+    plain, talk = server.requests[2:6], server.requests[-6:]  # each follows two warm-ups
+    assert [len(seen.prompt.split()) for seen in plain] == [19] * 4  # the mock counts a start token too
+    assert {word[0] for seen in plain for word in seen.prompt.split()} == {"t"}  # the checkpoint's own words
+    assert {(seen.body["temperature"], seen.body["max_tokens"]) for seen in plain} == {(0, 3)}
+    assert Counter(len(seen.prompt.split()) for seen in talk) == {47: 3, 67: 3}
+    assert len({tuple(seen.prompt.split()[:32]) for seen in talk}) == 1
+    assert {(seen.body["temperature"], seen.body["presence_penalty"]) for seen in talk} == {(0.7, 1.5)}
+    first, second = json.loads((tmp_path / "tiny.mock.h200.json").read_text())["loads"]
+    assert second["load"] == TALK
+    assert first["total_tok_s"] / first["output_tok_s"] == pytest.approx(23 / 3, rel=1e-3)
+
+
+def test_a_failed_request_ends_the_race(tmp_path):
+    write_tokenizer(tmp_path, 1000)
+    with MockServer(lambda n: Script(fault="error" if n == 2 else None)) as server:
+        flags = f"--server=mock --base-url={server.url} --results={tmp_path} --loads=1x20x3x4"
+        with pytest.raises(SystemExit, match="1x20x3x4 failed"):
+            race.main([str(tmp_path), *flags.split()])
+    assert not list(tmp_path.glob("*.mock.*"))
+
+
+def test_the_published_tables_are_those_of_the_results():
+    text = (ROOT / "docs" / "performance.md").read_text(encoding="utf-8")
+    assert "| 1 request |" in text
+    assert summarize.page(text, summarize.read_races(race.RESULTS)) == text, (
+        "run python -m benchmarks.summarize"
+    )
+
+
+def test_a_loss_is_shown_as_one(tmp_path):
+    keys = [key for key, _ in summarize.COLUMNS.values()]
+    for server, rates in {"moeserve": (300, 50), "vllm036": (200, 100)}.items():
+        loads = [{"load": load} | dict.fromkeys(keys, n) for load, n in zip(race.LOADS, rates, strict=False)]
+        (tmp_path / f"qwen3-30b-fp8.{server}.h200.json").write_text(json.dumps({"loads": loads}))
+    races = summarize.read_races(tmp_path)
+    assert "| 8 requests | **0.50×** | 50 / 100 |" in summarize.table(races[0])
+    [axes] = summarize.chart(races).axes
+    bars = [(bar.get_width(), to_hex(bar.get_facecolor())) for bar in axes.patches]
+    assert bars == [(1.5, summarize.WIN), (0.5, summarize.LOSS)]
+
+
+@pytest.mark.parametrize("name", PRESETS)
+def test_every_preset_makes_its_layers(name, monkeypatch):
+    """On the meta device, where full-width tensors cost nothing."""
+    monkeypatch.setattr(weights, "DEVICE", "meta")
+    monkeypatch.setattr(deepseek, "DEVICE", "meta")
+    monkeypatch.setattr(torch.Tensor, "cpu", lambda tensor: tensor)
+    preset = PRESETS[name].cut(layers=4, experts=16)
+    try:
+        shards = shards_of(preset, embedding_std=16)
+    finally:
+        weights.linear.cache_clear()
+    assert len(shards) == 5 and name in summarize.CHECKPOINTS
+    assert len({key.split(".experts.")[1].split(".")[0] for key in shards[3] if ".experts." in key}) == 16
+    assert shards[4][f"{preset.head}.weight"].shape == (preset.text["vocab_size"], preset.text["hidden_size"])
