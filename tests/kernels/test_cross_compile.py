@@ -1,4 +1,4 @@
-"""Every kernel compiles for every supported GPU, and fits its shared memory."""
+"""Every kernel compiles for every supported GPU, and fits its shared memory and registers."""
 
 import json
 import os
@@ -9,6 +9,9 @@ from pathlib import Path
 import pytest
 
 CASES = sorted(path.stem for path in Path(__file__).with_name("compile_cases").glob("*.py"))
+ROOT = Path(__file__).parents[2]
+# Stack bytes a thread. Gluon kernels budget their registers by hand, and another Triton can undo that.
+MOST_GLUON_SPILL = 256
 
 
 @pytest.mark.parametrize("capability", [89, 90, 100, 120])
@@ -16,7 +19,7 @@ def test_kernels_compile_and_fit(capability):
     run = subprocess.run(
         [sys.executable, "-m", "tests.support.cross_compile", str(capability), *CASES],
         env=os.environ | {"TRITON_INTERPRET": "0"},
-        cwd=Path(__file__).parents[2],
+        cwd=ROOT,
         capture_output=True,
         text=True,
     )
@@ -28,3 +31,6 @@ def test_kernels_compile_and_fit(capability):
     # The assembler makes wgmma synchronous, with only a note, when it cannot follow the registers.
     assert [kernel for kernel in kernels if kernel["serialized"]] == []
     assert [kernel for kernel in kernels if kernel["shared"] > kernel["limit"]] == []
+    gluon = [kernel for kernel in kernels if kernel["gluon"]]
+    assert gluon or capability != 90
+    assert [kernel for kernel in gluon if kernel["spilled"] > MOST_GLUON_SPILL] == []
