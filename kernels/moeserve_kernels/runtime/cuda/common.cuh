@@ -60,6 +60,21 @@ DEVICE void pin(T (&values)[COUNT]) {
   for (int i = 0; i < COUNT; ++i) pin(values[i]);
 }
 
+// Lane t's pair j changes places with lane j's pair t, which gives each lane eight neighbouring channels.
+DEVICE void transpose_in_quad(u32* pairs) {
+#pragma unroll
+  for (int distance = 1; distance <= 2; distance *= 2) {
+#pragma unroll
+    for (int j = 0; j < 4; ++j) {
+      if (j & distance) continue;
+      const bool upper = threadIdx.x & distance;
+      const u32 received = __shfl_xor_sync(ALL_LANES, upper ? pairs[j] : pairs[j + distance], distance);
+      pairs[j] = upper ? received : pairs[j];
+      pairs[j + distance] = upper ? pairs[j + distance] : received;
+    }
+  }
+}
+
 // A tile has rows of 128 bytes, whose 16-byte chunks are swizzled so that columns spread over the banks.
 DEVICE int swizzled(int row, int chunk) { return row * 128 + (chunk ^ row % 8) * 16; }
 

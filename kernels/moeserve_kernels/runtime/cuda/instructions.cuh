@@ -141,6 +141,11 @@ DEVICE void await_bulk_stores() { asm volatile("cp.async.bulk.wait_group.read 0;
 
 DEVICE void prefetch_to_l1(const void* global) { asm volatile("prefetch.global.L1 [%0];" ::"l"(global)); }
 
+// `bytes` is a multiple of 16.
+DEVICE void prefetch_to_l2(const void* global, int bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(global), "r"(bytes));
+}
+
 // For constants that are read once. Volatile, so that it stays on its side of `pdl_wait`.
 DEVICE uint4 stream_16(const void* global) {
   uint4 v;
@@ -216,6 +221,21 @@ DEVICE u32 to_bf16_pair(float first, float second) {
   u32 pair;
   asm("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(first), "f"(second));
   return pair;
+}
+
+// Saturates at FP16's largest value.
+DEVICE u32 to_f16_pair(float first, float second) {
+  u32 pair;
+  asm("cvt.rn.satfinite.f16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(first), "f"(second));
+  return pair;
+}
+
+DEVICE float2 from_f16_pair(u32 pair) {
+  float2 wide;
+  asm("{.reg .b16 a, b; mov.b32 {a, b}, %2; cvt.f32.f16 %0, a; cvt.f32.f16 %1, b;}"
+      : "=f"(wide.x), "=f"(wide.y)
+      : "r"(pair));
+  return wide;
 }
 
 DEVICE u16 to_fp8_pair(float first, float second) {

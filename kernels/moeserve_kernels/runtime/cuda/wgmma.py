@@ -25,7 +25,7 @@ def _wrapper(width: int, name: str, shape: str, from_registers: bool) -> str:
         d=", ".join(f"%{i}" for i in range(count)),
         operands=f"{{{a}}}, %{b}" if from_registers else f"{a}, %{b}",
         flag=b + 1,
-        tail=f", %{b + 2}" if from_registers else ", 0, 0" * ("bf16" in shape),
+        tail=f", %{b + 2}" if from_registers else ", 0, 0" * ("f16" in shape),
         outputs=", ".join(f'"+f"(d[{i}])' for i in range(count)),
         inputs=", ".join(f'"r"(a[{i}])' for i in range(4)) if from_registers else '"l"(a)',
         transposed="int(B_TRANSPOSED)" if from_registers else 0,
@@ -38,5 +38,7 @@ def wgmma_header() -> str:
         ("wgmma_fp8", "k32.f32.e4m3.e4m3", False),
         ("wgmma_bf16", "k16.f32.bf16.bf16", False),
         ("wgmma_bf16", "k16.f32.bf16.bf16", True),
+        ("wgmma_f16", "k16.f32.f16.f16", False),
+        ("wgmma_f16", "k16.f32.f16.f16", True),
     )
     return "".join(_wrapper(width, *form) for width in WIDTHS for form in forms)

@@ -182,21 +182,6 @@ DEVICE void start_mixing(float (&mixed)[DIM / 2], u32 (&weights)[KEYS / 16][4], 
   wgmma_commit();
 }
 
-// Lane t's pair j changes places with lane j's pair t, which gives each lane eight neighbouring channels.
-DEVICE void transpose_in_quad(u32* pairs) {
-#pragma unroll
-  for (int distance = 1; distance <= 2; distance *= 2) {
-#pragma unroll
-    for (int j = 0; j < 4; ++j) {
-      if (j & distance) continue;
-      const bool upper = threadIdx.x & distance;
-      const u32 received = __shfl_xor_sync(ALL_LANES, upper ? pairs[j] : pairs[j + distance], distance);
-      pairs[j] = upper ? received : pairs[j];
-      pairs[j + distance] = upper ? pairs[j + distance] : received;
-    }
-  }
-}
-
 template <int PAIRS = FP8_OUTPUT ? 16 : 8>
 DEVICE void store_rows(const Operands& op, const Item& item, int row, const float (&mixed)[DIM / 2],
                        const Softmax& softmax) {

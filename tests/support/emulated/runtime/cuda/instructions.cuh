@@ -21,6 +21,7 @@ void give_up_registers() {}
 template <int>
 void take_registers() {}
 inline void prefetch_to_l1(const void*) {}
+inline void prefetch_to_l2(const void*, int) {}
 inline void wgmma_begin() {}
 inline void wgmma_commit() {}
 template <int>
@@ -89,6 +90,9 @@ inline u8 to_fp8(float x) {
                                                 : round_off(__float_as_uint(size), 20) - (120 << 3));
 }
 inline u32 to_bf16_pair(float first, float second) { return to_bf16(first) | u32(to_bf16(second)) << 16; }
+inline u16 to_f16(float x) { return std::bit_cast<u16>(_Float16(std::clamp(x, -65504.0f, 65504.0f))); }
+inline u32 to_f16_pair(float first, float second) { return to_f16(first) | u32(to_f16(second)) << 16; }
+inline float2 from_f16_pair(u32 pair) { return {from_f16(pair), from_f16(pair >> 16)}; }
 inline u16 to_fp8_pair(float first, float second) { return to_fp8(first) | to_fp8(second) << 8; }
 inline u32 fp8_to_f16_pair(u16 pair) {
   return std::bit_cast<u16>(_Float16(from_fp8(pair))) | u32(std::bit_cast<u16>(_Float16(from_fp8(pair >> 8))))
@@ -157,7 +161,7 @@ inline void mma_f16(float (&d)[4], const u32 (&a)[4], u32 b0, u32 b1) {
 }
 
 // Reads a tile with the 128-byte swizzle through its descriptor.
-template <int BYTES, bool TRANSPOSED = false>
+template <int BYTES, bool TRANSPOSED = false, float (*WIDEN)(u16) = from_bf16>
 auto tile(u64 descriptor, int first_row = 0) {
   const u32 start = (descriptor & 0x3FFF) * 16, leading = (descriptor >> 16 & 0x3FFF) * 16,
             stride = (descriptor >> 32 & 0x3FFF) * 16;
@@ -166,7 +170,7 @@ auto tile(u64 descriptor, int first_row = 0) {
     const u32 plain = start + (TRANSPOSED ? row / 64 * leading + row % 64 * 2 + k / 8 * stride + k % 8 * 128
                                           : row / 8 * stride + row % 8 * 128 + k * BYTES);
     const u8* element = shared_memory() + (plain ^ (plain >> 7 & 7) << 4);
-    return BYTES == 1 ? from_fp8(*element) : from_bf16(*reinterpret_cast<const u16*>(element));
+    return BYTES == 1 ? from_fp8(*element) : WIDEN(*reinterpret_cast<const u16*>(element));
   };
 }
 
@@ -183,4 +187,15 @@ void wgmma_bf16(float (&d)[COUNT], u64 a, u64 b, bool accumulate) {
 template <bool B_TRANSPOSED = false, int COUNT>
 void wgmma_bf16(float (&d)[COUNT], const u32 (&a)[4], u64 b, bool accumulate) {
   multiply(d, 16, accumulate, Fragments<from_bf16>(a).a(), tile<2, B_TRANSPOSED>(b));
+}
+
+template <int COUNT>
+void wgmma_f16(float (&d)[COUNT], u64 a, u64 b, bool accumulate) {
+  multiply(d, 16, accumulate, tile<2, false, from_f16>(a, threadIdx.x / 32 % 4 * 16),
+           tile<2, false, from_f16>(b));
+}
+
+template <bool B_TRANSPOSED = false, int COUNT>
+void wgmma_f16(float (&d)[COUNT], const u32 (&a)[4], u64 b, bool accumulate) {
+  multiply(d, 16, accumulate, Fragments<from_f16>(a).a(), tile<2, B_TRANSPOSED, from_f16>(b));
 }
