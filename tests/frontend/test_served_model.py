@@ -90,11 +90,3 @@ def test_a_prompt_starts_with_one_bos_if_either_file_asks(tmp_path, in_tokenizer
     tokenizer = Tokenizer(tmp_path)
     assert tokenizer.encode("ab", True) == [bos] * (in_tokenizer_json or add_bos_token) + text
     assert tokenizer.encode("ab", False) == text
-
-
-def test_a_long_text_is_shortened_only_if_it_cannot_fit(tmp_path):
-    tokenizer = Tokenizer(write_text_files(tmp_path))
-    text = "<|im_start|>" * 10_000
-    assert tokenizer.shorten(text, 10_000) == text
-    end = tokenizer.shorten(text * 100, 10_000)
-    assert len(end) < 2 * len(text) and len(tokenizer.encode(end, False)) > 10_000

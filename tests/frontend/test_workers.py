@@ -18,11 +18,12 @@ def request(**fields):
     "slow",
     [
         request(prompts=["x" * 2**20]),
+        request(prompts=["x" * 2**21]),
         request(chat=Chat(HI * 16_000)),
         request(prompts=[[7]], constraint=Constraint("regex", "a")),
         request(chat=Chat(HI, [Tool("f")], "required")),
     ],
-    ids=["prompt", "history", "regex", "required"],
+    ids=["prompt", "huge prompt", "history", "regex", "required"],
 )
 async def test_slow_requests_hold_up_neither_the_loop_nor_ordinary_ones(slow):
     workers, release = Workers(), threading.Event()

@@ -14,7 +14,9 @@ class ApiSettings(Section, frozen=True):
     ssl_keyfile: Annotated[str | None, flag("the TLS key for both ports")] = None
     ssl_certfile: Annotated[str | None, flag("the TLS certificate for both ports")] = None
     root_path: Annotated[str, flag("the path prefix under which a proxy publishes the routes")] = ""
-    allowed_origins: Annotated[tuple[str, ...], flag("web origins that may call the API (CORS)")] = ()
+    allowed_origins: Annotated[
+        tuple[str, ...], flag("web origins that may call the API; all others get 403")
+    ] = ()
     allowed_methods: Annotated[tuple[str, ...], flag("methods that those origins may use")] = ("*",)
     allowed_headers: Annotated[tuple[str, ...], flag("headers that those origins may send")] = ("*",)
     allow_credentials: Annotated[bool, flag("let those origins send cookies")] = False
@@ -40,9 +42,12 @@ class ChatSettings(Section, frozen=True):
 class Limits(Section, frozen=True):
     max_request_bytes: Annotated[int, flag("the largest HTTP body or gRPC message", ge=1)] = 32 * 2**20
     max_total_request_bytes: Annotated[
-        int, flag("the most that the HTTP bodies of open requests may hold together", ge=1)
+        int, flag("the most that open HTTP and gRPC requests may hold together", ge=1)
     ] = 2**30
-    max_upload_seconds: Annotated[float, flag("the longest that a body may take to arrive", gt=0)] = 300
+    max_header_seconds: Annotated[
+        float, flag("the longest that a request's headers may take to arrive", gt=0)
+    ] = 30
+    max_upload_seconds: Annotated[float, flag("the longest that its body or message may take", gt=0)] = 300
     max_json_depth: Annotated[int, flag("the deepest nesting in a request", ge=8, le=256)] = 128
     max_json_items: Annotated[int, flag("the most strings, lists and objects in a request", ge=1)] = 2**20
     max_tokenize_chars: Annotated[int, flag("the longest text that is only tokenised", ge=1)] = 2**22

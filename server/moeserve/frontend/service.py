@@ -18,6 +18,7 @@ from moeserve.frontend.events import Update
 from moeserve.frontend.generation import Generation, Shared
 from moeserve.frontend.input import preparation
 from moeserve.frontend.input.admission import BodyCharge, QueueLimits
+from moeserve.frontend.input.encoding import Encoder
 from moeserve.frontend.input.validation import check_chat, check_limit, check_request, check_token_ids
 from moeserve.frontend.input.workers import Workers
 from moeserve.frontend.request import GenerationRequest
@@ -129,9 +130,9 @@ class Frontend:
         self._open.add(generation)
         with contextlib.ExitStack() as unless_started:
             unless_started.enter_context(generation)
-            prompts = await self._workers.prepare(
-                request, partial(preparation.prepare, request, model, limits)
-            )
+            with Encoder(model.tokenizer) as encoder:
+                work = partial(preparation.prepare, request, model, limits, encoder)
+                prompts = await self._workers.prepare(request, work)
             try:
                 generation.start(prompts, self._seeds(request), model.tokenizer)
             except EngineError as error:
@@ -152,9 +153,9 @@ class Frontend:
         model, limits = self.model, self.settings.limits
         if isinstance(prompt, Chat):
             check_chat(prompt, limits)
-        return await self._workers.run(
-            [prompt], partial(preparation.tokenize, prompt, add_special_tokens, model, limits)
-        )
+        with Encoder(model.tokenizer) as encoder:
+            work = partial(preparation.tokenize, prompt, add_special_tokens, model, limits, encoder)
+            return await self._workers.run([prompt], work)
 
     async def detokenize(self, token_ids: list[int]) -> str:
         check_limit("tokens", len(token_ids), self.settings.limits, "max_tokenize_chars", "ids")

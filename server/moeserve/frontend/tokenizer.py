@@ -11,9 +11,6 @@ from moeserve.errors import StartupError
 from moeserve_files import read_text
 
 _BYTE_FALLBACK = re.compile(r"<0x([0-9A-Fa-f]{2})>")
-_SLICE_CHARS = 2**15
-_TOKENS_PER_CUT = 64  # more than cutting a text in two can add
-_USUAL_CHARS_PER_TOKEN = 6  # or fewer
 
 
 class TokenBytes(dict[int, bytes]):
@@ -80,20 +77,6 @@ class Tokenizer:
 
     def decode(self, token_ids: list[int], skip_special_tokens: bool = False) -> str:
         return self.backend.decode_batch([token_ids], skip_special_tokens=skip_special_tokens)[0]
-
-    def shorten(self, text: str, tokens: int) -> str:
-        """The whole text, or an end of it that is sure to hold more than so many tokens.
-
-        Encoding takes hundreds of bytes for each character, so a text that cannot fit is never encoded whole.
-        """
-        if len(text) <= max(tokens * _USUAL_CHARS_PER_TOKEN, _SLICE_CHARS):
-            return text
-        found = 0
-        for start in range(len(text) - _SLICE_CHARS, 0, -_SLICE_CHARS):
-            found += len(self.encode(text[start : start + _SLICE_CHARS], False)) - _TOKENS_PER_CUT
-            if found > tokens:
-                return text[start:]
-        return text
 
 
 def _load_backend(path: Path) -> tokenizers.Tokenizer:

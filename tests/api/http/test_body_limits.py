@@ -5,7 +5,7 @@ from contextlib import asynccontextmanager
 
 import httpx
 
-from tests.support.scripted_api import MAX_MODEL_LEN, serving
+from tests.support.scripted_api import MAX_MODEL_LEN, serving, until
 
 SIZE = 2**17
 SMALL = b'{"prompt": "Hi"}'
@@ -57,3 +57,23 @@ async def test_a_text_of_too_many_characters_for_the_context_is_refused_untokeni
     assert "--max-chars-per-token" not in at_limit.text
     assert "maximum context length is" in past.text and "--max-chars-per-token" in past.text
     assert (await complete(16 * MAX_MODEL_LEN + 1, truncate_prompt_tokens=8)).status_code == 200
+
+
+async def test_connections_that_never_finish_their_headers_are_closed_and_slow_replies_are_not():
+    async with serving(limits={"max_header_seconds": 1}) as server, httpx.AsyncClient(verify=False) as http:
+        server.engine.moving.clear()
+        slow = asyncio.create_task(http.post(f"{server.url}/v1/completions", content=SMALL, timeout=60))
+        await until(lambda: server.engine.running)
+        port = httpx.URL(server.url).port
+        connections = [await asyncio.open_connection("127.0.0.1", port) for _ in range(4)]
+        connections[1][1].write(b"GET /live HTTP/1.1\r\nx: ")
+        # After a reply: the next request's headers, and the rest of a body that was refused unread.
+        for (reader, writer), length in zip(connections[2:], (0, 99), strict=True):
+            writer.write(b"POST /nothing HTTP/1.1\r\ncontent-length: %d\r\n\r\n" % length)
+            await reader.readuntil(b"}}")
+            writer.write(b"GET /")
+        for reader, writer in connections:
+            assert await asyncio.wait_for(reader.read(), 30) == b""
+            writer.close()
+        server.engine.moving.set()
+        assert (await slow).status_code == 200

@@ -4,7 +4,7 @@ from typing import Any
 
 from smg_grpc_proto.generated import vllm_engine_pb2 as pb
 
-from moeserve.api.grpc.requests import constraint_of, given, token_controls
+from moeserve.api.grpc.requests import constraint_of, given, token_controls, token_ids
 from moeserve.config.api import Limits
 from moeserve.frontend.errors import InvalidRequest
 from moeserve.frontend.events import Prompt, ScoredToken, Update, Usage
@@ -24,10 +24,10 @@ def generation_request(request: Any, identity: dict[str, Any], limits: Limits) -
     for field, _ in request.ListFields():
         if field.name in _NOT_BUILT:
             raise InvalidRequest(_NOT_BUILT[field.name], field.name)
-    params = request.sampling_params
+    params, ids = request.sampling_params, token_ids(request.tokenized.input_ids, "input_ids", limits)
     return GenerationRequest(
         **identity,
-        prompts=[request.text if request.HasField("text") else list(request.tokenized.input_ids)],
+        prompts=[request.text if request.HasField("text") else ids],
         truncate_prompt_tokens=given(params, "truncate_prompt_tokens"),
         n=params.n or 1,
         sampling=Sampling(

@@ -7,7 +7,7 @@ from functools import partial
 from grpc.aio import ServicerContext as Context
 
 from moeserve import __version__
-from moeserve.api.grpc.requests import call_identity, chat_of, generation_request, given
+from moeserve.api.grpc.requests import call_identity, chat_of, generation_request, given, token_ids
 from moeserve.frontend.chat import conversation
 from moeserve.frontend.errors import InvalidRequest
 from moeserve.frontend.events import Candidate, Finish, ScoredToken, Update
@@ -61,12 +61,13 @@ class InferenceService(inference_pb2_grpc.InferenceServicer):
             prompt = await asyncio.to_thread(chat_of, request.chat, self._limits)
         elif not request.HasField("prompt"):
             raise InvalidRequest("must be one of prompt and chat", "input")
-        token_ids = await self._frontend.tokenize(prompt, given(request, "add_special_tokens"))
-        return pb.TokenizeResponse(token_ids=token_ids, max_model_len=self._frontend.model.max_model_len)
+        ids = await self._frontend.tokenize(prompt, given(request, "add_special_tokens"))
+        return pb.TokenizeResponse(token_ids=ids, max_model_len=self._frontend.model.max_model_len)
 
     async def Detokenize(self, request: pb.DetokenizeRequest, context: Context) -> pb.DetokenizeResponse:
         self._frontend.check_model_name(request.model)
-        return pb.DetokenizeResponse(text=await self._frontend.detokenize(list(request.token_ids)))
+        ids = token_ids(request.token_ids, "token_ids", self._limits)
+        return pb.DetokenizeResponse(text=await self._frontend.detokenize(ids))
 
     async def GetModelInfo(
         self, request: pb.GetModelInfoRequest, context: Context

@@ -1,5 +1,6 @@
 """From protobuf messages to the frontend's requests. The frontend judges the values."""
 
+from collections.abc import Sequence
 from typing import Any, get_args
 
 import grpc
@@ -54,6 +55,12 @@ def token_controls(params: Any, limits: Limits) -> dict[str, Any]:
     }
 
 
+def token_ids(ids: Sequence[int], field: str, limits: Limits) -> list[int]:
+    """An id takes a byte on the wire, and dozens in a list."""
+    check_limit(field, len(ids), limits, "max_tokenize_chars", "ids")
+    return list(ids)
+
+
 def constraint_of(message: Any, oneof: str, param: str) -> conversation.Constraint | None:
     """Both services name the members of their oneof as we name the kinds of constraint."""
     kind = message.WhichOneof(oneof)
@@ -73,7 +80,7 @@ def generation_request(
         raise InvalidRequest("must be one of prompt, token_ids and chat", "input")
     prompts: dict[str, list[str | list[int]]] = {
         "prompt": [request.prompt],
-        "token_ids": [list(request.token_ids.ids)],
+        "token_ids": [token_ids(request.token_ids.ids, "token_ids", limits)],
     }
     return GenerationRequest(
         **identity,
@@ -104,6 +111,11 @@ def chat_of(message: pb.Chat, limits: Limits) -> conversation.Chat:
     check_limit("tools", len(message.tools), limits, "max_tools", "tools")
     calls = sum(len(each.tool_calls) for each in message.messages)
     check_limit("tool_calls", calls, limits, "max_json_items", "calls")
+    # Over HTTP these are parts of one body, and share its limits.
+    embedded = [*(tool.parameters_json for tool in message.tools), message.template_kwargs_json]
+    bounded_json.check_shape(
+        ",".join(embedded).encode(), limits, "tools" if message.tools else "template_kwargs_json"
+    )
     if message.tool_mode not in _TOOL_MODES:
         raise InvalidRequest(f"{message.tool_mode} is not a ToolMode", "tool_mode")
     named = message.HasField("tool_name")

@@ -1,8 +1,8 @@
 """One port for both services, health and reflection."""
 
 import asyncio
-import ssl
-from pathlib import Path
+import contextlib
+import secrets
 from typing import Any
 
 import grpc
@@ -13,9 +13,10 @@ from smg_grpc_proto.generated import vllm_engine_pb2, vllm_engine_pb2_grpc
 from moeserve.api.grpc.engine_service import EngineService
 from moeserve.api.grpc.guard import Guard
 from moeserve.api.grpc.inference_service import InferenceService
+from moeserve.api.grpc.relay import MAX_FRAME_BYTES, ClientSide, Relay
+from moeserve.api.listener import BACKLOG, listen, tls_context
 from moeserve.config import Settings
-from moeserve.config.api import ApiSettings
-from moeserve.errors import StartupError
+from moeserve.frontend.errors import NotFound
 from moeserve.frontend.service import Frontend
 from moeserve.v1 import inference_pb2, inference_pb2_grpc
 
@@ -24,15 +25,24 @@ _SERVICES = (
     vllm_engine_pb2.DESCRIPTOR.services_by_name["VllmEngine"].full_name,
 )
 _WATCH_SECONDS = 0.2
+_IDLE_SECONDS = 600
+_FLUSH_SECONDS = 1
 
 
 class GrpcServer:
-    def __init__(self, server: grpc.aio.Server, port: int) -> None:
-        self.port = port
+    def __init__(self, server: grpc.aio.Server, listener: asyncio.Server, relay: Relay) -> None:
+        self.port: int = listener.sockets[0].getsockname()[1]
         self._server = server
+        self._listener = listener
+        self._relay = relay
 
     async def stop(self, grace: float) -> None:
+        self._listener.close()
         await self._server.stop(grace)
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_FLUSH_SECONDS):
+                for connection in list(self._relay.connections):
+                    await connection.closed.wait()
 
 
 class _Health(health_pb2_grpc.HealthServicer):
@@ -44,7 +54,7 @@ class _Health(health_pb2_grpc.HealthServicer):
     async def Check(self, request: Any, context: grpc.aio.ServicerContext) -> Any:
         response = self._status(request.service)
         if response.status == response.SERVICE_UNKNOWN:
-            await context.abort(grpc.StatusCode.NOT_FOUND, "This server has no such service.")
+            raise NotFound("This server has no such service.")
         return response
 
     async def Watch(self, request: Any, context: grpc.aio.ServicerContext) -> None:
@@ -67,20 +77,33 @@ class _Health(health_pb2_grpc.HealthServicer):
 async def start_grpc(frontend: Frontend) -> GrpcServer:
     """Listen at once. Calls get UNAVAILABLE until the frontend is ready."""
     settings = frontend.settings
-    guard = Guard(settings.api, settings.limits)
-    server = grpc.aio.server(interceptors=[guard], options=_options(settings))
+    tls, header_seconds = tls_context(settings.api, "h2"), settings.limits.max_header_seconds
+    port = listen(settings.api, settings.api.grpc_port, "--grpc-port")
+    relay = Relay(str(frontend.run_dir / f"grpc-{secrets.token_hex(3)}"), header_seconds)
+    server = grpc.aio.server(interceptors=[Guard(frontend, relay)], options=_options(settings))
     inference_pb2_grpc.add_InferenceServicer_to_server(InferenceService(frontend), server)
     vllm_engine_pb2_grpc.add_VllmEngineServicer_to_server(EngineService(frontend), server)
     health_pb2_grpc.add_HealthServicer_to_server(_Health(frontend), server)
     reflection.enable_server_reflection((*_SERVICES, health.SERVICE_NAME, reflection.SERVICE_NAME), server)
-    port = _listen(server, settings.api)
+    server.add_insecure_port(f"unix:{relay.grpcio_socket}")
     await server.start()
-    return GrpcServer(server, port)
+    listener = await asyncio.get_running_loop().create_server(
+        lambda: ClientSide(relay),
+        sock=port,
+        backlog=BACKLOG,
+        ssl=tls,
+        ssl_handshake_timeout=header_seconds if tls else None,
+    )
+    return GrpcServer(server, listener, relay)
 
 
 def _options(settings: Settings) -> list[tuple[str, int]]:
     return [
-        ("grpc.so_reuseport", int(settings.api.api_server_count > 1)),
+        # With these, a message that the guard has not asked for takes 64 KiB at most.
+        ("grpc.http2.bdp_probe", 0),
+        ("grpc.http2.max_frame_size", MAX_FRAME_BYTES),
+        ("grpc.per_message_decompression", 0),
+        ("grpc.max_connection_idle_ms", 1000 * _IDLE_SECONDS),
         ("grpc.max_receive_message_length", min(settings.limits.max_request_bytes, 2**31 - 1)),
         ("grpc.max_send_message_length", -1),
         # A long call is silent, and gRPC's defaults answer its keep-alive pings with `too_many_pings`.
@@ -91,24 +114,3 @@ def _options(settings: Settings) -> list[tuple[str, int]]:
         ("grpc.server.max_pending_requests", 2 * settings.limits.max_num_queued_reqs + 1000),
         ("grpc.server.max_pending_requests_hard_limit", 2 * settings.limits.max_num_queued_reqs + 3000),
     ]
-
-
-def _listen(server: grpc.aio.Server, api: ApiSettings) -> int:
-    address = f"[{api.host}]:{api.grpc_port}" if ":" in api.host else f"{api.host}:{api.grpc_port}"
-    try:
-        if api.ssl_certfile is None:
-            return server.add_insecure_port(address)
-        return server.add_secure_port(
-            address, _credentials(api.ssl_certfile, api.ssl_keyfile or api.ssl_certfile)
-        )
-    except RuntimeError:
-        raise StartupError(f"gRPC cannot listen on {address}; choose another --grpc-port.") from None
-
-
-def _credentials(certificate: str, key: str) -> grpc.ServerCredentials:
-    try:
-        # gRPC reports a bad pair only as a failure to bind.
-        ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(certificate, key, password="")
-        return grpc.ssl_server_credentials([(Path(key).read_bytes(), Path(certificate).read_bytes())])
-    except OSError as error:
-        raise StartupError(f"--ssl-certfile and --ssl-keyfile must be a PEM pair: {error}.") from None

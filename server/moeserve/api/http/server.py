@@ -2,41 +2,73 @@
 
 import asyncio
 import contextlib
+import logging
 import socket
 from collections.abc import Iterator
+from functools import partial
+from typing import Any
 
 import uvicorn
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from moeserve.api.http.app import build_app
-from moeserve.config.api import ApiSettings
-from moeserve.errors import StartupError
+from moeserve.api.listener import BACKLOG, listen, tls_context
 from moeserve.frontend.service import Frontend
 
-_BACKLOG = 8192
+logger = logging.getLogger(__name__)
+
 _MAX_HEAD_BYTES = 2**16
 _KEEP_ALIVE_SECONDS = 75  # longer than load balancers keep an idle connection, so that they close it first
 
 
 class _BoundedHead(HttpToolsProtocol):
-    """uvicorn's fast parser keeps a request's line and headers, however long they grow."""
+    """uvicorn waits for a request's line and headers however long they take, and however long they grow."""
 
-    _head_bytes: int | None = 0  # None while a body arrives
+    def __init__(self, head_seconds: float, **uvicorns: Any) -> None:
+        super().__init__(**uvicorns)
+        self._head_seconds = head_seconds
+        self._head_bytes: int | None = 0  # None while a body arrives
+        self._deadline: asyncio.TimerHandle | None = None
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self._start_deadline()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._cancel_deadline()
+        super().connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:
+        if self.cycle and self.cycle.response_complete:  # these bytes cancel uvicorn's keep-alive timer
+            self._start_deadline()
         if self._head_bytes is not None:
             self._head_bytes += len(data)
         super().data_received(data)
         if (self._head_bytes or 0) > _MAX_HEAD_BYTES and not self.transport.is_closing():
+            logger.info("Refused a request with 400: its headers are longer than %d bytes.", _MAX_HEAD_BYTES)
             self.send_400_response(f"The request's headers are longer than {_MAX_HEAD_BYTES} bytes.")
 
     def on_headers_complete(self) -> None:
         self._head_bytes = None
+        self._cancel_deadline()
         super().on_headers_complete()
 
     def on_message_complete(self) -> None:
         self._head_bytes = 0
         super().on_message_complete()
+
+    def _start_deadline(self) -> None:
+        self._deadline = self._deadline or self.loop.call_later(self._head_seconds, self._expire)
+
+    def _cancel_deadline(self) -> None:
+        if self._deadline:
+            self._deadline.cancel()
+            self._deadline = None
+
+    def _expire(self) -> None:
+        if self._head_bytes:
+            logger.info("Closed a connection whose headers did not arrive in time (--max-header-seconds).")
+        self.transport.close()
 
 
 class _Uvicorn(uvicorn.Server):
@@ -59,12 +91,10 @@ class HttpServer:
 async def start_http(frontend: Frontend, stop_seconds: int) -> HttpServer:
     """`stop_seconds` is what replies that are still being written get when the server stops."""
     api = frontend.settings.api
-    if api.ssl_keyfile and not api.ssl_certfile:
-        raise StartupError("--ssl-keyfile needs --ssl-certfile.")
     config = uvicorn.Config(
         build_app(frontend),
         interface="asgi3",
-        http=_BoundedHead,
+        http=partial(_BoundedHead, frontend.settings.limits.max_header_seconds),  # type: ignore[arg-type]
         lifespan="off",
         ws="none",
         log_config=None,
@@ -72,30 +102,10 @@ async def start_http(frontend: Frontend, stop_seconds: int) -> HttpServer:
         access_log=False,
         proxy_headers=False,
         server_header=False,
-        backlog=_BACKLOG,
+        backlog=BACKLOG,
         timeout_keep_alive=_KEEP_ALIVE_SECONDS,
         timeout_graceful_shutdown=stop_seconds,
-        ssl_keyfile=api.ssl_keyfile,
-        ssl_certfile=api.ssl_certfile,
     )
-    try:
-        config.load()
-    except OSError as error:
-        raise StartupError(
-            f"The TLS certificate {api.ssl_certfile} or its key cannot be used: {error}."
-        ) from None
-    return HttpServer(config, _listen(api))
-
-
-def _listen(api: ApiSettings) -> socket.socket:
-    family = socket.AF_INET6 if ":" in api.host else socket.AF_INET
-    try:
-        return socket.create_server(
-            (api.host, api.port),
-            family=family,
-            backlog=_BACKLOG,
-            reuse_port=api.api_server_count > 1,
-            dualstack_ipv6=api.host == "::" and socket.has_dualstack_ipv6(),
-        )
-    except OSError as error:
-        raise StartupError(f"Cannot listen on {api.host}:{api.port}: {error.strerror}.") from None
+    config.load()
+    config.ssl = tls_context(api, "http/1.1")
+    return HttpServer(config, listen(api, api.port, "--port"))

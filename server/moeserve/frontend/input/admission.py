@@ -45,7 +45,7 @@ class BodyCharge:
         self._taken = 0
 
     def raise_to(self, size: int) -> None:
-        if size > FREE_BODY_BYTES:
+        if size > max(FREE_BODY_BYTES, self._taken):
             self._quota.take(size - self._taken)
             self._taken = size
 

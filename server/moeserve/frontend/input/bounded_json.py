@@ -15,7 +15,7 @@ _DEPTH_STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
 
 def decode(data: bytes, kind: Any, limits: Limits, field: str | None = None) -> Any:
     """`field` is the request's field that holds the JSON; None means that the JSON is the whole request."""
-    _check_shape(data, limits, field)
+    check_shape(data, limits, field)
     try:
         return msgspec.json.decode(data, type=kind, strict=False)  # as vLLM does, take 16.0 and "16" for 16
     except msgspec.ValidationError as error:
@@ -28,7 +28,7 @@ def decode(data: bytes, kind: Any, limits: Limits, field: str | None = None) -> 
         raise InvalidRequest(f"{field or 'The body'} is not valid JSON in UTF-8: {error}.", field) from None
 
 
-def _check_shape(data: bytes, limits: Limits, field: str | None) -> None:
+def check_shape(data: bytes, limits: Limits, field: str | None) -> None:
     """Two bytes of JSON can become sixty in memory, and each level of nesting takes a stack frame."""
     subject, most, deepest = field or "The body", limits.max_json_items, limits.max_json_depth
     skeleton = data.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, _NOT_STRUCTURE)

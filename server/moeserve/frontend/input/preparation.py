@@ -6,6 +6,7 @@ from moeserve.config.api import Limits
 from moeserve.frontend.chat.chat_format import ReplyFormat
 from moeserve.frontend.chat.conversation import Chat
 from moeserve.frontend.errors import ContextOverflow, InvalidRequest
+from moeserve.frontend.input.encoding import Encoder
 from moeserve.frontend.input.validation import check_limit, check_prompt_logprobs, check_token_ids
 from moeserve.frontend.request import GenerationRequest, Sampling
 from moeserve.frontend.served_model import ServedModel
@@ -24,17 +25,20 @@ class PreparedPrompt(msgspec.Struct):
     reply_format: ReplyFormat
 
 
-def prepare(request: GenerationRequest, model: ServedModel, limits: Limits) -> list[PreparedPrompt]:
+def prepare(
+    request: GenerationRequest, model: ServedModel, limits: Limits, encoder: Encoder
+) -> list[PreparedPrompt]:
     sampling = _with_defaults(request.sampling, model)
     prompts = request.prompts
     if request.chat:
         chat = msgspec.structs.replace(request.chat, constraint=request.constraint)
         prompts = [model.chat_format.render(chat)]
-    encoded = [_fit_to_context(prompt, request, model, limits) for prompt in prompts]
+    encoded = [_fit_to_context(prompt, request, model, limits, encoder) for prompt in prompts]
     check_prompt_logprobs(request, encoded, limits)
     budget = None if sampling.thinking_token_budget == -1 else sampling.thinking_token_budget
     prepared = []
     for prompt, token_ids in zip(prompts, encoded, strict=True):
+        encoder.stop_if_abandoned()
         reply_format = model.chat_format.reply_format(request.chat, token_ids, request.constraint, budget)
         # Each sequence carries its own copy of the grammar to a rank.
         grammar_bytes = len(reply_format.grammar or "") * request.choices
@@ -51,44 +55,48 @@ def prepare(request: GenerationRequest, model: ServedModel, limits: Limits) -> l
 
 
 def tokenize(
-    prompt: str | Chat, add_special_tokens: bool | None, model: ServedModel, limits: Limits
+    prompt: str | Chat, add_special_tokens: bool | None, model: ServedModel, limits: Limits, encoder: Encoder
 ) -> list[int]:
     """The tokens that `prepare` would make, whether or not they fit the context."""
     is_chat = isinstance(prompt, Chat)
     text = model.chat_format.render(prompt) if isinstance(prompt, Chat) else prompt
     check_limit(_prompt_field(is_chat), len(text), limits, "max_tokenize_chars", "characters")
-    return _encode(text, add_special_tokens, is_chat, model)
+    return _encode(text, add_special_tokens, is_chat, encoder)
 
 
 def _prompt_field(is_chat: bool) -> str:
     return "messages" if is_chat else "prompt"
 
 
-def _encode(text: str, add_special_tokens: bool | None, is_chat: bool, model: ServedModel) -> list[int]:
-    return model.tokenizer.encode(text, not is_chat if add_special_tokens is None else add_special_tokens)
+def _encode(text: str, add_special_tokens: bool | None, is_chat: bool, encoder: Encoder) -> list[int]:
+    return encoder.encode(text, not is_chat if add_special_tokens is None else add_special_tokens)
 
 
 def _fit_to_context(
-    prompt: str | list[int], request: GenerationRequest, model: ServedModel, limits: Limits
+    prompt: str | list[int], request: GenerationRequest, model: ServedModel, limits: Limits, encoder: Encoder
 ) -> list[int]:
     is_chat = request.chat is not None
     field = _prompt_field(is_chat)
     reply = None if request.cut_at_context_end else request.sampling.max_tokens
     room = model.max_model_len - (reply or 1)
-    keep = request.truncate_prompt_tokens
+    keep = max(room, 1) if request.truncate_prompt_tokens == -1 else request.truncate_prompt_tokens
     if isinstance(prompt, str):
-        # A run of one character makes very long tokens, so counting a context's worth could take minutes.
+        # A run of one character makes very long tokens, so a context's worth of them could be any size.
         longest = max(model.max_model_len * limits.max_chars_per_token, _CHEAP_CHARS)
-        if len(prompt) > longest and keep is None:
+        end = None
+        if keep is not None or len(prompt) <= longest:
+            end = encoder.overflowing_end(
+                prompt[-longest:], min(keep or model.max_model_len, model.max_model_len)
+            )
+        if end is None and len(prompt) > longest:
             raise _too_long(f"more than {longest:,} characters (--max-chars-per-token)", reply, model, field)
-        end = model.tokenizer.shorten(prompt, model.max_model_len)
-        if len(end) < len(prompt) and keep is None:
+        if end is not None and (keep is None or keep > room):
             raise _too_long("more than that", reply, model, field)
-        token_ids = _encode(end, request.add_special_tokens, is_chat, model)
+        token_ids = _encode(end or prompt, request.add_special_tokens, is_chat, encoder)
     else:
         token_ids = prompt
     if keep is not None:
-        token_ids = token_ids[-(max(room, 1) if keep == -1 else keep) :]
+        token_ids = token_ids[-keep:]
     if not token_ids:
         raise InvalidRequest(f"{field} must hold at least one token.", field)
     if len(token_ids) > room:
