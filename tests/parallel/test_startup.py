@@ -1,5 +1,6 @@
 """Joining: who listens where, and what is said when it fails."""
 
+import os
 import socket
 
 import psutil
@@ -20,6 +21,7 @@ def look_around(meshes, rank):
         "minimum": meshes.minimum(rank, -rank),
         "tensor sum": meshes.tensor.all_reduce(torch.tensor([10.0**rank])).item(),
         "experts": (meshes.expert.rank, meshes.expert.size),
+        "graph registration": os.environ.get("NCCL_GRAPH_REGISTER"),
         "capturable": meshes.capturable,
     }
 
@@ -31,6 +33,7 @@ def test_ranks_on_one_node_keep_to_loopback_and_find_their_groups():
     assert [rank["tensor sum"] for rank in seen] == [11, 11, 1100, 1100]
     assert [rank["experts"] for rank in seen] == [(0, 4), (1, 4), (2, 4), (3, 4)]
     assert not any(rank["capturable"] for rank in seen)
+    assert [rank["graph registration"] for rank in seen] == ["0"] * 4
 
 
 def test_replicas_without_expert_parallelism_stand_apart():

@@ -1,5 +1,6 @@
 """Two nodes: over loopback, and in two network namespaces where the machine lets us make them."""
 
+import asyncio
 import random
 import shutil
 import signal
@@ -10,7 +11,12 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import pytest
+from msgspec.structs import replace
 
+from moeserve.cli.flags import parse_settings
+from moeserve.ipc.messages import Stop
+from moeserve.supervisor.nodes import FirstNode, OtherNode
+from moeserve.supervisor.watch import Watch
 from tests.support.fake_traffic import open_streams
 from tests.support.server import ROOT, has_ended, running_server, wait_until
 
@@ -43,8 +49,15 @@ def two_nodes(model, *flags, second=(), wrappers=((), ()), fake=SLOW):
 
 
 def test_two_nodes_serve_together_and_sigterm_to_either_drains_both(model):
-    with two_nodes(model, "-dp", 2, "-ep") as (first, second):
+    with two_nodes(model, "-dp", 2, "-ep", second=["--api-server-count", 3]) as (first, second):
         first.wait_until_ready()
+        links = [
+            link
+            for node in (first, second)
+            for child in node.children().values()
+            for link in child.net_connections()
+        ]
+        assert {link.laddr.ip for link in links if link.status == "LISTEN"} == {"127.0.0.1"}
         with open_streams(first.url, 4, 50) as endings:
             second.process.terminate()
         assert endings == [("length", 50)] * 4
@@ -57,6 +70,30 @@ def test_a_node_with_other_flags_is_refused_and_the_absent_ranks_are_named(model
             second.wait_for_exit() == 1 and "--quantization is fp8 on node 1 but None on node 0" in second.log
         )
         assert first.wait_for_exit() == 1 and "node 1 (ranks 2 to 3) to join" in first.log
+
+
+async def test_joining_needs_the_keys_and_a_refused_node_disturbs_nothing(tmp_path):
+    flags = ["-dp", "2", "--nnodes", "2", "--master-port", str(free_run_of_ports())]
+    settings = parse_settings([*flags, "--api-key", "a", "b"])
+    first = FirstNode(settings, watch := Watch())
+    await first.api_wiring(tmp_path)
+    meeting = asyncio.create_task(first.meet())
+
+    async def join(keys, rank=1):
+        api, parallel = replace(settings.api, api_key=keys), replace(settings.parallel, node_rank=rank)
+        node = OtherNode(replace(settings, api=api, parallel=parallel), own_watch := Watch())
+        await node.meet()
+        return node, own_watch
+
+    refused = await asyncio.gather(*map(join, [(), ("a",), ("c",)]), join(("a", "b"), 2))
+    reasons = await asyncio.gather(*(own_watch.failure() for _, own_watch in refused))
+    assert ["--api-key" in reason for reason in reasons] == [True, True, True, False]
+    assert not meeting.done() and not watch.has_failed
+    other, _ = await join(("b", "a"))
+    await meeting
+    ours, theirs = await asyncio.gather(first.rank_wiring(), other.rank_wiring())
+    assert ours == theirs and ours.network.own_address == "127.0.0.1"
+    await asyncio.gather(*(node.close(Stop()) for node in (first, other, *(node for node, _ in refused))))
 
 
 def test_a_node_that_finds_no_node_0_says_so(model):

@@ -5,10 +5,11 @@ from moeserve.engine.interface import Runner
 from moeserve.engine.loop import Loop
 from moeserve.engine.mailbox import Mailbox
 from moeserve.engine.peers import Alone, Peers
+from moeserve.engine.screen import Screen
 from moeserve.engine.structured_output.compiler import GrammarCompiler
 from moeserve.engine.structured_output.manager import StructuredOutputManager
 from moeserve.errors import StartupError
-from moeserve.ipc.protocol import RankReady
+from moeserve.ipc.protocol import RankReady, SequenceOutput, StepReport, Submit, ToRank
 from moeserve.ipc.wiring import RankAddress, Wiring
 from moeserve.scheduler.scheduler import Scheduler
 
@@ -24,13 +25,14 @@ class Leader:
         self.scheduler = scheduler = Scheduler(capacity, settings.scheduler, len(wiring.api))
         if scheduler.max_model_len < 2:
             raise StartupError("The cache is too small for any request: give it more memory.")
-        self._mailbox = mailbox
+        self._mailbox, self._apis, self._rank = mailbox, wiring.api, rank
+        self._screen = Screen(runner.vocab_size, len(wiring.api))
         self._loop = Loop(
             runner,
             scheduler,
             StructuredOutputManager(compiler, scheduler),
             _find_peers(mailbox, settings, wiring, rank),
-            lambda api_index, report: mailbox.send([wiring.api[api_index]], report),
+            self._send,
             rank,
             settings.scheduler.draft_token_budget,
         )
@@ -42,8 +44,20 @@ class Leader:
         requests = self._mailbox.requests
         self._mailbox.fetch(0 if requests else self._loop.idle_seconds)
         while requests:
-            self._loop.handle(requests.popleft())
+            if self._screen.admits(request := requests.popleft()):
+                self._handle(request)
         self._loop.step()
+
+    def _handle(self, request: ToRank) -> None:
+        if isinstance(request, Submit) and (field := self._screen.field_out_of_range(request)):
+            output = SequenceOutput(request.sequence_id, [], "error", error=f"{field} is out of range")
+            self._send(request.api_index, StepReport(self._rank, [output], self.scheduler.load()))
+        else:
+            self._loop.handle(request)
+
+    def _send(self, api_index: int, report: StepReport) -> None:
+        self._screen.note_sent(report.outputs)
+        self._mailbox.send([self._apis[api_index]], report)
 
 
 def _find_peers(mailbox: Mailbox, settings: Settings, wiring: Wiring, rank: int) -> Peers | Alone:

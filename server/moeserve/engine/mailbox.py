@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Iterable
+from contextlib import ExitStack
 
 import msgspec
 import zmq
@@ -9,7 +10,7 @@ from msgspec import Struct
 
 from moeserve.engine.interface import StepShape
 from moeserve.ipc.protocol import ToRank
-from moeserve.ipc.wiring import drain, open_inbox, open_outbox
+from moeserve.ipc.wiring import Network, drain, open_context, open_inbox, open_outbox
 from moeserve.scheduler.plan import StepPlan, TokenMasks
 
 # A flood of requests may delay a step by only so much.
@@ -35,13 +36,15 @@ class Sample(Struct, tag=True):
 
 
 class Mailbox:
-    def __init__(self, address: str) -> None:
+    def __init__(self, address: str, network: Network | None = None) -> None:
         self.address = address
         self.requests: deque[ToRank] = deque()
         self.offers: list[Offer] = []
         self.orders: deque[Forward | Sample] = deque()
-        self._context = zmq.Context()
-        self._inbox = open_inbox(self._context, address)
+        self._network = network
+        self._held = ExitStack()
+        self._context = self._held.enter_context(open_context(network))
+        self._inbox = open_inbox(self._context, address, network)
         self._outboxes: dict[str, zmq.Socket] = {}
         self._encoder = msgspec.msgpack.Encoder()
         self._decoder = msgspec.msgpack.Decoder(ToRank | Offer | Forward | Sample)
@@ -62,8 +65,8 @@ class Mailbox:
         data = self._encoder.encode(message)
         for address in addresses:
             if address not in self._outboxes:
-                self._outboxes[address] = open_outbox(self._context, address)
+                self._outboxes[address] = open_outbox(self._context, address, self._network)
             self._outboxes[address].send(data)
 
     def close(self) -> None:
-        self._context.destroy()
+        self._held.close()

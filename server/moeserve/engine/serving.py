@@ -12,7 +12,7 @@ from moeserve.ipc.child import Child
 
 def take_steps(runner: Runner, child: Child) -> None:
     with ExitStack() as held:
-        mailbox = held.enter_context(closing(Mailbox(child.wiring.ranks[child.index])))
+        mailbox = held.enter_context(closing(Mailbox(child.wiring.ranks[child.index], child.wiring.network)))
         role: Leader | Follower
         if child.index % child.settings.parallel.tensor_parallel_size:
             role = Follower(runner, mailbox)

@@ -5,7 +5,9 @@ import logging
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable
+from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 from itertools import count
 
 import msgspec
@@ -24,11 +26,11 @@ from moeserve.ipc.protocol import (
     Submit,
     ToRank,
 )
-from moeserve.ipc.wiring import RankAddress, Wiring, drain, open_inbox, open_outbox
+from moeserve.ipc.wiring import RankAddress, Wiring, drain, open_context, open_inbox, open_outbox
 
 logger = logging.getLogger(__name__)
 
-# Other work gets the event loop after this many messages.
+# After this many messages, other work gets a turn on the event loop.
 MESSAGES_A_TURN = 8
 
 
@@ -65,17 +67,19 @@ class EngineClient:
         self._stall_seconds = stall_seconds
         self._ids = count(api_index, len(wiring.api))
         self._open: dict[int, OpenSequence] = {}
-        self._dispatcher = DpRouter([])
+        self._router = DpRouter([])
         self._announced: dict[int, RankReady] = {}
         self._heard_at: dict[int, float] = {}
         self._settled = asyncio.Event()  # ready, or failed
         self._encoder = msgspec.msgpack.Encoder()
         self._decoder = msgspec.msgpack.Decoder(FromRank | RankAddress | ApiReady)
-        self._context = zmq.Context()
-        self._inbox = open_inbox(self._context, wiring.api[api_index])
+        self._held = ExitStack()
+        context = self._held.enter_context(open_context(wiring.network))
+        self._open_outbox = partial(open_outbox, context, network=wiring.network)
+        self._inbox = open_inbox(context, wiring.api[api_index], wiring.network)
         self._outboxes: dict[int, zmq.Socket] = {}
         others = {index: address for index, address in enumerate(wiring.api) if index != api_index}
-        self._siblings = [open_outbox(self._context, address) for address in others.values()]
+        self._siblings = [self._open_outbox(address) for address in others.values()]
         self._siblings_loading = set(others)
         self._loop = asyncio.get_running_loop()
         self._loop.add_reader(self._inbox.fileno(), self._receive)
@@ -118,7 +122,7 @@ class EngineClient:
         data = self._encoder.encode(
             Submit(sequence_id, self._api_index, prompt, sampling, priority, cache_salt)
         )
-        rank = self._dispatcher.assign(prompt, cache_salt)
+        rank = self._router.assign(prompt, cache_salt)
         self._open[sequence_id] = OpenSequence(rank, len(prompt), on_output)
         self._outboxes[rank].send(data)
         return sequence_id
@@ -136,7 +140,7 @@ class EngineClient:
 
     def reset_prefix_cache(self) -> None:
         self._check_usable()
-        self._dispatcher.forget_prefixes()
+        self._router.forget_prefixes()
         for rank in self._outboxes:
             self._send(rank, ResetPrefixCache())
 
@@ -144,7 +148,7 @@ class EngineClient:
         if not self._inbox.closed:
             self._fail("The server has shut down.")
             self._loop.remove_reader(self._inbox.fileno())
-            self._context.destroy()
+            self._held.close()
 
     def _check_usable(self) -> None:
         if self.failure or not self.ranks:
@@ -160,10 +164,12 @@ class EngineClient:
         if len(messages) == MESSAGES_A_TURN:
             self._loop.call_soon(self._receive)  # ZeroMQ signals only once for all that is waiting
         for message in messages:
-            if isinstance(message, StepReport):
+            if not 0 <= getattr(message, "rank", 0) < len(self.loads):
+                logger.warning("Dropped a message from a rank that does not exist.")
+            elif isinstance(message, StepReport):
                 self._take_report(message)
             elif isinstance(message, RankAddress):
-                self._outboxes[message.rank] = open_outbox(self._context, message.address)
+                self._outboxes[message.rank] = self._open_outbox(message.address)
             elif isinstance(message, RankReady):
                 self._take_ready(message)
             elif isinstance(message, ApiReady):
@@ -178,7 +184,7 @@ class EngineClient:
         if len(self._announced) == len(self.loads):
             self.ranks = [self._announced[rank] for rank in range(len(self.loads))]
             cache_tokens = [rank.num_pages * rank.page_size for rank in self.ranks]
-            self._dispatcher = DpRouter(cache_tokens, first_choice=self._api_index)
+            self._router = DpRouter(cache_tokens, first_choice=self._api_index)
             self._settle_if_ready()
 
     def _settle_if_ready(self) -> None:
@@ -190,7 +196,7 @@ class EngineClient:
         self.loads[report.rank] = report.load
         self._deliver(report.outputs)
         if self.ranks:
-            self._dispatcher.observe(report.rank, report.load)
+            self._router.observe(report.rank, report.load)
         if self._on_report:
             try:
                 self._on_report(report)
@@ -204,7 +210,7 @@ class EngineClient:
                 continue
             if output.finish_reason:
                 del self._open[output.sequence_id]
-                self._dispatcher.release(sequence.rank, sequence.prompt_len)
+                self._router.release(sequence.rank, sequence.prompt_len)
             if sequence.on_output:
                 try:
                     sequence.on_output(output)

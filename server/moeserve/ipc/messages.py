@@ -44,22 +44,29 @@ class Failed(Struct, tag=True):
     reason: str
 
 
+class Challenge(Struct, tag=True):
+    """Node 0's first words to whoever connects."""
+
+    nonce: bytes
+
+
 class Join(Struct, tag=True):
     node: int
     flags: dict[str, Any]  # those that must be the same on every node
+    proof: bytes  # that the node has the API keys
 
 
 class Roster(Struct, tag=True):
-    """The addresses of nodes 1 and up, as node 0 sees them."""
-
-    hosts: list[str]
+    hosts: list[str]  # of nodes 1 and up, as node 0 sees them
+    api_count: int
+    nonce: bytes  # this run's socket key is derived from it and the API keys
 
 
 class Stop(Struct, tag=True):
     """To node 0: drain. To a rank or another node: the API has drained."""
 
 
-Note = Beat | Progress | Ready | Failed | Join | Roster | Stop
+Note = Beat | Progress | Ready | Failed | Challenge | Join | Roster | Stop
 
 
 def sentence_case(name: str) -> str:
@@ -76,5 +83,5 @@ async def read_notes(reader: asyncio.StreamReader) -> AsyncIterator[Note]:
     try:
         async for line in reader:
             yield decoder.decode(line)
-    except (OSError, ValueError):
+    except (OSError, ValueError, RecursionError):
         return

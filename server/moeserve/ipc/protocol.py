@@ -18,7 +18,7 @@ class Thinking(Struct, frozen=True):
 
 
 class SamplingParams(Struct, frozen=True, omit_defaults=True):
-    """Validated by the frontend: a rank trusts every value."""
+    """Validated by the frontend. A rank only screens them for values that would end it."""
 
     max_tokens: int
     seed: int = 0  # in [0, 2**63); the frontend draws one when the request has none

@@ -1,11 +1,15 @@
 """Where the processes find each other. Each reads one ZeroMQ inbox and writes to the inboxes of others."""
 
+import hmac
 import logging
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import TypeVar
 
 import msgspec
 import zmq
+from zmq.auth.thread import ThreadAuthenticator
 
 from moeserve.config import Settings
 from moeserve.errors import StartupError
@@ -17,11 +21,24 @@ Message = TypeVar("Message")
 NODE_PORT_OFFSET = 1
 FIRST_INBOX_OFFSET = 2
 
+_MAX_MESSAGE_BYTES = 2**31
+
+
+class Network(msgspec.Struct, frozen=True):
+    """How a node's sockets are kept to the nodes that joined."""
+
+    own_address: str  # on the interface that leads to node 0
+    secret: bytes  # a CURVE key, in Z85: all nodes use this one pair, and accept no other
+
+    def __repr__(self) -> str:
+        return f"Network({self.own_address})"
+
 
 class Wiring(msgspec.Struct, frozen=True):
     api: list[str]
     ranks: list[str]  # empty for API processes, which start before other nodes have joined
     data_parallel_size: int
+    network: Network | None = None  # None on one node, whose sockets are in a private folder
 
 
 class RankAddress(msgspec.Struct, tag=True):
@@ -39,14 +56,15 @@ def local_wiring(settings: Settings, run_dir: Path) -> Wiring:
     )
 
 
-def network_wiring(settings: Settings, node_hosts: list[str]) -> Wiring:
-    parallel, api_count = settings.parallel, settings.api.api_server_count
+def network_wiring(settings: Settings, node_hosts: list[str], api_count: int, network: Network) -> Wiring:
+    parallel = settings.parallel
     first = parallel.master_port + FIRST_INBOX_OFFSET
     rank_hosts = [host for host in node_hosts for _ in ranks_of_node(settings, 0)]
     return Wiring(
         [f"tcp://{parallel.master_addr}:{first + index}" for index in range(api_count)],
         [f"tcp://{host}:{first + api_count + rank}" for rank, host in enumerate(rank_hosts)],
         parallel.data_parallel_size,
+        network,
     )
 
 
@@ -55,19 +73,49 @@ def ranks_of_node(settings: Settings, node: int) -> range:
     return range(node * count, (node + 1) * count)
 
 
-def open_inbox(context: zmq.Context, address: str) -> zmq.Socket:
+class _OnlyKey:
+    def __init__(self, public_key: bytes) -> None:
+        self._public_key = public_key
+
+    def callback(self, domain: str, key: bytes) -> bool:
+        return hmac.compare_digest(key, self._public_key)
+
+
+@contextmanager
+def open_context(network: Network | None) -> Iterator[zmq.Context]:
+    """Between nodes, a thread beside it answers ZeroMQ's question whether a peer may connect (ZAP)."""
+    with ExitStack() as held:
+        context = zmq.Context()
+        held.callback(context.destroy)
+        if network:
+            authenticator = ThreadAuthenticator(context)
+            authenticator.configure_curve_callback(
+                credentials_provider=_OnlyKey(zmq.curve_public(network.secret))
+            )
+            authenticator.start()
+            held.callback(authenticator.stop)
+        yield context
+
+
+def open_inbox(context: zmq.Context, address: str, network: Network | None = None) -> zmq.Socket:
     socket = _socket(context, zmq.PULL)
-    is_tcp = address.startswith("tcp://")
+    if network:
+        address = f"tcp://{network.own_address}:{address.rpartition(':')[2]}"
+        socket.curve_secretkey, socket.curve_server = network.secret, True
+        socket.maxmsgsize = _MAX_MESSAGE_BYTES
     try:
-        socket.bind(f"tcp://*:{address.rpartition(':')[2]}" if is_tcp else address)
+        socket.bind(address)
     except zmq.ZMQError as error:
         socket.close()
         raise StartupError(f"Cannot listen at {address}: {zmq.strerror(error.errno or 0)}.") from error
     return socket
 
 
-def open_outbox(context: zmq.Context, address: str) -> zmq.Socket:
+def open_outbox(context: zmq.Context, address: str, network: Network | None = None) -> zmq.Socket:
     socket = _socket(context, zmq.PUSH)
+    if network:
+        socket.curve_secretkey = network.secret
+        socket.curve_publickey = socket.curve_serverkey = zmq.curve_public(network.secret)
     socket.connect(address)
     return socket
 
@@ -78,7 +126,7 @@ def drain(inbox: zmq.Socket, decoder: "msgspec.msgpack.Decoder[Message]", limit:
     while len(messages) < limit and inbox.get(zmq.EVENTS):
         try:
             messages.append(decoder.decode(inbox.recv()))
-        except msgspec.DecodeError as error:
+        except (msgspec.DecodeError, ValueError, RecursionError) as error:
             logger.warning("Dropped a message that is not ours: %s", error)
     return messages
 

@@ -14,15 +14,21 @@ from moeserve.errors import StartupError
 LOOPBACK = "127.0.0.1"
 
 
-def route_to(host: str, port: int) -> tuple[socket.AddressFamily, str]:
+class NoRoute(StartupError):
+    """The name is not known, or its network cannot be reached."""
+
+
+def route_to(
+    host: str, port: int, family: socket.AddressFamily = socket.AF_UNSPEC
+) -> tuple[socket.AddressFamily, str]:
     """This machine's own address on the way to `host`. Nothing is sent."""
     try:
-        family, kind, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_DGRAM)[0]
+        family, kind, _, _, address = socket.getaddrinfo(host, port, family, type=socket.SOCK_DGRAM)[0]
         with socket.socket(family, kind) as probe:
             probe.connect(address)
             own = probe.getsockname()[0]
     except OSError as error:
-        raise StartupError(f"There is no route to --master-addr {host}: {error.strerror}.") from error
+        raise NoRoute(f"There is no route to --master-addr {host}: {error.strerror}.") from error
     if ip_address(own).is_loopback and host not in (own, "localhost"):
         raise StartupError(
             f"--master-addr {host} is a loopback address here: give one that other nodes reach."

@@ -90,6 +90,8 @@ def _join(meshes: Meshes, settings: Settings, rank: int, shares_experts: bool) -
         log.warning("NCCL will use TCP between nodes, which is many times slower than RDMA: %s.", reason)
     # The supervisor's watchdog catches stalls. A collective may have to wait out another rank's loading.
     timeout = timedelta(seconds=settings.supervisor.startup_timeout)
+    # Registering a graph's buffers can deadlock ranks whose memory pools differ.
+    os.environ.setdefault("NCCL_GRAPH_REGISTER", "0")
     dist.init_process_group(
         "nccl" if nccl else "gloo",
         store=dist.PrefixStore(f"replica {rank // size}", store),

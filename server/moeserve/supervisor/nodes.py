@@ -2,8 +2,11 @@
 
 import asyncio
 import contextlib
+import hmac
 import logging
+import secrets
 import socket
+from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -11,7 +14,9 @@ import msgspec
 from moeserve.config import Settings
 from moeserve.errors import StartupError
 from moeserve.ipc import messages
-from moeserve.ipc.wiring import NODE_PORT_OFFSET, ranks_of_node
+from moeserve.ipc.wiring import NODE_PORT_OFFSET, Network, Wiring, local_wiring, network_wiring, ranks_of_node
+from moeserve.parallel.network import NoRoute, route_to
+from moeserve.supervisor.keys import NONCE_BYTES, NodeKeys
 from moeserve.supervisor.watch import Deadline, Watch
 
 logger = logging.getLogger(__name__)
@@ -19,6 +24,7 @@ logger = logging.getLogger(__name__)
 RETRY_SECONDS = 0.25
 CONNECT_SECONDS = 5
 FLUSH_SECONDS = 1
+GREETING_SECONDS = 30
 # These may differ between nodes: they name a place on one machine.
 LOCAL_FLAGS = (
     *("model", "download_dir", "tokenizer", "node_rank", "master_addr"),
@@ -31,9 +37,10 @@ class Line:
 
     def __init__(self, name: str, writer: asyncio.StreamWriter, watch: Watch, seconds: float) -> None:
         self.ready = asyncio.Event()
-        self.roster: asyncio.Future[list[str]] = asyncio.Future()
+        self.roster: asyncio.Future[messages.Roster] = asyncio.Future()
         self.stopped = asyncio.Event()
         self.host: str = writer.get_extra_info("peername")[0]
+        self.own_address: str = writer.get_extra_info("sockname")[0]
         self._writer = writer
         self._watch = watch
         self._deadline = Deadline(name, seconds, f"was silent for {seconds:g} s (--watchdog-timeout)")
@@ -49,8 +56,8 @@ class Line:
             self._deadline.waited = 0
             if isinstance(note, messages.Ready):
                 self.ready.set()
-            elif isinstance(note, messages.Roster):
-                self.roster.set_result(note.hosts)
+            elif isinstance(note, messages.Roster) and not self.roster.done():
+                self.roster.set_result(note)
             elif isinstance(note, messages.Stop):
                 self.stopped.set()
                 self._watch.stopping.set()
@@ -81,6 +88,17 @@ class FirstNode:
         self._lines: dict[int, Line] = {}
         self._others = range(1, settings.parallel.nnodes)
         self._complete = asyncio.Event()
+        self._nonce = secrets.token_bytes(NONCE_BYTES)
+
+    async def api_wiring(self, run_dir: Path) -> Wiring:
+        """The API processes' wiring. They start before the other nodes have joined."""
+        settings = self._settings
+        self._wiring = local_wiring(settings, run_dir)
+        if self._others:
+            self._keys = NodeKeys(settings.api.api_key)
+            self._network = Network(await self._own_address(), self._keys.curve_secret(self._nonce))
+            self._wiring = network_wiring(settings, [], settings.api.api_server_count, self._network)
+        return self._wiring
 
     async def meet(self) -> None:
         if not self._others:
@@ -88,11 +106,11 @@ class FirstNode:
         port = self._settings.parallel.master_port + NODE_PORT_OFFSET
         seconds = self._settings.supervisor.join_timeout
         try:
-            listener = socket.create_server(("", port))
+            listener = socket.create_server((self._network.own_address, port))
         except OSError as error:
             raise StartupError(f"Cannot listen for other nodes on port {port}: {error.strerror}.") from error
         server = await asyncio.start_server(self._greet, sock=listener)
-        logger.info("Waiting for the other nodes on port %d", port)
+        logger.info("Waiting for the other nodes at %s:%d", self._network.own_address, port)
         try:
             await asyncio.wait_for(self._complete.wait(), seconds)
         except TimeoutError:
@@ -103,14 +121,17 @@ class FirstNode:
         finally:
             server.close()
 
-    async def roster(self) -> list[str]:
+    async def rank_wiring(self) -> Wiring:
         """Wait until every node has the checkpoint, so that no rank waits for a download elsewhere."""
+        if not self._others:
+            return self._wiring
         for line in self._lines.values():
             await line.ready.wait()
         hosts = [self._lines[node].host for node in self._others]
+        roster = messages.Roster(hosts, self._settings.api.api_server_count, self._nonce)
         for line in self._lines.values():
-            line.tell(messages.Roster(hosts))
-        return [self._settings.parallel.master_addr, *hosts]
+            line.tell(roster)
+        return _wiring_of(roster, self._settings, self._network)
 
     async def drain(self) -> None:
         """Other nodes have no API to drain."""
@@ -118,14 +139,31 @@ class FirstNode:
     async def close(self, last: messages.Note) -> None:
         await asyncio.gather(*(line.close(last) for line in self._lines.values()))
 
+    async def _own_address(self) -> str:
+        parallel = self._settings.parallel
+        give_up_at = asyncio.get_running_loop().time() + self._settings.supervisor.join_timeout
+        warned = False
+        while True:
+            try:
+                return route_to(parallel.master_addr, parallel.master_port, socket.AF_INET)[1]
+            except NoRoute as error:  # a new pod's name takes a while to become known
+                if asyncio.get_running_loop().time() > give_up_at:
+                    raise
+                if not warned:
+                    logger.warning("%s Trying again until --join-timeout.", error)
+                    warned = True
+            await asyncio.sleep(RETRY_SECONDS)
+
     async def _greet(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        join = await anext(messages.read_notes(reader), None)
+        nonce = secrets.token_bytes(NONCE_BYTES)
+        writer.write(messages.encode(messages.Challenge(nonce)))
+        join = await _first_note(reader)
         if not isinstance(join, messages.Join):
             writer.close()  # a port scan, or a probe
             return
         line = Line(self._name(join.node), writer, self._watch, self._settings.supervisor.watchdog_timeout)
-        if problem := self._find_problem(join):
-            logger.error(problem)
+        if problem := self._find_problem(join, nonce):
+            logger.error("Refused a node at %s: %s", line.host, problem)
             await line.close(messages.Failed(problem))
             return
         self._lines[join.node] = line
@@ -134,10 +172,14 @@ class FirstNode:
         with contextlib.suppress(asyncio.CancelledError):  # asyncio logs a handler that is cancelled at exit
             await line.keep(reader, leads=True)
 
-    def _find_problem(self, join: messages.Join) -> str | None:
+    def _find_problem(self, join: messages.Join, nonce: bytes) -> str | None:
+        if not hmac.compare_digest(join.proof, self._keys.proof(nonce)):
+            return "Every node needs the same --api-key as node 0, or none if that has none."
         for name, ours in shared_flags(self._settings).items():
             if (theirs := join.flags.get(name)) != ours:
                 return f"--{name.replace('_', '-')} is {theirs} on node {join.node} but {ours} on node 0."
+        if join.node not in self._others:
+            return f"--node-rank must be from 1 to {self._others[-1]} on a node that joins."
         return f"Two machines were given --node-rank {join.node}." if join.node in self._lines else None
 
     def _name(self, node: int) -> str:
@@ -151,6 +193,11 @@ class OtherNode:
         self._settings = settings
         self._watch = watch
         self._line: Line | None = None
+        self._keys = NodeKeys(settings.api.api_key)
+
+    async def api_wiring(self, run_dir: Path) -> Wiring:
+        """This node has no API processes."""
+        return Wiring([], [], self._settings.parallel.data_parallel_size)
 
     async def meet(self) -> None:
         parallel, seconds = self._settings.parallel, self._settings.supervisor.join_timeout
@@ -160,14 +207,21 @@ class OtherNode:
             reader, writer = await asyncio.wait_for(_connect(host, port), seconds)
         except TimeoutError:
             raise StartupError(f"Node 0 did not answer at {host}:{port} within {seconds:g} s.") from None
+        challenge = await _first_note(reader)
+        if not isinstance(challenge, messages.Challenge):
+            writer.close()
+            raise StartupError(f"What answers at {host}:{port} is not node 0 of this version of moeserve.")
+        proof = self._keys.proof(challenge.nonce)
         self._line = Line("node 0", writer, self._watch, self._settings.supervisor.watchdog_timeout)
-        self._line.tell(messages.Join(parallel.node_rank, shared_flags(self._settings)))
+        self._line.tell(messages.Join(parallel.node_rank, shared_flags(self._settings), proof))
         self._keeping = asyncio.create_task(self._line.keep(reader, leads=False))
 
-    async def roster(self) -> list[str]:
+    async def rank_wiring(self) -> Wiring:
         assert self._line
         self._line.tell(messages.Ready())
-        return [self._settings.parallel.master_addr, *await asyncio.shield(self._line.roster)]
+        roster = await asyncio.shield(self._line.roster)
+        network = Network(self._line.own_address, self._keys.curve_secret(roster.nonce))
+        return _wiring_of(roster, self._settings, network)
 
     async def drain(self) -> None:
         """Our ranks must keep working until node 0 has finished its open requests."""
@@ -181,10 +235,20 @@ class OtherNode:
 
 
 def shared_flags(settings: Settings) -> dict[str, Any]:
-    flags = {"api_server_count": settings.api.api_server_count}
+    flags: dict[str, Any] = {}
     for section in (settings.model, settings.runner, settings.cache, settings.scheduler, settings.parallel):
         flags |= msgspec.json.decode(msgspec.json.encode(section))
     return {name: value for name, value in flags.items() if name not in LOCAL_FLAGS}
+
+
+def _wiring_of(roster: messages.Roster, settings: Settings, network: Network) -> Wiring:
+    return network_wiring(settings, [settings.parallel.master_addr, *roster.hosts], roster.api_count, network)
+
+
+async def _first_note(reader: asyncio.StreamReader) -> messages.Note | None:
+    with contextlib.suppress(TimeoutError):
+        return await asyncio.wait_for(anext(messages.read_notes(reader), None), GREETING_SECONDS)
+    return None
 
 
 async def _connect(host: str, port: int) -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:

@@ -22,7 +22,7 @@ from moeserve.config.model import ModelSettings
 from moeserve.errors import StartupError
 from moeserve.ipc import messages
 from moeserve.ipc.protocol import EngineFailed
-from moeserve.ipc.wiring import Wiring, local_wiring, network_wiring, open_outbox, ranks_of_node
+from moeserve.ipc.wiring import Wiring, open_outbox, ranks_of_node
 from moeserve.supervisor.display import ProgressDisplay, announce
 from moeserve.supervisor.nodes import FirstNode, OtherNode
 from moeserve.supervisor.ports import reserve_ports
@@ -111,12 +111,13 @@ class Supervisor:
     async def _start(self) -> None:
         began, settings = time.monotonic(), self._settings
         self._folders = await _in_thread(lambda: _fetch_small_files(settings.model, self._run_dir))
-        for index in range(settings.api.api_server_count if self._leads else 0):
-            self._apis.append(await self._spawn(f"API process {index}", API_TARGET, index, self._wire([])))
+        self._api_wiring = await self._node.api_wiring(self._run_dir)
+        for index in range(len(self._api_wiring.api)):
+            self._apis.append(await self._spawn(f"API process {index}", API_TARGET, index, self._api_wiring))
         await self._node.meet()
         if settings.model.load_format != "dummy":
             await self._fetch_weights()
-        wiring = self._wire(await self._node.roster())
+        wiring = await self._node.rank_wiring()
         logger.info("Loading %s", settings.model.model)
         for rank in ranks_of_node(settings, settings.parallel.node_rank):
             self._ranks.append(await self._spawn(f"rank {rank}", self._rank_target, rank, wiring))
@@ -133,10 +134,9 @@ class Supervisor:
             _in_thread(lambda: hub.fetch_weights(model.model, model.revision, model.download_dir, show))
         )
         await asyncio.wait([download], timeout=LONG_DOWNLOAD_SECONDS)
-        if (
-            not download.done()
-        ):  # nobody should wait for hundreds of gigabytes to hear that we cannot run them
-            self._checks.append(await self._spawn("the config check", CHECK_TARGET, 0, self._wire([])))
+        # Nobody should wait for hundreds of gigabytes to hear that we cannot run them.
+        if not download.done():
+            self._checks.append(await self._spawn("the config check", CHECK_TARGET, 0, self._api_wiring))
             self._checks[0].allow_exit()
         await download
 
@@ -145,11 +145,6 @@ class Supervisor:
             name, target, index, self._settings, *self._folders, str(self._run_dir), wiring
         )
         return await Process(launch, self._watch, self._display.show).start()
-
-    def _wire(self, node_hosts: list[str]) -> Wiring:
-        if self._settings.parallel.nnodes == 1:
-            return local_wiring(self._settings, self._run_dir)
-        return network_wiring(self._settings, node_hosts)
 
     async def _end_cleanly(self) -> None:
         await self._node.close(messages.Stop())
@@ -164,8 +159,8 @@ class Supervisor:
         if not any(api.ready.is_set() for api in self._apis):
             return
         with zmq.Context() as context, contextlib.ExitStack() as outboxes:
-            for address in self._wire([]).api:
-                outbox = outboxes.enter_context(open_outbox(context, address))
+            for address in self._api_wiring.api:
+                outbox = outboxes.enter_context(open_outbox(context, address, self._api_wiring.network))
                 outbox.send(msgspec.msgpack.encode(EngineFailed(reason)))
             await asyncio.sleep(DELIVERY_SECONDS)
             await _end(self._apis, Process.drain)
