@@ -7,9 +7,9 @@ from dataclasses import replace
 import torch
 
 from moeserve.checkpoint.shards import shard_paths
-from moeserve.cli.inspection.preview import held_bytes, preview
 from moeserve.config.model import ModelSettings
 from moeserve.loader.model_loader import ModelLoader
+from moeserve.loader.preview import held_bytes, preview
 from moeserve.parallel.mesh import Meshes
 from moeserve_kernels.core.selection import Selector
 from moeserve_kernels.core.target import Target

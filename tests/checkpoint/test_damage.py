@@ -83,6 +83,30 @@ def test_a_missing_misshapen_or_unused_tensor_is_named(copy, format, name, value
 
 
 @pytest.mark.parametrize(
+    ("format", "name", "value"),
+    [
+        ("bf16", f"{UP}.weight", torch.nan),
+        ("bf16", f"{QUERIES}.weight", -torch.inf),
+        ("bf16", "model.layers.1.mlp.gate.weight", torch.inf),
+        ("bf16", "model.embed_tokens.weight", torch.nan),
+        ("bf16", "model.norm.weight", torch.inf),
+        ("fp8", f"{UP}.weight", torch.nan),
+        ("fp8", f"{QUERIES}.weight", -torch.nan),
+        ("nvfp4", f"{UP}.weight_scale", torch.nan),
+    ],
+)
+def test_one_value_that_is_not_finite_is_named(copy, format, name, value):
+    path = copy(format) / "model.safetensors"
+    tensors = load_file(path)
+    values = tensors[name].float()
+    values.view(-1)[-3] = value
+    save_file(tensors | {name: values.to(tensors[name].dtype)}, path)
+    assert f"{name} holds an infinity or a NaN" in refusal(path.parent)
+    if format == "bf16":
+        assert name in refusal(path.parent, quantization="fp8")
+
+
+@pytest.mark.parametrize(
     ("damage", "cause"),
     [
         (lambda data: data[:-1], "cut short"),

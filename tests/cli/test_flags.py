@@ -1,3 +1,4 @@
+import re
 import shlex
 import sys
 
@@ -5,7 +6,8 @@ import msgspec
 import pytest
 
 from moeserve.cli import COMMANDS, main
-from moeserve.cli.flags import parse_command_line, parse_settings
+from moeserve.cli.compat import FOREIGN_FLAGS, SPELLINGS, TABLE
+from moeserve.cli.flags import FLAGS, parse_command_line, parse_settings
 from moeserve.config import Settings
 from moeserve.errors import StartupError
 
@@ -39,9 +41,7 @@ def test_a_vllm_command_line():
     assert settings.api.allowed_origins == ("https://a.example",)
     assert settings.runner.speculative_config.num_speculative_tokens == 3
     assert not settings.scheduler.enable_prefix_caching
-    assert [remark.split()[0] for remark in remarks] == [
-        *("--trust-remote-code", "--pipeline-parallel-size", "--compilation-config")
-    ]
+    assert {remark.split()[0] for remark in remarks} == {"--trust-remote-code", "-pp", "--compilation-config"}
 
 
 @pytest.mark.parametrize(
@@ -68,6 +68,29 @@ def test_a_vllm_command_line():
             "--tool-call-parser hermes --reasoning-parser deepseek_r1",
         ),
         ("--max-model-len auto", "--max-model-len -1"),
+        ("--tp 8 --dp 4 --enable-dp-attention", "-dp 4 -tp 2 -ep"),
+        ("--tp 8 --attn-dp-size 8 --max-running-requests 64", "-dp 8 -ep --max-num-seqs 8"),
+        ("--tp 4 --ep 4", "-tp 4 -ep"),
+        ("--tp 4 --moe-a2a-backend deepep", "-tp 4 -ep"),
+        ("--tp 2 --dp 4", "-tp 2 -dp 4 --no-enable-expert-parallel"),
+        ("--tp 2 --nnodes 2 --dist-init-addr a:5", "-tp 2 -n 2 --master-addr a --master-port 5"),
+        ("-dp 4 -dpl 2 -dpa a -dpp 5", "-dp 4 -n 2 --master-addr a --master-port 5"),
+        ("-dp 6 -dpl 2 -dpr 4 --headless", "-dp 6 -n 3 -r 2"),
+        ("--speculative-algo NEXTN", "-sc.method mtp -sc.num_speculative_tokens 3"),
+        (
+            "m --speculative-algorithm EAGLE --speculative-num-steps 2 --speculative-draft-model m",
+            "m --spec-method mtp --spec-tokens 2",
+        ),
+        (
+            "--speculative-algorithm NGRAM --speculative-num-draft-tokens 5",
+            '-sc {"method":"ngram","num_speculative_tokens":4,"draft_sample_method":"greedy"}',
+        ),
+        (
+            '--reasoning-config {"reasoning_parser":"qwen3","reasoning_end_str":""}',
+            "--reasoning-parser qwen3",
+        ),
+        ('--rope-scaling {"factor":2}', '--hf-overrides {"rope_scaling":{"factor":2}}'),
+        ("m --chunked-prefill-size -1 --tool-call-parser auto --sampling-defaults model", "m"),
     ],
 )
 def test_other_spellings(line, same):
@@ -92,7 +115,7 @@ def test_sizes(text, value):
         ("--ssl-cert-reqs 2", "client certificates"),
         ("--hf-token secret", "set HF_TOKEN"),
         ("-x", "unknown flag -x"),
-        ("-pp 2", "--pipeline-parallel-size"),
+        ("-pp 2", "Remove -pp.*pipeline"),
         ("--max-model-length 5", "did you mean --max-model-len"),
         ("--max-model-len 1.5", "--max-model-len.*whole number"),
         ("--max-num-seqs 0", "--max-num-seqs"),
@@ -107,7 +130,17 @@ def test_sizes(text, value):
         ("a --model b", "more than one model"),
         ("--nnodes 2", "1 ranks.*--nnodes 2"),
         ("--node-rank 1", "--node-rank 1"),
-        ("--api-key=", "--api-key is empty"),
+        ("--tp 8 --dp 3 --enable-dp-attention", "cannot make 3 groups"),
+        ("-dp 4 -dpl 3", "must divide"),
+        ("--headless", "remove --headless"),
+        ("--dist-init-addr a", "HOST:PORT"),
+        ("--speculative-algorithm EAGLE3", "eagle3"),
+        ("--speculative-algorithm EAGLE --speculative-draft-model-path other", "separate draft model"),
+        ("--speculative-accept-threshold-acc 0.5", "would not have chosen"),
+        ("--reasoning-config.reasoning_end_str Done.</think>", "reasoning markers"),
+        ("--reasoning-config.other 1", "Remove --reasoning-config"),
+        ("-ac.use_non_causal true", "use_non_causal"),
+        ("--structured-outputs-config []", "JSON object"),
         ("--config /nowhere.yaml", "Cannot read /nowhere.yaml"),
     ],
 )
@@ -130,6 +163,43 @@ def test_a_command_offers_its_own_flags_and_those_of_serve(capsys, command, type
     assert f"did you mean {meant}?" in capsys.readouterr().err
 
 
+def test_a_refusal_lists_all_that_is_wrong():
+    line = "m --enable-lora --max-loras 2 -pp 2 --prot 1 --port x --max-num-seqs 0 --block-size 0 --api-key="
+    with pytest.raises(StartupError) as caught:
+        parse(line)
+    heading, *problems = str(caught.value).splitlines()
+    assert heading == "7 things are wrong:"
+    for named in ("--enable-lora, --max-loras", "-pp", "mean --port", "--max-num-seqs", "--block-size"):
+        assert sum(named in problem for problem in problems) == 1
+
+
+def test_the_table_gives_each_flag_one_result():
+    groups = [
+        TABLE["translated"],
+        *(w for result in ("always", "ignored", "refused") for w in TABLE[result].values()),
+    ]
+    assert sum(len(words.split()) for words in groups) == len(FOREIGN_FLAGS)
+    assert not FOREIGN_FLAGS.keys() & FLAGS.keys()
+    known = FOREIGN_FLAGS.keys() | FLAGS.keys()
+    assert not known & {spelling.removeprefix("--") for spelling in SPELLINGS}
+    assert {name.removeprefix("no-").partition(".")[0] for name in SPELLINGS.values()} <= known
+
+
+@pytest.mark.parametrize("result", ["always", "ignored", "refused"])
+def test_every_flag_in_the_table_is_named_and_changes_no_setting(result):
+    flags = {name: flag for name, flag in FOREIGN_FLAGS.items() if flag.result == result}
+    words = [f"--{name}" + '={"x":1}' * (flag.arity != "switch") for name, flag in flags.items()]
+    if result == "refused":
+        with pytest.raises(StartupError) as caught:
+            parse_command_line(words, {})
+        said = str(caught.value)
+    else:
+        settings, remarks = parse_command_line(words, {})
+        said = " ".join(remarks)
+        assert msgspec.structs.replace(settings, runner=Settings().runner) == Settings()
+    assert {f"--{name}" for name in flags} <= set(re.split(r"[\s,:]", said))
+
+
 def test_a_value_taken_in_another_sense_is_remarked_on():
     assert parse_command_line(["--attention-backend=fa3"], {}).remarks == [
         "--attention-backend fa3 is taken as auto."
@@ -139,7 +209,29 @@ def test_a_value_taken_in_another_sense_is_remarked_on():
 def test_the_key_comes_from_the_environment_unless_a_flag_gives_one():
     assert parse("", VLLM_API_KEY="[x").api.api_key == ("[x",)
     assert parse("--api-key y", VLLM_API_KEY="x").api.api_key == ("y",)
-    assert parse("", VLLM_API_KEY="").api.api_key == ()
+    assert parse("", VLLM_API_KEY="x\n").api.api_key == ("x",)
+
+
+@pytest.mark.parametrize("blank", ["", "[]", '""', '" "', "null", "~", '[""]', '[a, ""]', "'[]'"])
+def test_a_blank_key_in_a_file_refuses_the_start(tmp_path, blank):
+    with pytest.raises(StartupError, match="--api-key is empty"):
+        from_file(tmp_path, f"port: 1\napi_key: {blank}\n")
+
+
+@pytest.mark.parametrize("blank", ["", " ", "\n", "[]", '[""]'])
+def test_a_blank_key_in_a_flag_or_the_environment_refuses_the_start(blank):
+    with pytest.raises(StartupError, match="--api-key is empty"):
+        parse_settings(["--api-key", blank], {"VLLM_API_KEY": "x"})
+    with pytest.raises(StartupError, match="VLLM_API_KEY is empty"):
+        parse_settings([], {"VLLM_API_KEY": blank})
+
+
+@pytest.mark.parametrize("name", ["host", "ssl-certfile", "ssl-keyfile"])
+def test_no_other_blank_opens_the_server(tmp_path, name):
+    with pytest.raises(StartupError, match=f"--{name} is empty"):
+        parse(f"--{name}=")
+    with pytest.raises(StartupError, match=f"--{name} is empty"):
+        from_file(tmp_path, f"{name}:")
 
 
 @pytest.mark.parametrize(
@@ -188,9 +280,8 @@ def test_help_lists_every_field(capsys):
 
 def test_the_command_reports_mistakes_without_a_traceback(capsys):
     assert main(["serve", "--enable-lora"]) == 1
-    assert (
-        capsys.readouterr().err
-        == "moeserve: Remove --enable-lora: moeserve does not support LoRA adapters.\n"
+    assert capsys.readouterr().err.startswith(
+        "moeserve: Remove --enable-lora: moeserve does not support LoRA"
     )
     assert main(["bench", "nothing"]) == 2
     assert "bench serve" in capsys.readouterr().err

@@ -10,18 +10,19 @@ from tests.support.exposing import DEEPSEEK_V3, FP8, QWEN3, write_config
 
 def check(folder, config, flags):
     write_config(folder, config, FP8)
-    preflight.check(SimpleNamespace(settings=parse_settings(flags.split()), folder=folder))
+    preflight.check(SimpleNamespace(settings=parse_settings([str(folder), *flags.split()])))
 
 
 def test_a_good_layout_passes_without_weights(tmp_path):
     check(tmp_path, DEEPSEEK_V3, "-dp 2 -tp 2 -ep --speculative-config.method mtp")
+    check(tmp_path, QWEN3, "-tp 4")
 
 
 @pytest.mark.parametrize(
     ("flags", "complaint"),
     [
         ("-tp 3", "cannot split over 3 ranks"),
-        ("-tp 4", "or 4 with --enable-expert-parallel"),
+        ("-tp 4 --no-enable-expert-parallel", "or 4 with --enable-expert-parallel"),
         ("-dp 1000 -ep", "cannot be spread over 1000 ranks"),
         ("-ep --expert-placement absent.json", "Cannot read absent.json"),
         ("--speculative-config.method mtp", "no draft head"),

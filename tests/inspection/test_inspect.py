@@ -8,9 +8,12 @@ import pytest
 import torch
 
 from moeserve.cli import main
-from moeserve.cli.inspection.preview import held_bytes, preview
+from moeserve.cli.flags import parse_settings
+from moeserve.cli.inspection.cards import find_card
 from moeserve.config.model import ModelSettings
+from moeserve.engine.startup.footprint import Footprints, choose_layout
 from moeserve.loader.model_loader import ModelLoader, load_model
+from moeserve.loader.preview import held_bytes, preview
 from moeserve.loader.splits import layout_meshes
 from moeserve_kernels.core.selection import Selector
 from moeserve_kernels.core.target import Target
@@ -74,7 +77,7 @@ def test_the_text_names_the_flags_of_the_smallest_layout(qwen, capsys):
         (["--gpu", "V100"], "H200"),
         (["--gpu-memory", "nan"], "positive"),
         (
-            ["-tp", "4", "--hf-overrides.num_hidden_layers", "1"],
+            ["-tp", "4", "--no-enable-expert-parallel", "--hf-overrides.num_hidden_layers", "1"],
             "may be 1, 2, or 4 with --enable-expert-parallel",
         ),
         (["--moe-backend", "absent"], "no experts kernel"),
@@ -83,6 +86,26 @@ def test_the_text_names_the_flags_of_the_smallest_layout(qwen, capsys):
 def test_refusals(qwen, capsys, flags, cause):
     assert main(["inspect", str(qwen), *flags]) == 1
     assert cause in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("flags", "sharded"),
+    [
+        ("-dp 4", False),  # 29 of 69 GiB
+        ("-dp 4 --gpu L40S", True),
+        ("-dp 4 --kv-cache-memory-bytes 50G", True),
+        ("-dp 4 --nnodes 2", True),
+        ("-dp 4 --gpu L40S --no-enable-expert-parallel", False),
+        ("-tp 2", False),
+        ("-tp 4", True),  # a quarter of an expert's 768 is no whole number of blocks
+    ],
+)
+def test_the_experts_are_sharded_where_they_must_be(qwen, flags, sharded):
+    settings = parse_settings([str(qwen), *flags.replace("--gpu L40S", "").split()])
+    loader, card = ModelLoader.of(settings), find_card("L40S" if "L40S" in flags else "H100")
+    assert (
+        choose_layout(settings, loader, Footprints(settings, loader, card)).enable_expert_parallel == sharded
+    )
 
 
 # transformers leaves DeepSeek's partial block unquantised without saying so, which no config can foresee.

@@ -34,11 +34,11 @@ def renamer(aliases: Aliases) -> Callable[[str], str]:
 
 
 class Catalog:
-    def __init__(self, folder: Path, aliases: Aliases = ()) -> None:
+    def __init__(self, folder: Path, aliases: Aliases = (), listed: dict[str, Stored] | None = None) -> None:
         self.folder, self.rename = folder, renamer(aliases)
         self.tensors: dict[str, Stored] = {}
         self._parts: dict[str, dict[str, Stored]] = {}
-        for stored in read_headers(folder).values():
+        for stored in (listed or read_headers(folder)).values():
             name = self.rename(stored.name)
             if name in self.tensors:
                 raise StartupError(f"The checkpoint has both {self.tensors[name].name} and {stored.name}.")

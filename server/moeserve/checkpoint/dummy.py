@@ -33,6 +33,7 @@ class DummyWeights:
     ) -> None:
         self._scheme_of = quantization.schemes(renamer(aliases))
         self._cuts_matter = not quantization.while_loading
+        self._fp8_for_mxfp4 = quantization.fp8_for_mxfp4
         self._target = target
         self._seed = seed
 
@@ -86,6 +87,8 @@ class DummyWeights:
         weight = quantized_stack(dense, (len(names), *cut.shape), scheme, self._target)
         if isinstance(weight, Fp4Weight) and scheme.calibrated:
             return replace(weight, input_scale=INPUT_SCALE)
+        if isinstance(weight, Fp4Weight) and scheme.kind == "mxfp4":
+            return replace(weight, power_of_two_inputs=self._fp8_for_mxfp4)
         return weight
 
     def _random(self, name: str, shape: Sequence[int]) -> Tensor:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from moeserve.checkpoint.cuts import Cut
+from moeserve.checkpoint.finite import require_finite
 from moeserve.checkpoint.headers import Stored
 from moeserve.checkpoint.quantization import Quantization
 from moeserve.checkpoint.reader import Reader
@@ -132,8 +133,7 @@ class Decoder:
         raw = self.reader.stack(scales, rows, columns, HOST)
         grid = torch.exp2(raw.view(torch.uint8).float() - 127) if raw.dtype in BYTES else raw.float()
         grid = grid.reciprocal() if divisors else grid
-        if damaged := (~grid.isfinite()).flatten(1).any(dim=1).nonzero().flatten().tolist():
-            raise StartupError(f"{scales[damaged[0]].name} holds an infinite or NaN scale, so it is damaged.")
+        require_finite(grid, scales)
         return grid
 
     def _fp4(self, modules: Sequence[Module], values: list[Stored], cut: Cut) -> Fp4Weight:
@@ -144,11 +144,12 @@ class Decoder:
         if group == 32 and scales[0].dtype not in BYTES:
             raise StartupError(f"{scales[0]} should hold E4M3 scales for NVFP4, or E8M0 ones for MXFP4.")
         expect_shape(scales[0], (outputs, -(-inputs // group)))
-        grid = self._on_device(scales, cut.rows, cut.column_groups(group, modules[0].name))
+        grid = self._on_device(scales, cut.rows, cut.column_groups(group, modules[0].name), group == 32)
         pairs = range(cut.columns.start // 2, cut.columns.stop // 2)
         packed = self._on_device(values, cut.rows, pairs).view(torch.uint8)
         if group == 32 and not modules[0].find(GLOBAL_SCALES):
-            return Fp4Weight(packed, grid.view(torch.uint8), torch.ones(grid.shape[:2], device=grid.device))
+            ones, fp8_inputs = torch.ones(grid.shape[:2], device=grid.device), self.quantization.fp8_for_mxfp4
+            return Fp4Weight(packed, grid.view(torch.uint8), ones, power_of_two_inputs=fp8_inputs)
         divisors = modules[0].find(GLOBAL_SCALES) in DIVISORS
         row_scales = self._row_scales(_alike(modules, GLOBAL_SCALES), cut, divisors)
         return Fp4Weight(packed, grid, row_scales.to(grid.device, non_blocking=True))
@@ -168,8 +169,12 @@ class Decoder:
         calibrated = scales[scales.isfinite() & (scales > 0)]
         return float(calibrated.max()) if len(calibrated) else None
 
-    def _on_device(self, matrices: list[Stored], rows: range, columns: range) -> Tensor:
-        return self.reader.stack(matrices, rows, columns, self.target.device)
+    def _on_device(
+        self, matrices: list[Stored], rows: range, columns: range, exponents: bool = False
+    ) -> Tensor:
+        data = self.reader.stack(matrices, rows, columns, self.target.device)
+        require_finite(data, matrices, exponents)
+        return data
 
 
 def _alike(modules: Sequence[Module], names: Sequence[str]) -> list[Stored]:

@@ -50,6 +50,7 @@ def _concatenate_fp4(parts: list[Fp4Weight]) -> Fp4Weight:
         _rows([part.scales for part in parts]),
         torch.cat([part.row_scales for part in parts], dim=-1),
         max(input_scales) if len(input_scales) == len(parts) else None,
+        power_of_two_inputs=all(part.power_of_two_inputs for part in parts),
     )
 
 

@@ -2,12 +2,14 @@
 
 import math
 import re
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 
 import msgspec
 import torch
 
+from moeserve.checkpoint.hub import fetch_headers
 from moeserve.checkpoint.shards import INDEX, has_weights, require_weights, shard_paths, weight_map
 from moeserve.errors import StartupError
 
@@ -82,11 +84,35 @@ class _Entry(msgspec.Struct):
 
 def read_headers(folder: Path) -> dict[str, Stored]:
     require_weights(folder)
+    return _merged(folder, {path: _read_header(path) for path in shard_paths(folder)})
+
+
+def list_tensors(name: str, folder: Path) -> dict[str, Stored] | None:
+    """From the files in `folder`, or else from the hub, in which case their values cannot be read."""
+    if has_weights(folder):
+        return read_headers(folder)
+    if (headers := fetch_headers(name, folder)) is None:
+        return None
+    files = {
+        folder / file: [
+            _located(key, _Entry(one.dtype, tuple(one.shape), one.data_offsets), folder / file, 0, math.inf)
+            for key, one in header.tensors.items()
+        ]
+        for file, header in headers.items()
+    }
+    return _merged(folder, files)
+
+
+def are_unquantized(names: Collection[str]) -> bool:
+    return bool(names) and not any(map(WEIGHT_SCALE.search, names))
+
+
+def _merged(folder: Path, files: dict[Path, list[Stored]]) -> dict[str, Stored]:
     index = weight_map(folder)
     tensors: dict[str, Stored] = {}
-    for path in shard_paths(folder):
+    for path, held in files.items():
         file = str(path.relative_to(folder))
-        for stored in _read_header(path):
+        for stored in held:
             if stored.name in tensors and stored.name not in index:
                 raise StartupError(f"{stored.name} is in both {tensors[stored.name].path.name} and {file}.")
             if stored.name not in tensors or index[stored.name] == file:
@@ -94,12 +120,6 @@ def read_headers(folder: Path) -> dict[str, Stored]:
     if lost := next((name for name in index if name not in tensors), None):
         raise StartupError(f"{INDEX} puts {lost} in {index[lost]}, which does not hold it.")
     return tensors
-
-
-def is_unquantized(folder: Path) -> bool:
-    """Whether the tensors' names are at hand, and none is a weight's scale."""
-    names = weight_map(folder) or (read_headers(folder) if has_weights(folder) else {})
-    return bool(names) and not any(map(WEIGHT_SCALE.search, names))
 
 
 def _read_header(path: Path) -> list[Stored]:
@@ -122,7 +142,7 @@ def _read_header(path: Path) -> list[Stored]:
         raise StartupError(f"{path} has a damaged header ({error}): download it again.") from None
 
 
-def _located(name: str, entry: _Entry, path: Path, data_start: int, file_size: int) -> Stored:
+def _located(name: str, entry: _Entry, path: Path, data_start: int, file_size: float) -> Stored:
     if entry.dtype not in DTYPES:
         raise StartupError(f"{name} in {path.name} has the type {entry.dtype}, which is not supported.")
     start, stop = entry.data_offsets

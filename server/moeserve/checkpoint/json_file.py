@@ -5,12 +5,13 @@ from pathlib import Path
 from typing import Any
 
 from moeserve.errors import StartupError
+from moeserve_files import read_text
 
 
 def read_json(path: Path) -> dict[str, Any]:
     """The object in a file, or an empty one if there is no such file."""
     try:
-        content = json.loads(path.read_bytes())  # from bytes it accepts a byte-order mark and UTF-16
+        content = json.loads(read_text(path))
     except FileNotFoundError:
         return {}
     except OSError as error:

@@ -89,6 +89,11 @@ class Quantization:
     def power_of_two(self) -> bool:
         return any(scheme.power_of_two for _, scheme in self.rules)
 
+    @property
+    def fp8_for_mxfp4(self) -> bool:
+        """DeepSeek trains its MXFP4 experts on FP8 inputs. Other MXFP4 weights take unquantised ones."""
+        return self.method == "fp8" and self.power_of_two
+
     def with_flag(self, flag: str | None) -> "Quantization":
         """What --quantization makes of this checkpoint."""
         if flag is None or (flag := flag.lower()) in ("auto", "none"):

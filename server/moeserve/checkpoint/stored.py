@@ -12,6 +12,7 @@ from torch import Tensor
 from moeserve.checkpoint.catalog import Catalog, Ledger
 from moeserve.checkpoint.cuts import Cut
 from moeserve.checkpoint.experts import Projection, find_experts
+from moeserve.checkpoint.finite import require_finite
 from moeserve.checkpoint.formats import FLOATS, HOST, SCALES, Decoder, Module
 from moeserve.checkpoint.hub import Progress
 from moeserve.checkpoint.quantization import DENSE, NVFP4, Quantization
@@ -58,6 +59,7 @@ class StoredWeights:
         length, width = shape[0] if shape else 1, math.prod(shape[1:])
         taken = range(length)[rows]
         data = self._reader.stack([stored.reshaped(length, width)], taken, range(width), self._target.device)
+        require_finite(data, [stored])
         return data.view((len(taken), *shape[1:]) if shape else ()).to(dtype)
 
     def linear(self, name: str, shape: tuple[int, int], rows: slice = ALL, columns: slice = ALL) -> Weight:
@@ -114,9 +116,7 @@ class StoredWeights:
                 self._target,
             )
         weight = self._decoder.read(mine, cut)
-        if (
-            isinstance(weight, Fp4Weight) and scheme != NVFP4
-        ):  # that one is declared to take unquantised inputs
+        if isinstance(weight, Fp4Weight) and scheme != NVFP4:  # which is declared to take unquantised inputs
             # Over all experts, so that every rank quantises a token alike.
             return replace(weight, input_scale=self._decoder.input_scale(modules))
         return weight
@@ -126,6 +126,8 @@ class StoredWeights:
         if stored is None or stored.numel != 1 or stored.dtype not in FLOATS:
             raise StartupError(f"An FP8 table in shards needs one number in {module.name}.weight_scale.")
         self._ledger.use([stored])
+        if self._target.device.type == "meta":
+            return 1.0
         scale = float(self._reader.stack([stored.reshaped(1, 1)], range(1), range(1), HOST))
         if not 0 < scale < math.inf:
             raise StartupError(f"{stored} should be positive and finite, not {scale}.")
@@ -133,7 +135,7 @@ class StoredWeights:
 
     def _cache_scale(self, attention: str, names: Sequence[str]) -> float:
         found = (self._catalog.tensors.get(f"{attention}.{name}") for name in names)
-        if (stored := next(filter(None, found), None)) is None:
+        if (stored := next(filter(None, found), None)) is None or self._target.device.type == "meta":
             return 1.0
         flat = stored.reshaped(1, stored.numel)
         # Of one scale for each head, the largest clips nothing. An uncalibrated one is zero or less.

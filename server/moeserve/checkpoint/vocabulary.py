@@ -1,7 +1,6 @@
 """Gives every process one complete tokenizer.json, without ever running the checkpoint's own code."""
 
 import base64
-import json
 import re
 from itertools import pairwise
 from pathlib import Path
@@ -12,6 +11,7 @@ from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, pre_token
 
 from moeserve.checkpoint.json_file import read_json
 from moeserve.errors import StartupError
+from moeserve_files import read_text
 
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
 # Byte-level vocabularies spell printable bytes as themselves, and the rest from U+0100 on.
@@ -66,8 +66,7 @@ def _completed(file: Path, config: dict[str, Any]) -> bytes | None:
     """The file with the tokens that only the config lists, as transformers adds them; None if it has all."""
     try:
         named = _named_tokens(config)
-        data = file.read_bytes()
-        parts = msgspec.json.decode(data.decode(json.detect_encoding(data)), type=dict[str, msgspec.Raw])
+        parts = msgspec.json.decode(read_text(file), type=dict[str, msgspec.Raw])
         added = msgspec.json.decode(parts["added_tokens"])
         known = {token["content"] for token in added}
     except (OSError, ValueError, KeyError, TypeError, StartupError):

@@ -1,185 +1,192 @@
-"""Flags of vLLM and SGLang that have no field here: each is translated, remarked on, or refused."""
+"""Turns the flags of vLLM and SGLang into ours, by the table in compat.toml."""
 
+import json
 import re
+import tomllib
+from importlib.resources import files
 from typing import Any, Literal, NamedTuple
 
-from moeserve.errors import StartupError
+from moeserve.cli.values import read_value
+from moeserve.cli.words import Arity, Line
+from moeserve.config.runner import MOST_DRAFTS
+
+TABLE = tomllib.loads(files("moeserve.cli").joinpath("compat.toml").read_text())
+# What SGLang drafts when it is not told.
+SGLANG_STEPS, SGLANG_NGRAM_WINDOW = 3, 12
 
 
 class Foreign(NamedTuple):
-    values: Literal["none", "one", "several"]
+    result: Literal["translated", "always", "ignored", "refused"]
     reason: str
-    harmless: tuple[str, ...] | None  # values that change nothing, all others being refused; None is any
+    arity: Arity
+    harmless: tuple[str, ...]
 
 
-def _flags(names: str, reason: str, harmless: tuple[str, ...] | None) -> dict[str, Foreign]:
-    """A name that ends in `=` takes a value, and one that ends in `+` takes several."""
-    counts: dict[str, Literal["one", "several"]] = {"=": "one", "+": "several"}
-    return {
-        name.rstrip("=+"): Foreign(counts.get(name[-1], "none"), reason, harmless) for name in names.split()
-    }
+def _foreign_flags() -> dict[str, Foreign]:
+    groups: list[tuple[Any, str, str]] = [("translated", "", TABLE["translated"])]
+    groups += [(result, *row) for result in ("always", "ignored", "refused") for row in TABLE[result].items()]
+    flags = {}
+    for result, reason, words in groups:
+        for word in words.split():
+            name, equals, harmless = word.rstrip("+").partition("=")
+            arity: Arity = "one" if equals else "several" if word.endswith("+") else "switch"
+            flags[name] = Foreign(result, reason, arity, tuple(harmless.split(",")) if harmless else ())
+    return flags
 
 
-def _unneeded(reason: str, names: str) -> dict[str, Foreign]:
-    return _flags(names, reason, None)
-
-
-def _unbuilt(feature: str, names: str, *harmless: str) -> dict[str, Foreign]:
-    return _flags(names, f"moeserve does not support {feature}", (*harmless, "false"))
-
-
-FOREIGN_FLAGS = {
-    **_unneeded("a checkpoint's own code is never run", "trust-remote-code code-revision= model-impl="),
-    **_unneeded("long prompts are always run in chunks", "enable-chunked-prefill enable-mixed-chunk"),
-    **_unneeded("steps always overlap", "async-scheduling num-scheduler-steps= disable-overlap-schedule"),
-    **_unneeded(
-        "the scheduler has no such setting",
-        "max-num-partial-prefills= max-long-partial-prefills= schedule-conservativeness= enable-dbo",
-    ),
-    **_unneeded("each step's tokens are sent at once", "stream-interval="),
-    **_unneeded("tool calls are always parsed", "enable-auto-tool-choice"),
-    **_unneeded("reasoning is always parsed", "enable-reasoning"),
-    **_unneeded("templates always get a message's text whole", "chat-template-content-format="),
-    **_unneeded("usage always has its details", "enable-prompt-tokens-details enable-cache-report"),
-    **_unneeded("request ids are always returned", "enable-request-id-headers"),
-    **_unneeded("/metrics is always served", "enable-metrics enable-server-load-tracking"),
-    **_unneeded("/tokenizer_info is always served", "enable-tokenizer-info-endpoint"),
-    **_unneeded("there are no documentation pages", "disable-fastapi-docs"),
-    **_unneeded(
-        "only the language model is loaded",
-        "language-model-only limit-mm-per-prompt= skip-mm-profiling mm-encoder-tp-mode= "
-        "mm-processor-cache-type= mm-processor-cache-gb= mm-processor-kwargs= media-io-kwargs=",
-    ),
-    **_unneeded("statistics go to /metrics, not to the log", "disable-log-stats decode-log-interval="),
-    **_unneeded(
-        "requests are not logged by default, and their text never is",
-        "disable-log-requests disable-uvicorn-access-log disable-access-log-for-endpoints= max-log-len=",
-    ),
-    **_unneeded(
-        "the model is not compiled",
-        "compilation-config= optimization-level= enable-torch-compile torch-compile-max-bs=",
-    ),
-    **_unneeded(
-        "graph sizes are chosen for you",
-        "max-cudagraph-capture-size= cudagraph-capture-sizes+ cuda-graph-sizes+ max-seq-len-to-capture= "
-        "cuda-graph-max-bs= cuda-graph-bs+",
-    ),
-    **_unneeded(
-        "kernels are chosen and warmed up at the start",
-        "attention-config= kernel-config= enable-flashinfer-autotune disable-cascade-attn "
-        "moe-runner-backend= skip-server-warmup",
-    ),
-    **_unneeded("there is one loader", "safetensors-load-strategy= model-loader-extra-config="),
-    **_unneeded(
-        "there is one cache manager",
-        "disable-hybrid-kv-cache-manager mamba-cache-mode= prefix-caching-hash-algo=",
-    ),
-    **_unneeded("preempted requests are recomputed", "swap-space= preemption-mode="),
-    **_unneeded(
-        "ranks and the API are always processes of our own",
-        "distributed-executor-backend= disable-frontend-multiprocessing",
-    ),
-    **_unneeded("ranks are spread evenly over --nnodes", "data-parallel-size-local="),
-    **_unneeded(
-        "torch.distributed is the only transport",
-        "disable-custom-all-reduce all2all-backend= moe-a2a-backend=",
-    ),
-    **_unneeded(
-        "there is one grammar engine", "structured-outputs-config= guided-decoding-backend= grammar-backend="
-    ),
-    **_unneeded("the tokenizer and the prompt format come from the checkpoint", "tokenizer-mode="),
-    **_unbuilt("LoRA adapters", "enable-lora lora-modules+ lora-paths+ max-loras= max-lora-rank="),
-    **_unbuilt("moving the cache between servers", "kv-transfer-config= kv-events-config="),
-    **_unbuilt("offloading to host memory", "cpu-offload-gb= kv-offloading-size=", "0", "0.0"),
-    **_unbuilt("calibrating the cache's scales", "calculate-kv-scales"),
-    **_unbuilt("pipeline parallelism", "pipeline-parallel-size= pp-size=", "1"),
-    **_unbuilt("context parallelism", "decode-context-parallel-size= prefill-context-parallel-size=", "1"),
-    **_unbuilt("moving experts while serving; see `moeserve place-experts`", "enable-eplb eplb-config="),
-    **_unbuilt("sleep mode", "enable-sleep-mode"),
-    **_unbuilt("plug-ins", "middleware= tool-parser-plugin= reasoning-parser-plugin= logits-processors+"),
-    **_unbuilt("client certificates", "ssl-ca-certs= ssl-cert-reqs=", "0"),
-    **_unbuilt("tasks other than generation", "task= runner=", "auto", "generate"),
-    **_unbuilt("configs other than Hugging Face's", "config-format=", "auto", "hf"),
-    **_unbuilt("replies in another role", "response-role=", "assistant"),
-    **_unbuilt("hiding tools from the prompt", "exclude-tools-when-tool-choice-none"),
-    **_unbuilt(
-        "this for all requests; each can ask for it", "enable-force-include-usage return-tokens-as-token-ids"
-    ),
-    **_unbuilt("gRPC in place of HTTP; both are always served, gRPC on --grpc-port", "grpc"),
-    **_unbuilt("a token on the command line; set HF_TOKEN", "hf-token="),
-    **_unbuilt("a tokenizer's own revision; give --tokenizer a folder", "tokenizer-revision=", "main"),
-    **_unbuilt("this way to span nodes; use --nnodes and --node-rank", "headless data-parallel-address="),
-    **_unbuilt("this way to span nodes; use --master-addr and --master-port", "dist-init-addr="),
-    **_unbuilt(
-        "this spelling; use --data-parallel-size with --enable-expert-parallel", "enable-dp-attention"
-    ),
-    **_unbuilt("this spelling; use --enable-expert-parallel", "ep-size=", "1"),
-    **_unbuilt("this spelling; use --speculative-config", "speculative-algorithm="),
-    **_unbuilt("this spelling; use --kv-cache-memory-bytes", "max-total-tokens="),
-    **_unbuilt("this spelling; put `rope_scaling` in --hf-overrides", "rope-scaling="),
-}
-
-# For a flag of ours: their values, as a pattern, and ours that serves in their place.
-_THEIR_KERNELS = r"(flash|trtllm|cutlass|deep_?gemm|triton_|torch_).*|fa\d|marlin|nsa|xformers"
-_FOREIGN_VALUES = {
-    "dtype": {"bf16": "bfloat16", "float|fp32": "float32"},
-    "kv-cache-dtype": {"bfloat16|bf16": "auto", "fp8_ds_mla": "fp8"},
-    "load-format": {"fastsafetensors|instanttensor|runai_streamer": "safetensors"},
-    "attention-backend": {_THEIR_KERNELS: "auto"},
-    "moe-backend": {_THEIR_KERNELS: "auto"},
-    "log-level": {"trace": "debug"},
-    "tool-call-parser": {
-        "qwen|qwen25": "hermes",
-        **{f"deepseekv{version}": f"deepseek_v{version}" for version in (3, 31, 32, 4)},
-    },
-    "reasoning-parser": {
-        "qwen3-thinking": "qwen3",
-        **{f"deepseek-{version}": f"deepseek_{version}" for version in ("r1", "v3", "v4")},
-    },
-}
-
-# Spellings beyond those that the fields declare, with the abbreviations that vLLM's users write most.
-ALIASES = {
-    "pipeline-parallel-size": ("-pp",),
-    "compilation-config": ("-cc", "-O"),
-    "speculative-config": ("-sc",),
-    "nnodes": ("-n",),
-    "node-rank": ("-r",),
-    "ep-size": ("--ep", "--expert-parallel-size"),
-    "kv-cache-memory-bytes": ("--kv-cache-memory",),
-    "enable-log-requests": ("--log-requests",),
-    "tensor-parallel-size": ("--tp", "--tensor-parallel"),
-    "data-parallel-size": ("--dp-size", "--dp", "--data-parallel"),
-    "tokenizer": ("--tokenizer-path",),
-    "block-size": ("--page-size",),
-    "gpu-memory-utilization": ("--mem-fraction-static", "--gpu-memory-util"),
-    "enforce-eager": ("--disable-cuda-graph",),
-    "hf-overrides": ("--json-model-override-args",),
-    "seed": ("--random-seed",),
-    "deterministic": ("--enable-deterministic-inference",),
-    "no-enable-prefix-caching": ("--disable-radix-cache",),
+FOREIGN_FLAGS = _foreign_flags()
+SPELLINGS = {
+    word if word.startswith("-") else f"--{word}": name
+    for name, words in TABLE["spellings"].items()
+    for word in words.split()
 }
 
 
-def translate(given: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
-    """Our own flags and values alone, and a remark on each that was not. Raises StartupError."""
-    ours, remarks = {}, []
-    for name, value in given.items():
-        if name in FOREIGN_FLAGS:
-            remarks.append(_judge(name, value))
-            continue
-        ours[name] = value
-        for pattern, replacement in _FOREIGN_VALUES.get(name, {}).items():
-            if re.fullmatch(pattern, str(value).lower()):
-                ours[name] = replacement
-                remarks.append(f"--{name} {value} is taken as {replacement}.")
-    return ours, remarks
+def translate(line: Line) -> None:
+    """Leave only our own flags and values in `line`."""
+    _lift_keys(line)
+    _sglang_layout(line)
+    _nodes(line)
+    _drafts(line)
+    _judge(line)
+    for name, replacements in TABLE["values"].items():
+        for pattern, ours in replacements.items():
+            if name in line.given and re.fullmatch(pattern, str(line.given[name]).lower()):
+                theirs = f"{line.spelling(name)} {line.given.pop(name)}"
+                line.remarks.append(f"{theirs} is taken as {ours or 'the default'}.")
+                line.given |= {name: ours} if ours else {}
 
 
-def _judge(name: str, value: Any) -> str:
-    foreign = FOREIGN_FLAGS[name]
-    if foreign.harmless is None:
-        return f"--{name} changes nothing: {foreign.reason}."
-    if str(value).lower() in foreign.harmless:
-        return f"--{name} {value} changes nothing."
-    raise StartupError(f"Remove --{name}: {foreign.reason}.")
+def _lift_keys(line: Line) -> None:
+    """Take the keys that the table lists out of their JSON flags, to be judged as flags of their own."""
+    paths = {name: name for name in FOREIGN_FLAGS} | {flag[2:]: name for flag, name in SPELLINGS.items()}
+    for name in [name for name in line.given if any(path.startswith(f"{name}.") for path in paths)]:
+        kept = {}
+        for key, value in line.read_object(name).items():
+            if (target := paths.get(f"{name}.{key}")) is None:
+                kept[key] = value
+            elif value not in (None, ""):
+                line.given.setdefault(target, value)
+        if name in line.given:
+            line.given[name] = json.dumps(kept)
+
+
+def _judge(line: Line) -> None:
+    by_reason: dict[tuple[bool, str], list[str]] = {}
+    for name in [name for name in line.given if name in FOREIGN_FLAGS]:
+        value, foreign = line.given.pop(name), FOREIGN_FLAGS[name]
+        if foreign.result != "refused":
+            by_reason.setdefault((False, foreign.reason), []).append(line.spelling(name))
+        elif value is False or str(value).lower() in foreign.harmless:
+            line.remarks.append(f"{line.spelling(name)} changes nothing with this value.")
+        else:
+            by_reason.setdefault((True, foreign.reason), []).append(line.spelling(name))
+    for (refused, reason), flags in by_reason.items():
+        if refused:
+            line.problems.append(f"Remove {', '.join(flags)}: moeserve does not support {reason}.")
+        else:
+            line.remarks.append(f"{', '.join(flags)} change{'s' * (len(flags) == 1)} nothing: {reason}.")
+
+
+def _count(line: Line, name: str, default: int, least: int = 1) -> int:
+    """Takes a foreign flag out of the line. One of ours stays, and any mistake in it is reported later."""
+    if name not in line.given:
+        return default
+    is_foreign = name in FOREIGN_FLAGS
+    given = line.given.pop(name) if is_foreign else line.given[name]
+    try:
+        if (value := int(read_value(given, int))) >= least:
+            return value
+    except ValueError:
+        pass
+    if is_foreign:
+        line.problems.append(f"{line.spelling(name)} must be a whole number, at least {least}.")
+    return default
+
+
+def _sglang_layout(line: Line) -> None:
+    """SGLang's --tp counts all the GPUs of a replica, and its DP attention divides them into groups."""
+    given = line.given
+    gpus, replicas = _count(line, "tensor-parallel-size", 1), _count(line, "data-parallel-size", 1)
+    groups = _count(line, "attn-dp-size", 1)
+    if given.pop("enable-dp-attention", False) and groups == 1:
+        groups, replicas = replicas, 1
+    shards_experts = _count(line, "ep-size", 1) > 1
+    shards_experts |= given.pop("moe-a2a-backend", "none") != "none"
+    if groups > 1 and (gpus % groups or replicas > 1):
+        line.problems.append(
+            f"DP attention cannot make {groups} groups of {replicas} × {gpus} GPUs: "
+            "write -dp GROUPS -tp GPUS_IN_EACH -ep."
+        )
+    elif groups > 1:
+        given |= {"data-parallel-size": groups, "tensor-parallel-size": gpus // groups}
+        given["enable-expert-parallel"] = True
+        line.remarks.append(f"DP attention is taken as -dp {groups} -tp {gpus // groups} -ep.")
+        for name in ("max-num-seqs", "max-num-batched-tokens"):  # SGLang's are totals over the groups
+            if line.spelling(name) != f"--{name}" and (total := _count(line, name, 0)):
+                given[name] = max(total // groups, 1)
+    elif shards_experts:
+        given["enable-expert-parallel"] = True
+        line.remarks.append(f"Expert parallelism is taken as -ep, over all {gpus * replicas} GPUs.")
+    elif replicas > 1 and line.spelling("data-parallel-size") in ("--dp", "--dp-size"):
+        given.setdefault("enable-expert-parallel", False)
+
+
+def _nodes(line: Line) -> None:
+    """vLLM counts data-parallel ranks where we count nodes, and SGLang joins the address and the port."""
+    given = line.given
+    if (address := given.pop("dist-init-addr", None)) is not None:
+        if match := re.fullmatch(r"(?:tcp://)?\[?(.+?)\]?:(\d+)", str(address)):
+            given["master-addr"], given["master-port"] = match.groups()
+        else:
+            line.problems.append(f"{line.spelling('dist-init-addr')} must be HOST:PORT.")
+    headless, hybrid = given.pop("headless", False), given.pop("data-parallel-hybrid-lb", False)
+    ranks = _count(line, "data-parallel-size", 1)
+    local = _count(line, "data-parallel-size-local", ranks)
+    start = _count(line, "data-parallel-start-rank", 0, least=0)
+    if ranks % local or start % local or start >= ranks:
+        line.problems.append(
+            "Every node must have as many ranks as the others: --data-parallel-size-local must divide "
+            "--data-parallel-size, and --data-parallel-start-rank must be a multiple of it below that."
+        )
+        return
+    if local < ranks:
+        given.setdefault("nnodes", ranks // local)
+        given.setdefault("node-rank", start // local)
+    if headless and not _count(line, "node-rank", 0, least=0):
+        line.problems.append("Node 0 serves the API: remove --headless, or give this node its rank.")
+    # In vLLM a start rank without --headless also asks for an API on every node.
+    if (hybrid and _count(line, "nnodes", 1) > 1) or (start and not headless):
+        line.problems.append(
+            "moeserve does not support an API on every node (--data-parallel-hybrid-lb): "
+            "give the other nodes --headless, and send requests to node 0."
+        )
+
+
+def _drafts(line: Line) -> None:
+    """SGLang's EAGLE is the checkpoint's own head, unless a model is named. Its window counts the root."""
+    given = line.given
+    algorithm = str(given.pop("speculative-algorithm", "none")).lower()
+    model = given.pop("speculative-draft-model-path", None)
+    steps, window = _count(line, "speculative-num-steps", 0), _count(line, "speculative-num-draft-tokens", 0)
+    block, width = _count(line, "speculative-dspark-block-size", 0), _count(line, "speculative-eagle-topk", 1)
+    if algorithm != "none":
+        if "speculative-config" in given:
+            line.problems.append("Give --speculative-algorithm or --speculative-config, not both.")
+        method = "mtp" if algorithm in ("eagle", "nextn") else algorithm
+        if method == "mtp":
+            drafts = steps or (window - 1 if window else SGLANG_STEPS)
+        elif method == "ngram":
+            drafts = min((window or SGLANG_NGRAM_WINDOW) - 1, MOST_DRAFTS)
+        else:
+            drafts = block or (window - 1 if window else SGLANG_STEPS)
+        config = {"method": method, "num_speculative_tokens": drafts}
+        line.remarks.append(
+            f"--speculative-algorithm is taken as --speculative-config '{json.dumps(config)}'"
+            + ", one chain in place of a tree" * (width > 1)
+            + "."
+        )
+        given["speculative-config"] = json.dumps(config | {"model": model})
+    draft_model = line.read_object("speculative-config").get("model")
+    if draft_model and draft_model == given.get("model"):
+        line.set_key("speculative-config.model", None)

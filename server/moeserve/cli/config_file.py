@@ -1,6 +1,5 @@
 """Reads `--config FILE.yaml`: a mapping from flag names to values."""
 
-import codecs
 import json
 import os
 from pathlib import Path
@@ -9,12 +8,13 @@ from typing import Any
 import yaml
 
 from moeserve.errors import StartupError
+from moeserve_files import read_text
 
 
 def read_config_file(path: str) -> dict[str, Any]:
-    """Scalars stay text, as on the command line: YAML would read the key `0123` as 83."""
+    """Scalars stay text, as on the command line: YAML would read the key `0123` as 83. A blank is None."""
     try:
-        text = _decode(Path(os.path.expanduser(path)).read_bytes())
+        text = read_text(Path(os.path.expanduser(path)))
         root = yaml.compose(text, yaml.SafeLoader)
         if not isinstance(root, yaml.MappingNode):
             raise StartupError(f"{path} must hold lines such as `max-model-len: 32K`.")
@@ -28,12 +28,6 @@ def read_config_file(path: str) -> dict[str, Any]:
         raise StartupError(f"{path} must be UTF-8 text, with values that JSON could hold too.") from None
 
 
-def _decode(data: bytes) -> str:
-    return data.decode(
-        "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
-    )
-
-
 def _read_entries(root: yaml.MappingNode, path: str) -> dict[str, Any]:
     entries: dict[str, Any] = {}
     for key, node in root.value:
@@ -41,7 +35,7 @@ def _read_entries(root: yaml.MappingNode, path: str) -> dict[str, Any]:
         if name in entries:
             raise StartupError(f"{path} sets {name} twice; the second is at line {key.start_mark.line + 1}.")
         entries[name] = _read_node(node)
-    return {name: value for name, value in entries.items() if value is not None}
+    return entries
 
 
 def _read_node(node: yaml.Node) -> Any:

@@ -10,7 +10,9 @@ DispatchMode = Literal["auto", "high-throughput", "low-latency"]
 class ParallelSettings(Section, frozen=True):
     data_parallel_size: Annotated[int, flag("groups that each have their own requests", "-dp", ge=1)] = 1
     tensor_parallel_size: Annotated[int, flag("ranks in each such group", "-tp", "--tp-size", ge=1)] = 1
-    enable_expert_parallel: Annotated[bool, flag("shard the experts over all ranks", "-ep")] = False
+    enable_expert_parallel: Annotated[
+        bool | None, flag("shard the experts over all ranks; by default, where the model needs it", "-ep")
+    ] = None
     expert_dispatch: Annotated[DispatchMode, flag("force one way for tokens to reach experts")] = "auto"
     expert_placement: Annotated[str | None, flag("a file made by `moeserve place-experts`")] = None
     record_expert_load: Annotated[str | None, flag("a folder in which to record each expert's load")] = None

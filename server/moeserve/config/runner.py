@@ -2,9 +2,9 @@
 
 from typing import Annotated, Literal
 
-from moeserve.config.section import Section, flag
+from moeserve.config.section import Positive, Section, flag
 
-HEAD_METHODS = ("mtp", "deepseek_mtp", "qwen3_next_mtp", "qwen3_5_mtp")
+HEAD_METHODS = ("mtp", "deepseek_mtp", "qwen3_next_mtp", "qwen3_5_mtp", "qwen4_exp_mtp", "glm4_moe_mtp")
 LOOKUP_METHODS = ("ngram", "ngram_gpu")
 MOST_DRAFTS = 15
 LONGEST_NGRAM = 32
@@ -65,15 +65,11 @@ class RunnerSettings(Section, frozen=True):
 
 class CacheSettings(Section, frozen=True):
     gpu_memory_utilization: Annotated[float, flag("the share of GPU memory to use", gt=0, le=1)] = 0.92
-    kv_cache_memory_bytes: Annotated[int | None, flag("the cache's size, in place of that share")] = None
-    num_gpu_blocks_override: Annotated[int | None, flag("the cache's size in pages")] = None
+    kv_cache_memory_bytes: Annotated[Positive | None, flag("the cache's size, in place of that share")] = None
+    num_gpu_blocks_override: Annotated[Positive | None, flag("the cache's size in pages")] = None
     kv_cache_dtype: Annotated[Literal["auto", "fp8", "fp8_e4m3"], flag("the type of cached keys")] = "auto"
-    block_size: Annotated[int | None, flag("tokens in a cache page")] = None
+    block_size: Annotated[Positive | None, flag("tokens in a cache page")] = None
 
     def __post_init__(self) -> None:
-        for name in ("kv_cache_memory_bytes", "num_gpu_blocks_override", "block_size"):
-            value = getattr(self, name)
-            if value is not None and value < 1:
-                raise ValueError(f"--{name.replace('_', '-')} must be at least 1")
         if (self.block_size or 0) > LARGEST_PAGE:
             raise ValueError(f"--block-size must be at most {LARGEST_PAGE}")

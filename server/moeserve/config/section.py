@@ -1,8 +1,10 @@
 """What a section of the settings is made of."""
 
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
+
+Positive = Annotated[int, msgspec.Meta(ge=1)]
 
 
 class Section(msgspec.Struct, frozen=True, forbid_unknown_fields=True):

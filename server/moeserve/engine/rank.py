@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from moeserve.engine.serving import take_steps
 from moeserve.engine.startup.build import build_runner
+from moeserve.engine.startup.footprint import settle_layout
 from moeserve.ipc.child import Child
 from moeserve.parallel.startup import build_meshes
 
@@ -18,6 +19,7 @@ def serve(child: Child) -> None:
     # A service manager may signal every process at once, and the API needs the ranks while it drains.
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     settings = replace(child.settings, model=replace(child.settings.model, model=str(child.folder)))
+    child.settings = settings = settle_layout(settings)
     meshes = build_meshes(settings, child.index)
     runner = build_runner(settings, child.folder, meshes, child.progress)
     gc.collect()

@@ -29,12 +29,12 @@ class _ShapeCollector(Selector):
 def expert_shapes(settings: Settings) -> list[ExpertsSpec]:
     """The distinct ones of all ranks, the draft head's included, on the meta device."""
     ranks = _unlike_ranks(settings.parallel)
-    blueprint = ModelLoader(settings.model, draft_head=settings.runner.needs_draft_head)
-    blueprint.check_split(ranks[0].tensor.size, ranks[0].expert.size)
+    loader = ModelLoader(settings.model, draft_head=settings.runner.needs_draft_head)
+    loader.check_split(ranks[0].tensor.size, ranks[0].expert.size)
     collector = _ShapeCollector(Target(torch.device("meta")))
     for meshes in ranks:
-        with blueprint.weights(collector.target) as source:
-            blueprint.build(source, collector, meshes)
+        with loader.weights(collector.target) as source:
+            loader.build(source, collector, meshes)
     return list(collector.shapes.values())
 
 

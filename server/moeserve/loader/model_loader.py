@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Self
 
 import torch
 from msgspec.structs import replace
@@ -11,13 +12,15 @@ from msgspec.structs import replace
 from moeserve.checkpoint.catalog import Catalog
 from moeserve.checkpoint.config import read_config
 from moeserve.checkpoint.dummy import DummyWeights
-from moeserve.checkpoint.headers import is_unquantized
+from moeserve.checkpoint.headers import are_unquantized, list_tensors
 from moeserve.checkpoint.hub import Progress, fetch_metadata, fetch_weights
 from moeserve.checkpoint.quantization import WHILE_LOADING, Quantization
+from moeserve.checkpoint.shards import has_weights, require_weights, weight_map
 from moeserve.checkpoint.source import WeightSource
 from moeserve.checkpoint.stored import StoredWeights
+from moeserve.config import Settings
 from moeserve.config.model import ModelSettings
-from moeserve.errors import StartupError
+from moeserve.errors import StartupError, noting
 from moeserve.layers.builder import Builder
 from moeserve.layers.caches import Pool
 from moeserve.loader.splits import check_split
@@ -53,13 +56,14 @@ def load_model(
     progress: Progress | None = None,
 ) -> LoadedModel:
     """Build this rank's share of the model on the selector's device."""
-    blueprint = ModelLoader(settings, page_size, fp8_cache, max_drafts, draft_head)
     if settings.load_format != "dummy":
-        fetch_weights(settings.model, settings.revision, settings.download_dir, progress)
-    meshes = meshes or Meshes()
-    blueprint.check_split(meshes.tensor.size, meshes.expert.size)
-    with blueprint.weights(selector.target, progress) as source:
-        return blueprint.build(source, selector, meshes)
+        folder = fetch_weights(settings.model, settings.revision, settings.download_dir, progress)
+        settings = replace(settings, model=str(folder))
+    loader, meshes = ModelLoader(settings, page_size, fp8_cache, max_drafts, draft_head), meshes or Meshes()
+    if meshes.tensor.size > 1 and loader.quantization.rules:
+        loader.check_split(meshes.tensor.size, meshes.expert.size)
+    with loader.weights(selector.target, progress) as source:
+        return loader.build(source, selector, meshes)
 
 
 class ModelLoader:
@@ -76,40 +80,71 @@ class ModelLoader:
         self.folder = fetch_metadata(settings.model, settings.revision, settings.download_dir)
         self.checkpoint = read_config(self.folder, settings.hf_overrides)
         self.family = family_of(self.checkpoint.model_type)
-        self.config = self.checkpoint.typed(self.family.config_class)
-        declared = self.checkpoint.quantization
-        quantizes = (settings.quantization or "").lower() in WHILE_LOADING
-        if quantizes and declared.method != "none" and is_unquantized(self.folder):
-            declared = Quantization()  # a BF16 copy often keeps its quantised original's config
-        self.quantization = declared.with_flag(settings.quantization)
-        self.max_length = self.checkpoint.context_length(settings.max_model_len)
         self._settings, self._page_size, self._fp8_cache = settings, page_size, fp8_cache
         self._max_drafts, self._draft_head = max_drafts, draft_head
+        problems: list[str] = []
+        with noting(problems):
+            self.config = self.checkpoint.typed(self.family.config_class)
+        with noting(problems):
+            self.quantization = self._declared_quantization().with_flag(settings.quantization)
+        with noting(problems):
+            self.max_length = self.checkpoint.context_length(settings.max_model_len)
         if page_size is not None and (page_size < 1 or page_size % self.family.page_multiple):
-            raise StartupError(f"--block-size must be a positive multiple of {self.family.page_multiple}.")
+            problems.append(f"--block-size must be a positive multiple of {self.family.page_multiple}.")
+        if problems:
+            raise StartupError.listing(problems)
+
+    @classmethod
+    def of(cls, settings: Settings) -> Self:
+        drafts = settings.runner.speculative_config
+        return cls(
+            settings.model,
+            settings.cache.block_size,
+            settings.cache.kv_cache_dtype != "auto",
+            drafts.num_speculative_tokens if drafts else 0,
+            settings.runner.needs_draft_head,
+        )
+
+    @property
+    def has_experts(self) -> bool:
+        return "num_experts" in self.checkpoint.values
 
     @cached_property
-    def _catalog(self) -> Catalog:
-        return Catalog(self.folder, self.family.tensor_aliases)
+    def catalog(self) -> Catalog | None:
+        """None where the config is all there is to go by."""
+        if self._settings.load_format == "dummy":
+            return None
+        listed = list_tensors(self._settings.model, self.folder)
+        return None if listed is None else Catalog(self.folder, self.family.tensor_aliases, listed)
+
+    def _declared_quantization(self) -> Quantization:
+        """A BF16 copy often keeps its quantised original's config."""
+        declared, flag = self.checkpoint.quantization, (self._settings.quantization or "").lower()
+        if flag not in WHILE_LOADING or declared.method == "none":
+            return declared
+        names = self.catalog.tensors if self.catalog else weight_map(self.folder)
+        return Quantization() if are_unquantized(names) else declared
 
     @cached_property
     def _config_as_stored(self) -> ModelConfig:
         """An output head that was trained apart from the embedding is used, whatever the config says."""
-        if not self.config.tie_word_embeddings or self._settings.load_format == "dummy":
+        if not self.config.tie_word_embeddings or self.catalog is None:
             return self.config
-        head, table = self._catalog.module("lm_head"), self._catalog.module("model.embed_tokens")
-        own = bool(head.parts) and not head.values.equals(table.values)
+        head, table = self.catalog.module("lm_head"), self.catalog.module("model.embed_tokens")
+        own = bool(head.parts) and not (has_weights(self.folder) and head.values.equals(table.values))
         return replace(self.config, tie_word_embeddings=not own)
 
     @contextmanager
     def weights(self, target: Target, progress: Progress | None = None) -> Iterator[WeightSource]:
         """On leaving, every tensor must have been read or skipped."""
-        if self._settings.load_format == "dummy":
+        if self.catalog is None:
+            if self._settings.load_format != "dummy" and target.device.type != "meta":
+                require_weights(self.folder)
             yield DummyWeights(
                 self.quantization, target, self.family.tensor_aliases, self._settings.seed or 0
             )
             return
-        with closing(StoredWeights(self._catalog, self.quantization, target, progress)) as source:
+        with closing(StoredWeights(self.catalog, self.quantization, target, progress)) as source:
             yield source
             source.finish()
 
@@ -132,8 +167,7 @@ class ModelLoader:
         return LoadedModel(model, self.config, build.pools, head, page_size, self.max_length)
 
     def check_split(self, tensor_size: int, expert_size: int) -> None:
-        if tensor_size == 1 or not self.checkpoint.quantization.rules:
-            return
+        """Build the first rank's share with no storage, which checks every tensor and every cut."""
         preview = Target(torch.device("meta"))
 
         def build(meshes: Meshes) -> None:

@@ -1,20 +1,11 @@
 """The GPUs that can be named."""
 
 import re
-from typing import NamedTuple
 
-import torch
-
+from moeserve.engine.startup.footprint import Card, local_card
 from moeserve.errors import StartupError
 
 MIB = 2**20
-
-
-class Card(NamedTuple):
-    name: str
-    memory_bytes: int
-    capability: int
-    num_sms: int
 
 
 CARDS = (
@@ -32,9 +23,8 @@ CARDS = (
 
 def find_card(name: str | None) -> Card:
     """With no name: this machine's GPU, or else an H100."""
-    if name is None and torch.cuda.is_available():
-        card = torch.cuda.get_device_properties(0)
-        return Card(card.name, card.total_memory, 10 * card.major + card.minor, card.multi_processor_count)
+    if name is None and (card := local_card()):
+        return card
     wanted = re.sub(r"NVIDIA|GEFORCE|[\s_-]", "", (name or "H100").upper())
     if known := next((card for card in CARDS if card.name == wanted), None):
         return known

@@ -6,9 +6,10 @@ from collections.abc import Sequence
 
 import msgspec
 
-from moeserve.cli.flags import parse_settings
+from moeserve.cli.flags import parse_command_line
 from moeserve.cli.inspection.cards import CARDS, find_card
-from moeserve.cli.inspection.report import WORKING_BYTES, ParallelLayout, RankMemory, Report, inspect
+from moeserve.cli.inspection.report import Report, inspect
+from moeserve.engine.startup.footprint import WORKING_BYTES, ParallelLayout, RankMemory
 from moeserve.errors import StartupError
 
 GIB = 2**30
@@ -18,7 +19,7 @@ def main(argv: Sequence[str]) -> int:
     parser = argparse.ArgumentParser(
         prog="moeserve inspect",
         usage="%(prog)s [MODEL] [--gpu NAME] [--gpu-memory GIB] [--json] [flags of `moeserve serve`]",
-        description="Describe a checkpoint and what serving it takes. Its config files are enough.",
+        description="Describe a checkpoint and what serving it takes. It downloads no weights.",
         allow_abbrev=False,
     )
     names = ", ".join(card.name for card in CARDS)
@@ -31,7 +32,8 @@ def main(argv: Sequence[str]) -> int:
         if not 0 < options.gpu_memory < math.inf:
             raise StartupError("--gpu-memory must be a positive number of GiB.")
         card = card._replace(memory_bytes=int(options.gpu_memory * GIB))
-    report = inspect(parse_settings(serve_flags, other_flags=vars(options)), card)
+    settings, remarks = parse_command_line(serve_flags, {}, vars(options))
+    report = inspect(settings, card, remarks)
     print(msgspec.json.format(msgspec.json.encode(report)).decode() if options.json else _text(report))
     return 0
 
@@ -47,6 +49,8 @@ def _text(report: Report) -> str:
     ]
     if report.host_table_bytes:
         architecture.append(("tables in host memory", f"{_size(report.host_table_bytes)} for each node"))
+    if drafts := report.drafts:
+        architecture.append(("drafts", f"{drafts.num_speculative_tokens} a step, by {drafts.method}"))
     formats = [(each.modules, f"× {each.count}", each.format) for each in report.formats]
     kernels = [
         (each.operation, each.shape, f"× {each.layers}", each.kernel, _reasons(each.declined))
@@ -62,8 +66,9 @@ def _text(report: Report) -> str:
         f"Kernels on {report.gpu}": kernels,
         f"Memory of each {gpu}": _memory(report.memory),
         f"Smallest layout with room for {report.context:,} tokens": smallest,
+        "Flags": [(remark,) for remark in report.remarks],
     }
-    return "\n\n".join(f"{title}\n{_table(rows)}" for title, rows in sections.items())
+    return "\n\n".join(f"{title}\n{_table(rows)}" for title, rows in sections.items() if rows)
 
 
 def _memory(memory: RankMemory) -> list[tuple[str, ...]]:

@@ -79,10 +79,10 @@ class Preview:
         return held_bytes(self.tally.tables, "meta")
 
 
-def preview(blueprint: ModelLoader, selector: Selector, meshes: Meshes) -> Preview:
-    with blueprint.weights(selector.target) as source:
+def preview(loader: ModelLoader, selector: Selector, meshes: Meshes) -> Preview:
+    with loader.weights(selector.target) as source:
         tally = Tally(source)
-        return Preview(blueprint.build(tally, selector, meshes), selector, tally)
+        return Preview(loader.build(tally, selector, meshes), selector, tally)
 
 
 def held_bytes(root: object, device_type: str) -> int:
