@@ -79,7 +79,7 @@ def cost(options: argparse.Namespace) -> None:
     headed = runner_for(options.folder, f"{flags} {with_head}", "cuda", drafts=speculative_config("mtp", 1))
     rows = {
         "1 request, plain step": (steps[1], 1),
-        "1 request, verifying 1 draft": (one["compute"] + one["choose"], 1),
+        "1 request, verifying 1 draft": (one["forward"] + one["sample"], 1),
         "1 request, n-gram lookup": (one["draft"], 1),
         "1 request, the draft head": (phase_seconds(headed, 1, 1)["draft"], 1),
         "256 requests, plain step": (steps[256], 256),

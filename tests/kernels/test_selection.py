@@ -84,3 +84,13 @@ def test_a_fault_in_the_hopper_experts_falls_back_to_triton(target, monkeypatch)
     selector = Selector(target)
     assert selector.build(EXPERTS, spec).name == "triton"
     assert [list(choice.failed) for choice in selector.choices.values()] == [["hopper"]]
+
+
+@pytest.mark.parametrize("tokens", [80, 1500])
+def test_one_lost_row_is_seen_among_many_with_fp8s_error(tokens):
+    truth = probe_rows(Target(torch.device("cpu")).exact(), tokens, 256)
+    reference = as_seen(quantize_rows(truth, Fp8Format()))
+    ours = as_seen(quantize_rows(truth * 1.01, Fp8Format())) / 1.01
+    assert excess_error(ours, reference, truth) is None
+    for row in range(0, tokens, tokens // 20):
+        assert excess_error(ours.index_fill(0, torch.tensor(row), 0), reference, truth)

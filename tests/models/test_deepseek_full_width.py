@@ -5,12 +5,20 @@ import torch
 
 from moeserve.config import ModelSettings
 from moeserve.loader.model_loader import load_model
-from moeserve_kernels.core.selection import ERROR_RATIO, Selector
+from moeserve_kernels.core.selection import Selector
 from moeserve_kernels.core.target import Target
 from tests.support.checkpoints import forward_logprobs
+from tests.support.deepseek import NGRAM_DRAFTS
 from tests.support.exposing import DEEPSEEK_V3, FP8, poison, write_config
 from tests.support.offline import Offline
-from tests.support.runners import greedy, random_prompt, runner_for
+from tests.support.qwen import HEAD_DRAFTS
+from tests.support.runners import (
+    assert_errors_near_the_references,
+    assert_graphs_equal_eager_steps,
+    greedy,
+    random_prompt,
+    runner_for,
+)
 
 pytestmark = pytest.mark.gpu
 
@@ -51,38 +59,53 @@ FAMILIES = {
     "V4": (V4, UE8M0 | {"expert_dtype": "fp4"}),
     "V4.1": (V41, UE8M0 | {"expert_dtype": "fp4", "weight_block_size": [32, 32]}),
 }
+LONG_PROMPT = 12000  # beyond every top-k, and as much as the references run in a few seconds
 FLAGS = (
     "--load-format dummy --max-model-len 33000 --max-num-batched-tokens 2048 --max-num-seqs 4 "
     "--block-size 128 --num-gpu-blocks-override 300"
 )
 
 
-@pytest.mark.parametrize("cache", ["auto", "fp8"])
-@pytest.mark.parametrize("family", FAMILIES)
-def test_it_matches_its_references_and_serves_a_long_prompt(tmp_path, family, cache):
-    write_config(tmp_path, *FAMILIES[family])
-    runner = runner_for(tmp_path, f"{FLAGS} --kv-cache-dtype {cache}", "cuda")
-    assert runner.graphs  # so no layer fell back to a reference that reads the device
+@pytest.fixture(
+    scope="module", params=[(family, cache) for family in FAMILIES for cache in ("auto", "fp8")], ids="-".join
+)
+def served(request, tmp_path_factory):
+    family, cache = request.param
+    folder = write_config(tmp_path_factory.mktemp("deepseek"), *FAMILIES[family])
+    drafts = None if cache == "auto" else HEAD_DRAFTS if family == "V3.2" else NGRAM_DRAFTS
+    runner = runner_for(folder, f"{FLAGS} --kv-cache-dtype {cache}", "cuda", drafts=drafts)
+    settings, plain = ModelSettings(str(folder), load_format="dummy"), Target(torch.device("cuda"))
+    return runner, [
+        load_model(settings, Selector(t), fp8_cache=cache == "fp8") for t in (plain, plain.exact())
+    ]
+
+
+def assert_near(entries, first, oracles):
+    ids, rows = torch.tensor([entry.top_ids for entry in entries]), slice(first, first + len(entries))
+    ours = torch.tensor([entry.top_logprobs for entry in entries])
+    assert_errors_near_the_references(ours, *(logprobs[rows].gather(1, ids) for logprobs in oracles))
+
+
+def test_it_matches_its_references(served):
+    runner, models = served
     poison(runner)
     prompt, *others = (random_prompt(n, n, LONG["vocab_size"]) for n in (2600, 1, 130))
-    reply = Offline(runner).generate([prompt, *others], greedy(40, logprobs=20, prompt_logprobs=20))[0]
+    reply = Offline(runner).generate([prompt, *others], greedy(100, logprobs=20, prompt_logprobs=20))[0]
+    oracles = [forward_logprobs(loaded, (prompt + reply.token_ids)[:-1], "cuda") for loaded in models]
+    assert_near(reply.prompt_logprobs, 0, oracles)
+    assert_near(reply.logprobs, len(prompt) - 1, oracles)
+    (short,) = Offline(runner).generate([prompt[:150]], greedy(1, prompt_logprobs=20))
+    assert_near(short.prompt_logprobs, 0, oracles)
 
-    tokens, plain = (prompt + reply.token_ids)[:-1], Target(torch.device("cuda"))
-    settings = ModelSettings(str(tmp_path), load_format="dummy")
-    models = (load_model(settings, Selector(t), fp8_cache=cache == "fp8") for t in (plain, plain.exact()))
-    reference, truth = (forward_logprobs(loaded, tokens, "cuda") for loaded in models)
 
-    def assert_near(entries, first):
-        """By medians, since one flipped choice of an expert or an entry outweighs all else in its row."""
-        ids, rows = torch.tensor([entry.top_ids for entry in entries]), slice(first, first + len(entries))
-        ours, expected = torch.tensor([entry.top_logprobs for entry in entries]), truth[rows].gather(1, ids)
-        allowed = ERROR_RATIO * (reference[rows].gather(1, ids) - expected).abs().median()
-        assert (ours - expected).abs().median() <= allowed
+def test_it_matches_them_after_a_long_prompt(served):
+    runner, models = served
+    poison(runner)
+    prompt = random_prompt(LONG_PROMPT, 0, LONG["vocab_size"])
+    (reply,) = Offline(runner).generate([prompt], greedy(100, logprobs=20))
+    oracles = [forward_logprobs(loaded, (prompt + reply.token_ids)[:-1], "cuda") for loaded in models]
+    assert_near(reply.logprobs, len(prompt) - 1, oracles)
 
-    assert_near(reply.prompt_logprobs, 0)
-    assert_near(reply.logprobs, len(prompt) - 1)
-    (short,) = Offline(runner).generate([prompt[:150]], greedy(1, prompt_logprobs=20))  # padded to a graph
-    assert_near(short.prompt_logprobs, 0)
 
-    (long,) = Offline(runner).generate([random_prompt(32000, 0, LONG["vocab_size"])], greedy(8))
-    assert (long.error, len(long.token_ids)) == (None, 8)
+def test_graph_replay_equals_eager_mode(served):
+    assert_graphs_equal_eager_steps(served[0])

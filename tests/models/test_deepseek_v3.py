@@ -9,6 +9,7 @@ from safetensors.torch import load_file, save_file
 
 from moeserve.config import ModelSettings
 from moeserve.errors import StartupError
+from moeserve.layers.decoder import DecoderOutput
 from moeserve.loader.model_loader import load_model
 from moeserve.parallel.mesh import Group, Meshes
 from moeserve_kernels.core.selection import Selector
@@ -104,14 +105,17 @@ class Drafting:
     def __init__(self, loaded):
         self.loaded, self.logits = loaded, loaded.draft_head.logits
 
-    def __call__(self, batch):
+    def embed(self, token_ids):
+        return token_ids
+
+    def decoder(self, _, batch):
         following = replace(batch, token_ids=batch.token_ids.roll(-1))
         head, hidden = self.loaded.draft_head, hidden_states(self.loaded.model, batch)
         filled = {name: cache.clone() for name, cache in batch.caches.items()}
         head.fill(hidden, replace(following, caches=filled))
         drafted = head(hidden, following)
         assert all(torch.equal(cache, filled[name]) for name, cache in batch.caches.items())
-        return drafted
+        return DecoderOutput(drafted)
 
 
 @torch.no_grad()

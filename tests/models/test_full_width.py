@@ -28,7 +28,7 @@ from tests.support.exposing import (
     write_config,
 )
 from tests.support.offline import Offline
-from tests.support.runners import greedy, random_prompt, runner_for
+from tests.support.runners import assert_graphs_equal_eager_steps, greedy, random_prompt, runner_for
 
 TOP = 20
 ROOMY = (
@@ -178,6 +178,7 @@ def test_graph_replay_equals_eager_mode(subject, on_gpu, drafts, monkeypatch):
             results.append((answers, runner.state.tables.history[1 : count + 1, : 70 + 12].tolist()))
         return results
 
+    assert_graphs_equal_eager_steps(runner)
     replayed = replies()
     monkeypatch.setattr(runner, "graphs", {})
     assert replies() == replayed

@@ -8,14 +8,20 @@ import torch
 from moeserve.checkpoint.dummy import DummyWeights
 from moeserve.config import ModelSettings
 from moeserve.loader.model_loader import load_model
-from moeserve_kernels.core.selection import ERROR_RATIO, Selector
+from moeserve_kernels.core.selection import Selector
 from moeserve_kernels.core.target import Target
 from tests.support.checkpoints import forward_logprobs
 from tests.support.deepseek import NGRAM_DRAFTS
 from tests.support.exposing import FP8, poison, write_config
 from tests.support.offline import Offline
 from tests.support.qwen import HEAD_DRAFTS
-from tests.support.runners import greedy, random_prompt, runner_for
+from tests.support.runners import (
+    assert_errors_near_the_references,
+    assert_graphs_equal_eager_steps,
+    greedy,
+    random_prompt,
+    runner_for,
+)
 
 pytestmark = pytest.mark.gpu
 
@@ -57,6 +63,7 @@ FAMILIES = {
     "Qwen3.5": (NEXT | {"model_type": "qwen3_5_moe"}, [], None),
     "Flash-Next": (FLASH_NEXT, ALL_BUT_EXPERTS, NGRAM_DRAFTS),
 }
+LONG_PROMPT = 12000  # the references take a second or so for each few thousand
 FLAGS = (
     "--load-format dummy --max-model-len 33000 --max-num-batched-tokens 2048 --max-num-seqs 4 "
     "--num-gpu-blocks-override 600"
@@ -107,33 +114,24 @@ def test_it_matches_its_references(served):
     with patch("moeserve.loader.model_loader.DummyWeights", Forgetful):
         faulty = logprobs(plain)
     for part in slice(2048), slice(2048, len(prompt) - 1), slice(len(prompt) - 1, None):
-        # Medians, since one flipped choice of an expert outweighs all else in its row.
-        error, allowed, fault = (float((x - truth)[part].abs().median()) for x in (ours, reference, faulty))
-        print(f"error {error:.4f}, the reference's {allowed:.4f}, a fault's {fault:.4f}")
-        assert error <= ERROR_RATIO * allowed < fault
+        assert_errors_near_the_references(ours[part], reference[part], truth[part])
+        with pytest.raises(AssertionError):
+            assert_errors_near_the_references(faulty[part], reference[part], truth[part])
 
 
-def test_graph_replay_equals_eager_mode(served, monkeypatch):
-    _, runner = served
-    assert runner.graphs  # so no layer fell back to a reference that reads the device
-
-    def replies():
-        poison(runner)
-        engine = Offline(runner)
-        answers = [engine.submit(random_prompt(n, n, VOCAB), greedy(12, logprobs=2)) for n in (70, 3, 200)]
-        while engine.busy:  # without overlap, since what is planned would depend on timing
-            engine.loop.step()
-            engine.loop.commit()
-        assert all(len(answer.token_ids) == 12 for answer in answers)
-        return answers
-
-    replayed = replies()
-    monkeypatch.setattr(runner, "graphs", {})
-    assert replies() == replayed
+def test_graph_replay_equals_eager_mode(served):
+    assert_graphs_equal_eager_steps(served[1])
 
 
-def test_it_serves_a_long_prompt_and_then_finds_it_in_the_cache(served):
-    engine, prompt = Offline(served[1]), random_prompt(32000, 0, VOCAB)
-    first, second = (engine.generate([prompt], greedy(8))[0] for _ in range(2))
-    assert (first.error, len(first.token_ids), second.token_ids[0]) == (None, 8, first.token_ids[0])
-    assert second.cached_tokens > 31000
+def test_it_matches_them_after_a_long_prompt_and_from_the_cache(served):
+    folder, runner = served
+    poison(runner)
+    engine, prompt = Offline(runner), random_prompt(LONG_PROMPT, 0, VOCAB)
+    engine.generate([prompt], greedy(1))
+    (reply,) = engine.generate([prompt], greedy(100, logprobs=20))
+    assert reply.cached_tokens > LONG_PROMPT - 200
+    ids, ours = (torch.tensor([getattr(e, f) for e in reply.logprobs]) for f in ("top_ids", "top_logprobs"))
+    settings, plain = ModelSettings(str(folder), load_format="dummy"), Target(torch.device("cuda"))
+    models = (load_model(settings, Selector(target)) for target in (plain, plain.exact()))
+    oracles = (forward_logprobs(loaded, (prompt + reply.token_ids)[:-1], "cuda") for loaded in models)
+    assert_errors_near_the_references(ours, *(logprobs[-len(ids) :].gather(1, ids) for logprobs in oracles))

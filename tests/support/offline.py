@@ -8,10 +8,12 @@ from msgspec.structs import replace
 from moeserve.config.scheduler import SchedulerSettings
 from moeserve.engine.loop import PREFILL_DELAY_POLL_SECONDS, Loop
 from moeserve.engine.peers import Alone
+from moeserve.engine.runner.batch import GraphKey
 from moeserve.engine.structured_output.compiler import GrammarCompiler
 from moeserve.engine.structured_output.manager import StructuredOutputManager
 from moeserve.ipc.protocol import Abort, SamplingParams, Submit
 from moeserve.scheduler.scheduler import Scheduler
+from tests.support.graphs import counting_replays, pretend_graphs
 
 
 @dataclass
@@ -130,4 +132,11 @@ def every_way(runner, prompt, sampling):
     cold = Offline(runner, prefix_caching=False)
     replies["preempted"] = cold.generate([prompt], sampling, preempt_at=(2,))[0]
     assert cold.preemptions, "the reply ended before it could be preempted"
+    if runner.device.type == "cpu":  # a GPU's steps were graphs all along
+        query_len = 1 + runner.capacity.max_drafts
+        keys = [GraphKey(5, query_len), GraphKey(5, query_len, 43), GraphKey(0, query_len, 48)]
+        with pretend_graphs(runner, keys), counting_replays(runner) as replays:
+            padding = Offline(runner, max_step_tokens=40)
+            replies["padded"] = padding.generate([others[1], prompt, others[0]], sampling)[1]
+        assert all(replays[key, "forward"] for key in keys)
     return replies

@@ -5,7 +5,7 @@ import statistics
 import torch
 
 from moeserve.engine.interface import StepShape
-from moeserve.engine.runner.sizes import GraphKey
+from moeserve.engine.runner.batch import GraphKey
 from moeserve.engine.runner.state import table_pages
 from moeserve.scheduler.plan import Admission, PageGrant, StepPlan
 from tests.support.runners import greedy, random_prompt
@@ -38,7 +38,9 @@ def phase_seconds(runner, count, drafts=0):
     """The median time of each of a step's graphs. Tokens and drafts are random, so that routing is too."""
     start_decoding(runner, count, drafts)
     graphs = {
-        name: graph for name, graph in vars(runner.graphs[GraphKey(count, 1 + drafts)]).items() if graph
+        name: graph
+        for name in ("forward", "sample", "draft")
+        if (graph := getattr(runner.graphs[GraphKey(count, 1 + drafts)], name))
     }
     marks = {name: [] for name in graphs}
     for _ in range(REPEATS):

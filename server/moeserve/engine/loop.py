@@ -11,9 +11,6 @@ from moeserve.engine.structured_output.manager import StructuredOutputManager
 from moeserve.ipc.protocol import Abort, ResetPrefixCache, StepReport, StepStats, Submit, ToRank
 from moeserve.scheduler.scheduler import Scheduler, Step
 
-# Beyond this many decode tokens in a step, verifying drafts costs more than it saves.
-GPU_DRAFT_BUDGET = 128
-CPU_DRAFT_BUDGET = 16
 HEARTBEAT_SECONDS = 0.25
 GRAMMAR_POLL_SECONDS = 0.001
 # A shorter wait for more prompts would gather few, and leave little time to launch the next step.
@@ -36,7 +33,7 @@ class Loop:
         peers: Peers | Alone,
         send: Callable[[int, StepReport], None],
         rank: int = 0,
-        draft_budget: int | None = None,
+        draft_budget: int = 0,
     ) -> None:
         self._runner = runner
         self._scheduler = scheduler
@@ -44,8 +41,6 @@ class Loop:
         self._peers = peers
         self._send = send
         self._rank = rank
-        on_cpu = runner.device_name.lower().startswith("cpu")
-        draft_budget = draft_budget or (CPU_DRAFT_BUDGET if on_cpu else GPU_DRAFT_BUDGET)
         self._draft_budget = min(draft_budget, runner.capacity.max_step_tokens)
         self._most_running = 0
         self._in_flight: InFlight | None = None

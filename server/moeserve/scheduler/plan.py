@@ -20,6 +20,7 @@ class Capacity(Struct, frozen=True):
     has_slot_state: bool = False  # then a prefix hit needs a snapshot at its end, as well as pages
     num_snapshots: int = 0
     max_drafts: int = 0  # a step may touch this many positions past a sequence's last token
+    draft_token_budget: int = 0  # the most decode tokens in a step that verifies drafts
     rows_look_ahead: bool = False  # cache row p depends on token p + 1, as a draft head's does
 
 

@@ -1,42 +1,22 @@
-"""Padding and replay without a GPU: a pretend graph repeats its work on the tensors it was captured with."""
-
-import dataclasses
-from contextlib import nullcontext
+"""Which steps have graphs, and that padding for them changes nothing."""
 
 import pytest
 import torch
 
-from moeserve.engine.runner import graphs
-from moeserve.engine.runner.sizes import decode_sizes, mixed_sizes
+from moeserve.engine.runner.batch import GraphKey
+from moeserve.engine.runner.graphs import decode_keys, mixed_keys
 from moeserve.ipc.protocol import SamplingParams
 from moeserve.layers.caches import PagedPool
 from moeserve.layers.decoder import DecoderOutput
 from moeserve.models.base import DraftHead, Model, ModelConfig
 from moeserve.scheduler.plan import Capacity
+from moeserve_kernels.core.operation import GraphLimit
+from moeserve_kernels.formats.paging import padded_context
+from tests.support.graphs import counting_replays, pretend_graphs
 from tests.support.offline import Offline
 from tests.support.runners import random_prompt, toy_runner
 
 VOCAB = 7
-
-
-def overwrite(old, new):
-    if isinstance(old, torch.Tensor):
-        old.copy_(new)
-    elif dataclasses.is_dataclass(old):
-        overwrite(tuple(vars(old).values()), tuple(vars(new).values()))
-    elif isinstance(old, tuple):
-        for pair in zip(old, new, strict=True):
-            overwrite(*pair)
-
-
-class PretendGraph:
-    def __init__(self, work, pool):
-        self.work, self.output, self.replays = work, work(), -1
-
-    def __call__(self):
-        self.replays += 1
-        overwrite(self.output, self.work())
-        return self.output
 
 
 def mix(batch, cache, values, page_size):
@@ -48,6 +28,8 @@ def mix(batch, cache, values, page_size):
         runs += zip(decodes.slots, decodes.lengths, ends, ends[1:], strict=False)
     if chunks := batch.chunks:
         assert chunks.tokens == range(chunks.starts[0], len(values))
+        assert chunks.lengths.max() <= chunks.max_context
+        assert sum(map(padded_context, chunks.lengths)) <= chunks.total_context
         runs += zip(chunks.slots, chunks.lengths, chunks.starts, chunks.starts[1:], strict=False)
     for slot, length, start, end in runs:
         if slot:
@@ -79,44 +61,67 @@ class Summing(Model, DraftHead):
         return Summing(None, build / "head")
 
 
-@pytest.fixture(autouse=True)
-def pretend_graphs(monkeypatch):
-    monkeypatch.setattr(graphs, "Graph", PretendGraph)
-    monkeypatch.setattr(graphs, "_capturing", nullcontext)
-
-
-def all_sizes(capacity):
-    return decode_sizes(capacity, 32) + mixed_sizes(capacity, 32)
+def varied_sampling(seed):
+    return SamplingParams(
+        3 + seed % 11,
+        seed,
+        logprobs=None if seed % 9 else 1,
+        prompt_logprobs=None if seed % 4 else 1,
+        presence_penalty=0.0 if seed % 3 else 1.5,
+        logit_bias={} if seed % 5 else {seed % VOCAB: 2.0},
+    )
 
 
 @pytest.mark.parametrize("method", [None, "ngram", "mtp"])
 def test_padded_replays_equal_unpadded_steps(tmp_path, method):
     drafts = method and f'{{"method": "{method}", "num_speculative_tokens": 2}}'
-    eager, replaying = (toy_runner(tmp_path, Summing, VOCAB, "--max-num-seqs 20", drafts) for _ in range(2))
-    replaying.capture_graphs(all_sizes(replaying.capacity))
+    runner = toy_runner(tmp_path, Summing, VOCAB, "--max-num-seqs 20 --draft-token-budget 32", drafts)
     prompts = [random_prompt(1 + seed * 37 % 150, seed, VOCAB) for seed in range(30)]
-    samplings = [
-        SamplingParams(
-            3 + seed % 11, seed, logprobs=None if seed % 9 else 1, prompt_logprobs=None if seed % 4 else 1
-        )
-        for seed in range(30)
-    ]
-    expected, actual = (
-        Offline(runner, max_step_tokens=200, draft_token_budget=32).generate(prompts, samplings)
-        for runner in (eager, replaying)
-    )
-    assert actual == expected
-    replayed = [size for size, step in replaying.graphs.items() if step.compute.replays]
-    assert {(size.decodes > 0, size.chunk_tokens > 0) for size in replayed} == {(0, 1), (1, 1), (1, 0)}
+
+    def replies():
+        engine = Offline(runner, max_step_tokens=200, draft_token_budget=32)
+        return engine.generate(prompts, [varied_sampling(seed) for seed in range(30)])
+
+    expected, keys = replies(), decode_keys(runner.capacity) + mixed_keys(runner.capacity, 0)
+    with pretend_graphs(runner, keys), counting_replays(runner) as replays:
+        assert replies() == expected
+    kinds = {(key.decodes > 0, key.chunk_tokens > 0, phase) for key, phase in replays}
+    phases = ["forward", "sample_adjusted"] + ["draft"] * bool(method)
+    assert kinds >= {(True, mixed, phase) for mixed in (False, True) for phase in phases}
+    assert (False, True, "forward") in kinds
 
 
-@pytest.mark.parametrize(("slots", "drafts"), [(1024, 0), (1000, 3), (5, 2), (1, 15)])
-def test_every_step_of_decodes_that_the_loop_plans_has_a_near_graph(slots, drafts):
-    sizes = decode_sizes(Capacity(64, 1, slots, 99, 8192, max_drafts=drafts), draft_budget=128)
-    assert len(sizes) < 50
+def test_masks_find_their_rows_among_the_padding(checkpoint):
+    runner, tokenizer = runner_for(checkpoint.folder), checkpoint.folder / "tokenizer.json"
+    samplings = [SamplingParams(9, seed, grammar=f"start: /[{seed}-7]+/") for seed in range(4)]
+
+    def replies():
+        engine = Offline(runner, max_step_tokens=24, tokenizer_file=tokenizer)
+        return [r.token_ids for r in engine.generate([random_prompt(20, n) for n in range(4)], samplings)]
+
+    expected = replies()
+    with pretend_graphs(runner, [GraphKey(6, 1, 30)]), counting_replays(runner) as replays:
+        assert replies() == expected
+    assert replays
+
+
+def test_a_step_beyond_a_kernels_declared_limit_takes_no_graph(tmp_path):
+    runner = toy_runner(tmp_path, Summing, VOCAB)
+    runner._batches._limits = [GraphLimit(chunk_tokens=64, cached_tokens=28)]
+    with pretend_graphs(runner, [GraphKey(0, 1, 100)]), counting_replays(runner) as replays:
+        Offline(runner, max_step_tokens=100).generate([random_prompt(200, 0, VOCAB)], SamplingParams(1))
+    assert replays[GraphKey(0, 1, 100), "forward"] == 1  # the second chunk's context is too long
+
+
+@pytest.mark.parametrize(("slots", "drafts"), [(1024, 0), (1000, 3), (5, 2), (1, 15), (256, 5)])
+def test_every_step_that_the_loop_plans_has_a_near_graph(slots, drafts):
+    capacity = Capacity(64, 1, slots, 9999, 8192, max_drafts=drafts, draft_token_budget=128)
+    decoding, mixed = decode_keys(capacity), mixed_keys(capacity, 3000)
+    assert len(decoding) < 50
+    assert len(mixed) < 50
+    assert max(key.tokens for key in mixed) == 2560
     for running in range(1, slots + 1):
-        width = max(1, min(drafts + 1, 128 // running))
-        assert (
-            min(size.decodes for size in sizes if size.width == width and size.decodes >= running)
-            < 2 * running
-        )
+        query_len = max(1, min(drafts + 1, 128 // running))
+        alike = [key for key in decoding + mixed if key.query_len == query_len and key.decodes >= running]
+        assert min(key.decodes for key in alike if not key.chunk_tokens) < 2 * running
+        assert running > 256 or any(key.chunk_tokens >= 1700 for key in alike)

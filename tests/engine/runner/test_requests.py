@@ -2,12 +2,18 @@
 
 import pytest
 import torch
-from transformers import RepetitionPenaltyLogitsProcessor
+from transformers import (
+    LogitsProcessorList,
+    MinPLogitsWarper,
+    RepetitionPenaltyLogitsProcessor,
+    TemperatureLogitsWarper,
+    TopKLogitsWarper,
+    TopPLogitsWarper,
+)
 
-from moeserve.engine.runner import phases
 from moeserve.ipc.protocol import SamplingParams
 from tests.support.offline import Offline, every_way
-from tests.support.runners import greedy, random_prompt, runner_for, values
+from tests.support.runners import EXACT, greedy, random_prompt, runner_for, values
 
 PROMPT = random_prompt(24)
 
@@ -112,7 +118,7 @@ def test_a_slot_forgets_its_last_owner(runner):
 
 
 def test_a_prompt_that_fills_the_context_is_scored_in_slices(runner, checkpoint, monkeypatch):
-    monkeypatch.setattr(phases, "SCORED_AT_ONCE", 50)
+    monkeypatch.setattr("moeserve.engine.runner.runner.SCORED_AT_ONCE", 50)
     prompt = random_prompt(runner.capacity.max_model_len)
     (reply,) = Offline(runner, max_step_tokens=85).generate([prompt], greedy(0, prompt_logprobs=1))
     expected = checkpoint.logprobs(prompt)[:-1]
@@ -131,3 +137,22 @@ def test_logits_that_are_not_finite_fail_one_request(checkpoint):
     engine.finish()
     assert (doomed.finish_reason, spared.token_ids) == ("error", expected)
     assert engine.generate([PROMPT[::-1]], greedy(8))[0].finish_reason == "length"
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("temperature", [0.0, 0.7])
+def test_processed_logprobs_are_those_after_transformers_processors(checkpoint, temperature):
+    runner = runner_for(checkpoint.folder, f"{EXACT} --logprobs-mode processed_logprobs")
+    options = {"top_k": 30, "top_p": 0.6, "min_p": 0.05, "repetition_penalty": 1.3, "logit_bias": {9: 2.0}}
+    reply = reply_to(runner, SamplingParams(5, temperature=temperature, logprobs=40, **options))
+    processors = [RepetitionPenaltyLogitsProcessor(1.3)]
+    if temperature:
+        processors += [TemperatureLogitsWarper(0.7), MinPLogitsWarper(0.05), TopKLogitsWarper(30)]
+        processors.append(TopPLogitsWarper(0.6))
+    for step, entry in enumerate(reply.logprobs):
+        ids = torch.tensor([PROMPT + reply.token_ids[:step]])
+        logits = checkpoint.oracle(ids).logits[:, -1]
+        logits[0, 9] += 2
+        expected = LogitsProcessorList(processors)(ids, logits)[0].log_softmax(dim=0).clamp(min=-9999)
+        assert entry.logprob == pytest.approx(float(expected[reply.token_ids[step]]), abs=1e-3)
+        assert entry.top_logprobs == pytest.approx(expected.topk(40).values.tolist(), abs=1e-3)

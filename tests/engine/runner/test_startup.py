@@ -15,7 +15,7 @@ from moeserve.parallel.mesh import Meshes
 from moeserve.scheduler.plan import Capacity, StepPlan
 from moeserve_kernels.core.target import Target
 from moeserve_kernels.ops.gemm.cpu import CpuLinear
-from tests.support.exposing import FP8, QWEN3, write_config
+from tests.support.exposing import DEEPSEEK_V3, FP8, QWEN3, write_config
 from tests.support.offline import Offline
 from tests.support.runners import greedy, random_prompt, runner_for
 
@@ -99,7 +99,7 @@ def test_a_missing_compiler_is_one_sentence(monkeypatch, tmp_path):
 
 
 @pytest.mark.parametrize("flags", ["", "--max-num-seqs 1", "--max-model-len 2", "--max-num-batched-tokens 3"])
-def test_rehearsals_fit_any_limits_and_leave_no_trace(checkpoint, flags):
+def test_dry_runs_fit_any_limits_and_leave_no_trace(checkpoint, flags):
     runner = runner_for(checkpoint.folder, f"--dtype float32 {flags}")
     capacity, prompt = runner.capacity, random_prompt(1)
     for tokens in (1, capacity.max_step_tokens):
@@ -111,18 +111,29 @@ def test_rehearsals_fit_any_limits_and_leave_no_trace(checkpoint, flags):
 
 
 def test_everything_that_kernels_get_is_aligned():
-    state = SlotState(Capacity(3, 1, 4, 10, 8), 1, torch.device("cpu"))
+    state = SlotState(Capacity(3, 1, 4, 10, 8), [], 1, torch.device("cpu"))
     sent = upload(torch.device("cpu"), *(torch.arange(size).int().numpy() for size in (1, 2, 5, 3)))
     tensors = [*state.tables, state.knobs, state.decode_slots, state.accepted, *sent]
     assert [tensor.storage_offset() % 4 for tensor in tensors] == [0] * len(tensors)
 
 
-def test_the_floor_counts_the_bytes_of_a_real_step(tmp_path):
+def test_the_roofline_counts_the_bytes_of_a_real_step(tmp_path):
     """At 1,024 tokens of context Qwen3-30B-A3B in FP8 reads 3.47 GB for one sequence, and 30.1 GB for 32."""
     write_config(tmp_path, QWEN3 | {"num_hidden_layers": 48}, FP8 | {"modules_to_not_convert": ["lm_head"]})
     selector = WeighingSelector(Target(torch.device("meta")))
-    load_model(settings_for(tmp_path, "--load-format dummy").model, selector)
-    floor = Roofline(selector, token_bytes=96 * 1024, sharing_groups=1, bandwidth=1e9)
+    loaded = load_model(settings_for(tmp_path, "--load-format dummy").model, selector)
+    roofline = Roofline(selector, loaded.pools, loaded.page_size, sharing_groups=1, bandwidth=1e9)
     for count, gigabytes in (1, 3.47), (32, 30.1):
         plan = StepPlan(decode_slots=[1] * count, decode_lengths=[1024] * count)
-        assert floor.seconds(plan) == pytest.approx(gigabytes, rel=0.01)
+        assert roofline.seconds(plan) == pytest.approx(gigabytes, rel=0.01)
+
+
+def test_the_roofline_charges_sparse_attention_for_its_index_keys_and_its_top_k(tmp_path):
+    write_config(tmp_path, DEEPSEEK_V3 | {"model_type": "deepseek_v32"}, FP8)
+    selector = WeighingSelector(Target(torch.device("meta")))
+    loaded = load_model(settings_for(tmp_path, "--load-format dummy").model, selector)
+    roofline = Roofline(selector, loaded.pools, loaded.page_size, sharing_groups=1, bandwidth=1)
+    at = {n: roofline.seconds(StepPlan(decode_slots=[1], decode_lengths=[n])) for n in (1048, 2048, 102048)}
+    layers = loaded.config.num_hidden_layers
+    assert at[2048] - at[1048] == pytest.approx(1000 * layers * 2 * (576 + 128))
+    assert at[102048] - at[2048] == pytest.approx(100_000 * layers * 2 * 128)

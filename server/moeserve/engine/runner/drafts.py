@@ -9,8 +9,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from moeserve.engine.runner.batches import Batches, ForwardOutput
-from moeserve.engine.runner.layout import Layout
+from moeserve.engine.runner.batch import BatchBuilder, ForwardOutput, Layout
 from moeserve.engine.runner.state import SlotState
 from moeserve.layers.batch import Batch
 from moeserve.models.base import DraftHead
@@ -20,7 +19,7 @@ from moeserve_kernels.ops.step.sampling import SampledRows, Sampler
 
 
 class Drafter(Protocol):
-    def __call__(self, step: ForwardOutput, state: SlotState, batches: Batches) -> None:
+    def __call__(self, step: ForwardOutput, state: SlotState, batches: BatchBuilder) -> None:
         """Draft for the step's sampling slots, whose new tokens have been accepted."""
 
 
@@ -28,7 +27,7 @@ class NgramDrafter:
     def __init__(self, lookup: NgramDraft) -> None:
         self._lookup = lookup
 
-    def __call__(self, step: ForwardOutput, state: SlotState, batches: Batches) -> None:
+    def __call__(self, step: ForwardOutput, state: SlotState, batches: BatchBuilder) -> None:
         self._lookup(state.tables, step.sampling_slots)
 
 
@@ -38,26 +37,26 @@ class MtpDrafter:
     def __init__(self, head: DraftHead, sampler: Sampler, max_drafts: int) -> None:
         self._head, self._sampler, self._max_drafts = head, sampler, max_drafts
 
-    def __call__(self, step: ForwardOutput, state: SlotState, batches: Batches) -> None:
+    def __call__(self, step: ForwardOutput, state: SlotState, batches: BatchBuilder) -> None:
         layout, slots = step.layout, step.sampling_slots
-        if layout.width <= self._max_drafts:  # the next step may verify more than are drafted now
+        if layout.query_len <= self._max_drafts:  # the next step may verify more than are drafted now
             no_draft = (slots[:, None] != 0).int() * NO_DRAFT
             state.tables.history[state.ahead(slots, self._max_drafts)] = no_draft
-        if layout.width == 1:
+        if layout.query_len == 1:
             self._head.fill(step.hidden, _with_next_tokens(step.batch))
             return
         hidden = self._head(step.hidden, _with_next_tokens(step.batch))
-        places = torch.arange(len(slots), dtype=torch.int32, device=slots.device)
+        sequences = torch.arange(len(slots), dtype=torch.int32, device=slots.device)
         last_rows = (
-            places
-            + places.clamp(max=layout.sampled_decodes) * (layout.width - 1)
+            sequences
+            + sequences.clamp(max=layout.decodes) * (layout.query_len - 1)
             + state.accepted[: len(slots)]
         )
         hidden = step.sampled(hidden).index_select(0, last_rows)
         lengths = state.tables.lengths[slots]
         most_sequences = len(slots) if layout.fixed_shapes else layout.max_rank_tokens
         one_each = Layout(len(slots), 1, most_sequences, layout.fixed_shapes)
-        for depth in range(layout.width - 1):
+        for depth in range(layout.query_len - 1):
             if depth:
                 hidden = self._head(hidden, _with_next_tokens(batches.build(one_each, slots, skip=depth - 1)))
             # The draft takes the noise that the model will take at that position, so the two tend to agree.

@@ -1,11 +1,14 @@
-"""The least time that a step could take: the bytes it must read, at the device's bandwidth."""
+"""The memory roofline of a step: the bytes it must read, at the device's bandwidth."""
 
+from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, fields, is_dataclass
 from itertools import pairwise
 
 import torch
 from torch import Tensor
 
+from moeserve.layers.caches import PagedPool, Pool, SlotPool, entry_bytes
 from moeserve.scheduler.plan import StepPlan
 from moeserve_kernels.core.operation import K, Operation, Spec
 from moeserve_kernels.core.selection import Selector
@@ -40,21 +43,35 @@ def _weigh(part: object) -> int:
     return 0
 
 
-@dataclass(frozen=True)
 class Roofline:
-    weights: WeighingSelector
-    token_bytes: float  # of the cache, for one position
-    sharing_groups: int  # whose tokens reach this rank's experts
-    bandwidth: float  # bytes a second; 0 if unknown
+    def __init__(
+        self, weights: WeighingSelector, pools: Sequence[Pool], page_size: int, sharing_groups: int,
+        bandwidth: float,
+    ) -> None:  # fmt: skip
+        """`sharing_groups` send tokens to this rank's experts. `bandwidth` is in bytes a second, or 0."""
+        self._weights, self._sharing_groups, self._bandwidth = weights, sharing_groups, bandwidth
+        self._slot_bytes = sum(entry_bytes(pool) for pool in pools if isinstance(pool, SlotPool))
+        self._token_bytes: defaultdict[int | None, float] = defaultdict(float)  # by the tokens that are read
+        for pool in pools:
+            if isinstance(pool, PagedPool):
+                self._token_bytes[pool.tokens_read] += entry_bytes(pool) / page_size
 
     def seconds(self, plan: StepPlan) -> float:
         """Routing is taken to be uniform, and other ranks to be as busy as this one."""
-        if not self.bandwidth:
+        if not self._bandwidth:
             return 0.0
-        touched = 1 - (1 - self.weights.routed_share) ** (plan.num_tokens * self.sharing_groups)
-        context = sum(plan.decode_lengths) + sum(chunk.start + chunk.length for chunk in plan.chunks)
-        read = self.weights.dense_bytes + touched * self.weights.expert_bytes + context * self.token_bytes
-        return read / self.bandwidth
+        weights = self._weights
+        touched = 1 - (1 - weights.routed_share) ** (plan.num_tokens * self._sharing_groups)
+        read = weights.dense_bytes + touched * weights.expert_bytes
+        read += self._slot_bytes * (len(plan.decode_slots) + len(plan.chunks))
+        read += sum(size * _tokens_read(plan, limit) for limit, size in self._token_bytes.items())
+        return read / self._bandwidth
+
+
+def _tokens_read(plan: StepPlan, limit: int | None) -> int:
+    """At best, a sequence's queries all choose the same `limit` tokens."""
+    contexts = plan.decode_lengths + [chunk.start + chunk.length for chunk in plan.chunks]
+    return sum(contexts) if limit is None else sum(min(context, limit) for context in contexts)
 
 
 def measure_bandwidth(device: torch.device) -> float:

@@ -1,113 +1,187 @@
-"""The runner: from a plan to launched work, and from there to a pending result."""
+"""A step is a forward pass, sampling and drafting. None waits for the device, so each can be a graph."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import accumulate
+from typing import Any
 
 import torch
+from torch import Tensor
 
 from moeserve.engine.interface import StepShape
-from moeserve.engine.runner.batches import ForwardOutput
-from moeserve.engine.runner.graphs import StepGraphs, capture
-from moeserve.engine.runner.layout import Layouts
-from moeserve.engine.runner.logits_processors import Requests
-from moeserve.engine.runner.phases import Machinery, Phases
-from moeserve.engine.runner.pools import Pools
-from moeserve.engine.runner.results import PendingResult, download_scores
+from moeserve.engine.runner import graphs
+from moeserve.engine.runner.batch import BatchBuilder, ForwardOutput, GraphKey, Layout
+from moeserve.engine.runner.drafts import Drafter
+from moeserve.engine.runner.graphs import StepGraphs
 from moeserve.engine.runner.roofline import Roofline
-from moeserve.engine.runner.sizes import GraphKey
+from moeserve.engine.runner.sampling import PendingResult, Sampled, StepOptions, StepSampler
 from moeserve.engine.runner.state import SlotState
 from moeserve.engine.runner.transfer import CopyEvent, download
 from moeserve.layers.caches import Pool
+from moeserve.models.base import Model
 from moeserve.parallel.load import ExpertLoad
 from moeserve.scheduler.plan import Capacity, StepPlan, TokenMasks
-from moeserve_kernels.ops.step.sampling import Scores
+from moeserve_kernels.core.operation import GraphLimit
+from moeserve_kernels.ops.step.batching import Batcher
+from moeserve_kernels.ops.step.sampling import SampledRows, Sampler, Scores
 
-_EAGER = StepGraphs()
+# A prompt is scored this many positions at a time, which bounds the memory for its logits.
+SCORED_AT_ONCE = 256
 
 
 @dataclass(frozen=True)
-class _Launched:
-    plan: StepPlan
-    step: ForwardOutput
-    graphs: StepGraphs
+class RunnerParts:
+    """All that does not depend on the cache's size."""
+
+    model: Model
+    pools: Sequence[Pool]
+    batcher: Batcher
+    sampler: Sampler
+    drafter: Drafter | None
+    graph_limits: Sequence[GraphLimit]
+    processed_logprobs: bool
+    roofline: Roofline
+    load: ExpertLoad
 
 
 class ModelRunner:
-    def __init__(
-        self,
-        machinery: Machinery,
-        pools: Sequence[Pool],
-        capacity: Capacity,
-        floor: Roofline,
-        load: ExpertLoad,
-    ) -> None:
-        self.capacity = capacity
-        self.vocab_size = machinery.sampler.vocab_size
-        self.device = device = machinery.sampler.target.device
+    def __init__(self, parts: RunnerParts, capacity: Capacity) -> None:
+        self.capacity, self.vocab_size = capacity, parts.sampler.vocab_size
+        self.device = device = parts.sampler.target.device
         self.device_name = torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu"
-        self.state = SlotState(capacity, self.vocab_size, device)
-        self.pools = Pools(pools, capacity, device)
+        self.state = SlotState(capacity, parts.pools, self.vocab_size, device)
+        self.pools = self.state.pools
         self.graphs: dict[GraphKey, StepGraphs] = {}
-        self._layouts = Layouts(device)
-        self._phases = Phases(machinery, self.state, self.pools, capacity.max_drafts)
-        self._requests = Requests(self.vocab_size)
-        self._floor, self._load = floor, load
-        self._launched: _Launched | None = None
-
-    def capture_graphs(self, sizes: list[GraphKey]) -> None:
-        self.state.apply(StepPlan())
-        self.graphs = capture(self._phases, self._layouts, sizes, drafts=self.capacity.max_drafts > 0)
-        self._layouts.offer(self.graphs)
+        self._parts = parts
+        self._batches = BatchBuilder(parts.batcher, self.state, capacity, parts.graph_limits)
+        self._sampler = StepSampler(parts.sampler, parts.processed_logprobs)
+        self._launched: tuple[StepPlan, ForwardOutput, StepGraphs | None] | None = None
 
     @torch.inference_mode()
     def forward(self, plan: StepPlan, shape: StepShape) -> None:
         self.state.apply(plan)
-        self.pools.admit(plan.admissions)
         for admission in plan.admissions:
-            self._requests.admit(admission)
-        layout = self._layouts.for_step(plan, shape)
-        graphs = self.graphs.get(layout.size, _EAGER) if layout.size else _EAGER
-        step = replace(graphs.compute(), layout=layout) if graphs.compute else self._phases.compute(layout)
-        self._launched = _Launched(plan, step, graphs)
+            self._sampler.admit(admission)
+        layout = self._batches.lay_out(plan, shape)
+        captured = self.graphs.get(layout.key) if layout.key else None
+        self._launched = plan, captured.forward() if captured else self._forward(layout), captured
 
     @torch.inference_mode()
     def sample(self, masks: TokenMasks | None) -> PendingResult:
         assert self._launched is not None
-        plan, step, graphs = self._launched.plan, self._launched.step, self._launched.graphs
-        self._launched = None
-        extras = self._requests.extras(plan, masks)
-        chosen = graphs.choose() if graphs.choose and not extras else self._phases.choose(step, extras)
+        (plan, step, captured), self._launched = self._launched, None
+        options = self._sampler.prepare(plan, step.layout, masks)
+        if captured and options.fits_graph:
+            sampled = captured.sample_adjusted() if options.adjusts else captured.sample()
+        else:
+            sampled = self._sample(step, options)
         prompt_scores = self._score_prompts(plan, step)
         drafts = None
-        if self.capacity.max_drafts:
-            drafts = graphs.draft() if graphs.draft else self._phases.draft(step)
+        if self._parts.drafter:
+            drafts = download(captured.draft() if captured and captured.draft else self._draft(step))
         self.pools.save_snapshots(plan.chunks)
-        self._load.end_step()
+        self._parts.load.end_step()
+        verified = step.layout.decodes and step.layout.query_len > 1
         return PendingResult(
             plan,
-            extras,
-            tokens=download(chosen.tokens),
-            accepted=download(self.state.accepted[: len(step.sampling_slots)]) if plan.num_drafts else None,
-            scores=download_scores(chosen.scores) if chosen.scores else None,
+            step.layout,
+            options,
+            tokens=download(sampled.tokens),
+            accepted=download(self.state.accepted[: len(step.sampling_slots)]) if verified else None,
+            scores=Scores(*map(download, sampled.scores)) if sampled.scores else None,
             prompt_scores=prompt_scores,
-            drafts=None if drafts is None else download(drafts),
-            floor_seconds=self._floor.seconds(plan),
-            expert_imbalance=self._load.imbalance,
-            arrival=CopyEvent(self.device),
+            drafts=drafts,
+            floor_seconds=self._parts.roofline.seconds(plan),
+            expert_imbalance=self._parts.load.imbalance,
+            copied=CopyEvent(self.device),
         )
 
     def idle(self) -> None:
-        self._load.idle()
+        self._parts.load.idle()
+
+    @torch.inference_mode()
+    def capture_graphs(self, keys: Sequence[GraphKey]) -> None:
+        """No slot may be decoding, so that every row is padding.
+
+        All graphs share one pool of memory, which the largest sizes first. That is safe because a step's
+        graphs run together, and its results are copied out before another step's run.
+        """
+        self.state.apply(StepPlan())
+        kinds = set()
+        with graphs.capturing() as pool:
+            for key in sorted(keys, key=lambda key: key.tokens, reverse=True):
+                layout = self._batches.padded(StepPlan(), key)
+                if (kind := (key.chunk_tokens > 0, key.tokens.bit_length() > 5)) not in kinds:
+                    kinds.add(kind)  # libraries set up each stream when first used, which a capture forbids
+                    self._run_eagerly(layout)
+                self.graphs[key] = self._capture(layout, pool)
+        self._batches.pad_to(keys)
+
+    def _forward(self, layout: Layout) -> ForwardOutput:
+        model, decode_slots = self._parts.model, self.state.decode_slots[: layout.decodes]
+        batch = self._batches.build(layout, decode_slots)
+        hidden = model.decoder(model.embed(batch.token_ids), batch).hidden
+        slots = layout.prefill.sampling_slots if layout.prefill else decode_slots
+        return ForwardOutput(layout, replace(batch), hidden, slots)  # the copy drops the layers' plans
+
+    def _sample(self, step: ForwardOutput, options: StepOptions) -> Sampled:
+        """Sample every row, and extend each sequence by its confirmed drafts and one more token."""
+        state, layout = self.state, step.layout
+        rows = SampledRows(step.row_slots(), step.sampled(step.batch.positions), state.knobs)
+        sampled = self._sampler(self._logits(step.sampled(step.hidden)), rows, state.tables.history, options)
+        self._parts.batcher.accept(
+            state.tables,
+            step.sampling_slots,
+            layout.decodes,
+            layout.query_len,
+            sampled.tokens,
+            state.accepted,
+        )
+        return sampled
+
+    def _draft(self, step: ForwardOutput) -> Tensor:
+        """The drafts that each sampling slot holds for its next step."""
+        assert self._parts.drafter is not None
+        self._parts.drafter(step, self.state, self._batches)
+        ahead = self.state.ahead(step.sampling_slots, self.capacity.max_drafts)
+        return self.state.tables.history[ahead].clamp(min=0)
 
     def _score_prompts(self, plan: StepPlan, step: ForwardOutput) -> dict[int, list[Scores]]:
         scores: dict[int, list[Scores]] = {}
-        first = step.layout.prefill.chunks.tokens.start if step.layout.prefill else 0
+        first = step.layout.decodes * step.layout.query_len
         starts = accumulate((chunk.length for chunk in plan.chunks), initial=first)
-        for chunk, first_token in zip(plan.chunks, starts, strict=False):
+        for chunk, start in zip(plan.chunks, starts, strict=False):
             if chunk.scores_prompt:
-                prompt_len, top = self._requests.prompts[chunk.slot]
+                prompt_len, top = self._sampler.prompts[chunk.slot]
                 count = min(chunk.length, prompt_len - 1 - chunk.start)
-                parts = self._phases.score_prompt(step, chunk, first_token, count, top)
-                scores[chunk.slot] = [download_scores(part) for part in parts]
+                targets = self.state.tables.history[chunk.slot, chunk.start + 1 :]
+                scores[chunk.slot] = self._score(step.hidden[start : start + count], targets[:count], top)
         return scores
+
+    def _score(self, hidden: Tensor, targets: Tensor, top: int) -> list[Scores]:
+        parts = (slice(start, start + SCORED_AT_ONCE) for start in range(0, len(hidden), SCORED_AT_ONCE))
+        scores = (self._parts.sampler.score(self._logits(hidden[p].clone()), targets[p], top) for p in parts)
+        return [Scores(*map(download, part)) for part in scores]
+
+    def _logits(self, hidden: Tensor) -> Tensor:
+        return self._parts.model.logits(hidden).contiguous()
+
+    def _run_eagerly(self, layout: Layout) -> None:
+        step = self._forward(layout)
+        self._sample(step, StepOptions(adjusts=True))
+        if self._parts.drafter:
+            self._draft(step)
+
+    def _capture(self, layout: Layout, pool: Any) -> StepGraphs:
+        forward = graphs.Graph(partial(self._forward, layout), pool)
+        captured = StepGraphs(
+            forward,
+            graphs.Graph(partial(self._sample, forward.output, StepOptions()), pool),
+            graphs.Graph(partial(self._sample, forward.output, StepOptions(adjusts=True)), pool),
+            graphs.Graph(partial(self._draft, forward.output), pool) if self._parts.drafter else None,
+        )
+        for graph in vars(captured).values():
+            if graph:
+                graph()  # the first launch also uploads it
+        return captured

@@ -1,4 +1,7 @@
-"""What the device knows about each slot. The host sends only changes, and never reads it back."""
+"""What the device keeps between steps: each slot's tables, and the model's caches.
+
+The host sends only changes, and never reads any of it back.
+"""
 
 from array import array
 from collections.abc import Sequence
@@ -8,7 +11,8 @@ import torch
 from torch import Tensor
 
 from moeserve.engine.runner.transfer import ALIGNMENT, aligned_starts, ints, upload, zeros
-from moeserve.scheduler.plan import NULL_SLOT, Admission, Capacity, StepPlan
+from moeserve.layers.caches import PagedPool, Pool, entry_bytes
+from moeserve.scheduler.plan import NULL_SLOT, Admission, Capacity, Chunk, StepPlan
 from moeserve_kernels.ops.step.batching import SlotTables
 from moeserve_kernels.ops.step.sampling import KNOB_WORDS, SamplingRow
 
@@ -17,7 +21,7 @@ COLDEST = 1e-5
 EXTREME = 1e6
 
 
-def knobs_of(admission: Admission, vocab_size: int) -> SamplingRow:
+def sampling_row(admission: Admission, vocab_size: int) -> SamplingRow:
     sampling = admission.sampling
     return SamplingRow(
         temperature=min(sampling.temperature, EXTREME) if sampling.temperature >= COLDEST else 0.0,
@@ -40,7 +44,10 @@ def table_pages(capacity: Capacity) -> int:
 class SlotState:
     """The tables share one allocation, so that a step's changes are one copy and one scatter."""
 
-    def __init__(self, capacity: Capacity, vocab_size: int, device: torch.device) -> None:
+    def __init__(
+        self, capacity: Capacity, pools: Sequence[Pool], vocab_size: int, device: torch.device
+    ) -> None:
+        self.pools = Pools(pools, capacity, device)
         slots, pages = capacity.num_slots + 1, table_pages(capacity)
         widths = pages * capacity.page_size, 1, pages, KNOB_WORDS, 1, 1
         starts = aligned_starts([slots * width for width in widths], ALIGNMENT // 4)
@@ -61,7 +68,9 @@ class SlotState:
         for admission in plan.admissions:
             writes.put(tables.history, admission.slot, admission.token_ids)
             writes.put(tables.lengths, admission.slot, [len(admission.token_ids)])
-            writes.put(self.knobs, admission.slot, array("i", knobs_of(admission, self._vocab_size).pack()))
+            writes.put(
+                self.knobs, admission.slot, array("i", sampling_row(admission, self._vocab_size).pack())
+            )
         first, stride = int(tables.page_table.storage_offset()), tables.page_table.stride(0)
         for grant in plan.grants:
             writes.put_at(first + grant.slot * stride + grant.first_index, grant.pages)
@@ -70,11 +79,53 @@ class SlotState:
             writes.put(self.decode_slots, 0, plan.decode_slots + [NULL_SLOT] * vacated)
             self._sent_slots = list(plan.decode_slots)
         writes.send(self._words)
+        self.pools.admit(plan.admissions)
 
     def ahead(self, slots: Tensor, count: int) -> tuple[Tensor, Tensor]:
         """Indexes, in the history, the `count` drafts that follow each slot's known tokens."""
         offsets = torch.arange(count, dtype=torch.int32, device=slots.device)
         return slots[:, None], self.tables.lengths[slots][:, None] + offsets
+
+
+class Pools:
+    """The storage that the model declared: pages, slots, and snapshots of slots."""
+
+    def __init__(self, declared: Sequence[Pool], capacity: Capacity, device: torch.device) -> None:
+        self.by_name: dict[str, Tensor] = {}
+        self._device = device
+        self._slots: list[Tensor] = []  # these two hold bytes, which any type can be copied as
+        self._snapshots: list[Tensor] = []
+        for pool in declared:
+            paged = isinstance(pool, PagedPool)
+            entries = 1 + (capacity.num_pages if paged else capacity.num_slots)
+            raw = zeros((entries, entry_bytes(pool)), torch.uint8, device)
+            self.by_name[pool.name] = raw.view(pool.dtype).view(entries, *pool.shape)
+            if not paged:
+                self._slots.append(raw)
+                self._snapshots.append(
+                    zeros((capacity.num_snapshots, entry_bytes(pool)), torch.uint8, device)
+                )
+
+    def admit(self, admissions: Sequence[Admission]) -> None:
+        """Clear each newcomer's slot, or restore it from its snapshot."""
+        if not (self._slots and admissions):
+            return
+        if fresh := [each.slot for each in admissions if each.snapshot is None]:
+            (slots,) = upload(self._device, np.array(fresh, np.int64))
+            for pool in self._slots:
+                pool.index_fill_(0, slots, 0)
+        restored = [(each.snapshot, each.slot) for each in admissions if each.snapshot is not None]
+        self._copy(self._snapshots, self._slots, restored)
+
+    def save_snapshots(self, chunks: Sequence[Chunk]) -> None:
+        saved = [(chunk.slot, chunk.snapshot) for chunk in chunks if chunk.snapshot is not None]
+        self._copy(self._slots, self._snapshots, saved)
+
+    def _copy(self, sources: list[Tensor], targets: list[Tensor], pairs: list[tuple[int, int]]) -> None:
+        if pairs:
+            read, written = upload(self._device, *np.array(pairs, np.int64).T)
+            for source, target in zip(sources, targets, strict=True):
+                target.index_copy_(0, written, source.index_select(0, read))
 
 
 class _Writes:

@@ -11,12 +11,11 @@ from msgspec.structs import replace
 
 from moeserve.checkpoint.hub import Progress
 from moeserve.config import Settings
-from moeserve.engine.loop import GPU_DRAFT_BUDGET
+from moeserve.engine.runner.batch import GRAPH_CHUNKS, GraphKey
 from moeserve.engine.runner.drafts import Drafter, MtpDrafter, NgramDrafter
-from moeserve.engine.runner.phases import Machinery
+from moeserve.engine.runner.graphs import decode_keys, mixed_keys
 from moeserve.engine.runner.roofline import Roofline, WeighingSelector, measure_bandwidth
-from moeserve.engine.runner.runner import ModelRunner
-from moeserve.engine.runner.sizes import MIXED_TOKENS, GraphKey, decode_sizes, mixed_sizes
+from moeserve.engine.runner.runner import ModelRunner, RunnerParts
 from moeserve.engine.startup import sizing, warmup
 from moeserve.engine.startup.hardware import (
     choose_target,
@@ -29,7 +28,6 @@ from moeserve.errors import StartupError
 from moeserve.loader.model_loader import LoadedModel, load_model
 from moeserve.parallel.mesh import Meshes
 from moeserve.scheduler.plan import Capacity, StepPlan
-from moeserve_kernels.core.selection import Selector
 from moeserve_kernels.core.target import Target
 from moeserve_kernels.ops.step.batching import BATCHER, BatcherSpec
 from moeserve_kernels.ops.step.ngram_draft import NGRAM_DRAFT, NgramDraftSpec
@@ -37,8 +35,11 @@ from moeserve_kernels.ops.step.sampling import SAMPLER, SamplerSpec
 
 logger = logging.getLogger(__name__)
 
-# An allowance for what each captured step keeps for itself: its launches, and its hidden states.
-GRAPH_BYTES = 8 * 2**20
+# An allowance for the launches that each captured step keeps.
+GRAPH_BYTES = 4 * 2**20
+# Beyond this many decode tokens in a step, verifying drafts costs more than it saves.
+GPU_DRAFT_BUDGET = 128
+CPU_DRAFT_BUDGET = 16
 
 
 def build_runner(
@@ -73,14 +74,13 @@ class _Startup:
         self._selector = WeighingSelector(target, forced_kernels(settings))
         self._drafts = settings.runner.speculative_config
         self._max_drafts = self._drafts.num_speculative_tokens if self._drafts else 0
-        self._draft_budget = settings.scheduler.draft_token_budget or GPU_DRAFT_BUDGET
         self._log = logger.info if meshes.host.rank == 0 else logger.debug
 
     def run(self, folder: Path, progress: Progress | None) -> ModelRunner:
         began, meshes = time.monotonic(), self._meshes
         bandwidth = measure_bandwidth(self._device)
         loaded = self._load(folder, progress)
-        machinery = _machinery(loaded, self._selector, self._settings)
+        parts = self._parts(loaded, bandwidth)
         self._log(
             "Loaded and self-checked in %.1f s, on these kernels:\n%s",
             time.monotonic() - began,
@@ -89,13 +89,11 @@ class _Startup:
         warn_of_shortfalls(self._selector)
 
         began, costs = time.monotonic(), sizing.Costs.of(loaded.pools)
-        sharing_groups = max(meshes.expert.size // meshes.tensor.size, 1)
-        floor = Roofline(self._selector, costs.page / loaded.page_size, sharing_groups, bandwidth)
-        allocate = partial(ModelRunner, machinery, loaded.pools, floor=floor, load=meshes.load)
-        graphs = self._may_capture()
-        runner = allocate(self._capacity(loaded, costs, allocate, graphs))
+        limits = self._limits(loaded, costs)
+        keys_of = self._graph_keys(parts, limits)
+        runner = ModelRunner(parts, self._capacity(loaded, parts, limits, costs, keys_of(limits)))
         if self._on_gpu:
-            self._warm_up(runner, graphs)
+            self._warm_up(runner, keys_of(runner.capacity))
         meshes.load.start()
         self._log("%s.", sizing.describe(runner.capacity, costs))
         if self._on_gpu:
@@ -115,28 +113,57 @@ class _Startup:
             progress=progress,
         )
 
-    def _may_capture(self) -> bool:
-        if not self._on_gpu or self._settings.runner.enforce_eager:
-            return False
-        (capturable,) = self._meshes.minimum(self._selector.capturable and self._meshes.capturable)
-        if not capturable:
-            logger.warning(
-                "Running without CUDA graphs, since a chosen kernel or transport reads the device."
+    def _parts(self, loaded: LoadedModel, bandwidth: float) -> RunnerParts:
+        selector, meshes, drafts = self._selector, self._meshes, self._drafts
+        batcher = selector.build(BATCHER, BatcherSpec(loaded.page_size))
+        sampler = selector.build(SAMPLER, SamplerSpec(loaded.config.vocab_size))
+        drafter: Drafter | None = None
+        if drafts and loaded.draft_head:
+            drafter = MtpDrafter(loaded.draft_head, sampler, self._max_drafts)
+        elif drafts:
+            drafter = NgramDrafter(
+                selector.build(NGRAM_DRAFT, NgramDraftSpec(*drafts.ngram_sizes, self._max_drafts))
             )
-        return bool(capturable)
+        limits = [choice.graph_limit for choice in selector.choices.values() if choice.graph_limit]
+        processed = self._settings.runner.logprobs_mode == "processed_logprobs"
+        sharing_groups = max(meshes.expert.size // meshes.tensor.size, 1)
+        roofline = Roofline(selector, loaded.pools, loaded.page_size, sharing_groups, bandwidth)
+        return RunnerParts(
+            loaded.model, loaded.pools, batcher, sampler, drafter, limits, processed, roofline, meshes.load
+        )
 
-    def _capacity(
-        self,
-        loaded: LoadedModel,
-        costs: sizing.Costs,
-        allocate: Callable[[Capacity], ModelRunner],
-        graphs: bool,
-    ) -> Capacity:
-        settings, agree = self._settings, self._meshes.minimum
-        given = settings.cache.kv_cache_memory_bytes
-        budget = given or self._memory.spare()
-        slots, tokens = agree(*sizing.step_limits(settings, self._on_gpu, costs, budget))
-        limits = Capacity(
+    def _graph_keys(self, parts: RunnerParts, limits: Capacity) -> Callable[[Capacity], list[GraphKey]]:
+        """Settles which kinds of step get graphs, and logs those that get none."""
+        meshes, choices = self._meshes, self._selector.choices.values()
+        if not self._on_gpu or self._settings.runner.enforce_eager:
+            return lambda _: []
+        if not meshes.minimum(self._selector.capturable and meshes.capturable)[0]:
+            readers = sorted({choice.operation for choice in choices if not choice.kernel.capturable})
+            cause = f"the kernel for {' and '.join(readers)}" if readers else "a transport or another rank"
+            logger.warning("No step has a CUDA graph, since %s reads the device on the host.", cause)
+            return lambda _: []
+        if meshes.exchanges_tokens:
+            self._log("Steps with prompts have no CUDA graph, since all-to-all reads counts on the host.")
+            return decode_keys
+        (bound,) = meshes.minimum(warmup.launch_bound_tokens(ModelRunner(parts, limits)))
+        largest = max((key.tokens for key in mixed_keys(limits, bound)), default=0)
+        gaps = [f"more than {largest:,} tokens", f"{GRAPH_CHUNKS} or more prompts"]
+        gaps += [
+            f"over {limit.chunk_tokens} prompt tokens with over about {limit.cached_tokens} cached before them "
+            f"({choice.operation})"
+            for choice in choices
+            if (limit := choice.graph_limit)
+        ]
+        self._log("Steps with prompts have no CUDA graph if they hold %s.", ", or ".join(gaps))
+        return lambda capacity: decode_keys(capacity) + mixed_keys(capacity, bound)
+
+    def _limits(self, loaded: LoadedModel, costs: sizing.Costs) -> Capacity:
+        """All of the capacity but its pages and snapshots."""
+        settings = self._settings
+        budget = settings.cache.kv_cache_memory_bytes or self._memory.spare()
+        slots, tokens = self._meshes.minimum(*sizing.step_limits(settings, self._on_gpu, costs, budget))
+        draft_budget = GPU_DRAFT_BUDGET if self._on_gpu else CPU_DRAFT_BUDGET
+        return Capacity(
             page_size=loaded.page_size,
             num_pages=0,
             num_slots=slots,
@@ -144,11 +171,25 @@ class _Startup:
             max_step_tokens=tokens,
             has_slot_state=costs.slot > 0,
             max_drafts=self._max_drafts,
+            draft_token_budget=settings.scheduler.draft_token_budget or draft_budget,
             rows_look_ahead=loaded.draft_head is not None,
         )
+
+    def _capacity(
+        self,
+        loaded: LoadedModel,
+        parts: RunnerParts,
+        limits: Capacity,
+        costs: sizing.Costs,
+        keys: list[GraphKey],
+    ) -> Capacity:
+        settings, agree = self._settings, self._meshes.minimum
+        given = settings.cache.kv_cache_memory_bytes
+        budget = given or self._memory.spare()
         measured = self._on_gpu and not given and not settings.cache.num_gpu_blocks_override
         if measured:
-            working = self._working_memory(allocate(limits), graphs)
+            working = self._working_memory(ModelRunner(parts, limits), keys)
+            working += sum(GRAPH_BYTES + 2 * key.tokens * loaded.config.hidden_size for key in keys)
             budget = self._memory.spare() - working
         pages, snapshots = agree(*sizing.divide(settings, limits, costs, budget, pays_for_tables=measured))
         if not self._on_gpu and pages * costs.page > host_available():
@@ -156,52 +197,32 @@ class _Startup:
         capacity = replace(limits, num_pages=pages, num_snapshots=snapshots)
         return sizing.fit_context(settings, capacity, costs, self._on_gpu)
 
-    def _working_memory(self, trial: ModelRunner, graphs: bool) -> int:
-        """What the costliest step needs, and the graphs beside it."""
+    def _working_memory(self, trial: ModelRunner, keys: list[GraphKey]) -> int:
+        """What the costliest step needs, and the graphs' pool beside it."""
 
         def peak(plan: StepPlan) -> int:
             return self._memory.peak(partial(warmup.dry_run, trial, plan, fixed_shapes=True))
 
         capacity = trial.capacity
-        decodes, width, _ = decode_sizes(capacity, self._draft_budget)[0]
+        decodes, query_len, _ = decode_keys(capacity)[0]
         eager = max(
             peak(warmup.mixed_step(capacity, capacity.max_step_tokens)),
-            peak(warmup.decode_step(decodes, width - 1, warmup.COSTLIEST)),
+            peak(warmup.decode_step(decodes, query_len - 1, warmup.COSTLIEST)),
         )
-        if not graphs:
+        if not keys:
             return eager
         pool = max(
-            peak(warmup.decode_step(decodes, width - 1, warmup.PLAIN)),
-            eager * MIXED_TOKENS[-1] // max(capacity.max_step_tokens, MIXED_TOKENS[-1]),
+            peak(warmup.decode_step(decodes, query_len - 1, warmup.PLAIN)),
+            eager * max(key.tokens for key in keys) // capacity.max_step_tokens,
         )
-        return eager + pool + GRAPH_BYTES * len(self._graph_sizes(capacity))
+        return eager + pool
 
-    def _graph_sizes(self, capacity: Capacity) -> list[GraphKey]:
-        """Chunks get graphs only where padding them is harmless, and their tokens stay on this rank."""
-        sizes = decode_sizes(capacity, self._draft_budget)
-        if capacity.has_slot_state or self._meshes.exchanges_tokens:
-            return sizes
-        return sizes + mixed_sizes(capacity, self._draft_budget)
-
-    def _warm_up(self, runner: ModelRunner, graphs: bool) -> None:
+    def _warm_up(self, runner: ModelRunner, keys: list[GraphKey]) -> None:
         """Self-checks have compiled our kernels. Torch's and cuBLAS's are loaded when first used."""
-        if graphs:
-            runner.capture_graphs(self._graph_sizes(runner.capacity))
+        if keys:
+            runner.capture_graphs(keys)
         tokens = runner.capacity.max_step_tokens  # the largest comes first, so that the rest reuse its memory
         short = replace(runner.capacity, max_model_len=min(runner.capacity.max_model_len, tokens))
         while tokens:
             warmup.dry_run(runner, warmup.mixed_step(short, tokens))
             tokens //= 4
-
-
-def _machinery(loaded: LoadedModel, selector: Selector, settings: Settings) -> Machinery:
-    batcher = selector.build(BATCHER, BatcherSpec(loaded.page_size))
-    sampler = selector.build(SAMPLER, SamplerSpec(loaded.config.vocab_size))
-    drafter: Drafter | None = None
-    drafts = settings.runner.speculative_config
-    if drafts and loaded.draft_head:
-        drafter = MtpDrafter(loaded.draft_head, sampler, drafts.num_speculative_tokens)
-    elif drafts:
-        spec = NgramDraftSpec(*drafts.ngram_sizes, drafts.num_speculative_tokens)
-        drafter = NgramDrafter(selector.build(NGRAM_DRAFT, spec))
-    return Machinery(loaded.model, batcher, sampler, drafter)

@@ -3,6 +3,8 @@
 They are granted no pages, so they read and write only the null page.
 """
 
+import time
+
 from moeserve.engine.interface import StepShape
 from moeserve.engine.runner.runner import ModelRunner
 from moeserve.ipc.protocol import SamplingParams
@@ -46,6 +48,20 @@ def mixed_step(capacity: Capacity, tokens: int) -> StepPlan:
             plan.chunks.append(Chunk(slot, 0, length, samples=True, scores_prompt=True))
         plan.admissions.append(Admission(slot, [0] * length, length, 0, COSTLIEST))
     return plan
+
+
+def launch_bound_tokens(runner: ModelRunner) -> int:
+    """About how many prompt tokens the GPU computes in the time that the host takes to launch a step."""
+
+    def seconds(tokens: int) -> float:
+        plan = StepPlan([Admission(1, [0] * tokens, tokens, 0, PLAIN)], chunks=[Chunk(1, 0, tokens, True)])
+        began = time.perf_counter()
+        dry_run(runner, plan)
+        return time.perf_counter() - began
+
+    most = min(runner.capacity.max_step_tokens, runner.capacity.max_model_len)
+    _, large, *small = (seconds(tokens) for tokens in (most, most, min(most, 16), min(most, 16)))
+    return int(most * min(small) / large)
 
 
 def dry_run(runner: ModelRunner, plan: StepPlan, fixed_shapes: bool = False) -> None:

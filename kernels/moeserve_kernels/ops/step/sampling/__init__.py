@@ -44,6 +44,9 @@ def _probe(sampler: Sampler, spec: SamplerSpec) -> list[Tensor]:
     slots = torch.arange(count, dtype=torch.int32, device=device)
     rows = SampledRows(slots, slots + 20, knob_table(_PROBED, device))
 
+    two = int(torch.tensor(2.0).view(torch.int32))
+    biases = torch.tensor([[2, 0, 0, 0], [1, 1, two, 0], [2, 0, two, 23], [3, 0, two, 0]], dtype=torch.int32)
+    sampler.add_biases(logits, rows.positions, biases.to(device))
     sampler.penalize(logits, rows, history)
     scores = sampler.score(logits, slots, min(vocab, 3))
     sampler.forbid(logits, slots[3:4].clone(), bits.to(device))

@@ -17,6 +17,8 @@ Bits = TypeVar("Bits", int, Tensor)
 MIXERS = 0x21F0AAAD, 0x735A2D97
 SEED_SALT = 0x3C6EF372  # the hash leaves 0 at 0
 LARGEST_BELOW_ONE = 1 - 2.0**-24
+# Finite, so that a grammar which allows nothing but a stop token overrules min_tokens.
+BANNED = -1e30
 _WORD = 0xFFFFFFFF
 
 
@@ -31,6 +33,16 @@ class Sampler(Kernel[SamplerSpec]):
     def __init__(self, spec: SamplerSpec, target: Target) -> None:
         super().__init__(spec, target)
         self.vocab_size = spec.vocab_size
+
+    def add_biases(self, logits: Tensor, positions: Tensor, biases: Tensor) -> None:
+        """`biases` is int32 [1 + room, 4], and its first value is the number of entries that follow.
+
+        An entry is a row, a token, the bits of its float32 bias, and a position before which it is banned.
+        """
+        rows, tokens, amounts, banned_before = biases[1 : 1 + int(biases[0, 0])].T
+        logits[rows, tokens] += amounts.view(torch.float32).masked_fill(
+            positions[rows] < banned_before, BANNED
+        )
 
     def penalize(self, logits: Tensor, rows: SampledRows, history: Tensor) -> None:
         """Repetition counts every token up to the row's position; presence and frequency skip the prompt."""
@@ -66,6 +78,23 @@ class Sampler(Kernel[SamplerSpec]):
                 noisy = x[kept] + knobs.temperature * gumbel_noise(knobs.seed, position, kept)
                 tokens[row] = int(kept[noisy.argmax()])
         return torch.tensor(tokens, dtype=torch.int32, device=logits.device)
+
+    def as_sampled(self, logits: Tensor, settings: Tensor, tokens: Tensor) -> Tensor:
+        """The logits that `choose` drew `tokens` from: at their temperature, with what it cut off banned.
+
+        `settings` has each row's `SamplingRow`. It sorts every row, and never reads the device on the host.
+        """
+        temperature, top_p, min_p = settings.view(torch.float32)[:, :3].T[..., None]
+        top_k = settings[:, SamplingRow._fields.index("top_k"), None].long()
+        scaled = (logits - logits.amax(dim=1, keepdim=True)) / temperature.masked_fill(temperature == 0, 1)
+        ordered = scaled.sort(dim=1, descending=True).values
+        cutoff = min_p.log().maximum(ordered.gather(1, (top_k - 1) % self.vocab_size))
+        shares = ordered.double().masked_fill(ordered < cutoff, -torch.inf).softmax(dim=1)
+        inside = (shares.cumsum(dim=1) - shares < top_p) | (top_p == 1)
+        cutoff = cutoff.maximum(ordered.masked_fill(~inside, 0).amin(dim=1, keepdim=True))
+        # Rounding must not cut off the token that was drawn.
+        cutoff = cutoff.minimum(scaled.gather(1, tokens.long().clamp(min=0)[:, None]))
+        return scaled.masked_fill((scaled < cutoff) & (temperature > 0), BANNED).clamp(min=BANNED)
 
     def score(self, logits: Tensor, tokens: Tensor, top: int) -> Scores:
         """How likely each row makes its int32 token, and its `top` likeliest. FAILED counts as token 0."""

@@ -1,9 +1,10 @@
 # mypy: allow-untyped-defs
-"""Changes logits in place: penalties from a sequence's history, and a grammar's mask."""
+"""Changes logits in place: logit biases, penalties from a sequence's history, and a grammar's mask."""
 
 import triton
 import triton.language as tl
 
+from moeserve_kernels.ops.step.sampling import reference
 from moeserve_kernels.ops.step.sampling.triton_rows import (
     FREQUENCY,
     INFINITY,
@@ -14,6 +15,21 @@ from moeserve_kernels.ops.step.sampling.triton_rows import (
     real_knob,
 )
 from moeserve_kernels.runtime.triton_common import pdl_wait
+
+BANNED = tl.constexpr(reference.BANNED)
+
+
+@triton.jit
+def bias_logits(logits, positions, biases, VOCAB: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr):
+    pdl_wait(PDL)
+    count = tl.load(biases)
+    for start in range(tl.program_id(0) * BLOCK, count, tl.num_programs(0) * BLOCK):
+        index = start + tl.arange(0, BLOCK)
+        entry, live = biases + 4 * (1 + index), index < count
+        row, bias = tl.load(entry, live, 0), tl.load(entry + 2, live, 0).to(tl.float32, bitcast=True)
+        banned = tl.load(positions + row) < tl.load(entry + 3, live, 0)
+        where = logits + row.to(tl.int64) * VOCAB + tl.load(entry + 1, live, 0)
+        tl.store(where, tl.load(where, live, 0.0) + tl.where(banned, BANNED, bias), live)
 
 
 @triton.jit(do_not_specialize=["num_rows", "history_stride"])

@@ -1,12 +1,13 @@
 """Launches the sampling kernels."""
 
+import torch
 import triton
 from torch import Tensor
 
 from moeserve_kernels.core.target import Target
 from moeserve_kernels.ops.step.sampling.reference import Sampler, SamplerSpec
 from moeserve_kernels.ops.step.sampling.rows import SampledRows, Scores
-from moeserve_kernels.ops.step.sampling.triton_adjust import forbid_tokens, penalize_logits
+from moeserve_kernels.ops.step.sampling.triton_adjust import bias_logits, forbid_tokens, penalize_logits
 from moeserve_kernels.ops.step.sampling.triton_choice import choose_tokens, survey_logits
 from moeserve_kernels.ops.step.sampling.triton_rows import TILE
 from moeserve_kernels.ops.step.sampling.triton_scores import score_tokens
@@ -14,6 +15,7 @@ from moeserve_kernels.runtime.triton_launch import TritonKernel, launch
 
 SURVEYED_TILES = 16  # for each block: small, so that a single row spreads over half the card
 PENALTY_BLOCKS = 64  # each needs a tally as wide as the vocabulary
+BIAS_BLOCKS = 16
 BLOCK = 2048
 
 
@@ -24,9 +26,16 @@ class TritonSampler(TritonKernel[SamplerSpec], Sampler):
         padded = triton.next_power_of_2(self._tiles)
         self._sizes = {"VOCAB": spec.vocab_size, "TILES": self._tiles}
         self._block_a_row = self._sizes | {"PADDED_TILES": padded, "GROUP": min(padded, 64), "num_warps": 16}
+        self._tallies = torch.zeros(PENALTY_BLOCKS, spec.vocab_size, dtype=torch.int32, device=target.device)
+
+    def add_biases(self, logits: Tensor, positions: Tensor, biases: Tensor) -> None:
+        launch(
+            bias_logits, (BIAS_BLOCKS,), self.target, logits, positions, biases, VOCAB=self.vocab_size,
+            BLOCK=BLOCK,
+        )  # fmt: skip
 
     def penalize(self, logits: Tensor, rows: SampledRows, history: Tensor) -> None:
-        tallies = rows.slots.new_zeros(min(len(logits), PENALTY_BLOCKS), self.vocab_size)
+        tallies = self._tallies[: len(logits)]
         launch(
             penalize_logits, (len(tallies),), self.target,
             logits, rows.slots, rows.positions, rows.knobs, history, tallies, len(logits), history.stride(0),

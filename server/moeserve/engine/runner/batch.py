@@ -1,0 +1,207 @@
+"""From a plan to a `Batch`: which graph a step takes, and where its tokens go on the token axis.
+
+The axis holds the decodes, their padding, the chunks, and theirs. Sampled rows follow the same order: all of
+each decode's tokens, then one row for each chunk that ends its prompt.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import accumulate
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from moeserve.engine.interface import StepShape
+from moeserve.engine.runner.state import SlotState
+from moeserve.engine.runner.transfer import ints, upload
+from moeserve.layers.batch import Batch
+from moeserve.scheduler.plan import NULL_SLOT, Capacity, Chunk, StepPlan
+from moeserve_kernels.core.operation import GraphLimit
+from moeserve_kernels.formats.paging import CONTEXT_TILE, Chunks, Decodes, padded_context
+from moeserve_kernels.ops.step.batching import Batcher
+
+# A graph with chunks always has this many: the real ones, one of padding, and then empty ones.
+GRAPH_CHUNKS = 16
+
+
+class GraphKey(NamedTuple):
+    """The size of a step that has a CUDA graph."""
+
+    decodes: int
+    query_len: int  # tokens for each decode: its newest, and its drafts
+    chunk_tokens: int = 0
+
+    @property
+    def tokens(self) -> int:
+        return self.decodes * self.query_len + self.chunk_tokens
+
+
+@dataclass(frozen=True)
+class Prefill:
+    """What a step with chunks needs, beyond the state on the device."""
+
+    chunks: Chunks
+    tokens: Tensor  # [the chunks' tokens, 2]: a slot and a position
+    sampling_slots: Tensor  # the decodes, then the chunks that sample, each with their padding
+    sampled_tokens: Tensor  # each sampled row's place on the token axis
+
+
+@dataclass(frozen=True)
+class Layout:
+    decodes: int  # padding included
+    query_len: int
+    max_rank_tokens: int
+    fixed_shapes: bool  # every rank that shares experts has as many tokens
+    prefill: Prefill | None = None
+    key: GraphKey | None = None  # of the graph that it was padded for
+
+    def sequences(self, plan: StepPlan) -> Sequence[int]:
+        """Where each of the plan's sampling slots is among the padded ones."""
+        decodes, chunks = len(plan.decode_slots), sum(chunk.samples for chunk in plan.chunks)
+        return [*range(decodes), *range(self.decodes, self.decodes + chunks)] if chunks else range(decodes)
+
+    def rows(self, sequence: int) -> range:
+        """The sampled rows of one of those."""
+        first = sequence + min(sequence, self.decodes) * (self.query_len - 1)
+        return range(first, first + (self.query_len if sequence < self.decodes else 1))
+
+
+@dataclass(frozen=True)
+class ForwardOutput:
+    """A step whose forward pass has been launched."""
+
+    layout: Layout
+    batch: Batch
+    hidden: Tensor
+    sampling_slots: Tensor  # the sequences that yield tokens, padding included
+
+    def sampled(self, by_token: Tensor) -> Tensor:
+        prefill = self.layout.prefill
+        return by_token.index_select(0, prefill.sampled_tokens) if prefill else by_token
+
+    def row_slots(self) -> Tensor:
+        """Each sampled row's sequence, or the null slot for padding and for drafts that were not made."""
+        layout, slots = self.layout, self.batch.token_slots
+        if not layout.prefill:
+            return slots
+        return torch.cat((slots[: layout.decodes * layout.query_len], self.sampling_slots[layout.decodes :]))
+
+
+class BatchBuilder:
+    """Pads a step to the smallest graph that holds it, if there is one."""
+
+    def __init__(
+        self, batcher: Batcher, state: SlotState, capacity: Capacity, limits: Sequence[GraphLimit]
+    ) -> None:
+        self._batcher, self._state, self._limits = batcher, state, limits
+        self._max_context, self._device = capacity.max_model_len, state.decode_slots.device
+        self._no_chunk_tokens = state.decode_slots.new_empty(0, 2)
+        self._keys: dict[bool, list[GraphKey]] = {False: [], True: []}  # by whether they have chunks
+        # Graphs find their chunks here. A token or a chunk needs fewer than eight words.
+        room = 32 * (capacity.max_step_tokens + 2 * GRAPH_CHUNKS)
+        self._graph_inputs = torch.empty(room, dtype=torch.uint8, device=self._device)
+
+    def pad_to(self, keys: Sequence[GraphKey]) -> None:
+        ordered = sorted(keys, key=lambda key: (key.tokens, key))
+        self._keys = {
+            mixed: [key for key in ordered if bool(key.chunk_tokens) == mixed] for mixed in self._keys
+        }
+
+    def lay_out(self, plan: StepPlan, shape: StepShape) -> Layout:
+        query_len = 1 + shape.num_drafts
+        if shape.decode_only and not plan.chunks:
+            decodes = max(shape.max_tokens // query_len, 1)
+            key = self._smallest(plan, GraphKey(decodes, query_len))
+            return self.padded(plan, key) if key else Layout(decodes, query_len, decodes * query_len, True)
+        decodes = len(plan.decode_slots)
+        wanted = GraphKey(decodes, query_len, plan.num_tokens - decodes * query_len)
+        if 0 < len(plan.chunks) < GRAPH_CHUNKS and (key := self._smallest(plan, wanted)):
+            return self.padded(plan, key)
+        prefill = self._prefill(plan, wanted) if plan.chunks else None
+        # No kernel ever sees an empty batch: an idle rank runs one decode of padding.
+        return Layout(
+            decodes if plan.num_tokens else 1, query_len, max(shape.max_tokens, query_len), shape.decode_only,
+            prefill,
+        )  # fmt: skip
+
+    def padded(self, plan: StepPlan, key: GraphKey) -> Layout:
+        prefill = self._prefill(plan, key, for_graph=True) if key.chunk_tokens else None
+        return Layout(key.decodes, key.query_len, key.tokens, True, prefill, key)
+
+    def build(self, layout: Layout, decode_slots: Tensor, skip: int = 0) -> Batch:
+        """Each decode starts `skip` positions past its newest token."""
+        prefill, tables, query_len = layout.prefill, self._state.tables, layout.query_len
+        chunk_tokens = prefill.tokens if prefill else self._no_chunk_tokens
+        gathered = self._batcher.gather(tables, decode_slots, query_len, chunk_tokens, skip)
+        return Batch(
+            positions=gathered.positions,
+            rope_positions=gathered.positions,
+            cache_rows=gathered.cache_rows,
+            page_table=tables.page_table,
+            decodes=Decodes(decode_slots, gathered.decode_lengths, query_len) if layout.decodes else None,
+            chunks=prefill.chunks if prefill else None,
+            token_ids=gathered.token_ids,
+            token_slots=gathered.token_slots,
+            history=tables.history,
+            caches=self._state.pools.by_name,
+            max_rank_tokens=layout.max_rank_tokens,
+            fixed_shapes=layout.fixed_shapes,
+        )
+
+    def _smallest(self, plan: StepPlan, wanted: GraphKey) -> GraphKey | None:
+        for key in self._keys[wanted.chunk_tokens > 0]:
+            # With no decodes, a longer query only drafts further than the next step will verify.
+            alike = key.query_len == wanted.query_len or not (wanted.decodes or key.decodes)
+            fits = key.decodes >= wanted.decodes and key.chunk_tokens >= wanted.chunk_tokens
+            if alike and fits and _total_context(_with_padding(plan, key)) <= self._context_bound(key):
+                return key
+        return None
+
+    def _context_bound(self, key: GraphKey) -> int:
+        """The most context that this graph's chunks may have in all."""
+        bounds = [
+            (key.chunk_tokens + limit.cached_tokens) // CONTEXT_TILE * CONTEXT_TILE
+            for limit in self._limits
+            if key.chunk_tokens > limit.chunk_tokens
+        ]
+        return min(bounds, default=GRAPH_CHUNKS * padded_context(self._max_context))
+
+    def _prefill(self, plan: StepPlan, size: GraphKey, for_graph: bool = False) -> Prefill:
+        chunks = _with_padding(plan, size) if for_graph else plan.chunks
+        first = size.decodes * size.query_len
+        slots = [chunk.slot for chunk in chunks]
+        lengths = [chunk.start + chunk.length for chunk in chunks]
+        starts = list(accumulate((chunk.length for chunk in chunks), initial=first))
+        shifts = [(slot, length - end) for slot, length, end in zip(slots, lengths, starts[1:], strict=True)]
+        tokens = np.repeat(np.array(shifts, np.int32), np.diff(starts), axis=0)
+        tokens[:, 1] += np.arange(first, size.tokens, dtype=np.int32)
+
+        ends = [(chunk.slot, end - 1) for chunk, end in zip(chunks, starts[1:], strict=True) if chunk.samples]
+        rows = GRAPH_CHUNKS - 1 if for_graph else max(len(ends), not first)  # there is always at least one
+        ends += [(NULL_SLOT, 0)] * (rows - len(ends))
+        decode_slots = plan.decode_slots + [NULL_SLOT] * (size.decodes - len(plan.decode_slots))
+        sampling_slots = ints(decode_slots + [slot for slot, _ in ends])
+        sampled_tokens = ints([*range(first), *(token for _, token in ends)])
+
+        arrays = ints(slots), ints(lengths), ints(starts), tokens, sampling_slots, sampled_tokens
+        sent = upload(self._device, *arrays, into=self._graph_inputs if for_graph else None)
+        axis = range(first, size.tokens)
+        described = Chunks(sent[0], sent[1], sent[2], axis, max(lengths), _total_context(chunks))
+        if for_graph:
+            total = self._context_bound(size)
+            described = replace(described, max_context=min(total, self._max_context), total_context=total)
+        return Prefill(described, *sent[3:])
+
+
+def _with_padding(plan: StepPlan, key: GraphKey) -> list[Chunk]:
+    if not key.chunk_tokens:
+        return []
+    spare = key.chunk_tokens - sum(chunk.length for chunk in plan.chunks)
+    lengths = [spare] + [0] * (GRAPH_CHUNKS - len(plan.chunks) - 1)
+    return plan.chunks + [Chunk(NULL_SLOT, 0, length, samples=False) for length in lengths]
+
+
+def _total_context(chunks: Sequence[Chunk]) -> int:
+    return sum(padded_context(chunk.start + chunk.length) for chunk in chunks)
