@@ -4,14 +4,25 @@ import json
 import os
 import subprocess
 import sys
+import tomllib
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
+from packaging.requirements import Requirement
 
 CASES = sorted(path.stem for path in Path(__file__).with_name("compile_cases").glob("*.py"))
 ROOT = Path(__file__).parents[2]
 # Stack bytes a thread. Gluon kernels budget their registers by hand, and another Triton can undo that.
 MOST_GLUON_SPILL = 256
+
+
+def test_only_the_triton_that_compiles_here_can_be_installed():
+    needs = map(Requirement, tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"])
+    [allowed] = [need.specifier for need in needs if need.name == "triton"]
+    major, minor = map(int, version("triton").split(".")[:2])
+    nearby = [f"{major}.{minor - 1}.9", version("triton"), f"{major}.{minor + 1}.0", f"{major + 1}.0.0"]
+    assert list(allowed.filter(nearby)) == [version("triton")]
 
 
 @pytest.mark.parametrize("capability", [89, 90, 100, 120])

@@ -5,8 +5,11 @@ from dataclasses import replace
 import pytest
 import torch
 
-from moeserve_kernels.core.selection import NoKernelError, Selector
+from moeserve_kernels.core.operation import probe_rows
+from moeserve_kernels.core.selection import NoKernelError, Selector, excess_error
 from moeserve_kernels.core.synthetic import random_weight
+from moeserve_kernels.core.target import Target
+from moeserve_kernels.formats.activations import Fp8Format, as_seen, quantize_rows
 from moeserve_kernels.ops.gemm import LINEAR, LinearSpec
 from moeserve_kernels.ops.gemm.triton_linear import TritonLinear
 from moeserve_kernels.ops.moe.experts import EXPERTS

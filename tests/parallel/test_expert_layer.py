@@ -86,7 +86,9 @@ def run_both_modes(meshes, rank, folder):
     for fixed_shapes in (False, True):
         received, used = Counter(), []
         layer.dispatch = replace(layer.dispatch, experts=spy_on(layer.experts, held, received, used))
-        results.append((received, layer(x, step_of(x, fixed_shapes)).float().cpu().numpy()))
+        results.append(
+            (received, meshes.tensor.all_reduce(layer(x, step_of(x, fixed_shapes))).float().cpu().numpy())
+        )
         assert (
             len(used) == meshes.expert.size * -(-max(TOKENS) // meshes.tensor.size)
             if fixed_shapes
@@ -130,7 +132,7 @@ def run_a_window(meshes, rank, folder):
         meshes.load.end_step()
     meshes.load.start()
     for step in range(WINDOW_STEPS):
-        output = layer(x, step_of(x, fixed_shapes=step % 2 == 1))
+        output = meshes.tensor.all_reduce(layer(x, step_of(x, fixed_shapes=step % 2 == 1)))
         meshes.load.end_step()
     meshes.close()
     return meshes.load.imbalance, output.float().numpy()

@@ -34,7 +34,7 @@ class Leader:
             _find_peers(mailbox, settings, wiring, rank),
             self._send,
             rank,
-            capacity.draft_token_budget,
+            settings.scheduler.draft_token_budget or capacity.draft_token_budget,
         )
         limits = (scheduler.max_model_len, scheduler.max_num_seqs, capacity.page_size, capacity.num_pages)
         mailbox.send(wiring.api, RankAddress(rank, mailbox.address))

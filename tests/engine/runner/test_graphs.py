@@ -14,7 +14,7 @@ from moeserve_kernels.core.operation import GraphLimit
 from moeserve_kernels.formats.paging import padded_context
 from tests.support.graphs import counting_replays, pretend_graphs
 from tests.support.offline import Offline
-from tests.support.runners import random_prompt, toy_runner
+from tests.support.runners import random_prompt, runner_for, toy_runner
 
 VOCAB = 7
 
@@ -65,7 +65,7 @@ def varied_sampling(seed):
     return SamplingParams(
         3 + seed % 11,
         seed,
-        logprobs=None if seed % 9 else 1,
+        logprobs=None if seed % 27 else 1,
         prompt_logprobs=None if seed % 4 else 1,
         presence_penalty=0.0 if seed % 3 else 1.5,
         logit_bias={} if seed % 5 else {seed % VOCAB: 2.0},

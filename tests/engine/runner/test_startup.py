@@ -70,7 +70,7 @@ def test_lookup_may_be_named_as_the_model(checkpoint):
 def test_the_tables_of_a_long_context_are_paid_for_from_the_budget(tmp_path):
     limits, costs, budget = Capacity(64, 0, 1024, 2**20, 8192), sizing.Costs(page=2**20, slot=0), 2**32
     pages, _ = sizing.divide(settings_for(tmp_path, ""), limits, costs, budget, pays_for_tables=True)
-    state = SlotState(Capacity(64, pages, 1024, pages * 64, 8192), 1, torch.device("meta"))
+    state = SlotState(Capacity(64, pages, 1024, pages * 64, 8192), [], 1, torch.device("meta"))
     assert 0.99 * budget < (pages + 1) * costs.page + state.knobs.untyped_storage().nbytes() <= budget
 
 

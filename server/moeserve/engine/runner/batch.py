@@ -14,16 +14,13 @@ import torch
 from torch import Tensor
 
 from moeserve.engine.interface import StepShape
-from moeserve.engine.runner.state import SlotState
+from moeserve.engine.runner.state import GRAPH_CHUNKS, SlotState
 from moeserve.engine.runner.transfer import ints, upload
 from moeserve.layers.batch import Batch
 from moeserve.scheduler.plan import NULL_SLOT, Capacity, Chunk, StepPlan
 from moeserve_kernels.core.operation import GraphLimit
 from moeserve_kernels.formats.paging import CONTEXT_TILE, Chunks, Decodes, padded_context
 from moeserve_kernels.ops.step.batching import Batcher
-
-# A graph with chunks always has this many: the real ones, one of padding, and then empty ones.
-GRAPH_CHUNKS = 16
 
 
 class GraphKey(NamedTuple):

@@ -16,6 +16,8 @@ from moeserve.scheduler.plan import NULL_SLOT, Admission, Capacity, Chunk, StepP
 from moeserve_kernels.ops.step.batching import SlotTables
 from moeserve_kernels.ops.step.sampling import KNOB_WORDS, SamplingRow
 
+# A graph with chunks always has this many: the real ones, one of padding, and then empty ones.
+GRAPH_CHUNKS = 16
 # Below this a temperature is greedy. The other bounds keep every product within float32.
 COLDEST = 1e-5
 EXTREME = 1e6
@@ -49,16 +51,17 @@ class SlotState:
     ) -> None:
         self.pools = Pools(pools, capacity, device)
         slots, pages = capacity.num_slots + 1, table_pages(capacity)
-        widths = pages * capacity.page_size, 1, pages, KNOB_WORDS, 1, 1
+        widths = pages * capacity.page_size, 1, pages, KNOB_WORDS, 1
         starts = aligned_starts([slots * width for width in widths], ALIGNMENT // 4)
         self._words = zeros((starts[-1],), torch.int32, device)
-        history, lengths, page_table, self.knobs, decode_slots, accepted = (
+        history, lengths, page_table, self.knobs, decode_slots = (
             self._words[start : start + slots * width].view(slots, width)
             for start, width in zip(starts, widths, strict=False)
         )
         self.tables = SlotTables(history, lengths[:, 0], page_table)
         self.decode_slots = decode_slots[:, 0]  # those of the current step, then padding
-        self.accepted = accepted[:, 0]  # drafts that each of the step's sequences has confirmed
+        # The drafts that each of the step's sequences has confirmed, padding included.
+        self.accepted = zeros((slots + GRAPH_CHUNKS,), torch.int32, device)
         self._vocab_size = vocab_size
         self._sent_slots: list[int] = []
 

@@ -11,11 +11,12 @@ from msgspec.structs import replace
 
 from moeserve.checkpoint.hub import Progress
 from moeserve.config import Settings
-from moeserve.engine.runner.batch import GRAPH_CHUNKS, GraphKey
+from moeserve.engine.runner.batch import GraphKey
 from moeserve.engine.runner.drafts import Drafter, MtpDrafter, NgramDrafter
 from moeserve.engine.runner.graphs import decode_keys, mixed_keys
 from moeserve.engine.runner.roofline import Roofline, WeighingSelector, measure_bandwidth
 from moeserve.engine.runner.runner import ModelRunner, RunnerParts
+from moeserve.engine.runner.state import GRAPH_CHUNKS
 from moeserve.engine.startup import sizing, warmup
 from moeserve.engine.startup.hardware import (
     choose_target,
@@ -149,7 +150,7 @@ class _Startup:
         largest = max((key.tokens for key in mixed_keys(limits, bound)), default=0)
         gaps = [f"more than {largest:,} tokens", f"{GRAPH_CHUNKS} or more prompts"]
         gaps += [
-            f"over {limit.chunk_tokens} prompt tokens with over about {limit.cached_tokens} cached before them "
+            f"over {limit.chunk_tokens} prompt tokens that follow about {limit.cached_tokens} or more "
             f"({choice.operation})"
             for choice in choices
             if (limit := choice.graph_limit)
