@@ -7,15 +7,16 @@ from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from fastapi.middleware import Middleware
 from fastapi.middleware.cors import CORSMiddleware
+from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.routing import Match
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 import moeserve
-from moeserve.api.access import accepted_key, check_origin, log_refusal
-from moeserve.api.http.call import encode_json
-from moeserve.api.http.endpoint import Route, as_request_error, request_id_of
+from moeserve.api.access import accepted_key, check_origin, log_refusal, request_id_from
+from moeserve.api.http.call import Call, encode_json
+from moeserve.api.http.endpoint import Route, as_request_error
 from moeserve.api.http.errors import ErrorReply, WrongMethod, status_of
 from moeserve.api.http.openapi import add_schemas
 from moeserve.api.http.routes import ROUTES
@@ -31,8 +32,21 @@ _ERROR_HEADERS = {
 }
 
 
-def build_app(frontend: Frontend) -> FastAPI:
+def build_app(frontend: Frontend) -> ASGIApp:
     api = frontend.settings.api
+    routed, root_path = _build_fastapi(api), f"/{api.root_path.strip('/')}".rstrip("/")
+
+    async def app(scope: Scope, receive: Receive, send: Send) -> None:
+        headers = Headers(scope=scope)
+        with Call(frontend, request_id_from(headers.get("x-request-id")), headers) as call:
+            path = scope["path"].rstrip("/") or "/"  # a redirect would lose a POST in many clients
+            scope.update(path=path, root_path=root_path, call=call, server_send=send)
+            await routed(scope, receive, send)
+
+    return app
+
+
+def _build_fastapi(api: ApiSettings) -> FastAPI:
     cors = Middleware(
         CORSMiddleware,
         allow_origins=api.allowed_origins,
@@ -56,25 +70,18 @@ def build_app(frontend: Frontend) -> FastAPI:
         redoc_url=None,
         telemetry={"tracing": False, "metrics": False, "logs": False},  # ours cover gRPC too
     )
-    app.state.frontend = frontend
     app.openapi = partial(add_schemas, app.openapi, ROUTES, bool(api.api_key))  # type: ignore[method-assign]
     return app
 
 
 class _Gate:
-    """Runs a check before the application, and turns an error of either into a reply.
-
-    It is plain ASGI, so that a streamed token pays nothing for it.
-    """
+    """Runs a check before the application, and turns an error of either into a reply."""
 
     def __init__(self, app: ASGIApp, api: ApiSettings, check: Callable[[ApiSettings, Request], None]) -> None:
         self._app = app
         self._check = partial(check, api)
-        self._root_path = f"/{api.root_path.strip('/')}".rstrip("/")
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        scope["path"] = scope["path"].rstrip("/") or "/"  # a redirect would lose a POST in many clients
-        scope["root_path"] = self._root_path
         request = Request(scope)
         try:
             self._check(request)
@@ -82,7 +89,7 @@ class _Gate:
         except ClientDisconnect:
             pass
         except Exception as error:
-            await _refusal(request, as_request_error(error, request_id_of(request)))(scope, receive, send)
+            await _refusal(request, as_request_error(error, scope["call"].request_id))(scope, receive, send)
 
 
 def _check_origin(api: ApiSettings, request: Request) -> None:
@@ -117,7 +124,7 @@ async def _refuse_parameter(request: Request, error: RequestValidationError) -> 
 
 
 def _refusal(request: Request, error: RequestError) -> Response:
-    route, status, request_id = _route_of(request), status_of(error), request_id_of(request)
+    route, status, request_id = _route_of(request), status_of(error), request.scope["call"].request_id
     if not (route and route.is_probe and status == 503):  # that is a probe's answer
         where = f"{request.method} {route.path_format if route else 'to an unknown route'}"
         log_refusal(where, status, error, request_id)

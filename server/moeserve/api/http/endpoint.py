@@ -4,17 +4,16 @@ import asyncio
 import codecs
 import inspect
 import logging
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import Awaitable, Callable
 from types import UnionType
-from typing import Annotated, Any, TypeVar, get_args
+from typing import Any, TypeVar, get_args
 
 import msgspec
-from fastapi import Depends, Request, Response
+from fastapi import Request, Response
 from fastapi.routing import APIRoute
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
-from moeserve.api.access import request_id_from
 from moeserve.api.http.call import Call, EventStream, Text, encode_json
 from moeserve.api.http.errors import ErrorReply
 from moeserve.frontend.errors import GenerationFailed, RequestError
@@ -49,7 +48,8 @@ class Route(APIRoute):
         self.body = signature.parameters["body"].annotation if "body" in signature.parameters else None
         self.reply = get_args(returned)[0] if isinstance(returned, UnionType) else returned
 
-        async def endpoint(request: Request, call: Annotated[Call, Depends(_open_call)], **given: Any) -> Any:
+        async def endpoint(request: Request, **given: Any) -> Any:
+            call = request.scope["call"]
             if self.body:
                 given["body"] = await _read_body(request, call, self.body)
             result = await _unless_caller_leaves(request.receive, handler(call, **given))
@@ -68,22 +68,11 @@ class Route(APIRoute):
         )
 
 
-def request_id_of(request: Request) -> str:
-    if "request_id" not in request.scope:
-        request.scope["request_id"] = request_id_from(request.headers.get("x-request-id"))
-    return request.scope["request_id"]
-
-
 def as_request_error(error: Exception, request_id: str) -> RequestError:
     if isinstance(error, RequestError):
         return error
     logger.error("A request met an unexpected error.", exc_info=error, extra={"request_id": request_id})
     return GenerationFailed("The server met an unexpected error; its log has the details.")
-
-
-async def _open_call(request: Request) -> AsyncIterator[Call]:
-    with Call(request.app.state.frontend, request_id_of(request), request.headers) as call:
-        yield call
 
 
 async def _read_body(request: Request, call: Call, kind: Any) -> Any:
@@ -130,11 +119,12 @@ class _StreamResponse(Response):
         ]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        await _unless_caller_leaves(receive, self._write(send))
+        await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
+        # In a task of its own and with the server's own `send`, a token passes none of FastAPI's layers.
+        await _unless_caller_leaves(receive, asyncio.create_task(self._write(scope["server_send"])))
 
     async def _write(self, send: Send) -> None:
         stream = self._stream
-        await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
         try:
             async for updates in stream.generation:
                 if events := b"".join(map(stream.encode, updates)):

@@ -17,7 +17,7 @@ class Tracer:
             from opentelemetry.sdk.trace.export import BatchSpanProcessor
         except ImportError:
             raise StartupError(
-                "--otlp-traces-endpoint needs an extra: pip install 'moeserve[tracing]'."
+                "--otlp-traces-endpoint needs an extra: pip install '.[tracing]' in the checkout."
             ) from None
         resource = Resource.create({"service.name": "moeserve"}).merge(OTELResourceDetector().detect())
         self._provider = TracerProvider(resource=resource, shutdown_on_exit=False)
