@@ -2,17 +2,20 @@
 
 import asyncio
 import logging
+import socket
 import struct
 
 import grpc
 import httpx
 import pytest
+import uvloop
 from grpc_health.v1 import health_pb2
 from hyperframe import frame
 
+from moeserve.api.grpc.server import start_grpc
 from moeserve.v1 import inference_pb2 as pb
 from tests.support import raw_grpc
-from tests.support.scripted_api import until
+from tests.support.scripted_api import serving, until
 
 SIZE = 2**18
 GENERATE, CHECK = "/moeserve.v1.Inference/Generate", "/grpc.health.v1.Health/Check"
@@ -134,3 +137,17 @@ async def test_each_refusal_is_logged_without_the_callers_text(server, refused, 
         ("UNIMPLEMENTED", "an unknown method", None),
     ]
     assert "private" not in caplog.text
+
+
+def test_the_first_bytes_of_a_connection_are_kept_under_uvloop():
+    async def run():
+        async with serving() as server:
+            listener = await start_grpc(server.frontend)
+            with socket.create_connection(("127.0.0.1", listener.port)) as early:
+                early.sendall(raw_grpc.call_start(CHECK, 0))  # before the server has accepted it
+                reader, writer = await asyncio.open_connection(sock=early.dup())
+            assert (await raw_grpc.trailers(reader))["grpc-status"] == "0"
+            writer.close()
+            await listener.stop(0)
+
+    uvloop.run(run())

@@ -119,7 +119,6 @@ class ClientSide(_Side):
     def connection_made(self, transport: Any) -> None:
         super().connection_made(transport)
         self._relay.connections.add(self)
-        transport.pause_reading()
         self._start_deadline()
         self._connecting = asyncio.create_task(self._connect())
 
@@ -132,6 +131,9 @@ class ClientSide(_Side):
 
     def data_received(self, data: bytes) -> None:
         data = self._unsent + data
+        if self.other is None:
+            self._unsent = data
+            return self.transport.pause_reading()
         at = min(self._preface_due, len(data))
         self._preface_due -= at
         passed = [data[:at]]
@@ -181,6 +183,7 @@ class ClientSide(_Side):
             self.transport.close()
         else:
             self.transport.resume_reading()
+            self.data_received(b"")
 
     def _start_deadline(self) -> None:
         if self._deadline is None:
