@@ -53,7 +53,7 @@ def test_an_outcome_does_not_depend_on_other_requests_or_on_slow_masks(tokenizer
         outcome(Offline(FakeRunner(), tokenizer_file=tokenizer_file).generate([prompt], sampling)[0])
         for prompt, sampling in requests
     ]
-    assert {reason for reason, _ in alone} >= {"stop", "error"}
+    assert {reason for reason, _ in alone} >= {"stop", "invalid"}
 
     def sometimes_slow(self, drafts, bitmasks=GrammarMatcher.bitmasks):
         end = time.thread_time() + rng.choice([0] * 40 + [0.002, 0.012])

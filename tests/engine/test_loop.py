@@ -87,7 +87,7 @@ def test_an_unknown_message_does_not_reset_the_prefix_cache():
 def test_a_grammar_that_does_not_compile_fails_its_request_alone(tokenizer_file):
     engine = Offline(FakeRunner(), tokenizer_file=tokenizer_file)
     bad, good = engine.generate([[1], [2]], [guided("start: ((("), SamplingParams(3)])
-    assert (bad.finish_reason, bad.token_ids) == ("error", []) and "grammar" in bad.error
+    assert (bad.finish_reason, bad.token_ids) == ("invalid", []) and "grammar" in bad.error
     assert good.finish_reason == "length"
 
 

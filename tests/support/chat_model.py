@@ -17,6 +17,7 @@ SPECIAL = [
 ]
 ADDED = [
     *("<think>", "</think>", "<tool_call>", "</tool_call>", "｜DSML｜", "<｜User｜>", "<｜Assistant｜>"),
+    *("<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>"),
     *(f"<｜tool▁{name}｜>" for name in ("calls▁begin", "calls▁end", "call▁begin", "call▁end", "sep")),
 ]
 _CORPUS = [
@@ -24,7 +25,7 @@ _CORPUS = [
     '<function=weather>\n<parameter=city>\nRome\n</parameter>\n</function>\n invoke name="x" string="false">',
     "The answer is in the tool calls, and the model will think about them.\n\n",
 ]
-_CLOSERS = ["</think>", "</parameter>", "</｜DSML｜parameter>", "</｜DSML｜ parameter>"]
+_CLOSERS = ["</think>", "</parameter>", "</｜DSML｜parameter>", "</｜DSML｜ parameter>", "</arg_value>"]
 
 CHATML = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"

@@ -166,6 +166,7 @@ def test_strict_tools_leave_the_model_free_to_answer_or_to_call_as_it_was_traine
         weather = ToolCall("", "weather", json.dumps(arguments, ensure_ascii=False, sort_keys=as_shown))
         text = write_calls(dialect, [weather, ToolCall("", "ping", "{}")]).replace(">\n\n</", ">\n</")
         # A string with a pattern is written as JSON.
+        text = text.replace("ping\n\n", "ping\n").replace("<arg_value>123", '<arg_value>"123"')
         return text.replace("\n123\n", '\n"123"\n').replace('"true">123', '"false">"123"')
 
     assert accepts("No tool is needed <here>.", model, tools=TOOLS)
@@ -175,6 +176,74 @@ def test_strict_tools_leave_the_model_free_to_answer_or_to_call_as_it_was_traine
     if dialect.blocks[0].opener:
         assert accepts("Let me look.\n\n" + calls(good), model, tools=TOOLS)
         assert not accepts("Let me look.\n\n" + calls({**good, "unit": "K"}), model, tools=TOOLS)
+
+
+def calls_text(dialect, name, arguments):
+    return write_calls(dialect, [ToolCall("", name, json.dumps(arguments))])
+
+
+STRING, INTEGER = {"type": "string"}, {"type": "integer"}
+READ = {"properties": {"path": STRING, "first": INTEGER, "count": INTEGER}, "required": ["path"]}
+FIND = {
+    "type": "object",
+    "oneOf": [
+        {"properties": {"by": {"const": "code"}, "code": STRING}, "required": ["by", "code"]},
+        {"properties": {"by": {"const": "row"}, "row": INTEGER}, "required": ["by", "row"]},
+    ],
+}
+WIDE = {"properties": {f"p{n}": INTEGER for n in range(100)}, "required": ["p70"]}
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_a_forced_call_is_what_the_model_meant(family, prepare, accepts, strict):
+    model, dialect = family
+    for schema, good, bad in [
+        (READ, {"count": 5, "path": "a", "first": 9}, {"count": 5}),
+        (FIND, {"by": "code", "code": "404"}, {"by": "code", "row": 4}),
+        ({"additionalProperties": INTEGER}, {"b": 1, "a": 2}, {"a": [1]}),
+        (WIDE, {"p70": 1, "p99": 2}, {"p99": 2}),
+    ]:
+        request = {"tools": [Tool("f", None, schema, strict)], "tool_choice": "required"}
+        assert accepts(text := calls_text(dialect, "f", good), model, **request)
+        assert not accepts(calls_text(dialect, "f", bad), model, **request)
+        parser = prepare(model, **request)[0].new_parser()
+        assert json.loads(join_deltas(parser.feed(text) + parser.finish()).tool_calls[0].arguments) == good
+
+
+def test_only_allowed_tools_can_be_called(family, accepts):
+    model, dialect = family
+    tools = [Tool(name, None, READ) for name in ("f", "g")]
+    texts = ["No <call> is {needed}.", *(calls_text(dialect, tool.name, {"path": "a"}) for tool in tools)]
+
+    def allowed(**request):
+        return [accepts(text, model, tools=tools, **request) for text in texts]
+
+    assert allowed(allowed_tools=frozenset("g")) == [True, False, True]
+    assert allowed(allowed_tools=frozenset("g"), tool_choice="required") == [False, False, True]
+    assert allowed(tool_choice="none") == [True, False, False]
+
+
+@pytest.mark.parametrize("parser", ["hermes", "qwen3_xml"])
+def test_a_loose_tool_is_never_refused_and_keeps_what_can_be_enforced(tokenizer, accepts, parser):
+    model = chat_format(tokenizer.folder, tool_call_parser=parser)
+    deep = {}
+    for _ in range(70):
+        deep = {"items": deep}
+    members = [
+        {"type": "integr"},
+        {"pattern": r"(a)\1"},
+        {"$ref": "#/x"},
+        {"required": True},
+        {"enum": 3},
+        deep,
+    ]
+    schemas = [{"properties": {"a": member}} for member in members]
+    schemas += [{"type": "array"}, {"properties": 3}, {"$ref": "#"}, {"properties": {"a>b": {}}}, {"not": {}}]
+    tools = [Tool(f"f{number}", None, schema) for number, schema in enumerate(schemas)]
+    days = {"type": "array", "uniqueItems": True, "items": {"type": "integer", "maximum": 7}}
+    request = {"tools": [*tools, Tool("g", None, {"properties": {"a": days}})], "tool_choice": "required"}
+    for name, value, is_allowed in [("f1", "x", True), ("g", [1, 1], True), ("g", [8], False)]:
+        assert accepts(calls_text(DIALECTS[parser], name, {"a": value}), model, **request) == is_allowed
 
 
 def test_a_schema_beside_tools_holds_for_the_replies_that_call_none(hermes, replies):

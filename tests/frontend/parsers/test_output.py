@@ -4,9 +4,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from moeserve.frontend.chat.conversation import ArgumentsDelta, TextDelta, ToolCall, join_deltas
-from moeserve.frontend.chat.parsers.dialects import DIALECTS, write_calls
-from moeserve.frontend.chat.parsers.output import HELD_ARGUMENTS, OutputParser, ReplyShape
+from moeserve.frontend.chat.conversation import TextDelta, join_deltas
+from moeserve.frontend.chat.parsers.dialects import DIALECTS
+from moeserve.frontend.chat.parsers.output import OutputParser, ReplyShape
 
 SCHEMAS = {
     "add": {"properties": {"a": {"type": "integer"}, "b": {"type": "number"}}},
@@ -66,6 +66,18 @@ SAMPLES = [
         f"<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>add<｜tool▁sep｜>{ADD}<｜tool▁call▁end｜>"
         f"<｜tool▁call▁begin｜>note<｜tool▁sep｜>{NOTE}<｜tool▁call▁end｜><｜tool▁calls▁end｜>",
     ),
+    *(
+        (
+            name,
+            (
+                "<tool_call>add@<arg_key>a</arg_key>@<arg_value>2</arg_value>@<arg_key>b</arg_key>@"
+                "<arg_value>5</arg_value>@</tool_call>@<tool_call>note@<arg_key>text</arg_key>@"
+                f'<arg_value>{TEXT}</arg_value>@<arg_key>tags</arg_key>@<arg_value>["x"]</arg_value>@'
+                "<arg_key>pin</arg_key>@<arg_value>true</arg_value>@</tool_call>"
+            ).replace("@", gap),
+        )
+        for name, gap in (("glm45", "\n"), ("glm47", ""))
+    ),
     ("deepseek_v32", dsml("function_calls")),
     ("deepseek_v4", dsml("tool_calls")),
     ("deepseek_v41", dsml("calls", " ")),
@@ -87,9 +99,9 @@ each_sample = pytest.mark.parametrize(("dialect", "sample"), SAMPLES, ids=[name 
 quick = settings(max_examples=40, derandomize=True, deadline=None, database=None)
 
 
-def deltas_of(pieces, dialect=None, **shape):
+def deltas_of(pieces, dialect=None, truncated=False, **shape):
     parser = OutputParser(ReplyShape(dialect=DIALECTS.get(dialect), schemas=SCHEMAS, **shape))
-    return [delta for piece in pieces for delta in parser.feed(piece)] + parser.finish()
+    return [delta for piece in pieces for delta in parser.feed(piece)] + parser.finish(truncated)
 
 
 def parse(pieces, dialect=None, **shape):
@@ -112,12 +124,11 @@ def test_every_cut_gives_the_same_calls(dialect, sample):
         assert parse([reply[:cut], reply[cut:]], dialect, thought="possible") == whole
 
 
-@pytest.mark.filterwarnings("ignore:invalid escape sequence")
 @each_sample
 @quick
 @given(data=st.data())
 def test_damaged_replies_parse_alike_however_they_are_cut(dialect, sample, data):
-    reply = "so</think>" + sample.replace("🦉", "🦉" * data.draw(st.sampled_from([1, HELD_ARGUMENTS])))
+    reply = "so</think>" + sample.replace("🦉", "🦉" * data.draw(st.sampled_from([1, 200])))
     for _ in range(data.draw(st.integers(0, 3))):
         start, source = (data.draw(st.integers(0, len(reply))) for _ in range(2))
         filler = data.draw(
@@ -132,8 +143,7 @@ def test_damaged_replies_parse_alike_however_they_are_cut(dialect, sample, data)
     assert parse(pieces, dialect, **shape) == whole
     assert parse(reply, dialect, **shape) == whole
     for _, arguments in whole[2]:
-        if not shape["enforced"] and len(arguments) <= HELD_ARGUMENTS:
-            assert isinstance(json.loads(arguments), dict)
+        assert isinstance(json.loads(arguments), dict)
     if not whole[2] and reply.startswith("so</think>"):
         assert whole[1] == reply.removeprefix("so</think>").lstrip("\n")
 
@@ -141,7 +151,7 @@ def test_damaged_replies_parse_alike_however_they_are_cut(dialect, sample, data)
 @each_sample
 def test_a_reply_cut_short_loses_nothing(dialect, sample):
     for length in range(len(sample)):
-        _, text, calls = parse([sample[:length]], dialect)
+        _, text, calls = parse([sample[:length]], dialect, truncated=True)
         assert loaded(calls) == CALLS[: len(calls)]
         assert sample[:length].endswith(text) if calls else text == sample[:length]
 
@@ -154,7 +164,6 @@ def test_a_reply_cut_short_loses_nothing(dialect, sample):
         ("hermes", '<tool_call>{"arguments": {}}</tool_call>'),
         ("hermes", '<tool_call>{"name": "\\ud800"}</tool_call>'),
         ("hermes", "The <tool_call> tag starts a call.\n"),
-        ("qwen3_coder", "<tool_call>\n<function=add>\n<parameter=a>\n2\n</function>\n</tool_call>"),
         ("pythonic", "[1, 2] is a list"),
         ("pythonic", "[print(x=1)]"),
         ("pythonic", "[add(a=open('x'))]"),
@@ -178,7 +187,7 @@ def test_a_spare_brace_after_a_call_is_not_text(dialect, reply):
     assert parse(reply, dialect) == ("", "", [("add", ADD)])
 
 
-@pytest.mark.parametrize("length", [1, 2 * HELD_ARGUMENTS])
+@pytest.mark.parametrize("length", [1, 300])
 def test_unescaped_lines_do_not_break_a_call(length):
     lines = "x" * length + "\r\n\ty\n"
     reply = f'<tool_call>{{"name": "note", "arguments": {{"text": "{lines}"}}}}</tool_call>'
@@ -193,20 +202,6 @@ def test_a_broken_call_does_not_swallow_the_next():
         broken,
         [("add", "{}")],
     )
-
-
-def test_a_call_that_breaks_after_it_began_to_stream_also_comes_back_as_text():
-    reply = f'<tool_call>{{"name": "note", "arguments": {{"text": "{"x" * 200}" oops}}}}</tool_call>'
-    _, text, calls = parse(reply, "hermes")
-    assert (text, [name for name, _ in calls]) == (reply, ["note"])
-
-
-@pytest.mark.parametrize("dialect", sorted(DIALECTS))
-def test_long_arguments_stream_and_read_back(dialect):
-    arguments = {"text": "line\n" * 100}
-    reply = write_calls(DIALECTS[dialect], [ToolCall("", "note", json.dumps(arguments))])
-    assert loaded(parse(reply, dialect)[2]) == [("note", arguments)]
-    assert sum(isinstance(delta, ArgumentsDelta) for delta in deltas_of(reply, dialect)) > 300
 
 
 @pytest.mark.parametrize(
@@ -242,13 +237,6 @@ def test_untyped_values_take_their_type_from_the_schema(key, text, value):
 )
 def test_reasoning(thought, reply, reasoning, text):
     assert parse(reply, thought=thought) == parse([reply], thought=thought) == (reasoning, text, [])
-
-
-def test_a_call_ends_reasoning_only_where_the_family_does_so():
-    xml = "so\n<tool_call>\n<function=add>\n</function>\n</tool_call>"
-    assert parse(xml, "qwen3_coder", thought="open") == ("so", "", [("add", "{}")])
-    musing = 'maybe <tool_call>{"name": "add"}</tool_call>'
-    assert parse(musing + "</think>No.", "hermes", thought="open") == (musing, "No.", [])
 
 
 def test_only_the_first_call_is_kept_when_parallel_calls_are_off():

@@ -167,7 +167,7 @@ class StructuredOutputManager:
     def _end_if_failed(self, entry: _Constrained) -> bool:
         error, sequence_id = entry.job.future.exception(), entry.request.sequence_id
         if isinstance(error, GrammarError):
-            self._scheduler.end(sequence_id, "error", str(error))
+            self._scheduler.end(sequence_id, "invalid", str(error))
         elif error is not None:
             self._scheduler.end(sequence_id, "error", f"The grammar engine failed: {error}")
         return error is not None

@@ -3,13 +3,12 @@
 from collections.abc import Sequence
 
 from msgspec import Struct
-from msgspec.structs import replace
 
 from moeserve.config.api import ChatSettings, Limits
 from moeserve.errors import StartupError
 from moeserve.frontend.chat.conversation import Chat, Constraint
 from moeserve.frontend.chat.grammar.builder import GrammarBuilder
-from moeserve.frontend.chat.grammar.tools import json_parameters
+from moeserve.frontend.chat.grammar.tools import callable_tools
 from moeserve.frontend.chat.parsers.dialects import DIALECTS, THINK_END, THINK_START
 from moeserve.frontend.chat.parsers.output import OutputParser, ReplyShape, Thought
 from moeserve.frontend.chat.prompts.renderer import PromptRenderer
@@ -18,7 +17,10 @@ from moeserve.frontend.tokenizer import Tokenizer
 from moeserve.ipc.protocol import Thinking
 
 # The names that --reasoning-parser takes. All but the last mean <think> and </think>.
-_REASONING_PARSERS = ("qwen3", "deepseek_r1", "deepseek_v3", "deepseek_v4", "deepseek_v41", "kimi_k2", "none")
+_REASONING_PARSERS = (
+    *("qwen3", "deepseek_r1", "deepseek_v3", "deepseek_v4", "deepseek_v41", "kimi_k2", "glm45", "glm47"),
+    "none",
+)
 _PROMPT_TAIL = 8  # tokens that are sure to hold a marker and the white space after it
 
 
@@ -27,6 +29,7 @@ class ReplyFormat(Struct, frozen=True):
     grammar: str | None = None
     thinking: Thinking | None = None
     marker_ids: frozenset[int] = frozenset()  # special tokens that the parser has to see
+    markup: tuple[str, ...] = ()  # the tags that the parser takes out of the reply
 
     def new_parser(self) -> OutputParser:
         return OutputParser(self.shape)
@@ -45,8 +48,9 @@ class ChatFormat:
         self._thinks = prompts.thinks
         if settings.reasoning_parser is not None:
             self._thinks = settings.reasoning_parser != "none"
-        self._thought_marker_ids = self._special_ids_in(THINK_START + THINK_END if self._thinks else "")
-        self._call_marker_ids = self._special_ids_in(self._dialect.markup)
+        thought_tags = (THINK_START, THINK_END) if self._thinks else ()
+        self._thought_markup = self._with_special_ids(thought_tags)
+        self._all_markup = self._with_special_ids((*thought_tags, *self._dialect.markup))
         self._grammars = GrammarBuilder(tokenizer, self._dialect, limits)
 
     def reply_format(
@@ -57,28 +61,26 @@ class ChatFormat:
         thinking_budget: int | None,
     ) -> ReplyFormat:
         """Without a chat, the reply is not parsed, but a grammar still waits for an open thought to end."""
-        calling = chat if chat is not None and chat.tools and chat.tool_choice != "none" else None
-        if calling is not None:  # a grammar fixes the order of the arguments, so it must be the prompt's
-            tools = [replace(t, parameters=self._dialect.ordered(t.parameters)) for t in calling.tools]
-            calling = replace(calling, tools=tools)
-        grammar = self._grammars.build(constraint, calling)
-        guided = grammar is not None or thinking_budget is not None
-        thought = self._thought(chat, prompt_ids) if chat is not None or guided else "none"
-        thinking = self._thinking(thought, thinking_budget) if guided else None
+        grammar = self._grammars.build(constraint, chat)
+        tools = callable_tools(chat) if chat else []
+        is_guided = grammar.text is not None or thinking_budget is not None
+        thought = self._thought(chat, prompt_ids) if chat is not None or is_guided else "none"
+        # A grammar that only keeps calls out takes a thought as it takes any text.
+        must_wait = thinking_budget is not None or constraint is not None or bool(tools)
+        thinking = self._thinking(thought, thinking_budget, must_wait) if is_guided else None
         if chat is None:
-            waits = thought == "open" or grammar is None
-            return ReplyFormat(ReplyShape(), grammar, thinking if waits else None)
-        if calling is None:
-            return ReplyFormat(ReplyShape(thought=thought), grammar, thinking, self._thought_marker_ids)
+            waits = thought == "open" or grammar.text is None
+            return ReplyFormat(ReplyShape(), grammar.text, thinking if waits else None)
         shape = ReplyShape(
             thought=thought,
-            dialect=self._dialect,
-            schemas={tool.name: tool.parameters or {} for tool in chat.tools},
+            dialect=self._dialect if tools else None,
+            schemas={tool.name: tool.parameters or {} for tool in tools},
             parallel_calls=chat.parallel_tool_calls,
-            enforced=grammar is not None and constraint is None,
-            json_parameters=json_parameters(self._dialect, chat) if grammar else frozenset(),
+            enforced=grammar.text is not None,
+            text_parameters=grammar.text_parameters,
         )
-        return ReplyFormat(shape, grammar, thinking, self._thought_marker_ids | self._call_marker_ids)
+        markup, marker_ids = self._all_markup if tools else self._thought_markup
+        return ReplyFormat(shape, grammar.text, thinking, marker_ids, markup)
 
     def _thought(self, chat: Chat | None, prompt_ids: Sequence[int]) -> Thought:
         """Only the prompt's end counts: a user may quote the markers anywhere."""
@@ -92,17 +94,17 @@ class ChatFormat:
         tail = self._tokenizer.decode(list(prompt_ids[-_PROMPT_TAIL:])).rstrip()
         return "open" if tail.endswith(THINK_START) else "none" if tail.endswith(THINK_END) else "possible"
 
-    def _thinking(self, thought: Thought, budget: int | None) -> Thinking | None:
+    def _thinking(self, thought: Thought, budget: int | None, must_wait: bool) -> Thinking | None:
         start, end = self._tokenizer.token_id(THINK_START), self._tokenizer.token_id(THINK_END)
         if thought != "none" and start is not None and end is not None:
             return Thinking(start, end, already_open=thought == "open", budget=budget)
-        if thought == "open" or (thought == "possible" and budget is not None):
+        if must_wait and (thought == "open" or (thought == "possible" and budget is not None)):
             field = "response_format" if budget is None else "thinking_token_budget"
             raise InvalidRequest(f"needs thinking turned off, as this model has no {THINK_END} token", field)
         return None
 
-    def _special_ids_in(self, markup: str) -> frozenset[int]:
-        return self._tokenizer.special_ids.intersection(self._tokenizer.encode(markup, False))
+    def _with_special_ids(self, tags: tuple[str, ...]) -> tuple[tuple[str, ...], frozenset[int]]:
+        return tags, self._tokenizer.special_ids.intersection(self._tokenizer.encode(" ".join(tags), False))
 
 
 def _check_parser_names(settings: ChatSettings) -> None:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from functools import partial
 
-from moeserve.frontend.chat.conversation import Delta
+from moeserve.frontend.chat.conversation import CallStart, Delta, TextDelta
 from moeserve.frontend.events import Candidate, Finish, Prompt, ScoredToken, Update
 from moeserve.frontend.input.preparation import PreparedPrompt
 from moeserve.frontend.output.detokenizer import Detokenizer, StopStrings
@@ -28,8 +28,13 @@ class OutputProcessor:
         hidden = tokenizer.special_ids if request.skip_special_tokens else frozenset()
         markers = prompt.reply_format.marker_ids
         self._detokenizer = Detokenizer(tokenizer.token_bytes, hidden - markers if markers else hidden)
-        stops = [stop for stop in request.sampling.stop if stop]
-        self._stops = StopStrings(stops, request.include_stop_str_in_output) if stops else None
+        # A stop string is looked for in the answer alone, unless it holds a tag of a thought or a call.
+        stops, markup = [stop for stop in request.sampling.stop if stop], prompt.reply_format.markup
+        raw = [stop for stop in stops if any(tag in stop for tag in markup)]
+        answer = [stop for stop in stops if stop not in raw]
+        self._markup_stops = StopStrings(raw, request.include_stop_str_in_output) if raw else None
+        self._answer_stops = StopStrings(answer, request.include_stop_str_in_output) if answer else None
+        self._has_calls = False
         self._parser = prompt.reply_format.new_parser()
 
     def advance(self, output: SequenceOutput) -> Update:
@@ -43,7 +48,11 @@ class OutputProcessor:
         if update.finish is None and output.finish_reason:
             update.finish = Finish("length" if output.finish_reason == "length" else "stop")
         if update.finish:
-            self._flush(update.finish, update.deltas)
+            update.finish = self._flush(update.finish, update.deltas)
+            if update.finish.reason == "stop" and self._has_calls:
+                update.finish.reason = "tool_calls"
+        if not self._request.detokenize:
+            update.deltas = []
         if self._request.logprobs is not None:
             update.logprobs = _score(update.token_ids, output.logprobs or [], self._token_bytes)
         if output.started:
@@ -52,32 +61,56 @@ class OutputProcessor:
 
     def _take(self, token_id: int, deltas: list[Delta]) -> Finish | None:
         self.tokens += 1
-        may_stop = self.tokens > self.prompt.params.min_tokens
+        may_stop = self._may_stop
         finish = None
         if may_stop and token_id in self._stop_ids:
             finish = Finish("stop", token_id if token_id in self._request.sampling.stop_token_ids else None)
             if not self._request.include_stop_str_in_output:
                 return finish
         text = self._detokenizer.push(token_id)
-        if self._stops and may_stop:
-            text = self._stops.push(text)
-            if self._stops.matched:
-                finish = Finish("stop", self._stops.matched)
+        if self._markup_stops and may_stop:
+            text = self._markup_stops.push(text)
+            if self._markup_stops.matched:
+                finish = Finish("stop", self._markup_stops.matched)
         was_reasoning = self._parser.in_reasoning
-        if text and self._request.detokenize:
-            deltas += self._parser.feed(text)
+        if text and (self._request.detokenize or self._answer_stops):
+            finish = self._pass_on(self._parser.feed(text), deltas) or finish
         self.reasoning_tokens += was_reasoning or self._parser.in_reasoning
         return finish
 
-    def _flush(self, finish: Finish, deltas: list[Delta]) -> None:
-        if not self._request.detokenize:
-            return
+    @property
+    def _may_stop(self) -> bool:
+        return self.tokens > self.prompt.params.min_tokens
+
+    def _pass_on(self, parsed: list[Delta], deltas: list[Delta]) -> Finish | None:
+        """Add the parser's deltas to the update's, up to a stop string in the answer."""
+        stops = self._answer_stops if self._may_stop else None
+        for delta in parsed:
+            if stops:
+                is_text = type(delta) is TextDelta
+                if text := stops.push(delta.text) if type(delta) is TextDelta else stops.flush():
+                    deltas.append(TextDelta(text))
+                if stops.matched:
+                    return Finish("stop", stops.matched)
+                if is_text:
+                    continue
+            self._has_calls |= type(delta) is CallStart
+            deltas.append(delta)
+        return None
+
+    def _flush(self, finish: Finish, deltas: list[Delta]) -> Finish:
+        stops = self._answer_stops
+        if not self._request.detokenize or (stops and stops.matched):
+            return finish
+        parsed = []
         if not isinstance(finish.matched, str):
-            held = (self._stops.flush() if self._stops else "") + self._detokenizer.flush()
-            deltas += self._parser.feed(held) if held else []
-        deltas += self._parser.finish()
-        if finish.reason == "stop" and self._parser.num_calls:
-            finish.reason = "tool_calls"
+            held = (self._markup_stops.flush() if self._markup_stops else "") + self._detokenizer.flush()
+            parsed = self._parser.feed(held)
+        parsed += self._parser.finish(truncated=finish.reason == "length" or isinstance(finish.matched, int))
+        finish = self._pass_on(parsed, deltas) or finish
+        if stops and (held := stops.flush()):
+            deltas.append(TextDelta(held))
+        return finish
 
     def _describe_prompt(self, started: Started) -> Prompt:
         token_ids, rows = self.prompt.token_ids, started.prompt_logprobs or []

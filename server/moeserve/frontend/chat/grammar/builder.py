@@ -1,21 +1,34 @@
-"""The grammar for a request. Whatever cannot be enforced is refused, never ignored."""
+"""The grammar for a request. What cannot be enforced is refused, except in a tool that is not strict."""
 
 import json
+import time
+from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import msgspec
+from msgspec import Struct
+from msgspec.structs import replace
 
 from moeserve.config.api import Limits
-from moeserve.frontend.chat.conversation import Chat, Constraint
+from moeserve.frontend.chat.conversation import Chat, Constraint, NamedTool, Tool
 from moeserve.frontend.chat.grammar.checker import GrammarChecker
 from moeserve.frontend.chat.grammar.lark import Lark, SpecialTokens
 from moeserve.frontend.chat.grammar.tags import structural_tag
-from moeserve.frontend.chat.grammar.tools import CallGrammar, callable_tools
+from moeserve.frontend.chat.grammar.tools import CallGrammar, callable_tools, text_without_calls
 from moeserve.frontend.chat.parsers.dialects import Dialect
+from moeserve.frontend.chat.schema.errors import Budget, Unenforceable
+from moeserve.frontend.chat.schema.inspection import ALL_TYPES, allowed_types, declared_types, variants
+from moeserve.frontend.chat.schema.rewriting import rewrite
 from moeserve.frontend.errors import InvalidRequest
 from moeserve.frontend.tokenizer import Tokenizer
 
 _PROBLEM_CHARACTERS = 400
+
+
+class Grammar(Struct, frozen=True):
+    text: str | None  # in llguidance's form
+    text_parameters: dict[str, frozenset[str]] = {}  # for each strict tool, those that are written bare
 
 
 class GrammarBuilder:
@@ -30,24 +43,74 @@ class GrammarBuilder:
             {t.content: i for i, t in added if t.special or (t.content[:1], t.content[-1:]) == ("<", ">")}
         )
 
-    def build(self, constraint: Constraint | None, chat: Chat | None) -> str | None:
-        """`chat` is given if the reply may call its tools. The constraint holds if it calls none."""
-        if chat is None:
-            return None if constraint is None else self._for_constraint(constraint)
-        must_call = chat.tool_choice != "auto"
-        if constraint is None and not must_call and not any(tool.strict for tool in chat.tools):
-            return None
-        self._check_size([tool.parameters for tool in callable_tools(chat)], "tools", outer_levels=1)
-        lark = Lark(self._special)
-        calls = CallGrammar(lark, self._dialect, chat)
-        if must_call:
-            start = calls.calls()
-        elif constraint is None:
-            start = calls.text_or_calls()
-        else:
+    def build(self, constraint: Constraint | None, chat: Chat | None) -> Grammar:
+        """With tools, the constraint holds for a reply that calls none."""
+        tools = callable_tools(chat) if chat else []
+        if chat is None or not tools:
+            if constraint is not None:
+                return Grammar(self._for_constraint(constraint))
+            if chat is None or not chat.tools:
+                return Grammar(None)
+            lark = Lark(self._special)
+            start = text_without_calls(lark, self._dialect, chat.tools)
+            return Grammar(self._checked(lark.finish(start), "tools"))
+        is_free = chat.tool_choice == "auto" and len(tools) == len(chat.tools)
+        if constraint is None and is_free and not any(tool.strict for tool in tools):
+            return Grammar(None)
+        if constraint is not None and chat.tool_choice == "auto":
             self._for_constraint(constraint)  # so that an error names its field
-            start = lark.any_of([self._constrained(lark, constraint), calls.calls()])
-        return self._checked(lark.finish(start), "tools")
+        self._check_size([tool.parameters for tool in tools if tool.strict], "tools", outer_levels=1)
+        budgets = {True: Budget(), False: Budget()}  # so that loose tools cannot get a strict one refused
+        tools = [self._rewritten(tool, budgets[bool(tool.strict)]) for tool in tools]
+        try:
+            return self._for_tools(tools, chat, constraint)
+        except InvalidRequest:
+            if all(tool.strict for tool in tools):
+                raise
+        # Some loose tool's schema is at fault, or they are too large together.
+        deadline = time.monotonic() + self._limits.max_grammar_seconds
+        for loosen in (partial(self._loosened, chat=chat, deadline=deadline), _with_names_only):
+            with suppress(InvalidRequest):
+                return self._for_tools([t if t.strict else loosen(t) for t in tools], chat, constraint)
+        return self._for_tools([t if t.strict else _with_any_arguments(t) for t in tools], chat, constraint)
+
+    def _rewritten(self, tool: Tool, budget: Budget) -> Tool:
+        schema = self._dialect.ordered(tool.parameters) or {"properties": {}, "additionalProperties": False}
+        try:
+            self._check_size(schema, "tools")
+            budget.spend_on_text(json.dumps(schema))
+            if "object" not in declared_types(schema):
+                raise Unenforceable("its parameters must have the type object")
+            rewritten = rewrite(schema, not tool.strict, budget)
+        except (Unenforceable, InvalidRequest) as error:
+            if tool.strict:
+                raise _refusal(f"{tool.name}: {error}", "tools") from None
+            return _with_any_arguments(tool)
+        return replace(tool, parameters=rewritten | {"type": "object"})
+
+    def _loosened(self, tool: Tool, chat: Chat, deadline: float) -> Tool:
+        """The tool as it is if its own grammar compiles, and otherwise with less of its schema."""
+        for candidate in (tool, _with_names_only(tool)):
+            with suppress(InvalidRequest):
+                if time.monotonic() < deadline:
+                    self._for_tools([candidate], chat, None)
+                    return candidate
+        return _with_any_arguments(tool)
+
+    def _for_tools(self, tools: list[Tool], chat: Chat, constraint: Constraint | None) -> Grammar:
+        lark = Lark(self._special)
+        parallel = chat.parallel_tool_calls and not isinstance(chat.tool_choice, NamedTool)
+        calls = CallGrammar(lark, self._dialect, tools, parallel)
+        try:
+            if chat.tool_choice != "auto":
+                start = calls.calls()
+            elif constraint is None:
+                start = calls.text_or_calls()
+            else:
+                start = lark.any_of([self._constrained(lark, constraint), calls.calls()])
+        except Unenforceable as error:
+            raise _refusal(str(error), "tools") from None
+        return Grammar(self._checked(lark.finish(start), "tools"), calls.text_parameters)
 
     def _for_constraint(self, constraint: Constraint) -> str:
         """Every prompt of a batch asks for the same grammar, so the last one is kept."""
@@ -70,7 +133,7 @@ class GrammarBuilder:
                 case "json_object", _:
                     return lark.json({"type": "object"}, whitespace=constraint.whitespace)
                 case "json_schema", dict():
-                    return lark.json(value, whitespace=constraint.whitespace)
+                    return lark.json(rewrite(value, False, lark.budget), whitespace=constraint.whitespace)
                 case "structural_tag", dict():
                     return structural_tag(lark, value)
                 case "regex", str():
@@ -79,6 +142,8 @@ class GrammarBuilder:
                     return lark.grammar(value)
                 case "choice", [_, *_] if all(isinstance(option, str) for option in value):
                     return lark.any_of(map(lark.literal, value))
+        except Unenforceable as error:
+            raise _refusal(str(error), constraint.param) from None
         except (ValueError, msgspec.MsgspecError, RecursionError) as error:
             raise InvalidRequest(str(error)[:_PROBLEM_CHARACTERS], constraint.param) from None
         wanted = {"regex": "a string", "grammar": "a string", "choice": "a list of strings, not empty"}
@@ -103,11 +168,33 @@ class GrammarBuilder:
 
     def _checked(self, grammar: str, field: str) -> str:
         if problem := self._checker.problem(grammar):
-            reason = " ".join(problem.split())
-            if len(reason) > _PROBLEM_CHARACTERS:  # the middle quotes the grammar
-                reason = f"{reason[: _PROBLEM_CHARACTERS // 2]} … {reason[-_PROBLEM_CHARACTERS // 2 :]}"
-            raise InvalidRequest(f"cannot be enforced: {reason}", field)
+            raise _refusal(problem, field)
         return grammar
+
+
+def _refusal(problem: str, field: str) -> InvalidRequest:
+    reason = " ".join(problem.replace("<non-verbose/>", "").split())
+    if len(reason) > _PROBLEM_CHARACTERS:  # the middle quotes the grammar
+        reason = f"{reason[: _PROBLEM_CHARACTERS // 2]} … {reason[-_PROBLEM_CHARACTERS // 2 :]}"
+    return InvalidRequest(f"cannot be enforced: {reason}", field)
+
+
+def _with_names_only(tool: Tool) -> Tool:
+    """Keeps each parameter's name and type, and which are required."""
+    root = tool.parameters
+    found = variants(root, root) or []
+    properties = {
+        key: {"type": sorted(allowed_types({"anyOf": [v.member(key) for v in found]}, root) or ALL_TYPES)}
+        for key in dict.fromkeys(key for variant in found for key in variant.keys)
+    }
+    required = [key for key in properties if all(key in variant.required for variant in found)]
+    if not properties:
+        return _with_any_arguments(tool)
+    return replace(tool, parameters={"type": "object", "properties": properties, "required": required})
+
+
+def _with_any_arguments(tool: Tool) -> Tool:
+    return replace(tool, parameters={"type": "object"})
 
 
 def _nests(value: Any) -> bool:

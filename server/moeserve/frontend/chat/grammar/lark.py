@@ -2,20 +2,19 @@
 
 import json
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from llguidance import grammar_from, regex_to_lark
+
+from moeserve.frontend.chat.schema.errors import Budget
 
 _ANY = "/(?s:.*)/"
 # Unbounded white space lets a model pad a reply until it runs out of tokens.
 _JSON_SPACE = r"[\x20\x0A\x0D\x09]{1,48}"
 # Otherwise llguidance works out all the text that a grammar forces at once, which may be gigabytes.
 _OPTIONS = '%llguidance {"no_forcing": true}'
-
-
-def _quoted(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
+_STATE_BITS = 64
 
 
 class SpecialTokens:
@@ -28,7 +27,10 @@ class SpecialTokens:
 
 
 class Lark:
+    space = f"/{_JSON_SPACE}/?"
+
     def __init__(self, special: SpecialTokens) -> None:
+        self.budget = Budget()  # for rewriting all the schemas in this grammar
         self._special = special
         self._rules: list[str] = []
         self._grammars: list[dict[str, Any]] = []
@@ -37,13 +39,17 @@ class Lark:
         main = {"name": "reply", "lark_grammar": "\n".join([_OPTIONS, f"start: {start}", *self._rules])}
         return json.dumps({"grammars": [main, *self._grammars]})
 
+    @staticmethod
+    def quoted(text: str) -> str:
+        return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
+
     def literal(self, text: str) -> str:
         # The lexer never backs up, so "\n" and "\n</a>" as two words would make "\n<b>" impossible.
         body = text.lstrip("\n")
         words = ['"\\n"'] * (len(text) - len(body))
         for index, piece in enumerate(self._special.pattern.split(body)):
             if piece:  # the pattern has a group, so its matches are at the odd places
-                words.append(f"<[{self._special.ids[piece]}]>" if index % 2 else _quoted(piece))
+                words.append(f"<[{self._special.ids[piece]}]>" if index % 2 else self.quoted(piece))
         return " ".join(words) or '""'
 
     def any_of(self, options: Iterable[str]) -> str:
@@ -54,6 +60,32 @@ class Lark:
         self._rules.append(f"{name}{options}: {body}")
         return name
 
+    def unordered(
+        self, required: Sequence[str], optional: Sequence[str], repeated: str | None, separator: str
+    ) -> str:
+        """Each required item once and each optional one at most once, in any order.
+
+        A parametric rule keeps a bit for each. Past its width, optional items may repeat, and required ones
+        come first, in order.
+        """
+        gap = self.literal(separator)
+        leading, required = required[:-_STATE_BITS], required[-_STATE_BITS:]
+        items = [self.rule(item) for item in (*required, *optional, *filter(None, [repeated]))]
+        if not items:
+            return '""'
+        counted = min(len(required) + len(optional), _STATE_BITS)
+        name = f"unordered_{len(self._rules)}"
+        choices = [
+            f"{item} {name}::set_bit({bit}) %if bit_clear({bit})" for bit, item in enumerate(items[:counted])
+        ]
+        choices += [f"{item} {name}::_" for item in items[counted:]]
+        done = f" %if is_ones([0:{len(required)}])" if required else ""
+        more = f" %if not(is_ones([0:{counted}]))" if counted == len(items) else ""
+        self._rules.append(f'{name}::_: ""{done} | {gap} {name}_item::_{more}')
+        self._rules.append(f"{name}_item::_: {' | '.join(choices)}")
+        first = self.rule(" ".join([*(f"{item} {gap}" for item in leading), f"{name}_item::0"]))
+        return first if required else f"{first}?"
+
     def terminal(self, body: str) -> str:
         name = f"TEXT_{len(self._rules)}"
         self._rules.append(f"{name}: {body}")
@@ -62,13 +94,16 @@ class Lark:
     def any_text(self) -> str:
         return self.terminal(_ANY)
 
+    def text_without(self, markers: Sequence[str]) -> str:
+        return self.terminal(f"{_ANY} & ~({_ANY} ({' | '.join(map(self.quoted, markers))}) {_ANY})")
+
     def text_through(self, marker: str) -> str:
         """Any text, up to and with the first marker, be it spelt out or written with its special tokens."""
-        spelt = self.rule(f"{_ANY} {_quoted(marker)}", "[lazy]")
+        spelt = self.rule(f"{_ANY} {self.quoted(marker)}", "[lazy]")
         token = self._special.pattern.search(marker)
         if token is None:
             return spelt
-        before = self.terminal(f"{_ANY} {_quoted(marker[: token.start()])}")
+        before = self.terminal(f"{_ANY} {self.quoted(marker[: token.start()])}")
         return self.any_of([spelt, f"{before} {self.literal(marker[token.start() :])}"])
 
     def json(self, schema: Mapping[str, Any], lenient: bool = False, whitespace: str | None = None) -> str:

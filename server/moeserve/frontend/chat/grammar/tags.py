@@ -6,6 +6,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from moeserve.frontend.chat.grammar.lark import Lark
+from moeserve.frontend.chat.schema.rewriting import rewrite
 
 Text = Annotated[str, Meta(min_length=1)]
 
@@ -98,9 +99,8 @@ def _expression(lark: Lark, form: Format) -> str:
         case _ConstString():
             return lark.literal(form.value)
         case _JsonSchema():
-            return lark.json(
-                form.json_schema if isinstance(form.json_schema, dict) else {"allOf": [form.json_schema]}
-            )
+            schema = form.json_schema if isinstance(form.json_schema, dict) else {"allOf": [form.json_schema]}
+            return lark.json(rewrite(schema, False, lark.budget))
         case _Regex():
             return lark.regex(form.pattern)
         case _Grammar():

@@ -1,211 +1,245 @@
-"""Reads one tool call, in any of the forms that dialects use."""
+"""Reads one whole tool call, in any of the forms that dialects use."""
 
 import re
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
-from moeserve.frontend.chat.parsers import values
-from moeserve.frontend.chat.parsers.dialects import CallEnvelope, Marked, Parameters, Pythonic, to_json
-from moeserve.frontend.chat.parsers.scanner import Malformed, Reading, Scanner, Sink
+from moeserve.frontend.chat.parsers import literals
+from moeserve.frontend.chat.parsers.arguments import WRAPPERS, Argument, Signature, join_members
+from moeserve.frontend.chat.parsers.dialects import (
+    FENCE,
+    NUMBERED_PREFIX,
+    Block,
+    CallEnvelope,
+    Marked,
+    Parameters,
+    to_json,
+)
+from moeserve.frontend.chat.parsers.parameters import KEY, read_body, split_body
+from moeserve.frontend.chat.parsers.scanner import Malformed, Reading, Scanner
 
 NAME = re.compile(r'[^\s"<>`()\[\]{},\\]*')
-KEY = re.compile(r'[^\n"<>]*')
-_JSON_STRING_RUN = re.compile(r'[^"\\\x00-\x1f]*')
-_JSON_SCALAR_RUN = re.compile(r"[-+.,:0-9eE \t\r\ntruefalsn]*")
-_PYTHON_RUN = re.compile(r"""[^()"'\\]*""")
+
+_ENVELOPE_KEYS = ("name", "type", "id", "function", *WRAPPERS)
+_WORD = re.compile(r"\w*")
+_SCALARS = re.compile(r"[-+.,:=\w\s]*")
+_STRING_RUNS = {'"': re.compile(r'[^"\\]*'), "'": re.compile(r"[^'\\]*")}
+_SPARE_BRACES = re.compile(r"[\s}]*")  # models often close a call once too often
+
+
+class Call(NamedTuple):
+    name: str
+    arguments: str  # a JSON object
+    id: str | None = None  # if the model gave one
 
 
 class CallReader:
-    """Reports the name, with any id that the model gave, and the arguments as pieces of a JSON object."""
+    """Raises Malformed unless the call is whole and its meaning is plain.
+
+    `text_parameters` has the tools whose calls a grammar holds to their schemas. Those are read exactly as it
+    wrote them: the listed parameters bare, and the others as JSON.
+    """
 
     def __init__(
         self,
         scanner: Scanner,
-        schemas: dict[str, dict[str, Any]],
-        json_parameters: frozenset[tuple[str, str]],
-        on_name: Callable[[str, str | None], None],
-        on_arguments: Sink,
+        schemas: Mapping[str, dict[str, Any]],
+        text_parameters: Mapping[str, frozenset[str]],
     ) -> None:
         self._scanner = scanner
         self._schemas = schemas
-        self._json_parameters = json_parameters
-        self._on_name = on_name
-        self._on_arguments = on_arguments
+        self._text_parameters = text_parameters
+        self._signatures: dict[str, Signature] = {}
 
-    def read(self, form: CallEnvelope | Marked | Pythonic) -> Reading[None]:
-        """Read up to the end of the arguments."""
-        if isinstance(form, CallEnvelope):
-            return self._envelope()
-        return self._marked(form) if isinstance(form, Marked) else self._pythonic()
-
-    def _envelope(self) -> Reading[None]:
-        scanner, seen = self._scanner, set()
-        yield from scanner.expect("{")
-        while True:
-            key = yield from self._string()
-            key = "arguments" if key == "parameters" else key
-            if key in seen or key not in ("name", "arguments", "type", "id"):
-                raise Malformed
-            seen.add(key)
-            yield from scanner.expect(":")
-            if key == "arguments":
-                yield from self._object()
-            elif key == "name":
-                self._on_name((yield from self._string()), None)
-            else:
-                yield from self._string()
-            if not (yield from scanner.accept_phrase(",")):
-                break
-        yield from scanner.expect("}")
-        if "name" not in seen:
-            raise Malformed
-        if "arguments" not in seen:
-            self._on_arguments("{}")
-
-    def _marked(self, form: Marked) -> Reading[None]:
-        yield from self._scanner.expect(form.start)
+    def read(self, block: Block) -> Reading[Call]:
         yield from self._scanner.skip_space()
-        name, call_id = (yield from self._scanner.read(NAME)), None
-        if form.numbered and ":" in name:
-            name, call_id = name.rpartition(":")[0], f"functions.{name}"
-        yield from self._scanner.expect(form.name_end)
-        self._on_name(name, call_id)
-        if form.parameters is None:
-            yield from self._object()
+        if isinstance(block.call, CallEnvelope):
+            call = yield from self._envelope(block)
+        elif isinstance(block.call, Marked):
+            call = yield from self._marked(block, block.call)
         else:
-            yield from self._parameters(form.parameters, name, form.end)
+            call = yield from self._pythonic(block)
+        if not call.name or not NAME.fullmatch(call.name):
+            raise Malformed
+        return call
 
-    def _string(self) -> Reading[str]:
-        pieces: list[str] = []
-        yield from self._scanner.skip_space()
-        yield from self._json_string(pieces.append)
-        return values.require_unicode(values.load("".join(pieces)))
+    def _signature(self, name: str) -> Signature:
+        if name not in self._signatures:
+            self._signatures[name] = Signature(self._schemas.get(name, {}))
+        return self._signatures[name]
 
-    def _json_string(self, sink: Sink) -> Reading[None]:
+    def _json_call(self, name: str, arguments: str, call_id: str | None = None) -> Call:
+        if name not in self._text_parameters:
+            arguments = self._signature(name).conform_object("{}" if arguments == "null" else arguments)
+        return Call(name, arguments, call_id)
+
+    def _envelope(self, block: Block) -> Reading[Call]:
         scanner = self._scanner
-        if not (yield from scanner.accept('"')):
+        # Other JSON is given back at its first key, so that it streams.
+        head = scanner.take((yield from scanner.peek()) == "{") + (yield from scanner.skip_space())
+        head += scanner.take((yield from scanner.peek()) in _STRING_RUNS)
+        key = yield from scanner.read(_WORD)
+        if key not in _ENVELOPE_KEYS:
             raise Malformed
-        sink('"')
-        while True:
-            yield from scanner.take_while(_JSON_STRING_RUN, sink)
-            stop = yield from scanner.peek()
-            if stop in ("\n", "\r", "\t"):  # models leave these unescaped in long texts
-                sink(to_json(scanner.take(1))[1:-1])
-                continue
-            if stop not in ('"', "\\"):
-                raise Malformed
-            sink(scanner.take(1))
-            if stop == '"':
-                return
-            yield from scanner.peek()
-            sink(scanner.take(1))
+        scanner.unread(head + key)
+        members = literals.members(literals.as_json((yield from self._brackets(block.closer.strip()))))
+        yield from self._check_nothing_trails()
 
-    def _object(self) -> Reading[None]:
-        """A JSON object, or a string that holds one."""
-        scanner, pieces = self._scanner, []
+        if "name" not in members:
+            members = literals.members(members.get("function", ""))
+        if not isinstance(name := literals.load(members.pop("name", "")), str):
+            raise Malformed
+        if name not in self._schemas and name.removeprefix(NUMBERED_PREFIX) in self._schemas:
+            name = name.removeprefix(NUMBERED_PREFIX)
+        declared = self._signature(name).keys
+        wrappers = [
+            key for key in members if key in WRAPPERS[:2] or (key in WRAPPERS and key not in declared)
+        ]
+        others = members.keys() - {*wrappers, "type", "id"}
+        if len(wrappers) == 1 and not others:
+            return self._json_call(name, members[wrappers[0]])
+        if wrappers or not others <= declared:
+            raise Malformed
+        return self._json_call(name, join_members({key: members[key] for key in members if key in declared}))
 
-        def keep(text: str) -> None:
-            pieces.append(text)
-            self._on_arguments(text)
-
+    def _marked(self, block: Block, form: Marked) -> Reading[Call]:
+        scanner = self._scanner
+        yield from scanner.expect(form.start)
         yield from scanner.skip_space()
-        if (yield from scanner.peek()) == '"':
-            keep((yield from self._string()))
+        name, call_id = (yield from scanner.read(NAME)), None
+        if form.numbered:
+            name = name.removeprefix(NUMBERED_PREFIX)
+            if ":" in name:
+                name, call_id = name.rpartition(":")[0], NUMBERED_PREFIX + name
+        if form.parameters is None:
+            yield from scanner.accept_phrase(form.name_end)
+            arguments = yield from self._json_arguments(form)
+            call = self._json_call(name, arguments, call_id)
+            yield from scanner.accept_phrase(FENCE)
         else:
-            yield from self._brackets(keep)
-        if not isinstance(values.load("".join(pieces)), dict):
-            raise Malformed
-
-    def _brackets(self, sink: Sink) -> Reading[None]:
-        """Find where a JSON value ends. Markup is no JSON, so a broken value never swallows the next call."""
-        scanner, depth = self._scanner, 0
-        while True:
-            character = yield from scanner.peek()
-            if character == '"' and depth:
-                yield from self._json_string(sink)
-            elif character in ("{", "[") or (depth and character in ("]", "}")):
-                sink(scanner.take(1))
-                depth += 1 if character in "{[" else -1
-                if not depth:
-                    return
+            yield from scanner.expect(form.name_end)
+            if name in self._text_parameters:
+                call = yield from self._enforced_parameters(name, form, form.parameters, block)
             else:
-                raise Malformed
-            yield from scanner.take_while(_JSON_SCALAR_RUN, sink)
+                call = yield from self._parameters(name, form, form.parameters, block)
+        yield from scanner.accept_phrase(form.end.replace(FENCE, ""))
+        return call
 
-    def _parameters(self, form: Parameters, name: str, call_end: str) -> Reading[None]:
-        scanner, separator = self._scanner, ""
-        self._on_arguments("{")
+    def _json_arguments(self, form: Marked) -> Reading[str]:
+        scanner = self._scanner
+        yield from scanner.skip_space()
+        if (yield from scanner.sees(form.end.strip())):
+            return "{}"
+        is_string = (yield from scanner.peek()) == '"'
+        text = yield from (self._string() if is_string else self._brackets())
+        yield from self._check_nothing_trails()
+        return literals.as_json(text)
+
+    def _parameters(self, name: str, call: Marked, form: Parameters, block: Block) -> Reading[Call]:
+        scanner, signature = self._scanner, self._signature(name)
+        yield from scanner.skip_space()
+        if (first := (yield from scanner.peek())) == "{":  # JSON in place of the tags
+            arguments = literals.as_json((yield from self._brackets()))
+            yield from self._check_nothing_trails()
+            return self._json_call(name, arguments)
+        if first not in ("<", ""):
+            raise Malformed
+        body, has_end = yield from read_body(scanner, block, call, form)
+        parameters = split_body(body, block, form, signature.keys)
+        # With no end tag, only the schema can tell that the model did not stop half-way.
+        is_whole = body.rstrip().endswith(form.end) and signature.is_satisfied_by(parameters)
+        if not has_end and not (is_whole and name in self._schemas):
+            raise Malformed
+        return Call(name, signature.conform(parameters))
+
+    def _enforced_parameters(self, name: str, call: Marked, form: Parameters, block: Block) -> Reading[Call]:
+        scanner = self._scanner
+        arguments: dict[str, Argument] = {}
         while (yield from scanner.accept_phrase(form.start)):
             key = yield from scanner.read(KEY)
-            self._on_arguments(f"{separator}{to_json(key)}: ")
-            if (name, key) in self._json_parameters:
-                yield from self._json_value(form)
+            if key in self._text_parameters[name]:
+                arguments[key] = yield from self._bare_value(form)
             else:
-                yield from self._value(form, values.parameter_types(self._schemas.get(name, {}), key))
-            separator = ", "
-        # Only the end tag tells that no parameter is missing.
-        if not (yield from scanner.sees(call_end.split()[0])):
-            raise Malformed
-        self._on_arguments("}")
-
-    def _json_value(self, form: Parameters) -> Reading[None]:
-        """A grammar wrote it, so it is valid, and its strings may hold the end tag."""
-        scanner = self._scanner
-        yield from scanner.expect(form.json_key_end)
+                yield from scanner.expect(form.json_key_end)
+                arguments[key] = Argument((yield from self._json_value()), True)
+            yield from scanner.expect(form.end)
         yield from scanner.skip_space()
-        first = yield from scanner.peek()
-        if first == '"':
-            yield from self._json_string(self._on_arguments)
-        elif first in ("[", "{"):
-            yield from self._brackets(self._on_arguments)
-        else:
-            self._on_arguments((yield from scanner.read(_JSON_SCALAR_RUN)).strip())
-        yield from scanner.expect(form.end)
+        if not (yield from scanner.sees(call.end.strip() or block.closer.strip())):
+            raise Malformed
+        return Call(name, self._signature(name).conform(arguments))
 
-    def _value(self, form: Parameters, types: set[str]) -> Reading[None]:
+    def _bare_value(self, form: Parameters) -> Reading[Argument]:
         scanner = self._scanner
-        if (yield from scanner.accept(form.text_key_end)):
-            types = types if form.text_key_end == form.json_key_end else {"string"}
-        elif (yield from scanner.accept(form.json_key_end)):
-            types = set()
-        else:
-            raise Malformed
-        yield from scanner.accept(form.padding)
-
-        ends = (form.padding + form.end, form.end)
-        if types == {"string"}:
-            self._on_arguments('"')
-            end = yield from scanner.take_until(ends, lambda text: self._on_arguments(to_json(text)[1:-1]))
-            rest = '"'
-        else:
-            pieces: list[str] = []
-            end = yield from scanner.take_until(ends, pieces.append)
-            rest = values.typed_json("".join(pieces), types)
-        if end is None:
-            raise Malformed
-        scanner.take(len(end))
-        self._on_arguments(rest)
-
-    def _pythonic(self) -> Reading[None]:
-        scanner = self._scanner
-        yield from scanner.skip_space()
-        name = yield from scanner.read(NAME)
-        if not (yield from scanner.sees("(")):
-            raise Malformed
-        self._on_name(name, None)
+        is_text = yield from scanner.accept(form.text_key_end)
+        if not is_text:
+            yield from scanner.expect(form.json_key_end)
         pieces: list[str] = []
-        depth, quote = 0, ""
-        while character := (yield from scanner.peek()):
+        yield from scanner.take_until((form.end,), pieces.append)
+        text = "".join(pieces).removeprefix(form.padding).removesuffix(form.padding)
+        is_string = is_text and form.text_key_end != form.json_key_end
+        return Argument(to_json(text) if is_string else text, is_string)
+
+    def _json_value(self) -> Reading[str]:
+        yield from self._scanner.skip_space()
+        first = yield from self._scanner.peek()
+        if first in ("[", "{"):
+            return literals.as_json((yield from self._brackets()))
+        return literals.as_json((yield from self._string() if first == '"' else self._scanner.read(_SCALARS)))
+
+    def _pythonic(self, block: Block) -> Reading[Call]:
+        name = yield from self._scanner.read(NAME)
+        if not (yield from self._scanner.sees("(")) or not (block.opener or name in self._schemas):
+            raise Malformed
+        keywords = (yield from self._brackets())[1:-1]
+        return self._json_call(name, literals.as_json(f"{{{keywords}}}"))
+
+    def _string(self) -> Reading[str]:
+        scanner = self._scanner
+        pieces = [quote := scanner.take(1)]
+        while True:
+            yield from scanner.take_while(_STRING_RUNS[quote], pieces.append)
+            if not (stop := scanner.take(1)):
+                raise Malformed
+            pieces.append(stop)
+            if stop == quote:
+                return "".join(pieces)
+            yield from scanner.peek()
             pieces.append(scanner.take(1))
-            if character == "\\":
-                yield from scanner.peek()
+
+    def _brackets(self, closer: str = "") -> Reading[str]:
+        """Up to the matching bracket. It stops at markup, so a broken value does not swallow the next call.
+
+        `closer` may stand in for the last brace, if the value before it is a whole object.
+        """
+        scanner, depth = self._scanner, 0
+        pieces: list[str] = []
+        while True:
+            character = yield from scanner.peek()
+            if depth and character in _STRING_RUNS:
+                pieces.append((yield from self._string()))
+            elif character in ("{", "[", "(") or (depth and character in (")", "]", "}")):
                 pieces.append(scanner.take(1))
-            elif character in "\"'":
-                quote = "" if quote == character else quote or character
-            elif not quote:
-                depth += 1 if character == "(" else -1
+                depth += 1 if character in "{[(" else -1
                 if not depth:
-                    self._on_arguments(values.python_arguments("".join(pieces)))
-                    return
-            yield from scanner.take_while(_PYTHON_RUN, pieces.append)
-        raise Malformed
+                    return "".join(pieces)
+            else:
+                text = "".join(pieces).rstrip()
+                if depth == 1 and text.endswith("}") and closer and (yield from scanner.sees(closer)):
+                    return text + "}"
+                raise Malformed
+            yield from scanner.take_while(_SCALARS, pieces.append)
+
+    def _check_nothing_trails(self) -> Reading[None]:
+        """A stray quote or brace can close the JSON early, and leave a valid call with half its arguments."""
+        scanner = self._scanner
+        gap = yield from scanner.read(_SPARE_BRACES)
+        following = yield from scanner.peek()
+        if following == ",":
+            taken = scanner.take(1) + (yield from scanner.skip_space())
+            is_sound = (yield from scanner.peek()) in ("{", "]", "")
+            scanner.unread(taken)
+        else:
+            is_sound = following in ("", "<", "]", "{", "`") or ("\n" in gap and following.isalpha())
+        if not is_sound:
+            raise Malformed
+        scanner.unread(gap.rpartition("}")[2])

@@ -10,6 +10,8 @@ from moeserve.frontend.chat.conversation import ToolCall
 
 THINK_START = "<think>"
 THINK_END = "</think>"
+FENCE = "```"
+NUMBERED_PREFIX = "functions."
 
 
 class CallEnvelope(Struct, frozen=True):
@@ -26,6 +28,7 @@ class Parameters(Struct, frozen=True):
     json_key_end: str  # if the two are the same, the tool's schema tells which follows
     end: str
     padding: str = ""  # on both sides of a value
+    gap: str = "\n"  # between two parameters
 
 
 class Marked(Struct, frozen=True):
@@ -35,7 +38,7 @@ class Marked(Struct, frozen=True):
     name_end: str
     end: str
     parameters: Parameters | None = None  # without them, the arguments are a JSON object
-    numbered: bool = False  # the name is followed by ":0", and the two make the call's id
+    numbered: bool = False  # the name is written as "functions.f:0", which is also the call's id
 
 
 class Pythonic(Struct, frozen=True):
@@ -53,17 +56,23 @@ class Block(Struct, frozen=True, kw_only=True):
     call: CallEnvelope | Marked | Pythonic
     separator: str = "\n"
     closer: str = ""
-    one_call: bool = False  # parallel calls repeat the whole block
+    one_call: bool = False  # parallel calls repeat the whole block, with the separator between
+
+    @property
+    def call_start(self) -> str:
+        """What a call begins with, if that is always the same."""
+        if isinstance(self.call, Marked):
+            return self.call.start
+        return '{"name"' if isinstance(self.call, CallEnvelope) else ""
 
     @property
     def first_character(self) -> str:
         """Tells apart the blocks that have the same opener, or none."""
-        return self.lead[:1] or "{"
+        return (self.lead.strip() or self.call_start)[:1]
 
 
 class Dialect(Struct, frozen=True):
     blocks: tuple[Block, ...]  # all are understood; the first is the one we write and enforce
-    ends_reasoning: bool = False  # a call may come with no end to the thought before it
     text_gap: str = ""  # between a message's text and its calls
     sorts_tools: bool = False  # the model reads its tools with every object's keys in order
 
@@ -76,14 +85,16 @@ class Dialect(Struct, frozen=True):
         return json.loads(json.dumps(value, sort_keys=True)) if self.sorts_tools else value
 
     @property
-    def markup(self) -> str:
-        """Every literal, run together, to find the tokens that they use."""
+    def markup(self) -> list[str]:
+        """Every literal that holds a tag."""
         literals = []
         for block in self.blocks:
             literals += [block.opener, block.lead, block.closer]
             if isinstance(call := block.call, Marked):
                 literals += [call.start, call.name_end, call.end]
-        return " ".join(literals)
+                if form := call.parameters:
+                    literals += [form.start, form.text_key_end, form.end]
+        return [literal.strip() for literal in literals if "<" in literal]
 
 
 def _deepseek(call: Marked, separator: str) -> Dialect:
@@ -104,6 +115,13 @@ def _qwen(call: CallEnvelope | Marked) -> Block:
     return Block(opener="<tool_call>", lead="\n", call=call, closer="\n</tool_call>", one_call=True)
 
 
+def _glm(gap: str) -> Dialect:
+    key_end = f"</arg_key>{gap}<arg_value>"
+    call = Marked("", gap, gap, Parameters("<arg_key>", key_end, key_end, "</arg_value>", gap=gap))
+    block = Block(opener="<tool_call>", call=call, separator=gap, closer="</tool_call>", one_call=True)
+    return Dialect((block,), text_gap=gap)
+
+
 def _list(opener: str, call: CallEnvelope | Pythonic, closer: str = "") -> Block:
     return Block(opener=opener, lead="[", call=call, separator=", ", closer="]" + closer)
 
@@ -119,10 +137,12 @@ QWEN3_XML = Dialect(
                 Parameters("<parameter=", ">", ">", "</parameter>", "\n"),
             )
         ),
+        _qwen(CallEnvelope()),
     ),
-    ends_reasoning=True,
     text_gap="\n\n",
 )
+GLM45 = _glm("\n")
+GLM47 = _glm("")
 GRANITE = Dialect((_list("<|tool_call|>", CallEnvelope()), _list("<tool_call>", CallEnvelope())))
 DEEPSEEK_V3 = _deepseek(
     Marked("<｜tool▁call▁begin｜>function<｜tool▁sep｜>", "\n```json\n", "\n```<｜tool▁call▁end｜>"), "\n"
@@ -136,7 +156,7 @@ KIMI_K2 = Dialect(
         Block(
             opener="<|tool_calls_section_begin|>",
             call=Marked(
-                "<|tool_call_begin|>functions.",
+                "<|tool_call_begin|>",
                 "<|tool_call_argument_begin|>",
                 "<|tool_call_end|>",
                 numbered=True,
@@ -145,7 +165,6 @@ KIMI_K2 = Dialect(
             closer="<|tool_calls_section_end|>",
         ),
     ),
-    ends_reasoning=True,
     sorts_tools=True,
 )
 LLAMA4 = Dialect(
@@ -164,6 +183,8 @@ DIALECTS = {
     "qwen3_json": HERMES,
     "qwen3_coder": QWEN3_XML,
     "qwen3_xml": QWEN3_XML,
+    "glm45": GLM45,
+    "glm47": GLM47,
     "granite": GRANITE,
     "deepseek_v3": DEEPSEEK_V3,
     "deepseek_v31": DEEPSEEK_V31,
@@ -185,6 +206,8 @@ _TEMPLATE_MARKS = (
     (("<｜tool▁sep｜>",), DEEPSEEK_V31),
     (("<|tool_call_argument_begin|>",), KIMI_K2),
     (("tool_declare<|im_middle|>",), KIMI_K2),  # its first template shows no calls
+    (("</arg_key><arg_value>",), GLM47),
+    (("<arg_key>",), GLM45),
     (("<|tool_call|>",), GRANITE),
     (("<tool_call>", "<function="), QWEN3_XML),
     (("<|header_start|>",), LLAMA4),
@@ -205,7 +228,7 @@ def write_calls(dialect: Dialect, calls: Sequence[ToolCall]) -> str:
     block = dialect.blocks[0]
     written = [_write_call(block, call, number) for number, call in enumerate(calls)]
     bodies = written if block.one_call else [block.separator.join(written)]
-    return "\n".join(block.opener + block.lead + body + block.closer for body in bodies)
+    return block.separator.join(block.opener + block.lead + body + block.closer for body in bodies)
 
 
 def _write_call(block: Block, call: ToolCall, number: int) -> str:
@@ -213,10 +236,10 @@ def _write_call(block: Block, call: ToolCall, number: int) -> str:
     if isinstance(form, CallEnvelope):
         return f'{{"name": {to_json(call.name)}, "{form.arguments_key}": {call.arguments}}}'
     assert isinstance(form, Marked)
-    name = f"{call.name}:{number}" if form.numbered else call.name
+    name = f"{NUMBERED_PREFIX}{call.name}:{number}" if form.numbered else call.name
     arguments = call.arguments
     if form.parameters is not None:
-        arguments = "\n".join(
+        arguments = form.parameters.gap.join(
             _write_parameter(form.parameters, *item) for item in json.loads(arguments).items()
         )
     return form.start + name + form.name_end + arguments + form.end

@@ -1,4 +1,8 @@
-"""The one parser of replies: reasoning, then text and tool calls in any dialect."""
+"""The one parser of replies: reasoning, then text and tool calls in any dialect.
+
+What has been streamed cannot be taken back, and clients repair partial JSON. So a call is held until it is
+whole, and whatever does not prove to be one comes back as text.
+"""
 
 import re
 import secrets
@@ -8,28 +12,23 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from moeserve.frontend.chat.conversation import ArgumentsDelta, CallStart, Delta, ReasoningDelta, TextDelta
-from moeserve.frontend.chat.parsers.calls import CallReader
-from moeserve.frontend.chat.parsers.dialects import THINK_END, THINK_START, Block, Dialect, Marked
+from moeserve.frontend.chat.parsers.calls import Call, CallReader
+from moeserve.frontend.chat.parsers.dialects import THINK_END, THINK_START, Block, Dialect
 from moeserve.frontend.chat.parsers.scanner import Malformed, Reading, Scanner
 
 # "open": the prompt opened a thought. "possible": the reply may open one.
 Thought = Literal["open", "possible", "none"]
 
-# What has been streamed cannot be taken back, so a call that might prove malformed is held until it is
-# whole or its arguments pass this many characters.
-HELD_ARGUMENTS = 128
-
 _NEWLINES = re.compile(r"\n*")
-_SPARE_BRACES = re.compile(r"[\s}]*")  # models often close a call once too often
 
 
 class ReplyShape(Struct, frozen=True, kw_only=True):
     thought: Thought = "none"
     dialect: Dialect | None = None  # None where no call is expected
-    schemas: dict[str, dict[str, Any]] = {}  # of the arguments, by tool
+    schemas: dict[str, dict[str, Any]] = {}  # of the arguments, by the tools that may be called
     parallel_calls: bool = True
-    enforced: bool = False  # by a grammar, so calls need not be held
-    json_parameters: frozenset[tuple[str, str]] = frozenset()  # (tool, key): the grammar makes them JSON
+    enforced: bool = False  # a grammar guards the calls, so none is looked for where it does not reach
+    text_parameters: dict[str, frozenset[str]] = {}  # see CallReader
 
 
 class _Prose:
@@ -52,15 +51,6 @@ class _Prose:
         return held
 
 
-class _Call:
-    def __init__(self) -> None:
-        self.name: str | None = None
-        self.id: str | None = None
-        self.held: list[str] = []
-        self.length = 0
-        self.index: int | None = None  # set once the caller has been told of it
-
-
 class OutputParser:
     """Feed it one reply. The deltas join to the same thing however the reply is cut."""
 
@@ -70,10 +60,13 @@ class OutputParser:
         self._shape = shape
         self._blocks = shape.dialect.blocks if shape.dialect else ()
         self._openers = tuple(dict.fromkeys(block.opener for block in self._blocks if block.opener))
+        # A call is also known by its own start, since models leave out the opener of its block.
+        recovers = self._blocks and not shape.enforced and self._blocks[0].closer
+        self._triggers = (*self._openers, *filter(None, [self._blocks[0].call_start] if recovers else []))
         self._deltas: list[Delta] = []
         self._scanner = Scanner()
+        self._reader = CallReader(self._scanner, shape.schemas, shape.text_parameters)
         self._text = _Prose(lambda text: self._deltas.append(TextDelta(text)), " \n" if self._blocks else "")
-        self._call = _Call()
         self._plain = shape.thought == "none" and shape.dialect is None
         self._reading = self._read_reply()
 
@@ -83,8 +76,9 @@ class OutputParser:
         self._scanner.append(text)
         return self._resume()
 
-    def finish(self) -> list[Delta]:
-        self._scanner.ended = True
+    def finish(self, truncated: bool = False) -> list[Delta]:
+        """`truncated`: the model had more to say, so a missing end tag is not forgiven."""
+        self._scanner.ended, self._scanner.truncated = True, truncated
         return self._resume()
 
     def _resume(self) -> list[Delta]:
@@ -104,90 +98,113 @@ class OutputParser:
             self._text.add((yield from scanner.skip_space()))
             if (yield from scanner.peek()) in unmarked:
                 yield from self._try_block("")
-        while opener := (yield from scanner.take_until(self._openers, self._text.add)):
-            yield from self._try_block(opener)
+        while trigger := (yield from scanner.take_until(self._triggers, self._text.add)):
+            yield from self._try_block(trigger)
         if space := self._text.take_held():
             self._deltas.append(TextDelta(space))
 
     def _read_thought(self) -> Reading[None]:
-        scanner, dialect = self._scanner, self._shape.dialect
+        scanner = self._scanner
         thought = _Prose(lambda text: self._deltas.append(ReasoningDelta(text)), "\n")
-        ends = (THINK_END, *self._openers) if dialect and dialect.ends_reasoning else (THINK_END,)
+        openers = () if self._shape.enforced else self._openers
         yield from scanner.read(_NEWLINES)
         if (yield from scanner.accept(THINK_START)):  # some models repeat the one that the prompt ends with
             yield from scanner.read(_NEWLINES)
-        if (yield from scanner.take_until(ends, thought.add)):
+        while (marker := (yield from scanner.take_until((THINK_END, *openers), thought.add))) in openers:
+            scanner.record()
+            calls = yield from self._final_calls(marker)
+            taken = scanner.stop_recording()
+            if calls:
+                for call in calls:
+                    self._emit(call)
+                return
+            draft, end, answer = taken.partition(THINK_END)
+            thought.add(draft)
+            scanner.unread(end + answer)
+        if (yield from scanner.accept(THINK_END)):
             self.in_reasoning = False
-            yield from scanner.accept(THINK_END)
             yield from scanner.read(_NEWLINES)
 
-    def _try_block(self, opener: str) -> Reading[None]:
-        """Whatever does not prove to be a call comes back as text."""
+    def _final_calls(self, opener: str) -> Reading[list[Call]]:
+        """Calls in a thought are meant only if the reply ends with them. Any others are drafts."""
+        scanner = self._scanner
+        calls: list[Call] = []
+        try:
+            while (yield from scanner.sees(opener)):
+                yield from self._read_block(opener, calls.append)
+                yield from scanner.skip_space()
+        except Malformed:
+            return []
+        yield from scanner.accept(THINK_END)
+        yield from scanner.skip_space()
+        is_final = not (yield from scanner.peek()) and not scanner.truncated
+        are_sound = all(
+            call.name in self._shape.schemas and THINK_END not in call.arguments for call in calls
+        )
+        return calls if is_final and are_sound else []
+
+    def _try_block(self, trigger: str) -> Reading[None]:
         scanner = self._scanner
         scanner.record(self._text.take_held())
+
+        def emit(call: Call) -> None:
+            if not trigger and call.name not in self._shape.schemas:
+                raise Malformed
+            self._emit(call)
+            scanner.record()
+
+        try:
+            if trigger in self._openers or not trigger:
+                yield from self._read_block(trigger, emit)
+            else:
+                for call in (yield from self._unopened_calls(trigger)):
+                    self._emit(call)
+        except Malformed:
+            self._text.add(scanner.stop_recording())
+        else:
+            scanner.stop_recording()
+            yield from scanner.skip_space()
+
+    def _unopened_calls(self, trigger: str) -> Reading[list[Call]]:
+        """They must name known tools, and be followed by the closer or by the reply's end."""
+        scanner, block = self._scanner, self._blocks[0]
+        calls: list[Call] = []
+        is_closed = yield from self._read_calls(block, calls.append)
+        yield from scanner.skip_space()
+        # Bare JSON may be an answer, even at the end.
+        is_last = trigger.startswith("<") and not (yield from scanner.peek()) and not scanner.truncated
+        if not (is_closed or is_last) or any(call.name not in self._shape.schemas for call in calls):
+            raise Malformed
+        return calls
+
+    def _read_block(self, opener: str, on_call: Callable[[Call], None]) -> Reading[None]:
+        scanner = self._scanner
         scanner.take(len(opener))
         yield from scanner.skip_space()
         first = yield from scanner.peek()
         blocks = [block for block in self._blocks if block.opener == opener]
         block = next((block for block in blocks if block.first_character == first), blocks[0])
-        try:
-            yield from self._read_block(block)
-            scanner.stop_recording()
-            yield from scanner.skip_space()
-        except Malformed:
-            taken, call = scanner.stop_recording(), self._call
-            self._call = _Call()
-            # A streamed call that is only cut short is not repeated.
-            if call.index is None or (yield from scanner.peek()):
-                self._text.add(taken)
+        yield from scanner.accept_phrase(block.lead)
+        yield from self._read_calls(block, on_call)
 
-    def _read_block(self, block: Block) -> Reading[None]:
+    def _read_calls(self, block: Block, on_call: Callable[[Call], None]) -> Reading[bool]:
+        """Whether the block's closer follows them."""
         scanner = self._scanner
-        yield from scanner.expect(block.lead)
         while True:
-            yield from self._read_call(block)
-            yield from scanner.read(_SPARE_BRACES)
-            if not (yield from scanner.peek()):  # a stop string or the token limit cut the closing markup
-                return
-            if isinstance(block.call, Marked):
-                yield from scanner.expect(block.call.end)
-                scanner.record()
-            if (yield from scanner.accept_phrase(block.closer)) or not (yield from scanner.peek()):
-                return
-            if not block.closer and not (yield from scanner.sees("{")):
-                return
-            yield from scanner.expect(block.separator)
+            on_call((yield from self._reader.read(block)))
+            separated = yield from scanner.accept_phrase(block.separator)
+            if block.lead == "[":
+                separated &= not (yield from scanner.accept_phrase("]"))
+            if (yield from scanner.accept_phrase(block.closer.removeprefix("]"))):
+                return True
+            space = yield from scanner.skip_space()
+            if not (separated or (block.call_start and (yield from scanner.sees(block.call_start)))):
+                scanner.unread(space)
+                return False
 
-    def _read_call(self, block: Block) -> Reading[None]:
-        call = self._call
-
-        def on_name(name: str, call_id: str | None) -> None:
-            if not name or (not block.opener and name not in self._shape.schemas):
-                raise Malformed
-            call.name, call.id = name, call_id
-            on_arguments("")
-
-        def on_arguments(text: str) -> None:
-            call.held.append(text)
-            call.length += len(text)
-            if call.name is not None and (self._shape.enforced or call.length > HELD_ARGUMENTS):
-                self._release(call)
-
-        reader = CallReader(
-            self._scanner, self._shape.schemas, self._shape.json_parameters, on_name, on_arguments
-        )
-        yield from reader.read(block.call)
-        self._release(call)
-        self._call = _Call()
-        self._scanner.record()
-
-    def _release(self, call: _Call) -> None:
-        assert call.name is not None
-        if call.index is None and (self._shape.parallel_calls or not self.num_calls):
-            call.index = self.num_calls
+    def _emit(self, call: Call) -> None:
+        if self._shape.parallel_calls or not self.num_calls:
+            call_id = call.id or f"call_{secrets.token_hex(12)}"
+            self._deltas.append(CallStart(self.num_calls, call_id, call.name))
+            self._deltas.append(ArgumentsDelta(self.num_calls, call.arguments))
             self.num_calls += 1
-            self._deltas.append(CallStart(call.index, call.id or f"call_{secrets.token_hex(12)}", call.name))
-        arguments = "".join(call.held)
-        call.held.clear()
-        if arguments and call.index is not None:
-            self._deltas.append(ArgumentsDelta(call.index, arguments))

@@ -14,6 +14,7 @@ Reading = Generator[None, None, T]
 Sink = Callable[[str], object]
 
 _SPACE = re.compile(r"\s*")
+_MAX_BACKTRACKS = 16  # each may read the rest of the reply again
 
 
 class Malformed(Exception):
@@ -31,6 +32,8 @@ def _marker_patterns(markers: tuple[str, ...]) -> tuple[re.Pattern[str], re.Patt
 class Scanner:
     def __init__(self) -> None:
         self.ended = False
+        self.truncated = False  # it ended, but not by the model's choice
+        self._backtracks = 0
         self._text = ""
         self._position = 0
         self._tape: list[str] | None = None
@@ -53,6 +56,25 @@ class Scanner:
         if self._tape is not None:
             self._tape.append(taken)
         return taken
+
+    def unread(self, text: str) -> None:
+        """Put back the text that was taken last."""
+        if len(text) <= self._position:
+            self._position -= len(text)
+        else:
+            self._text, self._position = text + self._text[self._position :], 0
+        excess = len(text)
+        while excess > 0 and self._tape:
+            piece = self._tape.pop()
+            if (excess := excess - len(piece)) < 0:
+                self._tape.append(piece[:-excess])
+
+    def backtrack(self, text: str) -> None:
+        """As `unread`, for text that may be read many times over."""
+        self._backtracks += 1
+        if self._backtracks > _MAX_BACKTRACKS:
+            raise Malformed
+        self.unread(text)
 
     def peek(self) -> Reading[str]:
         """The next character, or nothing at the end of the reply."""
@@ -98,12 +120,15 @@ class Scanner:
                 raise Malformed
 
     def accept_phrase(self, phrase: str) -> Reading[bool]:
-        """Take the phrase if its first word comes next."""
-        yield from self.skip_space()
-        if not phrase.strip() or not (yield from self.sees(phrase.split()[0])):
-            return False
-        yield from self.expect(phrase)
-        return True
+        """As `expect`, but take nothing unless all of it comes next."""
+        taken = ""
+        for word in phrase.split():
+            taken += yield from self.skip_space()
+            if not (yield from self.accept(word)):
+                self.unread(taken)
+                return False
+            taken += word
+        return bool(taken)
 
     def take_until(self, markers: tuple[str, ...], sink: Sink) -> Reading[str | None]:
         """Pass on the text before the first marker, and return that marker, which is left to be taken."""

@@ -1,0 +1,1 @@
+"""Reads JSON schemas, and rewrites them into what llguidance can enforce."""
