@@ -120,7 +120,9 @@ class Drafting:
 
 @torch.no_grad()
 @pytest.mark.parametrize(
-    ("family", "overrides"), [("deepseek_v3", {}), ("deepseek_v32", V32)], ids=["V3", "V3.2"]
+    ("family", "overrides"),
+    [("deepseek_v3", {}), ("deepseek_v32", V32), ("glm_moe_dsa", V32)],
+    ids=["V3", "V3.2", "GLM-5"],
 )
 def test_the_draft_head_equals_transformers_own(tmp_path, family, overrides):
     from transformers.modeling_layers import MtpModel
@@ -129,7 +131,7 @@ def test_the_draft_head_equals_transformers_own(tmp_path, family, overrides):
         pytest.skip("needs a later transformers")
     # The last layer of a model of three becomes the head of a model of two.
     oracle = write_checkpoint(tmp_path, family, "float32", **overrides | {"num_hidden_layers": 3}).oracle
-    if family == "deepseek_v32":  # its config class does not describe the head
+    if family != "deepseek_v3":  # its config class does not describe the head
         config = oracle.config
         config.num_mtp_layers, config.mtp_layer_types, config.mtp_mlp_layer_types = (
             1,
@@ -139,6 +141,8 @@ def test_the_draft_head_equals_transformers_own(tmp_path, family, overrides):
     head = MtpModel(oracle, 1)
     layer = head.layers[0]
     layer.mtp_block = oracle.model.layers.pop(2)
+    if family == "glm_moe_dsa":  # its layers also return their top-k
+        layer.mtp_block.register_forward_hook(lambda module, inputs, outputs: outputs[0])
     oracle.config.num_hidden_layers = 2
     tensors = {name: value.clone() for name, value in load_file(tmp_path / "model.safetensors").items()}
     torch.manual_seed(0)

@@ -38,7 +38,30 @@ HARMLESS: dict[str, tuple[Any, ...]] = {
     "moe_layer_freq": (1,),
     "rope_interleave": (True,),
     "is_causal": (True,),
+    "use_sliding_window": (False,),
+    "use_bidirectional_attention": (False,),
+    "position_embedding_type": ("rope",),
+    "original_max_position_embeddings": (),
+    "attention_chunk_size": (),
+    "attention_multiplier": (),
+    "query_pre_attn_scalar": (),
+    "use_qk_norm": (True,),
+    "embedding_multiplier": (1,),
+    "residual_multiplier": (1,),
+    "logits_scaling": (1,),
+    "logit_scale": (1,),
+    "norm_topk_prob": (True,),
+    "scoring_func": ("softmax",),
+    "topk_method": ("greedy", "noaux_tc"),
+    "routed_scaling_factor": (1,),
+    "n_group": (1,),
+    "topk_group": (1,),
+    "index_topk_freq": (1,),
+    "index_topk_pattern": (),
+    "llama_4_scaling": (),
 }
+# Where a family does not read layer_types, these say only that a layer is of that family's one kind.
+PLAIN_LAYERS = ("full_attention", "indexed_attention", "deepseek_sparse_attention")
 COUNTS = (
     "vocab_size",
     "hidden_size",
@@ -65,6 +88,7 @@ class CheckpointConfig:
     model_type: str
     values: dict[str, Any]
     quantization: Quantization
+    nulls: frozenset[str] = frozenset()  # the keys that are set to null, which `values` leaves out
 
     @property
     def vocab_size(self) -> int:
@@ -93,14 +117,20 @@ class CheckpointConfig:
 
     def typed(self, config_class: type[Config]) -> Config:
         """The values that a family reads. Refuses settings that it would silently ignore."""
-        for key in HARMLESS.keys() & self.values.keys() - set(config_class.__struct_fields__):
-            if self.values[key] not in HARMLESS[key]:
-                setting = f"{key} to {msgspec.json.encode(self.values[key]).decode()}"
-                raise StartupError(
-                    f"The config sets {setting}, which is not supported for {self.model_type}."
-                )
+        fields = {field.name: field for field in msgspec.structs.fields(config_class)}
+        unread = {key: value for key, value in self.values.items() if key not in fields}
+        refused = {key: unread[key] for key in HARMLESS if key in unread and unread[key] not in HARMLESS[key]}
+        kinds = unread.get("layer_types", [])
+        if other := [
+            kind for kind in (kinds if isinstance(kinds, list) else [kinds]) if kind not in PLAIN_LAYERS
+        ]:
+            refused["layer_types"] = other[0]
+        if refused:
+            settings = " and ".join(f"{k} to {msgspec.json.encode(v).decode()}" for k, v in refused.items())
+            raise StartupError(f"The config sets {settings}, which is not supported for {self.model_type}.")
         try:
-            return msgspec.convert(self.values, config_class, strict=False)
+            nulls = {key: _null_for(fields[key]) for key in self.nulls & fields.keys()}
+            return msgspec.convert(self.values | nulls, config_class, strict=False)
         except msgspec.ValidationError as error:
             raise StartupError(f"The config does not describe a {self.model_type} model: {error}.") from None
 
@@ -110,18 +140,32 @@ class CheckpointConfig:
         return int(self.values[key])
 
 
+def _null_for(field: msgspec.structs.FieldInfo) -> Any:
+    """As models' own code reads a null: a switch is off, and a list is worked out from other keys.
+
+    Anything else stays None, which only a field that gives it a meaning accepts.
+    """
+    if isinstance(field.default, bool):
+        return False
+    if field.default_factory is dict:
+        return {}
+    return field.default if isinstance(field.default, tuple | frozenset) else None
+
+
 def read_config(folder: Path, overrides: Mapping[str, Any] | None = None) -> CheckpointConfig:
     if not (folder / "config.json").exists():
         raise StartupError(f"{folder} has no config.json, so it is not a checkpoint folder.")
     try:
-        values = _overridden(_flattened(read_json(folder / "config.json")), _flattened(overrides or {}))
+        stored, changes = _flattened(read_json(folder / "config.json")), _flattened(overrides or {})
+        values = _overridden(stored, changes)
         quantization = read_quantization(values, read_json(folder / "hf_quant_config.json"))
     except (AttributeError, TypeError, ValueError) as error:
         raise StartupError(f"The config in {folder} has a value of the wrong type: {error}.") from None
     if not isinstance(values.get("model_type"), str):
         raise StartupError(f"{folder / 'config.json'} has no model_type.")
     _check_numbers(values)
-    return CheckpointConfig(values["model_type"].removesuffix("_text"), values, quantization)
+    nulls = frozenset(key for key, value in (stored | changes).items() if value is None) - values.keys()
+    return CheckpointConfig(values["model_type"].removesuffix("_text"), values, quantization, nulls)
 
 
 def _flattened(config: Mapping[str, Any]) -> dict[str, Any]:
@@ -155,7 +199,8 @@ def _overridden(config: dict[str, Any], overrides: dict[str, Any]) -> dict[str, 
 def _rope_settings(config: dict[str, Any]) -> dict[str, Any]:
     rope = _without_nulls({key: config.get(key) for key in UNSCALED_ROPE_KEYS})
     for key in ("rope_parameters", "rope_scaling"):
-        part = _without_nulls(config.get(key) or {})
+        given = config.get(key) or {}
+        part = _without_nulls(given) | ({"truncate": False} if given.get("truncate", True) is None else {})
         rope |= {"rope_type": part.pop("type")} | part if "type" in part else part
     return rope
 

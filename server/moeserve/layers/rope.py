@@ -11,8 +11,8 @@ from moeserve.layers.builder import Builder
 from moeserve_kernels.formats.rope import Rope
 
 
-class RopeConfig(msgspec.Struct, frozen=True):
-    """A config's `rope_parameters`."""
+class RopeConfig(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """A config's `rope_parameters`. Any other key there would change the angles, so it is refused."""
 
     rope_theta: float = 10000.0
     rope_type: str = "default"
@@ -27,6 +27,16 @@ class RopeConfig(msgspec.Struct, frozen=True):
     mscale_all_dim: float | None = None
     low_freq_factor: float = 1.0
     high_freq_factor: float = 4.0
+    # For text, the three axes of multimodal RoPE move together, which makes it plain RoPE.
+    mrope_section: tuple[int, ...] = ()
+    mrope_interleaved: bool = False
+    type: str | None = None  # an older name for `rope_type`, which transformers keeps beside it
+
+    def __post_init__(self) -> None:
+        if self.rope_theta <= 1 or self.factor <= 0:
+            raise ValueError("rope_theta must be above 1, and factor above 0")
+        if self.mscale_all_dim and self.rope_type not in ("yarn", "default"):
+            raise ValueError("mscale_all_dim is supported only with YaRN")
 
     def yarn_gain(self, strength: float = 1.0) -> float:
         """YaRN's m: how much sharper attention must be over the stretched context."""

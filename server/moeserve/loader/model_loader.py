@@ -148,12 +148,23 @@ class ModelLoader:
             yield source
             source.finish()
 
-    def build(self, source: WeightSource, selector: Selector, meshes: Meshes) -> LoadedModel:
+    def build(
+        self, source: WeightSource, selector: Selector, meshes: Meshes, layers_on_demand: bool = False
+    ) -> LoadedModel:
         usual = GPU_PAGE_SIZE if selector.target.is_gpu else CPU_PAGE_SIZE
         page_size = self._page_size or max(usual, self.family.page_multiple)
         # A head may draft ahead of a step whose own drafts already ran past the end.
         positions = self.max_length + 2 * self._max_drafts + 1
-        build = Builder(source, selector, meshes, page_size, positions, self._fp8_cache, self._max_drafts)
+        build = Builder(
+            source,
+            selector,
+            meshes,
+            page_size,
+            positions,
+            self._fp8_cache,
+            self._max_drafts,
+            layers_on_demand=layers_on_demand,
+        )
         try:
             model = self.family(self._config_as_stored, build)
             head = model.build_draft_head(build) if self._draft_head else None

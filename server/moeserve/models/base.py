@@ -14,9 +14,17 @@ from moeserve.layers.residual.prenorm import PreNorm
 from moeserve.layers.rope import RopeConfig
 from moeserve.layers.vocabulary import Embedding, OutputHead
 
+# Tensor aliases for a text model that is stored inside a multimodal one.
+INSIDE_MULTIMODAL = (
+    (r"^(model\.)?language_model\.(?=lm_head\.)", ""),
+    (r"^(model\.)?language_model\.(model\.)?", "model."),
+)
+
 
 class ModelConfig(msgspec.Struct, frozen=True, kw_only=True):
     """The keys of config.json that every family has. A family's subclass adds its own."""
+
+    turns_part_of_a_head: ClassVar[bool] = False  # the family reads `partial_rotary_factor`
 
     vocab_size: int
     hidden_size: int
@@ -26,6 +34,10 @@ class ModelConfig(msgspec.Struct, frozen=True, kw_only=True):
     rms_norm_eps: float = 1e-6
     tie_word_embeddings: bool = False
     rope_parameters: RopeConfig = RopeConfig()
+
+    def __post_init__(self) -> None:
+        if self.rope_parameters.partial_rotary_factor != 1 and not self.turns_part_of_a_head:
+            raise ValueError("partial_rotary_factor must be 1")
 
     @property
     def prenorm(self) -> PreNorm:

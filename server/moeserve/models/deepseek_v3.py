@@ -1,4 +1,4 @@
-"""DeepSeek V2 and V3, with R1, V3.1 and Kimi K2: latent attention, and shared and routed experts."""
+"""DeepSeek V2 and V3, with R1, V3.1 and Kimi K2 to K2.7: latent attention, and shared and routed experts."""
 
 from typing import Annotated, ClassVar, Literal
 
@@ -16,7 +16,7 @@ from moeserve.layers.moe import MixtureOfExperts, router
 from moeserve.layers.norm import rms_norm
 from moeserve.layers.rope import build_rope
 from moeserve.layers.vocabulary import Embedding, OutputHead
-from moeserve.models.base import DraftHead, Model, ModelConfig
+from moeserve.models.base import INSIDE_MULTIMODAL, DraftHead, Model, ModelConfig
 from moeserve_kernels.formats.activations import plain
 from moeserve_kernels.ops.moe.routing import RoutingRule
 
@@ -28,10 +28,13 @@ class DeepseekV3Config(ModelConfig, frozen=True, kw_only=True):
     moe_intermediate_size: Size
     num_experts: int
     num_experts_per_tok: int
-    n_shared_experts: int = 1
+    n_shared_experts: int | None = 1
     first_k_dense_replace: int = 3
-    n_group: Size = 8
-    topk_group: Size = 4
+    scoring_func: Literal["sigmoid", "softmax"] = "sigmoid"
+    # Plain top-k; within the groups that have the best experts; or with a bias, by each group's best two.
+    topk_method: Literal["greedy", "group_limited_greedy", "noaux_tc"] = "noaux_tc"
+    n_group: Size | None = 8
+    topk_group: Size | None = 4
     norm_topk_prob: bool = True
     routed_scaling_factor: float = 2.5
     q_lora_rank: Size | None = None
@@ -59,13 +62,15 @@ class DeepseekV3Config(ModelConfig, frozen=True, kw_only=True):
 
     @property
     def routing(self) -> RoutingRule:
+        groups = 1 if self.topk_method == "greedy" else self.n_group or 1
         return RoutingRule(
             self.num_experts_per_tok,
-            "sigmoid",
+            self.scoring_func,
             renormalize=self.norm_topk_prob,
             scale=self.routed_scaling_factor,
-            groups=self.n_group,
-            top_groups=self.topk_group,
+            groups=groups,
+            top_groups=min(self.topk_group or groups, groups),
+            group_score="top2" if self.topk_method == "noaux_tc" else "max",
         )
 
     def is_dense(self, layer: int) -> bool:
@@ -73,37 +78,37 @@ class DeepseekV3Config(ModelConfig, frozen=True, kw_only=True):
 
 
 class DeepseekV2Config(DeepseekV3Config, frozen=True, kw_only=True):
-    n_shared_experts: int = 2
+    n_shared_experts: int | None = 2
     first_k_dense_replace: int = 0
     routed_scaling_factor: float = 1.0
-    topk_method: Literal["greedy", "group_limited_greedy"] = "greedy"
+    scoring_func: Literal["sigmoid", "softmax"] = "softmax"
+    topk_method: Literal["greedy", "group_limited_greedy", "noaux_tc"] = "greedy"
+    norm_topk_prob: bool = False
     num_nextn_predict_layers: int = 0
 
-    @property
-    def routing(self) -> RoutingRule:
-        grouped = self.topk_method == "group_limited_greedy"
-        return RoutingRule(
-            self.num_experts_per_tok,
-            renormalize=False,
-            scale=self.routed_scaling_factor,
-            groups=self.n_group if grouped else 1,
-            top_groups=self.topk_group if grouped else 1,
-            group_score="max",
-        )
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.norm_topk_prob:  # DeepSeek's code, transformers and vLLM each read it differently
+            raise ValueError("norm_topk_prob must be false")
 
 
 class DeepseekV3(Model):
     config_class: ClassVar[type[ModelConfig]] = DeepseekV3Config
+    tensor_aliases = INSIDE_MULTIMODAL
 
     def __init__(self, config: DeepseekV3Config, build: Builder) -> None:
         model, depth = build / "model", config.num_hidden_layers
         self.config = config
         self.rope = build_rope(build, config.rope_parameters, config.qk_rope_head_dim, config.rope_interleave)
         self.embed = Embedding(model / "embed_tokens", config.vocab_size, config.hidden_size)
-        self.decoder = config.prenorm.decoder(model / "norm", [self.layer(build, i) for i in range(depth)])
+        self.decoder = config.prenorm.decoder(
+            model / "norm", build.layers(lambda i: self.layer(build, i), depth)
+        )
         self.head = OutputHead(build, "lm_head", self.embed, config.tie_word_embeddings)
         for draft_layer in range(depth, depth + config.num_nextn_predict_layers):
             build.source.skip(model.name(f"layers.{draft_layer}.*"))
+        for vision in ("*vision_tower.*", "*mm_projector.*"):
+            build.source.skip(vision)
 
     def build_draft_head(self, build: Builder) -> DraftHead | None:
         stored = build.source.has(build.name(f"model.layers.{self.config.num_hidden_layers}.enorm.weight"))
@@ -111,10 +116,10 @@ class DeepseekV3(Model):
 
     def layer(self, root: Builder, index: int) -> DecoderLayer:
         config, build = self.config, root / "model.layers" / index
-        attention, mlp = self.attention(build / "self_attn"), _mlp(config, build / "mlp", index)
+        attention, mlp = self.attention(build / "self_attn", index), _mlp(config, build / "mlp", index)
         return config.prenorm.layer(build, attention, mlp)
 
-    def attention(self, build: Builder) -> Sublayer:
+    def attention(self, build: Builder, layer: int) -> Sublayer:
         config = self.config
         return LatentAttention(build, config.hidden_size, config.heads, self.rope, config.softmax_scale)
 
@@ -161,7 +166,7 @@ def _mlp(config: DeepseekV3Config, build: Builder, layer: int) -> Sublayer:
     too_few_to_score = rule.group_score != "max" and 1 < rule.groups == config.num_experts  # by its best two
     if config.num_experts % rule.groups or kept < rule.top_k or too_few_to_score:
         raise StartupError("The config's n_group and topk_group do not fit its numbers of experts.")
-    bias = "e_score_correction_bias" if rule.scoring == "sigmoid" else None
+    bias = "e_score_correction_bias" if config.topk_method == "noaux_tc" else None
     route = router(build / "gate", config.num_experts, hidden_size, rule, bias)
     shared = None
     if config.n_shared_experts:

@@ -1,5 +1,8 @@
-"""DeepSeek V3.2: V3, with each token's attention limited to the rows that an indexer chooses."""
+"""DeepSeek V3.2 and GLM-5: V3, with each token's attention limited to the rows that an indexer chooses."""
 
+from typing import Literal
+
+from moeserve.layers.attention.compressed_sparse import TOP_K_COUNTS, TOP_K_ROWS, carry_top_k
 from moeserve.layers.attention.indexer import CompressedCache, IndexHeads, LightningIndexer, RowShape
 from moeserve.layers.attention.mla import LATENT_EPS, LatentAttention
 from moeserve.layers.batch import Batch
@@ -17,11 +20,43 @@ class DeepseekV32Config(DeepseekV3Config, frozen=True, kw_only=True):
     index_n_heads: Size = 64
     index_head_dim: Size = 128
     index_topk: Size = 2048
-    mlp_layer_types: tuple[str, ...] = ()
+    indexer_rope_interleave: bool = False
+    mlp_layer_types: tuple[Literal["dense", "sparse"], ...] = ()
+    # Three ways to say which layers reuse the latest indexer's top-k. The first that is given decides.
+    indexer_types: tuple[Literal["full", "shared"], ...] = ()
+    index_topk_pattern: str | tuple[Literal["full", "shared", "F", "S"], ...] = ()
+    index_topk_freq: Size = 1
+    index_skip_topk_offset: int = 2
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        listed = self.indexer_types or self.index_topk_pattern
+        if 0 < len(listed) < self.num_hidden_layers or set(listed) - {"full", "shared", "F", "S"}:
+            raise ValueError("indexer_types or index_topk_pattern must say full or shared for each layer")
+        if not self.has_indexer(0):
+            raise ValueError("the first layer needs an indexer of its own")
+
+    def has_indexer(self, layer: int) -> bool:
+        if layer >= self.num_hidden_layers:  # the draft head
+            return True
+        if listed := self.indexer_types or self.index_topk_pattern:
+            return listed[layer] in ("full", "F")
+        return max(layer - self.index_skip_topk_offset + 1, 0) % self.index_topk_freq == 0
 
     def is_dense(self, layer: int) -> bool:
         listed = layer < len(self.mlp_layer_types)
         return self.mlp_layer_types[layer] == "dense" if listed else super().is_dense(layer)
+
+
+class GlmConfig(DeepseekV32Config, frozen=True, kw_only=True):
+    rms_norm_eps: float = 1e-5
+    n_group: Size | None = 1
+    topk_group: Size | None = 1
+    q_lora_rank: Size = 2048
+    qk_nope_head_dim: Size = 192
+    v_head_dim: Size = 256
+    index_n_heads: Size = 32
+    indexer_rope_interleave: bool = True
 
 
 class IndexedAttention(LatentAttention):
@@ -29,8 +64,8 @@ class IndexedAttention(LatentAttention):
         hidden_size, dim, indexer = config.hidden_size, config.index_head_dim, build / "indexer"
         super().__init__(build, hidden_size, config.heads, rope, config.softmax_scale, config.index_topk)
         self.wk = linear(indexer, indexer.weight("wk", dim, hidden_size))
-        # Unlike the layer, its indexer turns the first channels, and pairs them across halves.
-        shape = RowShape(dim, Rope(rope.table, interleaved=False), 0, "index-fp8")
+        # Unlike the layer, its indexer turns the first channels, and may pair them differently.
+        shape = RowShape(dim, Rope(rope.table, config.indexer_rope_interleave), 0, "index-fp8")
         weight, bias = indexer.tensor("k_norm.weight", dim), indexer.tensor("k_norm.bias", dim)
         self.keys = CompressedCache(indexer, shape, 1, weight, LATENT_EPS, bias)
         heads = IndexHeads(config.index_n_heads, config.index_topk, config.q_lora_rank)
@@ -42,15 +77,35 @@ class IndexedAttention(LatentAttention):
 
     def select(self, x: Activations, query_latent: Activations, batch: Batch) -> RowLists:
         self._write_keys(x, batch)
-        return self.choose(x, query_latent, batch).lists
+        lists = self.choose(x, query_latent, batch).lists
+        carry_top_k(batch, lists)
+        return lists
 
     def _write_keys(self, x: Activations, batch: Batch) -> None:
         self.keys.write(self.wk(x), batch)
+
+
+class SharedIndexAttention(LatentAttention):
+    """It has no indexer, and sees the rows that the latest one chose."""
+
+    def __init__(self, build: Builder, config: DeepseekV32Config, rope: Rope) -> None:
+        super().__init__(
+            build, config.hidden_size, config.heads, rope, config.softmax_scale, config.index_topk
+        )
+        build.source.skip(build.name("indexer.*"))  # some checkpoints ship one for every layer
+
+    def select(self, x: Activations, query_latent: Activations, batch: Batch) -> RowLists:
+        return RowLists(batch.carried[TOP_K_ROWS], batch.carried[TOP_K_COUNTS])
 
 
 class DeepseekV32(DeepseekV3):
     config_class = DeepseekV32Config
     config: DeepseekV32Config
 
-    def attention(self, build: Builder) -> Sublayer:
-        return IndexedAttention(build, self.config, self.rope)
+    def attention(self, build: Builder, layer: int) -> Sublayer:
+        kind = IndexedAttention if self.config.has_indexer(layer) else SharedIndexAttention
+        return kind(build, self.config, self.rope)
+
+
+class Glm(DeepseekV32):
+    config_class = GlmConfig

@@ -32,6 +32,7 @@ from moeserve_kernels.ops.moe.routing import Router, Routing, RoutingRule
 # How transformers names the kinds of layer, with the ratios that the published configs give for them.
 INDEXED, UNINDEXED = "compressed_sparse_attention", "heavily_compressed_attention"
 RATIOS = {"sliding_attention": 0, INDEXED: 4, UNINDEXED: 128}
+UNUSED_TENSORS = ("mtp.*", "vision.*", "aligner.*", "image_*", "*.gate.bias_vl")
 
 
 class TwoRopes(RopeConfig, frozen=True):
@@ -58,6 +59,7 @@ class DeepseekV4Config(ModelConfig, frozen=True, kw_only=True):
     num_experts_per_tok: int
     n_shared_experts: Literal[1] = 1
     scoring_func: Literal["softmax", "sigmoid", "sqrtsoftplus"] = "sqrtsoftplus"
+    topk_method: Literal["noaux_tc"] = "noaux_tc"
     routed_scaling_factor: float = 1.5
     swiglu_limit: float = 10.0
     hc_mult: Size = 4
@@ -132,10 +134,11 @@ class DeepseekV4(Model):
             self.lagging_mixes,
         )  # fmt: skip
         self.embed = Embedding(model / "embed_tokens", config.vocab_size, hidden_size)
-        layers = [self.layer(model / "layers" / i, i) for i in range(config.num_hidden_layers)]
+        layers = build.layers(lambda i: self.layer(model / "layers" / i, i), config.num_hidden_layers)
         self.decoder = Decoder(layers, self.mhc.final(model), build.meshes.tensor, config.hc_mult)
         self.head = OutputHead(build, "lm_head", self.embed, config.tie_word_embeddings)
-        build.source.skip("mtp.*")
+        for unused in UNUSED_TENSORS:
+            build.source.skip(unused)
 
     def layer(self, build: Builder, index: int) -> DecoderLayer:
         config, ratio = self.config, self.ratios[index]
@@ -221,6 +224,7 @@ def _experts(config: DeepseekV4Config, build: Builder, hashed: bool) -> Sublayer
     route = router(build / "gate", config.num_experts, hidden_size, rule, None if hashed else "bias")
     shared = GatedMlp(build / "shared_experts", hidden_size, width, limit).partial
     if hashed:
+        build.source.skip(build.name("gate.bias"))  # the vision model ships one, which it does not use
         return HashedExperts(
             build / "experts", route, width, shared, limit, _hash_table(config, build / "gate")
         )

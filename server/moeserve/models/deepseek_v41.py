@@ -28,7 +28,6 @@ from moeserve_kernels.ops.residual.ngram_embedding import NGRAM_GATE, NGRAM_LOOK
 
 SEED_STEP = 10007  # a layer's multipliers are drawn with this times its number as the seed
 CANDIDATES = "candidate blocks"  # in `Batch.carried`
-NOT_TEXT = ("vision.*", "aligner.*", "image_*", "*.gate.bias_vl")
 
 
 class DeepseekV41Config(DeepseekV4Config, frozen=True, kw_only=True):
@@ -159,8 +158,6 @@ class DeepseekV41(DeepseekV4):
                 _token_classes(config, build.source.tokenizer_file), device=build.target.device
             )
         super().__init__(config, build)
-        for pattern in NOT_TEXT:
-            build.source.skip(pattern)
 
     def layer(self, build: Builder, index: int) -> DecoderLayer:
         layer = super().layer(build, index)

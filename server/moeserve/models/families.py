@@ -4,11 +4,11 @@ from moeserve.errors import StartupError
 from moeserve.models.base import Model
 from moeserve.models.deepseek_v3 import DeepseekV2, DeepseekV3
 from moeserve.models.deepseek_v4 import DeepseekV4
-from moeserve.models.deepseek_v32 import DeepseekV32
+from moeserve.models.deepseek_v32 import DeepseekV32, Glm
 from moeserve.models.deepseek_v41 import DeepseekV41
 from moeserve.models.granite_moe import GraniteMoe
 from moeserve.models.llama4 import Llama4
-from moeserve.models.qwen3_moe import Qwen3Moe
+from moeserve.models.qwen3_moe import Qwen3, Qwen3Moe
 from moeserve.models.qwen3_next import Qwen3Next, Qwen35
 from moeserve.models.qwen4 import Qwen4
 
@@ -19,12 +19,16 @@ FAMILIES: dict[str, type[Model]] = {
     "deepseek_v32": DeepseekV32,
     "deepseek_v4": DeepseekV4,
     "deepseek_v41": DeepseekV41,
+    "glm_moe_dsa": Glm,
     "granitemoe": GraniteMoe,
     "kimi_k2": DeepseekV3,
     "llama4": Llama4,
+    "qwen3": Qwen3,
+    "qwen3_5": Qwen35,
     "qwen3_5_moe": Qwen35,
     "qwen3_moe": Qwen3Moe,
     "qwen3_next": Qwen3Next,
+    "qwen4": Qwen4,
     "qwen4_exp": Qwen4,
     "qwen4_moe": Qwen4,
 }

@@ -45,7 +45,7 @@ class GraniteMoe(Model):
         self.embed = Embedding(
             model / "embed_tokens", config.vocab_size, config.hidden_size, config.embedding_multiplier
         )
-        layers = [_layer(config, model / "layers" / i, rope) for i in range(config.num_hidden_layers)]
+        layers = build.layers(lambda i: _layer(config, model / "layers" / i, rope), config.num_hidden_layers)
         self.decoder = config.prenorm.decoder(model / "norm", layers)
         self.head = OutputHead(build, "lm_head", self.embed, config.tie_word_embeddings)
 

@@ -1,7 +1,8 @@
 """Llama 4 Scout and Maverick: chunked attention with a global layer in every four, and one expert a token."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
+import msgspec
 import torch
 from torch import Tensor
 
@@ -13,7 +14,7 @@ from moeserve.layers.linear import GatedMlp
 from moeserve.layers.moe import MixtureOfExperts, router
 from moeserve.layers.rope import RopeConfig, build_rope
 from moeserve.layers.vocabulary import Embedding, OutputHead
-from moeserve.models.base import Model, ModelConfig
+from moeserve.models.base import INSIDE_MULTIMODAL, Model, ModelConfig
 from moeserve_kernels.formats.activations import Activations, plain
 from moeserve_kernels.formats.rope import Rope
 from moeserve_kernels.ops.moe.routing import Routing, RoutingRule
@@ -37,13 +38,14 @@ class Llama4Config(ModelConfig, frozen=True, kw_only=True):
     interleave_moe_layer_step: int = 1
     no_rope_layers: tuple[int, ...] = ()  # despite its name, 1 marks a layer that has RoPE
     no_rope_layer_interval: int = 4
-    attention_chunk_size: int | None = None
+    attention_chunk_size: Annotated[int, msgspec.Meta(gt=0)] | None = 8192  # null means no chunks
     layer_types: tuple[Literal["chunked_attention", "full_attention"], ...] = ()
     attn_temperature_tuning: int | bool = True
     floor_scale: int = 8192
     attn_scale: float = 0.1
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         if any(0 < len(each) < self.num_hidden_layers for each in (self.no_rope_layers, self.layer_types)):
             raise ValueError("no_rope_layers and layer_types need an entry for each layer")
 
@@ -68,16 +70,15 @@ class Llama4Config(ModelConfig, frozen=True, kw_only=True):
 
 class Llama4(Model):
     config_class = Llama4Config
-    tensor_aliases = (
-        (r"^model\.language_model\.(?!model\.)", "model."),
-        (r"^(model\.)?language_model\.", ""),
-    )
+    tensor_aliases = INSIDE_MULTIMODAL
 
     def __init__(self, config: Llama4Config, build: Builder) -> None:
         model = build / "model"
         rope = build_rope(build, config.rope_parameters, config.head_dim, interleaved=True)
         self.embed = Embedding(model / "embed_tokens", config.vocab_size, config.hidden_size)
-        layers = [_layer(config, model / "layers" / i, i, rope) for i in range(config.num_hidden_layers)]
+        layers = build.layers(
+            lambda i: _layer(config, model / "layers" / i, i, rope), config.num_hidden_layers
+        )
         self.decoder = config.prenorm.decoder(model / "norm", layers)
         self.head = OutputHead(build, "lm_head", self.embed, config.tie_word_embeddings)
         for vision in ("*vision_model.*", "*multi_modal_projector.*"):

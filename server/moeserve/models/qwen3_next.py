@@ -33,6 +33,7 @@ class QuarterRope(RopeConfig, frozen=True):
 
 
 class Qwen3NextConfig(Qwen3MoeConfig, frozen=True, kw_only=True):
+    turns_part_of_a_head: ClassVar[bool] = True
     interleaved: ClassVar[bool] = True
     attention_types: ClassVar[tuple[str, ...]] = ("full_attention",)
 
@@ -48,11 +49,12 @@ class Qwen3NextConfig(Qwen3MoeConfig, frozen=True, kw_only=True):
     linear_key_head_dim: Size = 128
     linear_value_head_dim: Size = 128
     linear_conv_kernel_dim: Size = 4
-    output_gate_type: Literal["silu", "swish", "sigmoid"] = "silu"
+    output_gate_type: Literal["silu", "swish", "sigmoid"] | None = "silu"
     mtp_num_hidden_layers: int = 1
     mtp_use_dedicated_embeddings: bool = False
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         if self.layer_types and len(self.layer_types) < self.num_hidden_layers:
             raise ValueError("layer_types has fewer entries than there are layers")
         if unknown := set(self.layer_types) - {"linear_attention", *self.attention_types}:
@@ -88,10 +90,12 @@ class Qwen3NextConfig(Qwen3MoeConfig, frozen=True, kw_only=True):
         return (layer + 1) % self.full_attention_interval != 0
 
     def rope(self, build: Builder) -> Rope:
-        """For text, the three axes of multimodal RoPE move together, which makes it plain RoPE."""
         return build_rope(build, self.rope_parameters, self.rotary_dims)
 
-    def experts(self, build: Builder) -> MixtureOfExperts:
+    def mlp(self, build: Builder, layer: int | None) -> Sublayer:
+        """`layer` is None in a draft head, which has experts if the model has any."""
+        if not self.num_experts or (layer is not None and self.is_dense(layer)):
+            return GatedMlp(build, self.hidden_size, self.intermediate_size)
         rule = RoutingRule(self.num_experts_per_tok, renormalize=self.norm_topk_prob)
         route = router(build / "gate", self.num_experts, self.hidden_size, rule)
         shared = GatedSharedExpert(build, self.hidden_size, self.shared_expert_intermediate_size)
@@ -109,10 +113,7 @@ class Qwen3Next(Model):
         model = build / "model"
         self.config, self.rope = config, config.rope(build)
         self.embed = Embedding(model / "embed_tokens", config.vocab_size, config.hidden_size)
-        layers = [
-            self.layer(model / "layers" / i, config.is_recurrent(i), config.is_dense(i))
-            for i in range(config.num_hidden_layers)
-        ]
+        layers = build.layers(lambda i: self.layer(model / "layers" / i, i), config.num_hidden_layers)
         self.decoder = config.prenorm.decoder(model / "norm", layers)
         self.head = OutputHead(build, "lm_head", self.embed, config.tie_word_embeddings)
         for unused in UNUSED_TENSORS:
@@ -126,17 +127,16 @@ class Qwen3Next(Model):
     def norm(self, build: Builder) -> Norm:
         return rms_norm(build, self.config.hidden_size, self.config.rms_norm_eps, offset=1)
 
-    def layer(self, build: Builder, recurrent: bool, dense: bool) -> DecoderLayer:
+    def layer(self, build: Builder, index: int | None) -> DecoderLayer:
+        """`index` is None for the draft head's."""
         config, hidden_size, eps = self.config, self.config.hidden_size, self.config.rms_norm_eps
         mixer: Sublayer
-        if recurrent:
+        if index is not None and config.is_recurrent(index):
             mixer = GatedDeltaNet(build / "linear_attn", hidden_size, config.delta, eps)
         else:
             at = build / "self_attn"
             mixer = GatedAttention(at, GatedProjections(at, hidden_size, config.heads, self.rope, eps))
-        at = build / "mlp"
-        mlp: Sublayer = GatedMlp(at, hidden_size, config.intermediate_size) if dense else config.experts(at)
-        return config.prenorm.layer(build, mixer, mlp)
+        return config.prenorm.layer(build, mixer, config.mlp(build / "mlp", index))
 
 
 class Qwen35(Qwen3Next):
@@ -152,7 +152,7 @@ class QwenMtpHead(DraftHead):
         self.model = model
         self.norms = model.norm(build / "pre_fc_norm_embedding"), model.norm(build / "pre_fc_norm_hidden")
         self.fc = linear(build, build.weight("fc", hidden_size, 2 * hidden_size))
-        layer = model.layer(build / "layers.0", recurrent=False, dense=False)
+        layer = model.layer(build / "layers.0", None)
         self.decoder = model.config.prenorm.decoder(build / "norm", [layer])
 
     def __call__(self, hidden: Tensor, batch: Batch) -> Tensor:

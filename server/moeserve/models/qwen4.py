@@ -77,7 +77,9 @@ class Qwen4(Model):
         model, rope = build / "model", config.rope(build)
         self.config = config
         self.embed = Embedding(model / "embed_tokens", config.vocab_size, config.hidden_size)
-        layers = [_layer(config, model / "layers" / i, i, rope) for i in range(config.num_hidden_layers)]
+        layers = build.layers(
+            lambda i: _layer(config, model / "layers" / i, i, rope), config.num_hidden_layers
+        )
         final = GatedConnection(model / "hyper_connection_mixer", config.streams, writes=False)
         self.decoder = Decoder(layers, final, build.meshes.tensor, config.hc_count)
         self.head = OutputHead(build, "lm_head", self.embed, config.tie_word_embeddings)
@@ -97,7 +99,7 @@ def _layer(config: Qwen4Config, build: Builder, index: int, rope: Rope) -> Decod
     else:
         projections = GatedProjections(build / "self_attn", hidden_size, config.heads, rope, eps)
         attention = BlockSparseAttention(build / "self_attn", hidden_size, config.index, projections)
-    experts = config.experts(build / "mlp")
+    experts = config.mlp(build / "mlp", index)
     return DecoderLayer(
         block("attn_hyper_connection", attention), block("mlp_hyper_connection", experts), ngrams
     )

@@ -1,5 +1,6 @@
 """The usual residual rule: x += scale * sublayer(norm(x))."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from torch import Tensor
@@ -38,7 +39,7 @@ class PreNorm:
             DecoderBlock(self._connection(build / "post_attention_layernorm", mlp), mlp),
         )
 
-    def decoder(self, final_norm: Builder, layers: list[DecoderLayer]) -> Decoder:
+    def decoder(self, final_norm: Builder, layers: Sequence[DecoderLayer]) -> Decoder:
         return Decoder(layers, self._connection(final_norm, None), final_norm.meshes.tensor)
 
     def _connection(self, build: Builder, reader: Sublayer | None) -> AddAndNorm:
