@@ -24,6 +24,7 @@ COMMANDS = {
     "serve": Command("moeserve.cli.serve:main", "serve a model over HTTP and gRPC"),
     "chat": Command("moeserve.cli.chat:main", "talk to a running server"),
     "inspect": Command("moeserve.cli.inspection:main", "describe a checkpoint and the memory that it needs"),
+    "verify": Command("moeserve.cli.verify:main", "check the kernels on a checkpoint's own weights"),
     "place-experts": Command("moeserve.cli.place_experts:main", "turn a recorded load into a placement"),
     "bench serve": Command(LOAD_TESTER, "put a load on a server and measure it", ("serve",)),
     "bench sweep": Command(LOAD_TESTER, "do so at a series of loads", ("sweep",)),
