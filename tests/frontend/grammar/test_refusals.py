@@ -1,9 +1,12 @@
 import json
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from moeserve.config.api import Limits
 from moeserve.frontend.chat.conversation import Chat, Constraint, Message, Tool
+from moeserve.frontend.chat.grammar import checker
 from moeserve.frontend.errors import InvalidRequest
 from tests.support.chat_model import chat_format
 
@@ -84,6 +87,25 @@ def test_size_limit(model):
     assert grammar(model, "json_schema", {"title": "x" * filler})
     with pytest.raises(InvalidRequest, match="--max-schema-bytes"):
         grammar(model, "json_schema", {"title": "x" * (filler + 1)})
+
+
+def test_a_grammar_is_checked_while_slow_ones_hold_every_child(tokenizer, monkeypatch):
+    stuck, released = threading.Semaphore(0), threading.Event()
+
+    def problem(self, grammar, seconds, problem=checker._Child.problem):
+        if "slow" in grammar:
+            stuck.release()
+            assert released.wait(60)
+        return problem(self, grammar, seconds)
+
+    monkeypatch.setattr(checker._Child, "problem", problem)
+    monkeypatch.setattr(checker, "_PATIENCE_SECONDS", 0.01)
+    model = chat_format(tokenizer.folder)
+    with ThreadPoolExecutor() as pool:
+        slow = [pool.submit(grammar, model, "regex", f"slow{n}") for n in range(2)]
+        assert all(stuck.acquire(timeout=60) for _ in slow)
+        assert grammar(model, "regex", "quick") and not any(future.done() for future in slow)
+        released.set()
 
 
 def test_time_limit(tokenizer):

@@ -184,6 +184,7 @@ def calls_text(dialect, name, arguments):
 
 STRING, INTEGER = {"type": "string"}, {"type": "integer"}
 READ = {"properties": {"path": STRING, "first": INTEGER, "count": INTEGER}, "required": ["path"]}
+READS = {"type": "array", "items": {"type": "object", **READ}}
 FIND = {
     "type": "object",
     "oneOf": [
@@ -199,6 +200,7 @@ def test_a_forced_call_is_what_the_model_meant(family, prepare, accepts, strict)
     model, dialect = family
     for schema, good, bad in [
         (READ, {"count": 5, "path": "a", "first": 9}, {"count": 5}),
+        ({"properties": {"all": READS}}, {"all": [{"count": 5, "path": "a"}] * 2}, {"all": [{"count": 5}]}),
         (FIND, {"by": "code", "code": "404"}, {"by": "code", "row": 4}),
         ({"additionalProperties": INTEGER}, {"b": 1, "a": 2}, {"a": [1]}),
         (WIDE, {"p70": 1, "p99": 2}, {"p99": 2}),
@@ -249,6 +251,13 @@ def test_a_loose_tool_is_never_refused_and_keeps_what_can_be_enforced(tokenizer,
 def test_a_schema_beside_tools_holds_for_the_replies_that_call_none(hermes, replies):
     found = replies(hermes, Constraint("choice", ['"yes"']), tools=TOOLS)
     assert {(reply.text, bool(reply.tool_calls)) for reply in found} == {('"yes"', False), ("", True)}
+
+
+def test_markup_in_a_constrained_answer_is_not_a_call(hermes, prepare):
+    text = 'Write <tool_call>{"name": "weather", "arguments": {}}</tool_call>'
+    parser = prepare(hermes, Constraint("regex", "W.*"), tools=TOOLS)[0].new_parser()
+    reply = join_deltas(parser.feed(text) + parser.finish())
+    assert (reply.text, reply.tool_calls) == (text, [])
 
 
 NUMBER = {"type": "json_schema", "json_schema": {"type": "integer"}}

@@ -41,7 +41,7 @@ class MaskJob:
         self._started = time.pthread_getcpuclockid(threading.get_ident()), start
         try:
             masks = compute()
-        except Exception as error:
+        except BaseException as error:  # a Rust panic is no Exception
             self.future.set_exception(error.with_traceback(None))
         else:
             self.cpu_seconds = time.thread_time() - start

@@ -30,6 +30,11 @@ class ReplyFormat(Struct, frozen=True):
     thinking: Thinking | None = None
     marker_ids: frozenset[int] = frozenset()  # special tokens that the parser has to see
     markup: tuple[str, ...] = ()  # the tags that the parser takes out of the reply
+    is_free_text: bool = False  # any grammar only keeps calls out
+
+    @property
+    def is_constrained(self) -> bool:
+        return self.grammar is not None and not self.is_free_text
 
     def new_parser(self) -> OutputParser:
         return OutputParser(self.shape)
@@ -71,16 +76,20 @@ class ChatFormat:
         if chat is None:
             waits = thought == "open" or grammar.text is None
             return ReplyFormat(ReplyShape(), grammar.text, thinking if waits else None)
+        opener = self._dialect.blocks[0].opener
         shape = ReplyShape(
             thought=thought,
             dialect=self._dialect if tools else None,
             schemas={tool.name: tool.parameters or {} for tool in tools},
             parallel_calls=chat.parallel_tool_calls,
             enforced=grammar.text is not None,
+            calls_alone=grammar.text is not None and (constraint is not None or not opener),
             text_parameters=grammar.text_parameters,
         )
         markup, marker_ids = self._all_markup if tools else self._thought_markup
-        return ReplyFormat(shape, grammar.text, thinking, marker_ids, markup)
+        return ReplyFormat(
+            shape, grammar.text, thinking, marker_ids, markup, constraint is None and not tools
+        )
 
     def _thought(self, chat: Chat | None, prompt_ids: Sequence[int]) -> Thought:
         """Only the prompt's end counts: a user may quote the markers anywhere."""
@@ -108,9 +117,10 @@ class ChatFormat:
 
 
 def _check_parser_names(settings: ChatSettings) -> None:
+    reasoning_parser = settings.reasoning_parser and settings.reasoning_parser.replace("-", "_")  # SGLang's
     for flag, name, names in (
         ("--tool-call-parser", settings.tool_call_parser, tuple(DIALECTS)),
-        ("--reasoning-parser", settings.reasoning_parser, _REASONING_PARSERS),
+        ("--reasoning-parser", reasoning_parser, _REASONING_PARSERS),
     ):
         if name is not None and name not in names:
             raise StartupError(f"{flag} {name} is unknown; leave it out, or use one of {', '.join(names)}.")

@@ -13,6 +13,7 @@ from moeserve.frontend.chat.schema.rewriting import standalone
 _STRUCTURE = {"type", "$ref", "$defs", "allOf", "anyOf"}
 _MEMBERS = {*_STRUCTURE, "properties", "required", "additionalProperties"}
 _MAX_UNORDERED = 64  # members of a JSON object
+_MAX_UNORDERED_DEPTH = 2
 
 
 class ArgumentsGrammar:
@@ -31,16 +32,8 @@ class ArgumentsGrammar:
         self._variants = [variant for variant in found or () if _is_possible(variant)]
 
     def as_json(self) -> str:
-        lark = self._lark
         variant = self._variants[0] if len(self._variants) == 1 else None
-        is_plain = variant and len(variant.keys) <= _MAX_UNORDERED and not _other_keyword(variant)
-        if variant is None or not is_plain or _is_open(variant) or self._keeps_order(variant):
-            return lark.json(self._root, not self._strict)
-        members = {
-            key: f'{lark.space} {lark.literal(to_json(key))} ":" " "? {self._json(schema)}'
-            for key, schema in _members(variant).items()
-        }
-        return lark.rule(f'"{{" {self._in_any_order(members, variant, ",")} {lark.space} "}}"')
+        return (variant and self._object(variant, 0)) or self._lark.json(self._root, not self._strict)
 
     def as_tags(self, form: Parameters) -> str:
         if not self._variants:
@@ -118,10 +111,37 @@ class ArgumentsGrammar:
         value = self._json({"allOf": [schema, {"type": sorted(others)}]})
         return lark.any_of([text, f"{lark.literal(json_start)} {value} {lark.literal(end)}"])
 
-    def _json(self, schema: Schema) -> str:
+    def _json(self, schema: Schema, depth: int = 0) -> str:
+        if rule := self._unordered(schema, depth):
+            return rule
         document = standalone(schema, self._root)
         self._lark.budget.spend_on_text(to_json(document))  # each has its own copy of the definitions
         return self._lark.json(document, not self._strict)
+
+    def _unordered(self, schema: Schema, depth: int) -> str | None:
+        """A plain object, or a list of them. Anything else is left to llguidance, which fixes the order."""
+        found = variants(schema, self._root) or []
+        if len(found) != 1 or depth > _MAX_UNORDERED_DEPTH:
+            return None
+        lark, [variant] = self._lark, found
+        if variant.types == {"object"}:
+            return self._object(variant, depth + 1) if _is_possible(variant) else None
+        if variant.types != {"array"} or any(part.keys() - _STRUCTURE - {"items"} for part in variant.parts):
+            return None
+        item = self._unordered({"allOf": [part.get("items", True) for part in variant.parts]}, depth + 1)
+        return item and lark.rule(f'"[" ({lark.space} {item} ("," {lark.space} {item})*)? {lark.space} "]"')
+
+    def _object(self, variant: Variant, depth: int) -> str | None:
+        lark = self._lark
+        is_plain = len(variant.keys) <= _MAX_UNORDERED and not _other_keyword(variant)
+        if not is_plain or _is_open(variant) or self._keeps_order(variant):
+            return None
+        lark.budget.spend(10 * len(variant.keys))
+        members = {
+            key: f'{lark.space} {lark.literal(to_json(key))} ":" " "? {self._json(schema, depth)}'
+            for key, schema in _members(variant).items()
+        }
+        return lark.rule(f'"{{" {self._in_any_order(members, variant, ",")} {lark.space} "}}"')
 
 
 def _members(variant: Variant) -> dict[str, Any]:

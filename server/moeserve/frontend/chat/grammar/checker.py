@@ -19,7 +19,10 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from moeserve.ipc.grammar import PARSER_LIMITS
 
-_CHILDREN = 2  # so that one slow grammar does not hold up the rest
+_CHILDREN = 2
+_SPARE_CHILDREN = 6  # each loads the tokenizer, so one starts only when slow grammars hold the others
+_PATIENCE_SECONDS = 1.0
+_MEMORY_BYTES = 4 * 2**30
 _REMEMBERED = 4096
 _STACK_BYTES = 2**20  # at most half of what a rank's threads have, so what fits here fits there
 
@@ -55,7 +58,7 @@ class _Child:
         self.stop()
         if self._process.returncode == -signal.SIGKILL:
             return f"it takes more than {seconds:g} s to compile (--max-grammar-seconds)"
-        return "its rules or references nest too deeply to compile"
+        return "its rules or references nest too deeply, or it needs too much memory, to compile"
 
     def _read(self) -> str:
         assert self._process.stdout is not None
@@ -77,19 +80,28 @@ class GrammarChecker:
         self._idle: queue.LifoQueue[_Child | None] = queue.LifoQueue()
         for _ in range(_CHILDREN):
             self._idle.put(None)
+        self._spare_children = threading.Semaphore(_SPARE_CHILDREN)
 
     def problem(self, grammar: str) -> str:
         """What is wrong with the grammar; empty if nothing is."""
         digest = hashlib.sha256(grammar.encode()).digest()
         if digest in self._sound:
             return ""
-        child = self._idle.get()
+        child, is_spare = None, False
+        try:
+            child = self._idle.get(timeout=_PATIENCE_SECONDS)
+        except queue.Empty:
+            if not (is_spare := self._spare_children.acquire(blocking=False)):
+                child = self._idle.get()
         try:
             if child is None or not child.alive:
                 child = _Child(self._tokenizer_file)
             problem = child.problem(grammar, self._seconds)
         finally:
-            self._idle.put(child)
+            if is_spare:  # it ends with its last reference
+                self._spare_children.release()
+            else:
+                self._idle.put(child)
         if not problem:
             if len(self._sound) >= _REMEMBERED:
                 self._sound.clear()
@@ -108,5 +120,6 @@ def _serve(tokenizer_file: Path) -> None:
 
 if __name__ == "__main__":
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    resource.setrlimit(resource.RLIMIT_DATA, (_MEMORY_BYTES, _MEMORY_BYTES))
     threading.stack_size(_STACK_BYTES)
     threading.Thread(target=_serve, args=(Path(sys.argv[1]),)).start()

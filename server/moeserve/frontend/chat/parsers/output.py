@@ -28,6 +28,7 @@ class ReplyShape(Struct, frozen=True, kw_only=True):
     schemas: dict[str, dict[str, Any]] = {}  # of the arguments, by the tools that may be called
     parallel_calls: bool = True
     enforced: bool = False  # a grammar guards the calls, so none is looked for where it does not reach
+    calls_alone: bool = False  # the grammar allows no call after text, so markup in the text is only text
     text_parameters: dict[str, frozenset[str]] = {}  # see CallReader
 
 
@@ -98,7 +99,10 @@ class OutputParser:
             self._text.add((yield from scanner.skip_space()))
             if (yield from scanner.peek()) in unmarked:
                 yield from self._try_block("")
-        while trigger := (yield from scanner.take_until(self._triggers, self._text.add)):
+        triggers, opener = self._triggers, self._blocks[0].opener if self._blocks else ""
+        if self._shape.calls_alone and not (opener and (yield from scanner.sees(opener))):
+            triggers = ()
+        while trigger := (yield from scanner.take_until(triggers, self._text.add)):
             yield from self._try_block(trigger)
         if space := self._text.take_held():
             self._deltas.append(TextDelta(space))
