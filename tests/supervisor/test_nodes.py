@@ -14,6 +14,7 @@ import pytest
 from msgspec.structs import replace
 
 from moeserve.cli.flags import parse_settings
+from moeserve.errors import StartupError
 from moeserve.ipc.messages import Stop
 from moeserve.supervisor.nodes import FirstNode, OtherNode
 from moeserve.supervisor.watch import Watch
@@ -91,9 +92,34 @@ async def test_joining_needs_the_keys_and_a_refused_node_disturbs_nothing(tmp_pa
     assert not meeting.done() and not watch.has_failed
     other, _ = await join(("b", "a"))
     await meeting
-    ours, theirs = await asyncio.gather(first.rank_wiring(), other.rank_wiring())
+    ours, theirs = await asyncio.gather(first.rank_wiring(tmp_path), other.rank_wiring(tmp_path))
     assert ours == theirs and ours.network.own_address == "127.0.0.1"
     await asyncio.gather(*(node.close(Stop()) for node in (first, other, *(node for node, _ in refused))))
+
+
+@pytest.mark.parametrize("different", [None, "config.json", "weight files"])
+async def test_nodes_must_hold_the_same_checkpoint(tmp_path, different):
+    flags = ["-dp", "2", "--nnodes", "2", "--master-port", str(free_run_of_ports())]
+    nodes = (
+        FirstNode(parse_settings(flags), Watch()),
+        OtherNode(parse_settings([*flags, "--node-rank", "1"]), Watch()),
+    )
+    configs = ['{"a": 1, "b": 2}', '{"a": 1}' if different == "config.json" else '{"b":2,"a":1}']
+    for index, encoding in enumerate(("utf-8", "utf-16")):
+        (folder := tmp_path / str(index)).mkdir()
+        (folder / "config.json").write_text(configs[index], encoding)
+        values = random.Random(index * (different == "weight files")).randbytes(2**17)
+        (folder / "model.safetensors").write_bytes(bytes(2**15) + values)
+    await nodes[0].api_wiring(tmp_path)
+    await asyncio.gather(*(node.meet() for node in nodes))
+    waiting = asyncio.create_task(nodes[1].rank_wiring(tmp_path / "1"))
+    if different:
+        with pytest.raises(StartupError, match=f"do not have the same {different}.$"):
+            await nodes[0].rank_wiring(tmp_path / "0")
+        waiting.cancel()
+    else:
+        assert await nodes[0].rank_wiring(tmp_path / "0") == await waiting
+    await asyncio.gather(*(node.close(Stop()) for node in nodes))
 
 
 def test_a_node_that_finds_no_node_0_says_so(model):

@@ -39,6 +39,8 @@ class Progress(Struct, tag=True):
 class Ready(Struct, tag=True):
     """A child can serve; a node has the checkpoint."""
 
+    fingerprint: dict[str, str] = {}  # of a node's files
+
 
 class Failed(Struct, tag=True):
     reason: str

@@ -16,6 +16,7 @@ from moeserve.errors import StartupError
 from moeserve.ipc import messages
 from moeserve.ipc.wiring import NODE_PORT_OFFSET, Network, Wiring, local_wiring, network_wiring, ranks_of_node
 from moeserve.parallel.network import NoRoute, route_to
+from moeserve.supervisor.fingerprint import fingerprint
 from moeserve.supervisor.keys import NONCE_BYTES, NodeKeys
 from moeserve.supervisor.watch import Deadline, Watch
 
@@ -36,7 +37,7 @@ class Line:
     """Both ends beat. Silence, a break, or the other's failure is a failure here too."""
 
     def __init__(self, name: str, writer: asyncio.StreamWriter, watch: Watch, seconds: float) -> None:
-        self.ready = asyncio.Event()
+        self.ready: asyncio.Future[messages.Ready] = asyncio.Future()
         self.roster: asyncio.Future[messages.Roster] = asyncio.Future()
         self.stopped = asyncio.Event()
         self.host: str = writer.get_extra_info("peername")[0]
@@ -54,8 +55,8 @@ class Line:
         beating = asyncio.create_task(self._beat())
         async for note in messages.read_notes(reader):
             self._deadline.waited = 0
-            if isinstance(note, messages.Ready):
-                self.ready.set()
+            if isinstance(note, messages.Ready) and not self.ready.done():
+                self.ready.set_result(note)
             elif isinstance(note, messages.Roster) and not self.roster.done():
                 self.roster.set_result(note)
             elif isinstance(note, messages.Stop):
@@ -121,12 +122,15 @@ class FirstNode:
         finally:
             server.close()
 
-    async def rank_wiring(self) -> Wiring:
+    async def rank_wiring(self, folder: Path) -> Wiring:
         """Wait until every node has the checkpoint, so that no rank waits for a download elsewhere."""
         if not self._others:
             return self._wiring
-        for line in self._lines.values():
-            await line.ready.wait()
+        ours = await asyncio.to_thread(fingerprint, self._settings, folder)
+        for node, line in self._lines.items():
+            theirs = (await asyncio.shield(line.ready)).fingerprint
+            if different := [name for name in ours if theirs.get(name) != ours[name]]:
+                raise StartupError(f"Node {node} and node 0 do not have the same {' or '.join(different)}.")
         hosts = [self._lines[node].host for node in self._others]
         roster = messages.Roster(hosts, self._settings.api.api_server_count, self._nonce)
         for line in self._lines.values():
@@ -216,9 +220,9 @@ class OtherNode:
         self._line.tell(messages.Join(parallel.node_rank, shared_flags(self._settings), proof))
         self._keeping = asyncio.create_task(self._line.keep(reader, leads=False))
 
-    async def rank_wiring(self) -> Wiring:
+    async def rank_wiring(self, folder: Path) -> Wiring:
         assert self._line
-        self._line.tell(messages.Ready())
+        self._line.tell(messages.Ready(await asyncio.to_thread(fingerprint, self._settings, folder)))
         roster = await asyncio.shield(self._line.roster)
         network = Network(self._line.own_address, self._keys.curve_secret(roster.nonce))
         return _wiring_of(roster, self._settings, network)

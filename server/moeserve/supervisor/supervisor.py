@@ -117,7 +117,7 @@ class Supervisor:
         await self._node.meet()
         if settings.model.load_format != "dummy":
             await self._fetch_weights()
-        wiring = await self._node.rank_wiring()
+        wiring = await self._node.rank_wiring(Path(self._folders[0]))
         logger.info("Loading %s", settings.model.model)
         for rank in ranks_of_node(settings, settings.parallel.node_rank):
             self._ranks.append(await self._spawn(f"rank {rank}", self._rank_target, rank, wiring))
