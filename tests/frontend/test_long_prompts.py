@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import json
+from unittest import mock
 
 import grpc
 import httpx
@@ -51,6 +52,18 @@ async def test_the_text_that_is_tokenised_does_not_grow_with_the_prompt(size, ke
             prompt[-(MAX_MODEL_LEN - 1 if keep == -1 else keep) :]
         )
         assert sum(seen) <= Limits().max_chars_per_token * MAX_MODEL_LEN
+
+
+@pytest.mark.parametrize("unit", [" ", " " * 7 + "a", "a"])
+def test_the_quick_count_is_never_too_high(tmp_path, unit):
+    tokenizer = Tokenizer(write_text_files(tmp_path))
+    runs = {" ": 0, "  ": 1, "   ": 2, "a": 3}  # three spaces do not divide a slice
+    tokenizer.backend = Backend(models.BPE(runs, [("  ", " "), (" ", " ")]))
+    text = unit * (2**17 // len(unit))
+    count, encoder = len(tokenizer.encode(text, False)), Encoder(tokenizer)
+    with mock.patch.object(encoding, "_USUAL_BYTES_PER_TOKEN", 0):
+        assert encoder.overflowing_end(text, count) is None
+        assert encoder.overflowing_end(text, count - (300 if unit == " " else 1)) == text
 
 
 async def test_truncation_does_not_lift_the_character_limit():

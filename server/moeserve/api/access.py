@@ -48,6 +48,13 @@ def _names_an_address(origin: str) -> bool:
         return False
 
 
+def as_request_error(error: Exception, request_id: str) -> RequestError:
+    if isinstance(error, RequestError):
+        return error
+    logger.error("A request met an unexpected error.", exc_info=error, extra={"request_id": request_id})
+    return GenerationFailed("The server met an unexpected error; its log has the details.")
+
+
 def log_refusal(route: str, status: int | str, error: RequestError, request_id: str | None = None) -> None:
     """The error's message is left out, since it may quote the request."""
     if not isinstance(error, GenerationFailed):  # logged with its cause where it happened

@@ -2,16 +2,18 @@
 
 import socket
 import ssl
+import sys
 
 from moeserve.config.api import ApiSettings
 from moeserve.errors import StartupError
 
 BACKLOG = 8192
+UNREAD_SECONDS = 300
 
 
 def listen(api: ApiSettings, port: int, flag: str) -> socket.socket:
     try:
-        return socket.create_server(
+        listener = socket.create_server(
             (api.host, port),
             family=socket.AF_INET6 if ":" in api.host else socket.AF_INET,
             backlog=BACKLOG,
@@ -20,6 +22,9 @@ def listen(api: ApiSettings, port: int, flag: str) -> socket.socket:
         )
     except OSError as error:
         raise StartupError(f"Cannot listen on {api.host}:{port} ({flag}): {error.strerror}.") from None
+    if sys.platform == "linux":  # or a caller that never reads its reply would hold its memory for ever
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 1000 * UNREAD_SECONDS)
+    return listener
 
 
 def tls_context(api: ApiSettings, protocol: str) -> ssl.SSLContext | None:

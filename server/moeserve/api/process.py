@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import ctypes
 import gc
 import resource
 import signal
@@ -15,6 +16,7 @@ from moeserve.ipc.child import Child
 
 _LAST_WRITE_SECONDS = 2  # for the errors that end a drain to reach their callers
 _OPEN_FILES = 2**16
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 async def serve(child: Child) -> None:
@@ -22,6 +24,7 @@ async def serve(child: Child) -> None:
     stopping = asyncio.Event()
     asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, stopping.set)
     _allow_many_connections()
+    _give_large_buffers_back()
     engine = EngineClient(
         child.wiring,
         child.index,
@@ -56,6 +59,13 @@ def _allow_many_connections() -> None:
     wanted = _OPEN_FILES if hard == resource.RLIM_INFINITY else hard
     if soft != resource.RLIM_INFINITY and soft < wanted:
         resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+
+
+def _give_large_buffers_back() -> None:
+    """Once a large request has been freed, glibc would keep the next ones' memory in its heap for good."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 2**20)
+        ctypes.CDLL(None).mallopt(_M_TRIM_THRESHOLD, 2**22)
 
 
 def _keep_pauses_short() -> None:

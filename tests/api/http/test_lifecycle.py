@@ -8,6 +8,7 @@ import socket
 import httpx
 import pytest
 
+from moeserve.api import listener
 from tests.support.scripted_api import MAX_MODEL_LEN, serving, until
 
 HI = {"prompt": "Hi"}
@@ -144,3 +145,19 @@ async def test_the_log_has_request_ids_and_neither_prompts_nor_keys(caplog):
         await http.post("/v1/completions", json={"prompt": "private"})
     assert [record.request_id for record in caplog.records] == ["mine", "mine"]
     assert "private" not in caplog.text and "k3y" not in caplog.text and "Hello" not in caplog.text
+
+
+@pytest.mark.slow
+async def test_a_caller_that_never_reads_is_disconnected(monkeypatch):
+    monkeypatch.setattr(listener, "UNREAD_SECONDS", 1)
+    size = 2**17
+    async with serving(limits={"max_request_bytes": size, "max_total_request_bytes": size}) as server:
+        body = {**ENDLESS, "n": 16, "logprobs": 20, "stream": True, "padding": " " * (size * 2 // 3)}
+        _, writer = await send_raw(server, "/v1/completions", body)
+        writer.transport.pause_reading()
+        await until(lambda: server.engine.submitted)
+        async with httpx.AsyncClient(base_url=server.url, timeout=60) as http, asyncio.timeout(60):
+            assert (await http.post("/v1/completions", json=body | {"n": 0})).status_code == 429
+            while (await http.post("/v1/completions", json=body | {"n": 0})).status_code == 429:
+                await asyncio.sleep(0.1)
+        writer.close()

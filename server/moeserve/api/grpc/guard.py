@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import logging
 import zlib
 from collections.abc import AsyncIterator, Awaitable, Callable
 from functools import partial
@@ -12,14 +11,12 @@ import grpc
 from google.protobuf.message import DecodeError
 from grpc.aio import ServicerContext as Context
 
-from moeserve.api.access import accepted_key, check_origin, log_refusal, request_id_from
+from moeserve.api.access import accepted_key, as_request_error, check_origin, log_refusal, request_id_from
 from moeserve.api.grpc import bounded_proto
 from moeserve.api.grpc.relay import PREFIX_BYTES, TICKET_HEADER, Relay, Upload
 from moeserve.frontend import errors
 from moeserve.frontend.input.admission import FREE_BODY_BYTES, BodyCharge, too_large, too_slow
 from moeserve.frontend.service import Frontend
-
-logger = logging.getLogger(__name__)
 
 # They need no key, and take only small messages.
 PROBES = frozenset(
@@ -33,6 +30,9 @@ MAX_PROBE_BYTES = 1024
 
 _DETAILS_BYTES = 2000  # clients refuse trailers past 8 KiB, and escaping may triple the text
 _INFLATE_BYTES = 2**20
+_LARGE_BYTES = 2**22
+_LARGE_AT_ONCE = 2
+_TURN_SECONDS = 1
 _GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS
 
 
@@ -61,24 +61,36 @@ class Guard(grpc.aio.ServerInterceptor):
         self._frontend = frontend
         self._api, self._limits = frontend.settings.api, frontend.settings.limits
         self._relay = relay
+        self._turns = asyncio.Semaphore(_LARGE_AT_ONCE)
 
     async def intercept_service(self, continuation: Callable[[Any], Awaitable[Any]], details: Any) -> Any:
         metadata = dict(details.invocation_metadata or ())
         upload = self._relay.claim(metadata.get(TICKET_HEADER, ""))
         handler = await continuation(details)
 
+        async def answer(context: Context) -> Any:
+            check_origin(self._api, metadata.get("origin"), None)
+            if details.method not in PROBES and accepted_key(self._api, metadata) is None:
+                raise errors.Unauthorized("Send an API key as `authorization: Bearer KEY`.")
+            if handler is None:
+                raise Unimplemented
+            if upload is None:
+                raise errors.Unavailable("The call waited too long to be taken.")
+            with self._frontend.body_charge() as charge:
+                read = partial(self._read, context, upload, charge, details.method in PROBES)
+                return await self._run(handler, read, context)
+
         async def call(requests: AsyncIterator[bytes], context: Context) -> Any:
-            async with _statuses(context, details.method if handler else "an unknown method", metadata):
-                check_origin(self._api, metadata.get("origin"), None)
-                if details.method not in PROBES and accepted_key(self._api, metadata) is None:
-                    raise errors.Unauthorized("Send an API key as `authorization: Bearer KEY`.")
-                if handler is None:
-                    raise Unimplemented
-                if upload is None:
-                    raise errors.Unavailable("The call waited too long to be taken.")
-                with self._frontend.body_charge() as charge:
-                    read = partial(self._read, context, upload, charge, details.method in PROBES)
-                    return await self._run(handler, read, context)
+            try:
+                return await answer(context)
+            except grpc.aio.BaseError:
+                raise  # a write to a caller that has left
+            except Exception as error:
+                status = _status_of(
+                    error, details.method if handler else "an unknown method", metadata, context
+                )
+            # Not inside `except`: grpcio keeps an abort in a cycle, and the error's frames hold the message.
+            return await context.abort(*status)
 
         streams = handler is None or handler.response_streaming
         wrap = grpc.stream_stream_rpc_method_handler if streams else grpc.stream_unary_rpc_method_handler
@@ -127,23 +139,32 @@ class Guard(grpc.aio.ServerInterceptor):
                 if not deadline.expired():
                     deadline.reschedule(0)
 
-        try:
-            async with asyncio.timeout(self._limits.max_upload_seconds) as deadline:
-                await upload.announced.wait()
-                admit(upload.size)
-                take(upload.arrived - PREFIX_BYTES)
-                upload.on_arrival = on_arrival
-                data = await context.read()
-        except TimeoutError:
-            raise refusal from None
-        finally:
-            upload.on_arrival = _ignore
-        if data is grpc.aio.EOF:
-            return None
-        take(len(data))
-        if upload.compressed:
-            data = await _inflate(data, take)
-        return await bounded_proto.decode(data, kind, self._limits)
+        with contextlib.ExitStack() as turn:
+            try:
+                async with asyncio.timeout(self._limits.max_upload_seconds) as deadline:
+                    await upload.announced.wait()
+                    admit(upload.size)
+                    if upload.size > _LARGE_BYTES:
+                        await self._take_turn(turn)
+                    take(upload.arrived - PREFIX_BYTES)
+                    upload.on_arrival = on_arrival
+                    data = await context.read()
+            except TimeoutError:
+                raise refusal from None
+            finally:
+                upload.on_arrival = _ignore
+            if data is grpc.aio.EOF:
+                return None
+            take(len(data))
+            if upload.compressed:
+                data = await _inflate(data, take)
+            return await bounded_proto.decode(data, kind, self._limits)
+
+    async def _take_turn(self, turn: contextlib.ExitStack) -> None:
+        """A burst of large messages waits with its senders. A slow one goes on, but gives up its turn."""
+        await self._turns.acquire()
+        turn.callback(self._turns.release)
+        turn.callback(asyncio.get_running_loop().call_later(_TURN_SECONDS, turn.close).cancel)
 
 
 def _ignore() -> None:
@@ -164,23 +185,17 @@ async def _inflate(data: bytes, take: Callable[[int], None]) -> bytes:
     return bytes(whole)
 
 
-@contextlib.asynccontextmanager
-async def _statuses(context: Context, method: str, metadata: dict[str, str]) -> AsyncIterator[None]:
-    try:
-        yield
-        return
-    except errors.RequestError as raised:
-        error = raised.with_traceback(None)  # its frames hold the message
-    except (DecodeError, zlib.error):
-        error = errors.InvalidRequest("The request is not this method's message.")
-    except NotImplementedError:
-        error = Unimplemented()
-    except grpc.aio.BaseError:
-        raise  # an abort, or a write to a caller that has left
-    except Exception:
-        logger.exception("A gRPC call failed.")
-        error = errors.GenerationFailed("The server failed to answer; its log has the cause.")
-    code = next((code for kind, code in _STATUS.items() if isinstance(error, kind)), grpc.StatusCode.INTERNAL)
+def _status_of(error: Exception, method: str, metadata: dict[str, str], context: Context) -> tuple[Any, str]:
+    """The code and the details, which are logged as a refusal."""
     named = dict(context.trailing_metadata() or ()).get("x-request-id") or metadata.get("x-request-id")
-    log_refusal(method, code.name, error, request_id_from(named))
-    await context.abort(code, str(error).encode(errors="replace")[:_DETAILS_BYTES].decode(errors="ignore"))
+    request_id = request_id_from(named)
+    if isinstance(error, DecodeError | zlib.error):
+        error = errors.InvalidRequest("The request is not this method's message.")
+    elif isinstance(error, NotImplementedError):
+        error = Unimplemented()
+    refusal = as_request_error(error, request_id)
+    code = next(
+        (code for kind, code in _STATUS.items() if isinstance(refusal, kind)), grpc.StatusCode.INTERNAL
+    )
+    log_refusal(method, code.name, refusal, request_id)
+    return code, str(refusal).encode(errors="replace")[:_DETAILS_BYTES].decode(errors="ignore")

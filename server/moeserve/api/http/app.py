@@ -14,9 +14,9 @@ from starlette.routing import Match
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 import moeserve
-from moeserve.api.access import accepted_key, check_origin, log_refusal, request_id_from
+from moeserve.api.access import accepted_key, as_request_error, check_origin, log_refusal, request_id_from
 from moeserve.api.http.call import Call, encode_json
-from moeserve.api.http.endpoint import Route, as_request_error
+from moeserve.api.http.endpoint import Route
 from moeserve.api.http.errors import ErrorReply, WrongMethod, status_of
 from moeserve.api.http.openapi import add_schemas
 from moeserve.api.http.routes import ROUTES

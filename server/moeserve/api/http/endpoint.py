@@ -3,7 +3,6 @@
 import asyncio
 import codecs
 import inspect
-import logging
 from collections.abc import Awaitable, Callable
 from types import UnionType
 from typing import Any, TypeVar, get_args
@@ -14,13 +13,12 @@ from fastapi.routing import APIRoute
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
+from moeserve.api.access import as_request_error
 from moeserve.api.http.call import Call, EventStream, Text, encode_json
 from moeserve.api.http.errors import ErrorReply
-from moeserve.frontend.errors import GenerationFailed, RequestError
 from moeserve.frontend.input import bounded_json
 from moeserve.frontend.input.admission import too_large, too_slow
 
-logger = logging.getLogger(__name__)
 Result = TypeVar("Result")
 
 
@@ -66,13 +64,6 @@ class Route(APIRoute):
             summary=inspect.getdoc(handler),
             response_class=Response,
         )
-
-
-def as_request_error(error: Exception, request_id: str) -> RequestError:
-    if isinstance(error, RequestError):
-        return error
-    logger.error("A request met an unexpected error.", exc_info=error, extra={"request_id": request_id})
-    return GenerationFailed("The server met an unexpected error; its log has the details.")
 
 
 async def _read_body(request: Request, call: Call, kind: Any) -> Any:

@@ -9,7 +9,7 @@ import subprocess
 import sys
 from array import array
 from concurrent.futures import CancelledError, Future
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Self
 
@@ -56,13 +56,17 @@ class Encoder:
         """An end of the text that is sure to hold more than so many tokens, if a quick count finds one."""
         if len(text.encode()) <= max(tokens * _USUAL_BYTES_PER_TOKEN, _SLICE_CHARS):
             return None
-        count = cache(lambda piece: len(self.encode(piece, False)))  # padding repeats the same slice
-        found = 0
+        # Padding repeats the same slice, and often no token spans the cut between two.
+        ids_of = cache(partial(self.encode, add_special_tokens=False))
+        found, later = 0, ""
         for end in range(len(text), 0, -_SLICE_CHARS):
             start = max(end - _SLICE_CHARS, 0)
-            found += count(text[start:end]) - _TOKENS_PER_CUT
-            if found > tokens:
+            piece = text[start:end]
+            is_clean_cut = not later or (piece == later and ids_of(piece * 2) == ids_of(piece) * 2)
+            found += len(ids_of(piece)) - (0 if is_clean_cut else _TOKENS_PER_CUT)
+            if found - (_TOKENS_PER_CUT if start else 0) > tokens:
                 return text[start:]
+            later = piece
         return None
 
 

@@ -83,15 +83,13 @@ def _fit_to_context(
     if isinstance(prompt, str):
         # A run of one character makes very long tokens, so a context's worth of them could be any size.
         longest = max(model.max_model_len * limits.max_chars_per_token, _CHEAP_CHARS)
-        end = None
+        end, most = None, model.max_model_len - 1
         if keep is not None or len(prompt) <= longest:
-            end = encoder.overflowing_end(
-                prompt[-longest:], min(keep or model.max_model_len, model.max_model_len)
-            )
+            end = encoder.overflowing_end(prompt[-longest:], min(keep or most, most))
         if end is None and len(prompt) > longest:
             raise _too_long(f"more than {longest:,} characters (--max-chars-per-token)", reply, model, field)
         if end is not None and (keep is None or keep > room):
-            raise _too_long("more than that", reply, model, field)
+            raise _too_long("at least as many", reply, model, field)
         token_ids = _encode(end or prompt, request.add_special_tokens, is_chat, encoder)
     else:
         token_ids = prompt
