@@ -1,6 +1,6 @@
 """What streaming costs the API processes, over a fake rank and the default model's tokenizer.
 
-    python -m benchmarks.api_streaming [--chat] [--big-prompt] [-- SERVER FLAGS]
+    python -m benchmarks.api_streaming [--chat | --grpc] [--big-prompt] [-- SERVER FLAGS]
 
 The rank offers streams ÷ step tokens a second. An API process that falls behind sends several events
 in a write, so a long step shows the highest cost. Rates and gaps need a core for each API process, rank and
@@ -19,9 +19,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import urlsplit
 
+import grpc
 import numpy as np
 import uvloop
 
+from moeserve.v1 import inference_pb2 as pb
 from tests.support.server import running_server
 
 BIG_PROMPT_BYTES = 2**20
@@ -33,6 +35,14 @@ class Tally:
     events: int = 0
     reads: int = 0
     longest_gap: float = 0.0
+
+    def hear(self, events: int, heard_at: float | None) -> float:
+        """Count one read of a stream that was last read at `heard_at`. Returns the time."""
+        now = time.perf_counter()
+        self.longest_gap = max(self.longest_gap, now - (heard_at or now))
+        self.events += events
+        self.reads += 1
+        return now
 
 
 class Stream(asyncio.Protocol):
@@ -46,13 +56,9 @@ class Stream(asyncio.Protocol):
         transport.write(self._request)
 
     def data_received(self, data: bytes) -> None:
-        tally, now = self._tally, time.perf_counter()
         if events := data.count(b"data: {"):
-            tally.longest_gap = max(tally.longest_gap, now - (self._heard_at or now))
-            self._heard_at = now
-            tally.events += events
-            tally.reads += 1
-            tally.finished += b'"length"' in data
+            self._heard_at = self._tally.hear(events, self._heard_at)
+            self._tally.finished += b'"length"' in data
 
     def connection_lost(self, error: Exception | None) -> None:
         self._closed.set_result(None)
@@ -79,8 +85,21 @@ def run_client(args: argparse.Namespace, port: int, index: int) -> Tally:
         )
         await closed
 
+    async def call(channel: grpc.aio.Channel, seed: int) -> None:
+        sampling = {"max_tokens": args.tokens, "ignore_eos": True}
+        request = pb.GenerateRequest(prompt=f"Count from {seed}.", sampling=sampling).SerializeToString()
+        heard_at = None
+        async for _ in channel.unary_stream("/moeserve.v1.Inference/GenerateStream")(request):
+            heard_at = tally.hear(1, heard_at)
+        tally.finished += 1
+
     async def every() -> None:
-        await asyncio.gather(*map(one, range(index, args.streams, args.clients)))
+        seeds = range(index, args.streams, args.clients)
+        if args.grpc:
+            async with grpc.aio.insecure_channel(f"127.0.0.1:{port}") as channel:
+                await asyncio.gather(*(call(channel, seed) for seed in seeds))
+        else:
+            await asyncio.gather(*map(one, seeds))
 
     uvloop.run(every())
     return tally
@@ -102,6 +121,7 @@ def main() -> None:
     parser.add_argument("--step-ms", type=float, default=25)
     parser.add_argument("--clients", type=int, default=1, help="processes that share the streams")
     parser.add_argument("--chat", action="store_true")
+    parser.add_argument("--grpc", action="store_true", help="with one connection for each client")
     parser.add_argument("--big-prompt", action="store_true", help="tokenise 1 MiB while the streams run")
     parser.add_argument("flags", nargs="*")
     args = parser.parse_args()
@@ -115,7 +135,8 @@ def main() -> None:
             return np.sum([process.cpu_times()[:2] for process in processes], axis=0)
 
         start, cpu_at_start = time.perf_counter(), cpu_seconds()
-        clients = [pool.submit(run_client, args, urlsplit(server.url).port, i) for i in range(args.clients)]
+        port = urlsplit(f"//{server.grpc_address}" if args.grpc else server.url).port
+        clients = [pool.submit(run_client, args, port, i) for i in range(args.clients)]
         if args.big_prompt:
             time.sleep(1)
             tokenize_big_prompt(server.url)
