@@ -2,7 +2,7 @@
 
 import pytest
 
-from moeserve.frontend.chat.conversation import Chat, Message, Tool, ToolCall
+from moeserve.frontend.chat.conversation import Chat, Constraint, Message, Tool, ToolCall
 from moeserve.frontend.errors import InvalidRequest
 from tests.support.chat_model import chat_format, write_chat_model
 
@@ -31,6 +31,7 @@ INVOKES = (
     '<@invoke name="f">\n<@parameter name="x" string="true">é</@parameter>\n'
     '<@parameter name="y" string="false">[1]</@parameter>\n</@invoke>\n<@invoke name="f">\n\n</@invoke>'
 )
+V4_INVOKES = INVOKES.replace("\n\n", "\n")
 RESULTS = "[U]<tool_result>first</tool_result>\n\n<tool_result>second</tool_result>[A]<think>"
 EFFORT = "Reasoning Effort: %d (range 1-100, the higher the value, the more thorough the reasoning)\n\n"
 
@@ -54,7 +55,7 @@ def render(tmp_path_factory):
     [
         ("v32", None, "^S[U]1[A]</think>A$[U]2[A]</think>"),
         ("v32", "high", "^S[U]1[A]</think>A$[U]2[A]<think>"),
-        ("v4", None, "^S[U]1[A]</think>A$[U]2[A]<think>"),
+        ("v4", "low", "^S[U]1[A]</think>A$[U]2[A]<think>"),
         ("v4", "none", "^S[U]1[A]</think>A$[U]2[A]</think>"),
         ("v41", None, f"^[S]{EFFORT % 75}S[U]1[A]</think>A$[U]2[A]<think>"),
         ("v41", "20", f"^[S]{EFFORT % 20}S[U]1[A]</think>A$[U]2[A]<think>"),
@@ -77,7 +78,7 @@ def test_earlier_reasoning_is_dropped(render, version, effort, expected):
         (
             "v4",
             "invoke tool calls.\n[U]1[A]<think>R</think>A$[U]2[A]<think>Call.</think>\n\n"
-            f"<@tool_calls>\n{INVOKES}\n</@tool_calls>${RESULTS}",
+            f"<@tool_calls>\n{V4_INVOKES}\n</@tool_calls>${RESULTS}",
         ),
         (
             "v41",
@@ -87,8 +88,11 @@ def test_earlier_reasoning_is_dropped(render, version, effort, expected):
     ],
 )
 def test_a_round_of_tool_calls(render, version, expected):
-    prompt = render(version, TOOL_ROUND, [Tool("f", "Eff")], template_kwargs={"thinking": True})
-    assert "S\n\n## Tools\n\n" in prompt and '\n{"name": "f", "description": "Eff"}\n' in prompt
+    prompt = render(version, TOOL_ROUND, [Tool("f", "Eff", {})], template_kwargs={"thinking": True})
+    assert (
+        "S\n\n## Tools\n\n" in prompt
+        and '\n{"name": "f", "description": "Eff", "parameters": {}}\n' in prompt
+    )
     assert prompt.endswith(spelt(expected))
 
 
@@ -106,4 +110,37 @@ def test_a_later_system_message_stays_in_place(render):
 
 
 def test_a_reply_can_be_continued(render):
-    assert render("v4", TWO_TURNS[1:3], continue_final_message=True) == spelt("^[U]1[A]<think>R</think>A")
+    options = {"continue_final_message": True, "reasoning_effort": "low"}
+    assert render("v4", TWO_TURNS[1:3], **options) == spelt("^[U]1[A]<think>R</think>A")
+    assert render("v4", [TWO_TURNS[1], Message("assistant", "", "R")], **options) == spelt("^[U]1[A]<think>R")
+
+
+@pytest.mark.parametrize(
+    ("version", "role", "expected"),
+    [
+        ("v4", "system", "^S\n\nL[U]1[A]</think>"),
+        ("v4", "developer", "^S[U]1\n\nL[A]</think>"),
+        ("v4", "reminder", "^S[U]1\n\n<system-reminder>\nL\n</system-reminder>[A]</think>"),
+        ("v4", "latest_reminder", "^S[U]1<｜latest_reminder｜>L[A]</think>"),
+        ("v41", "developer", "^[S]S[U]1[S]L[A]</think>"),
+        ("v32", "system", "^S[U]1[U]L[A]</think>"),
+    ],
+)
+def test_instructions_are_never_glued_to_their_neighbours(render, version, role, expected):
+    assert render(version, [*TWO_TURNS[:2], Message(role, "L")], reasoning_effort="none") == spelt(expected)
+
+
+@pytest.mark.parametrize("version", ["v32", "v4", "v41"])
+def test_the_schema_of_the_reply_is_shown(render, version):
+    prompt = render(version, TWO_TURNS, constraint=Constraint("json_schema", {"type": "array"}))
+    assert spelt('schema to reply:\n{"type": "array"}[U]1') in prompt and "S\n\n## Response Format:" in prompt
+
+
+def test_a_loaded_tool_is_listed_on_v4_and_told_in_place_on_v41(render):
+    found, hidden = Tool("found", deferred=True), Tool("hidden", deferred=True)
+    history = [*TOOL_ROUND[:-1], Message("tool", "found", tool_call_id="a", tools=(found,))]
+    v4, v41 = (render(version, history, [Tool("f"), found, hidden]) for version in ("v4", "v41"))
+    schema = '{"name": "found", "description": "", "parameters": {}}'
+    assert f"{schema}\n\nYou MUST" in v4
+    assert v41.endswith(spelt(f"</tool_result>[S]\n\n### Updated Tool Schemas\n\n{schema}[A]<think>"))
+    assert "hidden" not in v4 + v41

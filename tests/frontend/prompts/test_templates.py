@@ -1,5 +1,7 @@
+import itertools
 import json
 import os
+import tracemalloc
 from pathlib import Path
 
 import pytest
@@ -8,6 +10,7 @@ from moeserve.config.model import DEFAULT_MODEL
 from moeserve.errors import StartupError
 from moeserve.frontend.chat.conversation import Chat, Constraint, Message, NamedTool, Tool, ToolCall
 from moeserve.frontend.chat.parsers.dialects import DIALECTS
+from moeserve.frontend.chat.prompts.efforts import EFFORTS
 from moeserve.frontend.errors import InvalidRequest
 from moeserve.frontend.tokenizer import Tokenizer
 from tests.support.chat_model import CHATML, chat_format, write_chat_model
@@ -45,7 +48,10 @@ OWN_TEMPLATE = """\
 {% endfor %}
 {{ "go" if add_generation_prompt }} {{ enable_thinking }} {{ strftime_now("%%") }}
 """
-PUBLISHED = sorted(Path(os.environ.get("MOESERVE_TEST_TEMPLATES", "/nonexistent")).glob("*.jinja"))
+TEMPLATES = Path(
+    os.environ.get("MOESERVE_TEST_TEMPLATES", Path(__file__).parents[4] / "shared/chat_templates")
+)
+PUBLISHED = sorted(TEMPLATES.glob("*.jinja"))
 
 
 @pytest.fixture(scope="module")
@@ -77,7 +83,7 @@ def openai_form(message, parse_arguments):
 def test_prompts_equal_those_of_transformers(folder, oracle, file):
     source = file.read_text() if file else OWN_TEMPLATE
     model, tokenizer = chat_format(folder, chat_template=source), Tokenizer(folder)
-    is_deepseek = "<｜User｜>" in source  # its templates ignore tools, and take arguments as text
+    is_deepseek = "<｜tool▁sep｜>" in source  # V3's templates ignore tools, and take arguments as text
     functions = [
         {"name": "weather", "description": "Forecast 🌦", "parameters": SCHEMA},
         {"name": "ping", "strict": True},
@@ -133,7 +139,7 @@ def test_tools_calls_and_results_reach_the_prompt_once(folder, source):
 
 @pytest.mark.parametrize("file", PUBLISHED, ids=lambda file: file.stem)
 def test_the_parser_chosen_from_a_template_reads_the_calls_that_it_writes(folder, file):
-    model, chat = chat_format(folder, chat_template=str(file)), Chat([USER], TOOLS[:1])
+    model, chat = chat_format(folder, chat_template=str(file)), Chat([USER], TOOLS)
     history = model.render(Chat([USER, ROUND[0]], add_generation_prompt=False))
     parser = model.reply_format(chat, [], None, None).new_parser()
     parser.feed(history)
@@ -249,16 +255,76 @@ def test_a_template_that_leaves_its_sandbox_or_fails_refuses_the_request(folder,
         (Chat([USER], [Tool("f"), Tool("f")]), "tools[1].name"),
         (Chat([USER], TOOLS, NamedTool("other")), "tool_choice"),
         (Chat([USER], [], "required"), "tool_choice"),
-        (
-            Chat([Message("assistant", tool_calls=(ToolCall("", "f", "[]"),))]),
-            "messages[0].tool_calls[0].arguments",
-        ),
+        (Chat([USER], TOOLS, allowed_tools=frozenset(["other"])), "tool_choice"),
     ],
 )
 def test_a_bad_chat_names_its_field(folder, chat, field):
     with pytest.raises(InvalidRequest) as refusal:
         chat_format(folder, chat_template=CHATML).render(chat)
     assert refusal.value.field == field
+
+
+@pytest.mark.parametrize("arguments", ['{"city": "Zür', "[]", '{"a": 1e999}', "[" * 500 + "]" * 500])
+@pytest.mark.parametrize("parser", ["hermes", "qwen3_xml", "deepseek_v4"])
+def test_a_broken_call_in_the_history_is_shown_as_it_was(folder, parser, arguments):
+    history = [USER, Message("assistant", tool_calls=(ToolCall("", "f", arguments),)), USER]
+    prompt = chat_format(folder, chat_template=CHATML, tool_call_parser=parser).render(Chat(history))
+    assert arguments in prompt.replace('\\"', '"')
+
+
+@pytest.mark.parametrize("file", PUBLISHED, ids=lambda file: file.stem)
+def test_published_templates_take_every_effort_and_role(folder, file):
+    model = chat_format(folder, chat_template=str(file))
+    for effort in EFFORTS:
+        assert model.render(Chat([USER], reasoning_effort=effort))
+        assert model.render(Chat([USER], template_kwargs={"reasoning_effort": effort}))
+    before = model.render(Chat([SYSTEM, USER, *ROUND], TOOLS))
+    for role in ("developer", "reminder", "latest_reminder"):
+        after = model.render(Chat([SYSTEM, USER, *ROUND, Message(role, "Hurry.")], TOOLS))
+        assert after.startswith(before.partition("pong")[0]) and "Hurry." in after
+
+
+def test_an_effort_maps_to_the_nearest_that_the_template_takes(folder):
+    template = (
+        "{% set effort = reasoning_effort | default('its own') %}{{ effort }}"
+        "{% if effort not in ('its own', 'low', 'medium', 'xhigh') %}{{ raise_exception('No') }}{% endif %}"
+    )
+    model = chat_format(folder, chat_template=template)
+    shown = [model.render(Chat([USER], reasoning_effort=effort)) for effort in (None, *EFFORTS)]
+    assert shown == ["its own", "its own", "low", "low", "medium", "xhigh", "xhigh", "xhigh"]
+
+
+def test_an_instruction_in_a_tool_loop_is_no_new_question(folder):
+    check = "{% for m in messages[1:] if m.role == 'system' %}{{ raise_exception('No') }}{% endfor %}"
+    chat = Chat([USER, *ROUND, Message("system", "Late")])
+    prompt = chat_format(folder, chat_template=check + CHATML).render(chat)
+    assert "tool\npong\n\n<system-reminder>\nLate\n</system-reminder><|im_end|>" in prompt
+
+
+@pytest.mark.parametrize("items", [20_000, 200_000])
+def test_indenting_a_deep_value_takes_memory_in_step_with_its_size(folder, items):
+    value = [0] * items
+    for _ in range(100):
+        value = [value]
+    chat = Chat([USER], [Tool("f", parameters={"default": value})])
+    model = chat_format(folder, chat_template=OWN_TEMPLATE)
+    tracemalloc.start()
+    try:
+        with pytest.raises(InvalidRequest, match="nest their values less deeply"):
+            model.render(chat)
+        assert tracemalloc.get_traced_memory()[1] < 20 * chat.size()
+    finally:
+        tracemalloc.stop()
+
+
+def test_a_template_whose_work_outgrows_its_input_is_stopped(folder, monkeypatch):
+    squared = "{% for a in messages %}{% for b in messages %}{{ b.content }}{% endfor %}{% endfor %}"
+    model = chat_format(folder, chat_template=squared)
+    with pytest.raises(InvalidRequest, match="times as long"):
+        model.render(Chat([Message("user", "x" * 1000)] * 1000))
+    monkeypatch.setattr("time.thread_time", itertools.count().__next__)
+    with pytest.raises(InvalidRequest, match="takes too long"):
+        model.render(Chat([Message("user")] * 1000))
 
 
 def test_a_call_with_no_arguments_may_be_written_in_three_ways(folder):

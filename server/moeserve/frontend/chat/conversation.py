@@ -5,8 +5,10 @@ from typing import Any, Literal
 import msgspec
 from msgspec import Struct
 
-# "developer" is a system message to most models. "latest_reminder" is DeepSeek's, for the date and place.
-Role = Literal["system", "developer", "latest_reminder", "user", "assistant", "tool"]
+# The first four instruct the model. "developer" is OpenAI's, "reminder" is a system message among Anthropic's
+# `messages`, and "latest_reminder" is DeepSeek's, for the date and place. DeepSeek writes each its own way.
+Role = Literal["system", "developer", "reminder", "latest_reminder", "user", "assistant", "tool"]
+Task = Literal["action", "query", "authority", "domain", "title", "read_url"]
 
 
 class Tool(Struct, frozen=True):
@@ -14,13 +16,14 @@ class Tool(Struct, frozen=True):
     description: str | None = None
     parameters: dict[str, Any] | None = None  # a JSON schema
     strict: bool | None = None  # a grammar holds the arguments to the schema
-    deferred: bool = False  # callable, but described in a tool search's result and not in the prompt's list
+    deferred: bool = False  # callable, but described only by the message that loads it
+    freeform: bool = False  # OpenAI's custom tool, whose one parameter, `input`, is all that it takes
 
 
 class ToolCall(Struct, frozen=True):
     id: str
     name: str
-    arguments: str  # a JSON object
+    arguments: str  # a JSON object, though a client's history may hold anything
 
 
 class Message(Struct, frozen=True):
@@ -30,6 +33,10 @@ class Message(Struct, frozen=True):
     tool_calls: tuple[ToolCall, ...] = ()
     tool_call_id: str | None = None  # the call that a tool message answers
     name: str | None = None
+    parts: tuple[str, ...] = ()  # the content, if it came in several parts; DeepSeek joins them its own way
+    tools: tuple[Tool, ...] = ()  # the deferred tools that it loads
+    failed: bool = False  # a tool's result is an error
+    task: Task | None = None  # one of DeepSeek's quick instructions
 
 
 class NamedTool(Struct, frozen=True):
@@ -56,7 +63,7 @@ class Chat(Struct, frozen=True):
     tools: list[Tool] = []
     tool_choice: ToolChoice = "auto"
     parallel_tool_calls: bool = True
-    reasoning_effort: str | None = None  # "none" turns thinking off, anything else turns it on
+    reasoning_effort: str | int | None = None  # "none" turns thinking off, anything else turns it on
     template_kwargs: dict[str, Any] = {}
     add_generation_prompt: bool = True
     continue_final_message: bool = False

@@ -6,6 +6,7 @@ from typing import Any
 
 from moeserve.checkpoint.json_file import read_json
 from moeserve.errors import StartupError
+from moeserve_files import read_text
 
 
 def find_template(folder: Path, tokenizer_config: dict[str, Any], override: str | None) -> str | None:
@@ -41,7 +42,6 @@ def special_tokens(tokenizer_config: dict[str, Any]) -> dict[str, str]:
 
 def _read(file: Path) -> str:
     try:
-        data = file.read_bytes()
-        return data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+        return read_text(file)
     except (OSError, UnicodeDecodeError) as error:
         raise StartupError(f"The chat template {file} cannot be read as UTF-8 text: {error}.") from None

@@ -11,11 +11,20 @@ from msgspec.structs import replace
 
 from moeserve.frontend.chat.conversation import Chat, Message, Tool, ToolCall
 from moeserve.frontend.chat.parsers.dialects import Dialect, write_calls
+from moeserve.frontend.chat.prompts.efforts import EFFORTS, nearest_effort
+from moeserve.frontend.chat.prompts.instructions import INSTRUCTING, with_one_system
 from moeserve.frontend.chat.prompts.template import Template
-from moeserve.frontend.chat.prompts.tool_text import describe_tools, function_of
+from moeserve.frontend.chat.prompts.tool_text import (
+    describe_tools,
+    function_of,
+    joined_name,
+    with_loaded_tools,
+    with_prefix,
+)
 from moeserve.frontend.errors import InvalidRequest
 
 _PROBE = "probe_5e1f"
+_THINKING: dict[str, Any] = {"enable_thinking": True, "thinking": True}
 
 
 class TemplatedPrompts:
@@ -38,56 +47,82 @@ class TemplatedPrompts:
         self._shows_results = _PROBE in self._probe(
             [user, quiet_call, Message("tool", _PROBE, tool_call_id="id")]
         )
-        self._shows_late_system = _PROBE in self._probe(
-            [user, Message("assistant", "hi"), Message("system", _PROBE), user]
+        late = self._probe(
+            [Message("user", "early"), Message("assistant", "hi"), Message("system", _PROBE), user]
         )
+        self._shows_late_system = _PROBE in late
+        self._keeps_system_in_place = _PROBE in late.partition("early")[2]
+        self._efforts = [
+            effort for effort in EFFORTS if self._probe([user], reasoning_effort=effort, **_THINKING)
+        ]
+
+    def in_namespace(self, tool: Tool, namespace: str, description: str) -> Tool:
+        return with_prefix(tool, joined_name(namespace, tool.name), description)
 
     def render(self, chat: Chat, variables: Mapping[str, Any]) -> str:
-        messages = chat.messages if self._shows_late_system else _with_one_system(chat.messages)
+        tools = [tool for tool in chat.tools if not tool.deferred]
+        if tools:
+            messages = [with_loaded_tools(message) for message in chat.messages]
+        else:  # only the template's own list tells the model how to call
+            tools, messages = chat.tools, chat.messages
+        messages = self._with_known_roles([_with_failure_marked(message) for message in messages])
         if self._dialect.numbers_calls:
             messages = _with_numbered_calls(messages)
-        if chat.tools and not self._shows_tools:
-            messages = _with_system_text(messages, describe_tools(self._dialect, chat.tools))
+        if tools and not self._shows_tools:
+            messages = _with_system_text(messages, describe_tools(self._dialect, tools))
         if not self._shows_calls:
             messages = [self._with_calls_as_text(message) for message in messages]
         if not self._shows_results:
             messages = _with_results_as_text(messages)
+        variables = self._with_known_effort(variables) | {"add_generation_prompt": False}
         if not chat.continue_final_message:
-            return self._render(messages, chat.tools, variables, chat.add_generation_prompt)
+            variables["add_generation_prompt"] = chat.add_generation_prompt
+            return self._render(messages, tools, variables, chat.size())
 
         # The template closes the last message, so mark where its text ends and cut there.
-        mark = secrets.token_hex(16)
-        last = replace(messages[-1], content=f"{messages[-1].content}{mark} ")
-        prompt, found, rest = self._render([*messages[:-1], last], chat.tools, variables, False).rpartition(
-            mark
-        )
+        mark, last = secrets.token_hex(16), messages[-1]
+        if last.reasoning and not last.content:
+            last = replace(last, reasoning=f"{last.reasoning}{mark} ")
+        else:
+            last = replace(last, content=f"{last.content}{mark} ")
+        whole = self._render([*messages[:-1], last], tools, variables, chat.size())
+        prompt, found, rest = whole.rpartition(mark)
         if not found:
             raise InvalidRequest("the chat template leaves out the last message", "continue_final_message")
         return prompt if rest.startswith(" ") else prompt.rstrip()
 
-    def _probe(self, messages: list[Message], tools: Sequence[Tool] = ()) -> str:
+    def _with_known_roles(self, messages: list[Message]) -> list[Message]:
+        """Some templates move system messages to the top, so each reminder would change the prefix."""
+        if self._keeps_system_in_place:
+            return [replace(m, role="system") if m.role in INSTRUCTING else m for m in messages]
+        return with_one_system(messages, spared="system" if self._shows_late_system else None)
+
+    def _with_known_effort(self, variables: Mapping[str, Any]) -> dict[str, Any]:
+        known = dict(variables)
+        effort = known.get("reasoning_effort")
+        if effort in EFFORTS and effort not in self._efforts:
+            del known["reasoning_effort"]
+            if effort != "none" and (nearest := nearest_effort(effort, self._efforts)):
+                known["reasoning_effort"] = nearest
+        return known
+
+    def _probe(self, messages: list[Message], tools: Sequence[Tool] = (), **variables: Any) -> str:
         try:
-            return self._render(messages, tools, {}, False)
+            return self._render(messages, tools, {"add_generation_prompt": False, **variables}, 0)
         except InvalidRequest:
             return ""
 
     def _render(
-        self,
-        messages: list[Message],
-        tools: Sequence[Tool],
-        variables: Mapping[str, Any],
-        generation_prompt: bool,
+        self, messages: list[Message], tools: Sequence[Tool], variables: Mapping[str, Any], input_bytes: int
     ) -> str:
         functions = [{"type": "function", "function": function_of(tool)} for tool in tools]
-        return self._template.render(
-            {
-                "documents": None,
-                **variables,
-                "messages": [self._message(message) for message in messages],
-                "tools": self._dialect.ordered(functions) or None,
-                "add_generation_prompt": generation_prompt,
-            }
-        )
+        given = {
+            "documents": None,
+            **variables,
+            "messages": [self._message(message) for message in messages],
+            "tools": self._dialect.ordered(functions) or None,
+        }
+        return self._template.render(given, input_bytes)
 
     def _message(self, message: Message) -> dict[str, Any]:
         """Templates test whether a key is there, so an empty field is left out."""
@@ -112,19 +147,12 @@ class TemplatedPrompts:
         return replace(message, content=text + write_calls(self._dialect, message.tool_calls), tool_calls=())
 
 
-def _leading_system(messages: list[Message]) -> list[str]:
-    return [message.content for message in itertools.takewhile(lambda m: m.role == "system", messages)]
-
-
-def _with_one_system(messages: list[Message]) -> list[Message]:
-    """Later system messages stay in place, as the user's, so that the prompt's start does not change."""
-    leading = _leading_system(messages)
-    rest = [replace(m, role="user") if m.role == "system" else m for m in messages[len(leading) :]]
-    return [Message("system", "\n\n".join(leading)), *rest] if leading else rest
+def _with_failure_marked(message: Message) -> Message:
+    return replace(message, content=f"[The call failed.]\n{message.content}") if message.failed else message
 
 
 def _with_system_text(messages: list[Message], text: str) -> list[Message]:
-    leading = _leading_system(messages)
+    leading = [message.content for message in itertools.takewhile(lambda m: m.role == "system", messages)]
     return [Message("system", "\n\n".join([*leading, text])), *messages[len(leading) :]]
 
 

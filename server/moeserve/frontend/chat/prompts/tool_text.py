@@ -1,10 +1,12 @@
-"""Tells a model of its tools, where its template does not."""
+"""How tools are named and described to a model, where its template has no way."""
 
 import json
 from collections.abc import Sequence
 from typing import Any
 
-from moeserve.frontend.chat.conversation import Tool, ToolCall
+from msgspec.structs import replace
+
+from moeserve.frontend.chat.conversation import Message, Tool, ToolCall
 from moeserve.frontend.chat.parsers.dialects import Dialect, Marked, to_json, write_calls
 
 # The wording is DeepSeek's, from V3.1's model card: the model was trained on it.
@@ -27,6 +29,24 @@ def function_of(tool: Tool) -> dict[str, Any]:
     """The tool as OpenAI's API writes it."""
     fields = {"name": tool.name, "description": tool.description, "parameters": tool.parameters}
     return {key: value for key, value in {**fields, "strict": tool.strict}.items() if value is not None}
+
+
+def joined_name(namespace: str, name: str) -> str:
+    return namespace + name if namespace.endswith("_") else f"{namespace}__{name}"
+
+
+def with_prefix(tool: Tool, name: str, description: str) -> Tool:
+    """The tool under its namespace's name and description."""
+    own = tool.description
+    return replace(tool, name=name, description=f"{description}\n{own or ''}" if description else own)
+
+
+def with_loaded_tools(message: Message) -> Message:
+    """A tool is described where it is loaded, so that the cached prefix before it still holds."""
+    if not message.tools:
+        return message
+    lines = ["These tools can now be called too:", *(to_json(function_of(tool)) for tool in message.tools)]
+    return replace(message, content=f"{message.content}\n\n".lstrip() + "\n".join(lines))
 
 
 def describe_tools(dialect: Dialect, tools: Sequence[Tool]) -> str:
