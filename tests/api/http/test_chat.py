@@ -125,3 +125,47 @@ async def test_continuing_the_final_message(sdk, engine):
     reply = await sdk.chat.completions.create(model="m", messages=messages, extra_body=extra)
     assert engine.submitted[0].text.endswith("assistant\nWell: ")
     assert reply.choices[0].message.content == "Well: Hello."
+
+
+async def test_allowed_tools_limit_the_calls_but_not_the_prompt(sdk, engine):
+    other = {"type": "function", "function": {"name": "zebra"}}
+    choice = {"type": "allowed_tools", "allowed_tools": {"mode": "auto", "tools": [ADD]}}
+    await sdk.chat.completions.create(model="m", messages=HI, tools=[ADD, other], tool_choice=choice)
+    (sent,) = engine.submitted
+    assert "zebra" in sent.text and "add" in sent.sampling.grammar and "zebra" not in sent.sampling.grammar
+
+
+async def test_a_custom_tool_and_its_history(sdk, engine):
+    digits = {"type": "grammar", "grammar": {"syntax": "regex", "definition": "[0-7]+"}}
+    tools = [{"type": "custom", "custom": {"name": "dial", "format": digits}}]
+    engine.reply = '<tool_call>{"name": "dial", "arguments": {"input": "42"}}</tool_call>'
+    message = (await sdk.chat.completions.create(model="m", messages=HI, tools=tools)).choices[0].message
+    assert (message.tool_calls[0].type, message.tool_calls[0].custom.input) == ("custom", "42")
+    assert "[0-7]+" in engine.submitted[0].sampling.grammar
+    await sdk.chat.completions.create(model="m", messages=[*HI, message], tools=tools)
+    assert engine.reply in engine.submitted[1].text
+
+
+async def test_deepseeks_thinking_and_prefix(sdk, engine):
+    await sdk.chat.completions.create(model="m", messages=HI, extra_body={"thinking": {"type": "disabled"}})
+    assert engine.submitted[0].text.endswith("<think></think>")
+    await sdk.chat.completions.create(
+        model="m", messages=[*HI, {"role": "assistant", "content": "So", "prefix": True}]
+    )
+    assert engine.submitted[1].text.endswith("assistant\nSo")
+    engine.reply = "on</think>Four"
+    thought = {"role": "assistant", "reasoning_content": "Go ", "prefix": True}
+    message = (await sdk.chat.completions.create(model="m", messages=[*HI, thought])).choices[0].message
+    assert engine.submitted[2].text.endswith("assistant\n<think>Go ")
+    assert (message.reasoning, message.content) == ("on", "Four")
+
+
+@pytest.mark.parametrize("path", ["completions", "chat/completions", "responses", "messages"])
+@pytest.mark.parametrize("field", ["return_routed_experts", "return_hidden_states"])
+async def test_what_cannot_be_returned_is_refused(http, path, field):
+    given = {"completions": {"prompt": "Hi"}, "responses": {"input": "Hi"}}.get(path, {"messages": HI})
+    replies = [
+        await http.post(f"/v1/{path}", json={**given, "max_tokens": 1, field: on}) for on in (False, True)
+    ]
+    assert [reply.status_code for reply in replies] == [200, 400]
+    assert field in replies[1].json()["error"]["message"]

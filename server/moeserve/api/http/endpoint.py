@@ -120,7 +120,7 @@ class _StreamResponse(Response):
             async for updates in stream.generation:
                 if events := b"".join(map(stream.encode, updates)):
                     await send({"type": "http.response.body", "body": events, "more_body": True})
-            last = stream.finish()
+            last = await stream.finish()
         except Exception as error:
             last = stream.fail(as_request_error(error, self._request_id))
         await send({"type": "http.response.body", "body": last})

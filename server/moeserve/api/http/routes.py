@@ -5,11 +5,14 @@ from moeserve.api.http.anthropic import messages
 from moeserve.api.http.endpoint import Route
 from moeserve.api.http.errors import AnthropicErrorReply
 from moeserve.api.http.openai import chat, completions, responses
+from moeserve.api.http.openai.responses_output import ResponseEvent
 
 ROUTES = (
     Route("POST", "/v1/chat/completions", chat.create_chat_completion, event=chat.ChatCompletionChunk),
     Route("POST", "/v1/completions", completions.create_completion, event=completions.Completion),
-    Route("POST", "/v1/responses", responses.create_response, event=responses.ResponseEvent),
+    Route("POST", "/v1/responses", responses.create_response, event=ResponseEvent),
+    Route("GET", "/v1/responses/{response_id:path}", responses.retrieve_response),
+    Route("DELETE", "/v1/responses/{response_id:path}", responses.delete_response),
     Route(
         "POST",
         "/v1/messages",

@@ -1,17 +1,28 @@
 """The tokenizer's routes, for tools that have no copy of it."""
 
-from typing import Any
+from typing import Any, Literal
 
 from msgspec import Struct
 
 from moeserve.api.http.call import Call
-from moeserve.api.http.openai.chat_request import ChatMessage, ChatRequest, ChatTool
+from moeserve.api.http.openai.chat_request import (
+    ChatMessage,
+    ChatRequest,
+    ChatTool,
+    ChatToolChoice,
+    ThinkingSwitch,
+)
+from moeserve.api.http.openai.options import ResponseFormat
 from moeserve.frontend.chat.conversation import Chat
 from moeserve.frontend.errors import InvalidRequest
 
 _CHAT_FIELDS = (
     "messages",
     "tools",
+    "tool_choice",
+    "reasoning_effort",
+    "thinking",
+    "response_format",
     "chat_template_kwargs",
     "add_generation_prompt",
     "continue_final_message",
@@ -23,6 +34,10 @@ class TokenizeRequest(Struct):
     prompt: str | None = None
     messages: list[ChatMessage] | None = None
     tools: list[ChatTool] | None = None
+    tool_choice: Literal["auto", "none", "required"] | ChatToolChoice | None = None
+    reasoning_effort: str | int | None = None
+    thinking: ThinkingSwitch | None = None
+    response_format: ResponseFormat | None = None
     chat_template_kwargs: dict[str, Any] | None = None
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None

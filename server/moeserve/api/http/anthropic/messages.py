@@ -1,5 +1,7 @@
 """POST /v1/messages and /v1/messages/count_tokens."""
 
+import json
+from collections.abc import Iterator
 from typing import Any, Literal
 
 import msgspec
@@ -8,12 +10,14 @@ from msgspec import Struct
 from moeserve.api.http.anthropic.request import CountTokensRequest, MessagesRequest
 from moeserve.api.http.blocks import Change, ContentBlock, ContentBlocks, blocks_of
 from moeserve.api.http.call import Call, EventStream, named_event
+from moeserve.api.http.content import pack_thought
 from moeserve.api.http.errors import AnthropicErrorReply
+from moeserve.api.http.heartbeat import Heartbeat
 from moeserve.frontend.errors import RequestError
 from moeserve.frontend.events import Finish, Update
 from moeserve.frontend.generation import Generation
 
-StopReason = Literal["end_turn", "max_tokens", "stop_sequence", "tool_use"]
+StopReason = Literal["end_turn", "max_tokens", "model_context_window_exceeded", "stop_sequence", "tool_use"]
 
 _STOP_REASONS: dict[str, StopReason] = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
 _DELTAS = {
@@ -81,7 +85,7 @@ async def create_message(call: Call, body: MessagesRequest) -> MessageReply | Ev
     if body.stream:
         return replier
     (update,) = await replier.generation.collect()
-    return replier.message(blocks_of(update.deltas), _stop(update.finish))
+    return replier.message(blocks_of(update.deltas), replier.stop(update.finish))
 
 
 async def count_tokens(call: Call, body: CountTokensRequest) -> TokenCount:
@@ -95,10 +99,13 @@ class _MessageReplier:
         self.generation = generation
         self._id = f"msg_{call.request_id}"
         self._model = call.model_name(body.model)
+        self._max_tokens = body.max_tokens
+        self._hides_thinking = body.thinking is not None and body.thinking.display == "omitted"
         self._blocks = ContentBlocks()
+        self._heartbeat = Heartbeat()
 
     def message(self, blocks: list[ContentBlock], stop: Stop) -> MessageReply:
-        content = [_output_block(block) for block in blocks]
+        content = [self._output_block(block) for block in blocks]
         return MessageReply(
             stop.stop_reason,
             stop.stop_sequence,
@@ -111,13 +118,16 @@ class _MessageReplier:
 
     def encode(self, update: Update) -> bytes:
         events = [MessageEvent("message_start", self.message([], Stop()))] if update.prompt else []
-        events += map(_block_event, self._blocks.feed(update.deltas, last=update.finish is not None))
+        for change in self._blocks.feed(update.deltas, last=update.finish is not None):
+            events += self._block_events(change)
         if update.finish:
-            stop = msgspec.structs.asdict(_stop(update.finish))
+            stop = msgspec.structs.asdict(self.stop(update.finish))
             events.append(MessageEvent("message_delta", delta=stop, usage=self._usage()))
+        if self._heartbeat.due(bool(events)):
+            events.append(MessageEvent("ping"))
         return b"".join(named_event(event.type, event) for event in events)
 
-    def finish(self) -> bytes:
+    async def finish(self) -> bytes:
         return named_event("message_stop", MessageEvent("message_stop"))
 
     def fail(self, error: RequestError) -> bytes:
@@ -129,35 +139,40 @@ class _MessageReplier:
             usage.prompt_tokens - usage.cached_tokens, usage.cached_tokens, usage.completion_tokens
         )
 
+    def stop(self, finish: Finish | None) -> Stop:
+        assert finish is not None
+        if finish.reason == "stop" and isinstance(finish.matched, str):
+            return Stop("stop_sequence", finish.matched)
+        if finish.reason == "length" and self.generation.usage.completion_tokens < self._max_tokens:
+            return Stop("model_context_window_exceeded")
+        return Stop(_STOP_REASONS[finish.reason])
 
-def _stop(finish: Finish | None) -> Stop:
-    assert finish is not None
-    if finish.reason == "stop" and isinstance(finish.matched, str):
-        return Stop("stop_sequence", finish.matched)
-    return Stop(_STOP_REASONS[finish.reason])
+    def _block_events(self, change: Change) -> Iterator[MessageEvent]:
+        what, block = change
+        hidden = self._hides_thinking and block.kind == "reasoning"
+        if what == "open":
+            yield MessageEvent(
+                "content_block_start", index=block.index, content_block=self._output_block(block)
+            )
+        elif what == "close":
+            if hidden:
+                signature: dict[str, str | None] = {
+                    "type": "signature_delta",
+                    "signature": pack_thought(block.text),
+                }
+                yield MessageEvent("content_block_delta", index=block.index, delta=signature)
+            yield MessageEvent("content_block_stop", index=block.index)
+        elif not hidden:
+            kind, field = _DELTAS[block.kind]
+            yield MessageEvent(
+                "content_block_delta", index=block.index, delta={"type": kind, field: block.pieces[-1]}
+            )
 
-
-def _block_event(change: Change) -> MessageEvent:
-    what, block = change
-    if what == "open":
-        return MessageEvent("content_block_start", index=block.index, content_block=_output_block(block))
-    if what == "close":
-        return MessageEvent("content_block_stop", index=block.index)
-    kind, field = _DELTAS[block.kind]
-    return MessageEvent(
-        "content_block_delta", index=block.index, delta={"type": kind, field: block.pieces[-1]}
-    )
-
-
-def _output_block(block: ContentBlock) -> OutputBlock:
-    if block.kind == "reasoning":
+    def _output_block(self, block: ContentBlock) -> OutputBlock:
+        if block.kind == "call":
+            return ToolUseBlock(block.call_id, block.name, json.loads(block.text or "{}"))
+        if block.kind == "text":
+            return TextBlock(block.text)
+        if self._hides_thinking and block.text:  # the signature brings it back in the next turn
+            return ThinkingBlock("", pack_thought(block.text))
         return ThinkingBlock(block.text, signature="")
-    if block.kind == "text":
-        return TextBlock(block.text)
-    try:
-        return ToolUseBlock(
-            block.call_id, block.name, msgspec.json.decode(block.text or "{}", type=dict[str, Any])
-        )
-    except (msgspec.DecodeError, RecursionError):
-        # `input` must be an object, and a call that was cut short is not. Its text is kept rather than lost.
-        return TextBlock(f"{block.name}({block.text}")

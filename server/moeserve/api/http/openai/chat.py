@@ -5,25 +5,47 @@ from typing import Literal
 from msgspec import Struct
 
 from moeserve.api.http.call import Call, EventStream
-from moeserve.api.http.content import join_text
-from moeserve.api.http.openai.chat_request import ChatRequest, NamedToolChoice
-from moeserve.api.http.openai.replies import Envelope, PromptLogprobs, Replier, prompt_logprobs, token_label
-from moeserve.frontend.chat.conversation import CallStart, Delta, ReasoningDelta, TextDelta, join_deltas
-from moeserve.frontend.events import Candidate, Prompt, Update
+from moeserve.api.http.content import join_parts, read_parts
+from moeserve.api.http.heartbeat import Heartbeat
+from moeserve.api.http.openai.chat_request import ChatRequest
+from moeserve.api.http.openai.custom_tools import custom_input
+from moeserve.api.http.openai.replies import (
+    Envelope,
+    PromptLogprobs,
+    Replier,
+    TokenLogprob,
+    prompt_logprobs,
+    token_logprob,
+)
+from moeserve.frontend.chat.conversation import (
+    CallStart,
+    Delta,
+    NamedTool,
+    ReasoningDelta,
+    TextDelta,
+    join_deltas,
+)
+from moeserve.frontend.events import Prompt, Update
 from moeserve.frontend.generation import Generation
 
 
-class CalledFunction(Struct, omit_defaults=True):
+class CalledFunction(Struct):
+    name: str
     arguments: str
-    name: str | None = None
+
+
+class CalledCustom(Struct):
+    name: str
+    input: str
 
 
 class CalledTool(Struct, omit_defaults=True):
-    """In a stream, only a call's first piece has its id, type and name."""
+    """Always whole, even in a stream, so that no client can run half a call."""
 
-    function: CalledFunction
-    id: str | None = None
-    type: Literal["function"] | None = None
+    id: str
+    type: Literal["function", "custom"]
+    function: CalledFunction | None = None
+    custom: CalledCustom | None = None
     index: int | None = None
 
 
@@ -41,16 +63,6 @@ class AssistantMessage(Struct, omit_defaults=True):
     reasoning: str | None
     reasoning_content: str | None
     tool_calls: list[CalledTool] | None = None
-
-
-class TopLogprob(Struct):
-    token: str
-    logprob: float
-    bytes: list[int]
-
-
-class TokenLogprob(TopLogprob):
-    top_logprobs: list[TopLogprob]
 
 
 class ChatLogprobs(Struct):
@@ -100,7 +112,13 @@ class _ChatReplier(Replier):
         super().__init__(call, body, generation)
         self._body = body
         last = body.messages[-1]
-        self._echo = join_text(last.content, "messages") if body.echo and last.role == "assistant" else ""
+        echoes = body.echo and last.role == "assistant"
+        self._echo = join_parts(read_parts(last.content, "messages")) if echoes else ""
+        chat = generation.request.chat
+        assert chat is not None
+        self._named = isinstance(chat.tool_choice, NamedTool)
+        self._custom = {tool.name for tool in chat.tools if tool.freeform}
+        self._heartbeat = Heartbeat()
 
     def whole(self, updates: list[Update]) -> ChatCompletion:
         choices = []
@@ -122,7 +140,8 @@ class _ChatReplier(Replier):
             chunks.append(opening)
         delta = self._delta(update.deltas)
         said = delta.content or delta.reasoning or delta.tool_calls
-        if said or update.finish or update.logprobs or self._body.return_token_ids:
+        sends = bool(said or update.finish or update.logprobs or self._body.return_token_ids)
+        if self._heartbeat.due(sends) or sends:
             chunk = self._chunk(update.index, delta)
             self._complete(chunk.choices[0], update)
             chunks.append(chunk)
@@ -136,10 +155,7 @@ class _ChatReplier(Replier):
     def _message(self, deltas: list[Delta]) -> AssistantMessage:
         reply = join_deltas(deltas)
         reasoning = (reply.reasoning or None) if self._body.include_reasoning is not False else None
-        calls = [
-            CalledTool(CalledFunction(call.arguments, call.name), call.id, "function")
-            for call in reply.tool_calls
-        ]
+        calls = [self._called(call.id, call.name, call.arguments) for call in reply.tool_calls]
         text = self._echo + reply.text
         return AssistantMessage(
             "assistant", None if calls and not text else text, reasoning, reasoning, calls or None
@@ -155,31 +171,28 @@ class _ChatReplier(Replier):
                 if self._body.include_reasoning is not False:
                     merged.reasoning = merged.reasoning_content = (merged.reasoning or "") + delta.text
             elif isinstance(delta, CallStart):
-                calls.append(CalledTool(CalledFunction("", delta.name), delta.id, "function", delta.index))
-            elif calls and calls[-1].index == delta.index:
-                calls[-1].function.arguments += delta.text
-            else:
-                calls.append(CalledTool(CalledFunction(delta.text), index=delta.index))
+                start = delta
+            else:  # a call's arguments come in one piece, right after its start
+                calls.append(self._called(start.id, start.name, delta.text, start.index))
         merged.tool_calls = calls or None
         return merged
 
+    def _called(self, call_id: str, name: str, arguments: str, index: int | None = None) -> CalledTool:
+        if name in self._custom:
+            return CalledTool(
+                call_id, "custom", custom=CalledCustom(name, custom_input(arguments)), index=index
+            )
+        return CalledTool(call_id, "function", CalledFunction(name, arguments), index=index)
+
     def _complete(self, choice: _Choice, update: Update) -> None:
         if finish := update.finish:
-            named = finish.reason == "tool_calls" and isinstance(self._body.tool_choice, NamedToolChoice)
+            named = finish.reason == "tool_calls" and self._named
             choice.finish_reason, choice.stop_reason = "stop" if named else finish.reason, finish.matched
         if update.logprobs is not None:
-            tokens = [
-                TokenLogprob(
-                    *self._describe(token), [TopLogprob(*self._describe(other)) for other in token.top]
-                )
-                for token in update.logprobs
-            ]
-            choice.logprobs = ChatLogprobs(tokens)
+            as_ids = bool(self._body.return_tokens_as_token_ids)
+            choice.logprobs = ChatLogprobs([token_logprob(token, as_ids) for token in update.logprobs])
         if self._body.return_token_ids:
             choice.token_ids = update.token_ids
-
-    def _describe(self, token: Candidate) -> tuple[str, float, list[int]]:
-        return token_label(token, self._body), token.logprob, list(token.utf8)
 
     def _describe_prompt(self, reply: _ChatEnvelope, prompt: Prompt | None) -> None:
         if prompt and self._body.return_token_ids:

@@ -5,7 +5,8 @@ from typing import Literal, cast
 from msgspec import Struct
 
 from moeserve.api.http.call import Call, EventStream
-from moeserve.api.http.openai.options import Options, Unsupported, refuse_unsupported
+from moeserve.api.http.fields import Unsupported
+from moeserve.api.http.openai.options import Options
 from moeserve.api.http.openai.replies import Envelope, PromptLogprobs, Replier, prompt_logprobs, token_label
 from moeserve.frontend.errors import InvalidRequest
 from moeserve.frontend.events import ScoredToken, Update
@@ -53,7 +54,6 @@ class Completion(Envelope, tag="text_completion"):
 
 async def create_completion(call: Call, body: CompletionRequest) -> Completion | EventStream:
     """Continue a prompt, or several, each a string or a list of token ids."""
-    refuse_unsupported(body, "suffix", "prompt_embeds")
     scored = [
         count for count in (body.prompt_logprobs, body.logprobs if body.echo else None) if count is not None
     ]
@@ -118,8 +118,8 @@ class _CompletionReplier(Replier):
         top: dict[str, float] = {}
         for candidate in (*token.top[: self._body.logprobs], token):
             # Where two tokens have the same text the likelier stays, since evaluators look for the maximum.
-            top.setdefault(token_label(candidate, self._body), candidate.logprob)
-        table.tokens.append(token_label(token, self._body))
+            top.setdefault(token_label(candidate, self._body.return_tokens_as_token_ids), candidate.logprob)
+        table.tokens.append(token_label(token, self._body.return_tokens_as_token_ids))
         table.token_logprobs.append(token.logprob)
         table.top_logprobs.append(top)
         table.text_offset.append(self._offsets[index])

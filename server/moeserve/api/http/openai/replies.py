@@ -10,7 +10,7 @@ from moeserve.api.http.call import Call, data_event
 from moeserve.api.http.errors import ErrorReply
 from moeserve.api.http.openai.options import Options, StreamOptions
 from moeserve.frontend.errors import RequestError
-from moeserve.frontend.events import Candidate, Prompt, Update, Usage
+from moeserve.frontend.events import Candidate, Prompt, ScoredToken, Update, Usage
 from moeserve.frontend.generation import Generation
 
 _DONE = b"data: [DONE]\n\n"
@@ -35,6 +35,16 @@ class TokenUsage(Struct):
 class ServerTimings(Struct):
     queue_time_ms: float
     time_to_first_token_ms: float
+
+
+class TopLogprob(Struct):
+    token: str
+    logprob: float
+    bytes: list[int]
+
+
+class TokenLogprob(TopLogprob):
+    top_logprobs: list[TopLogprob]
 
 
 class RankedLogprob(Struct):
@@ -66,8 +76,13 @@ def prompt_logprobs(prompt: Prompt) -> PromptLogprobs:
     return rows
 
 
-def token_label(token: Candidate, options: Options) -> str:
-    return f"token_id:{token.token_id}" if options.return_tokens_as_token_ids else token.text
+def token_label(token: Candidate, as_id: bool | None) -> str:
+    return f"token_id:{token.token_id}" if as_id else token.text
+
+
+def token_logprob(token: ScoredToken, as_id: bool = False) -> TokenLogprob:
+    top = [TopLogprob(token_label(other, as_id), other.logprob, list(other.utf8)) for other in token.top]
+    return TokenLogprob(token_label(token, as_id), token.logprob, list(token.utf8), top)
 
 
 class Replier(ABC):
@@ -95,7 +110,7 @@ class Replier(ABC):
                 chunk.usage = _token_usage(self.generation.usage, self._tokens_sent)
         return b"".join(map(data_event, chunks))
 
-    def finish(self) -> bytes:
+    async def finish(self) -> bytes:
         if not self._usage_at_end:
             return _DONE
         return data_event(self.chunk_type(*self.head, [], *self.totals())) + _DONE

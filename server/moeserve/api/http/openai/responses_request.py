@@ -1,163 +1,101 @@
-"""The body of POST /v1/responses. Nothing is stored, so each request brings its whole history."""
+"""The body of POST /v1/responses."""
 
-from itertools import groupby
 from typing import Any, Literal
 
-from msgspec import Struct
+from msgspec.structs import replace
 
-from moeserve.api.http.content import ContentPart, join_text
-from moeserve.api.http.openai.options import Unsupported, refuse_unsupported
-from moeserve.frontend.chat.conversation import (
-    Chat,
-    Constraint,
-    Message,
-    NamedTool,
-    Tool,
-    ToolCall,
-    ToolChoice,
-)
+from moeserve.api.http.fields import Checked, SamplingFields, Unsupported
+from moeserve.api.http.openai.responses_input import InputItem, Reasoning, TextOptions, messages_of
+from moeserve.api.http.openai.responses_tools import ResponseTool, ResponseToolChoice, ResponseTools
+from moeserve.frontend.chat.conversation import Chat, Message
 from moeserve.frontend.errors import InvalidRequest
-from moeserve.frontend.request import GenerationRequest, Sampling
+from moeserve.frontend.request import GenerationRequest
+
+LOGPROBS = "message.output_text.logprobs"
+PACKED_REASONING = "reasoning.encrypted_content"
+# The templates' names for keeping the reasoning of earlier turns: Qwen's, DeepSeek's and GLM's.
+_ALL_TURNS = {"preserve_thinking": True, "drop_thinking": False, "clear_thinking": False}
 
 
-class InputItem(Struct):
-    type: Literal["message", "reasoning", "function_call", "function_call_output"] = "message"
-    role: Literal["system", "developer", "user", "assistant"] = "user"
-    content: str | list[ContentPart] | None = None
-    summary: list[ContentPart] | None = None
-    call_id: str | None = None
-    name: str | None = None
-    arguments: str | None = None
-    output: str | list[ContentPart] | None = None
-
-    def convert(self) -> Message:
-        if self.type == "reasoning":
-            return Message("assistant", reasoning=join_text(self.content or self.summary, "input"))
-        if self.type == "function_call":
-            call = ToolCall(self.call_id or "", self.name or "", self.arguments or "{}")
-            return Message("assistant", tool_calls=(call,))
-        if self.type == "function_call_output":
-            return Message("tool", join_text(self.output, "input"), tool_call_id=self.call_id)
-        return Message("system" if self.role == "developer" else self.role, join_text(self.content, "input"))
+class CacheOptions(Checked):
+    prewarm: Unsupported = None
 
 
-class ResponseTool(Struct, omit_defaults=True):
-    """Tools of other types than `function` are left out: this server runs none itself."""
-
-    type: str
-    name: str | None = None
-    description: str | None = None
-    parameters: dict[str, Any] | None = None
-    strict: bool | None = None
-
-
-class FunctionChoice(Struct):
-    name: str
-    type: Literal["function"] = "function"
-
-
-class Reasoning(Struct):
-    effort: str | None = None
-
-
-class TextFormat(Struct):
-    type: Literal["text", "json_object", "json_schema"]
-    schema: dict[str, Any] | None = None
-
-    def constraint(self) -> Constraint | None:
-        if self.type == "json_schema" and self.schema is None:
-            raise InvalidRequest("text.format.schema is missing.", "text")
-        return None if self.type == "text" else Constraint(self.type, self.schema, "text")
-
-
-class TextOptions(Struct):
-    format: TextFormat | None = None
-
-
-class ResponseRequest(Struct, kw_only=True):
-    model: str | None = None
-    input: str | list[InputItem]
+class ResponseRequest(SamplingFields, kw_only=True):
+    input: str | list[InputItem] = []
     instructions: str | None = None
-    stream: bool | None = None
+    previous_response_id: str | None = None
+    store: bool | None = None
+    include: list[str] | None = None  # its other values concern items that this server never writes
     max_output_tokens: int | None = None
-    temperature: float | None = None
-    top_p: float | None = None
-    top_k: int | None = None
-    seed: int | None = None
+    top_logprobs: int | None = None
     tools: list[ResponseTool] | None = None
-    tool_choice: Literal["auto", "none", "required"] | FunctionChoice | None = None
+    tool_choice: Literal["auto", "none", "required"] | ResponseToolChoice | None = None
     parallel_tool_calls: bool | None = None
     reasoning: Reasoning | None = None
     text: TextOptions | None = None
     truncation: Literal["auto", "disabled"] | None = None
     metadata: dict[str, str] | None = None
     chat_template_kwargs: dict[str, Any] | None = None
-    priority: int | None = None
-    cache_salt: str | None = None
-    previous_response_id: Unsupported = None
+    prompt_cache_options: CacheOptions | None = None
     conversation: Unsupported = None
     prompt: Unsupported = None
     background: Unsupported = None
-    top_logprobs: Unsupported = None
+    context_management: Unsupported = None
+    moderation: Unsupported = None
+    structured_outputs: Unsupported = None
+    response_format: Unsupported = None
 
     @property
-    def functions(self) -> list[ResponseTool]:
-        return [tool for tool in self.tools or () if tool.type == "function"]
+    def items(self) -> list[InputItem]:
+        return [InputItem(content=self.input)] if isinstance(self.input, str) else self.input
 
-    def convert(self, request_id: str) -> GenerationRequest:
-        refuse_unsupported(
-            self, "previous_response_id", "conversation", "prompt", "background", "top_logprobs"
-        )
-        return GenerationRequest(
-            request_id=request_id,
-            model=self.model,
-            chat=self._chat(),
-            sampling=Sampling(
-                max_tokens=self.max_output_tokens,
-                temperature=self.temperature,
-                top_p=self.top_p,
-                top_k=self.top_k,
-                seed=self.seed,
-            ),
-            constraint=self.text.format.constraint() if self.text and self.text.format else None,
-            truncate_prompt_tokens=-1 if self.truncation == "auto" else None,
-            priority=self.priority or 0,
-            cache_salt=self.cache_salt,
+    def includes(self, name: str) -> bool:
+        return name in (self.include or ())
+
+    def convert(self, request_id: str, items: list[InputItem], tools: ResponseTools) -> GenerationRequest:
+        """`items` is the whole conversation, with what was stored of it."""
+        chat = self._chat(items, tools)
+        scored = self.includes(LOGPROBS) or self.top_logprobs
+        if scored and chat.tools and chat.tool_choice != "none":
+            field = "top_logprobs" if self.top_logprobs else "include"
+            raise InvalidRequest(
+                f"{field} asks for logprobs, which are not supported together with tools.", field
+            )
+        return self.to_request(
+            request_id,
+            self.max_output_tokens,
+            chat=chat,
+            constraint=chat.constraint,
+            logprobs=(self.top_logprobs or 0) if scored else None,
         )
 
-    def _chat(self) -> Chat:
-        if not all(tool.name for tool in self.functions):
-            raise InvalidRequest("tools has a function without a name.", "tools")
-        items = [InputItem(content=self.input)] if isinstance(self.input, str) else self.input
+    def _chat(self, items: list[InputItem], tools: ResponseTools) -> Chat:
         system = [Message("system", self.instructions)] if self.instructions else []
-        choice: ToolChoice = (
-            NamedTool(self.tool_choice.name)
-            if isinstance(self.tool_choice, FunctionChoice)
-            else self.tool_choice or "auto"
-        )
+        messages = system + messages_of(items, tools)
+        if not messages:
+            raise InvalidRequest("input must not be empty.", "input")
+        settings: list[ResponseRequest | InputItem] = [
+            self,
+            *(i for i in items if i.kind == "configuration_update"),
+        ]
+        efforts = [each.reasoning.effort for each in settings if each.reasoning and each.reasoning.effort]
+        formats = [each.text.format for each in settings if each.text and each.text.format]
+        context = self.reasoning.context if self.reasoning else None
+        choice, allowed = tools.choice(self.tool_choice)
         return Chat(
-            messages=system + _join_assistant_turns([item.convert() for item in items]),
-            tools=[
-                Tool(tool.name or "", tool.description, tool.parameters, tool.strict)
-                for tool in self.functions
-            ],
+            messages=_without_earlier_thoughts(messages) if context == "current_turn" else messages,
+            tools=tools.set.tools,
             tool_choice=choice,
+            allowed_tools=tools.set.allowed if allowed is None else allowed,
             parallel_tool_calls=self.parallel_tool_calls is not False,
-            reasoning_effort=self.reasoning.effort if self.reasoning else None,
-            template_kwargs=self.chat_template_kwargs or {},
+            reasoning_effort=efforts[-1] if efforts else None,
+            template_kwargs=(_ALL_TURNS if context == "all_turns" else {})
+            | (self.chat_template_kwargs or {}),
+            constraint=formats[-1].constraint() if formats else None,
         )
 
 
-def _join_assistant_turns(messages: list[Message]) -> list[Message]:
-    """One turn's reasoning, text and calls come as separate items, but templates want them in one message."""
-    joined: list[Message] = []
-    for is_assistant, group in groupby(messages, lambda message: message.role == "assistant"):
-        parts = list(group)
-        if not is_assistant:
-            joined += parts
-            continue
-        content = "\n".join(part.content for part in parts if part.content)
-        reasoning = "\n".join(part.reasoning for part in parts if part.reasoning)
-        calls = tuple(call for part in parts for call in part.tool_calls)
-        joined.append(Message("assistant", content, reasoning or None, calls))
-    return joined
+def _without_earlier_thoughts(messages: list[Message]) -> list[Message]:
+    turn = max((i for i, message in enumerate(messages) if message.role == "user"), default=0)
+    return [replace(message, reasoning=None) for message in messages[:turn]] + messages[turn:]
