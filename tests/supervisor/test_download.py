@@ -1,31 +1,30 @@
-"""The supervisor runs in a subprocess, where the download is replaced by one that never ends."""
+"""Start-up against a stand-in for the hub."""
 
 import json
-import shutil
-import subprocess
-import sys
 
-from tests.support.server import ROOT
+import pytest
 
-ENDLESS_DOWNLOAD = """
-import sys, time
-from moeserve.checkpoint import hub
-from moeserve.cli import main
-
-def fetch_weights(name, revision, download_dir, progress):
-    progress("Downloading", 1, 4)
-    time.sleep(600)
-
-hub.fetch_weights = fetch_weights
-sys.exit(main())
-"""
+from tests.support.checkpoints import write_checkpoint
+from tests.support.hub import mock_hub
+from tests.support.server import running_server
 
 
-def test_an_unsupported_model_is_refused_during_its_download(model, tmp_path):
-    folder = shutil.copytree(model, tmp_path / "model")
-    config = json.loads((folder / "config.json").read_text()) | {"model_type": "unheard_of"}
-    (folder / "config.json").write_text(json.dumps(config))
-    command = [sys.executable, "-c", ENDLESS_DOWNLOAD, "serve", folder, "--port=0", "--grpc-port=0"]
-    done = subprocess.run(command, cwd=ROOT / "server", capture_output=True, text=True, timeout=300)
-    progress, refusal = done.stderr.splitlines()
-    assert done.returncode == 1 and progress.endswith("Downloading: 25%") and "unheard_of" in refusal
+@pytest.fixture(scope="module")
+def files(tmp_path_factory):
+    folder = write_checkpoint(tmp_path_factory.mktemp("hub"), format="fp8").folder
+    return {path.name: path.read_bytes() for path in folder.iterdir()}
+
+
+def test_a_tensor_that_does_not_fit_is_refused_before_any_weights_are_fetched(files, tmp_path):
+    config = json.loads(files["config.json"]) | {"moe_intermediate_size": 128}
+    with mock_hub({"us/tiny": files | {"config.json": json.dumps(config).encode()}}, tmp_path) as hub:
+        done = hub.python("-m", "moeserve", "serve", "us/tiny", "--port=0", "--grpc-port=0")
+    (refusal,) = done.stderr.splitlines()
+    assert done.returncode == 1 and "experts.0.gate_proj.weight" in refusal
+    assert "model.safetensors" not in hub.downloaded
+
+
+@pytest.mark.slow
+def test_a_sound_checkpoint_is_fetched_and_served(files, tmp_path):
+    with mock_hub({"us/tiny": files}, tmp_path) as hub, running_server("us/tiny", env=hub.environment):
+        assert "model.safetensors" in hub.downloaded

@@ -65,19 +65,23 @@ class HubServer(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), Hub)
         self.repositories, self.home, self.downloaded = repositories, home, []
 
-    def python(self, *arguments, **environment):
-        """Runs Python with this hub and a cache of its own. The hub's client reads both when imported."""
-        inherited = {k: v for k, v in os.environ.items() if not re.search("^HF_|proxy", k, re.IGNORECASE)}
-        ours = {
+    @property
+    def environment(self):
+        """This hub, and a cache of its own. The hub's client reads them when it is imported."""
+        return {
             "HF_ENDPOINT": f"http://127.0.0.1:{self.server_port}",
             "HF_HOME": str(self.home),
+            "HF_HUB_CACHE": str(self.home / "hub"),
+            "HF_HUB_OFFLINE": "0",
             "HF_HUB_DISABLE_TELEMETRY": "1",
+            "HF_TOKEN": "",
+            "no_proxy": "*",
             "PYTHONPATH": os.pathsep.join(sys.path),
         }
-        command = [sys.executable, *arguments]
-        return subprocess.run(
-            command, env=inherited | ours | environment, capture_output=True, text=True, timeout=300
-        )
+
+    def python(self, *arguments, **changes):
+        command, environment = [sys.executable, *arguments], os.environ | self.environment | changes
+        return subprocess.run(command, env=environment, capture_output=True, text=True, timeout=300)
 
 
 @contextmanager

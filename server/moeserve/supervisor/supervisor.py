@@ -16,6 +16,7 @@ import msgspec
 import zmq
 
 from moeserve.checkpoint import hub
+from moeserve.checkpoint.shards import has_weights
 from moeserve.checkpoint.vocabulary import with_tokenizer_json
 from moeserve.config import Settings
 from moeserve.config.model import ModelSettings
@@ -35,7 +36,6 @@ Result = TypeVar("Result")
 API_TARGET = "moeserve.api.process:serve"
 RANK_TARGET = "moeserve.engine.rank:serve"
 CHECK_TARGET = "moeserve.engine.startup.preflight:check"
-LONG_DOWNLOAD_SECONDS = 3
 # A process that was asked to leave is killed after this long.
 GRACE_SECONDS = 5
 DELIVERY_SECONDS = 0.5
@@ -129,16 +129,16 @@ class Supervisor:
             logger.info("Ready; node 0 serves the API")
 
     async def _fetch_weights(self) -> None:
+        """Nobody should wait for hundreds of gigabytes to hear that we cannot run them."""
+        if has_weights(Path(self._folders[0])):
+            return
+        self._checks.append(await self._spawn("the checkpoint check", CHECK_TARGET, 0, self._api_wiring))
+        self._checks[0].allow_exit()
+        await asyncio.shield(self._checks[0].exited)
+        if self._watch.has_failed:
+            raise asyncio.CancelledError
         model, show = self._settings.model, self._display.show
-        download = asyncio.create_task(
-            _in_thread(lambda: hub.fetch_weights(model.model, model.revision, model.download_dir, show))
-        )
-        await asyncio.wait([download], timeout=LONG_DOWNLOAD_SECONDS)
-        # Nobody should wait for hundreds of gigabytes to hear that we cannot run them.
-        if not download.done():
-            self._checks.append(await self._spawn("the config check", CHECK_TARGET, 0, self._api_wiring))
-            self._checks[0].allow_exit()
-        await download
+        await _in_thread(lambda: hub.fetch_weights(model.model, model.revision, model.download_dir, show))
 
     async def _spawn(self, name: str, target: str, index: int, wiring: Wiring) -> Process:
         launch = messages.Launch(

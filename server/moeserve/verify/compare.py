@@ -87,7 +87,10 @@ def compare(loader: ModelLoader, selector: Selector, text: Sequence[int], progre
         exact = Run(exact_model, target.exact(), tokens)
         models = [held.enter_context(_on_demand(loader, one)) for one in (selector, References(target))]
         # Each model runs twice: left to itself, and with each sublayer given the float32 model's input.
-        runs = [(model, Run(model, target, tokens), Run(model, target, tokens)) for model in models]
+        runs = [
+            (model, Run(model, target, tokens, as_served), Run(model, target, tokens, as_served))
+            for model, as_served in zip(models, (True, False), strict=True)
+        ]
         errors, depth = [], loader.config.num_hidden_layers
         for index in range(depth):
             progress("Layers", index, depth)
@@ -124,24 +127,22 @@ def _on_demand(loader: ModelLoader, selector: Selector) -> Iterator[LoadedModel]
         gc.unfreeze()
 
 
-def _advance_exactly(model: LoadedModel, run: Run, index: int) -> dict[str, tuple[list[State], Tensor]]:
-    """Each part's inputs and result."""
+def _advance_exactly(model: LoadedModel, run: Run, index: int) -> dict[str, tuple[State, Tensor]]:
+    """Each part's input and result."""
     gc.collect()  # the last layer's weights may be held by a cycle
     return {
-        part: ([state.copy(torch.float32) for state in run.states], run.advance(stage))
+        part: (run.snapshot(), run.advance(stage))
         for part, stage in stages(model.model.decoder.layers[index])
     }
 
 
 def _row_errors(
-    model: LoadedModel, free: Run, forced: Run, index: int, truths: dict[str, tuple[list[State], Tensor]]
+    model: LoadedModel, free: Run, forced: Run, index: int, truths: dict[str, tuple[State, Tensor]]
 ) -> dict[str, Tensor]:
     gc.collect()
     errors = {}
     for part, stage in stages(model.model.decoder.layers[index]):
-        inputs, truth = truths[part]
+        given, truth = truths[part]
         free.advance(stage)
-        errors[part] = (forced.advance(stage, inputs) - truth).norm(dim=1) / truth.norm(dim=1).clamp(
-            min=1e-30
-        )
+        errors[part] = (forced.advance(stage, given) - truth).norm(dim=1) / truth.norm(dim=1).clamp(min=1e-30)
     return errors

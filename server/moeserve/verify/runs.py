@@ -25,10 +25,12 @@ class State:
     residual: Residual
     output: Tensor | None = None
 
-    def copy(self, dtype: torch.dtype) -> "State":
-        streams, mix = self.residual.streams.to(dtype, copy=True), self.residual.mix
-        output = None if self.output is None else self.output.to(dtype, copy=True)
-        return State(Residual(streams, None if mix is None else mix.clone()), output)
+    def rows(self, span: range, dtype: torch.dtype) -> "State":
+        """A copy of some tokens' state."""
+        taken, mix = slice(span.start, span.stop), self.residual.mix
+        streams = self.residual.streams[taken].to(dtype, copy=True)
+        output = None if self.output is None else self.output[taken].to(dtype, copy=True)
+        return State(Residual(streams, None if mix is None else mix[taken].clone()), output)
 
 
 Stage = Callable[[State, Batch], Tensor]  # advances the state, and returns what it computed
@@ -59,29 +61,37 @@ def stages(layer: DecoderLayer) -> Iterator[tuple[str, Stage]]:
 
 
 class Run:
-    """A sequence with caches of its own, as two chunks of prompt and then decodes."""
+    """A sequence with caches of its own. It takes one step or, `as_served`, two chunks and then decodes."""
 
-    def __init__(self, loaded: LoadedModel, target: Target, tokens: Sequence[int]) -> None:
+    def __init__(
+        self, loaded: LoadedModel, target: Target, tokens: Sequence[int], as_served: bool = False
+    ) -> None:
         self._model, self._dtype = loaded.model, target.dtype
         pages, prompt = -(-len(tokens) // loaded.page_size), len(tokens) - DECODES
         caches = _Caches(loaded.pools, pages, target.device)
-        bounds = pairwise((0, prompt * 3 // 5, *range(prompt, len(tokens) + 1)))
+        cuts = (prompt * 3 // 5, *range(prompt, len(tokens))) if as_served else ()
+        self._spans = [range(*span) for span in pairwise((0, *cuts, len(tokens)))]
         self._batches = [
-            _batch(tokens, range(*span), loaded.page_size, caches, target.device) for span in bounds
+            _batch(tokens, span, loaded.page_size, caches, target.device) for span in self._spans
         ]
-        self.states = [State(self._embedded(batch)) for batch in self._batches]
+        self._states = [State(self._embedded(batch)) for batch in self._batches]
 
-    def advance(self, stage: Stage, inputs: Sequence[State] | None = None) -> Tensor:
-        """The stage's float32 result for every token. `inputs` replace the run's own states first."""
-        if inputs is not None:
-            self.states = [state.copy(self._dtype) for state in inputs]
-        steps = zip(self.states, self._batches, strict=True)
+    def snapshot(self) -> State:
+        """Of a run that takes one step."""
+        (state,), (span,) = self._states, self._spans
+        return state.rows(span, self._dtype)
+
+    def advance(self, stage: Stage, given: State | None = None) -> Tensor:
+        """The stage's float32 result for every token. A `given` snapshot replaces the run's own state."""
+        if given is not None:
+            self._states = [given.rows(span, self._dtype) for span in self._spans]
+        steps = zip(self._states, self._batches, strict=True)
         return torch.cat([stage(state, batch).to(torch.float32, copy=True) for state, batch in steps])
 
     def logprobs(self) -> Tensor:
         """[tokens, vocabulary], on the host."""
         final = self._model.decoder.final
-        hidden = [plain(final(state.residual, state.output)) for state in self.states]
+        hidden = [plain(final(state.residual, state.output)) for state in self._states]
         return torch.cat([self._model.logits(rows).log_softmax(dim=-1).cpu() for rows in hidden])
 
     def _embedded(self, batch: Batch) -> Residual:

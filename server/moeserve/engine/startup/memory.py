@@ -41,7 +41,11 @@ class Memory:
     def _gpu_free_and_total(self) -> tuple[int, int]:
         torch.cuda.synchronize(self._device)
         torch.cuda.empty_cache()
-        return torch.cuda.mem_get_info(self._device)
+        free, total = torch.cuda.mem_get_info(self._device)
+        # On a GPU that shares the host's memory, CUDA counts the page cache as used, and loading fills that.
+        return host_available() if torch.cuda.get_device_properties(
+            self._device
+        ).is_integrated else free, total
 
 
 def host_available() -> int:

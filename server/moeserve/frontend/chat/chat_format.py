@@ -44,7 +44,7 @@ class ChatFormat:
     """Thread-safe. Templates and grammars take time, so call it off the event loop."""
 
     def __init__(self, tokenizer: Tokenizer, model_type: str, settings: ChatSettings, limits: Limits) -> None:
-        _check_parser_names(settings)
+        check_parser_names(settings)
         self._tokenizer = tokenizer
         self.prompts = prompts = PromptRenderer(tokenizer, model_type, settings, limits)
         self.render = prompts.render
@@ -116,7 +116,7 @@ class ChatFormat:
         return tags, self._tokenizer.special_ids.intersection(self._tokenizer.encode(" ".join(tags), False))
 
 
-def _check_parser_names(settings: ChatSettings) -> None:
+def check_parser_names(settings: ChatSettings) -> None:
     reasoning_parser = settings.reasoning_parser and settings.reasoning_parser.replace("-", "_")  # SGLang's
     for flag, name, names in (
         ("--tool-call-parser", settings.tool_call_parser, tuple(DIALECTS)),
