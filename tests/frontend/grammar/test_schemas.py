@@ -79,6 +79,12 @@ def tagged(tag):
             "$defs": {"0": tagged("a"), "1": tagged("b")},
         },
         {**AB, "oneOf": [{"required": ["a"]}, {"required": ["b"]}]},
+        {
+            "allOf": [
+                {**AB, "required": ["a"]},
+                {"oneOf": [{"properties": {"a": t}} for t in (STRING, INTEGER)]},
+            ]
+        },
         {"type": "integer", "oneOf": [{"minimum": 1}, {"maximum": 2}]},
         {"type": "array", "oneOf": [{"items": STRING}, {"items": INTEGER}]},
         {**AB, "if": tagged("a"), "then": {"required": ["b"]}, "else": {"properties": {"b": STRING}}},
@@ -185,6 +191,9 @@ def test_only_dates_that_exist_are_allowed(judge):
         ({"pattern": '^[^"]*$'}, ["a\\\n"], ['a"']),
         ({"pattern": r"^[^\p{P}]*$"}, ["a\n"], ['"', "\\"]),
         ({"not": {"const": '"'}}, ["\\", '""'], ['"']),
+        ({"exclusiveMinimum": 0, "maximum": 0.5}, [0.001, 0.5], [0, 0.0, 0.6]),
+        ({"allOf": [{"minimum": -1.5}, {"maximum": -1, "exclusiveMaximum": True}]}, [-1.5, -1.01], [-1]),
+        ({"exclusiveMinimum": 1, "multipleOf": 0.01}, [1.01, 2, 1000], [1, 1.0]),
         ({"format": "json-pointer"}, ["", "/a~1b/0"], ["a", "/~"]),
         ({"pattern": r"^[\w-.]+{\/}$"}, ["a-.{/}"], ["a"]),
     ],

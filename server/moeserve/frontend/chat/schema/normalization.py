@@ -51,6 +51,9 @@ class _Normalizer:
         node = {keyword: value for keyword, value in node.items() if keyword not in self._unknown}
         if isinstance(items := node.get("items"), list):
             node = {**node, "prefixItems": items, "items": node.get("additionalItems", True)}
+        for bound, flag in (("minimum", "exclusiveMinimum"), ("maximum", "exclusiveMaximum")):
+            if isinstance(node.get(flag), bool) and node.pop(flag) and bound in node:  # draft 4's form
+                node[flag] = node.pop(bound)
         result: dict[str, Any] = {}
         for keyword, value in node.items():
             if keyword in _ONE:

@@ -1,5 +1,6 @@
 """Rewrites a schema in the keywords that llguidance has. What the result allows, the original allows too."""
 
+import math
 from collections.abc import Iterator
 from itertools import permutations
 from typing import Any
@@ -15,6 +16,7 @@ _REWRITTEN = (
     *("unevaluatedProperties", "unevaluatedItems"),
 )
 _IN_PLACE = {"$ref", "allOf", "anyOf", "oneOf"}
+_INWARDS = {"exclusiveMinimum": 1, "exclusiveMaximum": -1}
 _MAX_UNIQUE_ARRAYS = 400
 
 
@@ -42,6 +44,16 @@ def standalone(part: Schema, root: dict[str, Any]) -> dict[str, Any]:
     return {"allOf": [part], "$defs": definitions}
 
 
+def _off_the_integer(bound: Any, inwards: int) -> Any:
+    """llguidance allows 0 in (0, 0.5), and likewise wherever both bounds have the same integer part."""
+    is_affected = type(bound) in (int, float) and 0 <= bound * inwards < 10**15 and bound == int(bound)
+    return (
+        max(bound * inwards + 1e-12, math.nextafter(bound * inwards, math.inf)) * inwards
+        if is_affected
+        else bound
+    )
+
+
 class _Rewriter:
     def __init__(self, logic: SchemaLogic, lenient: bool, budget: Budget) -> None:
         self._logic = logic
@@ -54,19 +66,29 @@ class _Rewriter:
             return node
         types = declared_types(node)
         node = {keyword: value for keyword, value in node.items() if applies(keyword, types)}
-        siblings = {keyword: value for keyword, value in node.items() if keyword not in (*_IN_PLACE, "not")}
+        siblings = {
+            keyword: value
+            for keyword, value in node.items()
+            if keyword not in ("allOf", "anyOf", "oneOf", "not")
+        }
         given = {"allOf": [given, siblings]}
         result: dict[str, Any] = {}
         added: list[Schema] = []
         for keyword, value in node.items():
             if keyword in ("items", "additionalProperties"):
                 result[keyword] = self.visit(value, True)
-            elif keyword in ("allOf", "anyOf", "prefixItems"):
+            elif keyword == "allOf":
+                # Only earlier parts are given, or two could each be loosened on the strength of the other.
+                earlier = ({"allOf": [given, *value[: min(index, 8)]]} for index in range(len(value)))
+                result[keyword] = list(map(self.visit, value, earlier))
+            elif keyword in ("anyOf", "prefixItems"):
                 result[keyword] = [self.visit(item, keyword == "prefixItems" or given) for item in value]
             elif keyword == "properties":
                 result[keyword] = {key: self.visit(item, True) for key, item in value.items()}
             elif keyword == "patternProperties":
                 result[keyword] = {self._key_pattern(key): self.visit(value[key], True) for key in value}
+            elif keyword in _INWARDS and "number" in types:
+                result[keyword] = _off_the_integer(value, _INWARDS[keyword])
             elif keyword in _REWRITTEN:
                 try:
                     added += list(self._equivalent(node, keyword, given))
