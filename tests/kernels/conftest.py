@@ -1,8 +1,12 @@
+import shutil
+
 import pytest
 import torch
 
 from moeserve_kernels.core.target import Target
+from moeserve_kernels.runtime.cuda import launch
 from tests.support import interpreter
+from tests.support.cuda_emulator import EmulatedKernel
 
 
 @pytest.fixture(scope="session")
@@ -12,3 +16,14 @@ def target(device):
         return Target.detect(device)
     interpreter.mend()
     return Target(torch.device("cpu"), capability=90, num_sms=4)
+
+
+@pytest.fixture
+def hopper(target, monkeypatch):
+    """For the CUDA kernels, which run in the emulator where there is no GPU."""
+    if target.capability != 90:
+        pytest.skip("needs Hopper")
+    if target.device.type == "cpu":
+        if not shutil.which("g++"):
+            pytest.skip("the emulation needs g++")
+        monkeypatch.setattr(launch, "LoadedKernel", EmulatedKernel)

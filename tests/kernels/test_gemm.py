@@ -21,10 +21,16 @@ from moeserve_kernels.ops.gemm import (
     Mlp,
     MlpSpec,
 )
+from moeserve_kernels.ops.gemm.base import GemmLoad
 from moeserve_kernels.ops.gemm.cpu import CpuGroupedLinear
 from moeserve_kernels.ops.gemm.reference import round_to_nvfp4
 from moeserve_kernels.ops.gemm.triton_fp4_inputs import quantize_fp4
-from moeserve_kernels.ops.gemm.triton_linear import TritonGroupedLinear, TritonLinear, TritonMlp
+from moeserve_kernels.ops.gemm.triton_linear import (
+    NativeFp4Linear,
+    TritonGroupedLinear,
+    TritonLinear,
+    TritonMlp,
+)
 from tests.support.matching import assert_matches
 
 FORMATS = ["bf16", "fp8", "fp8-ue8m0", "fp8-channel", "fp8-32", "nvfp4", "mxfp4"]
@@ -41,7 +47,7 @@ def mlp_spec(format, width, channels, device, limit=None):
     return MlpSpec(*(random_weight(format, *s, device=device, seed=i) for i, s in enumerate(shapes)), limit)
 
 
-@pytest.mark.parametrize("tokens", [3, 130])
+@pytest.mark.parametrize("tokens", [1, 3, 130])
 @pytest.mark.parametrize("format", FORMATS)
 def test_linear_with_partial_blocks(target, format, tokens):
     spec = LinearSpec(random_weight(format, 200, 320, device=target.device))
@@ -61,6 +67,27 @@ def test_mlp(target, format, tokens, limit):
     assert_matches(TritonMlp, Mlp, spec, target, lambda k: k(probe_rows(k.target, tokens, 128)))
 
 
+@pytest.mark.parametrize("format", ["fp8", "nvfp4"])
+def test_split_k_leaves_its_counters_ready_for_the_next_call(target, format):
+    target, spec = replace(target, num_sms=16), mlp_spec(format, 96, 1024, target.device)
+    assert TritonMlp(spec, target).gate_up.tile(GemmLoad(4, 4)).splits == 2
+    assert_matches(
+        TritonMlp,
+        Mlp,
+        spec,
+        target,
+        lambda k: torch.cat([k(probe_rows(k.target, 3, 1024, seed=i)) for i in range(2)]),
+    )
+
+
+def test_the_gemv_reads_blackwells_layout_too(target):
+    target = replace(target, capability=100)
+    weight = random_weight("nvfp4", 40, 256, device=target.device, input_scale=0.01)
+    x = probe_rows(target, 1, 256)
+    ours = NativeFp4Linear(LinearSpec(weight, float32_output=True), target)(x)
+    torch.testing.assert_close(ours, x.float() @ weight.dequantize().T, rtol=1e-4, atol=1e-4)
+
+
 def test_a_grouped_linear_is_a_block_diagonal_matrix():
     target, weight = Target(torch.device("cpu"), torch.float32), random_weight("bf16", 48, 24)
     x = probe_rows(target, 5, 72)
@@ -71,7 +98,13 @@ def test_a_grouped_linear_is_a_block_diagonal_matrix():
 
 @pytest.mark.parametrize(
     ("format", "outputs", "inputs", "tokens"),
-    [("bf16", 48, 96, 3), ("fp8", 32, 64, 3), ("fp8", 128, 256, 70), ("fp8-32", 64, 96, 3)],
+    [
+        ("bf16", 48, 96, 3),
+        ("fp8", 32, 64, 3),
+        ("fp8-32", 32, 64, 1),
+        ("fp8", 128, 256, 70),
+        ("fp8-32", 64, 96, 3),
+    ],
 )
 def test_grouped_linear(target, format, outputs, inputs, tokens):
     weight = random_weight(format, 3 * outputs, inputs, device=target.device)

@@ -1,6 +1,5 @@
 """The CUDA kernels at small shapes: for real on Hopper, and emulated where there is no GPU."""
 
-import shutil
 from dataclasses import replace
 
 import pytest
@@ -19,17 +18,17 @@ from moeserve_kernels.ops.gemm import (
     hopper_layout,
 )
 from moeserve_kernels.ops.gemm.base import GemmLoad
+from moeserve_kernels.ops.gemm.hopper_bf16 import Bf16Gemv, Bf16Tile, HopperBf16Linear, HopperBf16Mlp
 from moeserve_kernels.ops.gemm.hopper_linear import HopperGemm, HopperGroupedLinear, HopperLinear, HopperMlp
-from moeserve_kernels.ops.gemm.hopper_tiles import GemvTile, PersistentTile, SplitKTile
+from moeserve_kernels.ops.gemm.hopper_tiles import CombineTile, GemvTile, PersistentTile, SplitKTile
 from moeserve_kernels.ops.moe.experts import Experts
 from moeserve_kernels.ops.moe.experts.fused import HopperExperts
-from moeserve_kernels.runtime.cuda import launch
 from tests.kernels.test_attention import assert_steps_match, attention_spec, run_steps
 from tests.kernels.test_experts import experts_spec, run_on
-from tests.kernels.test_gemm import with_outliers
-from tests.support.cuda_emulator import EmulatedKernel
+from tests.kernels.test_gemm import mlp_spec, with_outliers
 from tests.support.matching import assert_matches
 
+pytestmark = pytest.mark.usefixtures("hopper")
 SLOW = pytest.mark.slow
 
 
@@ -37,16 +36,6 @@ SLOW = pytest.mark.slow
 def target(target):
     """With so few blocks, each goes round its ring of buffers even at these sizes."""
     return replace(target, num_sms=4)
-
-
-@pytest.fixture(autouse=True)
-def hopper(target, monkeypatch):
-    if target.capability != 90:
-        pytest.skip("needs Hopper")
-    if target.device.type == "cpu":
-        if not shutil.which("g++"):
-            pytest.skip("the emulation needs g++")
-        monkeypatch.setattr(launch, "LoadedKernel", EmulatedKernel)
 
 
 @pytest.mark.parametrize(
@@ -71,6 +60,15 @@ def test_experts(target, format, count, tokens):
     assert_matches(HopperExperts, Experts, spec, target, run_on(tokens, spec))
 
 
+@pytest.mark.parametrize("format", ["nvfp4", "mxfp4-ue8m0", pytest.param("fp8-channel", marks=SLOW)])
+def test_the_down_gemv_sums_each_tokens_experts(target, monkeypatch, format):
+    """Ten K blocks take two loads of the inputs."""
+    force(monkeypatch, GemvTile(4, 1, 2, 4))
+    monkeypatch.setattr(HopperExperts, "combine_tile", lambda *_: CombineTile(2, 1, 3, 1))
+    spec = experts_spec(format, 3, 1280, 128, 2, target.device)
+    assert_matches(HopperExperts, Experts, spec, target, run_on(3, spec))
+
+
 def force(monkeypatch, tile):
     monkeypatch.setattr(HopperGemm, "tile", lambda *_: tile)
 
@@ -82,9 +80,10 @@ def force(monkeypatch, tile):
         pytest.param("fp8", GemvTile(4, 1, 2, 4, sorted=True), 3, 2, 3, marks=SLOW),
         pytest.param("nvfp4", GemvTile(4, 1, 2, 4, sorted=True), 40, 7, 40, marks=SLOW),
         ("nvfp4", PersistentTile(16, 128, 2, 2, by_warp=True), 35, 3, 32),
+        ("mxfp4-ue8m0", GemvTile(4, 1, 2, 4, sorted=True), 3, 2, 5),
     ],
 )
-def test_blocks_sort_picks_for_themselves(target, monkeypatch, format, tile, count, top_k, tokens):
+def test_blocks_sort_topk_ids_for_themselves(target, monkeypatch, format, tile, count, top_k, tokens):
     force(monkeypatch, tile)
     spec = experts_spec(format, count, 128, 256, top_k, target.device)
     assert_matches(HopperExperts, Experts, spec, target, run_on(tokens, spec))
@@ -94,11 +93,13 @@ def test_blocks_sort_picks_for_themselves(target, monkeypatch, format, tile, cou
     ("format", "tile", "tokens"),
     [
         ("fp8", PersistentTile(16, 128, 2), 30),
+        ("mxfp4-ue8m0", PersistentTile(16, 128, 2), 30),
+        pytest.param("mxfp4-ue8m0", PersistentTile(128, 128, 2), 150, marks=SLOW),
         pytest.param("fp8-channel", PersistentTile(16, 128, 2, ctas_per_sm=2), 9, marks=SLOW),
         pytest.param("fp8", PersistentTile(32, 128, 2), 100, marks=SLOW),
     ],
 )
-def test_fp8_experts_in_short_tiles_that_the_busiest_overflow(target, monkeypatch, format, tile, tokens):
+def test_swapped_tiles_that_the_busiest_experts_overflow(target, monkeypatch, format, tile, tokens):
     force(monkeypatch, tile)
     spec = experts_spec(format, 5, 256, 384, 2, target.device)
     assert_matches(HopperExperts, Experts, spec, target, run_on(tokens, spec))
@@ -142,6 +143,31 @@ def test_grouped_linear_writes_the_next_input(target, monkeypatch, tile):
         return output
 
     assert_matches(HopperGroupedLinear, GroupedLinear, spec, target, run)
+
+
+def test_mxfp4_is_widened_to_fp8_exactly_over_26_octaves(target):
+    weight = random_weight("mxfp4-ue8m0", 128, 256, device=target.device)
+    exponents = 100 + torch.arange(128 * 8, device=target.device).view(128, 8) * 26 % 27
+    weight = replace(weight, scales=exponents.to(torch.uint8), row_scales=torch.ones_like(weight.row_scales))
+    one_hot = torch.eye(256, dtype=torch.bfloat16, device=target.device)[::17]
+    assert torch.equal(HopperLinear(LinearSpec(weight), target)(one_hot).float(), weight.dequantize().T[::17])
+
+
+@pytest.mark.parametrize(
+    ("tile", "tokens", "float32"),
+    [(Bf16Tile(1, 1, 1, 2, 3, 2), 3, False), (Bf16Tile(2, 2, 2, 2, 1, 3), 13, True)],
+)
+def test_bf16_gemv_with_partial_tiles(target, monkeypatch, tile, tokens, float32):
+    monkeypatch.setattr(Bf16Gemv, "tile", lambda *_: tile)
+    spec = LinearSpec(random_weight("bf16", 75, 960, device=target.device), float32)
+    assert_matches(
+        HopperBf16Linear, Linear, spec, target, lambda k: k(with_outliers(k.target, tokens, 1000)[:, :960])
+    )
+
+
+def test_bf16_mlp(target):
+    spec = mlp_spec("bf16", 64, 1024, target.device, limit=0.5)
+    assert_matches(HopperBf16Mlp, Mlp, spec, target, lambda mlp: mlp(with_outliers(mlp.target, 2, 1024)))
 
 
 STEPS = [

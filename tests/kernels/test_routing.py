@@ -4,6 +4,7 @@ import torch
 from moeserve_kernels.core.operation import probe_rows
 from moeserve_kernels.core.selection import mismatch
 from moeserve_kernels.ops.moe.routing import ROUTER, Router, RouterSpec, RoutingRule
+from moeserve_kernels.ops.moe.routing.hopper_router import HopperRouter
 from moeserve_kernels.ops.moe.routing.triton_router import TritonRouter
 
 RULES = {
@@ -22,14 +23,23 @@ def router_spec(target, family, channels=128):
     return RouterSpec(weight, rule, probe_rows(target, experts, seed=2).float() / 4 - 1 if biased else None)
 
 
-def both(target, spec, x, live, chosen=None):
+@pytest.fixture(params=[TritonRouter, HopperRouter], ids=lambda kernel: kernel.name)
+def kernel(request):
+    if request.param is HopperRouter:
+        request.getfixturevalue("hopper")
+    return request.param
+
+
+def both(kernel, target, spec, x, live, chosen=None):
     live = torch.tensor(live, dtype=torch.int32, device=target.device)
-    return (kernel(spec, target)(x, live, chosen) for kernel in (TritonRouter, Router))
+    return (router(spec, target)(x, live, chosen) for router in (kernel, Router))
 
 
 @pytest.mark.parametrize("family", RULES)
-def test_picks_the_reference_experts_and_weights(target, family):
-    ours, expected = both(target, router_spec(target, family), probe_rows(target, 6, 128), [1, 2, 0, 4, 5, 6])
+def test_chooses_the_reference_experts_and_weights(kernel, target, family):
+    ours, expected = both(
+        kernel, target, router_spec(target, family), probe_rows(target, 6, 128), [1, 2, 0, 4, 5, 6]
+    )
     assert torch.equal(ours.experts, expected.experts)
     assert ours.experts[2].eq(-1).all()
     torch.testing.assert_close(ours.weights, expected.weights, rtol=1e-4, atol=1e-7)
@@ -37,23 +47,36 @@ def test_picks_the_reference_experts_and_weights(target, family):
 
 def test_given_experts_replace_the_choice(target):
     chosen = torch.tensor([[5, 47, 0, 9, 3, 30]], dtype=torch.int32, device=target.device)
-    ours, expected = both(target, router_spec(target, "deepseek-v4"), probe_rows(target, 1, 128), [1], chosen)
+    ours, expected = both(
+        TritonRouter, target, router_spec(target, "deepseek-v4"), probe_rows(target, 1, 128), [1], chosen
+    )
     assert torch.equal(ours.experts, chosen)
     torch.testing.assert_close(ours.weights, expected.weights, rtol=1e-4, atol=0)
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.mark.parametrize("family", ["qwen3", "deepseek-v2", "deepseek-v3"])
-def test_nan_scores_still_give_distinct_experts_in_range(target, family):
+def test_nan_scores_still_give_distinct_experts_in_range(kernel, target, family):
     spec = router_spec(target, family)
-    ours, _ = both(target, spec, probe_rows(target, 1, 128) * torch.nan, [1])
+    ours, _ = both(kernel, target, spec, probe_rows(target, 1, 128) * torch.nan, [1])
     chosen = set(ours.experts[0].tolist())
     assert len(chosen) == spec.rule.top_k
     assert chosen <= set(range(len(spec.weight)))
 
 
+@pytest.mark.parametrize("family", ["qwen3", "deepseek-v2"])
+def test_ties_go_to_the_lower_expert_and_leave_nothing_for_the_next_call(kernel, target, family):
+    spec = router_spec(target, family)
+    router, x = kernel(spec, target), probe_rows(target, 2, 128)
+    live = torch.ones(2, dtype=torch.int32, device=target.device)
+    assert router(x * 0, live).experts.tolist() == [list(range(spec.rule.top_k))] * 2
+    assert torch.equal(router(x, live).experts, Router(spec, target)(x, live).experts)
+
+
 @pytest.mark.gpu
-@pytest.mark.parametrize(("family", "channels"), [("qwen3", 2048), ("deepseek-v3", 7168)])
-def test_real_shapes(target, family, channels):
+@pytest.mark.parametrize(
+    ("family", "channels"), [("qwen3", 2048), ("deepseek-v3", 7168), ("kimi", 7168), ("deepseek-v4", 4096)]
+)
+def test_real_shapes(kernel, target, family, channels):
     spec = router_spec(target, family, channels)
-    assert mismatch(ROUTER, TritonRouter(spec, target), spec) is None
+    assert mismatch(ROUTER, kernel(spec, target), spec) is None

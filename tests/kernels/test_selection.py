@@ -73,7 +73,7 @@ def test_a_forced_kernel_that_fails_stops_the_start(target, spec):
 
 
 def test_an_unknown_kernel_lists_the_known_ones(target, spec):
-    with pytest.raises(NoKernelError, match="choose from cublas, hopper"):
+    with pytest.raises(NoKernelError, match=r"choose from .*cublas, hopper"):
         Selector(target, {"linear": "marlin"}).build(LINEAR, spec)
 
 

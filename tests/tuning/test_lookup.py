@@ -19,9 +19,9 @@ from tests.tuning.samples import CARD, FAST, SPEC, TARGET, down_tile, locked, st
 
 
 def test_the_nearest_bucket_decides_unless_deterministic(folder):
-    default = down_tile(2)
+    lone, default = down_tile(1), down_tile(2)
     store(folder / "a.json", {1: None, 8: FAST})
-    assert [down_tile(tokens) for tokens in (1, 2, 4, 8, 16)] == [default, default, FAST, FAST, FAST]
+    assert [down_tile(tokens) for tokens in (1, 2, 4, 8, 16)] == [lone, default, FAST, FAST, FAST]
     assert down_tile(32) == default
     assert down_tile(8, deterministic=True) == default
 

@@ -16,14 +16,16 @@ def random_weight(
     seed: int = 0,
     input_scale: float | None = None,
 ) -> Weight:
-    """`format` is bf16, fp8, fp8-ue8m0, fp8-channel, fp8-32, nvfp4 or mxfp4."""
+    """`format` is bf16, fp8, fp8-ue8m0, fp8-channel, fp8-32, nvfp4, mxfp4 or mxfp4-ue8m0."""
     draw = _Draw(shape, device, seed)
     if format == "bf16":
         return draw.dense()
     if format.startswith("fp8"):
         block = {"fp8-channel": (1, shape[-1]), "fp8-32": (32, 32)}.get(format, (128, 128))
         return replace(draw.fp8(block), power_of_two_inputs=format in ("fp8-ue8m0", "fp8-32"))
-    return draw.mxfp4() if format == "mxfp4" else replace(draw.nvfp4(), input_scale=input_scale)
+    if format.startswith("mxfp4"):
+        return replace(draw.mxfp4(), power_of_two_inputs=format == "mxfp4-ue8m0")
+    return replace(draw.nvfp4(), input_scale=input_scale)
 
 
 def random_like(weight: Weight, device: torch.device, seed: int = 0) -> Weight:
@@ -34,8 +36,9 @@ def random_like(weight: Weight, device: torch.device, seed: int = 0) -> Weight:
         case Fp8Weight():
             return replace(draw.fp8(weight.block), power_of_two_inputs=weight.power_of_two_inputs)
         case Fp4Weight():
-            return (
-                draw.mxfp4() if weight.group == 32 else replace(draw.nvfp4(), input_scale=weight.input_scale)
+            drawn = draw.mxfp4() if weight.group == 32 else draw.nvfp4()
+            return replace(
+                drawn, input_scale=weight.input_scale, power_of_two_inputs=weight.power_of_two_inputs
             )
 
 

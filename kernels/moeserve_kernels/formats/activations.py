@@ -1,4 +1,4 @@
-"""Activations on their way into a product: plain, or FP8 with a scale for each group of channels."""
+"""Activations on their way into a GEMM: plain, or FP8 with a scale for each group of channels."""
 
 from dataclasses import dataclass
 
@@ -61,7 +61,7 @@ def in_format(rows: Activations, format: Fp8Format | None) -> Activations:
 
 
 def as_seen(rows: Activations) -> Tensor:
-    """The float32 values that a product sees."""
+    """The float32 values that a GEMM sees."""
     return rows.float() if isinstance(rows, Tensor) else rows.dequantize()
 
 

@@ -1,5 +1,5 @@
 # mypy: allow-untyped-defs
-"""Quantises rows that no earlier kernel has quantised on the way."""
+"""Quantises [tokens, channels] rows to FP8 where no earlier kernel fused that. Bound by their bytes."""
 
 import triton
 import triton.language as tl
@@ -35,7 +35,7 @@ def _quantize(
 
 
 def to_format(rows: Activations, format: Fp8Format | None, target: Target) -> Activations:
-    """`rows.in_format`, in one launch at most."""
+    """`in_format`, in one launch at most."""
     if isinstance(rows, Fp8Activations) and rows.format == format:
         return rows
     x = plain(rows).to(target.dtype)

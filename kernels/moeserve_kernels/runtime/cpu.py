@@ -1,4 +1,4 @@
-"""What the CPU's kernels share: weights laid out for the fastest product that torch has here.
+"""What the CPU's kernels share: weights laid out for the fastest GEMM that torch has here.
 
 Decode is bound by the bytes it reads, so weights stay 16 bits wide wherever that loses nothing.
 """
@@ -33,7 +33,7 @@ class CpuKernel(Kernel[Spec]):
 
 
 def multiplies_bfloat16() -> bool:
-    """Whether this CPU has BF16 instructions. Without them, torch's BF16 products are many times slower."""
+    """Whether this CPU has BF16 instructions. Without them, torch's BF16 GEMMs are many times slower."""
     return torch.cpu._is_avx512_bf16_supported() and onednn.takes_bfloat16()
 
 
@@ -54,7 +54,7 @@ def widening_refusal(weights: Sequence[Weight], target: Target) -> str | None:
 
 
 def prepare_matmul(parts: Sequence[Weight], target: Target, may_round: bool = False) -> Matmul:
-    """One product for weights whose outputs lie side by side. `may_round` allows BF16 results."""
+    """One GEMM for weights whose outputs lie side by side. `may_round` allows BF16 results."""
     if may_round and stays_bfloat16(parts, target):
         packed = onednn.PackedWeight(
             torch.cat([part.values for part in parts if isinstance(part, DenseWeight)])
@@ -80,7 +80,7 @@ def _widened(parts: Sequence[Weight], tolerance: float) -> Matmul:
         return lambda x: linear(x, values)
     # FBGEMM reads float16 weights, and multiplies and sums in float32.
     packed = torch.ops.quantized.linear_prepack_fp16(values, None)
-    # `op` skips a Python wrapper that costs as much as a small product.
+    # `op` skips a Python wrapper that costs as much as a small GEMM.
     multiply = torch.ops.quantized.linear_dynamic_fp16.op
     return lambda x: multiply(x, packed)
 

@@ -1,4 +1,4 @@
-"""BF16 products through oneDNN, on weights that are packed once. Plain `linear` repacks them at each call."""
+"""BF16 GEMMs through oneDNN, on weights that are packed once. Plain `linear` repacks them at each call."""
 
 from collections.abc import Callable
 
@@ -24,7 +24,7 @@ class PackedWeight:
         return torch.ops.mkldnn._linear_pointwise.default(x, self._packed, None, activation, [], "")
 
     def times(self, x: Tensor, factor: Tensor) -> Tensor:
-        """The product, multiplied elementwise by `factor`."""
+        """The result, multiplied elementwise by `factor`."""
         return torch.ops.mkldnn._linear_pointwise.binary(x, factor, self._packed, None, "mul")
 
 

@@ -45,7 +45,7 @@ class TritonKernel(Kernel[Spec]):
 
 
 def launch(kernel: Any, grid: tuple[int, ...], target: Target, *args: Any, **options: Any) -> None:
-    """Launch a kernel that takes a constexpr `PDL` and calls `await_inputs(PDL)` before it reads them."""
+    """Launch a kernel that takes a constexpr `PDL` and calls `pdl_wait(PDL)` before it reads them."""
     overlap = target.capability >= 90 and not INTERPRETED
     options.setdefault("enable_fp_fusion", True)  # Triton's own default is due to change
     if ahead := compilation.get():

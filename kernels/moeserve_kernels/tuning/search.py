@@ -113,7 +113,7 @@ class BucketSearch:
         )
 
     def _matches(self, tiles: Pair) -> bool:
-        """On the step and tokens with the most picks here: a rank may get none, and the reference is slow."""
+        """Checks the tokens with the most local experts: a rank may get none, and the reference is slow."""
         routing = max(self._held_out, key=lambda routing: int((routing.experts >= 0).sum()))
         target = self._experts.target
         tokens = (routing.experts >= 0).sum(dim=1).argsort(descending=True)[:CHECKED_TOKENS]

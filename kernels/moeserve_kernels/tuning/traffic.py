@@ -28,16 +28,16 @@ class Traffic:
         local, experts, layers = spec.gate.shape[0], all_experts(spec), self.fitting(spec)
         random = np.random.default_rng(tokens)
         recorded = [step for layer in layers for step in layer[_in_bucket(layer, spec.top_k, tokens)]]
-        picks = [_replay(recorded[i], spec.top_k) for i in random.permutation(len(recorded))[:count]]
-        while len(picks) < count:
+        ids = [_replay(recorded[i], spec.top_k) for i in random.permutation(len(recorded))[:count]]
+        while len(ids) < count:
             skewed = random.permutation(experts) + 1.0
             popularity = layers[random.integers(len(layers))].sum(axis=0) + 1e-3 if layers else skewed**-SKEW
             noisy = np.log(popularity) + random.gumbel(size=(tokens, experts))
-            picks.append(np.argpartition(-noisy, spec.top_k - 1, axis=1)[:, : spec.top_k])
+            ids.append(np.argpartition(-noisy, spec.top_k - 1, axis=1)[:, : spec.top_k])
         # Where the split is uneven, the runs overlap, so that the last experts are in one too.
         firsts = np.linspace(0, experts - local, math.ceil(experts / local)).round().astype(int)
         ranks = random.integers(len(firsts), size=count)
-        return [_on_rank(picks[i] - firsts[ranks[i]], local, device) for i in random.permutation(count)]
+        return [_on_rank(ids[i] - firsts[ranks[i]], local, device) for i in random.permutation(count)]
 
 
 def all_experts(spec: ExpertsSpec) -> int:
@@ -52,10 +52,10 @@ def _in_bucket(layer: np.ndarray, top_k: int, tokens: int) -> list[int]:
 
 
 def _replay(counts: np.ndarray, top_k: int) -> np.ndarray:
-    """Picks with exactly these counts. No expert has more than one for each token, so none comes twice."""
+    """Top-k ids with exactly these counts. No count exceeds the tokens, so no token repeats an id."""
     return np.repeat(np.arange(len(counts)), counts).reshape(top_k, -1).T
 
 
-def _on_rank(picks: np.ndarray, local: int, device: torch.device) -> Routing:
-    experts = torch.from_numpy(np.where((picks >= 0) & (picks < local), picks, -1)).to(device, torch.int32)
-    return Routing(experts.contiguous(), torch.full(picks.shape, 1 / picks.shape[1], device=device))
+def _on_rank(ids: np.ndarray, local: int, device: torch.device) -> Routing:
+    experts = torch.from_numpy(np.where((ids >= 0) & (ids < local), ids, -1)).to(device, torch.int32)
+    return Routing(experts.contiguous(), torch.full(ids.shape, 1 / ids.shape[1], device=device))

@@ -47,7 +47,7 @@ def main(argv: Sequence[str]) -> int:
     args, serve_flags = parser.parse_known_args(argv)
     settings = parse_settings([*serve_flags, "--load-format", "dummy"], other_flags=vars(args))
     shapes = expert_shapes(settings)
-    traffic = read_traffic(args.traces, shapes, settings.parallel.enable_expert_parallel)
+    traffic = read_traffic(args.traces, shapes, bool(settings.parallel.enable_expert_parallel))
     if not torch.cuda.is_available():
         raise StartupError("Tuning needs a GPU.")
 

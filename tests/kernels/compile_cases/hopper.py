@@ -13,7 +13,7 @@ def launch_all(target):
     if target.capability != 90:
         return
     run_steps((9, 9), [([(1, 9)], [(2, 0, 9)])])(HopperAttention(attention_spec(target, **QWEN3_30B), target))
-    for format in ("fp8", "nvfp4"):
+    for format in ("fp8", "nvfp4", "mxfp4-ue8m0"):
         spec = experts_spec(format, 8, 768, 2048, 8, "cpu")
         experts = HopperExperts(spec, target)
         for tokens in (1, 8, 2048):

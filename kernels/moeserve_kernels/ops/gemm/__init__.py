@@ -7,6 +7,7 @@ from moeserve_kernels.formats.activations import Activations, Fp8Activations, in
 from moeserve_kernels.formats.weights import describe
 from moeserve_kernels.ops.gemm.cpu import CpuGroupedLinear, CpuLinear, CpuMlp
 from moeserve_kernels.ops.gemm.cublas import CublasLinear
+from moeserve_kernels.ops.gemm.hopper_bf16 import HopperBf16Linear, HopperBf16Mlp
 from moeserve_kernels.ops.gemm.hopper_linear import HopperGroupedLinear, HopperLinear, HopperMlp
 from moeserve_kernels.ops.gemm.reference import (
     GroupedLinear,
@@ -66,7 +67,7 @@ def _probe(kernel: Linear | GroupedLinear | Mlp, channels: int) -> list[Tensor]:
 
 LINEAR: Operation[LinearSpec, Linear] = Operation(
     "linear",
-    (CublasLinear, HopperLinear, NativeFp4Linear, TritonLinear, CpuLinear),
+    (HopperBf16Linear, CublasLinear, HopperLinear, NativeFp4Linear, TritonLinear, CpuLinear),
     Linear,
     _describe_linear,
     lambda linear, spec: _probe(linear, spec.weight.shape[1]),
@@ -80,7 +81,7 @@ GROUPED_LINEAR: Operation[GroupedLinearSpec, GroupedLinear] = Operation(
 )
 MLP: Operation[MlpSpec, Mlp] = Operation(
     "mlp",
-    (HopperMlp, NativeFp4Mlp, TritonMlp, CpuMlp),
+    (HopperMlp, HopperBf16Mlp, NativeFp4Mlp, TritonMlp, CpuMlp),
     Mlp,
     describe_mlp,
     lambda mlp, spec: _probe(mlp, spec.gate.shape[1]),

@@ -16,7 +16,7 @@ class CublasLinear(Linear):
     def __init__(self, spec: LinearSpec, target: Target) -> None:
         super().__init__(spec, target)
         assert isinstance(spec.weight, DenseWeight)
-        self._transposed = spec.weight.values.to(target.dtype).T
+        self.weight = spec.weight.values.to(target.dtype).contiguous()
 
     @classmethod
     def refusal(cls, spec: LinearSpec, target: Target) -> str | None:
@@ -29,5 +29,5 @@ class CublasLinear(Linear):
     def __call__(self, rows: Activations) -> Tensor:
         x = plain(rows).to(self.target.dtype)
         if self.output_dtype == x.dtype:
-            return x @ self._transposed
-        return torch.mm(x, self._transposed, out_dtype=self.output_dtype)
+            return x @ self.weight.T
+        return torch.mm(x, self.weight.T, out_dtype=self.output_dtype)

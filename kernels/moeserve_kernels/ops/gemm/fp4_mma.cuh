@@ -3,8 +3,6 @@
 #pragma once
 #include "ops/gemm/persistent.cuh"
 
-constexpr int SUMS = BLOCK_M / 2;
-
 // A warp's 16 outputs of one block, in shared memory.
 struct Slice {
   const u32* codes;
@@ -41,7 +39,7 @@ DEVICE void multiply_by_warpgroup(float (&totals)[SIDES][SUMS], const Stage& sta
   }
 }
 
-// However few its tokens, a wgmma takes too long to keep up with memory. A warp's own multiply does not.
+// For few tokens a BF16 wgmma is too slow to keep up with memory, but mma.sync is not.
 template <int OCTETS = BLOCK_M / 8>
 DEVICE void multiply_by_warp(float (&totals)[SIDES][SUMS], const Stage& stage, int warp, int tokens) {
   if constexpr (OCTETS > 1) {

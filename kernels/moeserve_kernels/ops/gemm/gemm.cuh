@@ -1,17 +1,21 @@
-// What the Hopper GEMMs share. Output row r is made from input row r / ROWS_PER_INPUT.
+// What the quantised Hopper GEMMs share: their operands, the weights' layout and FP4 widening.
 //
-// Weights lie in blocks of 128 outputs by 128 inputs: [expert][panel of outputs][block of inputs][bytes].
-// hopper_layout.py arranges the bytes within a block.
+// output[rows, N] = x[inputs, K] @ weights[N, K].T, where output row r reads input row r / ROWS_PER_INPUT.
+// With ROUTED, row token * TOP_K + i uses the weights of that token's i-th expert.
+//
+// Weights are FP8, FP4 for BF16 inputs, or MXFP4 for FP8 inputs (W4A8). They lie in blocks of 128 outputs by
+// 128 inputs: [expert][panel of outputs][K block][bytes]. hopper_layout.py arranges the bytes within a block.
 #pragma once
-#include "runtime/cuda/common.cuh"
+#include "ops/gemm/swiglu.cuh"
 
 constexpr int BLOCKS = K / 128;
 constexpr int PANELS = (N + 127) / 128;
-constexpr int ROW_BYTES = FP4 ? 72 : 128;  // of one output in one block
+constexpr int ROW_BYTES = W4A8 ? 68 : FP4 ? 72 : 128;  // of one output in one block
+constexpr bool BF16_MMA = FP4 && !W4A8;                // else inputs are FP8, with a scale for each K block
 constexpr int INPUT_BYTES = FP8_INPUT ? 1 : 2;
 constexpr int ROWS_PER_INPUT = GATED ? TOP_K : 1;
-// Whether a block knows its weights before the previous kernel ends. Gate and up come straight after the
-// routing; by the time of `down`, it is two kernels old.
+// Whether weights can be fetched ahead of `pdl_wait`. Gate and up follow the router directly, so they must
+// wait for it; for `down`, the routing is two kernels old.
 constexpr bool EARLY = !(ROUTED && GATED);
 
 struct Weights {
@@ -35,7 +39,7 @@ struct Operands {
   const float* x_scales;
   int x_stride;  // in bytes
   int tokens;
-  const int *topk_ids, *counts, *members;  // as in product.py; the last two may be absent
+  const int *topk_ids, *counts, *members;  // see `ExpertGroups`; the last two may be absent
   Weights weights[2];                      // the second is `up`, if GATED
   u8* output;
   float* output_scales;
@@ -51,15 +55,10 @@ struct Operands {
         output_scales                                                                               \
   }
 
-// Undoes the shuffle of rows that lets the wide kernels store whole vectors.
+// Undoes the shuffle of rows that lets the persistent kernels store whole vectors.
 DEVICE int output_of(int row) {
   constexpr int RUN = FP4 ? 16 : 32;
   return row / RUN * RUN + row % 8 / 2 * (RUN / 4) + row % RUN / 8 * 2 + row % 2;
-}
-
-DEVICE float swiglu(float gate, float up) {
-  if (LIMIT > 0) gate = fminf(gate, LIMIT), up = fminf(fmaxf(up, -LIMIT), LIMIT);
-  return __fdividef(gate, 1 + fast_exp2(gate * -1.44269504f)) * up;
 }
 
 // Two steps' scales share a word. Gives one step's, for rows `quad` and `quad + 8`, as a BF16 pair.
@@ -75,4 +74,19 @@ DEVICE void widen_fp4(u32 codes, u32 scales, u32 (&fragment)[4]) {
   fragment[1] = scale_bf16_pair<true>(codes << 6 & (SIGN | SIZE), scales);
   fragment[2] = scale_bf16_pair<false>(mask_or(codes << 1, SIGN, codes << 3 & SIZE), scales);
   fragment[3] = scale_bf16_pair<true>(mask_or(codes << 2, SIGN, codes >> 4 & SIZE), scales);
+}
+
+// The eight E2M1 magnitudes of one MXFP4 group, times its scale, as E5M2 bytes. `scales` has a byte for each
+// of four groups, which is the E5M2 form of the code 0.5.
+DEVICE uint2 mxfp4_table(u32 scales, int group) {
+  const u32 halves = permute_bytes(scales, 0, group * 0x1111);
+  return {halves * 256 + 0x06040000, halves + 0x0E0C0A08};
+}
+
+// A word of eight codes becomes eight E5M2 bytes, exactly, in seven instructions. A nibble's low three bits
+// index the table. The signs are stored where one mask or one shift finds them.
+DEVICE void widen_mxfp4(u32 codes, uint2 table, u32& first, u32& second) {
+  const u32 indices = codes & 0x77777777;
+  first = mask_or(codes, 0x80808080, permute_bytes(table.x, table.y, indices));
+  second = mask_or(codes << 4, 0x80808080, permute_bytes(table.x, table.y, indices >> 16));
 }

@@ -1,6 +1,6 @@
-// Which output rows each expert makes, as a block of a wide product keeps it in shared memory.
+// Which output rows each expert makes, as a CTA of a persistent GEMM keeps it in shared memory.
 //
-// With OWN_SORT there are at most 32 tokens, and every block sorts their ids for itself, which is quicker
+// With OWN_SORT there are at most 32 tokens, and every CTA sorts their top-k ids for itself, which is quicker
 // than a launch that does it once.
 #pragma once
 #include "ops/gemm/gemm.cuh"

@@ -24,8 +24,8 @@ class WeightBlocks(NamedTuple):
     row_scales: Tensor | None
 
 
-def lay_out(weight: Fp8Weight | Fp4Weight) -> WeightBlocks:
-    return _lay_out_fp8(weight) if isinstance(weight, Fp8Weight) else _lay_out_fp4(weight)
+def lay_out(weight: Fp8Weight | Fp4Weight, w4a8: bool = False) -> WeightBlocks:
+    return _lay_out_fp8(weight) if isinstance(weight, Fp8Weight) else _lay_out_fp4(weight, w4a8)
 
 
 def _whole_panels(rows: Tensor) -> Tensor:
@@ -57,20 +57,49 @@ def _lay_out_fp8(weight: Fp8Weight) -> WeightBlocks:
     )
 
 
-def _lay_out_fp4(weight: Fp4Weight) -> WeightBlocks:
-    """Each 16 outputs of a block are 1,024 bytes of codes, then 128 of scales."""
+def _lay_out_fp4(weight: Fp4Weight, w4a8: bool) -> WeightBlocks:
+    """Each 16 outputs of a block are 1,024 bytes of codes, then 128 of scales, or 64 for FP8 inputs."""
     packed, scales = _whole_panels(weight.packed), _whole_panels(weight.scales.view(torch.uint8))
     inputs = weight.shape[-1]
-    blocks = packed.new_empty(len(packed), inputs // BLOCK, BLOCK // 16, 1024 + 128)
+    blocks = packed.new_empty(len(packed), inputs // BLOCK, BLOCK // 16, 1024 + (64 if w4a8 else 128))
     row_scales = _whole_panels(weight.row_scales[..., None]).clone()
     panels_at_once = max(VALUES_AT_ONCE // (BLOCK * inputs), 1)
     for first in range(0, 0 if packed.is_meta else len(packed), panels_at_once):
         part = slice(first, first + panels_at_once)
-        scale_bytes, gains = _unsigned_scales(scales[part], weight.group)
-        blocks[part, ..., :1024] = _fragment_codes(packed[part])
-        blocks[part, ..., 1024:] = _fragment_scales(scale_bytes)
+        if w4a8:
+            blocks[part, ..., :1024] = _w4a8_codes(packed[part])
+            blocks[part, ..., 1024:], gains = _w4a8_scales(scales[part])
+        else:
+            scale_bytes, gains = _unsigned_scales(scales[part], weight.group)
+            blocks[part, ..., :1024] = _fragment_codes(packed[part])
+            blocks[part, ..., 1024:] = _fragment_scales(scale_bytes)
         row_scales[part] *= gains
     return WeightBlocks(blocks, None, row_scales)
+
+
+def _w4a8_codes(packed: Tensor) -> Tensor:
+    """One word for each row, group of 32 inputs and quad lane: its two runs of four inputs, 16 apart."""
+    # panel, slice, row half, quad, block, group, run, quad lane
+    runs = _shuffle_rows(packed, 16).view(torch.int16).view(len(packed), 8, 2, 8, -1, 4, 2, 4)
+    first, second = runs.permute(6, 0, 4, 1, 2, 5, 3, 7)
+    values = torch.arange(2**16, device=packed.device)
+    words = torch.zeros(first.shape, dtype=torch.int32, device=packed.device)
+    for run, shift, first_sign in ((first, 0, 7), (second, 16, 3)):
+        signs = torch.stack([(values >> 4 * i + 3 & 1) << 8 * i + first_sign for i in range(4)]).sum(dim=0)
+        words |= ((values & 0x7777) << shift | signs).int()[run.int() & 0xFFFF]
+    return words.flatten(3).view(torch.uint8)
+
+
+def _w4a8_scales(exponents: Tensor) -> tuple[Tensor, Tensor]:
+    """Each group's code 0.5 as an E5M2 byte, and each row's gain.
+
+    The largest code spans four of E5M2's 30 exponents, so scales stop at 2^-26 of their row's largest.
+    """
+    top = exponents.amax(dim=2, keepdim=True).int()
+    halves = (4 * (exponents - top + 27).clamp(min=1)).to(torch.uint8)
+    # panel, slice, row half, quad, block, group
+    split = _shuffle_rows(halves, 16).view(len(halves), 8, 2, 8, -1, 4)
+    return split.permute(0, 4, 1, 3, 2, 5).flatten(3), torch.exp2(top - 140.0)
 
 
 def _fragment_codes(packed: Tensor) -> Tensor:

@@ -2,6 +2,9 @@
 
 from functools import cache, partial
 
+import torch
+from torch import Tensor
+
 from moeserve_kernels.core.target import Target
 from moeserve_kernels.formats.activations import Activations, Fp8Activations, Fp8Format
 from moeserve_kernels.formats.triton_quantize import to_format
@@ -15,8 +18,10 @@ from moeserve_kernels.ops.gemm.base import (
     GemmMlp,
     load_of,
 )
+from moeserve_kernels.ops.gemm.hopper_bf16 import aligned
 from moeserve_kernels.ops.gemm.hopper_layout import BLOCK, lay_out
 from moeserve_kernels.ops.gemm.hopper_tiles import (
+    CombineTile,
     GemvTile,
     HopperShape,
     HopperTile,
@@ -28,9 +33,9 @@ from moeserve_kernels.ops.gemm.hopper_tiles import (
 from moeserve_kernels.ops.gemm.reference import LinearSpec
 from moeserve_kernels.runtime.cuda.launch import SHARED_GRAIN, CudaKernel, hopper_refusal, shared_bytes_each
 
-WIDE_THREADS = 384
-SHORT_PRODUCT = 2**24  # multiplications
-# Up to as many tokens as a warp has lanes, each block of a wide product sorts their picks for itself.
+RING_THREADS = 384
+SHORT_GEMV = 2**24  # multiplications
+# Up to as many tokens as a warp has lanes, each CTA of a persistent GEMM sorts their top-k ids for itself.
 LANES = 32
 
 
@@ -48,17 +53,20 @@ class HopperGemm(Gemm[HopperTile]):
     ) -> None:
         super().__init__(weight, target, up, limit, input_groups)
         assert not isinstance(weight, DenseWeight) and not isinstance(up, DenseWeight)
-        blocks = lay_out(weight)
-        self._weights = (*blocks, *(lay_out(up) if up else blocks))
-        grouped, fp4 = len(weight.shape) == 3, isinstance(weight, Fp4Weight)
-        self.shape = HopperShape(self.outputs, self.inputs, self.experts * grouped, fp4, self.gated)
+        routed, fp4 = len(weight.shape) == 3, isinstance(weight, Fp4Weight)
+        w4a8 = fp4 and self.input_format is not None
+        blocks = lay_out(weight, w4a8)
+        self._weights = (*blocks, *(lay_out(up, w4a8) if up else blocks))
+        self.shape = HopperShape(self.outputs, self.inputs, self.experts * routed, fp4, self.gated, w4a8)
+        self._slices = -(-self.outputs // BLOCK) * BLOCK // 16  # the GEMVs cover whole panels
         self._constants = (
             ("N", self.outputs),
             ("K", self.inputs),
             ("EXPERTS", self.experts),
-            ("ROUTED", grouped),
+            ("ROUTED", routed),
             ("INPUT_GROUPS", input_groups),
             ("FP4", fp4),
+            ("W4A8", w4a8),
             ("GATED", self.gated),
             ("LIMIT", float(limit or 0)),
             ("ROW_SCALED", blocks.row_scales is not None),
@@ -98,23 +106,11 @@ class HopperGemm(Gemm[HopperTile]):
         tokens, output_rows = (groups.experts.shape[0], groups.experts.numel()) if groups else (count, count)
         load = load_of(count, groups)
         tile = self.tile(load)
-        # The thin product can quantise rows as it reads them, which saves a launch but slows a long product.
-        short = isinstance(tile, GemvTile) and load.rows * self.outputs * self.inputs <= SHORT_PRODUCT
+        # The GEMV can quantise rows as it reads them, which saves a launch but slows a long GEMV.
+        short = isinstance(tile, GemvTile) and load.rows * self.outputs * self.inputs <= SHORT_GEMV
         wanted = None if short and not isinstance(rows, Fp8Activations) else self.input_format
-        rows = to_format(rows, wanted, self.target)
-        x, x_scales = (
-            (rows.values, rows.scales.contiguous()) if isinstance(rows, Fp8Activations) else (rows, None)
-        )
-        if x.data_ptr() % 16 or x.stride(0) * x.itemsize % 16:
-            x = x.clone()
-
-        whole_groups = isinstance(tile, SplitKTile) or (
-            isinstance(tile, PersistentTile)
-            and tile.block_n == BLOCK
-            and not self.shape.fp4
-            and (self.gated or not tile.is_transposed(False))
-        )
-        fuses = whole_groups and feeds and feeds.group == BLOCK and self.outputs % BLOCK == 0
+        x, x_scales = self._inputs(rows, wanted)
+        fuses = self._quantizes_output(tile) and feeds and feeds.group == BLOCK and self.outputs % BLOCK == 0
         output = self._buffer(tokens, groups, feeds if fuses else None)
         variant = (
             ("FP8_INPUT", x_scales is not None),
@@ -129,13 +125,42 @@ class HopperGemm(Gemm[HopperTile]):
         )  # fmt: skip
         return output.rows
 
+    def combined(
+        self,
+        rows: Activations,
+        groups: ExpertGroups,
+        weights: Tensor,
+        tile: CombineTile,
+    ) -> Tensor:
+        """Each token's sum of its rows' results times `weights`."""
+        tokens, top_k = groups.experts.shape
+        x, x_scales = self._inputs(rows, self.input_format if isinstance(rows, Fp8Activations) else None)
+        output = torch.empty(tokens, self.outputs, dtype=self.target.dtype, device=x.device)
+        _combine_kernel((*self._constants, ("FP8_INPUT", x_scales is not None)), top_k, tile)(
+            (self._slices // tile.slices, tokens), x, x_scales, x.stride(0) * x.itemsize, tokens,
+            groups.experts, None, None, *self._weights, output, None, weights,
+        )  # fmt: skip
+        return output
+
+    def _inputs(self, rows: Activations, format: Fp8Format | None) -> tuple[Tensor, Tensor | None]:
+        rows = to_format(rows, format, self.target)
+        if isinstance(rows, Fp8Activations):
+            return aligned(rows.values), rows.scales.contiguous()
+        return aligned(rows), None
+
+    def _quantizes_output(self, tile: HopperTile) -> bool:
+        """Whether a CTA holds whole scale groups of a token's outputs."""
+        if isinstance(tile, PersistentTile):
+            return self.gated if tile.swaps_operands(self.shape.fp4) else tile.block_n == BLOCK
+        return isinstance(tile, SplitKTile)
+
     def _grid(self, tile: HopperTile, rows: int) -> tuple[int, int]:
         if isinstance(tile, PersistentTile):
             return self.target.num_sms * tile.ctas_per_sm, min(rows, 1)
         panels = -(-self.outputs // BLOCK)
         if isinstance(tile, SplitKTile):
             return -(-rows // tile.block_m) * panels * tile.splits, 1
-        return panels * BLOCK // 16 // tile.slices, rows
+        return self._slices // tile.slices, rows
 
 
 @cache
@@ -161,17 +186,33 @@ def _kernel(
         BY_WARP=tile.by_warp,
         FP8_OUTPUT=output is not None,
         OUTPUT_POWER_OF_TWO=bool(output and output.power_of_two),
-        THREADS=WIDE_THREADS,
+        THREADS=RING_THREADS,
     )
     room = shared_bytes_each(shared_memory, tile.ctas_per_sm)
     if isinstance(tile, SplitKTile):
         cut = {"BLOCK_N": BLOCK, "SIDES": 2 if common["GATED"] else 1, "SPLITS": tile.splits, "STAGED": False}
         # A little under its share, so that with half it fits beside a lone block of the decode attention.
-        return ringed("ops/gemm/split_k.cu", **cut, SHARED_BYTES=room - SHARED_GRAIN)
+        return ringed("ops/gemm/split_k.cu", **cut, SWAP_AB=True, SHARED_BYTES=room - SHARED_GRAIN)
     cut = {"BLOCK_N": tile.block_n, "SIDES": tile.sides, "SPLITS": 1, "SHARED_BYTES": room}
-    if tile.is_transposed(bool(common["FP4"])):
-        return ringed("ops/gemm/swap_ab.cu", **cut, STAGED=output is not None)
-    return ringed("ops/gemm/persistent_fp8.cu", **cut, STAGED=tile.staged and output is None)
+    if tile.swaps_operands(bool(common["FP4"])):
+        return ringed("ops/gemm/swap_ab.cu", **cut, SWAP_AB=True, STAGED=output is not None)
+    return ringed("ops/gemm/persistent_fp8.cu", **cut, SWAP_AB=False, STAGED=tile.staged and output is None)
+
+
+@cache
+def _combine_kernel(constants: tuple[tuple[str, float], ...], top_k: int, tile: CombineTile) -> CudaKernel:
+    warps = tile.slices * top_k * tile.k_warps
+    return CudaKernel(
+        "ops/gemm/gemv_combine.cu",
+        **dict(constants),
+        TOP_K=top_k,
+        SLICES=tile.slices,
+        K_WARPS=tile.k_warps,
+        IN_FLIGHT=tile.in_flight,
+        CTAS_PER_SM=tile.ctas_per_sm,
+        THREADS=32 * warps,
+        SHARED_BYTES=64 * warps,
+    )
 
 
 class HopperLinear(GemmLinear):

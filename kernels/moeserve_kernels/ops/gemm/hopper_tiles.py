@@ -1,4 +1,4 @@
-"""Which Hopper product runs at which size, and how it is cut."""
+"""Which Hopper GEMM runs at which size, and with which tile."""
 
 import math
 from dataclasses import dataclass, replace
@@ -7,9 +7,9 @@ from moeserve_kernels.core.target import Target
 from moeserve_kernels.ops.gemm.base import GemmLoad
 from moeserve_kernels.tuning.schema import stored_as
 
-# What a thread of the thin product may spend on weights in flight, with 24 or 16 warps on an SM.
+# What a thread of the GEMV may spend on weights in flight, with 24 or 16 warps on an SM.
 FEW_REGISTERS, MANY_REGISTERS = 40, 72
-# With this many blocks of inputs and few tiles, a split product is quicker with one deep ring than with two.
+# With this many blocks of inputs and few tiles, split-K is quicker with one deep ring than with two.
 LONG_ROWS = 48
 # The tokens of a tile that has them as the multiply's first operand: 64 for each warpgroup.
 TALL = 128
@@ -34,7 +34,7 @@ class PersistentTile:
     by_warp: bool = stored_as("by_warp", False)  # BF16 inputs only: mma.sync in place of wgmma
     staged: bool = stored_as("staged", False)  # FP8 weights only: bulk stores, at the cost of a stage
 
-    def is_transposed(self, fp4: bool) -> bool:
+    def swaps_operands(self, fp4: bool) -> bool:
         """Whether the weights are the multiply's first operand, and the tokens its second."""
         return fp4 or self.block_m < TALL
 
@@ -42,18 +42,33 @@ class PersistentTile:
 @dataclass(frozen=True)
 class SplitKTile:
     block_m: int  # tokens
-    splits: int  # blocks that divide the inputs of 128 outputs
+    splits: int  # CTAs that split K for 128 outputs
     ctas_per_sm: int = 2
     by_warp: bool = False
+
+
+@dataclass(frozen=True)
+class CombineTile:
+    """For the down GEMV that also sums a token's experts."""
+
+    slices: int  # of 16 outputs in a CTA
+    k_warps: int  # for each slice of each expert
+    in_flight: int
+    ctas_per_sm: int
 
 
 @dataclass(frozen=True)
 class HopperShape:
     outputs: int
     inputs: int
-    experts: int  # 0 for a dense product
+    experts: int  # 0 for a dense GEMM
     fp4: bool
     gated: bool
+    w4a8: bool = False  # FP4 weights by FP8 inputs
+
+    @property
+    def bf16_inputs(self) -> bool:
+        return self.fp4 and not self.w4a8
 
     @property
     def blocks(self) -> int:
@@ -65,33 +80,52 @@ HopperTile = GemvTile | PersistentTile | SplitKTile
 
 def candidate_tiles(shape: HopperShape, tokens: int) -> list[HopperTile]:
     """For experts."""
-    wide = _wide_tiles(shape) + _transposed_tiles(shape, () if shape.fp4 else SHORT_FP8)
-    wide += [replace(tile, ctas_per_sm=2) for tile in wide if _fits_twice(shape, tile)]
-    if shape.fp4:
-        wide += [replace(tile, by_warp=True) for tile in wide if tile.block_m <= 32]
-    elif not shape.gated:
-        wide += [replace(tile, staged=True) for tile in wide if (tile.block_m, tile.block_n) == (TALL, 128)]
-    thin = [
-        _thin(shape, slices, warps, registers)
+    persistent = _persistent_tiles(shape) + _swapped_tiles(shape, () if shape.fp4 else SHORT_FP8)
+    persistent += [replace(tile, ctas_per_sm=2) for tile in persistent if _fits_twice(shape, tile)]
+    if shape.bf16_inputs:
+        persistent += [replace(tile, by_warp=True) for tile in persistent if tile.block_m <= 32]
+    elif not shape.gated and not shape.fp4:
+        persistent += [
+            replace(tile, staged=True) for tile in persistent if (tile.block_m, tile.block_n) == (TALL, 128)
+        ]
+    gemvs = [
+        _gemv(shape, slices, warps, registers)
         for slices, warps in ((1, 4), (2, 4), (4, 4), (1, 8), (2, 8), (4, 8), (8, 8), (1, 16))
         for registers in (FEW_REGISTERS, MANY_REGISTERS)
         if shape.blocks % (warps // slices) == 0
     ]
-    shared = [replace(tile, sorted=True) for tile in thin if 2 <= tokens <= 128]
-    return list(dict.fromkeys([*wide, *thin * (tokens <= 8), *shared]))
+    shared = [replace(tile, sorted=True) for tile in gemvs if 2 <= tokens <= 128]
+    return list(dict.fromkeys([*persistent, *gemvs * (tokens <= 8), *shared]))
 
 
 def choose_tile(shape: HopperShape, load: GemmLoad, target: Target) -> HopperTile:
     tokens, rows = load
-    # The other kernels sum in orders of their own, whereas all wide tiles agree to the bit.
+    # The other kernels sum in orders of their own, whereas all persistent tiles agree to the bit.
     if not target.deterministic:
         if not shape.experts and (split := _split_tile(shape, tokens, target)):
-            return split
-        if shape.experts and _is_thin(shape, load):
-            # Unsorted, an expert is read once for each pick, which only pays while few picks share one.
-            return replace(_thin_tile(shape, rows, target), sorted=rows > max(shape.experts / 4, 8))
+            # With nothing to split, a persistent CTA spares the exchange and the second wave.
+            whole = (
+                not shape.fp4
+                and not shape.gated
+                and split.ctas_per_sm == 2
+                and shape.outputs > 128 * target.num_sms
+            )
+            return PersistentTile(split.block_m, 128, 1, 2) if whole else split
+        if shape.experts and _suits_gemv(shape, load, target):
+            # Unsorted, an expert is read once for each of its rows, which only pays while few rows share one.
+            return replace(_gemv_tile(shape, rows, target), sorted=rows > max(shape.experts / 4, 8))
     groups = min(rows, shape.experts) or 1
-    return (_wide_fp4_tile if shape.fp4 else _wide_fp8_tile)(shape, rows / groups, groups, target)
+    return (_persistent_fp4_tile if shape.fp4 else _persistent_fp8_tile)(shape, rows / groups, groups, target)
+
+
+def combine_tile(shape: HopperShape, load: GemmLoad, top_k: int, target: Target) -> CombineTile | None:
+    """None where the down GEMM and the weighted sum are faster apart."""
+    small = top_k * shape.outputs * shape.inputs <= 2**24
+    if target.deterministic or load.tokens > 1 or top_k > 16 or not small:
+        return None
+    k_warps = 1 if shape.fp4 else math.gcd(shape.blocks, 2)
+    in_flight = min(shape.blocks // k_warps, 3 if shape.fp4 else 5)
+    return CombineTile(1, k_warps, in_flight, 2 if shape.fp4 and top_k <= 8 else 1)
 
 
 def _split_tile(shape: HopperShape, tokens: int, target: Target) -> SplitKTile | None:
@@ -99,53 +133,57 @@ def _split_tile(shape: HopperShape, tokens: int, target: Target) -> SplitKTile |
     block_m = min(max(tokens, 16), 64)
     tiles = -(-tokens // block_m) * -(-shape.outputs // 128)
     deep = block_m == 16 and shape.blocks >= LONG_ROWS and 6 * tiles <= target.num_sms
-    # Short tiles leave room for a second block, of this kernel or of the next.
+    # Short tiles leave room for a second CTA, of this kernel or of the next.
     ctas_per_sm = 2 if block_m * (1 + (shape.fp4 and shape.gated)) <= 32 and not deep else 1
     if tiles > ctas_per_sm * target.num_sms:
         return None
-    blocks = target.num_sms * (ctas_per_sm if 3 * tiles > target.num_sms else 1)
-    # A block gets at least two steps. A cluster may have eight, but heavy blocks run best in fewer.
+    if not shape.fp4 and 0.9 * target.num_sms <= 2 * tiles <= target.num_sms and shape.blocks >= 32:
+        return SplitKTile(block_m, 2, 1)  # pairs that fill the card, each with the deepest ring
+    ctas = target.num_sms * (ctas_per_sm if 3 * tiles > target.num_sms else 1)
+    # A CTA gets at least two steps. A cluster may have eight, but heavy CTAs run best in fewer.
     most = 6 if deep else 5 if ctas_per_sm == 1 or shape.gated else 8
-    splits = min(blocks // tiles, shape.blocks // 2, most)
+    splits = min(ctas // tiles, shape.blocks // 2, most)
     if ctas_per_sm == 1 and splits > 2:
         # A cluster lies within one group of SMs, so larger ones leave some of each group unused.
-        splits = min(splits, blocks * 7 // 8 // tiles)
-    return SplitKTile(block_m, max(splits, 1), ctas_per_sm, by_warp=shape.fp4 and block_m == 16)
+        splits = min(splits, ctas * 7 // 8 // tiles)
+    return SplitKTile(block_m, max(splits, 1), ctas_per_sm, by_warp=shape.bf16_inputs and block_m == 16)
 
 
-def _is_thin(shape: HopperShape, load: GemmLoad) -> bool:
-    """Whether there are too few wide tiles to keep the memory busy."""
+def _suits_gemv(shape: HopperShape, load: GemmLoad, target: Target) -> bool:
+    """Whether there are too few persistent tiles to keep the memory busy."""
+    if shape.w4a8:
+        return load.tokens <= 8 and load.rows * shape.outputs * (1 + shape.gated) < 128 * target.num_sms
     if shape.fp4:
         return load.tokens <= 128 and load.rows <= max(shape.experts / 2, 8)
     return load.tokens == 1 and load.rows * shape.outputs * shape.inputs <= 2**25
 
 
-def _thin_tile(shape: HopperShape, picks: float, target: Target) -> GemvTile:
-    """Small blocks where there are plenty to fill the card; else more warps, which split the inputs finer."""
-    plenty = picks * shape.outputs / 16 > 3 * target.num_sms
+def _gemv_tile(shape: HopperShape, rows: float, target: Target) -> GemvTile:
+    """Small CTAs where there are plenty to fill the card; else more warps, which split the inputs finer."""
+    plenty = rows * shape.outputs / 16 > 3 * target.num_sms
     splits = math.gcd(shape.blocks, 4 if plenty else 8)
     warps = 4 if plenty and splits == 4 else 8
-    lone = picks * shape.outputs * splits / (16 * warps) <= target.num_sms
-    return _thin(
+    lone = rows * shape.outputs * splits / (16 * warps) <= target.num_sms
+    return _gemv(
         shape, warps // splits, warps, MANY_REGISTERS if lone or (shape.fp4 and warps == 4) else FEW_REGISTERS
     )
 
 
-def _thin(shape: HopperShape, slices: int, warps: int, registers: int) -> GemvTile:
+def _gemv(shape: HopperShape, slices: int, warps: int, registers: int) -> GemvTile:
     each = (9 if shape.fp4 else 17) * (1 + shape.gated)
     in_flight = min(shape.blocks * slices // warps, registers // each)
     return GemvTile(slices, in_flight, (24 if in_flight * each <= FEW_REGISTERS else 16) // warps, warps)
 
 
-def _wide_tiles(shape: HopperShape) -> list[PersistentTile]:
+def _persistent_tiles(shape: HopperShape) -> list[PersistentTile]:
     """Largest first."""
     if shape.fp4:
-        return _transposed_tiles(shape, (128, 64, 32, 16))
+        return _swapped_tiles(shape, (128, 64, 32, 16))
     widths = ((128, 2), (64, 2), (32, 2)) if shape.gated else ((128, 2), (128, 1), (64, 1), (32, 1))
     return [PersistentTile(TALL, block_n, sides) for block_n, sides in widths]
 
 
-def _transposed_tiles(shape: HopperShape, block_ms: tuple[int, ...]) -> list[PersistentTile]:
+def _swapped_tiles(shape: HopperShape, block_ms: tuple[int, ...]) -> list[PersistentTile]:
     return [
         PersistentTile(block_m, 128, sides)
         for block_m in block_ms
@@ -154,13 +192,13 @@ def _transposed_tiles(shape: HopperShape, block_ms: tuple[int, ...]) -> list[Per
 
 
 def _fits_twice(shape: HopperShape, tile: PersistentTile) -> bool:
-    """Whether its sums leave registers for a second block, which can start while the first still runs."""
+    """Whether its sums leave registers for a second CTA, which can start while the first still runs."""
     return (
-        tile.sides * tile.block_m <= 32 if tile.is_transposed(shape.fp4) else tile.sides * tile.block_n <= 64
+        tile.sides * tile.block_m <= 32 if tile.swaps_operands(shape.fp4) else tile.sides * tile.block_n <= 64
     )
 
 
-def _wide_fp8_tile(shape: HopperShape, tokens: float, groups: float, target: Target) -> PersistentTile:
+def _persistent_fp8_tile(shape: HopperShape, tokens: float, groups: float, target: Target) -> PersistentTile:
     def cost(tile: PersistentTile) -> float:
         """In nanoseconds: each step has a fixed latency, then tensor-core time."""
         step = 200 + tile.sides * tile.block_n * (2 if tokens <= 64 else 3)
@@ -169,11 +207,11 @@ def _wide_fp8_tile(shape: HopperShape, tokens: float, groups: float, target: Tar
     # Room for experts that are far busier than the mean, since each further tile reads the weights again.
     if shape.experts and (block_ms := [block_m for block_m in SHORT_FP8 if 4 * tokens <= block_m]):
         return PersistentTile(min(block_ms), 128, 2)
-    best = _wide_tiles(shape)[0] if shape.experts else min(_wide_tiles(shape), key=cost)
+    best = _persistent_tiles(shape)[0] if shape.experts else min(_persistent_tiles(shape), key=cost)
     return replace(best, staged=tokens >= 256 and not shape.gated)
 
 
-def _wide_fp4_tile(shape: HopperShape, tokens: float, groups: float, target: Target) -> PersistentTile:
+def _persistent_fp4_tile(shape: HopperShape, tokens: float, groups: float, target: Target) -> PersistentTile:
     def cost(tile: PersistentTile) -> float:
         return (
             _waves(shape, tile, tokens, groups, target)
@@ -181,13 +219,19 @@ def _wide_fp4_tile(shape: HopperShape, tokens: float, groups: float, target: Tar
             * max(400 + 4 * tile.block_m, 8 * tile.block_m)
         )
 
+    if shape.experts and shape.w4a8:
+        block_m = next((block_m for block_m in (16, 32, 64) if 1.3 * tokens <= block_m), 128)
+        if block_m == 16 and not shape.gated:
+            return PersistentTile(16, 128, 1, ctas_per_sm=2)
+        one_wave_of_two = target.num_sms < groups * shape.outputs / 128 <= 2 * target.num_sms
+        return PersistentTile(block_m, 128, 2, ctas_per_sm=2 if block_m == 16 and one_wave_of_two else 1)
     if shape.experts:
         # Room for experts that are busier than the mean, since each further tile widens the weights again.
         block_m = next((block_m for block_m in (16, 32, 64) if 1.4 * tokens <= block_m), 128)
         best = PersistentTile(block_m, 128, 2, ctas_per_sm=2 if block_m == 16 else 1)
     else:
-        best = min(_wide_tiles(shape), key=cost)
-    return replace(best, by_warp=best.block_m == 16 and not target.deterministic)
+        best = min(_persistent_tiles(shape), key=cost)
+    return replace(best, by_warp=shape.bf16_inputs and best.block_m == 16 and not target.deterministic)
 
 
 def _waves(shape: HopperShape, tile: PersistentTile, tokens: float, groups: float, target: Target) -> float:

@@ -1,15 +1,17 @@
-// The frame of the GEMMs that are fed through shared memory. A block walks over tiles of BLOCK_M tokens by
-// SIDES runs of BLOCK_N outputs, in steps of 128 inputs. SPLITS neighbouring blocks divide a tile's steps.
-// One warpgroup gathers inputs and copies weights into a ring; two multiply.
+// The warp-specialised main loop of the GEMMs that go through shared memory. A persistent CTA walks over
+// tiles of BLOCK_M tokens by SIDES runs of BLOCK_N outputs, in K blocks of 128. SPLITS neighbouring CTAs
+// split K. A producer warpgroup gathers inputs and bulk-copies weights into a ring of stages; two warpgroups
+// multiply.
 #pragma once
 #include "ops/gemm/groups.cuh"
 
 constexpr int TILE_OUTPUTS = GATED ? BLOCK_N : SIDES * BLOCK_N;
 constexpr int COLUMN_TILES = (N + TILE_OUTPUTS - 1) / TILE_OUTPUTS;
 constexpr int MULTIPLYING_WARPS = 8;
-// Neighbouring blocks take this many row tiles of the same weights, so that L2 serves all but the first.
+constexpr int SUMS = (SWAP_AB ? BLOCK_M : BLOCK_N) / 2;  // that a thread holds for each side
+// Neighbouring CTAs take this many row tiles of the same weights, so that L2 serves all but the first.
 constexpr int BAND = 8;
-// With no more rows than this for an average expert, few weights serve a second tile.
+// Up to this many rows for an average expert, weights are rarely read twice, so L2 need not keep them.
 constexpr int ROWS_OF_ONE_TILE = 64;
 
 struct alignas(1024) Stage {
@@ -17,8 +19,8 @@ struct alignas(1024) Stage {
   u8 weights[SIDES][BLOCK_N * ROW_BYTES];
 };
 
-struct StageScales {
-  float x[FP4 ? 1 : BLOCK_M], weights[SIDES];
+struct alignas(8) StageScales {
+  float x[BF16_MMA ? 1 : BLOCK_M], weights[SIDES];
 };
 
 // With STAGED, a tile's results pass through here: to leave by bulk stores, or to be quantised.
@@ -54,7 +56,7 @@ struct Tile {
   DEVICE int output(int side) const { return first_output + (GATED ? 0 : side * BLOCK_N); }
 };
 
-// This block's steps of each tile.
+// This CTA's K blocks of each tile.
 DEVICE int first_step() { return blockIdx.x % SPLITS * BLOCKS / SPLITS; }
 
 DEVICE int end_step() { return (blockIdx.x % SPLITS + 1) * BLOCKS / SPLITS; }
@@ -130,7 +132,7 @@ DEVICE void load_tiles(Shared& shared, const Operands& op) {
     for (int pass = 0; pass < PASSES; ++pass)
       chunks[pass] =
           input_row(row + pass * ROWS_A_PASS) * (op.x_stride / 16) + skipped * INPUT_BYTES * 8 + chunk;
-    const u32 first_scale = FP4 ? 0 : input_row(thread) * (INPUT_GROUPS * BLOCKS) + skipped;
+    const u32 first_scale = BF16_MMA ? 0 : input_row(thread) * (INPUT_GROUPS * BLOCKS) + skipped;
     const u32 first_weight_scale = Weights::first_block(tile.expert, tile.weight_row(side));
     const u8* weight_rows = weights.rows(tile.expert, tile.weight_row(side));
 
@@ -156,7 +158,7 @@ DEVICE void load_tiles(Shared& shared, const Operands& op) {
           if (row + pass * ROWS_A_PASS < tile.rows) copy_16(target, source);
         }
       }
-      if (!FP4 && thread < tile.rows)
+      if (!BF16_MMA && thread < tile.rows)
         copy_4(shared.scales[at.stage].x + thread, op.x_scales + first_scale + block);
       barrier_arrive_after_copies(filled);
     }

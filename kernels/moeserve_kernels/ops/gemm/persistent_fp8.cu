@@ -1,10 +1,9 @@
-// FP8 by FP8. Each warpgroup owns 64 tokens. While one scales a block's sums into float32, the other
-// multiplies.
+// Persistent FP8 by FP8 GEMM for many tokens, dense or by expert, in tiles of 128 tokens by up to 256
+// outputs. Bound by the tensor cores. Each warpgroup owns 64 tokens: while one promotes a K block's sums into
+// float32 with their scales, the other multiplies. SwiGLU and the next GEMM's quantisation are fused.
 #include "ops/gemm/persistent.cuh"
 
 static_assert(SPLITS == 1);
-
-constexpr int SUMS = BLOCK_N / 2;
 
 template <int PAIRS>
 DEVICE void store_row(const Operands& op, const u32 (&pairs)[PAIRS], int row, int first_output) {

@@ -9,7 +9,7 @@ from torch.nn.functional import silu
 from moeserve_kernels.core.operation import Kernel
 from moeserve_kernels.core.target import Target
 from moeserve_kernels.formats.activations import FP8, FP8_MAX, Activations, Fp8Format, as_seen, in_format
-from moeserve_kernels.formats.weights import E2M1_VALUES, Fp4Weight, Fp8Weight, Weight
+from moeserve_kernels.formats.weights import E2M1_VALUES, DenseWeight, Fp4Weight, Fp8Weight, Weight
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,13 @@ class MlpSpec:
 
 
 def input_format(weight: Weight, target: Target) -> Fp8Format | None:
-    return weight.input_format if isinstance(weight, Fp8Weight) and target.quantize_activations else None
+    if isinstance(weight, DenseWeight) or not target.quantize_activations:
+        return None
+    if isinstance(weight, Fp8Weight):
+        return weight.input_format
+    # Only the Hopper kernels multiply MXFP4 on the FP8 tensor cores.
+    w4a8 = weight.power_of_two_inputs and target.capability == 90 and weight.shape[-1] % 128 == 0
+    return Fp8Format(128, power_of_two=True) if w4a8 else None
 
 
 def grouped_input_format(weight: Weight, target: Target) -> Fp8Format | None:

@@ -1,5 +1,6 @@
-// A dense product that has too few tiles to fill the card. The SPLITS blocks of a cluster share one tile of
-// 128 outputs: each sums some of its inputs, and then adds up some of its tokens from all their sums.
+// Split-K GEMM for dense layers with too few tiles to fill the card: up to 64 tokens by 128 outputs a tile.
+// Bound by the weights' bytes, or by latency. The SPLITS CTAs of a cluster each sum a part of K, and then
+// each reduces some of the tokens through distributed shared memory.
 #include "ops/gemm/swap_ab_mma.cuh"
 
 static_assert(TILE_OUTPUTS == 128 && !ROUTED);

@@ -1,30 +1,59 @@
-// The product for FP4 weights, and for FP8 experts that have few tokens each. Both warpgroups work on every
-// tile however short it is, and short tiles leave nearly all of the ring to the weights.
+// Persistent GEMM with swapped operands, for FP4 weights and for FP8 experts with few tokens each. A tile is
+// 16 to 128 tokens by 128 or 256 outputs. Short tiles are bound by the weights' bytes, and leave them nearly
+// all of the ring; tall ones are bound by the tensor cores.
 #include "ops/gemm/swap_ab_mma.cuh"
 
 static_assert(SPLITS == 1 && BLOCK_N == 128 && STAGED == FP8_OUTPUT);
 
-// A scale spans the outputs of all the warps, so they hand each token's to one of them.
-DEVICE void quantize_staged(Shared& shared, const Operands& op, const Tile& tile, int warp) {
+// The output rows of a tile's tokens, spread over a warp's lanes. They are loaded before the K loop, which
+// hides the latency.
+struct OutputRows {
+  int held[ceil_div(BLOCK_M, 32)];
+
+  // Of token `first + offset`, where both lie in one run of 32 and `first` is a constant.
+  DEVICE int of(int first, int offset) const {
+    return __shfl_sync(ALL_LANES, held[first / 32], first % 32 + offset);
+  }
+};
+
+// A scale spans the outputs of all the warps, so the tile is regrouped in shared memory, half of it at a
+// time.
+DEVICE void quantize_staged(Shared& shared, const Operands& op, const Tile& tile) {
+  constexpr int PAIRS = BLOCK_M / 8, LANES = 64 / PAIRS;
+  const int first_token = threadIdx.x / LANES, column = threadIdx.x % LANES * 2 * PAIRS;
+  const int rows[2] = {tile.output_row(shared, op, first_token),
+                       tile.output_row(shared, op, first_token + BLOCK_M / 2)};
   named_wait(1, 32 * MULTIPLYING_WARPS);
-  for (int token = warp; token < tile.rows; token += MULTIPLYING_WARPS) {
-    const uint2 four = reinterpret_cast<const uint2*>(shared.staging.rows[token])[lane_id()];
-    const i64 start = i64(tile.output_row(shared, op, token)) * N + tile.first_output;
-    u16 quantized[2];
-    const float scale = quantize_group<OUTPUT_POWER_OF_TWO>({four.x, four.y}, quantized);
-    reinterpret_cast<u32*>(op.output + start)[lane_id()] = quantized[0] | u32(quantized[1]) << 16;
-    if (lane_id() == 0) op.output_scales[start / 128] = scale;
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    const uint2* staged =
+        reinterpret_cast<const uint2*>(shared.staging.rows[first_token + half * BLOCK_M / 2] + column);
+    u32 pairs[PAIRS];
+#pragma unroll
+    for (int i = 0; i < PAIRS; i += 2) pairs[i] = staged[i / 2].x, pairs[i + 1] = staged[i / 2].y;
+    u16 quantized[PAIRS];
+    const float scale = quantize_group<OUTPUT_POWER_OF_TWO>(pairs, quantized);
+    if (rows[half] < 0) continue;
+    const i64 start = i64(rows[half]) * N + tile.first_output;
+    struct alignas(PAIRS < 8 ? 2 * PAIRS : 16) {
+      u32 words[PAIRS / 2];
+    } bytes;
+#pragma unroll
+    for (int i = 0; i < PAIRS; i += 2) bytes.words[i / 2] = quantized[i] | u32(quantized[i + 1]) << 16;
+    *reinterpret_cast<decltype(bytes)*>(op.output + start + column) = bytes;
+    if (column == 0) op.output_scales[start / 128] = scale;
   }
   named_wait(1, 32 * MULTIPLYING_WARPS);
 }
 
 // The weights' rows are shuffled so that, once transposed, a lane holds four neighbouring outputs of a token.
 DEVICE void store_tile(Shared& shared, const Operands& op, const Tile& tile,
-                       const float (&totals)[SIDES][SUMS], int warp, const int (&rows)[BLOCK_M / 8],
+                       const float (&totals)[SIDES][SUMS], int warp, const OutputRows& rows,
                        const float (&row_scales)[SIDES][2]) {
   const int column = output_of(warp * 16 + 2 * quad_lane());
 #pragma unroll
   for (int i = 0; i < BLOCK_M / 8; ++i) {
+    const int row = STAGED ? 0 : rows.of(8 * i, quad());
 #pragma unroll
     for (int side = 0; side < (GATED ? 1 : SIDES); ++side) {
       float values[4];
@@ -38,20 +67,20 @@ DEVICE void store_tile(Shared& shared, const Operands& op, const Tile& tile,
       const int output = tile.output(side) + column;
       if constexpr (STAGED) {
         *reinterpret_cast<uint2*>(shared.staging.rows[8 * i + quad()] + column) = four;
-      } else if (rows[i] >= 0 && output < N) {
-        *reinterpret_cast<uint2*>(op.output + 2 * (i64(rows[i]) * N + output)) = four;
+      } else if (row >= 0 && output < N) {
+        *reinterpret_cast<uint2*>(op.output + 2 * (i64(row) * N + output)) = four;
       }
     }
   }
-  if constexpr (STAGED) quantize_staged(shared, op, tile, warp);
+  if constexpr (STAGED) quantize_staged(shared, op, tile);
 }
 
 DEVICE void multiply_tile(Shared& shared, const Operands& op, const Tile& tile, int warp,
                           Cursor<STAGES>& at) {
-  // What the store needs is asked for first, so that it arrives during the multiplies.
-  int rows[BLOCK_M / 8];
+  OutputRows rows;
 #pragma unroll
-  for (int i = 0; i < BLOCK_M / 8; ++i) rows[i] = tile.output_row(shared, op, 8 * i + quad());
+  for (int i = 0; i < (STAGED ? 0 : BLOCK_M); i += 32)
+    rows.held[i / 32] = tile.output_row(shared, op, i + lane_id());
   float totals[SIDES][SUMS] = {}, row_scales[SIDES][2];
 #pragma unroll
   for (int side = 0; side < SIDES; ++side) {

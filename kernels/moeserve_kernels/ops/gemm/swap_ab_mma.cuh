@@ -1,7 +1,8 @@
-// Sums a tile with the weights as the multiply's first operand. Each warp owns 16 outputs of each side, and a
-// tile may be as short as 16 tokens.
+// The K loop with swapped operands: the weights are wgmma's 64-row operand. Each warp owns 16 outputs of each
+// side, and a tile may be as short as 16 tokens.
 #pragma once
 #include "ops/gemm/fp4_mma.cuh"
+#include "ops/gemm/mxfp4_mma.cuh"
 
 DEVICE void multiply_fp8(float (&totals)[SIDES][SUMS], const Stage& stage, const StageScales& scales,
                          int warp) {
@@ -29,7 +30,9 @@ DEVICE void multiply_steps(float (&totals)[SIDES][SUMS], Shared& shared, const T
 #pragma unroll 1
   for (int block = first_step(); block < end_step(); ++block, at.advance()) {
     shared.ring.await_full(at);
-    if constexpr (FP4) {
+    if constexpr (W4A8) {
+      multiply_mxfp4(totals, shared.stages[at.stage], shared.scales[at.stage], warp);
+    } else if constexpr (FP4) {
       multiply_fp4(totals, shared.stages[at.stage], warp, tile.rows);
     } else {
       multiply_fp8(totals, shared.stages[at.stage], shared.scales[at.stage], warp);

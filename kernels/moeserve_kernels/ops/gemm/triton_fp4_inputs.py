@@ -1,5 +1,5 @@
 # mypy: allow-untyped-defs
-"""Quantises activations to NVFP4, for tensor cores that multiply it natively."""
+"""Quantises [tokens, K] activations to NVFP4, for Blackwell's tensor cores. Bound by their bytes."""
 
 import torch
 import triton

@@ -1,5 +1,10 @@
 # mypy: allow-untyped-defs
-"""The Triton kernel behind every gemm: dense or by expert, plain or gated, in each weight format."""
+"""The portable tensor-core GEMM: dense or by expert, plain or gated, in each weight format.
+
+output[rows, N] = x[inputs, K] @ weights[N, K].T, in tiles of BLOCK_M by BLOCK_N. Bound by the tensor cores
+for many tokens. For few it is bound by the weights' bytes: the operands are then swapped, and a dense GEMM
+with too few tiles uses split-K. The gather, SwiGLU and the next GEMM's quantisation are fused.
+"""
 
 import triton
 import triton.language as tl
@@ -12,6 +17,7 @@ DENSE, FP8, FP4, NATIVE_FP4 = (tl.constexpr(kind) for kind in range(4))
 # brings back as much of that as it can without overflowing, and the row's scale the rest.
 FP4_GROUP_GAIN = tl.constexpr(2.0**118)
 FP4_ROW_GAIN = 2.0**8
+PREFETCHED_STEPS = tl.constexpr(8)
 
 
 @triton.jit
@@ -87,7 +93,7 @@ def _add_native_fp4(total, x, x_scales, weight, outputs, start, K: tl.constexpr)
 
 
 @triton.jit
-def _select_expert(weight, expert, STRIDES: tl.constexpr):
+def select_expert(weight, expert, STRIDES: tl.constexpr):
     values, scales, row_scales = weight
     return values + expert * STRIDES[0], scales + expert * STRIDES[1], row_scales + expert * STRIDES[2]
 
@@ -112,27 +118,54 @@ def _find_rows(groups, tokens, tile, EXPERTS: tl.constexpr, BLOCK_M: tl.constexp
 
 
 @triton.jit
-def _prefetch_split(
+def _prefetch_steps(
     values, first_output, N: tl.constexpr, K: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
     STEPS: tl.constexpr,
 ):  # fmt: skip
     outputs = tl.minimum(first_output + tl.arange(0, BLOCK_N), N - 1)[:, None]
     halves = tl.arange(0, 2 * triton.next_power_of_2(STEPS))[None, :]
     inputs = (halves // 2 * tl.num_programs(1) + tl.program_id(1)) * BLOCK_K + halves % 2 * (BLOCK_K // 2)
-    prefetch(values + outputs * K + tl.minimum(inputs, K - 1))
+    prefetch(values + outputs.to(tl.int64) * K + tl.minimum(inputs, K - 1))
 
 
 @triton.jit
-def _finish(total, weight, outputs, gain, KIND: tl.constexpr, WEIGHTS_FIRST: tl.constexpr):
-    tile = total.T if WEIGHTS_FIRST else total
-    if KIND >= FP4:
-        tile *= (tl.load(weight[2] + outputs) * gain)[None, :]
-    return tile
+def _sum_splits(parts, places, live, STRIDE, SPLITS: tl.constexpr):
+    total = tl.load(parts + places, live, 0.0, cache_modifier=".cg")
+    for split in tl.static_range(1, SPLITS):
+        total += tl.load(parts + split * STRIDE + places, live, 0.0, cache_modifier=".cg")
+    return total
+
+
+@triton.jit
+def _reduce_splits(split_k, total, up, live, GATED: tl.constexpr, SPLITS: tl.constexpr):
+    """The CTA that finishes a tile last adds up all its parts, in a fixed order, and clears its counter."""
+    parts, counters = split_k
+    SIZE: tl.constexpr = total.shape[0] * total.shape[1]
+    STRIDE: tl.constexpr = (1 + GATED) * SIZE
+    parts += tl.program_id(0) * SPLITS * STRIDE
+    places = tl.arange(0, total.shape[0])[:, None] * total.shape[1] + tl.arange(0, total.shape[1])[None, :]
+    tl.store(parts + tl.program_id(1) * STRIDE + places, total, live)
+    if GATED:
+        tl.store(parts + tl.program_id(1) * STRIDE + SIZE + places, up, live)
+    tl.debug_barrier()
+    last = tl.atomic_add(counters + tl.program_id(0), 1, sem="acq_rel") == SPLITS - 1
+    tl.store(counters + tl.program_id(0), 0, last)
+    total = _sum_splits(parts, places, live & last, STRIDE, SPLITS)
+    if GATED:
+        up = _sum_splits(parts + SIZE, places, live & last, STRIDE, SPLITS)
+    return total, up, last
+
+
+@triton.jit
+def swiglu(gate, up, limit):
+    if limit is not None:
+        gate, up = tl.minimum(gate, limit), tl.clamp(up, -limit, limit)
+    return gate * tl.sigmoid(gate) * up
 
 
 @triton.jit(do_not_specialize=["tokens", "rows_per_input"])
 def gemm(
-    x, x_scales, x_stride, tokens, rows_per_input, groups, weight, up_weight, output, gain, limit,
+    x, x_scales, x_stride, tokens, rows_per_input, groups, weight, up_weight, output, split_k, gain, limit,
     N: tl.constexpr, K: tl.constexpr, EXPERTS: tl.constexpr, KIND: tl.constexpr, BLOCK: tl.constexpr,
     STRIDES: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
     STAGES: tl.constexpr, WEIGHTS_FIRST: tl.constexpr, SPLITS: tl.constexpr, GROUP: tl.constexpr,
@@ -141,10 +174,14 @@ def gemm(
     """Output row r is made from input row r // rows_per_input. With `up_weight` it is their SwiGLU."""
     COLUMN_TILES: tl.constexpr = (N + BLOCK_N - 1) // BLOCK_N
     STEPS: tl.constexpr = (K + BLOCK_K - 1) // BLOCK_K
-    if PDL and SPLITS > 1:  # then a block has so few weights that their latency is most of its time
-        _prefetch_split(
-            weight[0], tl.program_id(0) % COLUMN_TILES * BLOCK_N, N, K, BLOCK_N, BLOCK_K, STEPS // SPLITS
-        )
+    if PDL and KIND < FP4 and groups is None and (SPLITS > 1 or BLOCK_M < 64):
+        # Such a CTA has so few weights that their latency is most of its time.
+        ahead = tl.program_id(0) % COLUMN_TILES * BLOCK_N
+        _prefetch_steps(weight[0], ahead, N, K, BLOCK_N, BLOCK_K, min(STEPS // SPLITS, PREFETCHED_STEPS))
+        if up_weight is not None:
+            _prefetch_steps(
+                up_weight[0], ahead, N, K, BLOCK_N, BLOCK_K, min(STEPS // SPLITS, PREFETCHED_STEPS)
+            )
     pdl_wait(PDL)
     expert, rows, live = _find_rows(groups, tokens, tl.program_id(0) // COLUMN_TILES, EXPERTS, BLOCK_M)
     if expert < 0:
@@ -161,8 +198,8 @@ def gemm(
         group = first_output // (N // INPUT_GROUPS)
         x += group * K
         inputs = inputs * INPUT_GROUPS + group
-    first = _select_expert(weight, expert, STRIDES)
-    second = _select_expert(weight if up_weight is None else up_weight, expert, STRIDES)
+    first = select_expert(weight, expert, STRIDES)
+    second = select_expert(weight if up_weight is None else up_weight, expert, STRIDES)
     total = tl.zeros((BLOCK_N, BLOCK_M) if WEIGHTS_FIRST else (BLOCK_M, BLOCK_N), tl.float32)
     up = tl.zeros_like(total)
 
@@ -175,7 +212,9 @@ def gemm(
                 up = _dot(tile, _load_weights(second[0], outputs, start, K, BLOCK_K), up, WEIGHTS_FIRST)
         elif KIND == FP8:
             tile = _load_inputs(x, live, start, K, BLOCK_K)
-            scales = None if x_scales is None else tl.load(x_scales + inputs * STEPS + step, live, 0.0)
+            scales = (
+                None if x_scales is None else tl.load(x_scales + inputs * STEPS + start // BLOCK_K, live, 0.0)
+            )
             total = _add_fp8(
                 total, tile, scales, first, outputs, first_output, start, K, BLOCK, WEIGHTS_FIRST
             )
@@ -198,15 +237,19 @@ def gemm(
                 again = tl.load(scales, eviction_policy="evict_first")
                 up = _add_native_fp4(up, tile, again, second, outputs, start, K)
 
-    result = _finish(total, first, outputs, gain, KIND, WEIGHTS_FIRST)
+    result, up = (total.T, up.T) if WEIGHTS_FIRST else (total, up)
+    if split_k is not None:
+        result, up, last = _reduce_splits(split_k, result, up, live[:, None], up_weight is not None, SPLITS)
+        live &= last
+    if KIND >= FP4:
+        result *= (tl.load(first[2] + outputs) * gain)[None, :]
+        up *= (tl.load(second[2] + outputs) * gain)[None, :]
     if up_weight is not None:
-        up = _finish(up, second, outputs, gain, KIND, WEIGHTS_FIRST)
-        if limit is not None:
-            result, up = tl.minimum(result, limit), tl.clamp(up, -limit, limit)
-        result = result * tl.sigmoid(result) * up
+        result = swiglu(result, up, limit)
     columns = first_output + tl.arange(0, BLOCK_N)[None, :]
-    if output[0].dtype.element_ty == tl.float32:  # one matrix for each split
-        offsets = (tl.program_id(1) * tokens + rows.to(tl.int64))[:, None] * N + columns
+    if output[0].dtype.element_ty == tl.float32:
+        matrix = tl.program_id(1) if split_k is None else 0  # unreduced splits have one each
+        offsets = (matrix * tokens + rows.to(tl.int64))[:, None] * N + columns
         tl.store(output[0] + offsets, result, live[:, None] & (columns < N))
     else:
         store_rows(

@@ -80,6 +80,11 @@ DEVICE void named_arrive(int id, int threads) {
   asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
 }
 
+DEVICE int warp_max(int x) {
+  asm volatile("redux.sync.max.s32 %0, %0, 0xFFFFFFFF;" : "+r"(x));
+  return x;
+}
+
 // Clusters of blocks
 
 DEVICE void cluster_sync() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
@@ -98,6 +103,14 @@ DEVICE float4 read_from_block(int rank, const float* shared) {
       : "r"(shared_address(shared)), "r"(rank)
       : "memory");
   return v;
+}
+
+// Writes to the same place in the shared memory of another CTA of the cluster.
+DEVICE void write_to_cta(int rank, float* shared, float value) {
+  asm volatile("{.reg .b32 a; mapa.shared::cluster.u32 a, %0, %1; st.shared::cluster.f32 [a], %2;}" ::"r"(
+                   shared_address(shared)),
+               "r"(rank), "f"(value)
+               : "memory");
 }
 
 // Copies
@@ -138,6 +151,17 @@ DEVICE void store_bulk(void* global, const void* shared, int bytes) {
 
 // Waits until this thread's bulk stores have read their shared memory.
 DEVICE void await_bulk_stores() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
+
+// Single words that another CTA of the same launch writes or reads. They order nothing else.
+DEVICE u32 load_relaxed(const u32* global) {
+  u32 v;
+  asm volatile("ld.relaxed.gpu.global.u32 %0, [%1];" : "=r"(v) : "l"(global) : "memory");
+  return v;
+}
+
+DEVICE void store_relaxed(u32* global, u32 v) {
+  asm volatile("st.relaxed.gpu.global.u32 [%0], %1;" ::"l"(global), "r"(v) : "memory");
+}
 
 DEVICE void prefetch_to_l1(const void* global) { asm volatile("prefetch.global.L1 [%0];" ::"l"(global)); }
 
@@ -264,6 +288,13 @@ DEVICE u32 scale_bf16_pair(u32 pair, u32 factors) {
         : "r"(pair), "r"(factors));
   }
   return product;
+}
+
+// Four of the eight bytes of `low` and `high`, named by the low four nibbles of `selector`, each 0 to 7.
+DEVICE u32 permute_bytes(u32 low, u32 high, u32 selector) {
+  u32 result;
+  asm("prmt.b32 %0, %1, %2, %3;" : "=r"(result) : "r"(low), "r"(high), "r"(selector));
+  return result;
 }
 
 // (bits & mask) | extra, in one instruction.

@@ -13,7 +13,7 @@ from moeserve_kernels.runtime.triton_launch import compilation, triton_refusal
 
 Argument = Tensor | int | None
 
-# Shared memory that the driver keeps for each block.
+# Shared memory that the driver keeps for each CTA.
 RESERVED_BYTES = 1024
 SHARED_GRAIN = 128  # it is allotted in multiples of this
 
@@ -26,15 +26,15 @@ def hopper_refusal(target: Target) -> str | None:
     return triton_refusal(target)
 
 
-def shared_bytes_each(most: int, resident: int) -> int:
-    """What each of `resident` blocks on a multiprocessor may have, where a lone one may have `most`."""
-    return (most + RESERVED_BYTES) // resident - RESERVED_BYTES
+def shared_bytes_each(most: int, ctas: int) -> int:
+    """What each of `ctas` CTAs on an SM may have, where a lone one may have `most`."""
+    return (most + RESERVED_BYTES) // ctas - RESERVED_BYTES
 
 
 class CudaKernel:
     """One specialisation of a source file, whose entry point has the file's name.
 
-    Its block is THREADS wide and gets SHARED_BYTES. It must call `await_inputs()`, as Triton kernels do.
+    Its CTA is THREADS wide and gets SHARED_BYTES. It must call `pdl_wait()`, as Triton kernels do.
     """
 
     def __init__(self, source: str, /, **constants: float) -> None:

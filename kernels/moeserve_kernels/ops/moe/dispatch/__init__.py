@@ -16,10 +16,10 @@ PROBE_TOKENS = 19
 
 
 def _probe_picks(choices: int, top_k: int, device: torch.device) -> Tensor:
-    """Distinct picks for each token. The second token goes nowhere."""
-    picks = torch.rand(PROBE_TOKENS, choices, generator=torch.Generator().manual_seed(0)).topk(top_k).indices
-    picks[1] = -1
-    return picks.to(device, torch.int32)
+    """Distinct top-k ids for each token. The second token goes nowhere."""
+    ids = torch.rand(PROBE_TOKENS, choices, generator=torch.Generator().manual_seed(0)).topk(top_k).indices
+    ids[1] = -1
+    return ids.to(device, torch.int32)
 
 
 def _describe_locator(spec: ExpertMapSpec) -> str:

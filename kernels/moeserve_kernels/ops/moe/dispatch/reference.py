@@ -31,7 +31,7 @@ class ExpertMap(Kernel[ExpertMapSpec]):
         self.spec = spec
 
     def __call__(self, chosen: Tensor, counts: Tensor) -> Tensor:
-        """The place of each chosen expert. Each pick adds 1 to its place in the int64 `counts`."""
+        """The place of each chosen expert. Each id adds 1 to its place in the int64 `counts`."""
         table, window, routed = self.spec.table, self.spec.window, chosen >= 0
         places = table[chosen, torch.arange(len(chosen), device=chosen.device)[:, None] % table.shape[1]]
         counts.index_add_(0, places.flatten(), routed.flatten().long())

@@ -1,5 +1,8 @@
 # mypy: allow-untyped-defs
-"""Packs, unpacks and combines tokens in one pass over their bytes each."""
+"""Packs [tokens, hidden_size] rows for an all-to-all, unpacks them, and combines the replies.
+
+Each is one pass, bound by the rows' bytes.
+"""
 
 import torch
 import triton
@@ -33,12 +36,12 @@ def _number(
     """A block for each rank gives that rank's tokens their turns."""
     pdl_wait(PDL)
     rank = tl.program_id(0)
-    pick = tl.arange(0, triton.next_power_of_2(TOP_K))[None, :]
+    nth = tl.arange(0, triton.next_power_of_2(TOP_K))[None, :]
     taken = 0
     for start in range(0, tokens, BLOCK):
         token = start + tl.arange(0, BLOCK)
-        exists = (token < tokens)[:, None] & (pick < TOP_K)
-        local = tl.load(places + token[:, None] * TOP_K + pick, exists, -1) - rank * PLACES
+        exists = (token < tokens)[:, None] & (nth < TOP_K)
+        local = tl.load(places + token[:, None] * TOP_K + nth, exists, -1) - rank * PLACES
         wanted = tl.max(((local >= 0) & (local < PLACES)).to(tl.int32), axis=1)
         tl.store(turns + token * RANKS + rank, taken + tl.cumsum(wanted) - 1, token < tokens)
         taken += tl.sum(wanted)
@@ -54,10 +57,10 @@ def _pack(
     """A block for each token and rank. A token's blocks are neighbours, so its row is fetched once."""
     pdl_wait(PDL)
     token, rank = tl.program_id(0) // RANKS, tl.program_id(0) % RANKS
-    pick = tl.arange(0, triton.next_power_of_2(TOP_K))
-    exists = (token < tokens) & (pick < TOP_K)
-    local = tl.load(places + token * TOP_K + pick, exists, -1) - rank * PLACES
-    weight = tl.load(weights + token * TOP_K + pick, exists, 0.0)
+    nth = tl.arange(0, triton.next_power_of_2(TOP_K))
+    exists = (token < tokens) & (nth < TOP_K)
+    local = tl.load(places + token * TOP_K + nth, exists, -1) - rank * PLACES
+    weight = tl.load(weights + token * TOP_K + nth, exists, 0.0)
     if counts is None:
         slot = rank * capacity + token
     else:
@@ -67,11 +70,11 @@ def _pack(
     wanted = tl.max(local) >= 0
     tl.store(slots + tl.program_id(0), tl.where(wanted, slot, -1), token < tokens)
     packet = packets + slot.to(tl.int64) * WORDS
-    has_packet = pick < TOP_K
+    has_packet = nth < TOP_K
     if counts is not None:
         has_packet &= wanted
-    tl.store(packet + VALUES + SCALES + pick, local, has_packet)
-    tl.store(packet + VALUES + SCALES + TOP_K + pick, weight.to(tl.int32, bitcast=True), has_packet)
+    tl.store(packet + VALUES + SCALES + nth, local, has_packet)
+    tl.store(packet + VALUES + SCALES + TOP_K + nth, weight.to(tl.int32, bitcast=True), has_packet)
     if wanted:
         _copy_words(values + token.to(tl.int64) * VALUES, packet, VALUES)
         if scales is not None:
@@ -86,11 +89,11 @@ def _unpack(
     pdl_wait(PDL)
     row = tl.program_id(0).to(tl.int64)
     packet = packets + row * WORDS
-    pick = tl.arange(0, triton.next_power_of_2(TOP_K))
-    local = tl.load(packet + VALUES + SCALES + pick, pick < TOP_K, -1)
-    weight = tl.load(packet + VALUES + SCALES + TOP_K + pick, pick < TOP_K).to(tl.float32, bitcast=True)
-    tl.store(experts + row * TOP_K + pick, local, pick < TOP_K)
-    tl.store(weights + row * TOP_K + pick, tl.where(local >= 0, weight, 0.0), pick < TOP_K)
+    nth = tl.arange(0, triton.next_power_of_2(TOP_K))
+    local = tl.load(packet + VALUES + SCALES + nth, nth < TOP_K, -1)
+    weight = tl.load(packet + VALUES + SCALES + TOP_K + nth, nth < TOP_K).to(tl.float32, bitcast=True)
+    tl.store(experts + row * TOP_K + nth, local, nth < TOP_K)
+    tl.store(weights + row * TOP_K + nth, tl.where(local >= 0, weight, 0.0), nth < TOP_K)
     if tl.max(local) >= 0:
         _copy_words(packet, values + row * VALUES, VALUES)
         if scales is not None:

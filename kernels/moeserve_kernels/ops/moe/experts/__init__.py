@@ -21,15 +21,15 @@ def _describe(spec: ExpertsSpec) -> str:
 
 
 def _probe(experts: Experts, spec: ExpertsSpec) -> list[Tensor]:
-    """A few experts from the first to the last, and one pick that goes nowhere."""
+    """A few experts from the first to the last, and one id that goes nowhere."""
     count, _, channels = spec.gate.shape
     x = probe_rows(experts.target, DISTINCT_ROWS, channels)
     sample = torch.linspace(0, count - 1, min(count, spec.top_k + 1)).round().int().tolist()
     sample += [-1] * (spec.top_k + 2 - len(sample))
-    picks = [
+    ids = [
         [sample[(i - row - 1) % len(sample)] for i in range(spec.top_k)] for row in range(-DISTINCT_ROWS, 0)
     ]
-    topk_ids = torch.tensor(picks, dtype=torch.int32, device=x.device)
+    topk_ids = torch.tensor(ids, dtype=torch.int32, device=x.device)
     weights = probe_rows(experts.target, *topk_ids.shape, seed=1).float().sigmoid()
 
     def run(format: Fp8Format | None, shared: bool, rows: Tensor) -> Tensor:

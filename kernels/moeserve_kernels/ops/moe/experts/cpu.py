@@ -1,4 +1,4 @@
-"""Routed experts on the CPU: a few products for each expert, and all else for many experts at once."""
+"""Routed experts on the CPU: a few GEMMs for each expert, and all else for many experts at once."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
@@ -29,7 +29,7 @@ class _SortingExperts(CpuKernel[ExpertsSpec], Experts, ABC):
 
     @abstractmethod
     def _seen(self, rows: Activations) -> Tensor:
-        """The rows as the products take them."""
+        """The rows as the GEMMs take them."""
 
     @abstractmethod
     def _each(self, experts: Sequence[int], x: Tensor) -> Tensor:
@@ -46,19 +46,19 @@ class _SortingExperts(CpuKernel[ExpertsSpec], Experts, ABC):
 
     def _one_token(self, x: Tensor, routing: Routing) -> Tensor:
         """Sorting, gathering and scattering would add a tenth to its time."""
-        picks = [
-            pick
-            for pick in zip(*routing.experts.tolist(), *routing.weights.tolist(), strict=True)
-            if pick[0] >= 0
+        choices = [
+            choice
+            for choice in zip(*routing.experts.tolist(), *routing.weights.tolist(), strict=True)
+            if choice[0] >= 0
         ]
-        if not picks:
+        if not choices:
             return torch.zeros(1, self._channels)
-        experts, weights = zip(*picks, strict=True)
+        experts, weights = zip(*choices, strict=True)
         return torch.tensor([weights]) @ self._each(experts, x)
 
     def _sorted_by_expert(self, x: Tensor, routing: Routing) -> Tensor:
-        experts, picks = routing.experts.flatten().sort(stable=True)
-        tokens, weights = picks // routing.experts.shape[1], routing.weights.flatten()[picks, None]
+        experts, choices = routing.experts.flatten().sort(stable=True)
+        tokens, weights = choices // routing.experts.shape[1], routing.weights.flatten()[choices, None]
         total = torch.zeros(len(x), self._channels)
         for run, counts in _runs(experts):
             outputs = self._in_turn(counts, x.index_select(0, tokens[run]))
@@ -91,7 +91,7 @@ class CpuExperts(_SortingExperts):
 
 
 class CpuBf16Experts(_SortingExperts):
-    """With BF16 instructions. SwiGLU is fused into the products, so it sees their float32 sums."""
+    """With BF16 instructions. SwiGLU is fused into the GEMMs, so it sees their float32 sums."""
 
     name = "cpu-bf16"
 
@@ -134,8 +134,8 @@ def _prepare_each(stacks: Sequence[Weight], target: Target, may_round: bool) -> 
 
 
 def _runs(sorted_experts: Tensor) -> Iterator[tuple[slice, dict[int, int]]]:
-    """Stretches of the sorted picks, each with the number of rows of every expert in it."""
-    start, *totals = torch.bincount(sorted_experts + 1, minlength=1).tolist()  # first, picks that go nowhere
+    """Stretches of the sorted top-k ids, each with the number of rows of every expert in it."""
+    start, *totals = torch.bincount(sorted_experts + 1, minlength=1).tolist()  # first, ids that go nowhere
     stop, counts = start, {}
     for expert, count in enumerate(totals):
         if count:
@@ -146,7 +146,7 @@ def _runs(sorted_experts: Tensor) -> Iterator[tuple[slice, dict[int, int]]]:
             start, counts = stop, {}
 
 
-def _multiply(products: Sequence[Matmul], counts: dict[int, int], x: Tensor) -> Tensor:
+def _multiply(matmuls: Sequence[Matmul], counts: dict[int, int], x: Tensor) -> Tensor:
     parts = x.split_with_sizes(list(counts.values()))
-    outputs = [products[expert](part) for expert, part in zip(counts, parts, strict=True)]
+    outputs = [matmuls[expert](part) for expert, part in zip(counts, parts, strict=True)]
     return torch.cat(outputs) if len(outputs) > 1 else outputs[0]

@@ -7,8 +7,9 @@ from torch import Tensor
 from moeserve_kernels.core.buckets import BUCKETS
 from moeserve_kernels.core.target import Target
 from moeserve_kernels.formats.activations import Activations, plain
-from moeserve_kernels.ops.gemm.base import ExpertGroups, Gemm, mlp_refusal
+from moeserve_kernels.ops.gemm.base import ExpertGroups, Gemm, load_of, mlp_refusal
 from moeserve_kernels.ops.gemm.hopper_linear import HopperGemm
+from moeserve_kernels.ops.gemm.hopper_tiles import CombineTile, combine_tile
 from moeserve_kernels.ops.gemm.triton_linear import NativeFp4Gemm, TritonGemm
 from moeserve_kernels.ops.moe.experts.reference import Experts, ExpertsSpec, Shared
 from moeserve_kernels.ops.moe.experts.triton_grouping import combine, group_by_expert
@@ -36,6 +37,11 @@ class FusedExperts(Experts):
         if self.gate_up.needs_members(groups) or self.down.needs_members(groups):
             groups = group_by_expert(groups, self.gate_up.experts, self.target)
         hidden = self.gate_up(rows, groups, feeds=self.down.input_format)
+        return self._down_and_combine(hidden, groups, routing, shared)
+
+    def _down_and_combine(
+        self, hidden: Activations, groups: ExpertGroups, routing: Routing, shared: Shared | None
+    ) -> Tensor:
         results = plain(self.down(hidden, groups))
         return combine(results, routing, shared() if shared else None, self.target)
 
@@ -43,6 +49,18 @@ class FusedExperts(Experts):
 class HopperExperts(FusedExperts):
     name = "hopper"
     gemm_class = HopperGemm
+    down: HopperGemm
+
+    def combine_tile(self, groups: ExpertGroups) -> CombineTile | None:
+        return combine_tile(self.down.shape, load_of(0, groups), groups.experts.shape[1], self.target)
+
+    def _down_and_combine(
+        self, hidden: Activations, groups: ExpertGroups, routing: Routing, shared: Shared | None
+    ) -> Tensor:
+        # A shared expert runs on another stream, and waiting for it would hold up the weights.
+        if shared or not (tile := self.combine_tile(groups)):
+            return super()._down_and_combine(hidden, groups, routing, shared)
+        return self.down.combined(hidden, groups, routing.weights, tile)
 
 
 class TritonExperts(FusedExperts):

@@ -19,7 +19,7 @@ Shared = Callable[[], Tensor]
 @dataclass(frozen=True)
 class ExpertsSpec(MlpSpec):
     top_k: int = 1  # the width of the routing that calls will bring
-    live_share: float = 1.0  # of picks, on average; the rest belong to other ranks
+    live_share: float = 1.0  # of top-k ids, on average; the rest belong to other ranks
 
 
 class Experts(Kernel[ExpertsSpec]):
@@ -34,10 +34,10 @@ class Experts(Kernel[ExpertsSpec]):
         total = torch.zeros(len(routing.experts), spec.down.shape[1], device=self.target.device)
         for expert in routing.experts.unique().tolist():
             if expert >= 0:
-                tokens, picks = (routing.experts == expert).nonzero(as_tuple=True)
+                tokens, ranks = (routing.experts == expert).nonzero(as_tuple=True)
                 one = MlpSpec(spec.gate[expert], spec.up[expert], spec.down[expert], spec.limit)
                 output = mlp(_take(rows, tokens), one, self.target).to(self.target.dtype)
-                total.index_add_(0, tokens, output * routing.weights[tokens, picks, None])
+                total.index_add_(0, tokens, output * routing.weights[tokens, ranks, None])
         return (total if shared is None else total + shared()).to(self.target.dtype)
 
 

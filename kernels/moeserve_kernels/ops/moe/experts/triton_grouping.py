@@ -1,5 +1,9 @@
 # mypy: allow-untyped-defs
-"""The two ends of the experts: sorting rows by expert, and summing each token's rows again."""
+"""The two ends of the experts: sorting [tokens, top_k] ids by expert, and each token's weighted sum.
+
+The sort is bound by latency. The sum reads [tokens * top_k, hidden_size] results once, and is bound by those
+bytes.
+"""
 
 import torch
 import triton
@@ -18,15 +22,15 @@ COMBINED_CHANNELS = 256
 
 @triton.jit(do_not_specialize=["tokens"])
 def _group(topk_ids, tokens, counts, members, TOP_K: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr):
-    """Each block scans every choice for its own expert, so nothing is zeroed first and nothing is atomic."""
+    """Each CTA scans every id for its own expert, so nothing is zeroed first and nothing is atomic."""
     pdl_wait(PDL)
     expert = tl.program_id(0)
-    picks = tl.arange(0, triton.next_power_of_2(TOP_K))[None, :]
+    ranks = tl.arange(0, triton.next_power_of_2(TOP_K))[None, :]
     count = 0
     for first in range(0, tokens, BLOCK):
         token = first + tl.arange(0, BLOCK)[:, None]
-        rows = token * TOP_K + picks
-        mine = tl.load(topk_ids + rows, (token < tokens) & (picks < TOP_K), -1) == expert
+        rows = token * TOP_K + ranks
+        mine = tl.load(topk_ids + rows, (token < tokens) & (ranks < TOP_K), -1) == expert
         row = tl.max(tl.where(mine, rows, -1), axis=1)
         found = (row >= 0).to(tl.int32)
         tl.store(members + expert * tokens + count + tl.cumsum(found) - 1, row, row >= 0)
@@ -43,9 +47,9 @@ def _combine(
     token = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     inside = columns < CHANNELS
-    picks = tl.arange(0, triton.next_power_of_2(TOP_K))[:, None]
-    rows = token * TOP_K + picks
-    routed = tl.load(topk_ids + rows, picks < TOP_K, -1) >= 0  # the routing is older than both products
+    ranks = tl.arange(0, triton.next_power_of_2(TOP_K))[:, None]
+    rows = token * TOP_K + ranks
+    routed = tl.load(topk_ids + rows, ranks < TOP_K, -1) >= 0  # the routing is older than both GEMMs
     shares = tl.load(weights + rows, routed, 0.0)
     pdl_wait(PDL)
     parts = tl.load(results + rows * CHANNELS + columns[None, :], inside[None, :] & routed, 0.0)
@@ -64,7 +68,7 @@ def group_by_expert(groups: ExpertGroups, experts: int, target: Target) -> Exper
 
 
 def combine(results: Tensor, routing: Routing, shared: Tensor | None, target: Target) -> Tensor:
-    """Must follow the products that made `results`. A token's sum does not depend on the batch."""
+    """Must follow the GEMMs that made `results`. A token's sum does not depend on the batch."""
     (tokens, top_k), channels = routing.experts.shape, results.shape[1]
     output = torch.empty(tokens, channels, dtype=results.dtype, device=results.device)
     launch(

@@ -10,11 +10,13 @@ from torch.nn.functional import softplus
 from moeserve_kernels.core.operation import Kernel
 from moeserve_kernels.core.target import Target
 
+Scoring = Literal["softmax", "sigmoid", "sqrtsoftplus"]
+
 
 @dataclass(frozen=True)
 class RoutingRule:
     top_k: int
-    scoring: Literal["softmax", "sigmoid", "sqrtsoftplus"] = "softmax"
+    scoring: Scoring = "softmax"
     renormalize: bool = True
     scale: float = 1.0
     groups: int = 1

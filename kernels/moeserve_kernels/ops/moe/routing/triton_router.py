@@ -1,5 +1,8 @@
 # mypy: allow-untyped-defs
-"""Routing in Triton: a split product for the logits, then one warp for each token's choice."""
+"""The portable router: a split-K GEMM for logits[tokens, experts], then a warp for each token's top-k.
+
+Bound by latency. Top-k compares integer keys, so that each round is one warp reduction.
+"""
 
 import math
 
@@ -100,11 +103,11 @@ def _choose(
             ranks = tl.where(inside & (experts == tl.load(given + token * TOP_K + rank)), rank, ranks)
             tl.store(chosen + token * TOP_K + rank, -1)  # stands if an expert is given twice
         tl.debug_barrier()
-    picked = ranks < TOP_K
+    taken = ranks < TOP_K
     if RENORMALIZE:
-        scores /= tl.sum(tl.where(picked, scores, 0.0)) + 1e-20
-    tl.store(chosen + token * TOP_K + ranks, tl.where(routed, experts, -1), picked)
-    tl.store(weights + token * TOP_K + ranks, tl.where(routed, scores * scale, 0.0), picked)
+        scores /= tl.sum(tl.where(taken, scores, 0.0)) + 1e-20
+    tl.store(chosen + token * TOP_K + ranks, tl.where(routed, experts, -1), taken)
+    tl.store(weights + token * TOP_K + ranks, tl.where(routed, scores * scale, 0.0), taken)
 
 
 class TritonRouter(TritonKernel[RouterSpec], Router):
@@ -121,16 +124,19 @@ class TritonRouter(TritonKernel[RouterSpec], Router):
         groups = spec.rule.groups
         return "needs a power of two of groups" if groups & (groups - 1) else triton_refusal(target)
 
+    def empty_routing(self, tokens: int) -> Routing:
+        shape, device = (tokens, self.spec.rule.top_k), self.target.device
+        return Routing(
+            torch.empty(shape, dtype=torch.int32, device=device), torch.empty(shape, device=device)
+        )
+
     def __call__(self, x: Tensor, live: Tensor, chosen: Tensor | None = None) -> Routing:
         rule, tokens = self.spec.rule, len(x)
         splits = self._splits if tokens <= SPLIT_UP_TO_TOKENS or self.target.deterministic else 1
-        routing = Routing(
-            torch.empty(tokens, rule.top_k, dtype=torch.int32, device=x.device),
-            torch.empty(tokens, rule.top_k, device=x.device),
-        )
+        routing = self.empty_routing(tokens)
         launch(
             _choose, (tokens,), self.target,
-            self._logits.in_float32(x, splits), self.spec.bias, live, chosen, *routing, float(rule.scale),
+            self._logits.partial_sums(x, splits), self.spec.bias, live, chosen, *routing, float(rule.scale),
             len(self.spec.weight), splits, rule.top_k, rule.scoring, rule.renormalize, rule.groups,
             rule.top_groups, rule.group_score == "top2", num_warps=1,
         )  # fmt: skip

@@ -22,6 +22,13 @@ template <int>
 void take_registers() {}
 inline void prefetch_to_l1(const void*) {}
 inline void prefetch_to_l2(const void*, int) {}
+inline u32 load_relaxed(const u32* global) { return *global; }
+inline void store_relaxed(u32* global, u32 v) { *global = v; }
+inline int warp_max(int x) {
+  const auto lanes = cpu::exchange(x);
+  for (int lane = 0; lane < 32; ++lane) x = max(x, lanes(lane));
+  return x;
+}
 inline void wgmma_begin() {}
 inline void wgmma_commit() {}
 template <int>
@@ -31,6 +38,15 @@ void wgmma_wait() {
 inline void pin(float&) {}
 inline void pin(u32&) {}
 inline u32 mask_or(u32 bits, u32 mask, u32 extra) { return bits & mask | extra; }
+inline u32 permute_bytes(u32 low, u32 high, u32 selector) {
+  u32 result = 0;
+  for (int i = 0; i < 4; ++i) {
+    const int nibble = selector >> 4 * i & 15;
+    const u8 byte = (u64(high) << 32 | low) >> 8 * (nibble & 7);
+    result |= u32(nibble & 8 ? (byte >> 7) * 255 : byte) << 8 * i;
+  }
+  return result;
+}
 inline float fast_exp2(float x) { return std::exp2(x); }
 
 struct Barrier {
@@ -58,6 +74,9 @@ inline void cluster_sync() { cpu::cluster_meeting.attend(CLUSTER * THREADS); }
 inline void cluster_leave() { cluster_sync(); }
 inline float4 read_from_block(int rank, const float* shared) {
   return *reinterpret_cast<const float4*>(cpu::cluster[rank].shared + shared_address(shared));
+}
+inline void write_to_cta(int rank, float* shared, float value) {
+  *reinterpret_cast<float*>(cpu::cluster[rank].shared + shared_address(shared)) = value;
 }
 
 inline uint4 stream_16(const void* global) { return *static_cast<const uint4*>(global); }
@@ -177,6 +196,15 @@ auto tile(u64 descriptor, int first_row = 0) {
 template <int COUNT>
 void wgmma_fp8(float (&d)[COUNT], u64 a, u64 b, bool accumulate) {
   multiply(d, 32, accumulate, tile<1>(a, threadIdx.x / 32 % 4 * 16), tile<1>(b));
+}
+
+template <int COUNT>
+void wgmma_e5m2(float (&d)[COUNT], const u32 (&a)[4], u64 b, bool accumulate) {
+  const auto lanes = cpu::exchange(std::array{a[0], a[1], a[2], a[3]});
+  const auto element = [&](int row, int k) {
+    return from_f16(lanes(row % 8 * 4 + k % 16 / 4)[row / 8 + k / 16 * 2] >> k % 4 * 8 << 8);
+  };
+  multiply(d, 32, accumulate, element, tile<1>(b));
 }
 
 template <int COUNT>

@@ -1,0 +1,77 @@
+"""Launches router.cu for few tokens. More tokens, and given experts, take the Triton kernels."""
+
+from functools import cache
+from typing import get_args
+
+import torch
+from torch import Tensor
+
+from moeserve_kernels.core.buckets import bucket
+from moeserve_kernels.core.target import Target
+from moeserve_kernels.formats.weights import DenseWeight
+from moeserve_kernels.ops.gemm.hopper_bf16 import BLOCK_K, Bf16Tile, aligned, bf16_refusal
+from moeserve_kernels.ops.moe.routing.reference import RouterSpec, Routing, RoutingRule, Scoring
+from moeserve_kernels.ops.moe.routing.triton_router import TritonRouter
+from moeserve_kernels.runtime.cuda.launch import CudaKernel
+
+MOST_TOKENS = 32
+LANES = 32
+CHOOSING_WARPS = 4  # in a CTA, so that each has a scheduler to itself
+MOST_SPLITS = 4
+
+
+class HopperRouter(TritonRouter):
+    """Two calls of one instance may not overlap, since they share its mailbox."""
+
+    name = "hopper"
+
+    def __init__(self, spec: RouterSpec, target: Target) -> None:
+        super().__init__(spec, target)
+        self._weight = spec.weight.to(target.dtype).contiguous()
+        words = MOST_TOKENS * MOST_SPLITS * -(-len(spec.weight) // LANES) * LANES
+        self._mailboxes = torch.full((words,), -1, dtype=torch.int32, device=target.device)
+
+    @classmethod
+    def refusal(cls, spec: RouterSpec, target: Target) -> str | None:
+        rule, experts = spec.rule, len(spec.weight)
+        if rule.top_k > LANES or (rule.top_groups < rule.groups and (experts % LANES or LANES % rule.groups)):
+            return "needs top-k and groups that fit a warp's lanes"
+        return bf16_refusal(DenseWeight(spec.weight), target) or super().refusal(spec, target)
+
+    def tile(self, tokens: int) -> Bf16Tile:
+        steps = self._weight.shape[1] // BLOCK_K
+        splits = min(-(-steps // 8), MOST_SPLITS)
+        in_flight = min(-(-steps // (8 * splits)), 4 if tokens <= 16 else 2)
+        return Bf16Tile(-(-tokens // 8), 1, 1, 8, splits, in_flight)
+
+    def __call__(self, x: Tensor, live: Tensor, chosen: Tensor | None = None) -> Routing:
+        if chosen is not None or not 0 < len(x) <= MOST_TOKENS:
+            return super().__call__(x, live, chosen)
+        spec, x, tile = self.spec, aligned(x.to(self.target.dtype)), self.tile(bucket(len(x)))
+        routing = self.empty_routing(len(x))
+        ctas = -(-len(spec.weight) // tile.block_n) * tile.splits + -(-len(x) // CHOOSING_WARPS)
+        kernel = _kernel(*spec.weight.shape, spec.rule, spec.bias is not None, tile)
+        kernel(
+            (ctas, 1), x, 2 * x.stride(0), len(x), self._weight, spec.bias, live, self._mailboxes, *routing
+        )
+        return routing
+
+
+@cache
+def _kernel(experts: int, hidden_size: int, rule: RoutingRule, biased: bool, tile: Bf16Tile) -> CudaKernel:
+    grouped = rule.top_groups < rule.groups
+    return CudaKernel(
+        "ops/moe/routing/router.cu",
+        **tile.constants(gated=False),
+        N=experts,
+        K=hidden_size,
+        TOP_K=rule.top_k,
+        SCORING=get_args(Scoring).index(rule.scoring),
+        RENORMALIZE=rule.renormalize,
+        SCALE=float(rule.scale),
+        GROUPS=rule.groups if grouped else 1,
+        TOP_GROUPS=rule.top_groups if grouped else 1,
+        TOP_TWO=rule.group_score == "top2",
+        BIASED=biased,
+        CHOOSING_WARPS=CHOOSING_WARPS,
+    )
