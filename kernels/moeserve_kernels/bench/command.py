@@ -8,7 +8,7 @@ import torch
 
 from moeserve_kernels.bench.attention import attention_cases
 from moeserve_kernels.bench.case import Case
-from moeserve_kernels.bench.gemm import experts_cases, linear_cases
+from moeserve_kernels.bench.gemm import experts_cases, linear_cases, router_cases
 from moeserve_kernels.bench.hybrid import block_attention_cases, delta_cases
 from moeserve_kernels.bench.latent import indexer_cases, mla_cases, sparse_mla_cases
 from moeserve_kernels.bench.timing import CardLimits, median_seconds
@@ -17,6 +17,7 @@ from moeserve_kernels.core.target import Target
 
 OPERATIONS = {
     "linear": linear_cases,
+    "router": router_cases,
     "experts": experts_cases,
     "attention": attention_cases,
     "mla": mla_cases,

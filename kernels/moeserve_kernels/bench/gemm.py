@@ -1,6 +1,6 @@
-"""Dense products and experts, at Qwen3-30B-A3B's and DeepSeek-V3's shapes."""
+"""Dense GEMMs, routers and experts, at the shapes of the models that we serve."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import partial
 
 import torch
@@ -9,65 +9,122 @@ from moeserve_kernels.bench.case import Case, rotations
 from moeserve_kernels.core.operation import probe_rows
 from moeserve_kernels.core.selection import Selector
 from moeserve_kernels.core.synthetic import random_weight
-from moeserve_kernels.formats.activations import in_format
-from moeserve_kernels.ops.gemm import LINEAR, LinearSpec
+from moeserve_kernels.formats.activations import Fp8Format, in_format
+from moeserve_kernels.formats.weights import Weight
+from moeserve_kernels.ops.gemm import (
+    GROUPED_LINEAR,
+    LINEAR,
+    GroupedLinear,
+    GroupedLinearSpec,
+    Linear,
+    LinearSpec,
+)
 from moeserve_kernels.ops.moe.experts import EXPERTS, ExpertsSpec
-from moeserve_kernels.ops.moe.routing import Routing
+from moeserve_kernels.ops.moe.routing import ROUTER, RouterSpec, Routing, RoutingRule
+from moeserve_kernels.tuning.traffic import SKEW
 
-BYTES_A_WEIGHT = {"fp8": 1.0, "nvfp4": 0.5625}
-DENSE = {"qwen3-30b qkv": (5120, 2048), "qwen3-30b out": (2048, 4096), "deepseek-v3 out": (7168, 16384)}
-# Experts, their width, and channels. DeepSeek's are the share of one rank in eight.
-ROUTED = {"qwen3-30b": (128, 768, 2048), "deepseek-v3": (32, 2048, 7168)}
-TOP_K = 8
+BYTES_A_WEIGHT = {"bf16": 2.0, "fp8": 1.0, "fp8-ue8m0": 1.0, "nvfp4": 0.5625, "mxfp4-ue8m0": 0.53125}
+FP8_AND_NVFP4 = "fp8", "nvfp4"
+# Outputs, inputs, input groups and formats. V4.1's 32x32 scales are folded into 128x128 as it loads.
+DENSE = {
+    "qwen3-30b qkv": (5120, 2048, 1, FP8_AND_NVFP4),
+    "qwen3-30b out": (2048, 4096, 1, FP8_AND_NVFP4),
+    "deepseek-v3 out": (7168, 16384, 1, FP8_AND_NVFP4),
+    "deepseek-v4.1 wq_b": (32768, 1280, 1, ("fp8-ue8m0",)),
+    "deepseek-v4.1 wo_a, 8 groups,": (8192, 4096, 8, ("fp8-ue8m0",)),
+    "flash-next qkvz": (16384, 2560, 1, ("bf16",)),
+    "flash-next out": (2560, 6144, 1, ("bf16",)),
+    "deepseek-v4 compressor": (1024, 4096, 1, ("bf16",)),
+}
+# Experts, their width, hidden size, top-k and formats. DeepSeek's have only 32 of their experts.
+ROUTED = {
+    "qwen3-30b": (128, 768, 2048, 8, FP8_AND_NVFP4),
+    "deepseek-v3": (32, 2048, 7168, 8, FP8_AND_NVFP4),
+    "deepseek-v4.1": (32, 2304, 5120, 6, ("mxfp4-ue8m0",)),
+}
+ROUTERS = {
+    "qwen3-30b": (128, 2048, RoutingRule(8)),
+    "deepseek-v3": (256, 7168, RoutingRule(8, "sigmoid", groups=8, top_groups=4)),
+}
+EXPERT_LOADS = (1, False), (8, False), (32, False), (32, True), (256, False), (8192, False), (8192, True)
+
+
+def _tokens(count: int) -> str:
+    return f"{count} token{'s' * (count > 1)}"
+
+
+def _dense(selector: Selector, weight: Weight, groups: int) -> Linear | GroupedLinear:
+    if groups == 1:
+        return selector.build(LINEAR, LinearSpec(weight))
+    return selector.build(GROUPED_LINEAR, GroupedLinearSpec(weight, groups, Fp8Format(power_of_two=True)))
 
 
 def linear_cases(selector: Selector) -> Iterator[Case]:
     target = selector.target
-    for name, (outputs, inputs) in DENSE.items():
-        for format, size in BYTES_A_WEIGHT.items():
-            nbytes = outputs * inputs * size
+    for name, (outputs, inputs, groups, formats) in DENSE.items():
+        for format in formats:
+            nbytes = outputs * inputs * BYTES_A_WEIGHT[format]
             weights = (
                 random_weight(format, outputs, inputs, device=target.device) for _ in range(rotations(nbytes))
             )
-            linears = [selector.build(LINEAR, LinearSpec(weight)) for weight in weights]
-            fp8 = linears[0].input_format is not None
+            linears = [_dense(selector, weight, groups) for weight in weights]
+            kernel, input_format = linears[0].name, linears[0].input_format
             for tokens in (1, 32, 8192):
-                x = in_format(probe_rows(target, tokens, inputs), linears[0].input_format)
+                x = in_format(probe_rows(target, tokens, groups * inputs), input_format)
                 calls = [partial(linear, x) for linear in linears[: 4 if tokens > 1024 else None]]
                 flops = 2 * tokens * outputs * inputs
                 yield Case(
-                    f"{name} {format}, {tokens} token{'s' * (tokens > 1)}",
-                    linears[0].name,
-                    calls,
-                    nbytes,
-                    flops,
-                    fp8,
+                    f"{name} {format}, {_tokens(tokens)}", kernel, calls, nbytes, flops, bool(input_format)
                 )
+
+
+def router_cases(selector: Selector) -> Iterator[Case]:
+    """The logits and the top-k together."""
+    target = selector.target
+    for name, (experts, hidden_size, rule) in ROUTERS.items():
+        nbytes = 2 * experts * hidden_size
+        weights = (probe_rows(target, experts, hidden_size, seed=i) / 64 for i in range(rotations(nbytes)))
+        routers = [selector.build(ROUTER, RouterSpec(weight, rule)) for weight in weights]
+        for tokens in (1, 32, 8192):
+            x, live = (
+                probe_rows(target, tokens, hidden_size),
+                torch.ones(tokens, dtype=torch.int32, device=target.device),
+            )
+            calls = [partial(router, x, live) for router in routers]
+            yield Case(
+                f"{name}, {_tokens(tokens)}", routers[0].name, calls, nbytes + x.nbytes, tokens * nbytes
+            )
 
 
 def experts_cases(selector: Selector) -> Iterator[Case]:
-    """Whole layers under uniform routing: sorting, both products and the weighted sum."""
+    """Whole layers: sorting, both GEMMs and the weighted sum."""
     target = selector.target
-    for name, (count, width, channels) in ROUTED.items():
-        for format, size in BYTES_A_WEIGHT.items():
-            shapes = (width, channels), (width, channels), (channels, width)
+    for name, (count, width, hidden_size, top_k, formats) in ROUTED.items():
+        for format in formats:
+            shapes = (width, hidden_size), (width, hidden_size), (hidden_size, width)
             gate, up, down = (random_weight(format, count, *shape, device=target.device) for shape in shapes)
-            experts = selector.build(EXPERTS, ExpertsSpec(gate, up, down, top_k=TOP_K))
-            values = 3 * width * channels
-            for tokens in (1, 8, 32, 256, 8192):
-                x = in_format(probe_rows(target, tokens, channels), experts.input_format)
-                draws = torch.rand(
-                    rotations(min(tokens * TOP_K, count) * values * size), tokens, count, device=target.device
-                )
-                routings = [
-                    Routing(best.indices.int(), best.values) for best in (d.topk(TOP_K) for d in draws)
-                ]
-                touched = sum(len(routing.experts.unique()) for routing in routings) / len(routings)
+            experts = selector.build(EXPERTS, ExpertsSpec(gate, up, down, top_k=top_k))
+            values, size = 3 * width * hidden_size, BYTES_A_WEIGHT[format]
+            for tokens, skewed in EXPERT_LOADS:
+                x = in_format(probe_rows(target, tokens, hidden_size), experts.input_format)
+                steps = rotations(min(tokens * top_k, count) * values * size)
+                routings = _routings((steps, tokens, count), top_k, SKEW * skewed, target.device)
+                touched = sum(len(routing.experts.unique()) for routing in routings) / steps
                 yield Case(
-                    f"{name} {format}, {tokens} token{'s' * (tokens > 1)}",
+                    f"{name} {format}, {_tokens(tokens)}" + ", skewed" * skewed,
                     experts.name,
                     [partial(experts, x, routing) for routing in routings],
                     touched * values * size,
-                    2 * tokens * TOP_K * values,
+                    2 * tokens * top_k * values,
                     fp8=experts.input_format is not None,
                 )
+
+
+def _routings(
+    shape: tuple[int, int, int], top_k: int, skew: float, device: torch.device
+) -> Sequence[Routing]:
+    """In each step, an expert's popularity falls with a random rank to the power `skew`."""
+    steps, tokens, experts = shape
+    popularities = ((torch.randperm(experts, device=device) + 1.0) ** -skew for _ in range(steps))
+    ids = (torch.multinomial(popularity.expand(tokens, -1), top_k).int() for popularity in popularities)
+    return [Routing(topk_ids, torch.rand(tokens, top_k, device=device)) for topk_ids in ids]

@@ -46,7 +46,7 @@ class CardLimits:
 
     @classmethod
     def measure(cls) -> "CardLimits":
-        """A large copy, counting reads and writes, and cuBLAS's large products on random values."""
+        """A large copy, counting reads and writes, and cuBLAS's large GEMMs on random values."""
         source, target = torch.randn(2, 2**28, device="cuda")
         a, b = torch.randn(2, 8192, 8192, dtype=torch.bfloat16, device="cuda")
         a8, b8, one = a.to(FP8), b.to(FP8), torch.ones((), device="cuda")
