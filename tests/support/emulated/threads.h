@@ -173,6 +173,7 @@ inline unsigned __ballot_sync(unsigned, bool vote) {
 }
 
 inline void atomicOr(unsigned* word, unsigned bits) { *word |= bits; }
+inline int atomicAdd(int* word, int x) { return (*word += x) - x; }
 inline int __popc(unsigned bits) { return std::popcount(bits); }
 inline int __ffs(unsigned bits) { return __builtin_ffs(bits); }
 inline float __uint_as_float(unsigned bits) { return std::bit_cast<float>(bits); }

@@ -290,11 +290,17 @@ DEVICE u32 scale_bf16_pair(u32 pair, u32 factors) {
   return product;
 }
 
-// Four of the eight bytes of `low` and `high`, named by the low four nibbles of `selector`, each 0 to 7.
+// a * b + c on BF16 pairs, rounded once.
+DEVICE u32 fma_bf16_pair(u32 a, u32 b, u32 c) {
+  asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+  return a;
+}
+
+// Each hex digit of `selector` picks one of the eight bytes. With 8 added, it gives that byte's sign in all
+// bits.
 DEVICE u32 permute_bytes(u32 low, u32 high, u32 selector) {
-  u32 result;
-  asm("prmt.b32 %0, %1, %2, %3;" : "=r"(result) : "r"(low), "r"(high), "r"(selector));
-  return result;
+  asm("prmt.b32 %0, %0, %1, %2;" : "+r"(low) : "r"(high), "r"(selector));
+  return low;
 }
 
 // (bits & mask) | extra, in one instruction.

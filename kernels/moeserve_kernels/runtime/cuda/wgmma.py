@@ -37,6 +37,7 @@ def wgmma_header() -> str:
     forms = (
         ("wgmma_fp8", "k32.f32.e4m3.e4m3", False),
         ("wgmma_e5m2", "k32.f32.e5m2.e4m3", True),
+        ("wgmma_fp8", "k32.f32.e4m3.e4m3", True),
         ("wgmma_bf16", "k16.f32.bf16.bf16", False),
         ("wgmma_bf16", "k16.f32.bf16.bf16", True),
         ("wgmma_f16", "k16.f32.f16.f16", False),

@@ -38,15 +38,6 @@ void wgmma_wait() {
 inline void pin(float&) {}
 inline void pin(u32&) {}
 inline u32 mask_or(u32 bits, u32 mask, u32 extra) { return bits & mask | extra; }
-inline u32 permute_bytes(u32 low, u32 high, u32 selector) {
-  u32 result = 0;
-  for (int i = 0; i < 4; ++i) {
-    const int nibble = selector >> 4 * i & 15;
-    const u8 byte = (u64(high) << 32 | low) >> 8 * (nibble & 7);
-    result |= u32(nibble & 8 ? (byte >> 7) * 255 : byte) << 8 * i;
-  }
-  return result;
-}
 inline float fast_exp2(float x) { return std::exp2(x); }
 
 struct Barrier {
@@ -121,6 +112,19 @@ template <bool SECOND>
 u32 scale_bf16_pair(u32 pair, u32 factors) {
   const float factor = from_bf16(factors >> 16 * SECOND);
   return to_bf16_pair(from_bf16(pair) * factor, from_bf16(pair >> 16) * factor);
+}
+
+inline u32 fma_bf16_pair(u32 a, u32 b, u32 c) {
+  const auto half = [&](int at) { return from_bf16(a >> at) * from_bf16(b >> at) + from_bf16(c >> at); };
+  return to_bf16_pair(half(0), half(16));
+}
+inline u32 permute_bytes(u32 low, u32 high, u32 selector) {
+  u32 result = 0;
+  for (int i = 0; i < 4; ++i, selector >>= 4) {
+    const u8 byte = (u64(high) << 32 | low) >> 8 * (selector & 7);
+    result |= u32(selector & 8 ? (byte >> 7) * 255 : byte) << 8 * i;
+  }
+  return result;
 }
 
 inline uint4 load_matrices(const void* row) {
@@ -203,6 +207,15 @@ void wgmma_e5m2(float (&d)[COUNT], const u32 (&a)[4], u64 b, bool accumulate) {
   const auto lanes = cpu::exchange(std::array{a[0], a[1], a[2], a[3]});
   const auto element = [&](int row, int k) {
     return from_f16(lanes(row % 8 * 4 + k % 16 / 4)[row / 8 + k / 16 * 2] >> k % 4 * 8 << 8);
+  };
+  multiply(d, 32, accumulate, element, tile<1>(b));
+}
+
+template <int COUNT>
+void wgmma_fp8(float (&d)[COUNT], const u32 (&a)[4], u64 b, bool accumulate) {
+  const auto lanes = cpu::exchange(std::array{a[0], a[1], a[2], a[3]});
+  const auto element = [&](int row, int k) {
+    return from_fp8(lanes(row % 8 * 4 + k % 16 / 4)[row / 8 + k / 16 * 2] >> k % 4 * 8);
   };
   multiply(d, 32, accumulate, element, tile<1>(b));
 }
