@@ -64,7 +64,7 @@ class Decoder:
     target: Target
 
     def read(self, modules: Sequence[Module], cut: Cut) -> Weight:
-        values = _alike(modules, VALUES)
+        values = alike(modules, VALUES)
         if values[0].dtype in FLOATS:
             expect_shape(values[0], cut.whole)
             data = self._on_device(values, cut.rows, cut.columns)
@@ -79,7 +79,7 @@ class Decoder:
 
     def _fp8(self, modules: Sequence[Module], values: list[Stored], cut: Cut) -> Fp8Weight:
         expect_shape(values[0], cut.whole)
-        scales = _alike(modules, SCALES)
+        scales = alike(modules, SCALES)
         if block := self._block(scales[0], cut.whole):
             grid, block = self._block_scales(scales, block, cut, modules[0].name)
         else:
@@ -139,7 +139,7 @@ class Decoder:
     def _fp4(self, modules: Sequence[Module], values: list[Stored], cut: Cut) -> Fp4Weight:
         outputs, inputs = cut.whole
         expect_shape(values[0], (outputs, inputs // 2))
-        scales = _alike(modules, SCALES)
+        scales = alike(modules, SCALES)
         group = 16 if scales[0].dtype == FP8 else 32
         if group == 32 and scales[0].dtype not in BYTES:
             raise StartupError(f"{scales[0]} should hold E4M3 scales for NVFP4, or E8M0 ones for MXFP4.")
@@ -151,7 +151,7 @@ class Decoder:
             ones, fp8_inputs = torch.ones(grid.shape[:2], device=grid.device), self.quantization.fp8_for_mxfp4
             return Fp4Weight(packed, grid.view(torch.uint8), ones, power_of_two_inputs=fp8_inputs)
         divisors = modules[0].find(GLOBAL_SCALES) in DIVISORS
-        row_scales = self._row_scales(_alike(modules, GLOBAL_SCALES), cut, divisors)
+        row_scales = self._row_scales(alike(modules, GLOBAL_SCALES), cut, divisors)
         return Fp4Weight(packed, grid, row_scales.to(grid.device, non_blocking=True))
 
     def input_scale(self, modules: Sequence[Module]) -> float | None:
@@ -177,15 +177,19 @@ class Decoder:
         return data
 
 
-def _alike(modules: Sequence[Module], names: Sequence[str]) -> list[Stored]:
-    """The same part of every module, checked to have one type and shape."""
+def alike(modules: Sequence[Module], names: Sequence[str], shapes: bool = True) -> list[Stored]:
+    """The same part of every module, checked to have one type and, with `shapes`, one shape."""
     part = modules[0].find(names)
     if lacking := next((module for module in modules if part not in module.parts), None):
         wanted = " or ".join(f"{lacking.name}.{name}" for name in ([part] if part else names[:2]))
         raise StartupError(f"The checkpoint lacks the tensor {wanted}.")
     first, *rest = found = [module.parts[str(part)] for module in modules]
-    if odd := next((one for one in rest if one.dtype != first.dtype or one.shape != first.shape), None):
-        raise StartupError(f"{odd} differs from {first}, but a layer's experts must share one format.")
+    if odd := next(
+        (one for one in rest if one.dtype != first.dtype or (shapes and one.shape != first.shape)), None
+    ):
+        raise StartupError(
+            f"{odd} differs from {first}, but a layer's experts, or a table's shards, must share one format."
+        )
     return found
 
 

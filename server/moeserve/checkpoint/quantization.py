@@ -51,6 +51,12 @@ MODELOPT_ALGORITHMS = {
     "MXFP8": Scheme("fp8", (1, 32), power_of_two=True),
     "NVFP4": Scheme("nvfp4", calibrated=True),
     "W4A16_NVFP4": NVFP4,
+    "MXFP4": MXFP4,
+}
+# The keys that declare an n-gram table's format, each with the table's name and its values' schemes.
+TABLE_FORMATS = {
+    "engram_embed_quant": ("*.engram.embed", {"fp8": Scheme("fp8", (32, 32), True), "mxfp4": MXFP4}),
+    "ple_embedding_dtype": ("*.ngram_embedding", {"float8_e4m3fn": ROW_FP8, "nvfp4": NVFP4}),
 }
 # Values of --quantization that quantise a checkpoint while it loads.
 WHILE_LOADING = {
@@ -80,6 +86,7 @@ class Quantization:
     method: str = "none"  # fp8, compressed-tensors or modelopt
     rules: tuple[Rule, ...] = ()  # the first that matches a module decides
     while_loading: bool = False  # the files are unquantised, and the rules say what to make of them
+    tables: tuple[Rule, ...] = ()  # for n-gram tables; these come before the other rules
 
     @property
     def fp8_blocks(self) -> list[tuple[int, int]]:
@@ -115,7 +122,7 @@ class Quantization:
 
     def schemes(self, rename: Callable[[str], str] = str) -> Callable[[str], Scheme]:
         """A function from a module's name to its scheme. `rename` turns the config's names into ours."""
-        rules = [(_matcher(patterns, rename), scheme) for patterns, scheme in self.rules]
+        rules = [(_matcher(patterns, rename), scheme) for patterns, scheme in self.tables + self.rules]
         return lambda module: next((scheme for matches, scheme in rules if matches(module)), DENSE)
 
 
@@ -141,6 +148,18 @@ def _matcher(patterns: Sequence[str], rename: Callable[[str], str]) -> Callable[
 def read_quantization(config: dict[str, Any], side_file: dict[str, Any]) -> Quantization:
     """From config.json and ModelOpt's hf_quant_config.json. Refuses, by name, what cannot be served."""
     declared = config.get("quantization_config") or config.get("compression_config") or {}
+    found = _read_method(config, declared, side_file)
+    for key, (table, schemes) in TABLE_FORMATS.items():
+        if (value := (config | declared).get(key)) is not None:
+            if value not in schemes:
+                raise StartupError(
+                    f"The config's {key} is {value}: only {' and '.join(schemes)} are supported."
+                )
+            found = replace(found, tables=(*found.tables, ((table,), schemes[value])))
+    return found
+
+
+def _read_method(config: dict[str, Any], declared: dict[str, Any], side_file: dict[str, Any]) -> Quantization:
     modelopt = {**declared, **declared.get("quantization", {}), **side_file.get("quantization", side_file)}
     method = str(declared.get("quant_method", "modelopt" if modelopt else "none")).lower()
     if method == "none":

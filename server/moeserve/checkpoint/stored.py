@@ -19,7 +19,7 @@ from moeserve.checkpoint.quantization import DENSE, NVFP4, Quantization
 from moeserve.checkpoint.quantizing import quantized_stack
 from moeserve.checkpoint.reader import Reader
 from moeserve.checkpoint.source import ALL
-from moeserve.checkpoint.tables import mapped_table, sharded_table
+from moeserve.checkpoint.tables import mapped_table
 from moeserve.errors import StartupError
 from moeserve_kernels.core.target import Target
 from moeserve_kernels.formats.weights import Fp4Weight, Weight
@@ -79,16 +79,12 @@ class StoredWeights:
         return widening(gate), widening(up), self._stack(down.modules, experts, Cut.of(down.shape, ALL, rows))
 
     def host_table(self, name: str, shape: tuple[int, int]) -> HostTable:
-        module, preview = self._catalog.module(name), self._target.device.type == "meta"
-        numbered = (
-            self._catalog.tensors.get(f"{name}.shard_{number}.weight") for number in itertools.count()
-        )
-        if not (shards := list(filter(None, itertools.takewhile(bool, numbered)))):
-            self._ledger.use(module.parts_in_use())
-            return mapped_table(module, shape, preview)
-        self._ledger.use(shards)
-        scale = 1.0 if shards[0].dtype in FLOATS else self._table_scale(module)
-        return sharded_table(shards, shape, scale, preview)
+        module = self._catalog.module(name)
+        numbered = (self._catalog.module(f"{name}.shard_{number}") for number in itertools.count())
+        shards = list(itertools.takewhile(lambda shard: shard.parts, numbered)) or [module]
+        self._ledger.use([stored for shard in shards for stored in shard.parts_in_use()])
+        scale = None if shards[0].values.dtype in FLOATS else self._table_scale(module)
+        return mapped_table(shards, shape, scale, self._target.device.type == "meta")
 
     def kv_scales(self, attention: str) -> tuple[float, float]:
         return self._cache_scale(attention, KEY_SCALES), self._cache_scale(attention, VALUE_SCALES)
@@ -121,10 +117,11 @@ class StoredWeights:
             return replace(weight, input_scale=self._decoder.input_scale(modules))
         return weight
 
-    def _table_scale(self, module: Module) -> float:
-        stored = module.parts.get("weight_scale")
+    def _table_scale(self, module: Module) -> float | None:
+        """The one number that multiplies a whole table, if it has one."""
+        stored = module.parts.get("weight_scale_2") or module.parts.get("weight_scale")
         if stored is None or stored.numel != 1 or stored.dtype not in FLOATS:
-            raise StartupError(f"An FP8 table in shards needs one number in {module.name}.weight_scale.")
+            return None
         self._ledger.use([stored])
         if self._target.device.type == "meta":
             return 1.0

@@ -6,63 +6,68 @@ import warnings
 import torch
 from torch import Tensor
 
-from moeserve.checkpoint.formats import BYTES, SCALES, Module, expect_shape
+from moeserve.checkpoint.finite import require_finite
+from moeserve.checkpoint.formats import BYTES, FLOATS, SCALES, VALUES, Module, alike, expect_shape
 from moeserve.checkpoint.headers import Stored
 from moeserve.checkpoint.quantization import DENSE, Scheme
+from moeserve.checkpoint.quantizing import FP4_GROUPS
 from moeserve.errors import StartupError
 from moeserve_kernels.formats.activations import FP8
 from moeserve_kernels.ops.residual.ngram_embedding.table import HostTable
 
-GROUP = 32  # channels that share a scale
+GROUP = 32  # channels that share an E8M0 scale
 RANDOM_BYTES = 256 << 20  # the rest of a dummy table is zeros, which take no memory
 MAP_NORESERVE = 0x4000
 
 
-def mapped_table(module: Module, shape: tuple[int, int], preview: bool) -> HostTable:
-    values, part = module.values, module.find(SCALES)
-    expect_shape(values, shape)
-    if values.dtype in (torch.bfloat16, torch.float32):
-        return HostTable(_map(values, preview))
-    if values.dtype != FP8 or part is None or module.parts[part].dtype not in BYTES:
-        raise StartupError(f"{values} should be BF16, or E4M3 with E8M0 scales in {module.name}.scale.")
-    expect_shape(module.parts[part], (shape[0], shape[1] // GROUP))
-    return HostTable(_map(values, preview), _map(module.parts[part], preview).view(torch.uint8))
-
-
-def sharded_table(shards: list[Stored], shape: tuple[int, int], scale: float, preview: bool) -> HostTable:
-    """Every shard but the last has as many rows as the first."""
-    rows, channels = shape
-    size = shards[0].shape[0] if shards[0].shape else 0
+def mapped_table(
+    shards: list[Module], shape: tuple[int, int], scale: float | None, preview: bool
+) -> HostTable:
+    """Every shard but the last has as many rows as the first. `scale` is the table's own, if it has one."""
+    (rows, channels), first, part = shape, shards[0].values, shards[0].find(SCALES)
+    size = first.shape[0] if first.shape and len(shards) > 1 else rows
     if not (len(shards) - 1) * size < rows <= len(shards) * size:
+        raise StartupError(f"{first} and {len(shards) - 1} more shards cannot hold a table of {rows} rows.")
+    values, is_fp4 = alike(shards, VALUES, shapes=False), first.dtype in BYTES
+    scales = alike(shards, SCALES, shapes=False) if part and first.dtype not in FLOATS else []
+    exponents = bool(scales) and scales[0].dtype in BYTES
+    is_nvfp4 = is_fp4 and bool(scales) and scales[0].dtype == FP8 and scale is not None
+    is_fp8 = first.dtype == FP8 and (exponents or (not scales and scale is not None))
+    if not (first.dtype in (torch.bfloat16, torch.float32) or is_fp8 or is_nvfp4 or (is_fp4 and exponents)):
         raise StartupError(
-            f"{shards[0]} and {len(shards) - 1} more shards cannot hold a table of {rows} rows."
+            f"{first} should be BF16, E4M3 or FP4 with E8M0 scales in {shards[0].name}.scale, "
+            "E4M3 with one weight_scale, or NVFP4 with a weight_scale_2."
         )
-    for number, shard in enumerate(shards):
-        expect_shape(shard, (min(size, rows - number * size), channels))
-        if shard.dtype != shards[0].dtype or shard.dtype not in (FP8, torch.bfloat16, torch.float32):
-            raise StartupError(f"{shard} should be BF16 or E4M3, as all of its table's shards should.")
-    first, *further = (_map(shard, preview) for shard in shards)
-    return HostTable(first, scale=scale, further=tuple(further))
+    widths = channels // 2 if is_fp4 else channels, channels // (GROUP if exponents else FP4_GROUPS["nvfp4"])
+    for tensors, width in zip((values, scales), widths, strict=True):
+        for number, stored in enumerate(tensors):
+            expect_shape(stored, (min(size, rows - number * size), width))
+    mapped = [_map(stored, preview) for stored in values]
+    grids = [_map(stored, preview, exponents) for stored in scales]
+    return HostTable(mapped[0], grids[0] if grids else None, scale or 1.0, (*mapped[1:],), (*grids[1:],))
 
 
 def random_table(
     shape: tuple[int, int], scheme: Scheme, generator: torch.Generator, preview: bool
 ) -> HostTable:
-    """BF16 in an unquantised model. Otherwise FP8, with scales by group if the model's are that fine."""
-    (rows, channels), dtype = shape, torch.bfloat16 if scheme == DENSE else FP8
-    values = _zeros((rows, channels * dtype.itemsize), preview)
-    scales = _zeros((rows, max(channels // GROUP, 1)), preview)
+    """BF16 in an unquantised model, or else FP4 or FP8, by group if its scales are that fine."""
+    (rows, channels), is_fp4 = shape, scheme.kind in FP4_GROUPS
+    dtype = torch.bfloat16 if scheme == DENSE else torch.uint8 if is_fp4 else FP8
+    values = _zeros((rows, channels // 2 if is_fp4 else channels * dtype.itemsize), preview)
+    scales = _zeros((rows, max(channels // FP4_GROUPS.get(scheme.kind, GROUP), 1)), preview)
     if not preview:
         filled = RANDOM_BYTES // values.shape[1]
-        # Any sign and mantissa, and an exponent low enough that the value lies within 2.
-        values[:filled].random_(generator=generator).bitwise_and_(0xBF)
-        scales[:filled].random_(126, 129, generator=generator)
-    return HostTable(values.view(dtype), scales if scheme.block == (GROUP, GROUP) else None)
+        # Any sign and mantissa, and an exponent low enough that a value lies within 2. Scales lie around 1.
+        values[:filled].random_(generator=generator).bitwise_and_(0xBB if is_fp4 else 0xBF)
+        scales[:filled].random_(*((48, 64) if scheme.kind == "nvfp4" else (126, 129)), generator=generator)
+    scales = scales.view(FP8) if scheme.kind == "nvfp4" else scales
+    return HostTable(values.view(dtype), scales if is_fp4 or scheme.block == (GROUP, GROUP) else None)
 
 
-def _map(stored: Stored, preview: bool) -> Tensor:
+def _map(stored: Stored, preview: bool, exponents: bool = False) -> Tensor:
+    dtype = torch.uint8 if stored.dtype in BYTES else stored.dtype
     if preview:
-        return torch.empty(stored.shape, dtype=stored.dtype, device="meta")
+        return torch.empty(stored.shape, dtype=dtype, device="meta")
     lead = stored.offset % mmap.ALLOCATIONGRANULARITY
     with stored.path.open("rb") as file:
         mapping = mmap.mmap(
@@ -70,9 +75,9 @@ def _map(stored: Stored, preview: bool) -> Tensor:
         )
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "The given buffer is not writable")
-        return torch.frombuffer(mapping, dtype=stored.dtype, count=stored.numel, offset=lead).view(
-            stored.shape
-        )
+        data = torch.frombuffer(mapping, dtype=dtype, count=stored.numel, offset=lead)
+    require_finite(data, [stored], exponents)  # pinning would read every page anyway
+    return data.view(stored.shape)
 
 
 def _zeros(shape: tuple[int, int], preview: bool) -> Tensor:

@@ -12,8 +12,7 @@ __all__ = ["NGRAM_GATE", "NGRAM_LOOKUP", "HostTable", "NgramGate", "NgramGateSpe
 
 
 def _describe_table(table: HostTable) -> str:
-    rows, channels = table.rows, table.values.shape[1]
-    return f"{rows}x{channels} {str(table.values.dtype).removeprefix('torch.')} in host memory"
+    return f"{table.rows}x{table.channels} {table.format} in host memory"
 
 
 def _probe_lookup(lookup: NgramLookup, table: HostTable) -> list[Tensor]:

@@ -1,5 +1,6 @@
 """Rows of a table in host memory, looked up by hashed n-grams, and their gate into the streams."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -7,6 +8,7 @@ from torch import Tensor
 
 from moeserve_kernels.core.operation import Kernel
 from moeserve_kernels.core.target import Target
+from moeserve_kernels.formats.weights import E2M1_VALUES
 from moeserve_kernels.ops.residual.ngram_embedding.table import HostTable
 
 SMALLEST_MATCH = 1e-6
@@ -26,15 +28,24 @@ class NgramLookup(Kernel[HostTable]):
     def __call__(self, rows: Tensor) -> Tensor:
         """The table's int64 `rows` [tokens, n], side by side: [tokens, n * channels]."""
         table, rows = self.table, rows.cpu()
-        shards, within = rows // len(table.values), rows % len(table.values)
-        values = torch.empty(*rows.shape, table.values.shape[1])
-        for number in shards.unique().tolist():
-            shard, taken = table.shards[number], shards == number
-            values[taken] = shard.view(torch.uint8)[within[taken]].view(shard.dtype).float() * table.scale
-        if table.scales is not None:
-            scales = torch.exp2(table.scales[rows].float() - 127)
+        values = _gathered(table.shards, rows)
+        if table.is_fp4:
+            codes = torch.stack((values & 15, values >> 4), dim=-1).flatten(2)
+            values = torch.tensor(E2M1_VALUES)[codes.int()]
+        values = values.float() * table.scale
+        if table.scale_shards:
+            scales = _gathered(table.scale_shards, rows)
+            scales = torch.exp2(scales.float() - 127) if scales.dtype == torch.uint8 else scales.float()
             values = values * scales.repeat_interleave(table.group, dim=2)
         return values.flatten(1).to(self.target.device, self.target.dtype)
+
+
+def _gathered(shards: Sequence[Tensor], rows: Tensor) -> Tensor:
+    numbers, within = rows // len(shards[0]), rows % len(shards[0])
+    found = torch.empty(*rows.shape, shards[0][0].nbytes, dtype=torch.uint8)
+    for number in numbers.unique().tolist():
+        found[numbers == number] = shards[number].view(torch.uint8)[within[numbers == number]]
+    return found.view(shards[0].dtype)
 
 
 class NgramGate(Kernel[NgramGateSpec]):

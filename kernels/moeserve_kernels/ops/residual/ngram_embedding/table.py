@@ -5,6 +5,7 @@ import weakref
 from dataclasses import dataclass
 from functools import cached_property
 
+import torch
 from torch import Tensor
 
 
@@ -12,27 +13,47 @@ from torch import Tensor
 class HostTable:
     """Each tensor has a mapping of its own. Ranks that map one file share one copy of it."""
 
-    values: Tensor  # [rows, channels]: E4M3, bfloat16 or float32
-    scales: Tensor | None = None  # [rows, groups] uint8 exponents
+    # [rows, channels] of E4M3, bfloat16 or float32, or [rows, channels / 2] uint8 pairs of E2M1, low first.
+    values: Tensor
+    scales: Tensor | None = None  # [rows, groups]: uint8 exponents, or E4M3
     scale: float = 1.0  # of every value
-    further: tuple[Tensor, ...] = ()  # more shards like `values`, with no `scales`; the last may be shorter
+    further: tuple[Tensor, ...] = ()  # more shards like `values`; the last may be shorter
+    further_scales: tuple[Tensor, ...] = ()  # theirs, if there are `scales`
 
     @property
     def shards(self) -> tuple[Tensor, ...]:
         return (self.values, *self.further)
 
     @property
+    def scale_shards(self) -> tuple[Tensor, ...]:
+        return () if self.scales is None else (self.scales, *self.further_scales)
+
+    @property
+    def is_fp4(self) -> bool:
+        return self.values.dtype == torch.uint8
+
+    @property
     def rows(self) -> int:
         return sum(map(len, self.shards))
 
     @property
+    def channels(self) -> int:
+        return self.values.shape[1] * (2 if self.is_fp4 else 1)
+
+    @property
     def group(self) -> int:
-        return self.values.shape[1] // (1 if self.scales is None else self.scales.shape[1])
+        return self.channels // (1 if self.scales is None else self.scales.shape[1])
+
+    @property
+    def format(self) -> str:
+        if self.is_fp4:
+            return "mxfp4" if self.group == 32 else "nvfp4"
+        return str(self.values.dtype).removeprefix("torch.")
 
     @cached_property
-    def device_addresses(self) -> tuple[list[int], int | None]:
-        """Of the shards and the scales. The first use pins them, for as long as the table lives."""
-        return list(map(self._pin, self.shards)), None if self.scales is None else self._pin(self.scales)
+    def device_addresses(self) -> tuple[list[int], list[int]]:
+        """Of the shards and of their scales. The first use pins them, for as long as the table lives."""
+        return list(map(self._pin, self.shards)), list(map(self._pin, self.scale_shards))
 
     def _pin(self, tensor: Tensor) -> int:
         from cuda.bindings import driver

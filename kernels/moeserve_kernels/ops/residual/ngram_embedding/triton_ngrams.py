@@ -1,5 +1,9 @@
 # mypy: allow-untyped-defs
-"""N-gram tables in Triton: rows come straight from host memory, and are gated into the streams."""
+"""N-gram tables in Triton: a zero-copy gather of rows from pinned host memory, and their gate.
+
+The gather dequantises [tokens, heads] rows of FP4, FP8 or BF16, and is bound by PCIe's latency.
+The gate takes one program for each token and stream, and is bound by memory.
+"""
 
 import math
 
@@ -24,25 +28,29 @@ SMALLEST_MATCH = tl.constexpr(reference.SMALLEST_MATCH)
 class TritonNgramLookup(TritonKernel[HostTable], NgramLookup):
     def __init__(self, table: HostTable, target: Target) -> None:
         super().__init__(table, target)
-        shards = [shard.data_ptr() for shard in table.shards]
-        self._scales = None if table.scales is None else table.scales.data_ptr()
+        shards, scales = ([one.data_ptr() for one in each] for each in (table.shards, table.scale_shards))
         if target.device.type == "cuda":
-            shards, self._scales = table.device_addresses
+            shards, scales = table.device_addresses
         self._shards, self._alignment = torch.tensor(shards, device=target.device), math.gcd(16, *shards)
+        self._scales = torch.tensor(scales, device=target.device) if scales else None
 
     @classmethod
     def refusal(cls, table: HostTable, target: Target) -> str | None:
-        grouped = () if table.scales is None else (table.values.shape[1], table.group)
-        return super().refusal(table, target) or powers_of_two(*grouped)
+        return super().refusal(table, target) or (
+            None if table.scales is None else powers_of_two(table.group)
+        )
 
     def __call__(self, rows: Tensor) -> Tensor:
-        values = self.table.values
-        output = rows.new_empty(len(rows), rows.shape[1] * values.shape[1], dtype=torch.bfloat16)
+        table = self.table
+        output = rows.new_empty(len(rows), rows.shape[1] * table.channels, dtype=torch.bfloat16)
         launch(
-            _gather, (triton.cdiv(rows.numel(), ROWS),), self.target, self._shards, len(values), self._scales,
-            self.table.scale, rows.contiguous(), output, rows.numel(), CHANNELS=values.shape[1],
-            ELEMENT=plain_format(values.dtype, 0).name, GROUP=triton.next_power_of_2(self.table.group),
-            ALIGNMENT=self._alignment, ROWS=ROWS,
+            _gather, (triton.cdiv(rows.numel(), ROWS),), self.target, self._shards, len(table.values),
+            self._scales, table.scale, rows.contiguous(), output, rows.numel(), CHANNELS=table.channels,
+            ELEMENT="e2m1" if table.is_fp4 else plain_format(table.values.dtype, 0).name,
+            GROUP=triton.next_power_of_2(table.group),
+            GROUPS=triton.next_power_of_2(table.channels // table.group),
+            EXPONENTS=table.scales is None or table.scales.dtype == torch.uint8, ALIGNMENT=self._alignment,
+            ROWS=ROWS,
         )  # fmt: skip
         return output
 
@@ -57,26 +65,38 @@ class TritonNgramGate(TritonKernel[NgramGateSpec], NgramGate):
         )  # fmt: skip
 
 
-@triton.jit(do_not_specialize=["shard_rows", "scales", "count"])
+@triton.jit(do_not_specialize=["shard_rows", "count"])
 def _gather(
     shards, shard_rows, scales, scale, rows, output, count, CHANNELS: tl.constexpr, ELEMENT: tl.constexpr,
-    GROUP: tl.constexpr, ALIGNMENT: tl.constexpr, ROWS: tl.constexpr, PDL: tl.constexpr,
+    GROUP: tl.constexpr, GROUPS: tl.constexpr, EXPONENTS: tl.constexpr, ALIGNMENT: tl.constexpr,
+    ROWS: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     pdl_wait(PDL)
     place = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)).to(tl.int64)[:, None, None]
-    groups = tl.arange(0, (CHANNELS + GROUP - 1) // GROUP)[None, :, None]
+    groups = tl.arange(0, GROUPS)[None, :, None]
     columns, live = groups * GROUP + tl.arange(0, GROUP)[None, None, :], place < count
     row = tl.load(rows + place, live, 0)
-    table = tl.multiple_of(
-        tl.load(shards + row // shard_rows).to(pointer_to(ELEMENT)), (ALIGNMENT, ALIGNMENT, ALIGNMENT)
-    )
-    inside = live & (columns < CHANNELS)
-    x = tl.load(table + row % shard_rows * CHANNELS + columns, inside, 0.0).to(tl.float32) * scale
+    shard, row, inside = row // shard_rows, row % shard_rows, live & (columns < CHANNELS)
+    if ELEMENT == "e2m1":
+        table = tl.load(shards + shard).to(tl.pointer_type(tl.uint8))
+        table = tl.multiple_of(table, (ALIGNMENT, ALIGNMENT, ALIGNMENT))
+        pairs = groups * (GROUP // 2) + tl.arange(0, GROUP // 2)[None, None, :]
+        packed = tl.load(table + row * (CHANNELS // 2) + pairs, live & (pairs < CHANNELS // 2), 0)
+        codes = tl.interleave(packed & 15, packed >> 4).to(tl.int16)
+        # Placed in a float16's top bits, a code reads as its value over 2^14.
+        x = ((codes & 8) << 12 | (codes & 7) << 9).to(tl.float16, bitcast=True).to(tl.float32) * 16384
+    else:
+        table = tl.load(shards + shard).to(pointer_to(ELEMENT))
+        table = tl.multiple_of(table, (ALIGNMENT, ALIGNMENT, ALIGNMENT))
+        x = tl.load(table + row * CHANNELS + columns, inside, 0.0).to(tl.float32)
+    x *= scale
     if scales is not None:
-        exponents = tl.load(
-            scales.to(tl.int64).to(pointer_to("ue8m0")) + row * (CHANNELS // GROUP) + groups, live, 0
-        )
-        x *= (exponents.to(tl.int32) << 23).to(tl.float32, bitcast=True)
+        at = tl.load(scales + shard).to(tl.pointer_type(tl.uint8)) + row * (CHANNELS // GROUP) + groups
+        raw = tl.load(at, live & (groups < CHANNELS // GROUP), 0)
+        if EXPONENTS:
+            x *= (raw.to(tl.int32) << 23).to(tl.float32, bitcast=True)
+        else:
+            x *= raw.to(tl.float8e4nv, bitcast=True).to(tl.float32)
     tl.store(output + place * CHANNELS + columns, x.to(tl.bfloat16), inside)
 
 
