@@ -132,6 +132,7 @@ def test_sizes(text, value):
         ("--node-rank 1", "--node-rank 1"),
         ("--tp 8 --dp 3 --enable-dp-attention", "cannot make 3 groups"),
         ("-dp 4 -dpl 3", "must divide"),
+        ("--tool-call-parser mistral", "mistral is unknown"),
         ("--headless", "remove --headless"),
         ("--dist-init-addr a", "HOST:PORT"),
         ("--speculative-algorithm EAGLE3", "eagle3"),

@@ -44,7 +44,10 @@ NVFP4 = {
     "ignore": ["lm_head", "*self_attn*", "*linear_attn*"],
 }
 FAMILIES = {"GLM-5": (GLM, HEAD_DRAFTS), "Qwen3": (QWEN3, NGRAM_DRAFTS), "Qwen3.5": (QWEN35, HEAD_DRAFTS)}
-FLAGS = "--load-format dummy --max-num-batched-tokens 2048 --max-num-seqs 4 --num-gpu-blocks-override 200"
+FLAGS = (
+    "--load-format dummy --max-model-len 8192 --max-num-batched-tokens 2048 --max-num-seqs 4 "
+    "--num-gpu-blocks-override 200"
+)
 
 
 @pytest.mark.parametrize("format", [FP8, NVFP4], ids=["fp8", "nvfp4"])
@@ -54,7 +57,6 @@ def test_it_serves_on_fast_kernels_that_match_their_references(tmp_path, family,
     write_config(tmp_path, config, format)
     with caplog.at_level("INFO"):
         runner = runner_for(tmp_path, FLAGS, "cuda", drafts=drafts)
-    print(caplog.text)
     assert runner.graphs and "failed its self-check" not in caplog.text
     poison(runner)
     replies = Offline(runner).generate([random_prompt(n, n, 8192) for n in (2600, 1, 130)], greedy(20))

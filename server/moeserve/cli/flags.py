@@ -135,6 +135,11 @@ def _build_settings(line: Line) -> Settings:
         except ValueError as error:
             line.problems.append(f"{str(error).rstrip('.')}.")
     settings = Settings(**sections)
+    if settings.chat.tool_call_parser or settings.chat.reasoning_parser:
+        from moeserve.frontend.chat.chat_format import check_parser_names  # most commands never need it
+
+        with noting(line.problems):
+            check_parser_names(settings.chat)
     if "parallel" not in unreadable:
         line.problems += _layout_problems(settings)
     return settings
