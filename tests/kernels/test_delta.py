@@ -11,13 +11,17 @@ from moeserve_kernels.core.paging_probe import ScatteredPages
 from moeserve_kernels.core.selection import mismatch
 from moeserve_kernels.formats.activations import Fp8Format, as_seen
 from moeserve_kernels.ops.gated_delta_net import DELTA_NET, DeltaNet
+from moeserve_kernels.ops.gated_delta_net.hopper_delta import HopperDeltaNet
 from moeserve_kernels.ops.gated_delta_net.triton_chunked import ChunkedDeltaNet
 from moeserve_kernels.ops.gated_delta_net.triton_recurrent import RecurrentDeltaNet
 from moeserve_kernels.ops.residual.gating import GATING, GatingSpec
+from tests.kernels.test_hopper_attention import on_hopper
 from tests.support.matching import assert_matches
 from tests.support.qwen import delta_spec
 
 gpu, slow = pytest.mark.gpu, pytest.mark.slow
+FP8 = {"output_format": Fp8Format()}
+REAL = {"Qwen3.5": ((16, 32, 128), FP8), "Flash-Next": ((16, 48, 128), {"drafts": 3, "gate": "sigmoid"})}
 
 
 def inputs(net, tokens, seed=0):
@@ -27,35 +31,47 @@ def inputs(net, tokens, seed=0):
 
 
 def new_pool(net, slots):
-    pool = torch.zeros(slots + 1, net.spec.slot_size, device=net.target.device)
+    pool = torch.zeros(slots + 1, net.slot_size, device=net.target.device)
     pool[0] = torch.nan
     return pool
 
 
 @pytest.mark.parametrize(
-    ("heads", "options"),
+    ("kernel", "heads", "options"),
     [
-        ((1, 2, 32), {"drafts": 2, "output_format": Fp8Format(32)}),
-        pytest.param((2, 2, 64), {"gate": "sigmoid"}, marks=slow),
-        pytest.param((16, 32, 128), {"output_format": Fp8Format()}, marks=gpu),
-        pytest.param((4, 12, 128), {"drafts": 3, "gate": "sigmoid"}, marks=gpu),
+        pytest.param(ChunkedDeltaNet, (1, 2, 32), {"drafts": 2, "output_format": Fp8Format(32)}, id="drafts"),
+        pytest.param(ChunkedDeltaNet, (2, 2, 64), {"gate": "sigmoid"}, marks=slow, id="plain"),
+        pytest.param(HopperDeltaNet, (2, 6, 128), FP8 | {"gate": "sigmoid"}, marks=slow, id="hopper"),
+        *(
+            pytest.param(kernel, *model, marks=gpu, id=f"{name}, {kernel.name}")
+            for name, model in REAL.items()
+            for kernel in (ChunkedDeltaNet, HopperDeltaNet)
+        ),
     ],
-    ids=["drafts", "plain", "Qwen3.5", "a quarter of Qwen3.8-Flash-Next"],
 )
-def test_it_passes_the_self_check(target, heads, options):
+def test_it_passes_the_self_check(target, monkeypatch, kernel, heads, options):
+    on_hopper(kernel, target, monkeypatch)
     spec = delta_spec(target, *heads, **options)
-    assert mismatch(DELTA_NET, ChunkedDeltaNet(spec, target), spec) is None
+    assert mismatch(DELTA_NET, kernel(spec, target), spec) is None
 
 
 @pytest.mark.parametrize(
     "alike", [pytest.param(0, marks=slow), 0.9], ids=["distinct keys", "keys that hardly differ"]
 )
 @pytest.mark.parametrize(
-    ("heads", "lengths"),
-    [((1, 1, 32), (64, 1, 0, 70)), pytest.param((16, 32, 128), (64, 1, 0, 1500, 63, 129), marks=gpu)],
-    ids=["small", "real"],
+    ("kernel", "heads", "lengths"),
+    [
+        pytest.param(ChunkedDeltaNet, (1, 1, 32), (64, 1, 0, 70), id="small"),
+        pytest.param(HopperDeltaNet, (1, 1, 128), (64, 1, 0, 270), marks=slow, id="small, hopper"),
+        pytest.param(ChunkedDeltaNet, (16, 32, 128), (64, 1, 0, 1500, 63, 129), marks=gpu, id="real"),
+        pytest.param(HopperDeltaNet, (16, 32, 128), (64, 1, 0, 1500, 63, 129), marks=gpu, id="real, hopper"),
+        pytest.param(HopperDeltaNet, (16, 48, 128), (3000,), marks=gpu, id="heads split over SMs"),
+    ],
 )
-def test_chunks_of_any_length_match_and_padding_gives_zeros(target, heads, lengths, alike):
+def test_chunks_of_any_length_match_and_padding_gives_zeros(
+    target, monkeypatch, kernel, heads, lengths, alike
+):
+    on_hopper(kernel, target, monkeypatch)
     pages = ScatteredPages([max(lengths)] * len(lengths), 16, target.device)
     chunks = [(slot * (length > 0), 0, length) for slot, length in enumerate(lengths, start=1)]
     batch = pages.batch([(0, 0)], [*chunks, (0, 0, 5)])
@@ -68,7 +84,7 @@ def test_chunks_of_any_length_match_and_padding_gives_zeros(target, heads, lengt
         return output
 
     outputs = []
-    assert_matches(ChunkedDeltaNet, DeltaNet, delta_spec(target, *heads), target, run)
+    assert_matches(kernel, DeltaNet, delta_spec(target, *heads), target, run)
     assert not outputs[-1][0].any() and not outputs[-1][-5:].any()
 
 
@@ -101,6 +117,34 @@ def test_a_token_gives_the_same_bits_in_any_chunk_and_after_any_rejected_drafts(
     net, decodes = RecurrentDeltaNet(spec, target), [(4, 3), (4, 0), (4, 2), (1, 0), (2, 1), (3, 1), (1, 0)]
     assert torch.equal(scheduled(net, (1, 3, 12), decodes, 26), scheduled(net, (26,), [], 26))
     assert_matches(RecurrentDeltaNet, DeltaNet, spec, target, lambda net: scheduled(net, (2,), decodes, 16))
+
+
+@pytest.mark.parametrize(
+    ("heads", "slot"),
+    [((1, 2, 128), 1), pytest.param((16, 32, 128), 4000, marks=gpu)],
+    ids=["small", "past 2^31"],
+)
+def test_logged_updates_reach_later_decodes_and_chunks(target, monkeypatch, heads, slot):
+    """The log fills and is stored twice, drafts are rejected, and a chunk finds updates still pending."""
+    on_hopper(HopperDeltaNet, target, monkeypatch)
+    runs = [(0, 2), (2, 70), (70, 73), (71, 74), (74, 75), (75, 78), (78, 81), (80, 83), (83, 86), (86, 89)]
+    runs += [(89, 90), (90, 91), (91, 100), (100, 101)]
+
+    def run(net):
+        pages, outputs = ScatteredPages([101] * slot, 128, target.device), []
+        pool = torch.full((slot + 1, net.slot_size), torch.nan, device=target.device)
+        pool[slot] = 0
+        for start, end in runs:
+            decoding = start > 0 and end - start <= 3
+            batch = (
+                pages.batch([(slot, end)], width=end - start)
+                if decoding
+                else pages.batch([], [(slot, start, end)])
+            )
+            outputs.append(net(*inputs(net, end - start, seed=end), pool, batch))
+        return torch.cat(outputs)
+
+    assert_matches(HopperDeltaNet, DeltaNet, delta_spec(target, *heads, drafts=2), target, run)
 
 
 @pytest.mark.parametrize("channels", [384, pytest.param(6144, marks=gpu)])

@@ -6,6 +6,7 @@ from torch import Tensor
 from moeserve_kernels.core.operation import Operation, probe_rows
 from moeserve_kernels.core.paging_probe import ScatteredPages
 from moeserve_kernels.formats.activations import as_seen
+from moeserve_kernels.ops.gated_delta_net.hopper_delta import HopperDeltaNet
 from moeserve_kernels.ops.gated_delta_net.reference import DeltaNet, DeltaNetSpec
 from moeserve_kernels.ops.gated_delta_net.triton_chunked import ChunkedDeltaNet
 from moeserve_kernels.ops.gated_delta_net.triton_recurrent import RecurrentDeltaNet
@@ -27,7 +28,7 @@ def _probe(net: DeltaNet, spec: DeltaNetSpec) -> list[Tensor]:
         pages.batch([(2, 2 + width)], [(1, 20, 155), (0, 0, 3)], width),
         pages.batch([(1, 156), (0, 0), (2, 3 + min(width, 2))]),
     )
-    pool = torch.zeros(3, spec.slot_size, device=target.device)
+    pool = torch.zeros(3, net.slot_size, device=target.device)
     pool[0] = torch.nan
     results = []
     for seed, step in enumerate(steps):
@@ -37,4 +38,6 @@ def _probe(net: DeltaNet, spec: DeltaNetSpec) -> list[Tensor]:
     return results
 
 
-DELTA_NET = Operation("delta net", (ChunkedDeltaNet, RecurrentDeltaNet), DeltaNet, _describe, _probe)
+DELTA_NET = Operation(
+    "delta net", (HopperDeltaNet, ChunkedDeltaNet, RecurrentDeltaNet), DeltaNet, _describe, _probe
+)

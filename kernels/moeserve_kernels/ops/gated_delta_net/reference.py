@@ -72,6 +72,7 @@ class DeltaNet(Kernel[DeltaNetSpec]):
         super().__init__(spec, target)
         self.spec = spec
         self.output_format = spec.output_format if target.quantize_activations else None
+        self.slot_size = spec.slot_size  # in float32 words; a kernel may lay a slot out in its own way
 
     def __call__(self, qkvz: Tensor, ba: Tensor, pool: Tensor, batch: PagedBatch) -> Activations:
         """Convolve, update each head's matrix and read it, then normalise and gate. Padding gives zeros.

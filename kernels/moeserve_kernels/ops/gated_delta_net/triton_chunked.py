@@ -1,10 +1,10 @@
 # mypy: allow-untyped-defs
-"""The gated delta net over prompts, a tile of tokens at a time, on the tensor cores.
+"""Chunked gated delta net prefill in Triton (the WY form), in tiles of 64 tokens and heads of up to 128.
 
 Within a tile, the corrections solve (I + A) C = strength * (V - decay * K S), where S is the matrix before
 the tile and A holds the products of its keys with earlier ones. So C = U - W S, and U and W need no S: all
 tiles find them at once, and only the scan that carries S runs in order. Operands are FP16, since keys have
-unit length and BF16's rounding would build up in S.
+unit length and BF16's rounding would build up in S. The scan's chain of dependent products bounds it.
 """
 
 import torch
@@ -44,8 +44,7 @@ class ChunkedDeltaNet(RecurrentDeltaNet):
         self, qkvz: Tensor, ba: Tensor, pool: Tensor, chunks: Chunks, output: ActivationBuffer
     ) -> None:
         spec, target, sequences = self.spec, self.target, len(chunks.slots)
-        first, end = chunks.tokens.start, chunks.tokens.stop
-        channels, dim, tokens = spec.taps.shape[1], spec.key_dim, end - first
+        channels, dim, tokens, end = spec.taps.shape[1], spec.key_dim, len(chunks.tokens), chunks.tokens.stop
         runs = chunks.slots, chunks.lengths, chunks.starts
         widths = channels, spec.heads * dim, spec.heads * dim, spec.heads * TILE.value
         mixed, w, u, matches = (qkvz.new_empty(end, width, dtype=torch.float16) for width in widths)
@@ -65,11 +64,19 @@ class ChunkedDeltaNet(RecurrentDeltaNet):
             mixed, w, u, matches, log_decays, pool, chunks.slots, chunks.starts, **self.heads,
             SLOT=spec.slot_size, COLUMNS=SCAN_COLUMNS, num_stages=3 if target.capability == 90 else 2,
         )  # fmt: skip
-        launch(
-            _finish, (triton.cdiv(tokens, ELEMENTWISE_ROWS), spec.heads), target,
-            mixed, qkvz, qkvz.stride(0), first, end, spec.norm, spec.eps, output.tensors, **self.heads,
-            SILU=spec.gate == "silu", ROWS=ELEMENTWISE_ROWS, **output.constants,
-        )  # fmt: skip
+        finish(mixed[:, -spec.heads * dim :], qkvz, chunks.tokens, spec, output, target)
+
+
+def finish(
+    reads: Tensor, qkvz: Tensor, tokens: range, spec: DeltaNetSpec, output: ActivationBuffer, target: Target
+) -> None:
+    """The gated RMSNorm of what unit queries read, as FP16 [tokens, heads * dim]."""
+    launch(
+        _finish, (spec.heads, triton.cdiv(len(tokens), ELEMENTWISE_ROWS)), target,
+        reads, reads.stride(0), qkvz[:, spec.taps.shape[1] :], qkvz.stride(0), tokens.start, tokens.stop,
+        spec.norm, spec.eps, output.tensors, spec.heads, spec.value_dim, spec.gate == "silu",
+        ELEMENTWISE_ROWS, **output.constants, num_warps=2,
+    )  # fmt: skip
 
 
 @triton.jit
@@ -189,16 +196,15 @@ def _scan(
 
 @triton.jit(do_not_specialize=["first", "end"])
 def _finish(
-    mixed, qkvz, stride, first, end, norm, eps, output, KEY_HEADS: tl.constexpr, HEADS: tl.constexpr,
-    DIM: tl.constexpr, SILU: tl.constexpr, ROWS: tl.constexpr, GROUP: tl.constexpr,
-    POWER_OF_TWO: tl.constexpr, PDL: tl.constexpr,
+    reads, read_stride, gates, stride, first, end, norm, eps, output, HEADS: tl.constexpr, DIM: tl.constexpr,
+    SILU: tl.constexpr, ROWS: tl.constexpr, GROUP: tl.constexpr, POWER_OF_TWO: tl.constexpr,
+    PDL: tl.constexpr,
 ):  # fmt: skip
-    CHANNELS: tl.constexpr = (2 * KEY_HEADS + HEADS) * DIM
-    rows, head = first + tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.program_id(1)
-    channels = (2 * KEY_HEADS + head) * DIM + tl.arange(0, DIM)[None, :]
+    head, rows = tl.program_id(0), first + tl.program_id(1) * ROWS + tl.arange(0, ROWS)
+    channels = head * DIM + tl.arange(0, DIM)[None, :]
     pdl_wait(PDL)
-    read = tl.load(mixed + rows.to(tl.int64)[:, None] * CHANNELS + channels, (rows < end)[:, None], 0.0)
+    read = tl.load(reads + rows.to(tl.int64)[:, None] * read_stride + channels, (rows < end)[:, None], 0.0)
     store_gated(
-        read.to(tl.float32), qkvz + CHANNELS, stride, norm, eps, output, rows, rows < end, head, HEADS, SILU,
-        GROUP, POWER_OF_TWO,
+        read.to(tl.float32), gates, stride, norm, eps, output, rows, rows < end, head, HEADS, SILU, GROUP,
+        POWER_OF_TWO,
     )  # fmt: skip

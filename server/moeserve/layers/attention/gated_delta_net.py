@@ -71,7 +71,7 @@ class GatedDeltaNet:
             output_format=self.out_proj.input_format,
         )
         self.net = build.kernel(DELTA_NET, spec)
-        self.state = build.declare(SlotPool(build.name("state"), (spec.slot_size,), torch.float32))
+        self.state = build.declare(SlotPool(build.name("state"), (self.net.slot_size,), torch.float32))
         self.input_format = self.qkvz_proj.input_format
 
     def __call__(self, x: Activations, batch: Batch) -> Tensor:

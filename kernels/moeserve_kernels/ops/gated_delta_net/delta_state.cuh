@@ -1,0 +1,48 @@
+// A sequence's state, as the Hopper delta-net kernels lay it out, and the gates that they share.
+#pragma once
+#include "runtime/cuda/common.cuh"
+
+constexpr int DIM = 128, SHARING = HEADS / KEY_HEADS, CHANNELS = (2 * KEY_HEADS + HEADS) * DIM;
+constexpr int RING =
+    TAPS + DRAFTS;  // a decode overwrites no row that it, or a rejected draft's successor, reads
+constexpr int MOST_UPDATES = FLUSH_EVERY + DRAFTS;
+constexpr float LOG2_E = 1.44269504f, LENGTH_EPS = 1e-6f;
+
+// What one token does: matrix = decay * matrix + correction * key^T.
+struct alignas(16) Update {
+  float key[DIM], correction[DIM], decay;
+};
+
+// `matrix` has seen the sequence's first `applied` tokens, and `log` holds the updates of those after them.
+// Entries at or past the next token's position are rejected drafts.
+struct alignas(128) HeadState {
+  float matrix[DIM][DIM];  // [value, key]
+  int applied[2];          // for each half of the rows, since two CTAs may scan a head
+  Update log[MOST_UPDATES];
+
+  DEVICE int pending(int position, int half = 0) const {
+    return min(max(position - applied[half], 0), MOST_UPDATES);
+  }
+};
+
+// All zeros is a sequence that has not begun.
+struct Slot {
+  HeadState heads[HEADS];
+  u16 ring[RING][CHANNELS];  // the convolution's latest inputs, by position
+
+  DEVICE u16* input(int position) { return ring[(position + RING) % RING]; }
+};
+
+static_assert(sizeof(Slot) == SLOT_BYTES);
+
+DEVICE float sigmoid(float x) { return __fdividef(1, 1 + fast_exp2(-LOG2_E * x)); }
+
+struct Gates {
+  float log2_decay, strength;
+};
+
+// `a` and `b` are a token's projections for this head.
+DEVICE Gates gates_of(float a, float b, float rate, float bias) {
+  const float softplus = fmaxf(a + bias, 0) + log1pf(fast_exp2(-LOG2_E * fabsf(a + bias)));
+  return {-LOG2_E * rate * softplus, sigmoid(b)};
+}

@@ -1,0 +1,94 @@
+"""Launches the CUDA delta-net kernels on Hopper, which lay out a sequence's state in a way of their own."""
+
+from functools import cache, partial
+
+import torch
+import triton
+from torch import Tensor
+
+from moeserve_kernels.core.target import Target
+from moeserve_kernels.formats.activations import ActivationBuffer, Activations
+from moeserve_kernels.formats.paging import Chunks, PagedBatch
+from moeserve_kernels.ops.gated_delta_net.reference import DeltaNet, DeltaNetSpec
+from moeserve_kernels.ops.gated_delta_net.triton_chunked import finish
+from moeserve_kernels.runtime.cuda.launch import CudaKernel, hopper_refusal
+
+DIM, TILE = 128, 64
+# A decode stores the matrix once in this many tokens. More would cost as much in replaying the log.
+FLUSH_EVERY = 8
+MOST_DRAFTS, MOST_TAPS = 64, 9
+# The sizes of the structs in delta_state.cuh and delta_tiles.cuh, which the kernels assert.
+UPDATE_BYTES, KEY_TILE_BYTES, HEAD_TILE_BYTES = 1040, 32768, 33280
+
+# Layers of one shape share their kernels.
+_kernel = cache(CudaKernel)
+
+
+class HopperDeltaNet(DeltaNet):
+    name = "hopper"
+    capturable = True
+
+    def __init__(self, spec: DeltaNetSpec, target: Target) -> None:
+        super().__init__(spec, target)
+        if self.output_format and self.output_format.group != DIM:
+            self.output_format = None
+        taps, channels = spec.taps.shape
+        log_bytes = (FLUSH_EVERY + spec.drafts) * UPDATE_BYTES
+        head_bytes = 4 * DIM * DIM + 128 * triton.cdiv(16 + log_bytes, 128)
+        self.slot_size = (spec.heads * head_bytes + 2 * (taps + spec.drafts) * channels) // 4
+        kernel = partial(
+            _kernel, KEY_HEADS=spec.key_heads, HEADS=spec.heads, TAPS=taps, DRAFTS=spec.drafts,
+            FLUSH_EVERY=FLUSH_EVERY, SLOT_BYTES=4 * self.slot_size,
+        )  # fmt: skip
+        self._decode = kernel(
+            "ops/gated_delta_net/delta_decode.cu", EPS=float(spec.eps), SILU=spec.gate == "silu",
+            FP8_OUTPUT=self.output_format is not None,
+            POWER_OF_TWO=bool(self.output_format and self.output_format.power_of_two), THREADS=256,
+            SHARED_BYTES=log_bytes + 2176,
+        )  # fmt: skip
+        self._prepare = kernel(
+            "ops/gated_delta_net/delta_prepare.cu", KEY_TILE_BYTES=KEY_TILE_BYTES,
+            HEAD_TILE_BYTES=HEAD_TILE_BYTES, THREADS=128,
+            SHARED_BYTES=48 * 1024 + 512 * spec.heads // spec.key_heads,
+        )  # fmt: skip
+        self._scan = kernel("ops/gated_delta_net/delta_scan.cu", THREADS=384, SHARED_BYTES=196 * 1024)
+
+    @classmethod
+    def refusal(cls, spec: DeltaNetSpec, target: Target) -> str | None:
+        if reason := hopper_refusal(target):
+            return reason
+        if spec.key_dim != DIM or spec.value_dim != DIM:
+            return f"needs keys and values of {DIM} channels"
+        if spec.drafts > MOST_DRAFTS or len(spec.taps) > MOST_TAPS:
+            return f"takes at most {MOST_DRAFTS} drafts and {MOST_TAPS} taps"
+        return "rounds by where a chunk begins" if target.deterministic else None
+
+    def __call__(self, qkvz: Tensor, ba: Tensor, pool: Tensor, batch: PagedBatch) -> Activations:
+        spec = self.spec
+        output = ActivationBuffer((len(qkvz), spec.heads * DIM), qkvz.device, self.output_format, False)
+        if decodes := batch.decodes:
+            self._decode(
+                (len(decodes.slots) * spec.heads, 1), qkvz, qkvz.stride(0), ba, ba.stride(0), pool,
+                decodes.slots, decodes.lengths, decodes.width, spec.taps, spec.rates, spec.biases, spec.norm,
+                output.tensors[0], output.scales,
+            )  # fmt: skip
+        if batch.chunks:
+            self._prefill(qkvz, ba, pool, batch.chunks, output)
+        return output.rows
+
+    def _prefill(
+        self, qkvz: Tensor, ba: Tensor, pool: Tensor, chunks: Chunks, output: ActivationBuffer
+    ) -> None:
+        spec, sequences, sms = self.spec, len(chunks.slots), self.target.num_sms
+        tiles = len(chunks.tokens) // TILE + sequences
+        key_tiles = qkvz.new_empty(tiles, spec.key_heads, KEY_TILE_BYTES, dtype=torch.uint8)
+        head_tiles = qkvz.new_empty(tiles, spec.heads, HEAD_TILE_BYTES, dtype=torch.uint8)
+        reads = qkvz.new_empty(len(qkvz), spec.heads * DIM, dtype=torch.float16)
+        runs = pool, chunks.slots, chunks.lengths, chunks.starts, sequences
+        self._prepare(
+            (2 * spec.key_heads, tiles), qkvz, qkvz.stride(0), ba, ba.stride(0), *runs, spec.taps, spec.rates,
+            spec.biases, key_tiles, head_tiles, reads,
+        )  # fmt: skip
+        whole = sequences * spec.heads
+        self._scan((max(whole, min(2 * whole, sms)), 1), *runs, key_tiles, head_tiles, reads, sms)
+        finish(reads, qkvz, chunks.tokens, spec, output, self.target)
