@@ -35,9 +35,8 @@ def run_steps(lengths, steps, first_page=1):
         pages = ScatteredPages(lengths, spec.page_size, kernel.target.device, first_page)
         cache, outputs = poisoned_cache(kernel, pages), []
         for seed, step in enumerate(steps):
-            batch = pages.batch(*step)
-            channels = (spec.heads + 2 * spec.kv_heads) * spec.head_dim
-            qkv = probe_rows(kernel.target, len(batch.positions), channels, seed=seed)
+            batch = pages.batch(*step, rope_offset=17)
+            qkv = probe_rows(kernel.target, len(batch.positions), spec.channels, seed=seed)
             outputs.append(as_seen(kernel(qkv, cache, batch)))
         return outputs
 
@@ -70,6 +69,7 @@ VARIANTS = {
         "kv_heads": 1,
         "dim": 64,
         "rotary": 16,
+        "gated": True,
         "output_format": Fp8Format(32, True),
     },
     "fp8 cache": {"heads": 2, "kv_heads": 2, "dim": 32, "page_size": 64, "kv_scales": (0.05, 0.3)},
@@ -107,11 +107,12 @@ def test_reference_is_causal_attention(target):
 
 LONG_STEPS = [
     ([], [(1, 0, 5000), (2, 0, 19), (3, 0, 1024)]),
-    ([(2, 20), (3, 1025)], [(1, 5000, 8100), (4, 0, 333)]),
+    ([(2, 20), (3, 1025)], [(1, 5000, 8100), (4, 0, 333), (0, 0, 0)]),
     ([(1, 8101)], []),
     ([(1, 8103), (2, 22), (3, 1027), (4, 335)] + [(0, 0)] * 96, [], 2),
 ]
 QWEN3_30B = {"heads": 32, "kv_heads": 4, "dim": 128, "page_size": 64, "output_format": Fp8Format()}
+QWEN35 = QWEN3_30B | {"heads": 16, "kv_heads": 2, "dim": 256, "rotary": 64, "gated": True}
 REAL = {
     "qwen3-30b": QWEN3_30B,
     "unquantised": QWEN3_30B | {"output_format": None, "page_size": 16},
@@ -125,7 +126,9 @@ REAL = {
         "interleaved": True,
         "local_chunk": 2048,
     },
-    "qwen3-next": {"heads": 16, "kv_heads": 2, "dim": 256, "page_size": 64, "rotary": 64},
+    "qwen3.5": QWEN35,
+    "qwen3.5 with an fp8 cache": QWEN35 | {"kv_scales": (0.05, 0.3), "output_format": None, "page_size": 16},
+    "qwen3.5-397b": QWEN35 | {"heads": 32},
 }
 
 
@@ -137,7 +140,7 @@ def test_real_shapes(target, kernel, model):
     if reason := kernel.refusal(spec, target):
         pytest.skip(reason)
     assert mismatch(ATTENTION, kernel(spec, target), spec) is None
-    past_int32 = 2**31 // torch.Size(spec.page_shape).numel() if model == "qwen3-30b" else 1
+    past_int32 = 2**31 // torch.Size(spec.page_shape).numel() if model in ("qwen3-30b", "fp8 cache") else 1
     assert_steps_match(kernel, spec, target, run_steps((8103, 22, 1027, 335), LONG_STEPS, past_int32))
 
 

@@ -15,7 +15,6 @@ from moeserve_kernels.ops.gated_delta_net.hopper_delta import HopperDeltaNet
 from moeserve_kernels.ops.gated_delta_net.triton_chunked import ChunkedDeltaNet
 from moeserve_kernels.ops.gated_delta_net.triton_recurrent import RecurrentDeltaNet
 from moeserve_kernels.ops.residual.gating import GATING, GatingSpec
-from tests.kernels.test_hopper_attention import on_hopper
 from tests.support.matching import assert_matches
 from tests.support.qwen import delta_spec
 
@@ -49,8 +48,9 @@ def new_pool(net, slots):
         ),
     ],
 )
-def test_it_passes_the_self_check(target, monkeypatch, kernel, heads, options):
-    on_hopper(kernel, target, monkeypatch)
+def test_it_passes_the_self_check(target, request, kernel, heads, options):
+    if kernel.name == "hopper":
+        request.getfixturevalue("hopper")
     spec = delta_spec(target, *heads, **options)
     assert mismatch(DELTA_NET, kernel(spec, target), spec) is None
 
@@ -68,10 +68,9 @@ def test_it_passes_the_self_check(target, monkeypatch, kernel, heads, options):
         pytest.param(HopperDeltaNet, (16, 48, 128), (3000,), marks=gpu, id="heads split over SMs"),
     ],
 )
-def test_chunks_of_any_length_match_and_padding_gives_zeros(
-    target, monkeypatch, kernel, heads, lengths, alike
-):
-    on_hopper(kernel, target, monkeypatch)
+def test_chunks_of_any_length_match_and_padding_gives_zeros(target, request, kernel, heads, lengths, alike):
+    if kernel.name == "hopper":
+        request.getfixturevalue("hopper")
     pages = ScatteredPages([max(lengths)] * len(lengths), 16, target.device)
     chunks = [(slot * (length > 0), 0, length) for slot, length in enumerate(lengths, start=1)]
     batch = pages.batch([(0, 0)], [*chunks, (0, 0, 5)])
@@ -124,9 +123,8 @@ def test_a_token_gives_the_same_bits_in_any_chunk_and_after_any_rejected_drafts(
     [((1, 2, 128), 1), pytest.param((16, 32, 128), 4000, marks=gpu)],
     ids=["small", "past 2^31"],
 )
-def test_logged_updates_reach_later_decodes_and_chunks(target, monkeypatch, heads, slot):
+def test_logged_updates_reach_later_decodes_and_chunks(target, hopper, heads, slot):
     """The log fills and is stored twice, drafts are rejected, and a chunk finds updates still pending."""
-    on_hopper(HopperDeltaNet, target, monkeypatch)
     runs = [(0, 2), (2, 70), (70, 73), (71, 74), (74, 75), (75, 78), (78, 81), (80, 83), (83, 86), (86, 89)]
     runs += [(89, 90), (90, 91), (91, 100), (100, 101)]
 

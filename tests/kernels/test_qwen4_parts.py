@@ -1,6 +1,4 @@
-"""Attention over chosen blocks, gated streams, and tables in shards, against their references."""
-
-from dataclasses import replace
+"""Gated streams and tables in shards, against their references."""
 
 import pytest
 import torch
@@ -9,12 +7,10 @@ from moeserve_kernels.core.operation import probe_rows
 from moeserve_kernels.core.selection import mismatch
 from moeserve_kernels.formats.activations import Fp8Format
 from moeserve_kernels.formats.latent_cache import plain_format
-from moeserve_kernels.ops.attention.block_sparse import BLOCK_ATTENTION, BlockAttention, probe_at
 from moeserve_kernels.ops.attention.indexer import INDEXER, IndexerSpec
 from moeserve_kernels.ops.residual.gated_hc import GATED_HC, GatedHcSpec
 from moeserve_kernels.ops.residual.ngram_embedding import NGRAM_LOOKUP, HostTable
 from tests.kernels.test_sparse_parts import mapped
-from tests.support.qwen import block_attention_spec
 
 gpu = pytest.mark.gpu
 
@@ -22,24 +18,6 @@ gpu = pytest.mark.gpu
 def assert_passes(operation, spec, target):
     kernel = next(kernel for kernel in operation.kernels if not kernel.refusal(spec, target))
     assert mismatch(operation, kernel(spec, target), spec) is None
-
-
-@pytest.mark.parametrize("scales", [None, (0.5, 2.0)], ids=["bf16", "fp8"])
-@pytest.mark.parametrize(
-    ("shape", "length"),
-    [((6, 2, 32, 20), 150), pytest.param((24, 2, 256, 512), 9002, marks=gpu)],
-    ids=["small", "real"],
-)
-def test_attention_over_blocks_matches(target, shape, length, scales):
-    operation = replace(BLOCK_ATTENTION, probe=lambda kernel, spec: probe_at(kernel, spec, length))
-    assert_passes(operation, block_attention_spec(target, *shape, length, scales), target)
-
-
-def test_padding_attends_to_nothing(target):
-    spec = block_attention_spec(target, 2, 1, 32, 2, 16)
-    for kernel in (BlockAttention, *BLOCK_ATTENTION.kernels):
-        many, _ = probe_at(kernel(spec, target), spec, 16)
-        assert not many[: target.num_sms].any() and many[target.num_sms :].any(dim=1).all()
 
 
 @pytest.mark.parametrize(

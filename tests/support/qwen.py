@@ -120,10 +120,10 @@ def delta_spec(target, key_heads, heads, dim, **options):
     return DeltaNetSpec(key_heads, dim, taps, rates, biases, 1 + norm / 4, **options)
 
 
-def block_attention_spec(target, heads, kv_heads, dim, top_k, length, kv_scales=None):
-    angles = probe_rows(target, length, dim // 8, seed=7).float()
+def block_attention_spec(target, heads, kv_heads, dim, top_k, length, kv_scales=None, **options):
+    angles = probe_rows(target, length + 8, dim // 8, seed=7).float()
     rope, norms = Rope(torch.cat((angles.cos(), angles.sin()), dim=1)), probe_rows(target, 2, dim, seed=8)
     dense = AttentionSpec(
-        heads, kv_heads, dim, dim**-0.5, 64, rope, tuple(norms.float()), kv_scales=kv_scales
+        heads, kv_heads, dim, dim**-0.5, 64, rope, tuple(norms.float()), kv_scales=kv_scales, **options
     )
-    return BlockAttentionSpec(dense, 4, top_k)
+    return BlockAttentionSpec(dense, 4, top_k, length)

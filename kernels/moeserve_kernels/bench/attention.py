@@ -1,6 +1,7 @@
-"""Grouped-query attention at Qwen3-30B-A3B's shape, with its norms, RoPE and cache append."""
+"""Grouped-query attention at Qwen3-30B-A3B's and Qwen3.5-35B-A3B's shapes, with norms, RoPE and append."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -9,12 +10,12 @@ from moeserve_kernels.bench.case import Case, rotations
 from moeserve_kernels.core.operation import probe_rows
 from moeserve_kernels.core.paging_probe import ScatteredPages
 from moeserve_kernels.core.selection import Selector
+from moeserve_kernels.core.target import Target
 from moeserve_kernels.formats.activations import Fp8Format
 from moeserve_kernels.formats.rope import Rope
-from moeserve_kernels.ops.attention.gqa import ATTENTION, AttentionSpec
+from moeserve_kernels.ops.attention.gqa import ATTENTION, Attention, AttentionSpec
 
-HEADS, KV_HEADS, DIM, PAGE = 32, 4, 128, 64
-TOKEN_BYTES = 2 * KV_HEADS * DIM * 2
+PAGE = 64
 DECODES = {
     "1 x 1,150": [1150],
     "8 x 1,150": [1150] * 8,
@@ -25,33 +26,53 @@ DECODES = {
     "63 x 1,000 and 1 x 32,000": [1000] * 63 + [32000],
 }
 PROMPTS = {"8 x 1,024": (8, 0, 1024), "8,192": (1, 0, 8192), "8,192 after 24,576": (1, 24576, 32768)}
+# What the variants of the first shape run.
+CHOSEN = "1 x 1,150", "32 x 1,150", "16 x 10,000", "8,192", "8,192 after 24,576"
+
+
+def attention_spec(target: Target, heads: int, kv_heads: int, dim: int, rotary: int) -> AttentionSpec:
+    angles, gains = probe_rows(target, 32768, rotary // 2).float(), torch.ones(dim, device=target.device)
+    rope = Rope(torch.cat((angles.cos(), angles.sin()), dim=1))
+    return AttentionSpec(
+        heads, kv_heads, dim, dim**-0.5, PAGE, rope, (gains, gains), output_format=Fp8Format()
+    )
 
 
 def attention_cases(selector: Selector) -> Iterator[Case]:
-    target = selector.target
-    angles = probe_rows(target, 32768, DIM // 2).float()
-    gains = torch.ones(DIM, device=target.device)
-    rope = Rope(torch.cat((angles.cos(), angles.sin()), dim=1))
-    spec = AttentionSpec(
-        HEADS, KV_HEADS, DIM, DIM**-0.5, PAGE, rope, (gains, gains), output_format=Fp8Format()
-    )
-    attention = selector.build(ATTENTION, spec)
+    qwen3 = attention_spec(selector.target, 32, 4, 128, 128)
+    qwen35 = replace(attention_spec(selector.target, 16, 2, 256, 64), gated=True)
+    variants = {
+        "": qwen3,
+        ", FP8 cache": replace(qwen3, kv_scales=(1.0, 1.0)),
+        ", heads of 256": qwen35,
+        ", heads of 256, FP8 cache": replace(qwen35, kv_scales=(1.0, 1.0)),
+    }
+    for variant, spec in variants.items():
+        attention = selector.build(ATTENTION, spec)
+        for name, lengths in DECODES.items():
+            if not variant or name in CHOSEN:
+                yield _case(f"decode {name}{variant}", attention, lengths)
+        yield _case(f"decode 32 x 12,000, 8,192 shared{variant}", attention, [12000] * 32, shared=8192)
+        for name, (count, start, end) in PROMPTS.items():
+            if not variant or name in CHOSEN:
+                yield _case(f"prefill {name}{variant}", attention, [end] * count, start)
 
-    def case(name: str, lengths: list[int], start: int | None, pairs: float) -> Case:
-        pages = ScatteredPages(lengths, PAGE, target.device)
-        if start is None:
-            batch = pages.batch(decodes=list(enumerate(lengths, start=1)))
-        else:
-            batch = pages.batch(chunks=[(slot, start, end) for slot, end in enumerate(lengths, start=1)])
-        qkv = probe_rows(target, len(batch.positions), (HEADS + 2 * KV_HEADS) * DIM)
-        nbytes = sum(lengths) * TOKEN_BYTES
-        caches = probe_rows(
-            target, rotations(nbytes) if start is None else 2, pages.num_pages, *spec.page_shape
-        )
-        calls = [partial(attention, qkv, cache, batch) for cache in caches]
-        return Case(name, attention.name, calls, nbytes, 4 * HEADS * DIM * pairs)
 
-    for name, lengths in DECODES.items():
-        yield case(f"decode {name}", lengths, None, sum(lengths))
-    for name, (count, start, end) in PROMPTS.items():
-        yield case(f"prefill {name}", [end] * count, start, count * (end**2 - start**2) / 2)
+def _case(
+    name: str, attention: Attention, lengths: list[int], start: int | None = None, shared: int = 0
+) -> Case:
+    """Decodes that have their first `shared` tokens in common, or chunks from `start` on."""
+    spec, target = attention.spec, attention.target
+    pages = ScatteredPages(lengths, PAGE, target.device)
+    if start is None:
+        batch, pairs = pages.batch(decodes=list(enumerate(lengths, start=1))), sum(lengths)
+        batch.page_table[2:, : shared // PAGE] = batch.page_table[1, : shared // PAGE]
+    else:
+        batch = pages.batch(chunks=[(slot, start, end) for slot, end in enumerate(lengths, start=1)])
+        pairs = sum(end**2 - start**2 for end in lengths) // 2
+    qkv = probe_rows(target, len(batch.positions), spec.channels)
+    token_bytes = 2 * spec.kv_heads * spec.head_dim * attention.cache_dtype.itemsize
+    nbytes = (sum(lengths) - (len(lengths) - 1) * shared) * token_bytes
+    caches = probe_rows(target, rotations(nbytes) if start is None else 2, pages.num_pages, *spec.page_shape)
+    calls = [partial(attention, qkv, cache, batch) for cache in caches.to(attention.cache_dtype)]
+    return Case(name, attention.name, calls, nbytes, 4 * spec.heads * spec.head_dim * pairs)

@@ -11,9 +11,10 @@ from tests.support.qwen import block_attention_spec, delta_spec
 def launch_all(target):
     cases = [
         (DELTA_NET, delta_spec(target, 2, 4, 128, drafts=2, output_format=Fp8Format())),
-        (GATING, GatingSpec(4096, output_format=Fp8Format())),
+        (GATING, GatingSpec(2048, torch.ones(2048))),
         (GATED_HC, GatedHcSpec(torch.ones(4, 2560), 1e-6, Fp8Format())),
-        (BLOCK_ATTENTION, block_attention_spec(target, 24, 2, 256, 512, 64)),
+        (BLOCK_ATTENTION, block_attention_spec(target, 24, 2, 256, 512, 64, gated=True)),
     ]
     for operation, spec in cases:
-        operation.probe(operation.kernels[0](spec, target), spec)
+        kernel = next(kernel for kernel in operation.kernels if not kernel.refusal(spec, target))
+        operation.probe(kernel(spec, target), spec)

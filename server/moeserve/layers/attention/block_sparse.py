@@ -77,13 +77,14 @@ class BlockSparseAttention:
         assert dense.rope is not None
         self.projections, self.input_format = projections, projections.qkvg_proj.input_format
         self.indexer = BlockIndexer(build / "indexer", hidden_size, index, dense.rope, dense.eps)
-        self.attend = build.kernel(BLOCK_ATTENTION, BlockAttentionSpec(dense, index.block, index.top_k))
+        spec = BlockAttentionSpec(dense, index.block, index.top_k, build.max_positions)
+        self.attend = build.kernel(BLOCK_ATTENTION, spec)
         pool = PagedPool(
             build.name("kv"), dense.page_shape, self.attend.cache_dtype, index.block * index.top_k
         )
         self.cache = build.declare(pool)
 
     def __call__(self, x: Activations, batch: Batch) -> Tensor:
-        lists, (qkv, gates) = self.indexer(x, batch), self.projections.before(x)
+        qkv, lists = self.projections.qkvg_proj(x), self.indexer(x, batch)
         mixed = self.attend.over(lists, batch.runs.slots, qkv, batch.caches[self.cache], batch)
-        return self.projections.after(mixed, gates)
+        return self.projections.o_proj(mixed)

@@ -18,29 +18,21 @@ class GatedProjections:
     """What surrounds gated attention. `q_proj` holds each head's query and then its gate."""
 
     def __init__(self, build: Builder, hidden_size: int, heads: Heads, rope: Rope, eps: float) -> None:
-        self.group, dim = build.meshes.tensor, heads.dim
-        queries, keys = heads.shares(self.group)
-        rows = self.group.shard(heads.queries, 2 * dim)
+        group, dim = build.meshes.tensor, heads.dim
+        queries, keys = heads.shares(group)
+        rows = group.shard(heads.queries, 2 * dim)
         q, gates = deinterleave(
             build.weight("q_proj", 2 * heads.queries * dim, hidden_size, rows), (dim, dim)
         )
         k, v = (build.weight(name, heads.keys * dim, hidden_size, keys) for name in ("k_proj", "v_proj"))
         self.qkvg_proj = linear(build, q, k, v, gates)
         self.o_proj = linear(build, build.weight("o_proj", hidden_size, heads.queries * dim, columns=queries))
-        self.gating = build.kernel(GATING, GatingSpec(q.shape[0], output_format=self.o_proj.input_format))
         norms = 1 + build.tensor("q_norm.weight", dim), 1 + build.tensor("k_norm.weight", dim)
         scales = build.source.kv_scales(build.path) if build.fp8_cache else None
         self.spec = AttentionSpec(
-            q.shape[0] // dim, k.shape[0] // dim, dim, dim**-0.5, build.page_size, rope, norms, eps, scales
-        )
-
-    def before(self, x: Activations) -> tuple[Tensor, Tensor]:
-        """The queries, keys and values side by side, and the gates."""
-        projected, width = self.qkvg_proj(x), self.gating.spec.channels
-        return projected[:, :-width], projected[:, -width:]
-
-    def after(self, mixed: Activations, gates: Tensor) -> Tensor:
-        return self.o_proj(self.gating(plain(mixed), gates))
+            q.shape[0] // dim, k.shape[0] // dim, dim, dim**-0.5, build.page_size, rope, norms, eps, scales,
+            output_format=self.o_proj.input_format, gated=True,
+        )  # fmt: skip
 
 
 class GatedAttention:
@@ -51,8 +43,8 @@ class GatedAttention:
         self.cache = build.declare(pool)
 
     def __call__(self, x: Activations, batch: Batch) -> Tensor:
-        qkv, gates = self.projections.before(x)
-        return self.projections.after(self.attend(qkv, batch.caches[self.cache], batch), gates)
+        qkvg = self.projections.qkvg_proj(x)
+        return self.projections.o_proj(self.attend(qkvg, batch.caches[self.cache], batch))
 
 
 class GatedSharedExpert:

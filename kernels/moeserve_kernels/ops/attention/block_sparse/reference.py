@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from moeserve_kernels.core.target import Target
+from moeserve_kernels.formats.activations import Activations
 from moeserve_kernels.formats.paging import PagedBatch
 from moeserve_kernels.ops.attention.gqa.reference import Attention, AttentionSpec
 from moeserve_kernels.ops.attention.mla.reference import VALUES_AT_ONCE, RowLists
@@ -13,20 +14,23 @@ from moeserve_kernels.ops.attention.mla.reference import VALUES_AT_ONCE, RowList
 
 @dataclass(frozen=True)
 class BlockAttentionSpec:
-    attention: AttentionSpec  # with no local chunk and no output format
+    attention: AttentionSpec  # with no local chunk
     block: int  # tokens; block b is the cache's rows from b * block on
     top_k: int  # the most blocks in a list
+    max_positions: int
 
 
 class BlockAttention(Attention):
     def __init__(self, spec: BlockAttentionSpec, target: Target) -> None:
         super().__init__(spec.attention, target)
-        self.block = spec.block
+        self.block, self.top_k = spec.block, spec.top_k
 
-    def over(self, lists: RowLists, slots: Tensor, qkv: Tensor, cache: Tensor, batch: PagedBatch) -> Tensor:
+    def over(
+        self, lists: RowLists, slots: Tensor, qkv: Tensor, cache: Tensor, batch: PagedBatch
+    ) -> Activations:
         """Append as dense attention does. A token sees its listed blocks, and its own if that is still open.
 
-        `slots` is 0 for padding, which gives zeros.
+        Listed blocks are closed ones of its own sequence. `slots` is 0 for padding, which gives zeros.
         """
         spec = self.spec
         queries = self._append(qkv, cache, batch).unflatten(1, (spec.kv_heads, -1))
@@ -40,7 +44,7 @@ class BlockAttention(Attention):
             scores = torch.einsum("thgd,tshd->thgs", q.float(), keys) * (spec.scale * k_scale)
             weights = scores.masked_fill(~visible[:, None, None], -1e30).softmax(dim=-1).to(q.dtype).float()
             outputs.append(torch.einsum("thgs,tshd->thgd", weights, values) * v_scale)
-        return torch.cat(outputs).flatten(1).to(qkv.dtype)
+        return self._finish(torch.cat(outputs).flatten(1).to(qkv.dtype), qkv)
 
     def _visible(self, lists: RowLists, batch: PagedBatch) -> tuple[Tensor, Tensor]:
         """Rows of the cache for each token, and which of them it sees."""

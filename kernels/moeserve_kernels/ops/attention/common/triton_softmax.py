@@ -13,6 +13,8 @@ import triton.language as tl
 LOG2_E = tl.constexpr(math.log2(math.e))
 # The peak of a row that has seen no key. It is finite so that the row never computes inf - inf.
 NO_PEAK = tl.constexpr(-1e30)
+# FP16 weights go up to 2^14, not 1, which keeps the small ones of a long context out of its subnormal range.
+FP16_HEADROOM = tl.constexpr(14.0)
 
 
 @triton.jit
@@ -26,14 +28,17 @@ def start_softmax(zeros, sinks=None):
 
 
 @triton.jit
-def softmax_step(scores, scale, peak, total):
+def softmax_step(scores, scale, peak, total, DTYPE: tl.constexpr = tl.bfloat16):
     """Take in [rows, keys] scores, which are -inf where masked and base-2 once multiplied by `scale` > 0.
 
-    Returns their BF16 weights, the factor by which the output so far must shrink, and the new state.
+    Returns their weights in DTYPE, the factor by which the output so far must shrink, and the new state.
     """
-    new_peak = tl.maximum(peak, tl.max(scores, axis=1) * scale)
+    highest = tl.max(scores, axis=1) * scale
+    if tl.float16 == DTYPE:
+        highest -= FP16_HEADROOM
+    new_peak = tl.maximum(peak, highest)
     weights, rescale = tl.exp2(tl.fma(scores, scale, -new_peak[:, None])), tl.exp2(peak - new_peak)
-    return weights.to(tl.bfloat16), rescale, new_peak, tl.fma(total, rescale, tl.sum(weights, axis=1))
+    return weights.to(DTYPE), rescale, new_peak, tl.fma(total, rescale, tl.sum(weights, axis=1))
 
 
 @triton.jit

@@ -1,79 +1,137 @@
-// A warp's attention for eight rows, over 16 keys at a time. Those are the first operand of both products.
+// A warp's online softmax for eight query rows, on mma.sync. Keys and values are the 16-row operand.
 #pragma once
 #include "ops/attention/gqa/segments.cuh"
 
 // Eight pieces of RUN keys, or values. They are staggered over the banks, and a tile of 16 takes two keys
 // from each.
-template <int RUN>
+template <int RUN, int BYTES = ROW_BYTES>
 struct alignas(16) Pieces {
-  u16 pieces[8][RUN * DIM + 8];
+  u8 pieces[8][RUN * BYTES + 16];
 
-  // This lane's key of a warp's tile. `half` picks the first or the second eight rows.
-  DEVICE static int key(int piece, int half, int warp) {
-    return RUN > 1 ? RUN * piece + 2 * warp + half : piece + 8 * half;
+  // This lane's key of a tile. `half` picks the first or the second eight rows.
+  DEVICE static int key(int piece, int half, int tile) {
+    return RUN > 1 ? RUN * piece + 2 * tile + half : piece + 8 * half;
   }
 
   // Where `load_matrices` starts. Absent keys may hold NaN, which no weight removes, so the first stands in.
-  DEVICE const u16* row(int warp, int present) const {
-    const int own = key(lane_id() % 8, lane_id() / 8 % 2, warp), index = own < present ? own : 0;
-    return pieces[index / RUN] + index % RUN * DIM + lane_id() / 16 * 8;
+  DEVICE const u8* row(int tile, int present) const {
+    const int own = key(lane_id() % 8, lane_id() / 8 % 2, tile), index = own < present ? own : 0;
+    return pieces[index / RUN] + index % RUN * BYTES + lane_id() / 16 * 16;
   }
 };
 
-// A lane follows rows 2 * quad_lane and the next.
+using Queries = Pieces<1, 2 * DIM>;
+
+// Over TILES tiles of keys at a time, for WIDTH of the output's HALVES. A lane follows rows 2 * quad_lane and
+// the next.
+template <int TILES, int WIDTH>
 struct Softmax {
-  uint4 queries[4];
-  float mixed[8][4] = {}, peak[2] = {NO_SCORE, NO_SCORE}, total[2] = {}, fade[2];
-  u32 weights[2];
+  uint4 queries[DIM / 32];
+  float mixed[8 * WIDTH][4] = {}, peak[2] = {NO_PEAK, NO_PEAK}, total[2] = {}, fade[2];
+  u32 weights[TILES][2];
+
+  // From an FP8 cache a lane gets four neighbouring channels of a key, so it takes the same of its query.
+  DEVICE void load_queries(const Queries& rows) {
+#pragma unroll
+    for (int i = 0; i < DIM / 32; ++i) {
+      if constexpr (FP8_CACHE) {
+        const uint2* own = reinterpret_cast<const uint2*>(rows.pieces[quad()] + 64 * i) + quad_lane();
+        queries[i] = {own[0].x, own[0].y, own[4].x, own[4].y};
+      } else {
+        queries[i] = load_matrices(rows.pieces[lane_id() % 8] + 64 * i + lane_id() / 8 * 16);
+      }
+    }
+  }
+
+  // Two sums, so that the products do not all wait for one another.
+  DEVICE void score(float (&sums)[2][4], const u8* keys) const {
+#pragma unroll
+    for (int i = 0; i < ROW_BYTES / 32; ++i) {
+      const uint4 tile = load_matrices(keys + 32 * i);
+      if constexpr (FP8_CACHE) {
+#pragma unroll
+        for (int j = 0; j < 2; ++j) {
+          const uint2 upper = widen(word(tile, 2 * j)), lower = widen(word(tile, 2 * j + 1));
+          mma_f16(sums[j], {upper.x, lower.x, upper.y, lower.y}, word(queries[i], 2 * j),
+                  word(queries[i], 2 * j + 1));
+        }
+      } else {
+        mma_bf16(sums[i % 2], {tile.x, tile.y, tile.z, tile.w}, word(queries[i / 2], i % 2 * 2),
+                 word(queries[i / 2], i % 2 * 2 + 1));
+      }
+    }
+  }
 
   // Each row sees the first `visible` of the `present` keys.
   template <typename Keys>
-  DEVICE void weigh(const Keys& keys, int warp, int present, const int (&visible)[2]) {
-    const u16* source = keys.row(warp, present);
-    float halves[2][4] = {}, exact[4];
+  DEVICE void weigh(const Keys& keys, int first_tile, float scale, int present, const int (&visible)[2]) {
+    float scores[TILES][4];
 #pragma unroll
-    for (int i = 0; i < 8; ++i) {
-      const uint4 tile = load_matrices(source + 16 * i);
-      mma_bf16(halves[i % 2], {tile.x, tile.y, tile.z, tile.w}, word(queries[i / 2], i % 2 * 2),
-               word(queries[i / 2], i % 2 * 2 + 1));
+    for (int tile = 0; tile < TILES; ++tile) {
+      float sums[2][4] = {};
+      score(sums, keys.row(first_tile + tile, present));
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const bool seen = Keys::key(quad(), i / 2, first_tile + tile) < visible[i % 2];
+        scores[tile][i] = seen ? (sums[0][i] + sums[1][i]) * scale : masked_score();
+      }
     }
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
-      float scores[2];
+      float highest = scores[0][row];
 #pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        const float score = (halves[0][2 * half + row] + halves[1][2 * half + row]) * SCALE;
-        scores[half] = Keys::key(quad(), half, warp) < visible[row] ? score : __uint_as_float(0xFF800000);
-      }
-      const float highest = fmaxf(peak[row], max_over<32, 4>(fmaxf(scores[0], scores[1])));
+      for (int i = 1; i < 2 * TILES; ++i) highest = fmaxf(highest, scores[i / 2][i % 2 * 2 + row]);
+      highest = fmaxf(peak[row], max_over<32, 4>(highest) - HEADROOM);
       fade[row] = fast_exp2(peak[row] - highest), peak[row] = highest;
-      exact[row] = fast_exp2(scores[0] - highest), exact[2 + row] = fast_exp2(scores[1] - highest);
-      total[row] = total[row] * fade[row] + exact[row] + exact[2 + row];
+      total[row] *= fade[row];
+#pragma unroll
+      for (int i = 0; i < 2 * TILES; ++i) {
+        float& own = scores[i / 2][i % 2 * 2 + row];
+        total[row] += own = fast_exp2(own - highest);
+      }
     }
-    weights[0] = transpose_8x8(to_bf16_pair(exact[0], exact[1]));
-    weights[1] = transpose_8x8(to_bf16_pair(exact[2], exact[3]));
+#pragma unroll
+    for (int i = 0; i < 2 * TILES; ++i) {
+      const float* pair = scores[i / 2] + i % 2 * 2;
+      weights[i / 2][i % 2] = transpose_8x8(to_operand_pair(pair[0], pair[1]));
+    }
   }
 
   template <typename Values>
-  DEVICE void mix(const Values& values, int warp, int present) {
-    const u16* source = values.row(warp, present);
+  DEVICE void mix(const Values& values, int first_tile, int first_half, int present) {
 #pragma unroll
-    for (int i = 0; i < 8; ++i) {
-      const uint4 tile = load_matrices_transposed(source + 16 * i);
+    for (int i = 0; i < 32 * WIDTH; ++i) mixed[i / 4][i % 4] *= fade[i % 2];
 #pragma unroll
-      for (int j = 0; j < 4; ++j) mixed[i][j] *= fade[j % 2];
-      mma_bf16(mixed[i], {tile.x, tile.z, tile.y, tile.w}, weights[0], weights[1]);
+    for (int tile = 0; tile < TILES; ++tile) {
+      const u8* source = values.row(first_tile + tile, present) + first_half * ROW_BYTES / HALVES;
+#pragma unroll
+      for (int i = 0; i < WIDTH * ROW_BYTES / HALVES / 32; ++i) {
+        const uint4 loaded = load_matrices_transposed(source + 32 * i);
+        if constexpr (FP8_CACHE) {  // a register came as two channels of one key, then of the next
+#pragma unroll
+          for (int j = 0; j < 2; ++j) {
+            const uint2 early = widen(permute_bytes(word(loaded, 2 * j), 0, 0x3120));
+            const uint2 late = widen(permute_bytes(word(loaded, 2 * j + 1), 0, 0x3120));
+            mma_f16(mixed[2 * i + j], {early.x, early.y, late.x, late.y}, weights[tile][0], weights[tile][1]);
+          }
+        } else {
+          mma_bf16(mixed[i], {loaded.x, loaded.z, loaded.y, loaded.w}, weights[tile][0], weights[tile][1]);
+        }
+      }
     }
   }
 
-  DEVICE void save(Part& part) const {
+  DEVICE void save(Part* parts) const {
 #pragma unroll
     for (int j = 0; j < 2; ++j) {
       const int row = 2 * quad_lane() + j;
       const float sum = sum_over<32, 4>(total[j]);
-      if (quad() == 0) part.peak_and_total[row] = {peak[j], sum};
+      if (quad() < WIDTH) parts[quad()].peak_and_total[row] = {peak[j], sum};
 #pragma unroll
-      for (int i = 0; i < 16; ++i) part.mixed[row][8 * i + quad()] = mixed[i / 2][i % 2 * 2 + j];
+      for (int i = 0; i < 16 * WIDTH; ++i) {
+        const int channel = i % 16 / 2 * 16 + (FP8_CACHE ? 2 * quad() + i % 2 : quad() + i % 2 * 8);
+        parts[i / 16].mixed[row][channel] = mixed[i / 2][i % 2 * 2 + j];
+      }
     }
   }
 };

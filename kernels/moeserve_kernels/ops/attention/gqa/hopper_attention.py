@@ -1,24 +1,75 @@
 """Launches the CUDA attention kernels on Hopper. Decodes that theirs does not cover go through Triton's."""
 
+import struct
 from functools import cache, partial
 
 import torch
+import triton
 from torch import Tensor
 
 from moeserve_kernels.core.target import Target
-from moeserve_kernels.formats.activations import ActivationBuffer
+from moeserve_kernels.formats.activations import ActivationBuffer, Fp8Format
 from moeserve_kernels.formats.paging import Decodes, PagedBatch
+from moeserve_kernels.ops.attention.gqa.cascade import MEMBERS, MOST_SEQUENCES, plan_cascade
 from moeserve_kernels.ops.attention.gqa.reference import AttentionSpec
-from moeserve_kernels.ops.attention.gqa.triton_attention import AttentionTile, HeadRuns, TritonAttention
+from moeserve_kernels.ops.attention.gqa.triton_attention import (
+    AttentionTile,
+    HeadRuns,
+    StepTensors,
+    TritonAttention,
+)
 from moeserve_kernels.runtime.cuda.launch import SHARED_GRAIN, CudaKernel, hopper_refusal, shared_bytes_each
 
-PREFILL_ROWS = 128
+PREFILL_ROWS, DECODE_ROWS = 128, 8
 PART_BYTES = 4288
-# Up to this many decodes, one block on a multiprocessor is quicker than two.
+# Up to this many decodes, one CTA on an SM is quicker than two, and prefixes are not looked for.
 FEW_DECODES = 8
 
 # Layers of one shape share their kernels.
-_kernel = cache(CudaKernel)
+shared_kernel = cache(CudaKernel)
+
+
+def _bits(value: float) -> int:
+    """Kernels take integers. Scales differ by layer, so as constants they would each need a compile."""
+    return int.from_bytes(struct.pack("<f", value), "little")
+
+
+def _constants(spec: AttentionSpec, output_format: Fp8Format | None) -> dict[str, int]:
+    return {
+        "HEADS": spec.heads,
+        "KV_HEADS": spec.kv_heads,
+        "DIM": spec.head_dim,
+        "PAGE": spec.page_size,
+        "FP8_CACHE": spec.kv_scales is not None,
+        "GATED": spec.gated,
+        "FP8_OUTPUT": output_format is not None,
+        "POWER_OF_TWO": bool(output_format and output_format.power_of_two),
+    }
+
+
+class HopperPrefill:
+    """hopper_prefill.cu, for dense attention or over the unions of block lists."""
+
+    def __init__(
+        self, spec: AttentionSpec, output_format: Fp8Format | None, target: Target, sparse: bool = False
+    ) -> None:
+        self._spec, self._num_sms = spec, target.num_sms
+        self._kernel = shared_kernel(
+            "ops/attention/gqa/hopper_prefill.cu", **_constants(spec, output_format), SPARSE=sparse,
+            THREADS=384, SHARED_BYTES=target.shared_memory,
+        )  # fmt: skip
+        self._scales = _bits(spec.score_scale), _bits(spec.value_scale)
+
+    def __call__(
+        self, step: StepTensors, runs: HeadRuns, unions: tuple[Tensor, Tensor, Tensor, int] | None = None
+    ) -> None:
+        spec, output = self._spec, step.output
+        blocks = runs.blocks(spec.sharing, PREFILL_ROWS)
+        self._kernel(
+            (min(blocks * spec.kv_heads, self._num_sms), 1), step.queries, step.cache, step.table,
+            step.table.stride(0), *runs.arguments, blocks, *(unions or (None,) * 4), *step.gate_arguments,
+            *self._scales, output.tensors[0], output.scales,
+        )  # fmt: skip
 
 
 class HopperAttention(TritonAttention):
@@ -28,46 +79,34 @@ class HopperAttention(TritonAttention):
         super().__init__(spec, target)
         if self.output_format and self.output_format.group != 128:
             self.output_format = None
-        shared = {
-            "HEADS": spec.heads,
-            "KV_HEADS": spec.kv_heads,
-            "PAGE": spec.page_size,
-            "SCALE": self._scale,
-            "FP8_OUTPUT": self.output_format is not None,
-            "POWER_OF_TWO": bool(self.output_format and self.output_format.power_of_two),
-        }
-        self._prefill = _kernel(
-            "ops/attention/gqa/hopper_prefill.cu",
-            **shared,
-            DIM=spec.head_dim,
-            THREADS=384,
-            SHARED_BYTES=target.shared_memory,
-        )
+        self._prefill = HopperPrefill(spec, self.output_format, target)
+        rotary = spec.rope.dims if spec.rope else 0
+        kernel = partial(shared_kernel, **_constants(spec, self.output_format), PART_BYTES=PART_BYTES)
         decode = partial(
-            _kernel,
-            "ops/attention/gqa/hopper_decode.cu",
-            **shared,
-            ROTARY=spec.rope.dims if spec.rope else 0,
-            NORMED=spec.qk_norms is not None,
-            EPS=float(spec.eps),
-            PART_BYTES=PART_BYTES,
-            THREADS=160,
-        )
+            kernel, "ops/attention/gqa/hopper_decode.cu", ROTARY=rotary, NORMED=spec.qk_norms is not None,
+            EPS=float(spec.eps), THREADS=160,
+        )  # fmt: skip
         half = shared_bytes_each(target.shared_memory, 2)
-        # By blocks on a multiprocessor. Taking just over half keeps lone blocks from pairing up on one.
-        self._decode_kernels = {1: decode(SHARED_BYTES=half + SHARED_GRAIN), 2: decode(SHARED_BYTES=half)}
-        self._merge = _kernel(
-            "ops/attention/gqa/hopper_merge.cu", **shared, PART_BYTES=PART_BYTES, THREADS=128, SHARED_BYTES=0
-        )
-        plain_rope = not spec.rope or not (spec.rope.interleaved or spec.rope.dims % 16)
-        self._fuses_decode = spec.head_dim == 128 and plain_rope and not target.deterministic
+        # By CTAs on an SM. Taking just over half of its shared memory keeps lone CTAs from pairing up on one.
+        self._decode_kernels = {
+            1: decode(CASCADE=False, SHARED_BYTES=half + SHARED_GRAIN),
+            2: decode(CASCADE=True, SHARED_BYTES=half),
+        }
+        self._merge = kernel("ops/attention/gqa/hopper_merge.cu", CASCADE=True, THREADS=128, SHARED_BYTES=0)
+        k_scale, v_scale = spec.kv_scales or (1.0, 1.0)
+        self._value_scale = _bits(v_scale)
+        self._factors = _bits(spec.score_scale), _bits(1 / k_scale), _bits(1 / v_scale)
+        plain_rope = not (spec.rope and spec.rope.interleaved) and rotary % 16 == 0 and rotary <= 128
+        # It reads the cache again for each eight query heads, which wide heads cannot afford.
+        fits = spec.head_dim == 128 or (spec.head_dim == 256 and spec.sharing <= DECODE_ROWS)
+        self._fuses_decode = fits and plain_rope and not target.deterministic
 
     @classmethod
     def refusal(cls, spec: AttentionSpec, target: Target) -> str | None:
         if reason := hopper_refusal(target):
             return reason
-        if spec.kv_scales or spec.local_chunk:
-            return "needs a BF16 cache and full attention"
+        if spec.local_chunk:
+            return "needs full attention"
         if spec.head_dim < 64 or spec.page_size < 16:
             return "needs heads of at least 64 channels and pages of at least 16 tokens"
         return super().refusal(spec, target)
@@ -81,35 +120,31 @@ class HopperAttention(TritonAttention):
         skip_decodes: bool = False,
     ) -> None:
         if self._fuses_decode and batch.decodes:
-            self._fused_decode(qkv, cache, batch.page_table, batch.decodes, output)
+            self._fused_decode(qkv, cache, batch, batch.decodes, output)
         if batch.chunks or not self._fuses_decode:
             super()._attend_step(qkv, cache, batch, output, skip_decodes=self._fuses_decode)
 
     def _fused_decode(
-        self, qkv: Tensor, cache: Tensor, table: Tensor, decodes: Decodes, output: ActivationBuffer
+        self, qkv: Tensor, cache: Tensor, batch: PagedBatch, decodes: Decodes, output: ActivationBuffer
     ) -> None:
-        resident = 1 if len(decodes.slots) <= FEW_DECODES else 2
-        blocks = resident * self.target.num_sms
-        angles = self.spec.rope.table if self.spec.rope else None
-        parts = torch.empty(2 * blocks * PART_BYTES, dtype=torch.uint8, device=qkv.device)
-        step = decodes.lengths, len(decodes.slots), decodes.width, parts, output.tensors[0], output.scales
+        spec, sequences, table = self.spec, len(decodes.slots), batch.page_table
+        resident = 1 if sequences <= FEW_DECODES else 2
+        ctas, halves = resident * self.target.num_sms, spec.head_dim // 128
+        segments = sequences * spec.kv_heads * triton.cdiv(decodes.width * spec.sharing, DECODE_ROWS)
+        parts = qkv.new_empty(segments + ctas, halves * PART_BYTES, dtype=torch.uint8)
+        cascade: tuple[Tensor | None, ...] = (None,) * 3
+        if sequences > FEW_DECODES and decodes.num_tokens <= MOST_SEQUENCES:
+            plan = batch.plan(plan_cascade, spec.page_size, self.target)
+            cascade = plan, parts.new_empty(MEMBERS, *parts.shape), plan.new_empty(segments, 2)
+        step = (
+            decodes.lengths, sequences, decodes.width, qkv, qkv.stride(0), parts, *cascade, self._value_scale,
+            output.tensors[0], output.scales,
+        )  # fmt: skip
         self._decode_kernels[resident](
-            (blocks, 1), *step, qkv, qkv.stride(0), cache, table, table.stride(0), decodes.slots, angles,
-            self._norms,
+            (ctas, 1), *step, cache, table, table.stride(0), decodes.slots, batch.rope_positions,
+            spec.rope.table if spec.rope else None, self._norms, *self._factors,
         )  # fmt: skip
-        self._merge((blocks, 1), *step)
+        self._merge((ctas, halves), *step)
 
-    def _attend_runs(
-        self,
-        queries: Tensor,
-        cache: Tensor,
-        table: Tensor,
-        runs: HeadRuns,
-        tile: AttentionTile,
-        output: ActivationBuffer,
-    ) -> None:
-        blocks = runs.blocks(self._sharing, PREFILL_ROWS)
-        self._prefill(
-            (min(blocks * self.spec.kv_heads, self.target.num_sms), 1),
-            queries, cache, table, table.stride(0), *runs.arguments, blocks, output.tensors[0], output.scales,
-        )  # fmt: skip
+    def _attend_runs(self, step: StepTensors, runs: HeadRuns, tile: AttentionTile) -> None:
+        self._prefill(step, runs)

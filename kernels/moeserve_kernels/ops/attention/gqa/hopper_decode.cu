@@ -1,153 +1,192 @@
-// A decode step's attention, with its head norms, RoPE and cache append.
+// Split-KV decode attention (flash-decoding) with the head norms, RoPE, cache append and output gate fused.
 //
-// One warp copies the keys and values of earlier steps into a ring, and starts before the previous kernel has
-// finished. Four more take 16 keys each of every unit.
+// Heads have 128 or 256 channels, and a sequence has a few queries. Memory bandwidth bounds it: one warp
+// streams earlier steps' keys and values into a ring by TMA, starting before the previous kernel has
+// finished, and four more multiply. Over a shared prefix (cascade attention) each of those serves another
+// sequence, and over a sequence's own keys they split each unit between them.
 #include "ops/attention/gqa/decode_softmax.cuh"
 
-constexpr int WARPS = 4;  // that multiply
-constexpr int SLOTS = 5;
-constexpr int HALF_PAGE = KV_HEADS * PAGE * DIM;
+constexpr int SLOTS = FP8_CACHE ? 10 : 5;
 
 using Unit = Pieces<UNIT / 8>;
 using Fresh = Pieces<1>;
+using OwnSoftmax = Softmax<1, 1>;
 
 struct Shared {
   Unit slots[SLOTS];  // keys and values in turn
   Ring<SLOTS> ring;
-  Fresh queries, keys, values;
-  Part parts[WARPS];
+  Queries queries;
+  Fresh keys, values;
+  union {
+    Part parts[WARPS];
+    Queries member_queries[WARPS];
+  };
+};
+
+// A lane's eight channels in each 128 of a head.
+struct Head {
+  float x[HALVES][8];
+
+  DEVICE explicit Head(const uint4* chunk) {
+#pragma unroll
+    for (int half = 0; half < HALVES; ++half) {
+      const uint4 raw = chunk[16 * half];
+#pragma unroll
+      for (int i = 0; i < 8; ++i)
+        x[half][i] = i % 2 ? second_of(word(raw, i / 2)) : first_of(word(raw, i / 2));
+    }
+  }
+
+  DEVICE void normalise(const float* weights) {
+    float squares = 0;
+#pragma unroll
+    for (int i = 0; i < 8 * HALVES; ++i) squares += x[i / 8][i % 8] * x[i / 8][i % 8];
+    const float shrink = rsqrtf(sum_over<16>(squares) / DIM + EPS);
+#pragma unroll
+    for (int i = 0; i < 8 * HALVES; ++i)
+      x[i / 8][i % 8] *= shrink * __ldg(weights + i / 8 * 128 + threadIdx.x % 16 * 8 + i % 8);
+  }
+
+  DEVICE void rotate(const float* angles) {
+    constexpr int PAIRS = ROTARY / 2 + !ROTARY;
+    const int first = threadIdx.x % 16 * 8;
+    const float* cosines = angles + first % PAIRS;
+    const bool leads = first < PAIRS;
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      const float other = __shfl_sync(ALL_LANES, x[0][i], (lane_id() + (leads ? PAIRS : -PAIRS) / 8) % 32);
+      if (first < ROTARY)
+        x[0][i] = x[0][i] * __ldg(cosines + i) + (leads ? -other : other) * __ldg(cosines + PAIRS + i);
+    }
+  }
+
+  DEVICE void store_wide(u8* row) const {
+#pragma unroll
+    for (int half = 0; half < HALVES; ++half) {
+      const auto pair = [&](int i) { return to_operand_pair(x[half][2 * i], x[half][2 * i + 1]); };
+      reinterpret_cast<uint4*>(row)[16 * half + threadIdx.x % 16] = {pair(0), pair(1), pair(2), pair(3)};
+    }
+  }
+
+  // In the cache's format. An FP8 cache holds the head times `factor`.
+  DEVICE void store_cached(u8* row, float factor) const {
+    if (!FP8_CACHE) store_wide(row);
+#pragma unroll
+    for (int half = 0; half < HALVES * FP8_CACHE; ++half) {
+      const auto pair = [&](int i) {
+        return u32(to_fp8_pair(x[half][2 * i] * factor, x[half][2 * i + 1] * factor));
+      };
+      reinterpret_cast<uint2*>(row)[16 * half + threadIdx.x % 16] = {pair(0) | pair(1) << 16,
+                                                                     pair(2) | pair(3) << 16};
+    }
+  }
 };
 
 struct Operands {
   Step step;
-  const u16* qkv;
-  int qkv_stride;
-  u16* cache;
+  u8* cache;
   const int* page_table;
   int table_stride;
-  const int* slots;
+  const int *slots, *rope_positions;
   const float *angles, *norms;
+  float score_scale, key_factor, value_factor;
 
-  DEVICE const int* pages(const Segment& segment) const {
-    return page_table + i64(slots[segment.sequence]) * table_stride;
+  DEVICE const int* pages(int sequence) const { return page_table + i64(slots[sequence]) * table_stride; }
+
+  DEVICE const int* own_pages(const Segment& segment) const {
+    return pages(segment.sequence) + step.prefix(segment) / PAGE;
   }
 
-  DEVICE u16* key(const int* pages, int kv_head, int position) const {
-    return cache + i64(pages[position / PAGE]) * (2 * HALF_PAGE) + (kv_head * PAGE + position % PAGE) * DIM;
+  DEVICE u8* key(const int* pages, int kv_head, int position) const {
+    return cache + i64(pages[position / PAGE]) * (2 * HALF_PAGE_BYTES) +
+           (kv_head * PAGE + position % PAGE) * ROW_BYTES;
   }
 
   DEVICE int first_new(const Segment& segment) const { return segment.length - step.width; }
 
   DEVICE int end_of_old(const Segment& segment) const { return min(segment.end, first_new(segment)); }
 
-  DEVICE int position(const Segment& segment, int row) const {
-    return first_new(segment) + (segment.first_row + row) / SHARING;
+  DEVICE const float* angles_of(i64 token) const {
+    return ROTARY ? angles + i64(rope_positions[token]) * ROTARY : nullptr;
+  }
+
+  DEVICE void prepare(Head& head, bool is_key, const float* angles) const {
+    if constexpr (NORMED) head.normalise(norms + is_key * DIM);
+    if constexpr (ROTARY > 0) head.rotate(angles);
+  }
+
+  DEVICE i64 query_token(int sequence, const Segment& segment, int row) const {
+    return step.token(sequence, (segment.first_row + row) / SHARING);
+  }
+
+  DEVICE Head query(i64 token, const Segment& segment, int row) const {
+    return Head(step.chunk(token, segment.kv_head * SHARING + (segment.first_row + row) % SHARING));
   }
 };
 
-DEVICE void load_old_keys(Shared& shared, const Operands& op, const Segment& segment, Cursor<SLOTS>& at) {
+DEVICE void load_keys(Shared& shared, const Operands& op, const int* pages, const Segment& segment, int end,
+                      bool read_once, Cursor<SLOTS>& at) {
   constexpr int RUN = UNIT / 8;
-  const int* pages = op.pages(segment);
-  const int end = op.end_of_old(segment);
   for (int first = segment.begin; first < end; first += UNIT) {
     const int position = first + lane_id() * RUN, keys = lane_id() < 8 ? min(end - position, RUN) : 0;
-    const u16* source = keys > 0 ? op.key(pages, segment.kv_head, position) : nullptr;
+    const u8* source = keys > 0 ? op.key(pages, segment.kv_head, position) : nullptr;
     for (int values = 0; values < 2; ++values, at.advance()) {
       u64* filled = shared.ring.await_empty(at);
-      if (lane_id() == 0) barrier_arrive_expecting(filled, min(end - first, UNIT) * DIM * 2);
+      if (lane_id() == 0) barrier_arrive_expecting(filled, min(end - first, UNIT) * ROW_BYTES);
       __syncwarp();
       if (keys > 0)
-        copy_bulk(shared.slots[at.stage].pieces[lane_id()], source + values * HALF_PAGE, keys * DIM * 2,
-                  filled, /*read_once=*/true);
+        copy_bulk(shared.slots[at.stage].pieces[lane_id()], source + values * HALF_PAGE_BYTES,
+                  keys * ROW_BYTES, filled, read_once);
     }
   }
 }
 
-// Sixteen neighbouring lanes hold a head, eight channels each.
-DEVICE uint4 normalise_and_turn(const Operands& op, uint4 raw, bool is_key, int position) {
-  const int first = threadIdx.x % 16 * 8;
-  float x[8], squares = 0;
-#pragma unroll
-  for (int i = 0; i < 8; ++i) {
-    x[i] = i % 2 ? second_of(word(raw, i / 2)) : first_of(word(raw, i / 2));
-    squares += x[i] * x[i];
-  }
-  if constexpr (NORMED) {
-    const float shrink = rsqrtf(sum_over<16>(squares) / DIM + EPS);
-#pragma unroll
-    for (int i = 0; i < 8; ++i) x[i] *= shrink * __ldg(op.norms + is_key * DIM + first + i);
-  }
-  if constexpr (ROTARY > 0) {
-    constexpr int HALF = ROTARY / 2 + !ROTARY;
-    const float* cosines = op.angles + i64(max(position, 0)) * ROTARY + first % HALF;
-    const bool leads = first < HALF;
-#pragma unroll
-    for (int i = 0; i < 8; ++i) {
-      const float other = __shfl_sync(ALL_LANES, x[i], (lane_id() + (leads ? HALF : -HALF) / 8) % 32);
-      if (first < ROTARY)
-        x[i] = x[i] * __ldg(cosines + i) + (leads ? -other : other) * __ldg(cosines + HALF + i);
-    }
-  }
-  return {to_bf16_pair(x[0], x[1]), to_bf16_pair(x[2], x[3]), to_bf16_pair(x[4], x[5]),
-          to_bf16_pair(x[6], x[7])};
-}
-
-// The norms' weights and the first new token's angles, so that nothing after the wait goes to memory for
-// them.
-DEVICE void prefetch_constants(const Operands& op, const Segment& segment) {
-  if (NORMED && threadIdx.x < 2 * DIM / 8) prefetch_to_l1(op.norms + threadIdx.x * 8);
-  if (threadIdx.x < ROTARY / 8)
-    prefetch_to_l1(op.angles + i64(max(op.first_new(segment), 0)) * ROTARY + threadIdx.x * 8);
-}
-
-DEVICE uint4 read_head(const Operands& op, const Segment& segment, int token, int head) {
-  const i64 row = segment.sequence * op.step.width + min(token, op.step.width - 1);
-  return reinterpret_cast<const uint4*>(op.qkv + row * op.qkv_stride + head * DIM)[threadIdx.x % 16];
-}
-
-DEVICE void put_row(Fresh& rows, uint4 chunk) {
-  reinterpret_cast<uint4*>(rows.pieces[threadIdx.x / 16])[threadIdx.x % 16] = chunk;
-}
-
-// Makes the keys and values of eight of the step's tokens, for this block and for the cache.
+// Makes the keys and values of eight of the step's tokens, for this CTA and for the cache.
 DEVICE void append(Shared& shared, const Operands& op, const Segment& segment, const int* pages, int first) {
-  const int wanted = first + threadIdx.x / 16, position = min(wanted, segment.end - 1);
-  const int token = position - op.first_new(segment);
-  uint4* target = reinterpret_cast<uint4*>(op.key(pages, segment.kv_head, position)) + threadIdx.x % 16;
-  const uint4 value = read_head(op, segment, token, HEADS + KV_HEADS + segment.kv_head);
-  const uint4 key =
-      normalise_and_turn(op, read_head(op, segment, token, HEADS + segment.kv_head), true, position);
-  put_row(shared.keys, key), put_row(shared.values, value);
-  if (position == wanted) target[0] = key, target[HALF_PAGE / 8] = value;
+  const int row = threadIdx.x / 16, position = min(first + row, segment.end - 1);
+  const i64 token = op.step.token(segment.sequence, position - op.first_new(segment));
+  u8* target = op.key(pages, segment.kv_head, position);
+  const float* angles = op.angles_of(token);
+  const Head value(op.step.chunk(token, HEADS + KV_HEADS + segment.kv_head));
+  Head key(op.step.chunk(token, HEADS + segment.kv_head));
+  op.prepare(key, true, angles);
+  key.store_cached(shared.keys.pieces[row], op.key_factor);
+  value.store_cached(shared.values.pieces[row], op.value_factor);
+  if (position == first + row)
+    key.store_cached(target, op.key_factor), value.store_cached(target + HALF_PAGE_BYTES, op.value_factor);
 }
 
 DEVICE void sync_multiplying_warps() { named_wait(1, 32 * WARPS); }
 
-// Prepares the segment's queries, and takes in those of the step's tokens that fall to this block.
-DEVICE void start(Softmax& softmax, Shared& shared, const Operands& op, const Segment& segment, int warp) {
-  const int row = threadIdx.x / 16, flat = segment.first_row + row;
-  const int* pages = op.pages(segment);
+// Prepares the segment's queries, and takes in those of the step's tokens that fall to this CTA.
+DEVICE void start(OwnSoftmax& softmax, Shared& shared, const Operands& op, const Segment& segment, int warp) {
+  const int row = threadIdx.x / 16;
+  const int* pages = op.own_pages(segment);
+  const i64 token = op.query_token(segment.sequence, segment, row);
+  const float* angles = op.angles_of(token);
   int first = max(op.first_new(segment), segment.begin);
-  prefetch_constants(op, segment);
+  // So that nothing after the wait goes to memory but for the projection.
+  if (NORMED && threadIdx.x < 2 * DIM / 8) prefetch_to_l1(op.norms + threadIdx.x * 8);
+  if (threadIdx.x % 16 < ROTARY / 8) prefetch_to_l1(angles + threadIdx.x % 16 * 8);
   if (first < segment.end) prefetch_to_l1(pages + first / PAGE);
   pdl_wait();
-  const uint4 query = read_head(op, segment, flat / SHARING, segment.kv_head * SHARING + flat % SHARING);
+  Head query = op.query(token, segment, row);
   if (first < segment.end) append(shared, op, segment, pages, first);
-  put_row(shared.queries,
-          normalise_and_turn(op, query, false, min(op.position(segment, row), segment.length - 1)));
+  op.prepare(query, false, angles);
+  query.store_wide(shared.queries.pieces[row]);
+  for (int half = 0; half < HALVES * GATED; ++half) prefetch_to_l1(op.step.gates(segment, half));
   sync_multiplying_warps();
-#pragma unroll
-  for (int i = 0; i < 4; ++i)
-    softmax.queries[i] = load_matrices(shared.queries.pieces[lane_id() % 8] + 32 * i + lane_id() / 8 * 8);
+  softmax.load_queries(shared.queries);
 
   while (first < segment.end) {
-    if (warp == 0) {
+    if (warp % KEY_WARPS == 0) {
       const int present = min(segment.end - first, 8);
       const auto visible = [&](int j) {
-        return min(op.position(segment, 2 * quad_lane() + j) + 1 - first, present);
+        const int position = op.first_new(segment) + (segment.first_row + 2 * quad_lane() + j) / SHARING;
+        return min(position + 1 - first, present);
       };
-      softmax.weigh(shared.keys, warp, present, {visible(0), visible(1)});
-      softmax.mix(shared.values, warp, present);
+      softmax.weigh(shared.keys, 0, op.score_scale, present, {visible(0), visible(1)});
+      softmax.mix(shared.values, 0, warp / KEY_WARPS, present);
     }
     if ((first += 8) >= segment.end) break;
     sync_multiplying_warps();
@@ -156,45 +195,128 @@ DEVICE void start(Softmax& softmax, Shared& shared, const Operands& op, const Se
   }
 }
 
-DEVICE void attend(Shared& shared, const Operands& op, const Segment& segment, int warp, Cursor<SLOTS>& at) {
-  Softmax softmax;
+DEVICE void attend_own(Shared& shared, const Operands& op, const Segment& segment, int warp,
+                       Cursor<SLOTS>& at) {
+  const bool finishes = segment.first_cta == segment.last_cta && !op.step.prefix(segment);
+  OwnSoftmax softmax;
   start(softmax, shared, op, segment, warp);
 #pragma unroll 1
   for (int present = op.end_of_old(segment) - segment.begin; present > 0; present -= UNIT) {
     shared.ring.await_full(at);
-    softmax.weigh(shared.slots[at.stage], warp, present, {present, present});
+    softmax.weigh(shared.slots[at.stage], warp % KEY_WARPS, op.score_scale, present, {present, present});
     shared.ring.release(at), at.advance();
     shared.ring.await_full(at);
-    softmax.mix(shared.slots[at.stage], warp, present);
+    softmax.mix(shared.slots[at.stage], warp % KEY_WARPS, warp / KEY_WARPS, present);
     shared.ring.release(at), at.advance();
   }
-  softmax.save(shared.parts[warp]);
+  softmax.save(shared.parts + warp);
   sync_multiplying_warps();
 
-  Merged merged;
 #pragma unroll
-  for (const Part& part : shared.parts) merged.add(Merged::of(part));
-  if (segment.first_block == segment.last_block) {
-    merged.store(op.step, segment);
-  } else {
-    merged.save(segment.part(op.step, blockIdx.x));
+  for (int half = 0; half < HALVES; ++half) {
+    Merged merged;
+#pragma unroll
+    for (int i = 0; i < KEY_WARPS; ++i) merged.add(Merged::of(shared.parts[half * KEY_WARPS + i]));
+    if (finishes) {
+      merged.store(op.step, segment, half, GATED ? *op.step.gates(segment, half) : uint4{});
+    } else {
+      merged.save(op.step.parts_of(segment, blockIdx.x)[half]);
+    }
   }
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS, 3)
-    hopper_decode(const int* lengths, int sequences, int width, Part* parts, u8* output, float* output_scales,
-                  const u16* qkv, int qkv_stride, u16* cache, const int* page_table, int table_stride,
-                  const int* slots, const float* angles, const float* norms) {
-  static_assert(THREADS == 32 * (WARPS + 1) && sizeof(Shared) <= SHARED_BYTES);
-  const Step step = {lengths, sequences, width, parts, output, output_scales};
-  const Operands op = {step, qkv, qkv_stride, cache, page_table, table_stride, slots, angles, norms};
+// The segment is the group's first member's. A prefix is whole units.
+DEVICE void attend_prefix(Shared& shared, const Operands& op, const Segment& segment, int warp,
+                          Cursor<SLOTS>& at) {
+  const Cascade& cascade = op.step.cascade;
+  const int member = cascade.member(segment.sequence, warp),
+            sequence = member < 0 ? segment.sequence : member;
+  pdl_wait();
+  sync_multiplying_warps();  // the last segment's parts lie where these queries go
+#pragma unroll
+  for (int i = 0; i < ROWS / 2; ++i) {
+    const int row = 2 * i + lane_id() / 16;
+    const i64 token = op.query_token(sequence, segment, row);
+    Head query = op.query(token, segment, row);
+    op.prepare(query, false, op.angles_of(token));
+    query.store_wide(shared.member_queries[warp].pieces[row]);
+  }
+  __syncwarp();
+  Softmax<KEY_WARPS, HALVES> softmax;
+  softmax.load_queries(shared.member_queries[warp]);
+#pragma unroll 1
+  for (int first = segment.begin; first < segment.end; first += UNIT) {
+    shared.ring.await_full(at);
+    softmax.weigh(shared.slots[at.stage], 0, op.score_scale, UNIT, {UNIT, UNIT});
+    shared.ring.release(at), at.advance();
+    shared.ring.await_full(at);
+    softmax.mix(shared.slots[at.stage], 0, 0, UNIT);
+    shared.ring.release(at), at.advance();
+  }
+  if (member < 0) return;
+  const u32 index = ((segment.number + blockIdx.x) * WARPS + warp) * HALVES;
+  softmax.save(cascade.parts + index);
+  if (blockIdx.x == segment.first_cta && lane_id() == 0) {
+    cascade.found[segment.number + (member - segment.sequence) * op.step.segments_each()] = {
+        index, u32(segment.last_cta - segment.first_cta + 1)};
+  }
+}
+
+DEVICE bool any_prefix(const Cascade& cascade) {
+  int longest = 0;
+  for (int i = lane_id(); i < cascade.sequences; i += 32) longest |= cascade.prefix_lengths()[i];
+  return __ballot_sync(ALL_LANES, longest);
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS, DIM > 128 ? 2 : 3)
+    hopper_decode(const int* lengths, int sequences, int width, const u16* qkv, int qkv_stride, Part* parts,
+                  const int* plan, Part* prefix_parts, uint2* found, u32 value_scale, u8* output,
+                  float* output_scales, u8* cache, const int* page_table, int table_stride, const int* slots,
+                  const int* rope_positions, const float* angles, const float* norms, u32 score_scale,
+                  u32 key_factor, u32 value_factor) {
+  static_assert(THREADS == 32 * (WARPS + 1) && sizeof(Shared) <= SHARED_BYTES && ROTARY <= 128);
+  const Step step = {lengths,
+                     sequences,
+                     width,
+                     qkv,
+                     qkv_stride,
+                     parts,
+                     {plan, sequences, prefix_parts, found},
+                     __uint_as_float(value_scale),
+                     output,
+                     output_scales};
+  const Operands op = {step,
+                       cache,
+                       page_table,
+                       table_stride,
+                       slots,
+                       rope_positions,
+                       angles,
+                       norms,
+                       __uint_as_float(score_scale),
+                       __uint_as_float(key_factor),
+                       __uint_as_float(value_factor)};
   Shared& shared = *reinterpret_cast<Shared*>(shared_memory());
   const int warp = warp_id();
   if (threadIdx.x == 0) shared.ring.init(1, WARPS);
+  const int passes = step.cascade.planned() && any_prefix(step.cascade) ? 2 : 1;
   __syncthreads();
   Cursor<SLOTS> at;
-  for_each_segment(step, [&](const Segment& segment) {
-    warp == WARPS ? load_old_keys(shared, op, segment, at) : attend(shared, op, segment, warp, at);
-  });
-  pdl_wait();  // for a block that had no share
+  // Prefixes are bound by arithmetic, so the two CTAs of an SM take the passes in opposite orders.
+#pragma unroll 1
+  for (int pass = 0; pass < passes; ++pass) {
+    if (passes == 2 && pass == (2 * blockIdx.x < gridDim.x)) {
+      for_each_segment<0>(step, step.cascade.prefix_lengths(), [&](const Segment& segment) {
+        warp == WARPS ? load_keys(shared, op, op.pages(segment.sequence), segment, segment.end, false, at)
+                      : attend_prefix(shared, op, segment, warp, at);
+      });
+    } else {
+      for_each_segment<1>(step, step.own_lengths(), [&](const Segment& segment) {
+        warp == WARPS
+            ? load_keys(shared, op, op.own_pages(segment), segment, op.end_of_old(segment), true, at)
+            : attend_own(shared, op, segment, warp, at);
+      });
+    }
+  }
+  pdl_wait();  // for a CTA that had no share
 }

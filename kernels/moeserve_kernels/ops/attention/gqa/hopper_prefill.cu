@@ -1,142 +1,206 @@
-// Causal attention over paged keys. A work item is 128 rows: consecutive tokens times one key head's queries.
-// One warpgroup loads; two own 64 rows each and take turns at the tensor cores, so that one's softmax runs
-// under the other's products. Key tiles start at fixed positions, so a row's result does not depend on the
-// chunking.
-#include "runtime/cuda/common.cuh"
+// Causal prefill attention over a paged cache, after FlashAttention-3. Heads have 64, 128 or 256 channels.
+//
+// A persistent CTA takes items of 128 query rows. One warpgroup loads; two own 64 rows each and take turns at
+// the tensor cores (ping-pong), so that one's softmax runs under the other's wgmma, which bounds the kernel.
+// Key tiles start at fixed positions, so a row's result does not depend on the chunking.
+// With SPARSE the keys are gathered from the item's `Unions`, and each row masks those it did not choose.
+#include "ops/attention/gqa/numbers.cuh"
+#include "ops/attention/gqa/prefill_items.cuh"
 
-constexpr int ROWS = 128, KEYS = DIM > 128 ? 64 : 128, STAGES = DIM > 128 ? 2 : 3;
-constexpr int TILES_ACROSS = DIM / 64, SHARING = HEADS / KV_HEADS;
-constexpr float NO_SCORE = -1e30f;
+constexpr int KEYS = DIM > 128 ? 64 : 128, STAGES = DIM > 128 || FP8_CACHE ? 2 : 3, TILES_ACROSS = DIM / 64;
+constexpr int NARROW_STAGES = DIM > 128 ? 2 : 4;  // for FP8 tiles on their way to being widened
+constexpr int LOADER_REGISTERS = FP8_CACHE && DIM <= 128 ? 88 : 56;
 
 using KeyTile = u8[TILES_ACROSS][KEYS * 128];
 
 struct Shared {
   u8 queries[TILES_ACROSS][ROWS * 128];
   KeyTile keys[STAGES], values[STAGES];
+  uint4 narrow[NARROW_STAGES][FP8_CACHE ? KEYS * DIM / 16 : 1];
   Ring<1> query_ring;
   Ring<STAGES> key_ring, value_ring;
+  u64 narrow_filled[NARROW_STAGES];
 };
 
 struct Operands {
-  const u16 *queries, *cache;
+  const u16* queries;
+  const u8* cache;
   const int* page_table;
   int table_stride;
-  const int *slots, *lengths, *starts;  // without `starts`, each sequence has `width` queries
-  int sequences, width, blocks;
+  Sequences sequences;
+  Unions unions;
+  const u16* gates;
+  int gate_stride;
+  float score_scale, value_scale;
   u8* output;
   float* output_scales;
 };
 
-struct Item {
-  int sequence, kv_head;
-  int start, past;      // the sequence's first token on the token axis, and that token's position
-  int first_row, rows;  // within the sequence
-  int keys;
+DEVICE int tiles_of(const Item& item) { return max(ceil_div(item.keys, KEYS), 1); }
 
-  DEVICE int tiles() const { return max(ceil_div(keys, KEYS), 1); }
+DEVICE i64 offset_of(const Item& item, int row) { return (item.token(row) * HEADS + item.head(row)) * DIM; }
 
-  DEVICE int position(int row) const { return past + (first_row + row) / SHARING; }
+// Items come longest first, and are dealt back and forth over the CTAs, which evens out their work.
+template <typename Work>
+DEVICE void for_each_item(const Operands& op, Work work) {
+  const int blocks = op.sequences.blocks;
+  for (int round = 0; round * gridDim.x < blocks * KV_HEADS; ++round) {
+    const int index = round * gridDim.x + (round % 2 ? gridDim.x - 1 - blockIdx.x : blockIdx.x);
+    if (index >= blocks * KV_HEADS) return;
+    Item item = find_item(op.sequences, blocks - 1 - index / KV_HEADS, index % KV_HEADS);
+    if (item.rows <= 0) continue;
+    if constexpr (SPARSE) {  // positions now count the gathered keys
+      const int gathered = op.unions.keys[item.block];
+      item.past += gathered - item.keys, item.keys = gathered;
+    }
+    work(item);
+  }
+}
 
-  DEVICE i64 offset(int row) const {
-    const u32 flat = first_row + row;
-    return (i64(start + flat / SHARING) * HEADS + kv_head * SHARING + flat % SHARING) * DIM;
+// Where a loading thread finds its part of a tile: 16 bytes in every 64 channels of every STEP-th key.
+struct TileSource {
+  static constexpr int LANES = FP8_CACHE ? 4 : 8, STEP = WARPGROUP / LANES;
+  static constexpr bool BY_ROW = SPARSE || PAGE < STEP;  // a step of keys may span pages
+  static constexpr int SPAN = BY_ROW ? STEP : PAGE < KEYS ? PAGE : KEYS, RUN = SPARSE ? Unions::BLOCK : PAGE;
+
+  const u8* head;
+  int present, runs[KEYS / SPAN];
+
+  DEVICE static int row() { return threadIdx.x % WARPGROUP / LANES; }
+
+  DEVICE static int chunk() { return threadIdx.x % LANES; }
+
+  // `index` names the sequence's pages, or the item's blocks.
+  DEVICE TileSource(const Operands& op, const Item& item, const int* index, int first)
+      : head(op.cache + (item.kv_head * PAGE + (BY_ROW ? 0 : first % PAGE + row())) * ROW_BYTES +
+             chunk() * 16),
+        present(item.keys - first) {
+#pragma unroll
+    for (int i = 0; i < KEYS / SPAN; ++i) {
+      const int key = i * SPAN + (BY_ROW ? row() : 0);
+      runs[i] = key < present ? index[u32(first + key) / RUN] : 0;
+    }
+  }
+
+  // Rows past the end become zeros: unwritten cache may hold NaN, which a zero weight would not remove.
+  template <typename Destination>
+  DEVICE void copy(bool values, u64* filled, Destination destination) const {
+#pragma unroll
+    for (int key = 0; key < KEYS; key += STEP) {
+      const u32 run = runs[key / SPAN], page = run / (PAGE / RUN);
+      const int within = BY_ROW ? run % (PAGE / RUN) * RUN + row() % RUN : key % PAGE;
+      const u8* source = head + (2 * i64(page) + values) * HALF_PAGE_BYTES + within * ROW_BYTES;
+#pragma unroll
+      for (int i = 0; i < TILES_ACROSS; ++i)
+        copy_16(destination(key, i), source + 16 * LANES * i, key + row() < present);
+    }
+    barrier_arrive_after_copies(filled);
   }
 };
 
-// Sequence s owns the blocks from (its first row / ROWS + s) on, which leaves room for its partial one.
-DEVICE Item find_item(const Operands& op, int index) {
-  Item item = {.kv_head = index % KV_HEADS};
-  int block = op.blocks - 1 - index / KV_HEADS, count = op.width;
-  if (op.starts) {
-    const int origin = op.starts[0];
-    item.sequence = -1;
-    for (int begun = 32; begun == 32; item.sequence += begun) {
-      const int s = item.sequence + 1 + lane_id();
-      begun = __popc(__ballot_sync(
-          ALL_LANES, s < op.sequences && (op.starts[s] - origin) * SHARING / ROWS + s <= block));
-    }
-    item.start = op.starts[item.sequence];
-    count = op.starts[item.sequence + 1] - item.start;
-    block -= (item.start - origin) * SHARING / ROWS + item.sequence;
-  } else {
-    const int blocks_each = ceil_div(op.width * SHARING, ROWS);
-    item.sequence = block / blocks_each, item.start = item.sequence * op.width, block %= blocks_each;
-  }
-  item.past = op.lengths[item.sequence] - count;
-  item.first_row = block * ROWS;
-  item.rows = min(ROWS, count * SHARING - item.first_row);
-  item.keys = item.position(item.rows - 1) + 1;
-  return item;
-}
-
-// Items come longest first, and are dealt back and forth over the blocks, which evens out their work.
-template <typename Work>
-DEVICE void for_each_item(const Operands& op, Work work) {
-  for (int round = 0; round * gridDim.x < op.blocks * KV_HEADS; ++round) {
-    const int index = round * gridDim.x + (round % 2 ? gridDim.x - 1 - blockIdx.x : blockIdx.x);
-    if (index >= op.blocks * KV_HEADS) return;
-    const Item item = find_item(op, index);
-    if (item.rows > 0) work(item);
-  }
-}
-
-// Rows past the end become zeros: unwritten cache may hold NaN, which a zero weight would not remove.
-DEVICE void load_items(Shared& shared, const Operands& op) {
-  constexpr int PAGES = (KEYS + PAGE - 1) / PAGE, HALF_PAGE = KV_HEADS * PAGE * DIM;
-  const int row = threadIdx.x % WARPGROUP / 8, chunk = threadIdx.x % 8;
+struct Loader {
+  Shared& shared;
+  const Operands& op;
   Cursor<1> query_at;
   Cursor<STAGES> at;
-  for_each_item(op, [&](const Item& item) {
-    const int* page_row = op.page_table + i64(op.slots[item.sequence]) * op.table_stride;
-    const u16* head = op.cache + (item.kv_head * PAGE + row) * DIM + chunk * 8;
+  Cursor<NARROW_STAGES> fetch_at, widen_at;
+
+  DEVICE void load_queries(const Item& item) {
+    const int chunk = threadIdx.x % 8;
+    u64* filled = shared.query_ring.await_empty(query_at);
 #pragma unroll 1
-    for (int first = 0; first < item.tiles() * KEYS; first += KEYS, at.advance()) {
-      int pages[PAGES];
+    for (int row = threadIdx.x % WARPGROUP / 8; row < (item.rows > 64 ? ROWS : 64); row += 16) {
+      const u16* source = op.queries + offset_of(item, min(row, item.rows - 1)) + chunk * 8;
 #pragma unroll
-      for (int i = 0; i < PAGES; ++i)
-        pages[i] = first + i * PAGE < item.keys ? page_row[first / PAGE + i] : 0;
-      const auto load = [&](Ring<STAGES>& ring, KeyTile& tile, const u16* origin) {
-        u64* filled = ring.await_empty(at);
-#pragma unroll
-        for (int key = 0; key < KEYS; key += 16) {
-          const u16* source = origin + i64(pages[key / PAGE]) * (2 * HALF_PAGE) + key % PAGE * DIM;
-#pragma unroll
-          for (int i = 0; i < TILES_ACROSS; ++i) {
-            copy_16(tile[i] + key * 128 + swizzled(row, chunk), source + 64 * i,
-                    first + key + row < item.keys);
-          }
-        }
-        barrier_arrive_after_copies(filled);
-      };
-      load(shared.key_ring, shared.keys[at.stage], head + first % PAGE * DIM);
-      if (first == 0) {
-        u64* filled = shared.query_ring.await_empty(query_at);
-#pragma unroll 1
-        for (int r = row; r < (item.rows > 64 ? ROWS : 64); r += 16) {
-          const u16* source = op.queries + item.offset(min(r, item.rows - 1)) + chunk * 8;
-#pragma unroll
-          for (int i = 0; i < TILES_ACROSS; ++i)
-            copy_16(shared.queries[i] + swizzled(r, chunk), source + 64 * i, r < item.rows);
-        }
-        barrier_arrive_after_copies(filled);
-        query_at.advance();
-      }
-      load(shared.value_ring, shared.values[at.stage], head + HALF_PAGE + first % PAGE * DIM);
+      for (int i = 0; i < TILES_ACROSS; ++i)
+        copy_16(shared.queries[i] + swizzled(row, chunk), source + 64 * i, row < item.rows);
     }
-  });
-}
+    barrier_arrive_after_copies(filled);
+    query_at.advance();
+  }
+
+  DEVICE void load_bf16(const Item& item, const int* index) {
+#pragma unroll 1
+    for (int first = 0; first < tiles_of(item) * KEYS; first += KEYS, at.advance()) {
+      const TileSource source(op, item, index, first);
+      const auto load = [&](bool values, Ring<STAGES>& ring, KeyTile& tile) {
+        source.copy(values, ring.await_empty(at), [&](int key, int i) {
+          return tile[i] + key * 128 + swizzled(source.row(), source.chunk());
+        });
+      };
+      load(false, shared.key_ring, shared.keys[at.stage]);
+      if (first == 0) load_queries(item);
+      load(true, shared.value_ring, shared.values[at.stage]);
+    }
+  }
+
+  // Each thread widens the bytes that it fetched itself, so a narrow stage needs no release.
+  DEVICE uint4* narrow(Cursor<NARROW_STAGES> stage, int key, int i) {
+    return shared.narrow[stage.stage] + (key / TileSource::STEP * TILES_ACROSS + i) * WARPGROUP +
+           threadIdx.x % WARPGROUP;
+  }
+
+  DEVICE void widen_into(Ring<STAGES>& ring, KeyTile& tile) {
+    barrier_wait(shared.narrow_filled + widen_at.stage, widen_at.parity);
+    uint4 bytes[KEYS / TileSource::STEP][TILES_ACROSS];
+#pragma unroll
+    for (int key = 0; key < KEYS; key += TileSource::STEP) {
+#pragma unroll
+      for (int i = 0; i < TILES_ACROSS; ++i) bytes[key / TileSource::STEP][i] = *narrow(widen_at, key, i);
+    }
+    u64* filled = ring.await_empty(at);
+#pragma unroll
+    for (int key = 0; key < KEYS; key += TileSource::STEP) {
+#pragma unroll
+      for (int i = 0; i < 2 * TILES_ACROSS; ++i) {
+        const uint4& own = bytes[key / TileSource::STEP][i / 2];
+        const uint2 low = widen(word(own, i % 2 * 2)), high = widen(word(own, i % 2 * 2 + 1));
+        u8* chunk = tile[i / 2] + key * 128 + swizzled(TileSource::row(), 2 * TileSource::chunk() + i % 2);
+        *reinterpret_cast<uint4*>(chunk) = {low.x, low.y, high.x, high.y};
+      }
+    }
+    publish_shared();
+    barrier_arrive(filled);
+    widen_at.advance();
+  }
+
+  // Tiles of keys and of values alternate, and fetching runs NARROW_STAGES of them ahead.
+  DEVICE void load_fp8(const Item& item, const int* index) {
+    const int count = 2 * tiles_of(item);
+#pragma unroll 1
+    for (int n = -NARROW_STAGES; n < count; ++n) {
+      if (n >= 0) {
+        widen_into(n % 2 ? shared.value_ring : shared.key_ring,
+                   (n % 2 ? shared.values : shared.keys)[at.stage]);
+        if (n % 2) at.advance();
+      }
+      if (const int ahead = n + NARROW_STAGES; ahead < count) {
+        TileSource(op, item, index, ahead / 2 * KEYS)
+            .copy(ahead % 2, shared.narrow_filled + fetch_at.stage,
+                  [&](int key, int i) { return narrow(fetch_at, key, i); });
+        fetch_at.advance();
+      }
+      if (n == 0) load_queries(item);
+    }
+  }
+
+  DEVICE void load(const Item& item) {
+    const int* index = SPARSE ? op.unions.blocks_of(item)
+                              : op.page_table + i64(op.sequences.slots[item.sequence]) * op.table_stride;
+    FP8_CACHE ? load_fp8(item, index) : load_bf16(item, index);
+  }
+};
 
 // The running softmax of a lane's two rows. Totals are summed over the quad only at the end.
 struct Softmax {
-  float peak[2] = {NO_SCORE, NO_SCORE}, total[2] = {}, fade[2];
+  float peak[2] = {NO_PEAK, NO_PEAK}, total[2] = {}, fade[2];
 
   // Turns a tile's scores into weights. `visible` counts the keys of this tile that each row sees.
-  DEVICE void weigh(float (&scores)[KEYS / 2], const int (&visible)[2], bool masked) {
+  DEVICE void weigh(float (&scores)[KEYS / 2], float scale, const int (&visible)[2], bool masked) {
     if (masked) {
 #pragma unroll
       for (int i = 0; i < KEYS / 2; ++i) {
-        if (i / 4 * 8 + i % 2 >= visible[i % 4 / 2] - 2 * quad_lane())
-          scores[i] = __uint_as_float(0xFF800000);
+        if (i / 4 * 8 + i % 2 >= visible[i % 4 / 2] - 2 * quad_lane()) scores[i] = masked_score();
       }
     }
 #pragma unroll
@@ -144,14 +208,14 @@ struct Softmax {
       float highest = scores[2 * half];
 #pragma unroll
       for (int i = 1; i < KEYS / 4; ++i) highest = fmaxf(highest, scores[i / 2 * 4 + 2 * half + i % 2]);
-      highest = fmaxf(peak[half], quad_max(highest) * SCALE);
+      highest = fmaxf(peak[half], fmaf(quad_max(highest), scale, -HEADROOM));
       fade[half] = fast_exp2(peak[half] - highest);
       peak[half] = highest;
       float sum = 0;
 #pragma unroll
       for (int i = 0; i < KEYS / 4; ++i) {
         float& score = scores[i / 2 * 4 + 2 * half + i % 2];
-        score = fast_exp2(fmaf(score, SCALE, -highest));
+        score = fast_exp2(fmaf(score, scale, -highest));
         sum += score;
       }
       total[half] = fmaf(total[half], fade[half], sum);
@@ -165,8 +229,8 @@ DEVICE void start_scores(float (&scores)[KEYS / 2], const Shared& shared, int gr
 #pragma unroll
   for (int step = 0; step < DIM / 16; ++step) {
     const u64 queries = describe(shared.queries[0] + group * 64 * 128) + step / 4 * (ROWS * 8) + step % 4 * 2;
-    wgmma_bf16(scores, queries, describe(shared.keys[stage][0]) + step / 4 * (KEYS * 8) + step % 4 * 2,
-               step > 0);
+    const u64 keys = describe(shared.keys[stage][0]) + step / 4 * (KEYS * 8) + step % 4 * 2;
+    FP8_CACHE ? wgmma_f16(scores, queries, keys, step > 0) : wgmma_bf16(scores, queries, keys, step > 0);
   }
   wgmma_commit();
 }
@@ -177,7 +241,9 @@ DEVICE void start_mixing(float (&mixed)[DIM / 2], u32 (&weights)[KEYS / 16][4], 
   wgmma_begin();
 #pragma unroll
   for (int step = 0; step < KEYS / 16; ++step) {
-    wgmma_bf16<true>(mixed, weights[step], describe(values[0], sizeof(values[0])) + step * 16 * 8, true);
+    const u64 tile = describe(values[0], sizeof(values[0])) + step * 16 * 8;
+    FP8_CACHE ? wgmma_f16<true>(mixed, weights[step], tile, true)
+              : wgmma_bf16<true>(mixed, weights[step], tile, true);
   }
   wgmma_commit();
 }
@@ -187,11 +253,17 @@ DEVICE void store_rows(const Operands& op, const Item& item, int row, const floa
                        const Softmax& softmax) {
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
-    const float share = __frcp_rn(fmaxf(quad_sum(softmax.total[half]), 1e-30f));
+    const float share = op.value_scale * __frcp_rn(fmaxf(quad_sum(softmax.total[half]), 1e-30f));
     const bool live = row + 8 * half < item.rows;
+    const int own = min(row + 8 * half, item.rows - 1);
+    const u16* gates = op.gates + item.token(own) * op.gate_stride + item.head(own) * DIM;
 #pragma unroll
     for (int first = 0; first < DIM; first += 8 * PAIRS) {
-      const i64 start = item.offset(row + 8 * half) + first;
+      const i64 start = offset_of(item, own) + first;
+      uint4 logits[PAIRS / 4];
+#pragma unroll
+      for (int i = 0; i < PAIRS * GATED; i += 4)
+        logits[i / 4] = __ldg(reinterpret_cast<const uint4*>(gates + first + pair_channel(i)));
       u32 pairs[PAIRS];
 #pragma unroll
       for (int i = 0; i < PAIRS; ++i) {
@@ -199,7 +271,10 @@ DEVICE void store_rows(const Operands& op, const Item& item, int row, const floa
                                 mixed[first / 2 + 4 * i + 2 * half + 1] * share);
       }
 #pragma unroll
-      for (int i = 0; i < PAIRS; i += 4) transpose_in_quad(pairs + i);
+      for (int i = 0; i < PAIRS; i += 4) {
+        transpose_in_quad(pairs + i);
+        if constexpr (GATED) apply_gates(pairs + i, logits[i / 4]);
+      }
       if constexpr (FP8_OUTPUT) {
         store_fp8_group<POWER_OF_TWO>(op.output, op.output_scales, start, pairs, live);
       } else if (live) {
@@ -216,7 +291,7 @@ struct Places {
 
 DEVICE void skip_item(Shared& shared, const Item& item, Places& at) {
   shared.query_ring.await_full(at.query), shared.query_ring.release(at.query), at.query.advance();
-  for (int tile = 0; tile < item.tiles(); ++tile, at.key.advance(), at.value.advance()) {
+  for (int tile = 0; tile < tiles_of(item); ++tile, at.key.advance(), at.value.advance()) {
     shared.key_ring.await_full(at.key), shared.key_ring.release(at.key);
     shared.value_ring.await_full(at.value), shared.value_ring.release(at.value);
   }
@@ -224,22 +299,37 @@ DEVICE void skip_item(Shared& shared, const Item& item, Places& at) {
 
 // Tile j's scores are computed, and weighed, while tile j - 1's values are mixed in.
 DEVICE void attend(Shared& shared, const Operands& op, const Item& item, int warp, Places& at) {
-  const int group = warp / 4, row = warp * 16 + quad(), tiles = item.tiles();
+  const int group = warp / 4, row = warp * 16 + quad(), tiles = tiles_of(item);
   const int seen[2] = {item.position(row) + 1, item.position(row + 8) + 1},
             seen_by_all = item.position(warp * 16) + 1;
   const bool taking_turns = item.rows > 64;
   float scores[KEYS / 2], mixed[DIM / 2] = {};
   u32 weights[KEYS / 16][4];
   Softmax softmax;
+  u32 chosen[2];
+  const auto load_chosen = [&](int tile) {
+#pragma unroll
+    for (int half = 0; half < 2 * SPARSE; ++half) {
+      const int token = item.step(row + 8 * half) - item.step(0);
+      chosen[half] = op.unions.members_of(item)[tile * KEYS / 128 * Item::MOST_TOKENS + token];
+    }
+  };
   const auto weigh = [&](int tile) {
     pin(scores);
     shared.key_ring.release(at.key), at.key.advance();
     if (tile == tiles - 1) shared.query_ring.release(at.query), at.query.advance();
-    softmax.weigh(scores, {seen[0] - tile * KEYS, seen[1] - tile * KEYS}, (tile + 1) * KEYS > seen_by_all);
+#pragma unroll
+    for (int i = 0; i < KEYS / 2 * SPARSE; ++i) {
+      const u32 own = chosen[i % 4 / 2] >> (tile * KEYS / Unions::BLOCK % 32 + quad_lane() / 2);
+      if (!(own & 1 << i / 4 * 2)) scores[i] = masked_score();
+    }
+    softmax.weigh(scores, op.score_scale, {seen[0] - tile * KEYS, seen[1] - tile * KEYS},
+                  (tile + 1) * KEYS > seen_by_all);
   };
   const auto round_weights = [&] {
 #pragma unroll
-    for (int i = 0; i < KEYS / 4; ++i) weights[i / 4][i % 4] = to_bf16_pair(scores[2 * i], scores[2 * i + 1]);
+    for (int i = 0; i < KEYS / 4; ++i)
+      weights[i / 4][i % 4] = to_operand_pair(scores[2 * i], scores[2 * i + 1]);
   };
   const auto finish_mixing = [&] {
     wgmma_wait<0>();
@@ -247,6 +337,7 @@ DEVICE void attend(Shared& shared, const Operands& op, const Item& item, int war
     shared.value_ring.release(at.value), at.value.advance();
   };
 
+  load_chosen(0);
   shared.query_ring.await_full(at.query);
   shared.key_ring.await_full(at.key);
   start_scores(scores, shared, group, at.key.stage);
@@ -255,6 +346,7 @@ DEVICE void attend(Shared& shared, const Operands& op, const Item& item, int war
   round_weights();
 #pragma unroll 1
   for (int tile = 1; tile < tiles; ++tile) {
+    load_chosen(tile);
     shared.key_ring.await_full(at.key);
     shared.value_ring.await_full(at.value);
     if (taking_turns) named_wait(1 + group, 2 * WARPGROUP);
@@ -269,6 +361,12 @@ DEVICE void attend(Shared& shared, const Operands& op, const Item& item, int war
     for (int i = 0; i < DIM / 2; ++i) mixed[i] *= softmax.fade[i % 4 / 2];
     round_weights();
   }
+#pragma unroll
+  for (int half = 0; half < 2 * GATED; ++half) {
+    const int own = min(row + 8 * half, item.rows - 1);
+    prefetch_to_l1(op.gates + item.token(own) * op.gate_stride + item.head(own) * DIM +
+                   quad_lane() * DIM / 4);
+  }
   shared.value_ring.await_full(at.value);
   start_mixing(mixed, weights, shared.values[at.value.stage]);
   finish_mixing();
@@ -276,25 +374,40 @@ DEVICE void attend(Shared& shared, const Operands& op, const Item& item, int war
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1)
-    hopper_prefill(const u16* queries, const u16* cache, const int* page_table, int table_stride,
+    hopper_prefill(const u16* queries, const u8* cache, const int* page_table, int table_stride,
                    const int* slots, const int* lengths, const int* starts, int sequences, int width,
-                   int blocks, u8* output, float* output_scales) {
+                   int blocks, int* union_keys, int* union_blocks, u32* union_members, int union_capacity,
+                   const u16* gates, int gate_stride, u32 score_scale, u32 value_scale, u8* output,
+                   float* output_scales) {
   static_assert(sizeof(Shared) <= SHARED_BYTES);
-  const Operands op = {queries, cache,     page_table, table_stride, slots,  lengths,
-                       starts,  sequences, width,      blocks,       output, output_scales};
+  const Operands op = {queries,
+                       cache,
+                       page_table,
+                       table_stride,
+                       {slots, lengths, starts, sequences, width, blocks},
+                       {union_keys, union_blocks, union_members, union_capacity},
+                       gates,
+                       gate_stride,
+                       __uint_as_float(score_scale),
+                       __uint_as_float(value_scale),
+                       output,
+                       output_scales};
   Shared& shared = *reinterpret_cast<Shared*>(shared_memory());
   const int warp = warp_id();
-  if (threadIdx.x == 0)
-    shared.query_ring.init(WARPGROUP, 8), shared.key_ring.init(WARPGROUP, 8),
-        shared.value_ring.init(WARPGROUP, 8);
+  if (threadIdx.x == 0) {
+    shared.query_ring.init(WARPGROUP, 8), shared.key_ring.init(WARPGROUP, 8);
+    shared.value_ring.init(WARPGROUP, 8);
+    for (u64& filled : shared.narrow_filled) barrier_init(&filled, WARPGROUP);
+  }
   __syncthreads();
   pdl_wait();
 
   if (warp >= 8) {
-    give_up_registers<56>();
-    load_items(shared, op);
+    give_up_registers<LOADER_REGISTERS>();
+    Loader loader = {shared, op};
+    for_each_item(op, [&](const Item& item) { loader.load(item); });
   } else {
-    take_registers<224>();
+    take_registers<(504 - LOADER_REGISTERS) / 2>();
     if (warp >= 4) named_arrive(1, 2 * WARPGROUP);  // the first turn is the other warpgroup's
     Places at;
     for_each_item(op, [&](const Item& item) {

@@ -1,5 +1,6 @@
 """Grouped-query attention over a paged cache, in plain torch."""
 
+import math
 from dataclasses import dataclass
 
 import torch
@@ -31,6 +32,30 @@ class AttentionSpec:
     kv_scales: tuple[float, float] | None = None  # if given, the cache holds FP8 keys and values over these
     local_chunk: int | None = None  # a query sees only its own aligned run of this many positions
     output_format: Fp8Format | None = None
+    gated: bool = False  # each output channel is multiplied by the sigmoid of a gate of its own
+
+    @property
+    def sharing(self) -> int:
+        """Query heads to a key head."""
+        return self.heads // self.kv_heads
+
+    @property
+    def qkv_channels(self) -> int:
+        return (self.heads + 2 * self.kv_heads) * self.head_dim
+
+    @property
+    def channels(self) -> int:
+        """Of an input row: queries, keys, values and any gates."""
+        return self.qkv_channels + self.gated * self.heads * self.head_dim
+
+    @property
+    def score_scale(self) -> float:
+        """Turns a query's product with a cached key into a base-2 logit."""
+        return self.scale * (self.kv_scales[0] if self.kv_scales else 1.0) * math.log2(math.e)
+
+    @property
+    def value_scale(self) -> float:
+        return self.kv_scales[1] if self.kv_scales else 1.0
 
     @property
     def page_shape(self) -> tuple[int, ...]:
@@ -47,24 +72,28 @@ class Attention(Kernel[AttentionSpec]):
     def __call__(self, qkv: Tensor, cache: Tensor, batch: PagedBatch) -> Activations:
         """Normalise and rotate, append to `cache` [pages, *page_shape], and attend causally.
 
-        `qkv` is [tokens, (heads + 2 * kv_heads) * head_dim] and may be overwritten. Padding rows give zeros.
+        `qkv` is [tokens, spec.channels] and may be overwritten. Padding rows give zeros.
         """
         queries = self._append(qkv, cache, batch)
         output = torch.zeros_like(queries)
         for span in batch.spans():
             output[span.tokens] = self._attend(queries[span.tokens], *self._read(cache, batch, span))
-        return in_format(output.flatten(1), self.output_format)
+        return self._finish(output.flatten(1), qkv)
+
+    def _finish(self, output: Tensor, qkv: Tensor) -> Activations:
+        if self.spec.gated:
+            output = (output * qkv[:, self.spec.qkv_channels :].float().sigmoid()).to(output.dtype)
+        return in_format(output, self.output_format)
 
     def _append(self, qkv: Tensor, cache: Tensor, batch: PagedBatch) -> Tensor:
         """Store the keys and values, and return the queries."""
         spec = self.spec
-        q, k, v = qkv.unflatten(1, (-1, spec.head_dim)).split(
-            (spec.heads, spec.kv_heads, spec.kv_heads), dim=1
-        )
+        heads = qkv[:, : spec.qkv_channels].unflatten(1, (-1, spec.head_dim))
+        q, k, v = heads.split((spec.heads, spec.kv_heads, spec.kv_heads), dim=1)
         if spec.qk_norms:
             q, k = rms_norm(q, spec.qk_norms[0], spec.eps), rms_norm(k, spec.qk_norms[1], spec.eps)
         if spec.rope:
-            q, k = spec.rope.rotate(q, batch.positions), spec.rope.rotate(k, batch.positions)
+            q, k = spec.rope.rotate(q, batch.rope_positions), spec.rope.rotate(k, batch.rope_positions)
         if spec.kv_scales:
             k, v = (
                 (x.float() / s).clamp(-FP8_MAX, FP8_MAX) for x, s in zip((k, v), spec.kv_scales, strict=True)

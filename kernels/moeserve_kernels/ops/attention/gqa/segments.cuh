@@ -1,52 +1,104 @@
-// What the two decode kernels share: the segments that each block takes, and the parts that it leaves.
+// What the decode and merge kernels share: the segments that each CTA takes, and the parts that it leaves.
 //
-// A segment is one sequence's keys under one key head, for eight query rows. Blocks get equal shares of the
-// segments, so no mix of lengths leaves a multiprocessor idle.
+// A segment is one sequence's keys under one key head, for eight query rows. CTAs get equal shares of the
+// segments, so no mix of lengths leaves an SM idle.
 #pragma once
+#include "ops/attention/gqa/numbers.cuh"
 #include "ops/attention/gqa/split_kv.cuh"
 
-constexpr int DIM = 128, ROWS = 8, SHARING = HEADS / KV_HEADS;
-constexpr int UNIT = 64;  // keys that a block takes at a time
-constexpr float NO_SCORE = -1e30f;
+constexpr int ROWS = 8, WARPS = 4;  // the warps that multiply
+// A warp takes 16 keys and 128 channels of the output, so wider heads leave fewer warps side by side on keys.
+constexpr int HALVES = DIM / 128, KEY_WARPS = WARPS / HALVES;
+constexpr int UNIT = 16 * KEY_WARPS;  // keys that a CTA takes at a time
 
-// The softmax of eight rows over some of their keys.
+// The softmax of eight rows over some of their keys, for 128 channels.
 struct alignas(16) Part {
-  float mixed[ROWS][DIM + 4];  // padded against bank conflicts
+  float mixed[ROWS][128 + 4];  // padded against bank conflicts
   float2 peak_and_total[ROWS];
 };
 
 static_assert(sizeof(Part) == PART_BYTES);
 
-struct Step {
-  const int* lengths;
-  int sequences, width;
-  Part* parts;  // two for each block: of a segment that others began, and of one that they finish
-  u8* output;
-  float* output_scales;
+// Cascade attention, as cascade.py plans it. A group of sequences reads its shared prefix once.
+struct Cascade {
+  const int* plan;  // null if there is none
+  int sequences;
+  Part* parts;
+  uint2* found;  // for each member's segment: the index of its first part over the prefix, and their number
+
+  DEVICE bool planned() const { return CASCADE && plan; }
+
+  DEVICE const int* own_lengths() const { return plan; }
+
+  DEVICE const int* prefix_lengths() const { return plan + sequences; }  // 0 but for a group's first member
+
+  DEVICE int member(int leader, int rank) const { return plan[(2 + rank) * sequences + leader]; }  // or -1
 };
 
 struct Segment {
   int sequence, kv_head, first_row;
-  int length, begin, end;       // the sequence's keys, and this block's
-  int first_block, last_block;  // those that share it
+  int number;               // among all of the step's
+  int length, begin, end;   // the sequence's keys, and this CTA's
+  int first_cta, last_cta;  // those that share it
+};
 
-  DEVICE Part& part(const Step& step, int block) const {
-    return step.parts[2 * block + (block == first_block)];
+struct Step {
+  const int* lengths;
+  int sequences, width;
+  const u16* qkv;
+  int qkv_stride;
+  Part* parts;
+  Cascade cascade;
+  float value_scale;
+  u8* output;
+  float* output_scales;
+
+  DEVICE int segments_each() const { return KV_HEADS * ceil_div(width * SHARING, ROWS); }
+
+  DEVICE const int* own_lengths() const { return cascade.planned() ? cascade.own_lengths() : lengths; }
+
+  // The keys before a segment's first, which its group reads together.
+  DEVICE int prefix(const Segment& segment) const {
+    return cascade.planned() ? lengths[segment.sequence] - segment.length : 0;
+  }
+
+  // CTAs and segments rise together, so their sum names one pair.
+  DEVICE Part* parts_of(const Segment& segment, int cta) const {
+    return parts + (segment.number + cta) * HALVES;
+  }
+
+  // Rows past the last repeat it.
+  DEVICE i64 token(int sequence, int step) const { return sequence * width + min(step, width - 1); }
+
+  // Sixteen neighbouring lanes hold 128 channels of a head.
+  DEVICE const uint4* chunk(i64 token, int head) const {
+    return reinterpret_cast<const uint4*>(qkv + token * qkv_stride + head * DIM) + threadIdx.x % 16;
+  }
+
+  DEVICE const uint4* gates(const Segment& segment, int half) const {
+    const int flat = segment.first_row + threadIdx.x / 16;
+    const int head = HEADS + 2 * KV_HEADS + segment.kv_head * SHARING + flat % SHARING;
+    return chunk(token(segment.sequence, flat / SHARING), head) + 16 * half;
   }
 };
 
-template <typename Work>
-DEVICE void for_each_segment(const Step& step, Work work) {
-  Share<UNIT> share = {step.lengths, step.sequences, KV_HEADS * ceil_div(step.width * SHARING, ROWS)};
+template <int EMPTY_UNITS, typename Work>
+DEVICE void for_each_segment(const Step& step, const int* lengths, Work work) {
+  Share<UNIT, EMPTY_UNITS> share = {lengths, step.sequences, step.segments_each()};
   share.choose_size();
   share.find_start();
   const int stop = (blockIdx.x + 1) * share.size;
   for (int unit = stop - share.size; unit < stop && share.sequence < step.sequences;) {
-    const int sequence = share.sequence, units = share.units(sequence), length = step.lengths[sequence];
+    const int sequence = share.sequence, units = share.units(sequence), length = lengths[sequence];
+    if (EMPTY_UNITS == 0 && units == 0) {
+      ++share.sequence;
+      continue;
+    }
     const int index = (unit - share.sequence_start) / units, start = share.sequence_start + index * units;
     const int last_used = start + share.used_units(sequence) - 1;
     if (unit <= last_used) {
-      work(Segment{sequence, index % KV_HEADS, index / KV_HEADS * ROWS, length, (unit - start) * UNIT,
+      work(Segment{sequence, index % KV_HEADS, index / KV_HEADS * ROWS,
+                   sequence * share.segments_each + index, length, (unit - start) * UNIT,
                    min((stop - start) * UNIT, length), start / share.size, last_used / share.size});
     }
     unit = start + units;
@@ -56,7 +108,7 @@ DEVICE void for_each_segment(const Step& step, Work work) {
 
 // A thread's eight channels of one row, over one part or several. A warpgroup holds all eight rows.
 struct Merged {
-  float mixed[8] = {}, peak = NO_SCORE, total = 0;
+  float mixed[8] = {}, peak = NO_PEAK, total = 0;
 
   DEVICE static Merged of(const Part& part) {
     const float4* channels =
@@ -81,23 +133,24 @@ struct Merged {
     if (threadIdx.x % 16 == 0) part.peak_and_total[threadIdx.x / 16] = {peak, total};
   }
 
-  DEVICE void store(const Step& step, const Segment& segment) const {
+  DEVICE void store(const Step& step, const Segment& segment, int half, uint4 gates) const {
     const int flat = segment.first_row + threadIdx.x / 16, chunk = threadIdx.x % 16;
-    const i64 head = i64(segment.sequence * step.width + flat / SHARING) * HEADS + segment.kv_head * SHARING +
-                     flat % SHARING;
-    const float share = __frcp_rn(fmaxf(total, 1e-30f));
+    const i64 token = step.token(segment.sequence, flat / SHARING);
+    const i64 group = (token * HEADS + segment.kv_head * SHARING + flat % SHARING) * HALVES + half;
+    const float share = step.value_scale * __frcp_rn(fmaxf(total, 1e-30f));
     u32 pairs[4];
     u16 bytes[4];
 #pragma unroll
     for (int i = 0; i < 4; ++i) pairs[i] = to_bf16_pair(mixed[2 * i] * share, mixed[2 * i + 1] * share);
+    if constexpr (GATED) apply_gates(pairs, gates);
     const float scale = FP8_OUTPUT ? quantize_group<POWER_OF_TWO>(pairs, bytes) : 0;
     if (flat >= step.width * SHARING) return;
     if (FP8_OUTPUT) {
-      reinterpret_cast<uint2*>(step.output)[head * 16 + chunk] = {bytes[0] | u32(bytes[1]) << 16,
-                                                                  bytes[2] | u32(bytes[3]) << 16};
-      if (chunk == 0) step.output_scales[head] = scale;
+      reinterpret_cast<uint2*>(step.output)[group * 16 + chunk] = {bytes[0] | u32(bytes[1]) << 16,
+                                                                   bytes[2] | u32(bytes[3]) << 16};
+      if (chunk == 0) step.output_scales[group] = scale;
     } else {
-      reinterpret_cast<uint4*>(step.output)[head * 16 + chunk] = {pairs[0], pairs[1], pairs[2], pairs[3]};
+      reinterpret_cast<uint4*>(step.output)[group * 16 + chunk] = {pairs[0], pairs[1], pairs[2], pairs[3]};
     }
   }
 };

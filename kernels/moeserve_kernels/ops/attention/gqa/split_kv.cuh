@@ -1,25 +1,27 @@
-// Deals decode work evenly over the blocks, from lengths that only the device knows.
+// Split-KV scheduling: deals decode work evenly over the CTAs, from lengths that only the device knows.
 //
 // A sequence has several segments of equal length, counted in units of keys. All segments are laid end to
-// end and cut into equal shares, one for each block. Every warp works its block's share out for itself.
+// end and cut into equal shares, one for each CTA. Every warp works its CTA's share out for itself.
 #pragma once
 #include "runtime/cuda/common.cuh"
 
-// Starting and finishing a segment takes a block as long as this many units.
+// Starting and finishing a segment takes a CTA as long as this many units.
 constexpr int SEGMENT_COST = 4;
 // Smaller shares would cost more to merge than they save.
 constexpr int LEAST_UNITS = 2, MOST_PARTS = 64;
 
-template <int UNIT>
+// An empty sequence counts as EMPTY_UNITS: one if some CTA must zero its output.
+template <int UNIT, int EMPTY_UNITS>
 struct Share {
   const int* lengths;
   int sequences, segments_each;
   int size;
-  bool aligned;                  // segments are padded to whole shares, so that no block has two to start
+  bool aligned;                  // segments are padded to whole shares, so that no CTA has two to start
   int sequence, sequence_start;  // the first sequence that the share touches, and that sequence's first unit
 
-  // Padding has one too, so that some block zeroes its output.
-  DEVICE int used_units(int s) const { return s < sequences ? max(ceil_div(lengths[s], UNIT), 1) : 0; }
+  DEVICE int used_units(int s) const {
+    return s < sequences ? max(ceil_div(lengths[s], UNIT), EMPTY_UNITS) : 0;
+  }
 
   DEVICE int units(int s) const {
     const int used = used_units(s);

@@ -1,6 +1,5 @@
 """Launches the Triton attention kernels for a step's decodes and chunks."""
 
-import math
 from dataclasses import dataclass, replace
 
 import torch
@@ -46,18 +45,30 @@ class HeadRuns:
         return len(runs.tokens) * rows_a_token // rows_a_block + len(runs.slots)
 
 
+@dataclass(frozen=True)
+class StepTensors:
+    """What the attention kernels of one layer and step read and write."""
+
+    queries: Tensor
+    cache: Tensor
+    table: Tensor
+    gates: Tensor | None
+    output: ActivationBuffer
+
+    @property
+    def gate_arguments(self) -> tuple[Tensor | None, int]:
+        return self.gates, 0 if self.gates is None else self.gates.stride(0)
+
+
 class TritonAttention(TritonKernel[AttentionSpec], Attention):
-    blocks_per_multiprocessor = 3
+    ctas_per_sm = 3
 
     def __init__(self, spec: AttentionSpec, target: Target) -> None:
         super().__init__(spec, target)
         self._norms = torch.stack(spec.qk_norms) if spec.qk_norms else None
-        k_scale, self._v_scale = spec.kv_scales or (1.0, 1.0)
-        self._scale = spec.scale * k_scale * math.log2(math.e)
         self._shape = spec.heads, spec.kv_heads, spec.head_dim, spec.page_size, spec.local_chunk or 0
-        self._sharing = spec.heads // spec.kv_heads
         if self.output_format and spec.head_dim % self.output_format.group:
-            self.output_format = None  # a group would span heads, so the next product quantises instead
+            self.output_format = None  # a group would span heads, so the next GEMM quantises instead
         roomy = target.shared_memory > 200_000
         keys = 64 if roomy or spec.head_dim <= 128 else 32
         stages = 3 if roomy and spec.head_dim <= 128 else 2
@@ -73,10 +84,21 @@ class TritonAttention(TritonKernel[AttentionSpec], Attention):
         return triton_refusal(target)
 
     def __call__(self, qkv: Tensor, cache: Tensor, batch: PagedBatch) -> Activations:
-        shape = len(qkv), self.spec.heads * self.spec.head_dim
-        output = ActivationBuffer(shape, qkv.device, self.output_format, keep_plain=False)
+        output = self._new_output(qkv)
         self._attend_step(qkv, cache, batch, output)
         return output.rows
+
+    def _new_output(self, qkv: Tensor) -> ActivationBuffer:
+        shape = len(qkv), self.spec.heads * self.spec.head_dim
+        return ActivationBuffer(shape, qkv.device, self.output_format, keep_plain=False)
+
+    def _begin(
+        self, qkv: Tensor, cache: Tensor, batch: PagedBatch, output: ActivationBuffer, first_token: int = 0
+    ) -> StepTensors:
+        """Append the step's keys and values from `first_token` on."""
+        queries = append(qkv, first_token, cache, batch, self.spec, self._norms, self.target)
+        gates = qkv[:, self.spec.qkv_channels :] if self.spec.gated else None
+        return StepTensors(queries, cache, batch.page_table, gates, output)
 
     def _attend_step(
         self,
@@ -86,54 +108,54 @@ class TritonAttention(TritonKernel[AttentionSpec], Attention):
         output: ActivationBuffer,
         skip_decodes: bool = False,
     ) -> None:
-        decodes, chunks, table = batch.decodes, batch.chunks, batch.page_table
-        first_token = decodes.num_tokens if decodes and skip_decodes else 0
-        queries = append(qkv, first_token, cache, batch, self.spec, self._norms, self.target)
+        decodes, chunks = batch.decodes, batch.chunks
+        step = self._begin(qkv, cache, batch, output, decodes.num_tokens if decodes and skip_decodes else 0)
         if decodes and self.target.deterministic:
             # Prefill's arithmetic, so that a token's result is the same whichever way it is scheduled.
-            tile = replace(self.prefill_tile, rows=64, warps=4)
-            self._attend_runs(queries, cache, table, HeadRuns(decodes), tile, output)
+            self._attend_runs(step, HeadRuns(decodes), replace(self.prefill_tile, rows=64, warps=4))
         elif decodes and not skip_decodes:
-            self._decode(queries, cache, table, decodes, output)
+            self._decode(step, decodes)
         if chunks:
-            self._attend_runs(queries, cache, table, HeadRuns(chunks), self.prefill_tile, output)
+            self._attend_runs(step, HeadRuns(chunks), self.prefill_tile)
 
-    def _attend_runs(
-        self,
-        queries: Tensor,
-        cache: Tensor,
-        table: Tensor,
-        runs: HeadRuns,
-        tile: AttentionTile,
-        output: ActivationBuffer,
-    ) -> None:
+    def _attend_runs(self, step: StepTensors, runs: HeadRuns, tile: AttentionTile) -> None:
+        spec = self.spec
         launch(
-            prefill, (runs.blocks(self._sharing, tile.rows) * self.spec.kv_heads,), self.target,
-            queries, cache, table, table.stride(0), *runs.arguments, output.tensors, self._scale,
-            self._v_scale, *self._shape, tile.rows, tile.keys, **output.constants, num_warps=tile.warps,
-            num_stages=tile.stages, enable_fp_fusion=not self.target.deterministic,
+            prefill, (runs.blocks(spec.sharing, tile.rows) * spec.kv_heads,), self.target,
+            step.queries, step.cache, step.table, step.table.stride(0), *runs.arguments, *step.gate_arguments,
+            step.output.tensors, spec.score_scale, spec.value_scale, *self._shape, tile.rows, tile.keys,
+            **step.output.constants, num_warps=tile.warps, num_stages=tile.stages,
+            enable_fp_fusion=not self.target.deterministic,
         )  # fmt: skip
 
-    def _decode(
-        self, queries: Tensor, cache: Tensor, table: Tensor, decodes: Decodes, output: ActivationBuffer
-    ) -> None:
+    def _decode(self, step: StepTensors, decodes: Decodes) -> None:
         spec, tile, width = self.spec, self.decode_tile, decodes.width
-        grid = len(decodes.slots) * spec.kv_heads, triton.cdiv(width * self._sharing, tile.rows)
-        resident = self.blocks_per_multiprocessor * self.target.num_sms
-        wanted = min(max(resident // (grid[0] * grid[1]), 1), MANY_SPLITS)
+        grid = len(decodes.slots) * spec.kv_heads, triton.cdiv(width * spec.sharing, tile.rows)
+        wanted = min(max(self.ctas_per_sm * self.target.num_sms // (grid[0] * grid[1]), 1), MANY_SPLITS)
         splits = max(wanted, FEW_SPLITS // 2)
-        partial = torch.empty(decodes.num_tokens, spec.heads, splits, spec.head_dim, device=queries.device)
-        log_totals = torch.empty(decodes.num_tokens, spec.heads, splits, device=queries.device)
+        partial, lses = self._new_splits(step, decodes.num_tokens, splits)
         launch(
             decode, (*grid, splits), self.target,
-            queries, cache, table, table.stride(0), decodes.slots, decodes.lengths, width, wanted, partial,
-            log_totals, self._scale, *self._shape, tile.rows, tile.keys,
+            step.queries, step.cache, step.table, step.table.stride(0), decodes.slots, decodes.lengths, width,
+            wanted, partial, lses, spec.score_scale, *self._shape, tile.rows, tile.keys,
             num_warps=tile.warps, num_stages=tile.stages,
         )  # fmt: skip
+        self._merge_splits(step, partial, lses, decodes.lengths, width, wanted)
+
+    def _new_splits(self, step: StepTensors, tokens: int, splits: int) -> tuple[Tensor, Tensor]:
+        """Room for each split's output and log-sum-exp."""
+        lses = torch.empty(tokens, self.spec.heads, splits, device=step.queries.device)
+        return lses.new_empty(*lses.shape, self.spec.head_dim), lses
+
+    def _merge_splits(
+        self, step: StepTensors, partial: Tensor, lses: Tensor, lengths: Tensor | None = None, width: int = 1,
+        wanted: int = 1,
+    ) -> None:  # fmt: skip
+        spec, (tokens, heads, splits) = self.spec, lses.shape
         few = splits <= FEW_SPLITS
         launch(
-            merge, (decodes.num_tokens, spec.heads), self.target,
-            partial, log_totals, decodes.lengths, width, wanted, splits, output.tensors, self._v_scale,
-            spec.heads, spec.head_dim, spec.local_chunk or 0, tile.keys, FEW_SPLITS if few else MANY_SPLITS,
-            **output.constants, num_warps=1 if few else 4,
+            merge, (tokens, heads), self.target,
+            partial, lses, lengths, width, wanted, splits, *step.gate_arguments, step.output.tensors,
+            spec.value_scale, heads, spec.head_dim, spec.local_chunk or 0, self.decode_tile.keys,
+            FEW_SPLITS if few else MANY_SPLITS, **step.output.constants, num_warps=1 if few else 4,
         )  # fmt: skip

@@ -1,16 +1,21 @@
 # mypy: allow-untyped-defs
-"""Attention for a few queries a sequence: its context is split over blocks, whose results are then merged."""
+"""Split-KV decode attention in Triton (flash-decoding), for a few queries a sequence.
+
+A program takes one split of a key head's context, for 16 query rows, and a second launch merges the splits.
+Memory bandwidth bounds it, or with few tokens latency.
+"""
 
 import triton
 import triton.language as tl
 
+from moeserve_kernels.ops.attention.common.triton_softmax import finish_softmax, merge_splits
 from moeserve_kernels.ops.attention.gqa.triton_tiles import (
-    NO_SCORE,
     attend_range,
     first_visible,
-    start_softmax,
+    start_rows,
+    store_heads,
 )
-from moeserve_kernels.runtime.triton_common import pdl_wait, store_rows
+from moeserve_kernels.runtime.triton_common import pdl_wait
 
 # A sequence far longer than its neighbours takes spare splits rather than holding up the step.
 LONG_SPLIT = tl.constexpr(2048)
@@ -27,7 +32,7 @@ def _cut(length, width, wanted, splits, LOCAL: tl.constexpr, KEYS: tl.constexpr)
 
 @triton.jit(do_not_specialize=["page_table", "table_stride", "slots", "lengths", "width", "wanted"])
 def decode(
-    queries, cache, page_table, table_stride, slots, lengths, width, wanted, partial, log_totals, scale,
+    queries, cache, page_table, table_stride, slots, lengths, width, wanted, partial, lses, scale,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, PAGE: tl.constexpr, LOCAL: tl.constexpr,
     ROWS: tl.constexpr, KEYS: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
@@ -48,32 +53,40 @@ def decode(
     heads = ((sequence * width + rows // SHARING) * HEADS + kv_head * SHARING + rows % SHARING).to(tl.int64)
     channels = tl.arange(0, DIM)[None, :]
     q = tl.load(queries + heads[:, None] * DIM + channels, live[:, None], 0.0)
-    mixed, total, peak = attend_range(
-        start_softmax(ROWS, DIM), q, length - width + rows // SHARING, cache + kv_head * PAGE * DIM, pages,
+    state = attend_range(
+        start_rows(ROWS, DIM), q, length - width + rows // SHARING, cache + kv_head * PAGE * DIM, pages,
         begin, tl.minimum(begin + size, length), scale, KV_HEADS, PAGE, LOCAL, KEYS, True,
     )  # fmt: skip
-    total = tl.maximum(total, 1e-30)
-    results = heads * splits + split
-    tl.store(partial + results[:, None] * DIM + channels, mixed * (1 / total)[:, None], live[:, None])
-    tl.store(log_totals + results, peak + tl.log2(total), live)
+    store_split(state, partial, lses, heads * splits + split, live)
+
+
+@triton.jit
+def store_split(state, partial, lses, rows, live):
+    mixed, peak, total = state
+    factor, lse = finish_softmax(peak, total)
+    channels = tl.arange(0, mixed.shape[1])[None, :]
+    tl.store(partial + rows[:, None] * mixed.shape[1] + channels, mixed * factor[:, None], live[:, None])
+    tl.store(lses + rows, lse, live)
 
 
 @triton.jit(do_not_specialize=["lengths", "width", "wanted", "splits"])
 def merge(
-    partial, log_totals, lengths, width, wanted, splits, output, v_scale, HEADS: tl.constexpr,
-    DIM: tl.constexpr, LOCAL: tl.constexpr, KEYS: tl.constexpr, SPLITS: tl.constexpr, GROUP: tl.constexpr,
+    partial, lses, lengths, width, wanted, splits, gates, gate_stride, output, v_scale, HEADS: tl.constexpr,
+    DIM: tl.constexpr, LOCAL: tl.constexpr, KEYS: tl.constexpr, AT_ONCE: tl.constexpr, GROUP: tl.constexpr,
     POWER_OF_TWO: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
-    token, head = tl.program_id(0), tl.program_id(1)
-    length = tl.load(lengths + token // width)
-    begin, size = _cut(length, width, wanted, splits, LOCAL, KEYS)
+    """Without `lengths`, every split has been written."""
+    token, head, used = tl.program_id(0), tl.program_id(1), splits
+    if lengths is not None:
+        length = tl.load(lengths + token // width)
+        begin, size = _cut(length, width, wanted, splits, LOCAL, KEYS)
+        used = tl.cdiv(length - begin, size)
     pdl_wait(PDL)
-    indices = tl.arange(0, SPLITS)[:, None]
-    used = begin + indices * size < length
-    results = (token.to(tl.int64) * HEADS + head) * splits + indices
-    scores = tl.load(log_totals + results, used, NO_SCORE)
-    parts = tl.load(partial + results * DIM + tl.arange(0, DIM)[None, :], used, 0.0)
-    weights = tl.exp2(scores - tl.max(scores))
-    result = tl.sum(parts * weights, axis=0, keep_dims=True) * (v_scale / tl.sum(weights))
-    rows = token + tl.arange(0, 1)
-    store_rows(result, output, rows, rows >= 0, head * DIM, HEADS * DIM, GROUP, POWER_OF_TWO)
+    merged, _ = merge_splits(
+        partial, lses, (token * HEADS + head).to(tl.int64) * splits, 1, used, DIM, AT_ONCE
+    )
+    one = tl.arange(0, 1)
+    store_heads(
+        merged * v_scale, gates, gate_stride, output, token + one, head + one, one == 0, HEADS, GROUP,
+        POWER_OF_TWO,
+    )  # fmt: skip

@@ -1,11 +1,20 @@
 # mypy: allow-untyped-defs
-"""Causal attention for runs of queries. A block's rows are tokens times one key head's queries."""
+"""Causal prefill attention in Triton, after FlashAttention-2, for heads of 16 to 256 channels.
+
+A program's rows are consecutive tokens times one key head's query heads. The tensor cores bound it.
+"""
 
 import triton
 import triton.language as tl
 
-from moeserve_kernels.ops.attention.gqa.triton_tiles import attend_range, first_visible, start_softmax
-from moeserve_kernels.runtime.triton_common import pdl_wait, store_rows
+from moeserve_kernels.ops.attention.common.triton_softmax import finish_softmax
+from moeserve_kernels.ops.attention.gqa.triton_tiles import (
+    attend_range,
+    first_visible,
+    start_rows,
+    store_heads,
+)
+from moeserve_kernels.runtime.triton_common import pdl_wait
 
 
 @triton.jit
@@ -26,9 +35,9 @@ def _find_sequence(starts, sequences, block, SHARING: tl.constexpr, ROWS: tl.con
     do_not_specialize=["page_table", "table_stride", "slots", "lengths", "starts", "sequences", "width"]
 )
 def prefill(
-    queries, cache, page_table, table_stride, slots, lengths, starts, sequences, width, output, scale,
-    v_scale, HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, PAGE: tl.constexpr,
-    LOCAL: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr, GROUP: tl.constexpr,
+    queries, cache, page_table, table_stride, slots, lengths, starts, sequences, width, gates, gate_stride,
+    output, scale, v_scale, HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr,
+    PAGE: tl.constexpr, LOCAL: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr, GROUP: tl.constexpr,
     POWER_OF_TWO: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """Without `starts`, each sequence has `width` queries. Key tiles start at fixed positions either way."""
@@ -56,7 +65,7 @@ def prefill(
     lowest = tl.maximum(length - count + block * ROWS // SHARING, 0)
     end = tl.minimum(length - count + (block * ROWS + ROWS - 1) // SHARING + 1, length)
     head_cache = cache + kv_head * PAGE * DIM
-    state = start_softmax(ROWS, DIM)
+    state = start_rows(ROWS, DIM)
     if LOCAL:
         begin = first_visible(lowest, LOCAL) // KEYS * KEYS
     else:
@@ -64,8 +73,9 @@ def prefill(
         state = attend_range(
             state, q, positions, head_cache, pages, 0, begin, scale, KV_HEADS, PAGE, 0, KEYS, False
         )
-    mixed, total, _ = attend_range(
+    mixed, peak, total = attend_range(
         state, q, positions, head_cache, pages, begin, end, scale, KV_HEADS, PAGE, LOCAL, KEYS, True
     )
-    result = mixed * (v_scale / tl.maximum(total, 1e-30))[:, None]
-    store_rows(result, output, tokens, live, heads[:, None] * DIM, HEADS * DIM, GROUP, POWER_OF_TWO)
+    factor, _ = finish_softmax(peak, total)
+    result = mixed * (v_scale * factor)[:, None]
+    store_heads(result, gates, gate_stride, output, tokens, heads, live, HEADS, GROUP, POWER_OF_TWO)

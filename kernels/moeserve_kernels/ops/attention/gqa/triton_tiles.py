@@ -1,11 +1,11 @@
 # mypy: allow-untyped-defs
-"""The online softmax over tiles of paged keys, which prefill and decode share."""
+"""What the Triton GQA kernels share: FlashAttention's loop over tiles of paged keys, and the epilogue."""
 
 import triton
 import triton.language as tl
 
-# Finite, so that a row which has seen no key yet stays at zero weight and never meets inf - inf.
-NO_SCORE = tl.constexpr(-1e30)
+from moeserve_kernels.ops.attention.common.triton_softmax import softmax_step, start_softmax
+from moeserve_kernels.runtime.triton_common import store_rows
 
 
 @triton.jit
@@ -14,13 +14,17 @@ def first_visible(positions, LOCAL: tl.constexpr):
 
 
 @triton.jit
-def start_softmax(ROWS: tl.constexpr, DIM: tl.constexpr):
-    """The weighted sum of values, the sum of weights, and the highest score, for each row."""
-    return (
-        tl.zeros((ROWS, DIM), tl.float32),
-        tl.zeros((ROWS,), tl.float32),
-        tl.full((ROWS,), NO_SCORE, tl.float32),
-    )
+def start_rows(ROWS: tl.constexpr, DIM: tl.constexpr):
+    """Each row's weighted sum of values, and its softmax's peak and total."""
+    peak, total = start_softmax(tl.zeros((ROWS,), tl.float32))
+    return tl.zeros((ROWS, DIM), tl.float32), peak, total
+
+
+@triton.jit
+def take_tile(state, scores, values, scale, DTYPE: tl.constexpr):
+    mixed, peak, total = state
+    weights, rescale, peak, total = softmax_step(scores, scale, peak, total, DTYPE)
+    return tl.dot(weights, values.to(DTYPE), mixed * rescale[:, None]), peak, total
 
 
 @triton.jit
@@ -32,7 +36,6 @@ def attend_range(
 
     Without MASKED, every row must see every key, and the range must be whole tiles.
     """
-    mixed, total, peak = state
     DIM: tl.constexpr = q.shape[1]
     HALF_PAGE: tl.constexpr = KV_HEADS * PAGE * DIM
     lanes = tl.arange(0, KEYS)
@@ -48,22 +51,24 @@ def attend_range(
         # Unwritten rows may hold NaN, which a zero weight would not remove.
         k = tl.load(tile, (keys < end)[:, None], 0.0) if MASKED else tl.load(tile)
         v = tl.load(tile + HALF_PAGE, (keys < end)[:, None], 0.0) if MASKED else tl.load(tile + HALF_PAGE)
-        scores = tl.dot(q, _widen(k).T)
+        scores = tl.dot(q, k.to(q.dtype).T)
         if MASKED:
             seen = keys[None, :] <= positions[:, None]
             if LOCAL:
                 seen &= keys[None, :] >= first_visible(positions, LOCAL)[:, None]
             scores = tl.where(seen, scores, -float("inf"))
-        new_peak = tl.maximum(peak, tl.max(scores, axis=1) * scale)
-        weights = tl.exp2(tl.fma(scores, scale, -new_peak[:, None]))
-        fade = tl.exp2(peak - new_peak)
-        total = tl.fma(total, fade, tl.sum(weights, axis=1))
-        mixed = tl.dot(weights.to(q.dtype), _widen(v), mixed * fade[:, None])
-        peak = new_peak
-    return mixed, total, peak
+        state = take_tile(state, scores, v, scale, q.dtype)
+    return state
 
 
 @triton.jit
-def _widen(x):
-    """FP8 reaches BF16 fastest by way of FP16."""
-    return x if x.dtype == tl.bfloat16 else x.to(tl.float16).to(tl.float32).to(tl.bfloat16)
+def store_heads(
+    x, gates, gate_stride, output, tokens, heads, live, HEADS: tl.constexpr, GROUP: tl.constexpr,
+    POWER_OF_TWO: tl.constexpr,
+):  # fmt: skip
+    """Gate, quantise and store float32 [rows, channels], whose rows are these tokens' heads."""
+    DIM: tl.constexpr = x.shape[1]
+    if gates is not None:
+        own = gates + (tokens.to(tl.int64) * gate_stride + heads * DIM)[:, None] + tl.arange(0, DIM)[None, :]
+        x *= tl.sigmoid(tl.load(own, live[:, None], 0.0).to(tl.float32))
+    store_rows(x, output, tokens, live, heads[:, None] * DIM, HEADS * DIM, GROUP, POWER_OF_TWO)

@@ -1,0 +1,79 @@
+"""Attention over chosen blocks, against its reference."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from moeserve_kernels.core.operation import probe_rows
+from moeserve_kernels.core.paging_probe import ScatteredPages
+from moeserve_kernels.core.selection import mismatch
+from moeserve_kernels.formats.activations import Fp8Format, as_seen
+from moeserve_kernels.formats.runs import Runs
+from moeserve_kernels.ops.attention.block_sparse import (
+    BLOCK_ATTENTION,
+    BlockAttention,
+    probe_at,
+    random_lists,
+)
+from moeserve_kernels.ops.attention.block_sparse.hopper_blocks import HopperBlockAttention
+from moeserve_kernels.ops.attention.block_sparse.triton_blocks import TritonBlockAttention
+from moeserve_kernels.ops.attention.gqa import filled_cache
+from tests.support.matching import assert_matches
+from tests.support.qwen import block_attention_spec
+
+gpu, slow = pytest.mark.gpu, pytest.mark.slow
+FLASH_NEXT = 24, 2, 256, 512
+FP8 = {"kv_scales": (0.5, 2.0), "output_format": Fp8Format()}
+
+
+@pytest.mark.parametrize(
+    ("kernel", "shape", "length", "options"),
+    [
+        pytest.param(TritonBlockAttention, (6, 2, 32, 20), 150, {}, id="small"),
+        pytest.param(TritonBlockAttention, (2, 1, 128, 20), 150, FP8, marks=slow, id="small, fp8"),
+        pytest.param(TritonBlockAttention, FLASH_NEXT, 9002, {}, marks=gpu, id="real"),
+        pytest.param(TritonBlockAttention, FLASH_NEXT, 9002, FP8, marks=gpu, id="real, fp8"),
+        pytest.param(HopperBlockAttention, FLASH_NEXT, 9002, {}, marks=gpu, id="hopper"),
+        pytest.param(HopperBlockAttention, FLASH_NEXT, 9002, FP8, marks=gpu, id="hopper, fp8"),
+    ],
+)
+def test_it_passes_the_self_check(target, request, kernel, shape, length, options):
+    if kernel.name == "hopper":
+        request.getfixturevalue("hopper")
+    spec = block_attention_spec(target, *shape, length, gated=True, **options)
+    operation = replace(BLOCK_ATTENTION, probe=lambda kernel, spec: probe_at(kernel, spec, length))
+    assert mismatch(operation, kernel(spec, target), spec) is None
+
+
+@pytest.mark.parametrize(
+    ("shape", "length", "tokens", "options"),
+    [
+        pytest.param((12, 1, 256, 8), 300, 12, {}, id="small"),
+        pytest.param((10, 2, 128, 12), 700, 30, FP8, marks=slow, id="small, fp8"),
+        pytest.param(FLASH_NEXT, 2300, 700, {}, marks=gpu, id="as selection begins"),
+        pytest.param(FLASH_NEXT, 70_000, 300, {}, marks=gpu, id="long"),
+        pytest.param((6, 1, 256, 512), 9000, 300, FP8, marks=gpu, id="a quarter of the heads"),
+    ],
+)
+def test_tokens_that_share_a_gather_see_only_their_own_blocks(target, hopper, shape, length, tokens, options):
+    spec = block_attention_spec(target, *shape, length, gated=True, **options)
+    page = torch.Size(spec.attention.page_shape).numel()
+    pages = ScatteredPages((length, 14), 64, target.device, 2**31 // page if length == 2300 else 1)
+    batch = pages.batch([], [(2, 3, 14), (1, length - tokens, length), (0, 0, 2), (0, 0, 0)], rope_offset=7)
+    slots = Runs.of(batch).slots
+    lists = random_lists(spec, batch, slots)
+
+    def run(attention):
+        qkv = probe_rows(attention.target, len(slots), spec.attention.channels)
+        return attention.over(lists, slots, qkv, filled_cache(attention, pages, (length - tokens, 3)), batch)
+
+    assert_matches(HopperBlockAttention, BlockAttention, spec, target, run)
+    assert not as_seen(run(HopperBlockAttention(spec, target)))[-2:].any()
+
+
+@pytest.mark.parametrize("kernel", [BlockAttention, TritonBlockAttention], ids=lambda kernel: kernel.name)
+def test_padding_attends_to_nothing(target, kernel):
+    spec = block_attention_spec(target, 2, 1, 32, 2, 16)
+    _, decodes, _ = probe_at(kernel(spec, target), spec, 16)
+    assert decodes[:2].any(dim=1).all() and not decodes[2:].any()
