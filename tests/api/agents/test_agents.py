@@ -102,7 +102,7 @@ def check(turns, bodies):
     assert "High water at Oban is at 06:42." in working[-1] and "[An image was left out" in working[-1]
     assert "Thought 1." in working[-1]
     assert len(bodies) > len(turns) and len(working[-1]) > CONTEXT - 25_000, "it never overflowed"
-    assert turns[-1][2] == ANSWER and len(turns[-1][1]) < len(working[-1])
+    assert turns[-1][2] == ANSWER and "Thought 1." not in turns[-1][1], "it never compacted"
 
 
 async def run(home, *command, **variables):

@@ -2,7 +2,8 @@
 
 import pytest
 
-from moeserve.frontend.chat.conversation import Chat, Constraint, Message, Tool, ToolCall
+from moeserve.frontend.chat.conversation import Chat, Constraint, Message, Tool, ToolCall, join_deltas
+from moeserve.frontend.chat.parsers.dialects import write_calls
 from moeserve.frontend.errors import InvalidRequest
 from tests.support.chat_model import chat_format, write_chat_model
 
@@ -144,3 +145,12 @@ def test_a_loaded_tool_is_listed_on_v4_and_told_in_place_on_v41(render):
     assert f"{schema}\n\nYou MUST" in v4
     assert v41.endswith(spelt(f"</tool_result>[S]\n\n### Updated Tool Schemas\n\n{schema}[A]<think>"))
     assert "hidden" not in v4 + v41
+
+
+@pytest.mark.parametrize(("version", "name"), [("v4", "sums__add"), ("v41", "sums::add")])
+def test_a_namespaced_call_is_read_as_it_is_written(tmp_path, version, name):
+    model = chat_format(write_chat_model(tmp_path, template=None), f"deepseek_{version}")
+    tool = model.prompts.in_namespace(Tool("add"), "sums", "")
+    call = write_calls(model.prompts.dialect, [ToolCall("", tool.name, "{}")])
+    parser = model.reply_format(Chat(TWO_TURNS, [tool]), [], None, None).new_parser()
+    assert [each.name for each in join_deltas(parser.feed(call) + parser.finish()).tool_calls] == [name]

@@ -20,7 +20,7 @@ from moeserve.frontend.errors import InvalidRequest
 
 _CALLS = ("tool_use", "server_tool_use", "mcp_tool_use")
 _CLIENT_RESULTS = ("tool_result", "mcp_tool_result")
-_WITHOUT_TEXT = ("redacted_thinking", "fallback")
+_SKIPPED = ("redacted_thinking", "fallback", "compaction")  # only the last compaction counts
 
 
 class Source(Struct):
@@ -87,20 +87,25 @@ class InputMessage(Struct):
 
 
 def messages_of(turns: list[InputMessage], tools: ToolSet) -> list[Message]:
-    history = _History(tools)
+    contents = [_blocks(turn.content) for turn in turns]
+    # A compaction without content had failed.
+    summaries = [
+        block for blocks in contents for block in blocks if block.type == "compaction" and block.content
+    ]
+    history = _History(tools, summaries[-1] if summaries else None)
     last_user = max((i for i, turn in enumerate(turns) if turn.role == "user"), default=0)
-    for index, turn in enumerate(turns):
-        blocks = _blocks(turn.content)
-        if turn.clear_at == "next_user_message" and index < last_user:
-            blocks = [block for block in blocks if block.type != "text"]
-        history.add_turn("reminder" if turn.role == "system" else turn.role, blocks)
+    for index, (turn, blocks) in enumerate(zip(turns, contents, strict=True)):
+        cleared = turn.clear_at == "next_user_message" and index < last_user
+        shown = [block for block in blocks if block.type != "text"] if cleared else blocks
+        history.add_turn("reminder" if turn.role == "system" else turn.role, shown)
     return history.transcript.finish()
 
 
 class _History:
     """Each tool result becomes a message of its own. The turn's other blocks gather into one."""
 
-    def __init__(self, tools: ToolSet) -> None:
+    def __init__(self, tools: ToolSet, last_summary: InputBlock | None) -> None:
+        self._last_summary = last_summary
         self.transcript = Transcript("messages")
         self._tools = tools
         self._parts: list[Part] = []
@@ -111,7 +116,8 @@ class _History:
     def add_turn(self, role: Role, blocks: list[InputBlock]) -> None:
         for block in blocks:
             self._add_block(role, block)
-        self._flush(role, even_if_empty=role != "reminder" and not any(map(_is_result, blocks)))
+        stands_alone = not any(_is_result(block) or block is self._last_summary for block in blocks)
+        self._flush(role, even_if_empty=role != "reminder" and stands_alone)
 
     def _add_block(self, role: Role, block: InputBlock) -> None:
         if _is_result(block):
@@ -126,9 +132,9 @@ class _History:
             self._thoughts.append(block.thinking or unpack_thought(block.signature))
         elif block.type in ("tool_addition", "tool_removal"):
             self._change_tools(block)
-        elif block.type == "compaction":
+        elif block is self._last_summary:
             self._start_from_summary(block)
-        elif block.type not in _WITHOUT_TEXT:
+        elif block.type not in _SKIPPED:
             self._parts += block.parts()
 
     def _add_result(self, block: InputBlock) -> None:
@@ -159,9 +165,7 @@ class _History:
             self._loaded += self._tools.load(name)
 
     def _start_from_summary(self, block: InputBlock) -> None:
-        """A compaction stands for all that came before it. One without content had failed."""
-        if not block.content:
-            return
+        """A compaction stands for all that came before it."""
         loaded = [tool for message in self.transcript.messages for tool in message.tools] + self._loaded
         self.transcript = Transcript("messages")
         self._parts, self._thoughts, self._calls, self._loaded = _parts(block.content), [], [], loaded
