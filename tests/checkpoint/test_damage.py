@@ -187,6 +187,7 @@ def test_other_kinds_of_weight_file(copy):
         ({"use_sliding_window": True, "sliding_window": 64}, "sliding_window"),
         ({"dual_chunk_attention_config": {"chunk_size": 8}}, "dual_chunk_attention_config"),
         ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "dynamic"),
+        ({"rope_scalling": {"type": "yarn", "factor": 2}}, "nearest is rope_scaling"),
         ({"rope_scaling": "yarn"}, "rope_scaling"),
         ({"num_key_value_heads": None}, "num_key_value_heads"),
         ({"num_key_value_heads": 3}, "num_key_value_heads"),

@@ -133,6 +133,8 @@ def test_sizes(text, value):
         ("--tp 8 --dp 3 --enable-dp-attention", "cannot make 3 groups"),
         ("-dp 4 -dpl 3", "must divide"),
         ("--tool-call-parser mistral", "mistral is unknown"),
+        ("--api-key secret Qwen/Qwen3-32B", "--api-key takes every word"),
+        ("--served-model-name a /models/b --port 1", "put MODEL before it"),
         ("--headless", "remove --headless"),
         ("--dist-init-addr a", "HOST:PORT"),
         ("--speculative-algorithm EAGLE3", "eagle3"),

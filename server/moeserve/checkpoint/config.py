@@ -1,5 +1,6 @@
 """A checkpoint's config.json, in one spelling whichever tool wrote it."""
 
+import difflib
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -89,6 +90,7 @@ class CheckpointConfig:
     values: dict[str, Any]
     quantization: Quantization
     nulls: frozenset[str] = frozenset()  # the keys that are set to null, which `values` leaves out
+    added: frozenset[str] = frozenset()  # the keys that only --hf-overrides has
 
     @property
     def vocab_size(self) -> int:
@@ -128,6 +130,9 @@ class CheckpointConfig:
         if refused:
             settings = " and ".join(f"{k} to {msgspec.json.encode(v).decode()}" for k, v in refused.items())
             raise StartupError(f"The config sets {settings}, which is not supported for {self.model_type}.")
+        for key in sorted(self.added - {*fields, *HARMLESS, *OBJECTS, *UNSCALED_ROPE_KEYS}):
+            if close := difflib.get_close_matches(key, [*fields, *OBJECTS, *UNSCALED_ROPE_KEYS], 1, 0.9):
+                raise StartupError(f"--hf-overrides has the unknown key {key}: the nearest is {close[0]}.")
         try:
             nulls = {key: _null_for(fields[key]) for key in self.nulls & fields.keys()}
             return msgspec.convert(self.values | nulls, config_class, strict=False)
@@ -165,7 +170,13 @@ def read_config(folder: Path, overrides: Mapping[str, Any] | None = None) -> Che
         raise StartupError(f"{folder / 'config.json'} has no model_type.")
     _check_numbers(values)
     nulls = frozenset(key for key, value in (stored | changes).items() if value is None) - values.keys()
-    return CheckpointConfig(values["model_type"].removesuffix("_text"), values, quantization, nulls)
+    return CheckpointConfig(
+        values["model_type"].removesuffix("_text"),
+        values,
+        quantization,
+        nulls,
+        frozenset(changes.keys() - stored.keys()),
+    )
 
 
 def _flattened(config: Mapping[str, Any]) -> dict[str, Any]:

@@ -24,7 +24,8 @@ class Foreign(NamedTuple):
 
 def _foreign_flags() -> dict[str, Foreign]:
     groups: list[tuple[Any, str, str]] = [("translated", "", TABLE["translated"])]
-    groups += [(result, *row) for result in ("always", "ignored", "refused") for row in TABLE[result].items()]
+    for result in ("always", "ignored", "refused"):
+        groups += [(result, reason, words) for reason, words in TABLE[result].items()]
     flags = {}
     for result, reason, words in groups:
         for word in words.split():

@@ -1,6 +1,7 @@
 """The flags of `moeserve serve`, derived from the fields of the settings. Parsing starts nothing."""
 
 import argparse
+import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -97,6 +98,8 @@ def _read(argv: Sequence[str], environ: Mapping[str, str], vocabulary: Vocabular
         with noting(line.problems):
             vocabulary.read_entries(read_config_file(path), path, stored)
         line.given, line.spelled = stored.given | line.given, stored.spelled | line.spelled
+    if "model" not in line.given:
+        line.problems += _swallowed_models(line)
     if "api-key" not in line.given and "VLLM_API_KEY" in environ:
         line.given["api-key"], line.spelled["api-key"] = [environ["VLLM_API_KEY"]], "VLLM_API_KEY"
     for name in NEVER_BLANK:
@@ -105,6 +108,14 @@ def _read(argv: Sequence[str], environ: Mapping[str, str], vocabulary: Vocabular
             del line.given[name]
     line.given = {name: value for name, value in line.given.items() if value is not None}
     return line
+
+
+def _swallowed_models(line: Line) -> Iterable[str]:
+    """A list takes a MODEL that follows it, which would serve the default model, or make its name a key."""
+    for name, values in line.given.items():
+        last = str(values[-1]) if isinstance(values, list) and len(values) > 1 else ""
+        if ("/" in last and "://" not in last) or os.path.isdir(last):  # noqa: PTH112 (Path reads "" as ".")
+            yield f"{line.spelling(name)} takes every word up to the next flag: put MODEL before it."
 
 
 def _is_blank(given: Any, flag: Flag) -> bool:

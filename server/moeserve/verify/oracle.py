@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from contextlib import closing
 from importlib.util import find_spec
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -39,7 +40,8 @@ def transformers_logprobs(catalog: Catalog, quantization: Quantization, tokens: 
         for part in (config, config.get_text_config()):
             vars(part).pop("quantization_config", None)
         text_config = config.get_text_config()
-        model, report = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(text_config)].from_pretrained(
+        model_class: Any = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(text_config)]
+        model, report = model_class.from_pretrained(
             None,
             config=text_config,
             state_dict=_dequantized(catalog, quantization),

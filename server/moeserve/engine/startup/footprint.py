@@ -111,7 +111,7 @@ def choose_layout(settings: Settings, loader: ModelLoader, footprints: Footprint
     if copies.data_parallel_size > 1 and parallel.nnodes > 1:
         return sharded
     try:
-        if footprints is None:  # on the CPU, only the cuts matter
+        if footprints is None:  # only the cuts matter
             if copies.tensor_parallel_size > 1 and loader.quantization.rules:
                 meta = Selector(Target(torch.device("meta")))
                 preview(loader, meta, layout_meshes(copies.tensor_parallel_size, 1))
@@ -132,7 +132,8 @@ def settle_layout(settings: Settings, loader: ModelLoader | None = None) -> Sett
     if settings.parallel.world_size == 1:
         return settings
     loader = loader or ModelLoader.of(settings)
-    card = None if settings.runner.device == "cpu" else local_card()
+    memory_matters = settings.parallel.data_parallel_size > 1 and settings.runner.device != "cpu"
+    card = local_card() if memory_matters else None
     layout = choose_layout(settings, loader, card and Footprints(settings, loader, card))
     parallel = replace(settings.parallel, enable_expert_parallel=layout.enable_expert_parallel)
     return replace(settings, parallel=parallel)
