@@ -109,7 +109,7 @@ def test_sizes(text, value):
     ("line", "words"),
     [
         ("--enable-lora", "--enable-lora.*LoRA"),
-        ("--kv-transfer-config {}", "--kv-transfer-config"),
+        ("--enable-hierarchical-cache", "--kv-offloading-size"),
         ("--cpu-offload-gb 8", "--cpu-offload-gb"),
         ("--logprobs-mode raw_logits", "--logprobs-mode.*processed_logprobs"),
         ("--ssl-cert-reqs 2", "client certificates"),

@@ -83,6 +83,7 @@ def run_traffic(seed, kind):
         while rng.random() < 0.25:
             prompt, sampling = random_request(rng, requests)
             options = {"priority": rng.randint(0, 2), "cache_salt": rng.choice([None, None, None, "blue"])}
+            options["shared_prefix"] = rng.choice([0, rng.randrange(len(prompt))])
             requests.append((prompt, sampling, engine.submit(prompt, sampling, **options)))
         if requests and rng.random() < 0.1:
             reply = rng.choice(requests[-8:])[2]
@@ -129,11 +130,20 @@ def ignore_look_ahead(monkeypatch):
 
 
 def keep_stale_snapshots(monkeypatch):
-    monkeypatch.setattr(CacheManager, "reserve_snapshot", lambda self: self.snapshots.hold([0]) or 0)
+    next_snapshot = CacheManager.next_snapshot
+
+    def overwrite_the_first(self, sequence, end):
+        end, snapshot = next_snapshot(self, sequence, end)
+        if snapshot:
+            self.snapshots.release([snapshot])
+            self.snapshots.hold([snapshot := 0])
+        return end, snapshot
+
+    monkeypatch.setattr(CacheManager, "next_snapshot", overwrite_the_first)
 
 
 def forget_drafts(monkeypatch):
-    monkeypatch.setattr(CacheManager, "_pages_for", lambda self, length: -(-length // self._page_size))
+    monkeypatch.setattr(CacheManager, "_pages_for", lambda self, length: -(-length // self.page_size))
 
 
 def skip_scores(monkeypatch):

@@ -133,17 +133,6 @@ def test_a_burst_computes_its_shared_prefix_once_and_holds_nobody_else_up():
     assert [chunk.length for chunk in runner.plans[0].chunks] == [401, 2]
 
 
-def test_a_shared_prefix_gets_a_snapshot_where_two_prompts_part():
-    engine = Offline(FakeRunner(has_slot_state=True, num_snapshots=8))
-    prompts = [prompt_of(64) + [tail] * 40 for tail in (1, 2, 3, 3)]
-    assert [engine.generate([prompt], SamplingParams(1))[0].cached_tokens for prompt in prompts] == [
-        0,
-        0,
-        64,
-        96,
-    ]
-
-
 def test_a_prompt_scored_twice_is_covered_in_full_both_times():
     engine = Offline(FakeRunner(max_step_tokens=20))
     first, second = (

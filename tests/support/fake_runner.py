@@ -84,7 +84,7 @@ class FakeRunner:
         self.ready_share = 0.0  # of steps that are done before the next is planned
         self.poison = None  # a sequence that holds this token gets NaN logits
         self._script, self._step_seconds, self._checks = script, step_seconds, checks
-        self._slots, self._rows, self._snapshots = {}, {}, {}
+        self._slots, self.rows, self.snapshots = {}, {}, {}
         self._plan, self._busy_until = None, 0.0
 
     def forward(self, plan, shape):
@@ -133,7 +133,7 @@ class FakeRunner:
         assert NULL_SLOT < admission.slot <= self.capacity.num_slots
         assert admission.num_cached < len(admission.token_ids)
         tokens = list(admission.token_ids)
-        restored = None if admission.snapshot is None else self._snapshots[admission.snapshot]
+        restored = None if admission.snapshot is None else self.snapshots[admission.snapshot]
         script = self._script(tokens[: admission.prompt_len]) if self._script else None
         self._slots[admission.slot] = Slot(
             tokens,
@@ -161,7 +161,7 @@ class FakeRunner:
             self._write(state, end, end)
         if chunk.snapshot is not None:
             assert 0 <= chunk.snapshot < self.capacity.num_snapshots
-            self._snapshots[chunk.snapshot] = state.state
+            self.snapshots[chunk.snapshot] = state.state
 
     def _yield(self, slot, drafts, allowed, row, result):
         state = self._slots[slot]
@@ -216,13 +216,13 @@ class FakeRunner:
                 "wrong snapshot"
             )
         for position in range(state.computed if self._checks else 0):
-            found = self._rows.get(self._place(state, position))
+            found = self.rows.get(self._place(state, position))
             assert found == self._content(state, position), f"row {position} is stale or unwritten"
 
     def _write(self, state, end, touched):
         """Rows from `end` to `touched` are spoiled, as rejected drafts spoil them."""
         for position in range(state.computed, touched) if self._checks else ():
-            self._rows[self._place(state, position)] = (
+            self.rows[self._place(state, position)] = (
                 self._content(state, position) if position < end else "draft"
             )
         state.computed, state.state = end, state.chain[end - 1]

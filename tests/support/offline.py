@@ -11,7 +11,7 @@ from moeserve.engine.peers import Alone
 from moeserve.engine.runner.batch import GraphKey
 from moeserve.engine.structured_output.compiler import GrammarCompiler
 from moeserve.engine.structured_output.manager import StructuredOutputManager
-from moeserve.ipc.protocol import Abort, SamplingParams, Submit
+from moeserve.ipc.protocol import Abort, SamplingParams, Submit, Ticket
 from moeserve.scheduler.scheduler import Scheduler
 from tests.support.graphs import counting_replays, pretend_graphs
 
@@ -25,6 +25,7 @@ class Reply:
     cached_tokens: int | None = None
     finish_reason: str | None = None
     error: str | None = None
+    ticket: Ticket | None = None
 
     def take(self, output):
         assert self.finish_reason is None, "an output came after the last"
@@ -33,6 +34,7 @@ class Reply:
         self.finish_reason, self.error = output.finish_reason, output.error
         if output.started:
             assert self.cached_tokens is None, "started twice"
+            self.ticket = output.started.ticket
             self.cached_tokens, self.prompt_logprobs = (
                 output.started.cached_tokens,
                 output.started.prompt_logprobs,
@@ -49,6 +51,9 @@ class Offline:
         num_pages=None,
         prefix_caching=True,
         tokenizer_file=None,
+        copier=None,
+        worker=None,
+        journal=None,
         **settings,
     ):
         capacity = runner.capacity
@@ -58,12 +63,13 @@ class Offline:
             num_pages=min(num_pages or capacity.num_pages, capacity.num_pages),
         )
         settings = SchedulerSettings(enable_prefix_caching=prefix_caching, **settings)
-        self.scheduler = Scheduler(capacity, settings)
+        self.scheduler = Scheduler(capacity, settings, 1, copier and copier.host, worker, journal)
+        self.kv_events = []
         self.stats = []  # one for each step
         compiler = GrammarCompiler(tokenizer_file, runner.vocab_size) if tokenizer_file else None
         grammars = StructuredOutputManager(compiler, self.scheduler)
         draft_budget = settings.draft_token_budget or capacity.max_step_tokens
-        self.loop = Loop(runner, self.scheduler, grammars, Alone(), self._take, draft_budget=draft_budget)
+        self.loop = Loop(runner, self.scheduler, grammars, Alone(), self._take, 0, draft_budget, copier)
         self._open = {}
         self._ids = count()
 
@@ -103,10 +109,12 @@ class Offline:
             if next(steps) in preempt_at:
                 self.preempt_all()
             self.loop.step()
-        for pool in (self.scheduler.cache.pages, self.scheduler.cache.snapshots):
+        cache = self.scheduler.cache
+        for pool in (cache.pages, cache.snapshots, *cache.host_pools):
             assert pool.available == pool.size
 
     def _take(self, api_index, report):
+        self.kv_events += report.kv_events
         if report.stats:
             self.stats.append(report.stats)
         for output in report.outputs:

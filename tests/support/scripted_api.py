@@ -95,7 +95,7 @@ class ScriptedEngine:
         await self.loaded.wait()
         return self.ranks[0]
 
-    def submit(self, prompt, sampling, on_output, *, priority=0, cache_salt=None):
+    def submit(self, prompt, sampling, on_output, *, priority=0, cache_salt=None, **cache_hints):
         msgspec.msgpack.encode((prompt, sampling, priority))  # what cannot be sent fails here too
         self.submitted.append(Submitted(prompt, sampling, priority, cache_salt))
         sequence_id = next(self._ids)

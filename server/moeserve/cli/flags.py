@@ -102,6 +102,10 @@ def _read(argv: Sequence[str], environ: Mapping[str, str], vocabulary: Vocabular
         line.problems += _swallowed_models(line)
     if "api-key" not in line.given and "VLLM_API_KEY" in environ:
         line.given["api-key"], line.spelled["api-key"] = [environ["VLLM_API_KEY"]], "VLLM_API_KEY"
+    for name in ("host", "port"):
+        variable, ours = f"VLLM_NIXL_SIDE_CHANNEL_{name.upper()}", f"kv-transfer-{name}"
+        if ours not in line.given and environ.get(variable):
+            line.given[ours], line.spelled[ours] = environ[variable], variable
     for name in NEVER_BLANK:
         if name in line.given and _is_blank(line.given[name], FLAGS[name]):
             line.problems.append(f"{line.spelling(name)} is empty: give it a value, or leave it out.")

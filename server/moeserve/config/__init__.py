@@ -4,6 +4,7 @@ Each field of each section is a flag of `moeserve serve`, under vLLM's name wher
 """
 
 from moeserve.config.api import ApiSettings, ChatSettings, Limits
+from moeserve.config.kv import KvSettings
 from moeserve.config.model import ModelSettings
 from moeserve.config.parallel import ParallelSettings
 from moeserve.config.runner import CacheSettings, RunnerSettings
@@ -16,6 +17,7 @@ class Settings(Section, frozen=True):
     model: ModelSettings = ModelSettings()
     runner: RunnerSettings = RunnerSettings()
     cache: CacheSettings = CacheSettings()
+    kv: KvSettings = KvSettings()
     scheduler: SchedulerSettings = SchedulerSettings()
     parallel: ParallelSettings = ParallelSettings()
     api: ApiSettings = ApiSettings()

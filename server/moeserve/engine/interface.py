@@ -1,10 +1,12 @@
-"""What the loop needs of a runner. Tests put a fake behind it."""
+"""What the loop needs of a runner and a copier. Tests put fakes behind them."""
 
 from typing import Protocol
 
 from msgspec import Struct
 
+from moeserve.scheduler.host_tier import HostCapacity
 from moeserve.scheduler.plan import Capacity, StepPlan, StepResult, TokenMasks
+from moeserve.scheduler.transfers import Finished, Transfer
 
 
 class StepShape(Struct, frozen=True):
@@ -36,3 +38,16 @@ class Runner(Protocol):
 
     def idle(self) -> None:
         """Called again and again while there is no step to run."""
+
+
+class Copier(Protocol):
+    """Runs transfers beside the steps. No call waits for one."""
+
+    host: HostCapacity | None
+    manifest: bytes  # tells a decode worker where the caches are
+    traits: dict[str, str]
+
+    def start(self, transfer: Transfer) -> None: ...
+
+    def finished(self) -> list[Finished]:
+        """Those that have ended since the last call, and touch no page any more."""

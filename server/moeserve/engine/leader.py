@@ -1,7 +1,11 @@
 """A rank that has a scheduler, joined to its sockets."""
 
+import logging
+
 from moeserve.config import Settings
-from moeserve.engine.interface import Runner
+from moeserve.engine.interface import Copier, Runner
+from moeserve.engine.kv_transfer.group import GroupCopier
+from moeserve.engine.kv_transfer.side_channel import ZmqSideChannel, resolve
 from moeserve.engine.loop import Loop
 from moeserve.engine.mailbox import Mailbox
 from moeserve.engine.peers import Alone, Peers
@@ -11,18 +15,42 @@ from moeserve.engine.structured_output.manager import StructuredOutputManager
 from moeserve.errors import StartupError
 from moeserve.ipc.protocol import RankReady, SequenceOutput, StepReport, Submit, ToRank
 from moeserve.ipc.wiring import RankAddress, Wiring
+from moeserve.scheduler.handover import Worker
+from moeserve.scheduler.journal import Journal
 from moeserve.scheduler.scheduler import Scheduler
+
+logger = logging.getLogger(__name__)
 
 
 class Leader:
     """Creating one tells every API process that this data-parallel rank is ready."""
 
     def __init__(
-        self, runner: Runner, compiler: GrammarCompiler, mailbox: Mailbox, settings: Settings, wiring: Wiring
+        self,
+        runner: Runner,
+        compiler: GrammarCompiler,
+        mailbox: Mailbox,
+        settings: Settings,
+        wiring: Wiring,
+        copier: Copier | None = None,
     ) -> None:
-        rank = wiring.ranks.index(mailbox.address) // settings.parallel.tensor_parallel_size
+        size = settings.parallel.tensor_parallel_size
+        rank = wiring.ranks.index(mailbox.address) // size
+        followers = wiring.ranks[rank * size + 1 : (rank + 1) * size]
         capacity = runner.capacity
-        self.scheduler = scheduler = Scheduler(capacity, settings.scheduler, len(wiring.api))
+        copier = copier and GroupCopier(copier, mailbox, followers)
+        self._channel: ZmqSideChannel | None = None
+        worker = self._join_workers(settings, copier, rank) if copier else None
+        self.scheduler = scheduler = Scheduler(
+            capacity,
+            settings.scheduler,
+            len(wiring.api),
+            copier.host if copier else None,
+            worker,
+            Journal(capacity.page_size) if settings.kv.events else None,
+        )
+        if self._channel and scheduler.lender and worker and worker.address:
+            self._channel.serve(scheduler.lender.answer)
         if scheduler.max_model_len < 2:
             raise StartupError("The cache is too small for any request: give it more memory.")
         self._mailbox, self._apis, self._rank = mailbox, wiring.api, rank
@@ -31,14 +59,16 @@ class Leader:
             runner,
             scheduler,
             StructuredOutputManager(compiler, scheduler),
-            _find_peers(mailbox, settings, wiring, rank),
+            _find_peers(mailbox, settings, wiring, followers),
             self._send,
             rank,
             settings.scheduler.draft_token_budget or capacity.draft_token_budget,
+            copier,
         )
         limits = (scheduler.max_model_len, scheduler.max_num_seqs, capacity.page_size, capacity.num_pages)
         mailbox.send(wiring.api, RankAddress(rank, mailbox.address))
-        mailbox.send(wiring.api, RankReady(rank, runner.device_name, runner.vocab_size, *limits))
+        ready = RankReady(rank, runner.device_name, runner.vocab_size, *limits, capacity.num_snapshots > 0)
+        mailbox.send(wiring.api, ready)
 
     def turn(self) -> None:
         requests = self._mailbox.requests
@@ -47,6 +77,27 @@ class Leader:
             if self._screen.admits(request := requests.popleft()):
                 self._handle(request)
         self._loop.step()
+
+    def close(self) -> None:
+        if self._channel:
+            self._channel.close()
+
+    def _join_workers(self, settings: Settings, copier: Copier, rank: int) -> Worker | None:
+        kv = settings.kv
+        if not kv.nixl:
+            return None
+        self._channel = channel = ZmqSideChannel(resolve(kv.kv_transfer_host), kv.kv_transfer_peers)
+        port = kv.kv_transfer_port and kv.kv_transfer_port + rank
+        address = None if kv.nixl.kv_role == "kv_consumer" else channel.listen(port)
+        if rank == 0:
+            others = ", ".join(kv.kv_transfer_peers)
+            logger.info(
+                "KV transfers are allowed with workers on this host%s.",
+                f" and at {others} (--kv-transfer-peers)"
+                if others
+                else " only: name others with --kv-transfer-peers",
+            )
+        return Worker(channel, address, copier.traits, copier.manifest)
 
     def _handle(self, request: ToRank) -> None:
         if isinstance(request, Submit) and (field := self._screen.field_out_of_range(request)):
@@ -60,9 +111,8 @@ class Leader:
         self._mailbox.send([self._apis[api_index]], report)
 
 
-def _find_peers(mailbox: Mailbox, settings: Settings, wiring: Wiring, rank: int) -> Peers | Alone:
+def _find_peers(mailbox: Mailbox, settings: Settings, wiring: Wiring, followers: list[str]) -> Peers | Alone:
     size = settings.parallel.tensor_parallel_size
-    followers = wiring.ranks[rank * size + 1 : (rank + 1) * size]
     leaders = wiring.ranks[::size] if settings.parallel.enable_expert_parallel else []
     schedulers = [address for address in leaders if address != mailbox.address]
     return Peers(mailbox, schedulers, followers) if schedulers or followers else Alone()

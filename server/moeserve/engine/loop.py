@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable
 from typing import NamedTuple, assert_never
 
-from moeserve.engine.interface import PendingStep, Runner
+from moeserve.engine.interface import Copier, PendingStep, Runner
 from moeserve.engine.peers import Alone, Peers
 from moeserve.engine.step_time import StepTimeEstimator
 from moeserve.engine.structured_output.manager import StructuredOutputManager
@@ -12,7 +12,7 @@ from moeserve.ipc.protocol import Abort, ResetPrefixCache, StepReport, StepStats
 from moeserve.scheduler.scheduler import Scheduler, Step
 
 HEARTBEAT_SECONDS = 0.25
-GRAMMAR_POLL_SECONDS = 0.001
+BACKGROUND_POLL_SECONDS = 0.001  # for grammars and transfers
 # A shorter wait for more prompts would gather few, and leave little time to launch the next step.
 SHORTEST_PREFILL_DELAY_SECONDS = 0.005
 PREFILL_DELAY_POLL_SECONDS = 0.001
@@ -34,11 +34,13 @@ class Loop:
         send: Callable[[int, StepReport], None],
         rank: int = 0,
         draft_budget: int = 0,
+        copier: Copier | None = None,
     ) -> None:
         self._runner = runner
         self._scheduler = scheduler
         self._grammars = grammars
         self._peers = peers
+        self._copier = copier
         self._send = send
         self._rank = rank
         self._draft_budget = min(draft_budget, runner.capacity.max_step_tokens)
@@ -58,10 +60,9 @@ class Loop:
             return PREFILL_DELAY_POLL_SECONDS
         if self._in_flight or self._peers.expects_round:
             return 0
-        if self._last_plan_empty and self._grammars.has_background_jobs:
-            return GRAMMAR_POLL_SECONDS
-        busy = scheduler.running or scheduler.waiting or self._grammars.has_background_jobs
-        return 0 if busy else HEARTBEAT_SECONDS
+        if self._grammars.has_background_jobs or scheduler.awaits_transfers:
+            return BACKGROUND_POLL_SECONDS if self._last_plan_empty else 0
+        return 0 if scheduler.running or scheduler.waiting else HEARTBEAT_SECONDS
 
     def handle(self, message: ToRank) -> None:
         match message:
@@ -82,9 +83,9 @@ class Loop:
             self._grammars.poll()
         if self._delaying_prefill():
             return
-        step = self._scheduler.plan(self._draft_length())
+        step = self._plan()
         shape, self._most_running = self._peers.agree(step.plan, len(self._scheduler.running))
-        self._last_plan_empty = not shape.max_tokens
+        self._last_plan_empty = not (shape.max_tokens or self._in_flight)
         if not shape.max_tokens:
             self.commit()
             if self._scheduler.has_outputs or time.monotonic() >= self._reported_at + HEARTBEAT_SECONDS:
@@ -115,8 +116,21 @@ class Loop:
         stats.seconds = self._committed_at - began_at
         if step.plan.chunks:
             self._pace.note(step.plan.num_tokens, stats.seconds)
+            if self._scheduler.host:
+                self._scheduler.host.token_seconds = self._pace.token_seconds
         stats.floor_seconds, stats.expert_imbalance = result.floor_seconds, result.expert_imbalance
         self._report(stats)
+
+    def _plan(self) -> Step:
+        """Transfers start before the step's launch, so that they run beside it and not behind it."""
+        copier, transfers = self._copier, self._scheduler.transfers
+        for finished in copier.finished() if copier and transfers else ():
+            transfers.finish(finished)
+        step = self._scheduler.plan(self._draft_length())
+        if copier:
+            for transfer in transfers.take_planned():
+                copier.start(transfer)
+        return step
 
     def _delaying_prefill(self) -> bool:
         """Prompts that arrive in the first half of a long step share the next, and stall the decodes once."""
@@ -130,7 +144,9 @@ class Loop:
     def _report(self, stats: StepStats | None) -> None:
         load = self._scheduler.load()
         load.waiting += self._grammars.num_compiling
+        journal = self._scheduler.cache.journal
+        events = journal.take() if journal else []
         for api_index, outputs in enumerate(self._scheduler.take_outputs()):
-            self._send(api_index, StepReport(self._rank, outputs, load, stats if api_index == 0 else None))
+            self._send(api_index, StepReport(self._rank, outputs, load, None if api_index else stats, events))
             self._grammars.forget_finished(outputs)
         self._reported_at = time.monotonic()

@@ -3,11 +3,12 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from moeserve.engine.interface import PendingStep, Runner, StepShape
-from moeserve.engine.mailbox import Forward, Mailbox, Offer, Sample
+from moeserve.engine.interface import Copier, PendingStep, Runner, StepShape
+from moeserve.engine.mailbox import Forward, Mailbox, Manifest, Offer, Sample
 from moeserve.scheduler.plan import StepPlan, TokenMasks
 
 POLL_SECONDS = 0.25
+TRANSFER_POLL_SECONDS = 0.001
 
 
 class Agreement(NamedTuple):
@@ -81,18 +82,33 @@ class Peers:
 class Follower:
     """A tensor-parallel rank without a scheduler: it makes the same calls as its leader."""
 
-    def __init__(self, runner: Runner, mailbox: Mailbox) -> None:
+    def __init__(
+        self, runner: Runner, mailbox: Mailbox, copier: Copier | None = None, leader: str = ""
+    ) -> None:
         self._runner = runner
         self._mailbox = mailbox
+        self._copier, self._leader, self._transfers = copier, leader, 0
         self._pending: PendingStep | None = None
+        if copier:
+            mailbox.send([leader], Manifest(mailbox.address, copier.manifest))
 
     def turn(self) -> None:
-        self._mailbox.fetch(POLL_SECONDS)
+        self._mailbox.fetch(TRANSFER_POLL_SECONDS if self._transfers else POLL_SECONDS)
         while self._mailbox.orders:
             order = self._mailbox.orders.popleft()
             if isinstance(order, Sample):
                 self._pending = self._runner.sample(order.masks)
-                continue
-            self._runner.forward(order.plan, order.shape)
-            if self._pending:
-                self._pending.result()  # so that launches stay at most one step ahead of the device
+            elif isinstance(order, Forward):
+                self._runner.forward(order.plan, order.shape)
+                if self._pending:
+                    self._pending.result()  # so that launches stay at most one step ahead of the device
+            elif self._copier:
+                self._copier.start(order)
+                self._transfers += 1
+            self._report_transfers()
+        self._report_transfers()
+
+    def _report_transfers(self) -> None:
+        for finished in self._copier.finished() if self._copier and self._transfers else ():
+            self._mailbox.send([self._leader], finished)
+            self._transfers -= 1

@@ -48,6 +48,8 @@ class Screen:
                 0,
                 _INT32,
             ),
+            "shared_prefix": ((request.shared_prefix,), 0, len(request.prompt)),
+            "ticket": ((request.ticket.port,) if request.ticket else (), 1, 65535),
             "seed": ((sampling.seed,), 0, 2**63 - 1),
             "top_p or min_p": ((sampling.top_p, sampling.min_p), 0, 1),
             "temperature or repetition_penalty": (

@@ -1,4 +1,4 @@
-"""Foretells how long a step with prompts will take, erring on the short side."""
+"""Estimates how long a step with prompts will take, erring on the short side."""
 
 from collections import defaultdict, deque
 
@@ -17,3 +17,8 @@ class StepTimeEstimator:
     def least_seconds(self, tokens: int) -> float:
         """Zero if no such step has run yet."""
         return tokens * min(self._rates[tokens.bit_length()], default=0)
+
+    @property
+    def token_seconds(self) -> float | None:
+        """The least that a token has cost in any such step, which is about what one more adds."""
+        return min((min(rates) for rates in self._rates.values() if rates), default=None)

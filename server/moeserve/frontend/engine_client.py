@@ -24,6 +24,7 @@ from moeserve.ipc.protocol import (
     SequenceOutput,
     StepReport,
     Submit,
+    Ticket,
     ToRank,
 )
 from moeserve.ipc.wiring import RankAddress, Wiring, drain, open_context, open_inbox, open_outbox
@@ -114,13 +115,26 @@ class EngineClient:
         *,
         priority: int = 0,
         cache_salt: str | None = None,
+        shared_prefix: int = 0,
+        lends: bool = False,
+        ticket: Ticket | None = None,
     ) -> int:
         """Start a sequence and return its id. The last call of `on_output` has a finish reason."""
         self._check_usable()
         sequence_id = next(self._ids)
         # Encoded first, so that a value which cannot be sent leaves nothing behind.
         data = self._encoder.encode(
-            Submit(sequence_id, self._api_index, prompt, sampling, priority, cache_salt)
+            Submit(
+                sequence_id,
+                self._api_index,
+                prompt,
+                sampling,
+                priority,
+                cache_salt,
+                shared_prefix,
+                lends,
+                ticket,
+            )
         )
         rank = self._router.assign(prompt, cache_salt)
         self._open[sequence_id] = OpenSequence(rank, len(prompt), on_output)

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Self
+from typing import Any, Self
 
 import msgspec
 
@@ -14,6 +14,7 @@ from moeserve.config.api import Limits
 from moeserve.frontend.engine_client import EngineClient
 from moeserve.frontend.errors import GenerationFailed, InvalidRequest, Overloaded, RequestError
 from moeserve.frontend.events import Timings, Update, Usage
+from moeserve.frontend.handover import Handover, write_ticket
 from moeserve.frontend.input.admission import QueueLimits
 from moeserve.frontend.input.preparation import PreparedPrompt
 from moeserve.frontend.output.output_processor import OutputProcessor
@@ -62,6 +63,7 @@ class Generation:
         self.arrived_at = time.monotonic()
         self.finish_reasons: list[str] = []
         self.error: RequestError | None = None
+        self.kv_transfer_params: dict[str, Any] | None = None  # for a decode worker
         self._shared = shared
         self._unstarted = self.choices
         self._running: set[_Sequence] = set()
@@ -72,11 +74,14 @@ class Generation:
         self._reader: asyncio.Future[None] | None = None
         self._closed = False
 
-    def start(self, prompts: list[PreparedPrompt], seeds: list[int], tokenizer: Tokenizer) -> None:
-        """Submit a sequence for each prompt and seed."""
+    def start(
+        self, prompts: list[PreparedPrompt], seeds: list[int], tokenizer: Tokenizer, handover: Handover
+    ) -> None:
+        """Submit a sequence for each prompt and seed. A handover covers the first prompt."""
         if self.error:
             raise self.error
         request, engine = self.request, self._shared.engine
+        self.kv_transfer_params = write_ticket(None) if handover.lends else None
         pairs = [(prompt, seed) for prompt in prompts for seed in seeds]
         sequences = [
             _Sequence(OutputProcessor(i, request, prompt, tokenizer)) for i, (prompt, _) in enumerate(pairs)
@@ -91,6 +96,9 @@ class Generation:
                 partial(self._on_output, sequence),
                 priority=request.priority,
                 cache_salt=request.cache_salt,
+                shared_prefix=prompt.shared_prefix,
+                lends=handover.lends and sequence is sequences[0],
+                ticket=handover.ticket if prompt is prompts[0] else None,
             )
 
     def __enter__(self) -> Self:
@@ -188,6 +196,8 @@ class Generation:
     def _account_start(self, sequence: _Sequence, started: Started, now: float) -> None:
         sequence.started = Started(started.cached_tokens, started.queue_seconds, started.prefill_seconds)
         sequence.first_output_at = now
+        if started.ticket:
+            self.kv_transfer_params = write_ticket(started.ticket)
         prompt_tokens = len(sequence.choice.prompt.token_ids)
         self._shared.admission.prompt_tokens.give_back(prompt_tokens)
         self._shared.metrics.record_start(started, prompt_tokens, now - self.arrived_at)

@@ -1,6 +1,7 @@
 """What a caller asks for, in no protocol's terms. Nothing here has been checked yet."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 from msgspec import Struct
 
@@ -49,6 +50,7 @@ class GenerationRequest(Struct, kw_only=True):
     include_stop_str_in_output: bool = False
     priority: int = 0
     cache_salt: str | None = None
+    kv_transfer_params: dict[str, Any] | None = None
     trace_headers: Mapping[str, str] = {}  # W3C `traceparent` and `tracestate`
 
     @property

@@ -43,13 +43,19 @@ class ModelText:
     def served_by(self, rank: RankReady) -> "ServedModel":
         eos = tuple(token_id for token_id in self.eos_token_ids if token_id < rank.vocab_size)
         fields = vars(replace(self, eos_token_ids=eos))
-        return ServedModel(**fields, vocab_size=rank.vocab_size, max_model_len=rank.max_model_len)
+        return ServedModel(
+            **fields,
+            vocab_size=rank.vocab_size,
+            max_model_len=rank.max_model_len,
+            takes_snapshots=rank.takes_snapshots,
+        )
 
 
 @dataclass(frozen=True)
 class ServedModel(ModelText):
     vocab_size: int
     max_model_len: int
+    takes_snapshots: bool = False
 
 
 def load_model_text(settings: Settings, folder: Path, tokenizer_folder: Path) -> ModelText:

@@ -16,11 +16,13 @@ from moeserve.frontend.engine_client import EngineClient, EngineError
 from moeserve.frontend.errors import InvalidRequest, Unavailable, UnknownModel
 from moeserve.frontend.events import Update
 from moeserve.frontend.generation import Generation, Shared
+from moeserve.frontend.handover import read_handover
 from moeserve.frontend.input import preparation
 from moeserve.frontend.input.admission import BodyCharge, QueueLimits
 from moeserve.frontend.input.encoding import Encoder
 from moeserve.frontend.input.validation import check_chat, check_limit, check_request, check_token_ids
 from moeserve.frontend.input.workers import Workers
+from moeserve.frontend.kv_events.hub import KvEventHub
 from moeserve.frontend.request import GenerationRequest
 from moeserve.frontend.served_model import ServedModel, load_model_text
 from moeserve.frontend.telemetry.metrics import Metrics
@@ -57,6 +59,8 @@ class Frontend:
         self._open: set[Generation] = set()
         self._drained = asyncio.Event()
         self._workers = Workers()
+        events, ranks = settings.kv.events, settings.parallel.data_parallel_size
+        self.kv_events = KvEventHub(events, ranks, publishes=api_index == 0) if events else None
 
     async def load(self, folder: Path, tokenizer_folder: Path) -> None:
         """Return once requests can be answered."""
@@ -103,6 +107,8 @@ class Frontend:
     def on_report(self, report: StepReport) -> None:
         if report.stats:
             self._metrics.record_step(report.stats)
+        if report.kv_events and self.kv_events:
+            self.kv_events.take(report.rank, report.kv_events)
 
     def render_metrics(self) -> str:
         return self._metrics.render(self.ready, self.ranks(), self.loads())
@@ -126,6 +132,7 @@ class Frontend:
             self._metrics.rejections["unavailable"].add()
         model, limits = self.check_ready(), self.settings.limits
         check_request(request, limits, model.vocab_size)
+        handover = read_handover(request, self.settings.kv)
         generation = Generation(request, self._shared)
         self._open.add(generation)
         with contextlib.ExitStack() as unless_started:
@@ -134,7 +141,7 @@ class Frontend:
                 work = partial(preparation.prepare, request, model, limits, encoder)
                 prompts = await self._workers.prepare(request, work)
             try:
-                generation.start(prompts, self._seeds(request), model.tokenizer)
+                generation.start(prompts, self._seeds(request), model.tokenizer, handover)
             except EngineError as error:
                 raise Unavailable(f"The engine has stopped: {error}") from None
             unless_started.pop_all()
@@ -178,6 +185,8 @@ class Frontend:
 
     def close(self) -> None:
         self._workers.close()
+        if self.kv_events:
+            self.kv_events.close()
         if self._tracer:
             self._tracer.close()
 

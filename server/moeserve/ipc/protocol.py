@@ -4,8 +4,11 @@ from typing import Literal
 
 from msgspec import Struct
 
+from moeserve.ipc.kv_events import KvEvent
+
 # "error" is the server's fault, and "invalid" the request's: its grammar cannot be followed.
 FinishReason = Literal["stop", "length", "abort", "error", "invalid"]
+HandoverOutcome = Literal["done", "refused", "failed"]
 
 
 class Thinking(Struct, frozen=True):
@@ -38,6 +41,14 @@ class SamplingParams(Struct, frozen=True, omit_defaults=True):
     thinking: Thinking | None = None
 
 
+class Ticket(Struct, frozen=True):
+    """Names the pages that a prefill worker keeps for a decode worker. A client can forge one."""
+
+    host: str
+    port: int
+    secret: str
+
+
 class Submit(Struct, tag=True):
     """One sequence. A request with several prompts or choices becomes several of these."""
 
@@ -47,6 +58,9 @@ class Submit(Struct, tag=True):
     sampling: SamplingParams
     priority: int = 0  # lower goes first
     cache_salt: str | None = None
+    shared_prefix: int = 0  # tokens that other prompts will begin with too: a chat's system prompt and tools
+    lends: bool = False  # keep the prompt's pages for a decode worker
+    ticket: Ticket | None = None  # take them from a prefill worker
 
 
 class Abort(Struct, tag=True):
@@ -76,6 +90,7 @@ class Started(Struct, array_like=True):
     queue_seconds: float
     prefill_seconds: float
     prompt_logprobs: list[Logprobs] | None = None  # for prompt[1:]
+    ticket: Ticket | None = None  # if it lends
 
 
 class SequenceOutput(Struct, array_like=True, gc=False):
@@ -104,11 +119,14 @@ class StepStats(Struct, omit_defaults=True):
     floor_seconds: float = 0.0  # what the step's bytes cost at the device's bandwidth; 0 if unknown
     preemptions: int = 0
     prefix_queries: int = 0
-    prefix_hits: int = 0
+    prefix_hits: int = 0  # on the device
     drafts: int = 0
     draft_tokens: int = 0
     accepted_by_position: list[int] = []
     expert_imbalance: float | None = None  # the busiest rank's expert load over the mean
+    host_hits: int = 0  # tokens, like prefix_hits
+    peer_hits: int = 0  # pulled from a prefill worker
+    handovers: dict[HandoverOutcome, int] = {}
 
 
 class StepReport(Struct, tag=True):
@@ -118,6 +136,7 @@ class StepReport(Struct, tag=True):
     outputs: list[SequenceOutput]
     load: RankLoad
     stats: StepStats | None = None
+    kv_events: list[KvEvent] = []
 
 
 class RankReady(Struct, tag=True):
@@ -130,6 +149,7 @@ class RankReady(Struct, tag=True):
     max_num_seqs: int
     page_size: int
     num_pages: int
+    takes_snapshots: bool = False
 
 
 class EngineFailed(Struct, tag=True):

@@ -14,6 +14,7 @@ class PagedPool:
     shape: tuple[int, ...]  # of one page
     dtype: torch.dtype
     tokens_read: int | None = None  # under sparse attention, the most tokens' rows that one query reads
+    kv_heads: range | None = None  # this rank's, along axis 1: workers may then shard them differently
 
 
 @dataclass(frozen=True)

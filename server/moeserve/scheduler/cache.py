@@ -1,70 +1,154 @@
 """Gives pages to sequences, and finds the pages and snapshots of prefixes that were computed before."""
 
 from array import array
+from bisect import insort
+from collections.abc import Callable, Iterable
+from functools import partial
 from hashlib import sha256
 from typing import NamedTuple
 
+from moeserve.scheduler.branches import shared_pages, snapshot_edges
+from moeserve.scheduler.journal import Journal
 from moeserve.scheduler.plan import Capacity, PageGrant
 from moeserve.scheduler.pool import IdPool
 from moeserve.scheduler.sequence import Sequence
+from moeserve.scheduler.transfers import Load, Tier
 
 # Waiting a step or two for another sequence's pages pays only if they cover this many tokens.
 WORTH_WAITING_TOKENS = 128
 
 
 class Hit(NamedTuple):
-    pages: list[int]
+    pages: list[int | None]  # None where `load` brings the page
     snapshot: int | None
-    matched: int  # pages found, which can be more than a snapshot lets us use
+    shared: int  # pages that earlier prompts have too, which can be more than a snapshot lets us use
+    load: Load | None = None
 
 
 class CacheManager:
-    def __init__(self, capacity: Capacity, reuse_prefixes: bool) -> None:
+    def __init__(self, capacity: Capacity, reuse_prefixes: bool, journal: Journal | None = None) -> None:
         self.pages = IdPool(range(1, capacity.num_pages + 1))
         self.snapshots = IdPool(range(capacity.num_snapshots))
-        self._page_size = capacity.page_size
+        self.host_pools: list[IdPool] = []
+        self.pages_wanted = 0  # by an admission that waits for the host tier to save them
+        self.page_size = capacity.page_size
+        self.needs_snapshots = capacity.has_slot_state
         self._reach = capacity.max_drafts
         self._look_ahead = int(capacity.rows_look_ahead)
-        self._needs_snapshots = capacity.has_slot_state
         self._reuses = reuse_prefixes and (capacity.num_snapshots > 0 or not capacity.has_slot_state)
-        self._promised: set[bytes] = set()  # keys that running prefills are about to publish
+        self._worth_waiting = -(-WORTH_WAITING_TOKENS // capacity.page_size)  # in pages
+        # The keys that running prefills and loads are about to publish.
+        self._promised_pages: set[bytes] = set()
+        self._promised_snapshots: set[bytes] = set()
+        self.journal = journal if self._reuses else None
+        if self.journal:
+            self.pages.on_evict = partial(self.journal.evicted, "GPU")
+
+    def add_host(self, pages: IdPool, snapshots: IdPool) -> None:
+        self.host_pools = [pages, snapshots]
+        if self.journal:
+            pages.on_evict = partial(self.journal.evicted, "CPU")
+
+    def usable_keys(self, sequence: Sequence) -> list[bytes]:
+        """Of the pages that a hit may cover. The last token must run, for its logits."""
+        keys = self._extend_keys(sequence)
+        return [] if sequence.scores_prompt else keys[: (len(sequence.tokens) - 1) // self.page_size]
 
     def find(self, sequence: Sequence) -> Hit | None:
-        """The longest cached prefix, or None if a running prefill will soon offer a much longer one."""
+        """The device's longest prefix, or None if a running sequence will soon offer a much longer one."""
         if not self._reuses:
             return Hit([], None, 0)
-        keys = self._extend_keys(sequence)
-        if sequence.scores_prompt:
-            return Hit([], None, 0)
-        usable = (len(sequence.tokens) - 1) // self._page_size  # the last token must run, for its logits
-        pages = []
-        for key in keys[:usable]:
+        keys = self.usable_keys(sequence)
+        pages: list[int | None] = []
+        for key in keys:
             if (page := self.pages.find(key)) is None:
                 break
             pages.append(page)
-        worthwhile = len(pages) + (WORTH_WAITING_TOKENS - 1) // self._page_size
-        if worthwhile < usable and keys[worthwhile] in self._promised:
-            return None
-        return self._cut_at_snapshot(pages, keys) if self._needs_snapshots else Hit(pages, None, len(pages))
+        shared = len(pages)
+        while shared < len(keys) and keys[shared] in self._promised_pages:
+            shared += 1
+        if not self.needs_snapshots:
+            return None if shared - len(pages) >= self._worth_waiting else Hit(pages, None, len(pages))
+        length, snapshot = self.last_snapshot(keys[: len(pages)])
+        much_longer = keys[length + self._worth_waiting - 1 :]
+        return (
+            Hit(pages[:length], snapshot, shared)
+            if self._promised_snapshots.isdisjoint(much_longer)
+            else None
+        )
+
+    def last_snapshot(self, keys: list[bytes]) -> tuple[int, int | None]:
+        """The number of pages before it, and the snapshot."""
+        for count in range(len(keys), 0, -1):
+            if (snapshot := self.snapshots.find(keys[count - 1])) is not None:
+                return count, snapshot
+        return 0, None
+
+    def hit_through(
+        self,
+        tier: Tier,
+        keys: list[bytes],
+        own: Hit,
+        page_at: Callable[[int], int | None],
+        snapshot: int | None,
+    ) -> Hit:
+        """A hit on all of `keys`, which takes from `tier` only what the device lacks."""
+        pages = [self.pages.find(key) if self._reuses else None for key in keys]
+        sources = [page_at(index) for index, page in enumerate(pages) if page is None]
+        found = self.snapshots.find(keys[-1]) if self._reuses else None
+        snapshots = [snapshot] if found is None and snapshot is not None else []
+        load = Load(
+            tier, [page for page in sources if page is not None], snapshots, len(keys) - len(own.pages)
+        )
+        return Hit(pages, found, max(own.shared, len(keys)), load)
 
     def admit(self, sequence: Sequence, hit: Hit, spare_pages: int) -> bool:
         """Give pages for every known token, if `spare_pages` then remain."""
-        needed = self._pages_for(len(sequence.tokens)) - len(hit.pages)
-        if needed + spare_pages + self.pages.count_idle(hit.pages) > self.pages.available:
+        found = [page for page in hit.pages if page is not None]
+        needed = self._pages_for(len(sequence.tokens)) - len(found)
+        loads_snapshot = bool(hit.load and hit.load.snapshots)
+        if needed + spare_pages + self.pages.count_idle(found) > self.pages.available:
             return False
-        self.pages.hold(hit.pages)
-        sequence.pages = hit.pages
-        sequence.published = len(hit.pages)
-        sequence.planned = len(hit.pages) * self._page_size
-        self._add_pages(sequence, needed)
-        self._promised.update(sequence.keys[hit.matched :])
+        if loads_snapshot and not self.snapshots.available:
+            return False
+        if self.host_pools and (wanted := needed + self.pages.count_saved(found)) > self.pages.expendable:
+            self.pages_wanted = wanted  # saving them takes a fraction of the time that this prompt will
+            return False
+        self.pages.hold(found)
+        sequence.pages = [self.pages.allocate() if page is None else page for page in hit.pages]
+        self._add_pages(sequence, self._pages_for(len(sequence.tokens)) - len(hit.pages))
+        sequence.published = 0 if hit.load else len(hit.pages)
+        sequence.planned = len(hit.pages) * self.page_size
+        self._promised_pages.update(sequence.keys[sequence.published :])
+        sequence.restores = self.snapshots.allocate() if loads_snapshot else hit.snapshot
         if hit.snapshot is not None:
-            # It is restored before anything in this step can overwrite it; this only renews its age.
             self.snapshots.hold([hit.snapshot])
-            self.snapshots.release([hit.snapshot])
-        if self._needs_snapshots and self._reuses:
-            sequence.snapshot_points = self._snapshot_points(sequence, hit)
+        if self.needs_snapshots and (self._reuses or sequence.lends):
+            self._plan_snapshots(sequence, hit)
         return True
+
+    def serve_waiting(self, sequence: Sequence, waiting: Iterable[Sequence]) -> None:
+        """Add snapshots where waiting prompts part from this one, so a burst computes its prefix once."""
+        size, points = self.page_size, sequence.snapshot_points
+        soonest = sequence.planned + self._worth_waiting * size
+        page = slice(soonest - size, soonest)
+        for other in waiting if self._reuses else ():
+            if other.tokens[page] != sequence.tokens[page]:
+                continue  # most are told apart without hashing them
+            point = shared_pages(sequence.keys, self.usable_keys(other)) * size
+            before = max([sequence.planned, *(each for each in points if each <= point)])
+            if point - before >= self._worth_waiting * size and point < sequence.prefill_end:
+                self._promise_snapshot(sequence, point // size)
+
+    def next_snapshot(self, sequence: Sequence, end: int) -> tuple[int, int | None]:
+        """Where a chunk that could run to `end` must stop, and the snapshot to save there."""
+        points = sequence.snapshot_points
+        while points and points[0] <= end:
+            point = points.pop(0)
+            if self.snapshots.available:
+                return point, self.snapshots.allocate()
+            self._promised_snapshots.discard(sequence.keys[point // self.page_size - 1])
+        return end, None
 
     def grow(self, sequence: Sequence, length: int) -> PageGrant | None:
         first = len(sequence.pages)
@@ -74,58 +158,64 @@ class CacheManager:
         self._add_pages(sequence, needed)
         return PageGrant(sequence.slot, first, sequence.pages[first:])
 
-    def reserve_snapshot(self) -> int | None:
-        return self.snapshots.allocate() if self.snapshots.available else None
-
     def publish(self, sequence: Sequence, written: int, snapshot: int | None = None) -> None:
-        """Offer the full pages among the first `written` positions, which a committed step wrote."""
-        if not self._reuses:
+        """Offer the full pages among the first `written` positions, which a committed step or load wrote."""
+        if not (self._reuses or sequence.lends):
             return
         keys = self._extend_keys(sequence)
-        end = min(written // self._page_size, len(keys))
+        end = min(written // self.page_size, len(keys))
         for index in range(sequence.published, end):
-            self.pages.publish(sequence.pages[index], keys[index])
-            self._promised.discard(keys[index])
+            if self.pages.publish(sequence.pages[index], keys[index]) and self.journal:
+                self.journal.computed(sequence, index)
+            self._promised_pages.discard(keys[index])
         sequence.published = max(sequence.published, end)
         if snapshot is not None:
             self.snapshots.publish(snapshot, keys[end - 1])
+            self._promised_snapshots.discard(keys[end - 1])
 
     def distrust(self, sequence: Sequence) -> None:
         """Its pages may hold NaN, so nobody else may find them."""
-        self.pages.forget(sequence.keys)
-        self.snapshots.forget(sequence.keys)
+        for pool in (self.pages, self.snapshots, *self.host_pools):
+            pool.forget(sequence.keys)
 
     def release(self, sequence: Sequence) -> None:
-        self._promised.difference_update(sequence.keys[sequence.published :])
+        unpublished = sequence.keys[sequence.published :]
+        self._promised_pages.difference_update(unpublished)
+        self._promised_snapshots.difference_update(unpublished)
         self.pages.release(reversed(sequence.pages))  # a prefix then outlives what follows it
-        sequence.pages, sequence.snapshot_points = [], []
+        if sequence.restores is not None:
+            self.snapshots.release([sequence.restores])
+        sequence.pages, sequence.snapshot_points, sequence.restores = [], [], None
 
     def reset(self) -> None:
-        self.pages.forget_all()
-        self.snapshots.forget_all()
+        for pool in (self.pages, self.snapshots, *self.host_pools):
+            pool.forget_all()
+        if self.journal:
+            self.journal.cleared()
 
     def _pages_for(self, length: int) -> int:
-        return -(-(length + self._reach) // self._page_size)
+        return -(-(length + self._reach) // self.page_size)
 
     def _add_pages(self, sequence: Sequence, count: int) -> None:
         sequence.pages.extend([self.pages.allocate() for _ in range(count)])
-        sequence.room = len(sequence.pages) * self._page_size - self._reach
+        sequence.room = len(sequence.pages) * self.page_size - self._reach
 
-    def _cut_at_snapshot(self, pages: list[int], keys: list[bytes]) -> Hit:
-        for count in range(len(pages), 0, -1):
-            if (snapshot := self.snapshots.find(keys[count - 1])) is not None:
-                return Hit(pages[:count], snapshot, len(pages))
-        return Hit([], None, len(pages))
+    def _plan_snapshots(self, sequence: Sequence, hit: Hit) -> None:
+        keys = self._extend_keys(sequence)
+        if hit.load:
+            self._promised_snapshots.add(keys[len(hit.pages) - 1])
+        whole = (len(sequence.tokens) - 1) // self.page_size
+        declared = (sequence.shared_prefix - self._look_ahead) // self.page_size
+        for edge in snapshot_edges(len(hit.pages), whole, (hit.shared, declared) if self._reuses else ()):
+            self._promise_snapshot(sequence, edge)
 
-    def _snapshot_points(self, sequence: Sequence, hit: Hit) -> list[int]:
-        """Where this prompt parts from a cached one, and the last page edge before its end."""
-        edges = {hit.matched, (len(sequence.tokens) - 1) // self._page_size}
-        points = (edge * self._page_size for edge in edges)
-        return sorted((point for point in points if point > sequence.planned), reverse=True)
+    def _promise_snapshot(self, sequence: Sequence, edge: int) -> None:
+        insort(sequence.snapshot_points, edge * self.page_size)
+        self._promised_snapshots.add(sequence.keys[edge - 1])
 
     def _extend_keys(self, sequence: Sequence) -> list[bytes]:
         """A page's key is a hash of its parent's key and of every token that its rows depend on."""
-        keys, size = sequence.keys, self._page_size
+        keys, size = sequence.keys, self.page_size
         span = size + self._look_ahead
         tokens = array("I", sequence.tokens[len(keys) * size :])
         parent = keys[-1] if keys else _root_key(sequence.salt)

@@ -1,43 +1,64 @@
 """Numbered pieces of cache that sequences share, and that keep their content until the room is needed."""
 
 from collections import OrderedDict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 
 class IdPool:
-    """An item is free, held by some sequences, or idle: held by none but still findable by its key."""
+    """An item is free, held by some sequences or transfers, or idle: held by none but findable by its key.
+
+    The oldest idle items may be marked as saved, once the host tier has a copy. They are evicted first.
+    """
 
     def __init__(self, items: range) -> None:
         self.size = len(items)
+        self.on_evict: Callable[[bytes], None] | None = None
         self._free = list(reversed(items))
-        self._idle: OrderedDict[int, None] = OrderedDict()  # the next to be evicted comes first
+        self._saved: OrderedDict[int, None] = OrderedDict()  # in both, the next to be evicted comes first
+        self._unsaved: OrderedDict[int, None] = OrderedDict()
         self._holders = [0] * items.stop
         self._key_of: dict[int, bytes] = {}
         self._item_of: dict[bytes, int] = {}
 
     @property
     def available(self) -> int:
-        return len(self._free) + len(self._idle)
+        return len(self._free) + len(self._saved) + len(self._unsaved)
+
+    @property
+    def expendable(self) -> int:
+        """How many items can be allocated with no content lost."""
+        return len(self._free) + len(self._saved)
+
+    @property
+    def oldest_unsaved(self) -> int | None:
+        return next(iter(self._unsaved), None)
 
     def count_idle(self, items: Iterable[int]) -> int:
-        return sum(item in self._idle for item in items)
+        return sum(not self._holders[item] for item in items)
+
+    def count_saved(self, items: Iterable[int]) -> int:
+        return sum(item in self._saved for item in items)
 
     def find(self, key: bytes) -> int | None:
         return self._item_of.get(key)
+
+    def key_of(self, item: int) -> bytes:
+        return self._key_of[item]
 
     def allocate(self) -> int:
         if self._free:
             item = self._free.pop()
         else:
-            item, _ = self._idle.popitem(last=False)
-            del self._item_of[self._key_of.pop(item)]
+            item, _ = (self._saved or self._unsaved).popitem(last=False)
+            self._evict(item)
         self._holders[item] = 1
         return item
 
     def hold(self, items: Iterable[int]) -> None:
         for item in items:
             self._holders[item] += 1
-            self._idle.pop(item, None)
+            self._saved.pop(item, None)
+            self._unsaved.pop(item, None)
 
     def release(self, items: Iterable[int]) -> None:
         for item in items:
@@ -45,24 +66,44 @@ class IdPool:
             if self._holders[item]:
                 continue
             if item in self._key_of:
-                self._idle[item] = None
+                self._unsaved[item] = None
             else:
                 self._free.append(item)
 
-    def publish(self, item: int, key: bytes) -> None:
-        """Make a held item findable. Of two with the same content, the first keeps the key."""
-        if self._item_of.setdefault(key, item) == item:
-            self._key_of[item] = key
+    def mark_saved(self, item: int) -> None:
+        if item in self._unsaved:
+            self._saved[item] = self._unsaved.pop(item)
+
+    def publish(self, item: int, key: bytes) -> bool:
+        """Make a held item findable, and say whether the key is new.
+
+        It takes the key from an idle twin, which would otherwise be evicted first and leave a gap.
+        """
+        twin = self._item_of.get(key)
+        if twin is not None:
+            if self._holders[twin]:
+                return False
+            del self._key_of[twin]
+            self._free_if_idle(twin)
+        self._item_of[key], self._key_of[item] = item, key
+        return twin is None
 
     def forget(self, keys: Iterable[bytes]) -> None:
         for key in keys:
-            item = self._item_of.pop(key, None)
-            if item is None:
-                continue
-            del self._key_of[item]
-            if item in self._idle:
-                del self._idle[item]
-                self._free.append(item)
+            if (item := self._item_of.get(key)) is not None:
+                self._evict(item)
+                self._free_if_idle(item)
 
     def forget_all(self) -> None:
         self.forget(list(self._item_of))
+
+    def _evict(self, item: int) -> None:
+        key = self._key_of.pop(item)
+        del self._item_of[key]
+        if self.on_evict:
+            self.on_evict(key)
+
+    def _free_if_idle(self, item: int) -> None:
+        if not self._holders[item]:
+            self.hold([item])
+            self.release([item])

@@ -3,6 +3,7 @@
 A step is planned while the one before it still runs, so at most two are uncommitted. The device runs
 steps in order. That is why a sequence can give up its slot and pages at any moment: whatever a step in
 flight still writes there is overwritten by the next owner, and its result is dropped at commit.
+Transfers run beside the steps, so they hold their pages themselves.
 """
 
 import time
@@ -12,10 +13,14 @@ from itertools import count
 from operator import attrgetter
 
 from moeserve.config.scheduler import SchedulerSettings
-from moeserve.ipc.protocol import FinishReason, RankLoad, SequenceOutput, StepStats, Submit
+from moeserve.ipc.protocol import FinishReason, HandoverOutcome, RankLoad, SequenceOutput, StepStats, Submit
 from moeserve.scheduler.cache import CacheManager, Hit
+from moeserve.scheduler.handover import Borrower, Lender, Worker
+from moeserve.scheduler.host_tier import HostCapacity, HostTier
+from moeserve.scheduler.journal import Journal
 from moeserve.scheduler.plan import NULL_SLOT, Admission, Capacity, Chunk, PageGrant, StepPlan, StepResult
 from moeserve.scheduler.sequence import Sequence
+from moeserve.scheduler.transfers import Load, Moves, Transfers
 
 # Admission looks this far past sequences that wait for another's prefix.
 MAX_DEFERRED = 32
@@ -38,8 +43,20 @@ class Step:
 
 
 class Scheduler:
-    def __init__(self, capacity: Capacity, settings: SchedulerSettings, api_count: int = 1) -> None:
-        self.cache = CacheManager(capacity, settings.enable_prefix_caching)
+    def __init__(
+        self,
+        capacity: Capacity,
+        settings: SchedulerSettings,
+        api_count: int = 1,
+        host: HostCapacity | None = None,
+        worker: Worker | None = None,
+        journal: Journal | None = None,
+    ) -> None:
+        self.cache = cache = CacheManager(capacity, settings.enable_prefix_caching, journal)
+        self.transfers = transfers = Transfers(cache.pages, cache.snapshots)
+        self.host = HostTier(cache, transfers, host) if host else None
+        self.lender = Lender(cache, worker) if worker else None
+        self.borrower = Borrower(cache, transfers, worker, self.resume, self._count) if worker else None
         # One sequence must fit the pool alone, with its drafts: then the oldest always advances.
         pool_tokens = capacity.num_pages * capacity.page_size - 2 * capacity.max_drafts
         self.max_model_len = min(capacity.max_model_len, pool_tokens)
@@ -66,6 +83,10 @@ class Scheduler:
                 f"a prompt of {sequence.prompt_len} tokens does not fit a context of {self.max_model_len}"
             )
             self.end(sequence.id, "error", problem)
+        elif request.ticket and self.borrower:
+            self._dequeue(sequence)
+            sequence.paused = True
+            self.borrower.claim(sequence, request.ticket)
 
     def end(self, sequence_id: int, reason: FinishReason, error: str | None = None) -> None:
         """End a sequence from outside. One that has already ended is left alone."""
@@ -93,14 +114,24 @@ class Scheduler:
     def plan(self, num_drafts: int = 0) -> Step:
         """Decodes go first, then prompts that have begun, then new ones."""
         step = Step(StepPlan(num_drafts=num_drafts))
+        if self.lender and self.lender.leases:
+            self.lender.collect()
+        if self.borrower and self.borrower.loans:
+            self.borrower.poll()
         num_running = len(self.running)
         unfinished_prompts = self._plan_decodes(step)
         budget = self._step_tokens - step.plan.num_tokens
         for sequence in unfinished_prompts:
-            if budget:
+            if budget and not sequence.loading:
                 budget -= self._plan_chunk(step, sequence, budget)
         if len(self.running) == num_running:  # a step that preempts admits nothing
             self._plan_admissions(step, budget)
+        # A load in this plan would have overwritten these before the step restored them.
+        self.cache.snapshots.release(
+            each.snapshot for each in step.plan.admissions if each.snapshot is not None
+        )
+        if self.host:
+            self.host.plan_stores()
         return step
 
     def commit(self, step: Step, result: StepResult) -> None:
@@ -123,6 +154,12 @@ class Scheduler:
         return begun + self._waiting_tokens >= self._step_tokens
 
     @property
+    def awaits_transfers(self) -> bool:
+        """Whether progress may depend on something other than a step or a new request."""
+        lent = self.waiting and self.lender and self.lender.leases
+        return bool(self.transfers or lent or (self.borrower and self.borrower.loans))
+
+    @property
     def has_outputs(self) -> bool:
         return any(self._outputs)
 
@@ -138,7 +175,7 @@ class Scheduler:
     def load(self) -> RankLoad:
         tokens = self._waiting_tokens + sum([len(sequence.tokens) for sequence in self.running])
         usage = 1 - self.cache.pages.available / self.cache.pages.size
-        return RankLoad(len(self.running), len(self.waiting), tokens, usage)
+        return RankLoad(len(self.running), len(self._sequences) - len(self.running), tokens, usage)
 
     def _plan_decodes(self, step: Step) -> list[Sequence]:
         """Returns the running sequences that are not decoding yet."""
@@ -161,9 +198,11 @@ class Scheduler:
 
     def _make_room(self, plan: StepPlan, sequence: Sequence, length: int) -> bool:
         while (grant := self.cache.grow(sequence, length)) is None:
+            if self.transfers.ends_soon:
+                return False  # it may free pages, and sitting out one step is cheaper than a preemption
             victim = self.running[-1]
             if victim.planned + 1 >= victim.max_len and victim.planned >= victim.prefill_end:
-                return False  # it is about to finish, so sitting out one step is cheaper
+                return False  # it is about to finish
             self.preempt(victim)
             if victim is sequence:
                 return False
@@ -174,41 +213,76 @@ class Scheduler:
         deferred = 0
         while budget and self._free_slots and deferred < min(len(self.waiting), MAX_DEFERRED):
             sequence = self.waiting[deferred]
-            hit = self.cache.find(sequence)
+            hit = self._find(sequence)
             if hit is None:
                 deferred += 1
             # A page is kept back for each running sequence, or the newcomer would soon be preempted.
             elif self.cache.admit(sequence, hit, spare_pages=len(self.running)):
-                self._admit(step.plan, sequence, hit)
-                budget -= self._plan_chunk(step, sequence, budget)
+                self._admit(sequence)
+                if hit.load:
+                    self._load(sequence, hit, hit.load)
+                else:
+                    budget -= self._plan_chunk(step, sequence, budget)
             else:
                 break
 
-    def _admit(self, plan: StepPlan, sequence: Sequence, hit: Hit) -> None:
+    def _find(self, sequence: Sequence) -> Hit | None:
+        """The longest hit in any tier, and the nearest of equal ones."""
+        if (own := self.cache.find(sequence)) is None:
+            return None
+        hits = [tier.extend(sequence, own) for tier in (self.host, self.borrower) if tier]
+        return max(hits, key=lambda hit: len(hit.pages), default=own)
+
+    def _admit(self, sequence: Sequence) -> None:
         self._dequeue(sequence)
         insort(self.running, sequence, key=_order)
-        slot = sequence.slot = self._free_slots.pop()
+        sequence.slot = self._free_slots.pop()
         sequence.prefill_end = len(sequence.tokens)
-        cached = sequence.planned
+        sequence.host_tokens = sequence.peer_tokens = 0
+
+    def _load(self, sequence: Sequence, hit: Hit, load: Load) -> None:
+        """The sequence keeps its slot and pages meanwhile, but is in no step."""
+
+        def ended(whole: bool) -> None:
+            if sequence.loading is not load:  # it was aborted or preempted
+                return
+            sequence.loading = None
+            if whole:
+                self.cache.publish(sequence, sequence.planned, sequence.restores)
+            else:
+                self._release(sequence)
+                self._enqueue(sequence)
+
+        sequence.loading, gain = load, load.gain * self.cache.page_size
+        sequence.host_tokens, sequence.peer_tokens = (gain, 0) if load.tier is self.host else (0, gain)
+        pages = [page for page, found in zip(sequence.pages, hit.pages, strict=False) if found is None]
+        snapshots = [sequence.restores] if load.snapshots and sequence.restores is not None else []
+        load.tier.fetch(sequence, Moves(load.pages, pages), Moves(load.snapshots, snapshots), ended)
+
+    def _enter(self, plan: StepPlan, sequence: Sequence) -> None:
+        slot, cached, snapshot = sequence.slot, sequence.planned, sequence.restores
+        sequence.entered, sequence.restores = True, None
+        if self.borrower:
+            self.borrower.drop(sequence)
         plan.admissions.append(
-            Admission(slot, sequence.tokens[:], sequence.prompt_len, cached, sequence.sampling, hit.snapshot)
+            Admission(slot, sequence.tokens[:], sequence.prompt_len, cached, sequence.sampling, snapshot)
         )
         plan.grants.append(PageGrant(slot, 0, sequence.pages[:]))
         if sequence.admitted_at is None:
             sequence.admitted_at, sequence.cached_tokens = time.monotonic(), cached
             self._stats.prefix_queries += sequence.prompt_len
-            self._stats.prefix_hits += cached
+            self._stats.prefix_hits += cached - sequence.host_tokens - sequence.peer_tokens
+            self._stats.host_hits += sequence.host_tokens
+            self._stats.peer_hits += sequence.peer_tokens
 
     def _plan_chunk(self, step: Step, sequence: Sequence, budget: int) -> int:
+        if not sequence.entered:
+            self._enter(step.plan, sequence)
         start = sequence.planned
         end = min(sequence.prefill_end, start + min(budget, self._chunk_tokens))
-        snapshot = None
-        if sequence.snapshot_points and sequence.snapshot_points[-1] <= end:
-            point = sequence.snapshot_points.pop()
-            if (snapshot := self.cache.reserve_snapshot()) is not None:
-                end = point
-            else:
-                sequence.snapshot_points.clear()
+        if sequence.snapshot_points:
+            self.cache.serve_waiting(sequence, self.waiting[:MAX_DEFERRED])
+        end, snapshot = self.cache.next_snapshot(sequence, end)
         sequence.planned = end
         samples = end == sequence.prefill_end
         step.plan.chunks.append(
@@ -257,6 +331,8 @@ class Scheduler:
                 output.logprobs = logprobs.get(sequence.slot)
             if not sequence.started:
                 output.started = sequence.start()
+                if sequence.lends and self.lender:
+                    output.started.ticket = self.lender.lend(sequence)
             tokens = sequence.tokens
             if len(tokens) + len(token_ids) < sequence.max_len and sequence.stop_ids.isdisjoint(token_ids):
                 tokens += token_ids
@@ -271,6 +347,8 @@ class Scheduler:
             self._release(sequence)
         elif not sequence.paused:
             self._dequeue(sequence)
+        if self.borrower:
+            self.borrower.drop(sequence)
         sequence.paused = False
 
     def _release(self, sequence: Sequence) -> None:
@@ -280,7 +358,12 @@ class Scheduler:
         self.cache.release(sequence)
         del self.running[bisect_left(self.running, sequence.order, key=_order)]
         self._free_slots.append(sequence.slot)
-        sequence.slot, sequence.decoding = NULL_SLOT, False
+        if self.borrower:
+            self.borrower.drop(sequence)
+        sequence.slot, sequence.decoding, sequence.entered, sequence.loading = NULL_SLOT, False, False, None
+
+    def _count(self, outcome: HandoverOutcome) -> None:
+        self._stats.handovers[outcome] = self._stats.handovers.get(outcome, 0) + 1
 
     def _enqueue(self, sequence: Sequence) -> None:
         insort(self.waiting, sequence, key=_order)

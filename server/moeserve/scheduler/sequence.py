@@ -13,20 +13,27 @@ class Sequence:
         "arrived_at",
         "cached_tokens",
         "decoding",
+        "entered",
+        "host_tokens",
         "id",
         "keys",
+        "lends",
+        "loading",
         "max_len",
         "order",
         "pages",
         "paused",
+        "peer_tokens",
         "planned",
         "prefill_end",
         "prompt_len",
         "prompt_logprobs",
         "published",
+        "restores",
         "room",
         "salt",
         "sampling",
+        "shared_prefix",
         "slot",
         "snapshot_points",
         "started",
@@ -39,6 +46,8 @@ class Sequence:
         self.api_index = request.api_index
         self.sampling = request.sampling
         self.salt = request.cache_salt
+        self.shared_prefix = request.shared_prefix
+        self.lends = request.lends
         self.order = order  # lower is admitted first and preempted last
         self.tokens = list(request.prompt)  # the prompt, then every committed token
         self.prompt_len = len(request.prompt)
@@ -50,12 +59,16 @@ class Sequence:
         # These describe its current stay in a slot.
         self.slot = NULL_SLOT
         self.pages: list[int] = []
+        self.loading: object = None  # stands for the load that it waits for, if any
+        self.host_tokens = self.peer_tokens = 0  # what that load adds to its hit
+        self.restores: int | None = None  # the snapshot that it starts from, held until it enters
+        self.entered = False  # the runner has been told of it
         self.room = 0  # the longest context that its pages allow
         self.prefill_end = 0  # the tokens known at admission, which run as chunks
         self.planned = 0  # positions computed once every launched step is done; with drafts, a bound
         self.decoding = False  # its last chunk is committed
         self.published = 0  # pages offered to the prefix cache
-        self.snapshot_points: list[int] = []  # positions ahead at which a chunk must end, nearest last
+        self.snapshot_points: list[int] = []  # positions ahead at which a chunk must end, in order
 
         self.started = False  # its first output has gone out
         self.arrived_at = time.monotonic()

@@ -2,20 +2,22 @@
 
 from typing import Any
 
+import msgspec
 from smg_grpc_proto.generated import vllm_engine_pb2 as pb
 
 from moeserve.api.grpc.requests import constraint_of, given, token_controls, token_ids
 from moeserve.config.api import Limits
 from moeserve.frontend.errors import InvalidRequest
 from moeserve.frontend.events import Prompt, ScoredToken, Update, Usage
+from moeserve.frontend.generation import Generation
 from moeserve.frontend.request import GenerationRequest, Sampling
 
+_MAX_PARAMS_CHARS = 2**16
 _NOT_BUILT = {
     "mm_inputs": "this server takes text only",
     "extra_mm_inputs": "this server takes text only",
     "media_refs": "this server takes text only",
-    "kv_transfer_params": "this server does not transfer its cache",
-    "kv_transfer_params_json": "this server does not transfer its cache",
+    "kv_transfer_params": "Mooncake is not supported: use NixlConnector and kv_transfer_params_json",
 }
 
 
@@ -49,6 +51,18 @@ def generation_request(request: Any, identity: dict[str, Any], limits: Limits) -
         detokenize=False,
         skip_special_tokens=params.skip_special_tokens,
         include_stop_str_in_output=params.include_stop_str_in_output,
+        kv_transfer_params=_kv_transfer_params(request.kv_transfer_params_json),
+    )
+
+
+def _kv_transfer_params(text: str) -> dict[str, Any] | None:
+    try:
+        if len(text) <= _MAX_PARAMS_CHARS:
+            return msgspec.json.decode(text or "null", type=dict[str, Any] | None)
+    except (msgspec.DecodeError, RecursionError):
+        pass
+    raise InvalidRequest(
+        f"must be a JSON object of at most {_MAX_PARAMS_CHARS:,} characters", "kv_transfer_params_json"
     )
 
 
@@ -57,14 +71,16 @@ def chunk(update: Update, usage: Usage) -> Any:
     return pb.GenerateResponse(chunk=pb.GenerateStreamChunk(token_ids=update.token_ids, **fields))
 
 
-def complete(whole: Update, usage: Usage) -> Any:
+def complete(whole: Update, generation: Generation) -> Any:
     """A choice with no finish was aborted."""
     matched = whole.finish.matched if whole.finish else None
+    handover = generation.kv_transfer_params
     message = pb.GenerateComplete(
         output_ids=whole.token_ids,
         finish_reason=whole.finish.reason if whole.finish else "abort",
         **{"matched_stop_str" if isinstance(matched, str) else "matched_token_id": matched},
-        **_common_fields(whole, usage),
+        kv_transfer_params_json=msgspec.json.encode(handover).decode() if handover else None,
+        **_common_fields(whole, generation.usage),
     )
     return pb.GenerateResponse(complete=message)
 

@@ -19,6 +19,7 @@ from smg_grpc_proto.generated import vllm_engine_pb2 as pb
 
 from moeserve import __version__
 from moeserve.api.grpc import engine_messages
+from moeserve.api.grpc.kv_events import stream_kv_events
 from moeserve.api.grpc.requests import call_identity, given
 from moeserve.frontend.events import Update
 from moeserve.frontend.generation import Generation
@@ -63,7 +64,7 @@ class EngineService(vllm_engine_pb2_grpc.VllmEngineServicer):
             else:
                 unsent |= {whole.index: whole for whole in await generation.collect()}
         for whole in unsent.values():
-            await context.write(engine_messages.complete(whole, generation.usage))
+            await context.write(engine_messages.complete(whole, generation))
 
     async def Abort(self, request: Any, context: Context) -> Any:
         for request_id in self._calls.keys() & request.request_ids:
@@ -102,12 +103,14 @@ class EngineService(vllm_engine_pb2_grpc.VllmEngineServicer):
         )
 
     async def GetServerInfo(self, request: Any, context: Context) -> Any:
-        ranks = self._frontend.ranks()
+        ranks, nixl = self._frontend.ranks(), self._frontend.settings.kv.nixl
         return pb.GetServerInfoResponse(
             server_type="vllm-grpc",
             active_requests=sum(load.running + load.waiting for load in self._frontend.loads()),
             uptime_seconds=time.monotonic() - self._started_at,
             data_parallel_size=1,  # the frontend balances its own ranks
+            kv_connector=nixl.kv_connector if nixl else "",
+            kv_role=nixl.kv_role if nixl else "",
             block_size=ranks[0].page_size if ranks else 0,
             max_num_seqs=sum(rank.max_num_seqs for rank in ranks),
             constrained_decoding_start="after_reasoning",
@@ -141,6 +144,11 @@ class EngineService(vllm_engine_pb2_grpc.VllmEngineServicer):
                 common_pb2.GetTokenizerChunk(data=data[start : start + _CHUNK_BYTES], sha256=digest)
             )
 
+    async def SubscribeKvEvents(self, request: Any, context: Context) -> None:
+        if self._frontend.kv_events is None:
+            raise NotImplementedError  # which tells a gateway not to ask again
+        await stream_kv_events(self._frontend.kv_events, request.start_sequence_number, context)
+
     @contextlib.contextmanager
     def _abortable(self, request_id: str) -> Iterator[_Call]:
         call = _Call()
@@ -161,7 +169,7 @@ async def _stream(generation: Generation, unsent: dict[int, Update], context: Co
             whole = unsent[update.index]
             whole.extend(update)
             if whole.finish:
-                await context.write(engine_messages.complete(unsent.pop(update.index), generation.usage))
+                await context.write(engine_messages.complete(unsent.pop(update.index), generation))
 
 
 def _zip_tokenizer(folder: Path) -> bytes:

@@ -3,8 +3,9 @@
 The host sends only changes, and never reads any of it back.
 """
 
+import math
 from array import array
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import torch
@@ -90,24 +91,45 @@ class SlotState:
         return slots[:, None], self.tables.lengths[slots][:, None] + offsets
 
 
+class Stack:
+    """Pools whose entries are of one size share an allocation, so one gather collects all their layers."""
+
+    def __init__(self, pools: Sequence[Pool], entries: int, device: torch.device) -> None:
+        width = entry_bytes(pools[0])
+        self.pools, self.entry_bytes, self._used = pools, width * len(pools), entries
+        self.entries = entries + -entries % (
+            ALIGNMENT // math.gcd(width, ALIGNMENT)
+        )  # so each pool is aligned
+        self.rows = zeros((len(pools) * self.entries, width), torch.uint8, device)
+
+    def by_pool(self) -> Iterator[tuple[Pool, Tensor]]:
+        for index, pool in enumerate(self.pools):
+            yield pool, self.rows[index * self.entries :][: self._used]
+
+
+def _stacks(pools: Sequence[Pool], entries: int, device: torch.device) -> list[Stack]:
+    widths = dict.fromkeys(map(entry_bytes, pools))
+    return [Stack([pool for pool in pools if entry_bytes(pool) == each], entries, device) for each in widths]
+
+
 class Pools:
     """The storage that the model declared: pages, slots, and snapshots of slots."""
 
     def __init__(self, declared: Sequence[Pool], capacity: Capacity, device: torch.device) -> None:
-        self.by_name: dict[str, Tensor] = {}
-        self._device = device
-        self._slots: list[Tensor] = []  # these two hold bytes, which any type can be copied as
-        self._snapshots: list[Tensor] = []
-        for pool in declared:
-            paged = isinstance(pool, PagedPool)
-            entries = 1 + (capacity.num_pages if paged else capacity.num_slots)
-            raw = zeros((entries, entry_bytes(pool)), torch.uint8, device)
-            self.by_name[pool.name] = raw.view(pool.dtype).view(entries, *pool.shape)
-            if not paged:
-                self._slots.append(raw)
-                self._snapshots.append(
-                    zeros((capacity.num_snapshots, entry_bytes(pool)), torch.uint8, device)
-                )
+        paged = [pool for pool in declared if isinstance(pool, PagedPool)]
+        slotted = [pool for pool in declared if not isinstance(pool, PagedPool)]
+        self.num_pages, self._device = capacity.num_pages, device
+        self.pages = _stacks(paged, 1 + capacity.num_pages, device)
+        self.snapshots = _stacks(slotted, capacity.num_snapshots, device)
+        slots = _stacks(slotted, 1 + capacity.num_slots, device)
+        self.by_name = {
+            pool.name: raw.view(pool.dtype).view(len(raw), *pool.shape)
+            for stack in self.pages + slots
+            for pool, raw in stack.by_pool()
+        }
+        # These two hold bytes, which any type can be copied as.
+        self._slots = [raw for stack in slots for _, raw in stack.by_pool()]
+        self._snapshots = [raw for stack in self.snapshots for _, raw in stack.by_pool()]
 
     def admit(self, admissions: Sequence[Admission]) -> None:
         """Clear each newcomer's slot, or restore it from its snapshot."""

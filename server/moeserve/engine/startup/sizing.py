@@ -21,6 +21,7 @@ CPU_LIMITS = 64, 2048
 # The most of the budget that per-sequence state, and snapshots of it, may take.
 SLOT_SHARE = 0.4
 SNAPSHOT_SHARE = 0.15
+HOST_SNAPSHOT_SHARE = 0.5
 
 
 @dataclass(frozen=True)
@@ -55,7 +56,7 @@ def divide(
 ) -> tuple[int, int]:
     """The numbers of pages and snapshots that `budget` buys, after the slots in `limits`."""
     snapshots = 0
-    if costs.slot and settings.scheduler.enable_prefix_caching:
+    if costs.slot and (settings.scheduler.enable_prefix_caching or settings.kv.nixl):
         snapshots = min(int(budget * SNAPSHOT_SHARE) // costs.slot, 8 * limits.num_slots)
     if override := settings.cache.num_gpu_blocks_override:
         return override, max(snapshots, 0)
@@ -67,6 +68,17 @@ def divide(
         (left - column * table_pages(limits)) // max(costs.page, 1), left // max(costs.page + column, 1)
     )
     return min(pages, 2**31 // limits.page_size - 2), max(snapshots, 0)  # cache rows are int32
+
+
+def divide_host(costs: Costs, budget: int) -> tuple[int, int]:
+    """The numbers of pages and snapshots that `budget` buys in host memory."""
+    snapshots = max(int(budget * HOST_SNAPSHOT_SHARE) // costs.slot, 1) if costs.slot else 0
+    # A model with no paged pool still has page numbers, which cost only their keys.
+    pages = (budget - snapshots * costs.slot) // max(costs.page, 256)
+    if pages < 1:
+        least = (costs.page + costs.slot) / 2**20
+        raise StartupError(f"--kv-offloading-size is too small: one page needs {least:.3g} MiB on each rank.")
+    return pages, snapshots
 
 
 def fit_context(settings: Settings, capacity: Capacity, costs: Costs, on_gpu: bool) -> Capacity:

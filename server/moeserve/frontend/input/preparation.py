@@ -7,6 +7,7 @@ from moeserve.frontend.chat.chat_format import ReplyFormat
 from moeserve.frontend.chat.conversation import Chat
 from moeserve.frontend.errors import ContextOverflow, InvalidRequest
 from moeserve.frontend.input.encoding import Encoder
+from moeserve.frontend.input.shared_prefix import shared_prefix
 from moeserve.frontend.input.validation import check_limit, check_prompt_logprobs, check_token_ids
 from moeserve.frontend.request import GenerationRequest, Sampling
 from moeserve.frontend.served_model import ServedModel
@@ -23,6 +24,7 @@ class PreparedPrompt(msgspec.Struct):
     echo: str | None
     params: SamplingParams  # each choice adds its seed
     reply_format: ReplyFormat
+    shared_prefix: int = 0
 
 
 def prepare(
@@ -51,6 +53,8 @@ def prepare(
         prepared.append(
             PreparedPrompt(token_ids, _echo(prompt, token_ids, request, model), params, reply_format)
         )
+    if request.chat and model.takes_snapshots:
+        prepared[0].shared_prefix = min(shared_prefix(chat, str(prompts[0]), model), len(encoded[0]))
     return prepared
 
 

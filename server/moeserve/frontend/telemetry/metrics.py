@@ -32,6 +32,7 @@ class Metrics:
         self._declare_counts(series)
         self._declare_latencies(series)
         self._declare_steps(series)
+        self._declare_tiers(series)
         self._declare_drafts(series)
 
     def _declare_counts(self, series: SeriesSet) -> None:
@@ -89,6 +90,24 @@ class Metrics:
             "moeserve_expert_imbalance", "The busiest rank's expert load over the mean.", _IMBALANCE
         )
 
+    def _declare_tiers(self, series: SeriesSet) -> None:
+        self._external_queries, self._external_hits = (
+            series.counter(f"vllm:external_prefix_cache_{name}_total", meaning)
+            for name, meaning in (
+                ("queries", "Tokens that the GPU's cache lacked."),
+                ("hits", "Tokens loaded from host memory or a prefill worker."),
+            )
+        )
+        self._tier_hits = series.counters(
+            "moeserve_cached_tokens_total", "Prompt tokens not computed.", "tier", ("gpu", "host", "peer")
+        )
+        self._handovers = series.counters(
+            "moeserve_kv_transfers_total",
+            "Pulls from prefill workers.",
+            "outcome",
+            ("done", "refused", "failed"),
+        )
+
     def _declare_drafts(self, series: SeriesSet) -> None:
         drafts = self._settings.runner.speculative_config
         self._drafts = series.counter("vllm:spec_decode_num_drafts_total", "Drafts checked.")
@@ -125,6 +144,17 @@ class Metrics:
         self._preemptions.add(stats.preemptions)
         self._prefix_queries.add(stats.prefix_queries)
         self._prefix_hits.add(stats.prefix_hits)
+        if stats.prefix_queries:
+            self._external_queries.add(stats.prefix_queries - stats.prefix_hits)
+            self._external_hits.add(stats.host_hits + stats.peer_hits)
+            for tier, tokens in (
+                ("gpu", stats.prefix_hits),
+                ("host", stats.host_hits),
+                ("peer", stats.peer_hits),
+            ):
+                self._tier_hits[tier].add(tokens)
+        for outcome, count in stats.handovers.items():
+            self._handovers[outcome].add(count)
         if stats.expert_imbalance is not None:
             self._imbalance.observe(stats.expert_imbalance)
         if stats.drafts:

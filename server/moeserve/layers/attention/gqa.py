@@ -75,7 +75,8 @@ class GroupedQueryAttention:
             output_format=self.o_proj.input_format,
         )
         self.attend = build.kernel(ATTENTION, spec)
-        pool = PagedPool(build.name("kv"), spec.page_shape, self.attend.cache_dtype, local_chunk)
+        own = range(keys.start // heads.dim, keys.stop // heads.dim)
+        pool = PagedPool(build.name("kv"), spec.page_shape, self.attend.cache_dtype, local_chunk, own)
         self.cache = build.declare(pool)
         self.input_format = self.qkv_proj.input_format
 

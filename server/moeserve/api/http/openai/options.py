@@ -97,6 +97,7 @@ class Options(SamplingFields, kw_only=True):
     prompt_logprobs: int | None = None
     return_token_ids: bool | None = None
     return_tokens_as_token_ids: bool | None = None
+    kv_transfer_params: dict[str, Any] | None = None
 
     response_format: ResponseFormat | None = None
     structured_outputs: StructuredOutputs | None = None
@@ -119,6 +120,7 @@ class Options(SamplingFields, kw_only=True):
             constraint=self.constraint(),
             add_special_tokens=self.add_special_tokens,
             truncate_prompt_tokens=self.truncate_prompt_tokens,
+            kv_transfer_params=self.kv_transfer_params,
             **own,
         )
 

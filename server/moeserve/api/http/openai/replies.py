@@ -63,6 +63,7 @@ class Envelope(Struct, omit_defaults=True, tag_field="object", gc=False):
     choices: list[Any]
     usage: TokenUsage | None = None
     metrics: ServerTimings | None = None
+    kv_transfer_params: dict[str, Any] | None = None
 
 
 def prompt_logprobs(prompt: Prompt) -> PromptLogprobs:
@@ -118,10 +119,14 @@ class Replier(ABC):
     def fail(self, error: RequestError) -> bytes:
         return data_event(ErrorReply.of(error)) + _DONE
 
-    def totals(self) -> tuple[TokenUsage, ServerTimings]:
+    def totals(self) -> tuple[TokenUsage, ServerTimings, dict[str, Any] | None]:
         usage, timings = self.generation.usage, self.generation.timings
         milliseconds = (round(1e3 * seconds, 3) for seconds in (timings.queue, timings.first_token))
-        return _token_usage(usage, usage.completion_tokens), ServerTimings(*milliseconds)
+        return (
+            _token_usage(usage, usage.completion_tokens),
+            ServerTimings(*milliseconds),
+            self.generation.kv_transfer_params,
+        )
 
 
 def _token_usage(usage: Usage, completion_tokens: int) -> TokenUsage:

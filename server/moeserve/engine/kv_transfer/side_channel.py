@@ -1,0 +1,126 @@
+"""The sockets on which workers claim and release tickets. The pages themselves go by NIXL."""
+
+import logging
+import socket
+import threading
+from collections import OrderedDict
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from ipaddress import ip_address, ip_network
+
+import msgspec
+import zmq
+
+from moeserve.errors import StartupError
+from moeserve.ipc.protocol import Ticket
+from moeserve.scheduler.handover import Answer, Denied, Question
+
+logger = logging.getLogger(__name__)
+
+# Clients choose the ports, so the lines that they can make us open are bounded.
+MOST_LINES = 256
+QUESTION_BYTES = 1024
+ANSWER_BYTES = 2**26
+
+
+def resolve(host: str) -> str:
+    try:
+        return str(socket.getaddrinfo(host, None, 0 if ":" in host else socket.AF_INET)[0][4][0])
+    except (OSError, UnicodeError) as error:
+        raise StartupError(f"Cannot look up --kv-transfer-host {host}: {error}.") from None
+
+
+class ZmqSideChannel:
+    def __init__(self, host: str, peers: Sequence[str]) -> None:
+        self._host = host
+        self._networks = [ip_network(each, strict=False) for each in (host, "127.0.0.1", *peers)]
+        self._context = zmq.Context()
+        self._context.linger = 0
+        self._lines: OrderedDict[tuple[str, int], zmq.Socket] = OrderedDict()
+        self._poller = zmq.Poller()
+        self._answers = msgspec.msgpack.Decoder(Answer)
+        self._listener: zmq.Socket | None = None
+
+    def allows(self, host: str) -> bool:
+        """Only addresses count: a name could point anywhere, and looking it up would block."""
+        try:
+            return "%" not in host and any(ip_address(host) in network for network in self._networks)
+        except ValueError:
+            return False
+
+    def ask(self, ticket: Ticket, question: Question) -> None:
+        if (line := self._lines.get(address := (ticket.host, ticket.port))) is None:
+            if len(self._lines) == MOST_LINES:
+                self._close_line(next(iter(self._lines)))
+            line = self._lines[address] = self._socket(zmq.DEALER, ticket.host, ANSWER_BYTES)
+            line.reconnect_ivl_max = 5000
+            line.connect(_endpoint(*address))
+            self._poller.register(line, zmq.POLLIN)
+        self._lines.move_to_end(address)
+        with suppress(zmq.Again):
+            line.send(msgspec.msgpack.encode(question), zmq.NOBLOCK)
+
+    def answers(self) -> list[Answer]:
+        answers = []
+        for line, _ in self._poller.poll(0):
+            while line.poll(0):
+                with suppress(msgspec.DecodeError):
+                    answers.append(self._answers.decode(line.recv()))
+        return answers
+
+    def hang_up(self, ticket: Ticket) -> None:
+        self._close_line((ticket.host, ticket.port))
+
+    def listen(self, port: int) -> tuple[str, int]:
+        """Returns the address that tickets must name."""
+        self._listener = listener = self._socket(zmq.ROUTER, self._host, QUESTION_BYTES)
+        try:
+            listener.bind(_endpoint(self._host, port))
+        except zmq.ZMQError as error:
+            raise StartupError(
+                f"Cannot listen at {self._host}, port {port} (--kv-transfer-host, --kv-transfer-port): "
+                f"{zmq.strerror(error.errno or 0)}."
+            ) from None
+        return self._host, int(listener.getsockopt_string(zmq.LAST_ENDPOINT).rpartition(":")[2])
+
+    def serve(self, answer: Callable[[Question], Answer]) -> None:
+        listener, self._listener = self._listener, None
+        threading.Thread(target=self._serve, args=(listener, answer), name="claims", daemon=True).start()
+
+    def close(self) -> None:
+        for each in filter(None, (*self._lines.values(), self._listener)):
+            each.close()
+        self._context.term()
+
+    def _serve(self, listener: zmq.Socket, answer: Callable[[Question], Answer]) -> None:
+        questions = msgspec.msgpack.Decoder(Question)
+        with listener, suppress(zmq.ContextTerminated):
+            while True:
+                sender, *_, frame = listener.recv_multipart(copy=False)
+                try:
+                    question = questions.decode(frame.buffer)
+                except (msgspec.DecodeError, UnicodeError):
+                    continue
+                # A grant opens the whole cache to its reader, so a ticket alone does not earn one.
+                if self.allows(host := str(frame.get("Peer-Address"))):
+                    reply = answer(question)
+                else:
+                    logger.warning(
+                        "Refused a KV transfer to %s, which is not among --kv-transfer-peers.", host
+                    )
+                    reply = Denied(question.claimant, f"{host} is not among its --kv-transfer-peers")
+                listener.send_multipart([sender, msgspec.msgpack.encode(reply)])
+
+    def _socket(self, kind: int, host: str, largest: int) -> zmq.Socket:
+        made = self._context.socket(kind)
+        made.ipv6, made.maxmsgsize = ":" in host, largest
+        return made
+
+    def _close_line(self, address: tuple[str, int]) -> None:
+        if line := self._lines.pop(address, None):
+            self._poller.unregister(line)
+            line.close()
+
+
+def _endpoint(host: str, port: int) -> str:
+    return f"tcp://{f'[{host}]' if ':' in host else host}:{port}"
