@@ -49,6 +49,8 @@ BAD_FIELDS: list[dict[str, Any]] = [
     {"n": 10**6},
     {"logprobs": 10**6},
     {"logit_bias": {"-1": 5}},
+    {"return_hidden_states": True},
+    {"return_routed_experts": True},
 ]
 BAD_GRPC_FIELDS: list[dict[str, Any]] = [{"prompt": [7, 10**9]}, {"top_p": float("nan")}, {"n": 10**6}]
 IDLE_GAUGES = ("vllm:num_requests_running", "vllm:num_requests_waiting", "vllm:kv_cache_usage_perc")

@@ -36,7 +36,7 @@ def build_meshes(settings: Settings, rank: int) -> Meshes:
     )
     recorder = _recorder(parallel, rank)
     # Forcing a mode takes even a lone rank through the transport, so that one GPU can try it.
-    shares_experts = parallel.enable_expert_parallel and (
+    shares_experts = bool(parallel.enable_expert_parallel) and (
         parallel.world_size > 1 or parallel.expert_dispatch != "auto"
     )
     if shares_experts or parallel.tensor_parallel_size > 1:

@@ -9,7 +9,7 @@ import pytest
 from google.protobuf import message_factory
 from google.protobuf.descriptor import FieldDescriptor
 from grpc_health.v1 import health_pb2
-from grpc_reflection.v1alpha import reflection_pb2
+from grpc_reflection.v1alpha import reflection_pb2, reflection_pb2_grpc
 from smg_grpc_proto.generated import vllm_engine_pb2
 
 from moeserve.errors import StartupError
@@ -125,6 +125,15 @@ async def test_tls(start, refused, tmp_path):
 async def test_a_port_in_use_stops_start_up(start, server):
     with pytest.raises(StartupError, match="--grpc-port"):
         await start(api={"grpc_port": int(server.address.split(":")[1])})
+
+
+async def test_reflection_answers_each_request_of_a_stream(server):
+    requests = [{"list_services": ""}, {"file_containing_symbol": "moeserve.v1.Inference"}]
+    stub = reflection_pb2_grpc.ServerReflectionStub(server.channel)
+    call = stub.ServerReflectionInfo(reflection_pb2.ServerReflectionRequest(**each) for each in requests)
+    listed, described = [response async for response in call]
+    assert "moeserve.v1.Inference" in [service.name for service in listed.list_services_response.service]
+    assert pb.DESCRIPTOR.serialized_pb in described.file_descriptor_response.file_descriptor_proto
 
 
 @pytest.mark.skipif(not shutil.which("grpcurl"), reason="needs grpcurl")

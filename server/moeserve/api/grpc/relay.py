@@ -27,7 +27,7 @@ PREFIX_BYTES = 5  # before each message: whether it is compressed, and its size
 _PREFACE_BYTES = 24
 _FRAME_HEADER = struct.Struct(">BHBBI")  # the length's high byte and the rest of it, type, flags, stream
 _DATA, _HEADERS, _CONTINUATION = 0, 1, 9
-_END_STREAM, _END_HEADERS, _PADDED = 1, 4, 8
+_END_STREAM, _END_HEADERS = 1, 4
 _UNCLAIMED_SECONDS = 120  # grpcio itself refuses some calls, and the guard never hears of those
 
 
@@ -156,8 +156,7 @@ class ClientSide(_Side):
 
     def _pass_on(self, kind: int, flags: int, stream: int, payload: bytes) -> list[bytes]:
         if kind == _DATA and (upload := self._uploads.get(stream)):
-            unpadded = payload[1 : len(payload) - payload[0]] if flags & _PADDED and payload else payload
-            upload.take(unpadded, bool(flags & _END_STREAM))
+            upload.take(payload, bool(flags & _END_STREAM))  # like grpcio, this takes padding for data
         elif kind in (_HEADERS, _CONTINUATION):
             self._in_headers = not flags & _END_HEADERS
             if not self._in_headers and stream > self._newest_stream:
