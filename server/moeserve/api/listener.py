@@ -1,11 +1,15 @@
-"""The listening sockets and the TLS certificate, which are alike for HTTP and gRPC."""
+"""What the HTTP and gRPC ports have alike: the socket, the TLS certificate and the deadline for headers."""
 
+import asyncio
+import logging
 import socket
 import ssl
 import sys
 
 from moeserve.config.api import ApiSettings
 from moeserve.errors import StartupError
+
+logger = logging.getLogger(__name__)
 
 BACKLOG = 8192
 UNREAD_SECONDS = 300
@@ -39,3 +43,25 @@ def tls_context(api: ApiSettings, protocol: str) -> ssl.SSLContext | None:
     except OSError as error:
         raise StartupError(f"--ssl-certfile and --ssl-keyfile must be a PEM pair: {error}.") from None
     return context
+
+
+class HeaderDeadline:
+    """Closes a connection, unless it is cancelled in time. Starting it again while it runs adds no time."""
+
+    def __init__(self, transport: asyncio.Transport, seconds: float) -> None:
+        self._transport = transport
+        self._seconds = seconds
+        self._timer: asyncio.TimerHandle | None = None
+        self.start()
+
+    def start(self) -> None:
+        self._timer = self._timer or asyncio.get_running_loop().call_later(self._seconds, self._expire)
+
+    def cancel(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+            self._timer = None
+
+    def _expire(self) -> None:
+        logger.info("Closed a connection that sent no whole request headers in time (--max-header-seconds).")
+        self._transport.close()

@@ -169,3 +169,8 @@ async def test_limits_that_are_too_large_to_reach_cheaply():
         for size, status in ((100, 200), (101, 413)):
             for content in (b'{"prompt": "Hi"}'.ljust(size), without_a_length(size)):
                 assert (await http.post("/v1/completions", content=content)).status_code == status
+
+
+async def test_tools_that_may_not_be_called_leave_the_length_controls_working(http):
+    fields = {"tools": tools(1), "tool_choice": "none", "min_tokens": 2, "ignore_eos": True, "max_tokens": 20}
+    assert (await post(http, "/v1/chat/completions", **fields)).json()["usage"]["completion_tokens"] == 20

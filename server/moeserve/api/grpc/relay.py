@@ -18,6 +18,8 @@ from collections.abc import Callable
 from typing import Any
 from weakref import WeakValueDictionary
 
+from moeserve.api.listener import HeaderDeadline
+
 logger = logging.getLogger(__name__)
 
 TICKET_HEADER = "x-moeserve-upload"
@@ -114,17 +116,16 @@ class ClientSide(_Side):
         self._uploads: WeakValueDictionary[int, Upload] = WeakValueDictionary()  # by stream
         self._newest_stream = 0
         self._in_headers = False
-        self._deadline: asyncio.TimerHandle | None = None
 
     def connection_made(self, transport: Any) -> None:
         super().connection_made(transport)
         self._relay.connections.add(self)
-        self._start_deadline()
+        self._deadline = HeaderDeadline(transport, self._relay.header_seconds)
         self._connecting = asyncio.create_task(self._connect())
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._connecting.cancel()
-        self._cancel_deadline()
+        self._deadline.cancel()
         self._relay.connections.discard(self)
         self.closed.set()
         super().connection_lost(exc)
@@ -148,10 +149,10 @@ class ClientSide(_Side):
             at = start + low
             passed += self._pass_on(kind, flags, stream & 0x7FFF_FFFF, data[start:at])
             if not self._in_headers:
-                self._cancel_deadline()
+                self._deadline.cancel()
         self._unsent = data[at:]
         if self._unsent or self._in_headers:
-            self._start_deadline()
+            self._deadline.start()
         return super().data_received(b"".join(passed))
 
     def _pass_on(self, kind: int, flags: int, stream: int, payload: bytes) -> list[bytes]:
@@ -183,19 +184,6 @@ class ClientSide(_Side):
         else:
             self.transport.resume_reading()
             self.data_received(b"")
-
-    def _start_deadline(self) -> None:
-        if self._deadline is None:
-            self._deadline = asyncio.get_running_loop().call_later(self._relay.header_seconds, self._expire)
-
-    def _cancel_deadline(self) -> None:
-        if self._deadline:
-            self._deadline.cancel()
-            self._deadline = None
-
-    def _expire(self) -> None:
-        logger.info("Closed a gRPC connection whose headers did not arrive in time (--max-header-seconds).")
-        self.transport.abort()
 
 
 def _frame(kind: int, flags: int, stream: int, payload: bytes) -> list[bytes]:

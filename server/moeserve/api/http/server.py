@@ -12,7 +12,7 @@ import uvicorn
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from moeserve.api.http.app import build_app
-from moeserve.api.listener import BACKLOG, listen, tls_context
+from moeserve.api.listener import BACKLOG, HeaderDeadline, listen, tls_context
 from moeserve.frontend.service import Frontend
 
 logger = logging.getLogger(__name__)
@@ -28,19 +28,18 @@ class _BoundedHead(HttpToolsProtocol):
         super().__init__(**uvicorns)
         self._head_seconds = head_seconds
         self._head_bytes: int | None = 0  # None while a body arrives
-        self._deadline: asyncio.TimerHandle | None = None
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
-        self._start_deadline()
+        self._deadline = HeaderDeadline(transport, self._head_seconds)
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self._cancel_deadline()
+        self._deadline.cancel()
         super().connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:
         if self.cycle and self.cycle.response_complete:  # these bytes cancel uvicorn's keep-alive timer
-            self._start_deadline()
+            self._deadline.start()
         if self._head_bytes is not None:
             self._head_bytes += len(data)
         super().data_received(data)
@@ -50,25 +49,12 @@ class _BoundedHead(HttpToolsProtocol):
 
     def on_headers_complete(self) -> None:
         self._head_bytes = None
-        self._cancel_deadline()
+        self._deadline.cancel()
         super().on_headers_complete()
 
     def on_message_complete(self) -> None:
         self._head_bytes = 0
         super().on_message_complete()
-
-    def _start_deadline(self) -> None:
-        self._deadline = self._deadline or self.loop.call_later(self._head_seconds, self._expire)
-
-    def _cancel_deadline(self) -> None:
-        if self._deadline:
-            self._deadline.cancel()
-            self._deadline = None
-
-    def _expire(self) -> None:
-        if self._head_bytes:
-            logger.info("Closed a connection whose headers did not arrive in time (--max-header-seconds).")
-        self.transport.close()
 
 
 class _Uvicorn(uvicorn.Server):

@@ -138,7 +138,7 @@ def _sampling_params(
     request: GenerationRequest, sampling: Sampling, model: ServedModel, room: int, reply_format: ReplyFormat
 ) -> SamplingParams:
     max_tokens = room if sampling.max_tokens is None else min(sampling.max_tokens, room)
-    constrained = reply_format.grammar is not None
+    constrained = reply_format.is_constrained
     if sampling.min_tokens > max_tokens:
         raise InvalidRequest(f"min_tokens must be at most max_tokens, which is {max_tokens}.", "min_tokens")
     if sampling.min_tokens and constrained:
