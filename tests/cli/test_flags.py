@@ -75,6 +75,7 @@ def test_a_vllm_command_line():
         ("--tp 2 --dp 4", "-tp 2 -dp 4 --no-enable-expert-parallel"),
         ("--tp 2 --nnodes 2 --dist-init-addr a:5", "-tp 2 -n 2 --master-addr a --master-port 5"),
         ("-dp 4 -dpl 2 -dpa a -dpp 5", "-dp 4 -n 2 --master-addr a --master-port 5"),
+        ("-dp 4 -dpl 2 -dpr 2", "-dp 4 -n 2 -r 1 --data-parallel-hybrid-lb"),
         ("-dp 6 -dpl 2 -dpr 4 --headless", "-dp 6 -n 3 -r 2"),
         ("--speculative-algo NEXTN", "-sc.method mtp -sc.num_speculative_tokens 3"),
         (
@@ -135,6 +136,7 @@ def test_sizes(text, value):
         ("--tool-call-parser mistral", "mistral is unknown"),
         ("--api-key secret Qwen/Qwen3-32B", "--api-key takes every word"),
         ("--served-model-name a /models/b --port 1", "put MODEL before it"),
+        ("-tp 2 -n 2 -dph", "needs --nnodes to divide"),
         ("--headless", "remove --headless"),
         ("--dist-init-addr a", "HOST:PORT"),
         ("--speculative-algorithm EAGLE3", "eagle3"),

@@ -13,6 +13,7 @@ import pytest
 from moeserve.cli import main
 from tests.supervisor.test_nodes import free_run_of_ports
 from tests.support.checkpoints import write_checkpoint
+from tests.support.fake_traffic import open_streams
 from tests.support.runners import random_prompt
 from tests.support.server import running_server
 
@@ -74,7 +75,6 @@ REFUSED = {
     23: "separate draft model",
     40: "no draft head",
     42: "dspark",
-    43: "an API on every node",
 }
 FP8 = {"quant_method": "fp8", "weight_block_size": [128, 128]}
 
@@ -138,8 +138,9 @@ SGLANG_NODES = "--tp 2 --dp 2 --enable-dp-attention --nnodes 2 --dist-init-addr 
         (f"--tp 2 {SGLANG_DRAFTS} --reasoning-config.reasoning_parser qwen3 --trust-remote-code", None),
         (VLLM_NODES, f"{VLLM_NODES} --headless --data-parallel-start-rank 1"),
         (SGLANG_NODES, f"{SGLANG_NODES} --node-rank 1"),
+        (f"{VLLM_NODES} -dpr 1", f"{VLLM_NODES} -dpr 0"),
     ],
-    ids=["one node", "vLLM's nodes", "SGLang's nodes"],
+    ids=["one node", "vLLM's nodes", "SGLang's nodes", "an API on node 1"],
 )
 def test_each_spelling_serves(tiny, first, second):
     port, prompt = free_run_of_ports(), random_prompt(12)
@@ -163,3 +164,20 @@ def test_each_spelling_serves(tiny, first, second):
         }
         reply = httpx.post(f"{server.url}/v1/completions", json=request, timeout=120).json()
     assert reply["choices"][0]["token_ids"] == tiny.greedy(prompt, 6)
+
+
+@pytest.mark.slow
+def test_under_hybrid_balancing_each_node_serves_and_drains(tiny):
+    flags = ("-dp", 4, "-dpl", 2, "-ep", "-dph", "-dpp", free_run_of_ports())
+    slow = {"fake": {"step_seconds": 0.02}, "wait": False}
+    with (
+        running_server(tiny.folder, *flags, **slow) as first,
+        running_server(tiny.folder, *flags, "--data-parallel-start-rank", 2, **slow) as second,
+    ):
+        for node in (first, second):
+            node.wait_until_ready()
+        with open_streams(first.url, 2, 20) as short, open_streams(second.url, 4, 200) as long:
+            assert re.search(r"num_requests_running\S* 4", httpx.get(f"{second.url}/metrics").text)
+            first.process.terminate()
+        assert (short, long) == ([("length", 20)] * 2, [("length", 200)] * 4)
+        assert first.wait_for_exit() == second.wait_for_exit() == 0

@@ -141,7 +141,9 @@ def _nodes(line: Line) -> None:
             given["master-addr"], given["master-port"] = match.groups()
         else:
             line.problems.append(f"{line.spelling('dist-init-addr')} must be HOST:PORT.")
-    headless, hybrid = given.pop("headless", False), given.pop("data-parallel-hybrid-lb", False)
+    headless = given.pop("headless", False)
+    if "data-parallel-start-rank" in given and not headless:  # as vLLM reads it
+        given.setdefault("data-parallel-hybrid-lb", True)
     ranks = _count(line, "data-parallel-size", 1)
     local = _count(line, "data-parallel-size-local", ranks)
     start = _count(line, "data-parallel-start-rank", 0, least=0)
@@ -156,12 +158,8 @@ def _nodes(line: Line) -> None:
         given.setdefault("node-rank", start // local)
     if headless and not _count(line, "node-rank", 0, least=0):
         line.problems.append("Node 0 serves the API: remove --headless, or give this node its rank.")
-    # In vLLM a start rank without --headless also asks for an API on every node.
-    if (hybrid and _count(line, "nnodes", 1) > 1) or (start and not headless):
-        line.problems.append(
-            "moeserve does not support an API on every node (--data-parallel-hybrid-lb): "
-            "give the other nodes --headless, and send requests to node 0."
-        )
+    if headless and given.get("data-parallel-hybrid-lb"):
+        line.problems.append("Under --data-parallel-hybrid-lb every node serves the API: remove --headless.")
 
 
 def _drafts(line: Line) -> None:

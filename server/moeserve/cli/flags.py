@@ -169,7 +169,8 @@ def _layout_problems(settings: Settings) -> Iterable[str]:
             f"{parallel.world_size} ranks (--data-parallel-size times --tensor-parallel-size) "
             f"cannot be spread evenly over --nnodes {parallel.nnodes}."
         )
-    ports = FIRST_INBOX_OFFSET + settings.api.api_server_count + parallel.world_size
+    apis = settings.api.api_server_count * (parallel.nnodes if parallel.data_parallel_hybrid_lb else 1)
+    ports = FIRST_INBOX_OFFSET + apis + parallel.world_size
     if parallel.nnodes > 1 and parallel.master_port + ports > 2**16:
         yield f"--master-port must leave room for {ports} ports in a row."
 

@@ -19,6 +19,9 @@ class ParallelSettings(Section, frozen=True):
     record_expert_steps: Annotated[int, flag("also keep the routing of up to this many steps", ge=0)] = 0
     nnodes: Annotated[int, flag("machines that serve together", ge=1)] = 1
     node_rank: Annotated[int, flag("this machine's index; 0 serves the API", ge=0)] = 0
+    data_parallel_hybrid_lb: Annotated[
+        bool, flag("every node serves the API, for its own ranks, behind your load balancer", "-dph")
+    ] = False
     master_addr: Annotated[str, flag("the address of node 0")] = "127.0.0.1"
     master_port: Annotated[int, flag("the port at which nodes meet", ge=1, le=65535)] = 29501
 
@@ -27,6 +30,20 @@ class ParallelSettings(Section, frozen=True):
             raise ValueError("--expert-placement needs --enable-expert-parallel")
         if self.record_expert_steps and self.record_expert_load is None:
             raise ValueError("--record-expert-steps needs --record-expert-load")
+        if self.data_parallel_hybrid_lb and self.data_parallel_size % self.nnodes:
+            raise ValueError("--data-parallel-hybrid-lb needs --nnodes to divide --data-parallel-size")
+
+    @property
+    def serves_api(self) -> bool:
+        return self.node_rank == 0 or self.data_parallel_hybrid_lb
+
+    @property
+    def api_ranks(self) -> range:
+        """The data-parallel ranks behind the API that this node's ranks answer to."""
+        if not self.data_parallel_hybrid_lb:
+            return range(self.data_parallel_size)
+        count = self.data_parallel_size // self.nnodes
+        return range(self.node_rank * count, (self.node_rank + 1) * count)
 
     @property
     def world_size(self) -> int:

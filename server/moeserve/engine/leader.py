@@ -41,6 +41,7 @@ class Leader:
         copier = copier and GroupCopier(copier, mailbox, followers)
         self._channel: ZmqSideChannel | None = None
         worker = self._join_workers(settings, copier, rank) if copier else None
+        rank = settings.parallel.api_ranks.index(rank)  # as its API knows it
         self.scheduler = scheduler = Scheduler(
             capacity,
             settings.scheduler,

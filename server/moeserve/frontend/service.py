@@ -59,7 +59,7 @@ class Frontend:
         self._open: set[Generation] = set()
         self._drained = asyncio.Event()
         self._workers = Workers()
-        events, ranks = settings.kv.events, settings.parallel.data_parallel_size
+        events, ranks = settings.kv.events, settings.parallel.api_ranks
         self.kv_events = KvEventHub(events, ranks, publishes=api_index == 0) if events else None
 
     async def load(self, folder: Path, tokenizer_folder: Path) -> None:

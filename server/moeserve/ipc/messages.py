@@ -68,7 +68,15 @@ class Stop(Struct, tag=True):
     """To node 0: drain. To a rank or another node: the API has drained."""
 
 
-Note = Beat | Progress | Ready | Failed | Challenge | Join | Roster | Stop
+class Drain(Struct, tag=True):
+    """To another node that serves the API."""
+
+
+class Drained(Struct, tag=True):
+    """From it."""
+
+
+Note = Beat | Progress | Ready | Failed | Challenge | Join | Roster | Stop | Drain | Drained
 
 
 def sentence_case(name: str) -> str:

@@ -37,7 +37,7 @@ class Network(msgspec.Struct, frozen=True):
 class Wiring(msgspec.Struct, frozen=True):
     api: list[str]
     ranks: list[str]  # empty for API processes, which start before other nodes have joined
-    data_parallel_size: int
+    data_parallel_size: int  # of the ranks that these API processes feed
     network: Network | None = None  # None on one node, whose sockets are in a private folder
 
 
@@ -60,10 +60,16 @@ def network_wiring(settings: Settings, node_hosts: list[str], api_count: int, ne
     parallel = settings.parallel
     first = parallel.master_port + FIRST_INBOX_OFFSET
     rank_hosts = [host for host in node_hosts for _ in ranks_of_node(settings, 0)]
+    api_host, first_api = parallel.master_addr, first
+    if parallel.data_parallel_hybrid_lb and parallel.node_rank:  # this node's own come after the ranks
+        api_host, first_api = (
+            network.own_address,
+            first + parallel.world_size + parallel.node_rank * api_count,
+        )
     return Wiring(
-        [f"tcp://{parallel.master_addr}:{first + index}" for index in range(api_count)],
+        [f"tcp://{api_host}:{first_api + index}" for index in range(api_count)],
         [f"tcp://{host}:{first + api_count + rank}" for rank, host in enumerate(rank_hosts)],
-        parallel.data_parallel_size,
+        len(parallel.api_ranks),
         network,
     )
 

@@ -6,6 +6,7 @@ import hmac
 import logging
 import secrets
 import socket
+from collections.abc import Awaitable
 from pathlib import Path
 from typing import Any
 
@@ -40,6 +41,7 @@ class Line:
         self.ready: asyncio.Future[messages.Ready] = asyncio.Future()
         self.roster: asyncio.Future[messages.Roster] = asyncio.Future()
         self.stopped = asyncio.Event()
+        self.drained = asyncio.Event()
         self.host: str = writer.get_extra_info("peername")[0]
         self.own_address: str = writer.get_extra_info("sockname")[0]
         self._writer = writer
@@ -62,6 +64,10 @@ class Line:
             elif isinstance(note, messages.Stop):
                 self.stopped.set()
                 self._watch.stopping.set()
+            elif isinstance(note, messages.Drain):
+                self._watch.stopping.set()
+            elif isinstance(note, messages.Drained):
+                self.drained.set()
             elif isinstance(note, messages.Failed):
                 self._watch.fail(note.reason)
         beating.cancel()
@@ -137,8 +143,14 @@ class FirstNode:
             line.tell(roster)
         return _wiring_of(roster, self._settings, self._network)
 
-    async def drain(self) -> None:
-        """Other nodes have no API to drain."""
+    async def drain(self, own_apis: Awaitable[None]) -> None:
+        """Every rank must keep working until the last node has finished its open requests."""
+        serving = list(self._lines.values()) if self._settings.parallel.data_parallel_hybrid_lb else []
+        for line in serving:
+            line.tell(messages.Drain())
+        await own_apis
+        for line in serving:
+            await line.drained.wait()
 
     async def close(self, last: messages.Note) -> None:
         await asyncio.gather(*(line.close(last) for line in self._lines.values()))
@@ -200,7 +212,7 @@ class OtherNode:
         self._keys = NodeKeys(settings.api.api_key)
 
     async def api_wiring(self, run_dir: Path) -> Wiring:
-        """This node has no API processes."""
+        """This node has no API processes, or none until node 0 has sent the sockets' key."""
         return Wiring([], [], self._settings.parallel.data_parallel_size)
 
     async def meet(self) -> None:
@@ -227,10 +239,13 @@ class OtherNode:
         network = Network(self._line.own_address, self._keys.curve_secret(roster.nonce))
         return _wiring_of(roster, self._settings, network)
 
-    async def drain(self) -> None:
-        """Our ranks must keep working until node 0 has finished its open requests."""
+    async def drain(self, own_apis: Awaitable[None]) -> None:
+        """Our ranks must keep working until node 0 says that no request is open."""
         if self._line:
             self._line.tell(messages.Stop())
+        await own_apis
+        if self._line:
+            self._line.tell(messages.Drained())
             await self._line.stopped.wait()
 
     async def close(self, last: messages.Note) -> None:

@@ -12,7 +12,7 @@ from moeserve.errors import StartupError
 def reserve_ports(settings: Settings, held: ExitStack) -> Settings:
     """The sockets in `held` never listen, so the processes that own the ports can still bind them."""
     api, parallel = settings.api, settings.parallel
-    if parallel.node_rank == 0:
+    if parallel.serves_api:
         if api.port and api.port == api.grpc_port:
             raise StartupError(f"--port and --grpc-port are both {api.port}: change one.")
         port = _reserve(api.host, api.port, "--port", held)

@@ -98,8 +98,7 @@ class Supervisor:
             starting.cancel()
         seconds = self._settings.api.shutdown_timeout
         logger.info("Stopping: open requests have %g s to finish", seconds)
-        await self._node.drain()
-        await _end(self._apis, Process.drain, seconds + GRACE_SECONDS)
+        await self._node.drain(_end(self._apis, Process.drain, seconds + GRACE_SECONDS))
 
     def _check_start(self, starting: "asyncio.Task[None]") -> None:
         if starting.cancelled() or (error := starting.exception()) is None:
@@ -111,22 +110,27 @@ class Supervisor:
     async def _start(self) -> None:
         began, settings = time.monotonic(), self._settings
         self._folders = await _in_thread(lambda: _fetch_small_files(settings.model, self._run_dir))
-        self._api_wiring = await self._node.api_wiring(self._run_dir)
-        for index in range(len(self._api_wiring.api)):
-            self._apis.append(await self._spawn(f"API process {index}", API_TARGET, index, self._api_wiring))
+        await self._start_apis(await self._node.api_wiring(self._run_dir))
         await self._node.meet()
         if settings.model.load_format != "dummy":
             await self._fetch_weights()
         wiring = await self._node.rank_wiring(Path(self._folders[0]))
+        if settings.parallel.serves_api and not self._leads:
+            await self._start_apis(wiring)
         logger.info("Loading %s", settings.model.model)
         for rank in ranks_of_node(settings, settings.parallel.node_rank):
             self._ranks.append(await self._spawn(f"rank {rank}", self._rank_target, rank, wiring))
         for process in self._ranks + self._apis:
             await process.ready.wait()
-        if self._leads:
+        if settings.parallel.serves_api:
             announce(settings, time.monotonic() - began)
         else:
             logger.info("Ready; node 0 serves the API")
+
+    async def _start_apis(self, wiring: Wiring) -> None:
+        self._api_wiring = wiring
+        for index in range(len(wiring.api)):
+            self._apis.append(await self._spawn(f"API process {index}", API_TARGET, index, wiring))
 
     async def _fetch_weights(self) -> None:
         """Nobody should wait for hundreds of gigabytes to hear that we cannot run them."""

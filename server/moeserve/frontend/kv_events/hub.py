@@ -16,11 +16,11 @@ MOST_UNREAD = 1024
 class KvEventHub:
     """Every API process has one, and only one of them `publishes`."""
 
-    def __init__(self, settings: EventSettings, ranks: int, publishes: bool) -> None:
+    def __init__(self, settings: EventSettings, ranks: range, publishes: bool) -> None:
         self._index = BlockIndex()
         self._queues: set[asyncio.Queue[list[Event]]] = set()
         publishes = publishes and settings.publisher != "null"
-        self._publishers = [Publisher(settings, rank) for rank in range(ranks) if publishes]
+        self._publishers = [Publisher(settings, rank) for rank in ranks if publishes]
 
     def take(self, rank: int, events: list[KvEvent]) -> None:
         changes = [self._index.apply(rank, event) for event in events]
