@@ -20,6 +20,10 @@ RUN case "$DEVICE" in \
         *) echo "DEVICE must be cuda or cpu, not $DEVICE." >&2; exit 1 ;; \
     esac
 
+# `true` adds NIXL, which is under NVIDIA's licence, and a router, for split prefill and decode.
+ARG SPLIT=false
+RUN if [ "$SPLIT" = true ]; then pip install --no-cache-dir nixl-cu13==1.5.2 vllm-router==0.1.17; fi
+
 COPY . /src
 # hadolint ignore=DL3013
 RUN pip install --no-cache-dir "/src[report,tracing]" \

@@ -26,7 +26,7 @@ resources:
   requests: {cpu: "4", memory: 16Gi}
 sharedMemory: 2Gi # /dev/shm, for NCCL; what is used counts towards the pod's memory
 
-# For parallel.nodes above 1.
+# For parallel.nodes above 1. Its rdma also serves split.
 multiNode:
   port: 29501
   nccl: {} # variables, such as NCCL_IB_HCA: mlx5
@@ -35,6 +35,20 @@ multiNode:
     # The one security exception, made only if there are RDMA resources: user 0 with IPC_LOCK alone.
     # Turn it off where the container runtime sets no limit on locked memory.
     lockMemory: true
+
+# Adds prefill workers and a router, and makes the replicas above decode workers.
+split:
+  enabled: false
+  peers: [] # the cluster's pod networks, such as 10.244.0.0/16
+  prefill:
+    replicas: 1
+    args: [] # after the args above
+    parallel: {} # data, tensor or expert, where they differ from the decode workers'
+  router:
+    replicas: 1
+    args: [] # further flags of vllm-router
+    resources:
+      requests: {cpu: "1", memory: 1Gi}
 
 # Each cache gets a new claim, unless `volume` holds a source, such as {emptyDir: {}} or
 # {persistentVolumeClaim: {claimName: models}}. A new claim that several pods share must be ReadWriteMany.

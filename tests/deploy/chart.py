@@ -79,7 +79,7 @@ def only(objects, kind):
 
 
 def pod_templates(objects):
-    """By component: server, worker or load-test."""
+    """By component: server, worker, prefill, router or load-test."""
     found = []
     for item in objects:
         spec = item.get("spec", {})

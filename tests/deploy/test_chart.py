@@ -31,12 +31,15 @@ def test_arguments_parse_and_agree_with_the_pod(values_file):
     templates = pod_templates(objects)
     build_parser().parse_args(["serve", *templates.pop("load-test")["spec"]["containers"][0]["args"]])
 
+    for component in ("prefill", "router"):
+        templates.pop(component, None)
     for node, template in enumerate(templates.values()):
         (container,) = template["spec"]["containers"]
         group = {
             "LWS_GROUP_SIZE": str(len(templates)),
             "LWS_WORKER_INDEX": str(node),
             "LWS_LEADER_ADDRESS": "leader",
+            "POD_IP": "10.1.2.3",
         }
         settings, remarks = parse_command_line(arguments_of(container, group), {})
         parallel, api = settings.parallel, settings.api
@@ -106,6 +109,29 @@ def test_objects_find_each_other(values_file, kind, ranks):
     } == claims
 
 
+def test_the_router_finds_both_kinds_of_worker_and_they_accept_each_other():
+    values = {"split": {"prefill": {"parallel": {"tensor": 2}}}}
+    objects = render("qwen3-30b-a3b-fp8-split", EVERY_OPTION | values)
+    labels = {name: template["metadata"]["labels"] for name, template in pod_templates(objects).items()}
+    router = container_of(objects, "router")["args"]
+    for flag, component, role, gpus in (
+        ("prefill", "prefill", "producer", 2),
+        ("decode", "server", "consumer", 1),
+    ):
+        selector = dict(word.split("=") for word in router[router.index(f"--{flag}-selector") + 1 :][:3])
+        assert [name for name in labels if selects({"matchLabels": selector}, labels[name])] == [component]
+        container = container_of(objects, component)
+        settings = parse_command_line(arguments_of(container, {"POD_IP": "10.1.2.3"}), {}).settings
+        kv = settings.kv
+        assert (kv.nixl.kv_role, kv.kv_transfer_host) == (f"kv_{role}", "10.1.2.3")
+        assert kv.kv_transfer_peers == ("10.0.0.0/8",)
+        assert container["resources"]["limits"]["nvidia.com/gpu"] == settings.parallel.world_size == gpus
+        assert "readinessProbe" in container
+    policies = [item["spec"]["podSelector"] for item in objects if item["kind"] == "NetworkPolicy"]
+    guarded = {name for name in labels if any(selects(policy, labels[name]) for policy in policies)}
+    assert guarded == {"server", "prefill", "router"}
+
+
 def test_the_dashboard_and_the_alerts_are_shipped():
     objects = render(None, EVERY_OPTION)
     shipped = json.loads(only(objects, "ConfigMap")["data"]["moeserve.json"])
@@ -129,6 +155,7 @@ def test_the_dashboard_and_the_alerts_are_shipped():
         ({"ports": {"grpc": 8000}}, "must differ"),
         ({"multiNode": {"rdma": {"resources": {"rdma/ib": 1}}}}, "only for parallel.nodes above 1"),
         ({"resources": {"limits": {"nvidia.com/gpu": 2}}}, "follows from `parallel`"),
+        ({"split": {"enabled": True}}, "split.peers"),
         ({"replicas": 2}, "Several pods would share"),
         ({"keda": KEDA}, "Several pods would share"),
         ({"rollout": {"maxSurge": 1}}, "Several pods would share"),

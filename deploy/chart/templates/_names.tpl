@@ -26,10 +26,15 @@ labels:
   {{- merge (include "moeserve.labels" .root | fromYaml) (.labels | default dict) | toYaml | nindent 2 }}
 {{- end }}
 
+{{/* Takes the root and a component. */}}
+{{- define "moeserve.componentLabels" -}}
+{{ include "moeserve.releaseLabels" (first .) }}
+app.kubernetes.io/component: {{ last . }}
+{{- end }}
+
 {{/* The pods that answer requests. */}}
 {{- define "moeserve.serverLabels" -}}
-{{ include "moeserve.releaseLabels" . }}
-app.kubernetes.io/component: server
+{{ include "moeserve.componentLabels" (list . "server") }}
 {{- end }}
 
 {{/* The pods that hold ranks. */}}
@@ -37,7 +42,7 @@ app.kubernetes.io/component: server
 matchLabels:
   {{- include "moeserve.releaseLabels" . | nindent 2 }}
 matchExpressions:
-  - {key: app.kubernetes.io/component, operator: In, values: [server, worker]}
+  - {key: app.kubernetes.io/component, operator: In, values: [server, worker, prefill]}
 {{- end }}
 
 {{/* The release's series, as the ServiceMonitor labels them. */}}

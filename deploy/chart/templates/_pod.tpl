@@ -1,4 +1,4 @@
-{{/* A pod that holds ranks. Takes the root and a component: server, or worker for the nodes without an API. */}}
+{{/* A pod that holds ranks. Takes the root and a component: server, prefill, or worker for the nodes without an API. */}}
 {{- define "moeserve.pod" -}}
 {{- $root := .root -}}
 {{- $values := $root.Values -}}
@@ -30,7 +30,7 @@ spec:
   containers:
     - name: moeserve
       {{- include "moeserve.container" $root | nindent 6 }}
-      {{- if eq .component "server" }}
+      {{- if ne .component "worker" }}
       {{- include "moeserve.portsAndProbes" $root | nindent 6 }}
       {{- end }}
   volumes:
@@ -57,6 +57,9 @@ args:
 env:
   {{- include "moeserve.secretVariable" (list . "apiKey" "VLLM_API_KEY") | nindent 2 }}
   {{- include "moeserve.secretVariable" (list . "hfToken" "HF_TOKEN") | nindent 2 }}
+  {{- if .Values.split.enabled }}
+  - {name: POD_IP, valueFrom: {fieldRef: {fieldPath: status.podIP}}}
+  {{- end }}
   {{- if not .Values.gpu.enabled }}
   # torch would start a thread for each core of the node.
   - {name: OMP_NUM_THREADS, valueFrom: {resourceFieldRef: {resource: requests.cpu}}}
@@ -115,6 +118,15 @@ volumeMounts:
 {{- if $parallel.expert }}
 - --enable-expert-parallel
 {{- end }}
+{{- if .Values.split.enabled }}
+{{- $connector := dict "kv_connector" "NixlConnector" "kv_role" (.kvRole | default "kv_consumer") }}
+- {{ print "--kv-transfer-config=" (toJson $connector) | quote }}
+- --kv-transfer-host=$(POD_IP)
+- --kv-transfer-peers
+{{- range .Values.split.peers }}
+- {{ quote . }}
+{{- end }}
+{{- end }}
 {{- if gt (int $parallel.nodes) 1 }}
 - --nnodes=$(LWS_GROUP_SIZE)
 - --node-rank=$(LWS_WORKER_INDEX)
@@ -122,6 +134,15 @@ volumeMounts:
 - --master-port={{ int .Values.multiNode.port }}
 - --join-timeout={{ int .Values.probes.startupSeconds }}
 {{- end }}
+{{- end }}
+
+{{/* The deadline covers the old pod's drain, the image's pull, and the start. */}}
+{{- define "moeserve.rollout" -}}
+progressDeadlineSeconds: {{ add .Values.drain.delaySeconds .Values.drain.timeoutSeconds 600 .Values.probes.startupSeconds }}
+strategy:
+  type: RollingUpdate
+  rollingUpdate:
+    {{- toYaml .Values.rollout | nindent 4 }}
 {{- end }}
 
 {{- define "moeserve.portsAndProbes" -}}

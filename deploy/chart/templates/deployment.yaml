@@ -7,12 +7,7 @@ spec:
   {{- if not .Values.keda.enabled }}
   replicas: {{ int .Values.replicas }}
   {{- end }}
-  {{- /* The old pod's drain, the image's pull, and the start. */}}
-  progressDeadlineSeconds: {{ add .Values.drain.delaySeconds .Values.drain.timeoutSeconds 600 .Values.probes.startupSeconds }}
-  strategy:
-    type: RollingUpdate
-    rollingUpdate:
-      {{- toYaml .Values.rollout | nindent 6 }}
+  {{- include "moeserve.rollout" . | nindent 2 }}
   selector:
     matchLabels:
       {{- include "moeserve.serverLabels" . | nindent 6 }}

@@ -24,6 +24,9 @@ spec:
             {{- if $grpc }}
             - --base-url=grpc://{{ $name }}:{{ int .Values.ports.grpc }}
             - --metrics-url=http://{{ $name }}:{{ int .Values.ports.http }}/metrics
+            {{- else if .Values.split.enabled }}
+            - --base-url=http://{{ $name }}-router:{{ int .Values.ports.http }}
+            - --metrics-url=http://{{ $name }}:{{ int .Values.ports.http }}/metrics
             {{- else }}
             - --base-url=http://{{ $name }}:{{ int .Values.ports.http }}
             {{- end }}
