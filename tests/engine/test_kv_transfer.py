@@ -3,15 +3,19 @@
 import json
 from contextlib import closing
 
+import msgspec
 import pytest
 import torch
+import zmq
 
 from moeserve.cli.flags import parse_settings
 from moeserve.engine.kv_transfer.copier import RankCopier, check_host_budget
 from moeserve.engine.kv_transfer.regions import Mismatch, match, regions_of
+from moeserve.engine.kv_transfer.side_channel import ZmqSideChannel
 from moeserve.engine.runner.state import Pools
 from moeserve.errors import StartupError
 from moeserve.layers.caches import PagedPool, SlotPool
+from moeserve.scheduler.handover import Answer, Denied, Release, Released
 from moeserve.scheduler.plan import Capacity
 from tests.support.checkpoints import write_checkpoint
 from tests.support.deepseek import NGRAM_DRAFTS, write_v4, write_v32
@@ -120,6 +124,21 @@ def test_a_state_that_is_sharded_differently_is_refused_by_name():
         match(gqa_pools(range(2)), [gqa_pools(range(2), state=4)], nearest=0)
 
 
+def test_a_worker_grants_nothing_to_a_host_that_is_not_its_peer():
+    def answer_to(peers):
+        with closing(ZmqSideChannel("127.0.0.1", peers)) as channel, zmq.Context() as context:
+            host, port = channel.listen(0)
+            channel.serve(lambda question: Released(question.claimant))
+            with context.socket(zmq.DEALER) as line:
+                line.connect(f"tcp://127.0.0.2:0;{host}:{port}")  # from another loopback address
+                line.send(b"not a question")
+                line.send(msgspec.msgpack.encode(Release("secret", "me")))
+                return msgspec.msgpack.decode(line.recv(), type=Answer)
+
+    assert answer_to(["127.0.0.0/24"]) == Released("me")
+    assert answer_to([]) == Denied("me", "127.0.0.2 is not among its --kv-transfer-peers")
+
+
 def connector(name, **options):
     return {"kv_connector": name, "kv_role": "kv_both", "kv_connector_extra_config": options}
 
@@ -148,6 +167,7 @@ def test_vllms_connectors_mean_a_host_tier_of_the_same_size(config):
         ('--kv-transfer-config {"kv_connector":"OffloadingConnector"}', "cpu_bytes_to_use"),
         ("--kv-transfer-peers prefill.example", "--kv-transfer-peers"),
         ("--kv-transfer-host 0.0.0.0", "--kv-transfer-host"),
+        (f"{NIXL} --kv-transfer-peers 10.0.0.0/8", "--kv-transfer-host"),
         ("--kv-offloading-size 1000000", "GiB are free"),
         ("--kv-offloading-size 1 --no-enable-prefix-caching", "needs prefix caching"),
     ],

@@ -22,6 +22,12 @@ ONCE, FEW = SamplingParams(1), SamplingParams(5)
 STATE = {"has_slot_state": True, "num_snapshots": 2}
 
 
+@pytest.fixture(autouse=True)
+def no_prefill_delay(monkeypatch):
+    """It follows the real clock, and these tests count turns of the loop."""
+    monkeypatch.setattr("moeserve.engine.loop.SHORTEST_PREFILL_DELAY_SECONDS", float("inf"))
+
+
 def text(length, first=0):
     return [first, *(index % 251 for index in range(1, length))]
 

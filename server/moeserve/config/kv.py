@@ -87,18 +87,20 @@ class KvSettings(Section, frozen=True):
     )
 
     def __post_init__(self) -> None:
+        has_remote_peers = False
         for peer in self.kv_transfer_peers:
             try:
-                ip_network(peer, strict=False)
+                has_remote_peers |= not ip_network(peer, strict=False).is_loopback
             except ValueError:
                 raise ValueError(
                     f"--kv-transfer-peers takes addresses and networks, such as 10.0.0.0/16, not {peer!r}"
                 ) from None
         try:
-            everywhere = ip_address(self.kv_transfer_host).is_unspecified
+            host = ip_address(self.kv_transfer_host)
         except ValueError:
             return  # a name, which is looked up at start-up
-        if everywhere:
+        lends = self.nixl and self.nixl.kv_role != "kv_consumer"
+        if host.is_unspecified or (host.is_loopback and lends and has_remote_peers):
             raise ValueError(
                 "--kv-transfer-host must be the one address at which other workers reach this one"
             )

@@ -22,6 +22,8 @@ MOST_LINES = 256
 QUESTION_BYTES = 1024
 ANSWER_BYTES = 2**26
 
+_NOT_OURS = msgspec.DecodeError, UnicodeError, RecursionError
+
 
 def resolve(host: str) -> str:
     try:
@@ -64,7 +66,7 @@ class ZmqSideChannel:
         answers = []
         for line, _ in self._poller.poll(0):
             while line.poll(0):
-                with suppress(msgspec.DecodeError):
+                with suppress(*_NOT_OURS):
                     answers.append(self._answers.decode(line.recv()))
         return answers
 
@@ -99,7 +101,7 @@ class ZmqSideChannel:
                 sender, *_, frame = listener.recv_multipart(copy=False)
                 try:
                     question = questions.decode(frame.buffer)
-                except (msgspec.DecodeError, UnicodeError):
+                except _NOT_OURS:
                     continue
                 # A grant opens the whole cache to its reader, so a ticket alone does not earn one.
                 if self.allows(host := str(frame.get("Peer-Address"))):
