@@ -21,10 +21,11 @@ from moeserve.layers.residual.gated_hc import GatedConnection, GatedHcShape
 from moeserve.layers.vocabulary import Embedding, OutputHead
 from moeserve.models.base import Model
 from moeserve.models.qwen3_next import UNUSED_TENSORS, Qwen35, Qwen35Config, Size
+from moeserve_kernels.formats.activations import plain
 from moeserve_kernels.formats.rope import Rope
 from moeserve_kernels.ops.residual.causal_conv import convolve, ring_size
-from moeserve_kernels.ops.residual.gated_hc import GATED_HC, GatedHcSpec
 from moeserve_kernels.ops.residual.ngram_embedding import NGRAM_GATE, NGRAM_LOOKUP, NgramGateSpec
+from moeserve_kernels.ops.residual.norm import NORM, NormSpec
 
 
 class Qwen4Config(Qwen35Config, frozen=True, kw_only=True):
@@ -89,7 +90,7 @@ class Qwen4(Model):
 
 def _layer(config: Qwen4Config, build: Builder, index: int, rope: Rope) -> DecoderLayer:
     def block(name: str, sublayer: Sublayer) -> DecoderBlock:
-        return DecoderBlock(GatedConnection(build / name, config.streams, sublayer.input_format), sublayer)
+        return DecoderBlock(GatedConnection(build / name, config.streams), sublayer)
 
     hidden_size, eps, tables = config.hidden_size, config.rms_norm_eps, sorted(config.ple_layer_ids)
     ngrams = Ngrams(config, build / "ple", tables.index(index + 1)) if index + 1 in tables else None
@@ -131,8 +132,12 @@ class Ngrams:
         )
         gains = shape.gains(build, "norm_key") * shape.gains(build, "norm_query")
         self.gate = build.kernel(NGRAM_GATE, NgramGateSpec(gains, shape.eps))
-        self.norm = build.kernel(GATED_HC, GatedHcSpec(shape.gains(build, "norm_conv"), shape.eps))
-        self.taps = build.tensor("conv1d.weight", width, 1, taps)[:, 0].T.contiguous()
+        self.norm = build.kernel(NORM, NormSpec(torch.ones_like(gains[0]), shape.eps))
+        # Each stream has its own gains, which the convolution applies for the norm.
+        by_channel = (
+            shape.gains(build, "norm_conv").view(-1, 1) * build.tensor("conv1d.weight", width, 1, taps)[:, 0]
+        )
+        self.taps = by_channel.T.contiguous()
         ring = ring_size(taps, build.max_drafts, dilation=self.length), width
         self.rings = build.declare(SlotPool(build.name("recent"), ring, build.target.dtype))
 
@@ -143,5 +148,6 @@ class Ngrams:
         gated = torch.zeros_like(streams)
         self.gate(streams, self.project(self.lookup(self.hash(recent))), into=gated)
         rings = batch.caches[self.rings]
-        echo = silu(convolve(self.norm.normalize(gated), self.taps, rings, batch.runs, dilation=self.length))
+        normed = plain(self.norm(gated.flatten(0, 1))).view(len(gated), -1)
+        echo = silu(convolve(normed, self.taps, rings, batch.runs, dilation=self.length))
         streams += echo.view_as(streams).add_(gated)

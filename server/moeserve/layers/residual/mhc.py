@@ -8,30 +8,26 @@ from torch.nn.functional import pad
 
 from moeserve.layers.builder import Builder
 from moeserve.layers.decoder import DecoderBlock, Residual, Sublayer
-from moeserve.layers.norm import rms_norm
 from moeserve_kernels.formats.activations import Activations, Fp8Format
-from moeserve_kernels.ops.residual.mhc import MHC, Mhc, MhcSpec, MhcUpdate
-from moeserve_kernels.ops.residual.norm import Norm
+from moeserve_kernels.ops.residual.mhc import MHC, Mhc, MhcSpec
+from moeserve_kernels.ops.residual.norm import NormSpec
 
 
 @dataclass(frozen=True)
 class MhcConnection:
     mhc: Mhc
-    norm: Norm
-    lagging: bool
 
     def __call__(self, residual: Residual, output: Tensor | None) -> Activations:
         if residual.mix is None:  # a lagging model's first sublayer reads stream 0
             tokens, count, _ = residual.streams.shape
             residual.mix = residual.streams.new_zeros(tokens, 2 + count, count, dtype=torch.float32)
             residual.mix[:, 0, 0].fill_(1)
-        update = None if output is None else MhcUpdate(output, residual.mix)
-        merged, residual.mix = self.mhc(residual.streams, update, residual.mix if self.lagging else None)
-        return self.norm(merged)
+        normed, residual.mix = self.mhc(residual.streams, output, residual.mix)
+        return normed
 
     def add(self, residual: Residual, output: Tensor) -> None:
         assert residual.mix is not None
-        self.mhc.apply(residual.streams, MhcUpdate(output, residual.mix))
+        self.mhc.add(residual.streams, output, residual.mix)
 
 
 @dataclass(frozen=True)
@@ -67,5 +63,6 @@ class MhcRule:
     ) -> MhcConnection:
         short = (2 + self.streams) * self.streams - len(weight)
         padded = pad(weight, (0, 0, 0, short)), pad(scale, (0, short)), pad(bias, (0, short))
-        mhc = norm.kernel(MHC, MhcSpec(self.streams, *padded, self.norm_eps, self.eps, self.sinkhorn_rounds))
-        return MhcConnection(mhc, rms_norm(norm, self.hidden_size, self.norm_eps, feeds), self.lagging)
+        gains = NormSpec(norm.tensor("weight", self.hidden_size), self.norm_eps, feeds)
+        spec = MhcSpec(self.streams, *padded, gains, self.eps, self.sinkhorn_rounds, self.lagging)
+        return MhcConnection(norm.kernel(MHC, spec))

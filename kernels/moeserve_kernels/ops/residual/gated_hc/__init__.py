@@ -1,26 +1,28 @@
-"""The elementwise work of a residual of several gated streams: the sum and norm, and the merge."""
+"""Qwen4's boundary: add an output to several streams, then read them through a low-rank gate."""
 
 from torch import Tensor
 
 from moeserve_kernels.core.operation import Operation, probe_rows
-from moeserve_kernels.formats.activations import as_seen
-from moeserve_kernels.ops.residual.gated_hc.reference import GatedHc, GatedHcSpec, GatedUpdate
-from moeserve_kernels.ops.residual.gated_hc.triton_gated_hc import TritonGatedHc
+from moeserve_kernels.ops.residual.gated_hc.reference import GatedHc, GatedHcSpec, add_gated
+from moeserve_kernels.ops.residual.gated_hc.triton_gated_hc import FEW_TOKENS, TritonGatedHc
 
-__all__ = ["GATED_HC", "GatedHc", "GatedHcSpec", "GatedUpdate"]
+__all__ = ["GATED_HC", "GatedHc", "GatedHcSpec", "add_gated"]
 
 
 def _describe(spec: GatedHcSpec) -> str:
-    return "x".join(map(str, spec.weight.shape)) + (f" to {spec.output_format}" if spec.output_format else "")
+    return "x".join(map(str, spec.gains.shape)) + f" of rank {spec.rank}"
 
 
 def _probe(kernel: GatedHc, spec: GatedHcSpec) -> list[Tensor]:
-    count, channels = spec.weight.shape
-    streams, other = probe_rows(kernel.target, 2, 4, count, channels)
-    merged = kernel.merge(streams.flatten(1), other.flatten(1))
-    alone = kernel.normalize(streams)
-    added = kernel.normalize(streams, GatedUpdate(other[:, 0].contiguous(), other[:, :, 1].contiguous()))
-    return [as_seen(rows) for rows in (merged, alone, added, streams)]
+    results: list[Tensor] = []
+    for tokens in 19, FEW_TOKENS + 3:
+        streams = probe_rows(kernel.target, tokens, *spec.gains.shape)
+        output = probe_rows(kernel.target, tokens, spec.gains.shape[1], seed=1)
+        logits = probe_rows(kernel.target, tokens, len(spec.gains), seed=2).float()
+        for update in None, (output, logits):
+            added, merged, following = kernel(streams.clone(), update)
+            results += [added, merged, following.sigmoid()]
+    return [result.float() for result in results]
 
 
-GATED_HC = Operation("gated streams", (TritonGatedHc,), GatedHc, _describe, _probe)
+GATED_HC = Operation("gated hc", (TritonGatedHc,), GatedHc, _describe, _probe)

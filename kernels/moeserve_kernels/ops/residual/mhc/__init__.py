@@ -1,27 +1,30 @@
-"""A residual of several streams, which each sublayer reads from and writes to by learned mixes."""
+"""DeepSeek's mHC boundary: add an output to several streams, then mix and normalise the next input."""
 
 from torch import Tensor
 
 from moeserve_kernels.core.operation import Operation, probe_rows
-from moeserve_kernels.ops.residual.mhc.reference import Mhc, MhcSpec, MhcUpdate
-from moeserve_kernels.ops.residual.mhc.triton_mhc import TritonMhc
+from moeserve_kernels.formats.activations import as_seen
+from moeserve_kernels.ops.residual.mhc.reference import Mhc, MhcSpec
+from moeserve_kernels.ops.residual.mhc.triton_mhc import FEW_TOKENS, TritonMhc
 
-__all__ = ["MHC", "Mhc", "MhcSpec", "MhcUpdate"]
+__all__ = ["MHC", "Mhc", "MhcSpec"]
 
 
 def _describe(spec: MhcSpec) -> str:
-    return f"{spec.streams}x{spec.channels}"
+    feeds = spec.norm.output_format
+    return f"{spec.streams}x{spec.channels}" + ", lagging" * spec.lagging + (f", to {feeds}" if feeds else "")
 
 
-def _probe(mixer: Mhc, spec: MhcSpec) -> list[Tensor]:
-    streams = probe_rows(mixer.target, 19, spec.streams, spec.channels)
-    output = probe_rows(mixer.target, 19, spec.channels, seed=1)
-    merged, mix = mixer(streams, None)
-    update, results = MhcUpdate(output, mix), [merged, mix]
-    for given, reading in ((None, mix), (update, None), (update, mix)):
-        results += mixer(streams, given, reading)
-    mixer.apply(streams, update)
-    return [result.float() for result in (*results, streams)]
+def _probe(mhc: Mhc, spec: MhcSpec) -> list[Tensor]:
+    results = []
+    for tokens in 19, FEW_TOKENS + 3:
+        streams = probe_rows(mhc.target, tokens, spec.streams, spec.channels)
+        output = probe_rows(mhc.target, tokens, spec.channels, seed=1)
+        earlier = probe_rows(mhc.target, tokens, 2 + spec.streams, spec.streams, seed=2).float().sigmoid()
+        results += [*mhc(streams, None, earlier), *mhc(streams, output, earlier)]
+        mhc.add(streams, output, earlier)
+        results.append(streams)
+    return [as_seen(result) for result in results]
 
 
-MHC = Operation("stream mixer", (TritonMhc,), Mhc, _describe, _probe)
+MHC = Operation("mhc", (TritonMhc,), Mhc, _describe, _probe)

@@ -1,13 +1,14 @@
-"""A residual of several streams, mixed by weights that the streams themselves give, in plain torch."""
+"""Manifold-constrained hyper-connections in plain torch."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from moeserve_kernels.core.operation import Kernel
 from moeserve_kernels.core.target import Target
+from moeserve_kernels.formats.activations import Activations
+from moeserve_kernels.ops.residual.norm import Norm, NormSpec
 
 
 @dataclass(frozen=True)
@@ -18,49 +19,42 @@ class MhcSpec:
     weight: Tensor  # [logits, streams * channels] float32, applied to the streams at a mean square of 1
     scale: Tensor  # [logits]
     bias: Tensor  # [logits]
-    norm_eps: float
+    norm: NormSpec  # of the sublayer's input
     eps: float
     rounds: int  # of Sinkhorn's balancing
+    lagging: bool = False  # a sublayer reads the streams by the mix that was made for the one before
 
     @property
     def channels(self) -> int:
         return self.weight.shape[1] // self.streams
 
 
-class MhcUpdate(NamedTuple):
-    """A sublayer's output, with the mix that was made for that sublayer."""
-
-    output: Tensor  # [tokens, channels]
-    mix: Tensor  # [tokens, 2 + n, n] float32: read weights, write weights, and what stream i gives stream j
-
-
 class Mhc(Kernel[MhcSpec]):
+    """A mix is float32 [tokens, 2 + n, n]: read weights, write weights, and what stream i gives stream j."""
+
     capturable = True
 
     def __init__(self, spec: MhcSpec, target: Target) -> None:
         super().__init__(spec, target)
-        self.spec = spec
+        self.spec, self._norm = spec, Norm(spec.norm, target)
 
-    def __call__(
-        self, streams: Tensor, update: MhcUpdate | None, reading: Tensor | None = None
-    ) -> tuple[Tensor, Tensor]:
-        """Apply `update` to `streams` [tokens, n, channels] in place. Gives a sublayer's input and mix.
+    def __call__(self, streams: Tensor, output: Tensor | None, earlier: Tensor) -> tuple[Activations, Tensor]:
+        """Add any `output` to `streams` [tokens, n, channels] in place, by the mix that was made for it.
 
-        The input is read with the new mix, or with the mix `reading` if there is one.
+        Gives the next sublayer's input and its mix.
         """
-        if update:
-            self.apply(streams, update)
+        if output is not None:
+            self.add(streams, output, earlier)
         mix = self._mix(streams.flatten(1).float())
-        weights = (mix if reading is None else reading)[:, 0, :, None]
-        return (weights * streams.float()).sum(dim=1).to(streams.dtype), mix
+        weights = (earlier if self.spec.lagging else mix)[:, 0, :, None]
+        return self._norm((weights * streams.float()).sum(dim=1).to(streams.dtype)), mix
 
-    def apply(self, streams: Tensor, update: MhcUpdate) -> None:
-        written = update.mix[:, 1, :, None] * update.output[:, None].float()
-        streams.copy_(written + update.mix[:, 2:].mT @ streams.float())
+    def add(self, streams: Tensor, output: Tensor, mix: Tensor) -> None:
+        streams.copy_(mix[:, 1, :, None] * output[:, None].float() + mix[:, 2:].mT @ streams.float())
 
     def _mix(self, flat: Tensor) -> Tensor:
         spec = self.spec
-        unit = flat * torch.rsqrt(flat.square().mean(dim=1, keepdim=True) + spec.norm_eps)
+        unit = flat * torch.rsqrt(flat.square().mean(dim=1, keepdim=True) + spec.norm.eps)
         logits = (unit @ spec.weight.T * spec.scale + spec.bias).unflatten(1, (-1, spec.streams))
         carry = logits[:, 2:].softmax(dim=2) + spec.eps
         for step in range(2 * spec.rounds - 1):  # columns first and last
