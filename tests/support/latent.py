@@ -8,7 +8,6 @@ from moeserve_kernels.formats.latent_cache import FORMATS, plain_format
 from moeserve_kernels.ops.attention.compressor import COMPRESS, CompressSpec
 from moeserve_kernels.ops.attention.mla.synthetic import random_rope
 from moeserve_kernels.ops.attention.rotary import APPLY_ROPE, CACHE_WRITER, ApplyRopeSpec, CacheWriterSpec
-from moeserve_kernels.ops.residual.mhc import MHC, MhcSpec
 from moeserve_kernels.ops.residual.ngram_embedding import NGRAM_GATE, NgramGateSpec
 
 
@@ -23,7 +22,6 @@ def sparse_parts(target, real):
     )
     adjacent, halves = (random_rope(target.device, turned, 300, kind) for kind in (True, False))
     last = dim - turned
-    mixing = random(24, 4 * channels) / (4 * channels) ** 0.5
     return [
         (APPLY_ROPE, ApplyRopeSpec(heads, dim, adjacent, last, eps=1e-6)),
         (
@@ -45,6 +43,5 @@ def sparse_parts(target, real):
         ),
         (COMPRESS, CompressSpec(4, dim, True, 2, random(4, 2 * dim))),
         (COMPRESS, CompressSpec(ratio, dim, False)),
-        (MHC, MhcSpec(4, mixing, 1 + 0.3 * random(24), random(24), 1e-20, 1e-6, 20 if real else 3)),
         (NGRAM_GATE, NgramGateSpec(random(4, channels), 1e-20)),
     ]

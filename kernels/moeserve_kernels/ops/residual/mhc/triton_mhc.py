@@ -37,7 +37,7 @@ class MhcTile(NamedTuple):
 
 class TritonMhc(TritonKernel[MhcSpec], Mhc):
     few = MhcTile(16, 64, 1, 4, 1)
-    many = MhcTile(64, 64, 8, 4, 16)
+    many = MhcTile(32, 64, 8, 8, 16)
 
     def __init__(self, spec: MhcSpec, target: Target) -> None:
         self.target, self.channels, self.rounds, self.lagging = (
@@ -70,7 +70,8 @@ class TritonMhc(TritonKernel[MhcSpec], Mhc):
         launch(
             _finish, (mixers + tokens,), self.target, parts, *self._finishing, streams, merged, mix,
             normed.tensors, tokens, CHANNELS=self.channels, SPLITS=splits, TOKENS=tile.mixed_tokens,
-            ROUNDS=self.rounds, TILE=ROW_TILE, PADDED_SPLITS=triton.next_power_of_2(splits), **normed.constants,
+            ROUNDS=self.rounds, TILE=ROW_TILE, PADDED_SPLITS=triton.next_power_of_2(splits),
+            **normed.constants,
         )  # fmt: skip
         return normed.rows, mix
 
@@ -195,7 +196,7 @@ def _finish(
     pdl_wait(PDL)
     if tl.program_id(0) < mixers:
         some = (tl.program_id(0) * TOKENS + tl.arange(0, TOKENS)).to(tl.int64)[:, None]
-        gate, pair = tl.arange(0, 2 * STREAMS), 2 * STREAMS + tl.arange(0, STREAMS * STREAMS)
+        gate, pair = tl.arange(0, 2 * STREAMS), tl.arange(0, STREAMS * STREAMS) + 2 * STREAMS
         gates = _logits(parts, some, some < tokens, gate, scale, bias, norm_eps, CHANNELS, SPLITS, split)
         pairs = _logits(parts, some, some < tokens, pair, scale, bias, norm_eps, CHANNELS, SPLITS, split)
         gates = tl.where(gate[None, :] < STREAMS, tl.sigmoid(gates) + eps, 2 * tl.sigmoid(gates))
