@@ -19,8 +19,9 @@ from moeserve_kernels.formats.paging import Decodes
 from tests.support.checkpoints import forward_logprobs, hidden_states, load_exact
 from tests.support.deepseek import NGRAM_DRAFTS, assert_engine_matches, write_published_v4, write_v4
 from tests.support.deepseek_v41 import write_v41
+from tests.support.offline import Offline
 from tests.support.ranks import layout, run_ranks
-from tests.support.runners import random_prompt
+from tests.support.runners import greedy, random_prompt, runner_for
 
 PROMPT = random_prompt(70)
 
@@ -46,6 +47,19 @@ def test_a_saved_v4_does_too_with_drafts(v4):
 @pytest.mark.parametrize("drafts", [None, NGRAM_DRAFTS], ids=["", "drafts"])
 def test_v41_equals_its_reference_however_it_is_scheduled(v41, drafts):
     assert_engine_matches(v41.folder, v41.logprobs, 75, drafts)
+
+
+@pytest.mark.parametrize("too_short", [0, 1])
+def test_v41s_last_layers_need_exactly_their_reach_of_a_prompt(v41, too_short):
+    runner, prompt = runner_for(v41.folder), random_prompt(96)
+    assert runner._batches._reach < 40
+    runner._batches._reach -= too_short
+    engine = Offline(runner, prefix_caching=False)
+    _, reply = engine.generate([prompt[:50], prompt], greedy(12, logprobs=20))
+    ids = torch.tensor([entry.top_ids for entry in reply.logprobs])
+    expected = v41.logprobs(prompt + reply.token_ids)[95:-1].gather(1, ids)
+    error = (torch.tensor([entry.top_logprobs for entry in reply.logprobs]) - expected).abs().max()
+    assert (error > 1e-4) == bool(too_short)
 
 
 @pytest.mark.parametrize(

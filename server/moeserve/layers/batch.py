@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -17,9 +18,17 @@ class Batch(PagedBatch):
     caches: Mapping[str, Tensor]  # the pools that the model declared, by name
     max_rank_tokens: int  # no rank that shares experts with this one has more tokens in this step
     fixed_shapes: bool  # every such rank has exactly that many, and nothing may be read on the host
+    tail: "Tail | None" = None
     # What a layer leaves for later ones, such as an indexer's top-k. Each has a row for every token.
     carried: dict[str, Tensor] = field(default_factory=dict, init=False)
 
     @property
     def runs(self) -> Runs:
         return self.plan(Runs.of)
+
+
+class Tail(NamedTuple):
+    """The same step with only the end of each long chunk, for a decoder's `SlidingLayers`."""
+
+    batch: Batch
+    tokens: Tensor  # int64: where its tokens are in the whole step

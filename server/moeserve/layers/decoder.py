@@ -2,8 +2,10 @@
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple, Protocol
 
+import torch
 from torch import Tensor
 
 from moeserve.layers.batch import Batch
@@ -49,6 +51,16 @@ class DecoderLayer:
     inject: Callable[[Tensor, Batch], None] | None = None  # adds to the streams first, as n-gram tables do
 
 
+class SlidingLayers(NamedTuple):
+    """The last layers, if all that they cache is a sliding window.
+
+    Their state after a chunk, and its last token's output, depend on only its last `reach` tokens.
+    """
+
+    first: int
+    reach: int
+
+
 class DecoderOutput(NamedTuple):
     hidden: Tensor  # after the final norm
     taps: Sequence[Tensor] = ()  # the residual after each layer that was asked for
@@ -60,12 +72,25 @@ class Decoder:
     final: Connection
     group: Group  # the tensor-parallel ranks
     streams: int | None = None  # under hyper-connections
+    sliding: SlidingLayers | None = None
 
     def __call__(self, embedded: Tensor, batch: Batch, taps: Collection[int] = ()) -> DecoderOutput:
-        """`embedded` may be overwritten. Each output waits for the next connection, which fuses the sum."""
+        """`embedded` may be overwritten. Each output waits for the next connection, which fuses the sum.
+
+        If the batch has a tail, only the decodes and each chunk's last token get a result.
+        """
         residual = Residual(embedded[:, None].repeat(1, self.streams, 1) if self.streams else embedded)
         output, tapped = None, []
+        tail = None if taps else batch.tail
         for index, layer in enumerate(self.layers):
+            if tail and self.sliding and index == self.sliding.first:
+                assert output is not None
+                kept = partial(torch.index_select, dim=0, index=tail.tokens)
+                tail.batch.carried.update({name: kept(rows) for name, rows in batch.carried.items()})
+                residual = Residual(
+                    kept(residual.streams), None if residual.mix is None else kept(residual.mix)
+                )
+                output, batch = kept(output), tail.batch
             if layer.inject:
                 if output is not None:
                     layer.attention.connection.add(residual, output)
@@ -78,4 +103,7 @@ class Decoder:
                 copy = Residual(residual.streams.clone(), residual.mix)
                 layer.mlp.connection.add(copy, output)
                 tapped.append(copy.streams)
-        return DecoderOutput(plain(self.final(residual, output)), tapped)
+        hidden = plain(self.final(residual, output))
+        if tail and batch is tail.batch:
+            hidden = embedded.index_copy_(0, tail.tokens, hidden)
+        return DecoderOutput(hidden, tapped)

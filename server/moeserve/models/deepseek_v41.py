@@ -17,7 +17,7 @@ from moeserve.layers.attention.compressor import Compressor
 from moeserve.layers.attention.indexer import CompressedCache, IndexHeads, LightningIndexer
 from moeserve.layers.batch import Batch
 from moeserve.layers.builder import Builder
-from moeserve.layers.decoder import DecoderLayer
+from moeserve.layers.decoder import DecoderLayer, SlidingLayers
 from moeserve.layers.linear import linear
 from moeserve.layers.ngram_embedding import NgramHash, primes_from, recent_tokens
 from moeserve.layers.norm import rms_norm
@@ -158,6 +158,10 @@ class DeepseekV41(DeepseekV4):
                 _token_classes(config, build.source.tokenizer_file), device=build.target.device
             )
         super().__init__(config, build)
+        first = max(config.kv_source_layer_ids, default=0) + 1
+        reach = 1 + (config.num_hidden_layers - first) * (config.sliding_window - 1)
+        if first < config.num_hidden_layers:
+            self.decoder = replace(self.decoder, sliding=SlidingLayers(first, reach))
 
     def layer(self, build: Builder, index: int) -> DecoderLayer:
         layer = super().layer(build, index)

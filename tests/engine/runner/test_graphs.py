@@ -54,6 +54,8 @@ class Summing(Model, DraftHead):
     def __call__(self, hidden, batch):
         return mix(batch, batch.caches[self.cache], batch.token_ids.float(), self.page_size)
 
+    decoder.sliding = None
+
     def logits(self, hidden):
         return (hidden * torch.arange(1, VOCAB + 1)).sin()
 

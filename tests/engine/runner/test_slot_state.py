@@ -49,6 +49,8 @@ class Recurrent(Model):
                 states[span.slot, position % self.versions] = hidden[index] = state
         return DecoderOutput(hidden)
 
+    decoder.sliding = None
+
     def logits(self, hidden):
         return (hidden % 2 == torch.arange(VOCAB)).float()
 

@@ -16,7 +16,7 @@ from torch import Tensor
 from moeserve.engine.interface import StepShape
 from moeserve.engine.runner.state import GRAPH_CHUNKS, SlotState
 from moeserve.engine.runner.transfer import ints, upload
-from moeserve.layers.batch import Batch
+from moeserve.layers.batch import Batch, Tail
 from moeserve.scheduler.plan import NULL_SLOT, Capacity, Chunk, StepPlan
 from moeserve_kernels.core.operation import GraphLimit
 from moeserve_kernels.formats.paging import CONTEXT_TILE, Chunks, Decodes, padded_context
@@ -53,6 +53,7 @@ class Layout:
     fixed_shapes: bool  # every rank that shares experts has as many tokens
     prefill: Prefill | None = None
     key: GraphKey | None = None  # of the graph that it was padded for
+    tail: "tuple[Layout, Tensor] | None" = None  # as `Tail` describes it
 
     def sequences(self, plan: StepPlan) -> Sequence[int]:
         """Where each of the plan's sampling slots is among the padded ones."""
@@ -90,8 +91,15 @@ class BatchBuilder:
     """Pads a step to the smallest graph that holds it, if there is one."""
 
     def __init__(
-        self, batcher: Batcher, state: SlotState, capacity: Capacity, limits: Sequence[GraphLimit]
+        self,
+        batcher: Batcher,
+        state: SlotState,
+        capacity: Capacity,
+        limits: Sequence[GraphLimit],
+        reach: int | None,
     ) -> None:
+        """`reach` is that of the decoder's sliding layers."""
+        self._reach = reach
         self._batcher, self._state, self._limits = batcher, state, limits
         self._max_context, self._device = capacity.max_model_len, state.decode_slots.device
         self._no_chunk_tokens = state.decode_slots.new_empty(0, 2)
@@ -118,10 +126,8 @@ class BatchBuilder:
             return self.padded(plan, key)
         prefill = self._prefill(plan, wanted) if plan.chunks else None
         # No kernel ever sees an empty batch: an idle rank runs one decode of padding.
-        return Layout(
-            decodes if plan.num_tokens else 1, query_len, max(shape.max_tokens, query_len), shape.decode_only,
-            prefill,
-        )  # fmt: skip
+        decodes, most = decodes if plan.num_tokens else 1, max(shape.max_tokens, query_len)
+        return self._with_tail(plan, Layout(decodes, query_len, most, shape.decode_only, prefill))
 
     def padded(self, plan: StepPlan, key: GraphKey) -> Layout:
         prefill = self._prefill(plan, key, for_graph=True) if key.chunk_tokens else None
@@ -131,6 +137,7 @@ class BatchBuilder:
         """Each decode starts `skip` positions past its newest token."""
         prefill, tables, query_len = layout.prefill, self._state.tables, layout.query_len
         chunk_tokens = prefill.tokens if prefill else self._no_chunk_tokens
+        tail = layout.tail and Tail(self.build(layout.tail[0], decode_slots), layout.tail[1])
         gathered = self._batcher.gather(tables, decode_slots, query_len, chunk_tokens, skip)
         return Batch(
             positions=gathered.positions,
@@ -145,7 +152,24 @@ class BatchBuilder:
             caches=self._state.pools.by_name,
             max_rank_tokens=layout.max_rank_tokens,
             fixed_shapes=layout.fixed_shapes,
+            tail=tail,
         )
+
+    def _with_tail(self, plan: StepPlan, layout: Layout) -> Layout:
+        reach, chunks = self._reach, plan.chunks
+        if not reach or all(c.length <= reach for c in chunks) or any(c.scores_prompt for c in chunks):
+            return layout
+        first = layout.decodes * layout.query_len
+        ends = list(accumulate((chunk.length for chunk in chunks), initial=first))[1:]
+        lengths = [min(chunk.length, reach) for chunk in chunks]
+        kept = [np.arange(end - length, end) for end, length in zip(ends, lengths, strict=True)]
+        (tokens,) = upload(self._device, np.concatenate([np.arange(first), *kept]))
+        short = [
+            Chunk(c.slot, c.start + c.length - n, n, False) for c, n in zip(chunks, lengths, strict=True)
+        ]
+        size = GraphKey(layout.decodes, layout.query_len, sum(lengths))
+        prefill = self._prefill(StepPlan(decode_slots=plan.decode_slots, chunks=short), size)
+        return replace(layout, tail=(replace(layout, prefill=prefill), tokens))
 
     def _smallest(self, plan: StepPlan, wanted: GraphKey) -> GraphKey | None:
         for key in self._keys[wanted.chunk_tokens > 0]:

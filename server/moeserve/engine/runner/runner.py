@@ -40,6 +40,7 @@ class RunnerParts:
     sampler: Sampler
     drafter: Drafter | None
     graph_limits: Sequence[GraphLimit]
+    reach: int | None  # how much of a chunk the last layers need, if not all
     processed_logprobs: bool
     roofline: Roofline
     load: ExpertLoad
@@ -54,7 +55,7 @@ class ModelRunner:
         self.pools = self.state.pools
         self.graphs: dict[GraphKey, StepGraphs] = {}
         self._parts = parts
-        self._batches = BatchBuilder(parts.batcher, self.state, capacity, parts.graph_limits)
+        self._batches = BatchBuilder(parts.batcher, self.state, capacity, parts.graph_limits, parts.reach)
         self._sampler = StepSampler(parts.sampler, parts.processed_logprobs)
         self._launched: tuple[StepPlan, ForwardOutput, StepGraphs | None] | None = None
 

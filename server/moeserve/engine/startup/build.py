@@ -126,11 +126,22 @@ class _Startup:
                 selector.build(NGRAM_DRAFT, NgramDraftSpec(*drafts.ngram_sizes, self._max_drafts))
             )
         limits = [choice.graph_limit for choice in selector.choices.values() if choice.graph_limit]
+        sliding = loaded.model.decoder.sliding
+        reach = sliding.reach if sliding and not loaded.draft_head else None  # a head reads every token
         processed = self._settings.runner.logprobs_mode == "processed_logprobs"
         sharing_groups = max(meshes.expert.size // meshes.tensor.size, 1)
         roofline = Roofline(selector, loaded.pools, loaded.page_size, sharing_groups, bandwidth)
         return RunnerParts(
-            loaded.model, loaded.pools, batcher, sampler, drafter, limits, processed, roofline, meshes.load
+            loaded.model,
+            loaded.pools,
+            batcher,
+            sampler,
+            drafter,
+            limits,
+            reach,
+            processed,
+            roofline,
+            meshes.load,
         )
 
     def _graph_keys(self, parts: RunnerParts, limits: Capacity) -> Callable[[Capacity], list[GraphKey]]:
