@@ -17,10 +17,6 @@ def mhc_spec(target, channels, lagging, format=None, rounds=20):
     return MhcSpec(4, weight, scale, bias, norm, 1e-6, rounds, lagging)
 
 
-def gated_spec(target, streams, channels, rank):
-    width = streams * channels
-    down, up = (
-        random(target, 3, rank + streams, width) * width**-0.5,
-        random(target, 4, width, rank) * rank**-0.5,
-    )
-    return GatedHcSpec(1 + 0.3 * random(target, 5, streams, channels), 1e-6, down.bfloat16(), up.bfloat16())
+def gated_spec(target, streams, channels, rank, format=None):
+    up = random(target, 4, streams * channels, rank) * rank**-0.5
+    return GatedHcSpec(1 + 0.3 * random(target, 5, streams, channels), 1e-6, up.bfloat16(), format)

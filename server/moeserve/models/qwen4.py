@@ -90,7 +90,7 @@ class Qwen4(Model):
 
 def _layer(config: Qwen4Config, build: Builder, index: int, rope: Rope) -> DecoderLayer:
     def block(name: str, sublayer: Sublayer) -> DecoderBlock:
-        return DecoderBlock(GatedConnection(build / name, config.streams), sublayer)
+        return DecoderBlock(GatedConnection(build / name, config.streams, sublayer.input_format), sublayer)
 
     hidden_size, eps, tables = config.hidden_size, config.rms_norm_eps, sorted(config.ple_layer_ids)
     ngrams = Ngrams(config, build / "ple", tables.index(index + 1)) if index + 1 in tables else None

@@ -11,4 +11,5 @@ def launch_all(target):
         (GATED_HC, gated_spec(target, 4, 2560, 320)),
     ]
     for operation, spec in cases:
-        operation.probe(operation.kernels[0](spec, target), spec)
+        kernel = next(kernel for kernel in operation.kernels if not kernel.refusal(spec, target))
+        operation.probe(kernel(spec, target), spec)

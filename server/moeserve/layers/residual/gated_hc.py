@@ -2,12 +2,16 @@
 
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor
 
 from moeserve.layers.builder import Builder
 from moeserve.layers.decoder import Residual
-from moeserve_kernels.ops.residual.gated_hc import GATED_HC, GatedHcSpec, add_gated
+from moeserve.layers.linear import linear
+from moeserve_kernels.formats.activations import Activations, Fp8Format
+from moeserve_kernels.formats.weights import DenseWeight
+from moeserve_kernels.ops.residual.gated_hc import GATED_HC, GatedHcSpec, GatedUpdate
+
+ALIGNED_ROWS = 8  # the fast GEMMs need outputs in multiples of this
 
 
 @dataclass(frozen=True)
@@ -25,22 +29,32 @@ class GatedHcShape:
 class GatedConnection:
     """Its `mix` is the logits by which the streams will take the sublayer's output."""
 
-    def __init__(self, build: Builder, shape: GatedHcShape, writes: bool = True) -> None:
-        width, dtype = shape.count * shape.hidden_size, build.target.dtype
-        down = build.tensor("input_mix_weight_down.weight", shape.rank, width, dtype=dtype)
-        write = down.new_zeros(shape.count, width)
-        if writes:
-            write = build.tensor("block_inject_weight.weight", shape.count, width, dtype=dtype)
-        up = build.weight("input_mix_weight_up", width, shape.rank).dequantize().to(dtype)
+    def __init__(
+        self, build: Builder, shape: GatedHcShape, feeds: Fp8Format | None = None, writes: bool = True
+    ) -> None:
+        self.shape, width, dtype = shape, shape.count * shape.hidden_size, build.target.dtype
         # Everything that reads the norm divides by the number of streams, so the norm does it.
         gains = shape.gains(build, "hc_norm") / shape.count
-        self.kernel = build.kernel(GATED_HC, GatedHcSpec(gains, shape.eps, torch.cat((down, write)), up))
+        up = build.weight("input_mix_weight_up", width, shape.rank).dequantize().to(dtype)
+        spec = GatedHcSpec(gains, shape.eps, up, feeds)
+        self.kernel = build.kernel(GATED_HC, spec)
+        down = [build.tensor("input_mix_weight_down.weight", shape.rank, width, dtype=dtype)]
+        if writes:
+            down.append(build.tensor("block_inject_weight.weight", shape.count, width, dtype=dtype))
+        down.append(down[0].new_zeros(-sum(map(len, down)) % ALIGNED_ROWS, width))
+        self.down = linear(build, *map(DenseWeight, down))
 
-    def __call__(self, residual: Residual, output: Tensor | None) -> Tensor:
-        update = None if output is None or residual.mix is None else (output, residual.mix)
-        residual.streams, merged, residual.mix = self.kernel(residual.streams, update)
-        return merged
+    def __call__(self, residual: Residual, output: Tensor | None) -> Activations:
+        update = None if output is None else _update(residual, output)
+        rank, normed = self.shape.rank, self.kernel.normalize(residual.streams, update)
+        low = self.down(normed)
+        residual.mix = low[:, rank : rank + self.shape.count]
+        return self.kernel.merge(normed, low[:, :rank])
 
     def add(self, residual: Residual, output: Tensor) -> None:
-        assert residual.mix is not None
-        add_gated(residual.streams, output, residual.mix)
+        _update(residual, output).add_to(residual.streams)
+
+
+def _update(residual: Residual, output: Tensor) -> GatedUpdate:
+    assert residual.mix is not None
+    return GatedUpdate(output, residual.mix)

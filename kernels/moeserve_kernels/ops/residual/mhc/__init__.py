@@ -4,8 +4,9 @@ from torch import Tensor
 
 from moeserve_kernels.core.operation import Operation, probe_rows
 from moeserve_kernels.formats.activations import as_seen
+from moeserve_kernels.ops.residual.mhc.hopper_mhc import FEW_TOKENS, HopperMhc
 from moeserve_kernels.ops.residual.mhc.reference import Mhc, MhcSpec
-from moeserve_kernels.ops.residual.mhc.triton_mhc import FEW_TOKENS, TritonMhc
+from moeserve_kernels.ops.residual.mhc.triton_mhc import TritonMhc
 
 __all__ = ["MHC", "Mhc", "MhcSpec"]
 
@@ -27,4 +28,4 @@ def _probe(mhc: Mhc, spec: MhcSpec) -> list[Tensor]:
     return [as_seen(result) for result in results]
 
 
-MHC = Operation("mhc", (TritonMhc,), Mhc, _describe, _probe)
+MHC = Operation("mhc", (HopperMhc, TritonMhc), Mhc, _describe, _probe)

@@ -29,6 +29,12 @@ class MhcSpec:
         return self.weight.shape[1] // self.streams
 
 
+def bfloat16_halves(weight: Tensor) -> Tensor:
+    """The streams are exact in bfloat16, so GEMMs with these two sum to nearly float32's result."""
+    rounded = weight.bfloat16()
+    return torch.stack((rounded, (weight - rounded).bfloat16()))
+
+
 class Mhc(Kernel[MhcSpec]):
     """A mix is float32 [tokens, 2 + n, n]: read weights, write weights, and what stream i gives stream j."""
 

@@ -1,13 +1,9 @@
 # mypy: allow-untyped-defs
-"""An mHC boundary in two launches, for 4 streams.
+"""An mHC boundary in Triton, for 4 streams: three launches, which latency bounds at few tokens.
 
-The first updates a strip of channels and multiplies it by the mix's weights: a split-K GEMM with 24 outputs.
-The second collapses, normalises and quantises each token, while other blocks run Sinkhorn, which only the
-next boundary needs. Few tokens are bound by latency, and many by the streams' bytes.
+One updates a strip of channels and multiplies it by the mix's weights, as a split-K GEMM. One runs Sinkhorn
+and collapses each token's streams. The norm follows.
 """
-
-import math
-from typing import NamedTuple
 
 import torch
 import triton
@@ -15,128 +11,92 @@ import triton.language as tl
 from torch import Tensor
 
 from moeserve_kernels.core.target import Target
-from moeserve_kernels.formats.activations import ActivationBuffer, Activations
-from moeserve_kernels.ops.residual.mhc.reference import Mhc, MhcSpec
-from moeserve_kernels.runtime.triton_common import pdl_wait, prefetch, store_rows
+from moeserve_kernels.formats.activations import Activations
+from moeserve_kernels.ops.residual.mhc.reference import Mhc, MhcSpec, bfloat16_halves
+from moeserve_kernels.ops.residual.norm.triton_norm import TritonNorm
+from moeserve_kernels.runtime.triton_common import pdl_wait
 from moeserve_kernels.runtime.triton_launch import TritonKernel, launch
 
 STREAMS = tl.constexpr(4)
 LOGITS = tl.constexpr(24)
 PADDED = tl.constexpr(32)  # the logits, then the sum of squares, then nothing
-ROW_TILE = 1024
-FEW_TOKENS = 128
-
-
-class MhcTile(NamedTuple):
-    block_m: int  # tokens
-    block_k: int  # channels of each stream
-    steps: int  # of `block_k`, in one split
-    warps: int
-    mixed_tokens: int  # in a block that runs Sinkhorn
+TOKENS = tl.constexpr(16)
+STRIP = tl.constexpr(128)
 
 
 class TritonMhc(TritonKernel[MhcSpec], Mhc):
-    few = MhcTile(16, 64, 1, 4, 1)
-    many = MhcTile(32, 64, 8, 8, 16)
-
     def __init__(self, spec: MhcSpec, target: Target) -> None:
-        self.target, self.channels, self.rounds, self.lagging = (
-            target,
-            spec.channels,
-            spec.rounds,
-            spec.lagging,
-        )
-        self.output_format = spec.norm.output_format if target.quantize_activations else None
-        self._finishing = spec.scale, spec.bias, spec.norm.weight, spec.norm.eps, spec.eps
-        # The streams are exact in bfloat16, so two such halves of the weight give a result near float32's.
-        rounded = spec.weight.bfloat16()
-        self._halves = torch.stack((rounded, (spec.weight - rounded).bfloat16()))
+        self.target, self.channels, self.rounds = target, spec.channels, spec.rounds
+        self._finishing = spec.scale, spec.bias, spec.norm.eps, spec.eps
+        self._halves, self._lagging = bfloat16_halves(spec.weight), spec.lagging
+        self._norm = TritonNorm(spec.norm, target)
 
     @classmethod
     def refusal(cls, spec: MhcSpec, target: Target) -> str | None:
-        if spec.streams != STREAMS or spec.channels % 128:
-            return f"needs {STREAMS.value} streams of a multiple of 128 channels"
+        if spec.streams != STREAMS or spec.channels % STRIP.value:
+            return f"needs {STREAMS.value} streams of whole strips of {STRIP.value}"
         return super().refusal(spec, target)
 
     def __call__(self, streams: Tensor, output: Tensor | None, earlier: Tensor) -> tuple[Activations, Tensor]:
-        tokens, tile = len(streams), self._tile(len(streams))
-        splits = self.channels // (tile.block_k * tile.steps)
-        parts = earlier.new_empty(tokens, splits, PADDED.value)
-        merged = streams.new_empty(tokens, self.channels) if self.lagging else None
-        self._update(streams, output, earlier, parts, merged)
-        mix = torch.empty_like(earlier)
-        normed = ActivationBuffer((tokens, self.channels), streams.device, self.output_format)
-        mixers = triton.cdiv(tokens, tile.mixed_tokens)
+        reading = earlier if self._lagging else None
+        tokens, strips = len(streams), self.channels // STRIP.value
+        parts = streams.new_empty(tokens, strips, PADDED.value, dtype=torch.float32)
+        mix = parts.new_empty(tokens, 2 + STREAMS.value, STREAMS.value)
+        merged = streams.new_empty(tokens, self.channels)
+        self._advance(streams, output, earlier, parts)
         launch(
-            _finish, (mixers + tokens,), self.target, parts, *self._finishing, streams, merged, mix,
-            normed.tensors, tokens, CHANNELS=self.channels, SPLITS=splits, TOKENS=tile.mixed_tokens,
-            ROUNDS=self.rounds, TILE=ROW_TILE, PADDED_SPLITS=triton.next_power_of_2(splits),
-            **normed.constants,
+            _finish, (tokens,), self.target, parts, *self._finishing, streams, reading, mix, merged,
+            CHANNELS=self.channels, STRIPS=triton.next_power_of_2(strips), ROUNDS=self.rounds, num_warps=4,
         )  # fmt: skip
-        return normed.rows, mix
+        return self._norm(merged), mix
 
     def add(self, streams: Tensor, output: Tensor, mix: Tensor) -> None:
-        self._update(streams, output, mix, None, None)
+        self._advance(streams, output, mix, None)
 
-    def _tile(self, tokens: int) -> MhcTile:
-        tile = self.few if tokens <= FEW_TOKENS or self.target.deterministic else self.many
-        return tile._replace(steps=math.gcd(tile.steps, self.channels // tile.block_k))
-
-    def _update(
-        self, streams: Tensor, output: Tensor | None, mix: Tensor, parts: Tensor | None, merged: Tensor | None
-    ) -> None:
-        tile = self._tile(len(streams))
-        grid = self.channels // (tile.block_k * tile.steps), triton.cdiv(len(streams), tile.block_m)
+    def _advance(self, streams: Tensor, output: Tensor | None, mix: Tensor, parts: Tensor | None) -> None:
+        grid = self.channels // STRIP.value, triton.cdiv(len(streams), TOKENS.value)
+        output = None if output is None else output.contiguous()
         launch(
-            _update, grid, self.target, streams, None if output is None else output.contiguous(), mix,
-            self._halves, parts, merged, len(streams), CHANNELS=self.channels, BLOCK_M=tile.block_m,
-            BLOCK_K=tile.block_k, STEPS=tile.steps, num_warps=tile.warps, num_stages=1,
-        )  # fmt: skip
+            _advance,
+            grid,
+            self.target,
+            streams,
+            output,
+            mix,
+            self._halves,
+            parts,
+            len(streams),
+            self.channels,
+        )
 
 
 @triton.jit(do_not_specialize=["tokens"])
-def _update(
-    streams, output, mix, halves, parts, merged, tokens, CHANNELS: tl.constexpr, BLOCK_M: tl.constexpr,
-    BLOCK_K: tl.constexpr, STEPS: tl.constexpr, PDL: tl.constexpr,
-):  # fmt: skip
-    first, logit = tl.program_id(0) * (STEPS * BLOCK_K), tl.arange(0, PADDED)
-    if PDL and STEPS == 1 and parts is not None:
-        prefetch(halves + tl.minimum(tl.arange(0, 256), 2 * LOGITS * STREAMS - 1) * CHANNELS + first)
+def _advance(streams, output, mix, halves, parts, tokens, CHANNELS: tl.constexpr, PDL: tl.constexpr):
     pdl_wait(PDL)
-    token = (tl.program_id(1) * BLOCK_M + tl.arange(0, BLOCK_M)).to(tl.int64)[:, None]
-    live, own_mix = token < tokens, mix + token * LOGITS
-    sums, squares = tl.zeros((BLOCK_M, PADDED), tl.float32), tl.zeros((BLOCK_M, BLOCK_K), tl.float32)
-    for step in range(STEPS):
-        columns = first + step * BLOCK_K + tl.arange(0, BLOCK_K)[None, :]
-        own = streams + token * (STREAMS * CHANNELS) + columns
-        old, weights = (), ()  # type: tuple, tuple
+    token = (tl.program_id(1) * TOKENS + tl.arange(0, TOKENS)).to(tl.int64)[:, None]
+    columns, logit = tl.program_id(0) * STRIP + tl.arange(0, STRIP)[None, :], tl.arange(0, PADDED)
+    live, own = token < tokens, streams + token * (STREAMS * CHANNELS) + columns
+    if output is not None:
+        old = ()  # type: tuple
         for i in tl.static_range(STREAMS):
-            old += (tl.load(own + i * CHANNELS, live, 0.0),)
-        if output is not None:
-            written = tl.load(output + token * CHANNELS + columns, live, 0.0).to(tl.float32)
-        shares = ()  # type: tuple
-        for i in tl.static_range(LOGITS):
-            shares += (tl.load(own_mix + i, live, 0.0),)
-        if parts is not None:
-            for i in tl.static_range(2 * STREAMS):
-                rows = ((i % 2 * LOGITS + logit[:, None]) * STREAMS + i // 2) * CHANNELS
-                weights += (tl.load(halves + rows + columns, logit[:, None] < LOGITS, 0.0),)
-        collapsed = tl.zeros((BLOCK_M, BLOCK_K), tl.float32)
+            old += (tl.load(own + i * CHANNELS, live, 0.0).to(tl.float32),)
+        written = tl.load(output + token * CHANNELS + columns, live, 0.0).to(tl.float32)
         for j in tl.static_range(STREAMS):
-            stream = old[j]
-            if output is not None:
-                total = shares[STREAMS + j] * written
-                for i in tl.static_range(STREAMS):
-                    total += shares[(2 + i) * STREAMS + j] * old[i].to(tl.float32)
-                stream = total.to(tl.bfloat16)
-                tl.store(own + j * CHANNELS, stream, live)
-            if parts is not None:
-                squares += stream.to(tl.float32) * stream.to(tl.float32)
-                collapsed += shares[j] * stream.to(tl.float32)
-                sums = tl.dot(stream, weights[2 * j + 1].T, tl.dot(stream, weights[2 * j].T, sums))
-        if merged is not None:
-            tl.store(merged + token * CHANNELS + columns, collapsed.to(tl.bfloat16), live)
+            weights = mix + token * LOGITS + j
+            total = tl.load(weights + STREAMS, live, 0.0) * written
+            for i in tl.static_range(STREAMS):
+                total += tl.load(weights + (2 + i) * STREAMS, live, 0.0) * old[i]
+            tl.store(own + j * CHANNELS, total.to(tl.bfloat16), live)
+        tl.debug_barrier()
     if parts is not None:
+        # Reading the streams back is cheaper than making them in the layout that a product needs.
+        sums, squares = tl.zeros((TOKENS, PADDED), tl.float32), tl.zeros((TOKENS, STRIP), tl.float32)
+        for k in tl.range(STREAMS, num_stages=1):
+            stream = tl.load(own + k * CHANNELS, live, 0.0)
+            squares += stream.to(tl.float32) * stream.to(tl.float32)
+            for half in tl.static_range(2):
+                rows = ((half * LOGITS + logit[:, None]) * STREAMS + k) * CHANNELS
+                sums = tl.dot(stream, tl.load(halves + rows + columns, logit[:, None] < LOGITS, 0.0).T, sums)
         sums = tl.where(logit[None, :] == LOGITS, tl.sum(squares, axis=1)[:, None], sums)
         tl.store(
             parts + (token * tl.num_programs(0) + tl.program_id(0)) * PADDED + logit[None, :], sums, live
@@ -144,91 +104,43 @@ def _update(
 
 
 @triton.jit
-def _logits(parts, token, live, index, scale, bias, eps, CHANNELS: tl.constexpr, SPLITS: tl.constexpr, split):
-    """[tokens, indices], summed over the splits. `token` and `live` are [tokens, 1]."""
-    own, inside = parts + (token * SPLITS + split[None, :]) * PADDED, live & (split < SPLITS)[None, :]
-    sums = tl.sum(tl.load(own[:, :, None] + index[None, None, :], inside[:, :, None], 0.0), axis=1)
-    unit = tl.rsqrt(tl.sum(tl.load(own + LOGITS, inside, 0.0), axis=1) / (STREAMS * CHANNELS) + eps)
-    return sums * unit[:, None] * tl.load(scale + index)[None, :] + tl.load(bias + index)[None, :]
+def _logits(own_parts, index, unit, scale, bias, CHANNELS: tl.constexpr, STRIPS: tl.constexpr):
+    strip = tl.arange(0, STRIPS)[:, None]
+    sums = tl.sum(
+        tl.load(own_parts + strip * PADDED + index[None, :], strip < CHANNELS // STRIP, 0.0), axis=0
+    )
+    return sums * unit * tl.load(scale + index) + tl.load(bias + index)
 
 
 @triton.jit
-def _sinkhorn(logits, eps, ROUNDS: tl.constexpr):
-    """[tokens, 16] both ways. Each entry gets a tensor of its own, so that no sum crosses threads."""
-    TOKENS: tl.constexpr = logits.shape[0]
-    exponents = logits.reshape(TOKENS, STREAMS, STREAMS)
-    exponents = tl.exp(exponents - tl.max(exponents, axis=2, keep_dims=True))
-    start = (exponents / tl.sum(exponents, axis=2, keep_dims=True) + eps).reshape(TOKENS, STREAMS * STREAMS)
-    index = tl.arange(0, STREAMS * STREAMS)[None, :]
-    carry = ()  # type: tuple
-    for i in tl.static_range(STREAMS * STREAMS):
-        carry += (tl.sum(tl.where(index == i, start, 0.0), axis=1),)
-    carry = _balanced(carry, eps, STREAMS, 1)
-    for _ in range(ROUNDS - 1):
-        carry = _balanced(_balanced(carry, eps, 1, STREAMS), eps, STREAMS, 1)
-    for i in tl.static_range(STREAMS * STREAMS):
-        start = tl.where(index == i, carry[i][:, None], start)
-    return start
-
-
-@triton.jit
-def _balanced(carry, eps, ALONG: tl.constexpr, ACROSS: tl.constexpr):
-    """Divide each row or column by its sum. Its entries are ALONG apart."""
-    factors, balanced = (), ()  # type: tuple, tuple
-    for line in tl.static_range(STREAMS):
-        near = carry[line * ACROSS] + carry[line * ACROSS + ALONG]
-        factors += (1 / (near + (carry[line * ACROSS + 2 * ALONG] + carry[line * ACROSS + 3 * ALONG]) + eps),)
-    for i in tl.static_range(STREAMS * STREAMS):
-        balanced += (carry[i] * factors[i // ACROSS % STREAMS],)
-    return balanced
-
-
-@triton.jit(do_not_specialize=["tokens"])
 def _finish(
-    parts, scale, bias, gains, norm_eps, eps, streams, merged, mix, normed, tokens, CHANNELS: tl.constexpr,
-    SPLITS: tl.constexpr, TOKENS: tl.constexpr, ROUNDS: tl.constexpr, TILE: tl.constexpr,
-    PADDED_SPLITS: tl.constexpr, GROUP: tl.constexpr, POWER_OF_TWO: tl.constexpr, PDL: tl.constexpr,
+    parts, scale, bias, norm_eps, eps, streams, reading, mix, merged, CHANNELS: tl.constexpr,
+    STRIPS: tl.constexpr, ROUNDS: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
-    mixers, split = tl.cdiv(tokens, TOKENS), tl.arange(0, PADDED_SPLITS)
-    if PDL:
-        prefetch(gains + tl.minimum(tl.arange(0, 256) * 32, CHANNELS - 1))
-        prefetch(tl.where(tl.arange(0, 2) == 0, scale, bias))
     pdl_wait(PDL)
-    if tl.program_id(0) < mixers:
-        some = (tl.program_id(0) * TOKENS + tl.arange(0, TOKENS)).to(tl.int64)[:, None]
-        gate, pair = tl.arange(0, 2 * STREAMS), tl.arange(0, STREAMS * STREAMS) + 2 * STREAMS
-        gates = _logits(parts, some, some < tokens, gate, scale, bias, norm_eps, CHANNELS, SPLITS, split)
-        pairs = _logits(parts, some, some < tokens, pair, scale, bias, norm_eps, CHANNELS, SPLITS, split)
-        gates = tl.where(gate[None, :] < STREAMS, tl.sigmoid(gates) + eps, 2 * tl.sigmoid(gates))
-        tl.store(mix + some * LOGITS + gate[None, :], gates, some < tokens)
-        tl.store(mix + some * LOGITS + pair[None, :], _sinkhorn(pairs, eps, ROUNDS), some < tokens)
-    else:
-        token, stream = (tl.program_id(0) - mixers).to(tl.int64) + tl.arange(0, 1), tl.arange(0, STREAMS)
-        row, columns = token[:, None], tl.arange(0, TILE)[None, :]
-        tiles, loaded = (), ()  # type: tuple, tuple
-        if merged is None:
-            for base in tl.static_range(0, CHANNELS, TILE):
-                for i in tl.static_range(STREAMS):
-                    where = streams + (row * STREAMS + i) * CHANNELS + base + columns
-                    loaded += (tl.load(where, base + columns < CHANNELS, 0.0),)
-            logits = _logits(parts, row, row >= 0, stream, scale, bias, norm_eps, CHANNELS, SPLITS, split)
-            read = ()  # type: tuple
-            for i in tl.static_range(STREAMS):
-                read += (tl.sum(tl.where(stream[None, :] == i, tl.sigmoid(logits) + eps, 0.0)),)
-        squares = tl.zeros((1, TILE), tl.float32)
-        for base in tl.static_range(0, CHANNELS, TILE):
-            if merged is None:
-                x = tl.zeros((1, TILE), tl.float32)
-                for i in tl.static_range(STREAMS):
-                    x += read[i] * loaded[base // TILE * STREAMS + i].to(tl.float32)
-                x = x.to(tl.bfloat16).to(tl.float32)
-            else:
-                x = tl.load(merged + row * CHANNELS + base + columns, base + columns < CHANNELS, 0.0)
-                x = x.to(tl.float32)
-            squares += x * x
-            tiles += (x,)
-        unit = tl.rsqrt(tl.sum(squares) / CHANNELS + norm_eps)
-        for base in tl.static_range(0, CHANNELS, TILE):
-            gain = tl.load(gains + base + columns, base + columns < CHANNELS, 0.0)
-            x = tiles[base // TILE] * unit * gain
-            store_rows(x, normed, token, token >= 0, base, CHANNELS, GROUP, POWER_OF_TWO)
+    token = tl.program_id(0).to(tl.int64)
+    own_parts, strip = parts + token * (CHANNELS // STRIP * PADDED), tl.arange(0, STRIPS)
+    squares = tl.sum(tl.load(own_parts + strip * PADDED + LOGITS, strip < CHANNELS // STRIP, 0.0))
+    unit = tl.rsqrt(squares / (STREAMS * CHANNELS) + norm_eps)
+    stream, pair = tl.arange(0, STREAMS), tl.arange(0, STREAMS * STREAMS) + 2 * STREAMS
+    read = tl.sigmoid(_logits(own_parts, stream, unit, scale, bias, CHANNELS, STRIPS)) + eps
+    write = 2 * tl.sigmoid(_logits(own_parts, stream + STREAMS, unit, scale, bias, CHANNELS, STRIPS))
+    carry = _logits(own_parts, pair, unit, scale, bias, CHANNELS, STRIPS).reshape(STREAMS, STREAMS)
+    carry = tl.exp(carry - tl.max(carry, axis=1)[:, None])
+    carry = carry / tl.sum(carry, axis=1)[:, None] + eps
+    carry /= tl.sum(carry, axis=0)[None, :] + eps
+    for _ in range(ROUNDS - 1):
+        carry /= tl.sum(carry, axis=1)[:, None] + eps
+        carry /= tl.sum(carry, axis=0)[None, :] + eps
+    own_mix = mix + token * LOGITS
+    tl.store(own_mix + stream, read)
+    tl.store(own_mix + STREAMS + stream, write)
+    tl.store(own_mix + pair, carry.reshape(STREAMS * STREAMS))
+    if reading is not None:
+        read = tl.load(reading + token * LOGITS + stream)
+    for base in tl.static_range(0, CHANNELS, 1024):
+        columns = base + tl.arange(0, 1024)
+        rows = streams + (token * STREAMS + stream[:, None]) * CHANNELS
+        x = tl.load(rows + columns[None, :], columns[None, :] < CHANNELS, 0.0).to(tl.float32)
+        total = tl.sum(x * read[:, None], axis=0)
+        tl.store(merged + token * CHANNELS + columns, total.to(tl.bfloat16), columns < CHANNELS)
