@@ -5,6 +5,7 @@ import torch
 
 from moeserve_kernels.core.selection import mismatch
 from moeserve_kernels.formats.activations import Fp8Format, as_seen
+from moeserve_kernels.ops.residual.causal_conv import CAUSAL_CONV, CausalConvSpec, TritonCausalConv
 from moeserve_kernels.ops.residual.gated_hc import GATED_HC, GatedUpdate
 from moeserve_kernels.ops.residual.mhc import MHC
 from moeserve_kernels.runtime.cuda import launch
@@ -70,3 +71,9 @@ def test_tokens_past_two_billion_values_equal_the_first(target, build, kind):
         results = build(MHC, mhc_spec(target, channels, kind == "lagging"))(streams, output, mix)
     for result in results:
         assert torch.equal(as_seen(result[-period:]), as_seen(result[:period]))
+
+
+@pytest.mark.parametrize("channels", [200, pytest.param(10240, marks=gpu)])
+def test_the_ngrams_convolution_matches(target, channels):
+    spec = CausalConvSpec(random(target, 9, 4, channels), dilation=3, drafts=2)
+    assert mismatch(CAUSAL_CONV, TritonCausalConv(spec, target), spec) is None

@@ -6,7 +6,6 @@ from typing import Annotated, ClassVar, Literal
 import msgspec
 import torch
 from torch import Tensor
-from torch.nn.functional import silu
 
 from moeserve.layers.attention.block_sparse import BlockIndex, BlockSparseAttention
 from moeserve.layers.attention.gated import GatedProjections
@@ -23,7 +22,7 @@ from moeserve.models.base import Model
 from moeserve.models.qwen3_next import UNUSED_TENSORS, Qwen35, Qwen35Config, Size
 from moeserve_kernels.formats.activations import plain
 from moeserve_kernels.formats.rope import Rope
-from moeserve_kernels.ops.residual.causal_conv import convolve, ring_size
+from moeserve_kernels.ops.residual.causal_conv import CAUSAL_CONV, CausalConvSpec, ring_size
 from moeserve_kernels.ops.residual.ngram_embedding import NGRAM_GATE, NGRAM_LOOKUP, NgramGateSpec
 from moeserve_kernels.ops.residual.norm import NORM, NormSpec
 
@@ -137,7 +136,8 @@ class Ngrams:
         by_channel = (
             shape.gains(build, "norm_conv").view(-1, 1) * build.tensor("conv1d.weight", width, 1, taps)[:, 0]
         )
-        self.taps = by_channel.T.contiguous()
+        spec = CausalConvSpec(by_channel.T.contiguous(), self.length, build.max_drafts)
+        self.conv = build.kernel(CAUSAL_CONV, spec)
         ring = ring_size(taps, build.max_drafts, dilation=self.length), width
         self.rings = build.declare(SlotPool(build.name("recent"), ring, build.target.dtype))
 
@@ -149,5 +149,4 @@ class Ngrams:
         self.gate(streams, self.project(self.lookup(self.hash(recent))), into=gated)
         rings = batch.caches[self.rings]
         normed = plain(self.norm(gated.flatten(0, 1))).view(len(gated), -1)
-        echo = silu(convolve(normed, self.taps, rings, batch.runs, dilation=self.length))
-        streams += echo.view_as(streams).add_(gated)
+        self.conv(streams.flatten(1), gated.flatten(1), normed, rings, batch.runs)

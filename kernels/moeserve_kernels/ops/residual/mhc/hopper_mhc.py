@@ -31,9 +31,9 @@ class HopperMhc(Mhc):
         self._constants = spec.scale.contiguous(), spec.bias.contiguous(), spec.norm.weight.clone()
         threads = spec.channels // 8 + 32
         self._finish = _kernel(
-            "ops/residual/mhc/mhc_finish.cu", CHANNELS=spec.channels, LAGGING=spec.lagging, ROUNDS=spec.rounds,
-            NORM_EPS=float(spec.norm.eps), EPS=float(spec.eps), THREADS=threads, SHARED_BYTES=4 * (threads + 32),
-            POWER_OF_TWO=bool(format and format.power_of_two),
+            "ops/residual/mhc/mhc_finish.cu", CHANNELS=spec.channels, LAGGING=spec.lagging,
+            ROUNDS=spec.rounds, NORM_EPS=float(spec.norm.eps), EPS=float(spec.eps), THREADS=threads,
+            SHARED_BYTES=4 * (threads + 32), POWER_OF_TWO=bool(format and format.power_of_two),
         )  # fmt: skip
 
     @classmethod

@@ -1,8 +1,13 @@
 """A causal convolution of each channel by itself, whose inputs from earlier steps are kept in rings."""
 
+from dataclasses import dataclass
+
 import torch
 from torch import Tensor
+from torch.nn.functional import silu
 
+from moeserve_kernels.core.operation import Kernel
+from moeserve_kernels.core.target import Target
 from moeserve_kernels.formats.runs import Runs
 
 
@@ -25,3 +30,22 @@ def convolve(x: Tensor, weight: Tensor, rings: Tensor, runs: Runs, dilation: int
         total.addcmul_(earlier.masked_fill_(~present[:, None], 0), weight[-1 - tap])
     rings[runs.slots * (runs.after < size), runs.positions % size] = x.to(rings.dtype)
     return total
+
+
+@dataclass(frozen=True)
+class CausalConvSpec:
+    weight: Tensor  # [taps, channels] float32, oldest first
+    dilation: int
+    drafts: int = 0  # the most that a decode carries
+
+
+class CausalConv(Kernel[CausalConvSpec]):
+    capturable = True
+
+    def __init__(self, spec: CausalConvSpec, target: Target) -> None:
+        super().__init__(spec, target)
+        self.spec = spec
+
+    def __call__(self, total: Tensor, skip: Tensor, x: Tensor, rings: Tensor, runs: Runs) -> None:
+        """Add `skip` and silu(convolution of `x`) to `total`. All three are [tokens, channels]."""
+        total += silu(convolve(x, self.spec.weight, rings, runs, self.spec.dilation)).add_(skip)
