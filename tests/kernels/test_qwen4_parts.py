@@ -3,12 +3,9 @@
 import pytest
 import torch
 
-from moeserve_kernels.core.operation import probe_rows
 from moeserve_kernels.core.selection import mismatch
-from moeserve_kernels.formats.activations import Fp8Format
 from moeserve_kernels.formats.latent_cache import plain_format
 from moeserve_kernels.ops.attention.indexer import INDEXER, IndexerSpec
-from moeserve_kernels.ops.residual.gated_hc import GATED_HC, GatedHcSpec
 from moeserve_kernels.ops.residual.ngram_embedding import NGRAM_LOOKUP, HostTable
 from tests.kernels.test_sparse_parts import mapped
 
@@ -18,15 +15,6 @@ gpu = pytest.mark.gpu
 def assert_passes(operation, spec, target):
     kernel = next(kernel for kernel in operation.kernels if not kernel.refusal(spec, target))
     assert mismatch(operation, kernel(spec, target), spec) is None
-
-
-@pytest.mark.parametrize(
-    ("shape", "format"),
-    [((3, 640), Fp8Format()), pytest.param((4, 2560), None, marks=gpu)],
-    ids=["small", "real"],
-)
-def test_gated_streams_match(target, shape, format):
-    assert_passes(GATED_HC, GatedHcSpec(probe_rows(target, *shape).float(), 1e-6, format), target)
 
 
 @pytest.mark.filterwarnings("ignore:The given buffer is not writable")

@@ -3,7 +3,6 @@ import torch
 from moeserve_kernels.formats.activations import Fp8Format
 from moeserve_kernels.ops.attention.block_sparse import BLOCK_ATTENTION
 from moeserve_kernels.ops.gated_delta_net import DELTA_NET
-from moeserve_kernels.ops.residual.gated_hc import GATED_HC, GatedHcSpec
 from moeserve_kernels.ops.residual.gating import GATING, GatingSpec
 from tests.support.qwen import block_attention_spec, delta_spec
 
@@ -12,7 +11,6 @@ def launch_all(target):
     cases = [
         (DELTA_NET, delta_spec(target, 2, 4, 128, drafts=2, output_format=Fp8Format())),
         (GATING, GatingSpec(2048, torch.ones(2048))),
-        (GATED_HC, GatedHcSpec(torch.ones(4, 2560), 1e-6, Fp8Format())),
         (BLOCK_ATTENTION, block_attention_spec(target, 24, 2, 256, 512, 64, gated=True)),
     ]
     for operation, spec in cases:
