@@ -17,6 +17,7 @@ from moeserve_kernels.ops.attention.mla.triton_prefill import PrefillTiles
 from moeserve_kernels.ops.residual.norm.reference import rms_norm
 
 TINY = {"heads": 2, "head_dim": 32, "rank": 64, "rope": 16}
+GLM = {"heads": 64, "key_dim": 192, "head_dim": 256, "selected": 280, "output_format": Fp8Format()}
 # The interpreter warns of the logarithm of an empty row's sum, which is meant to be minus infinity.
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
@@ -38,7 +39,7 @@ def run_steps(mla, spec, lengths, steps, first_page=1):
     inputs = probe_rows(target, 997, sum(widths))
     results = []
     for step in steps:
-        batch = pages.batch(**step)
+        batch = pages.batch(**step, rope_offset=3)
         runs = [(slot, step.get("width", 1)) for slot, _ in step.get("decodes", ())]
         runs += [(slot, end - start) for slot, start, end in step.get("chunks", ())]
         slots = torch.cat([torch.full((count,), slot) for slot, count in runs]).to(target.device)
@@ -79,7 +80,7 @@ def test_reference_equals_attention_over_expanded_keys(target):
     "options",
     [
         {"interleaved": False},
-        {"rank": 256},  # absorb_q then has several programs for each head
+        {"rank": 256, "key_dim": 48},  # absorb_q then has several programs for each head
         {"kv_scale": 0.03, "output_format": Fp8Format(32), "page_size": 24},
         {"selected": 36},  # only the first step is short enough to be expanded
     ],
@@ -142,7 +143,12 @@ def test_deterministic_mode_cuts_long_contexts(target):
 @on_gpu
 @pytest.mark.parametrize(
     "options",
-    [{"output_format": Fp8Format()}, {"heads": 16, "kv_scale": 0.03}, {"kv_scale": 1.0, "selected": 280}],
+    [
+        {"output_format": Fp8Format()},
+        {"heads": 16, "kv_scale": 0.03},
+        {"kv_scale": 1.0, "selected": 280},
+        GLM,
+    ],
     ids=str,
 )
 def test_real_widths(target, kernel, options):
@@ -170,5 +176,5 @@ def test_long_and_uneven_contexts_past_2_to_the_31(target, kernel):
 @on_gpu
 def test_real_widths_are_deterministic(target, kernel):
     target = replace(target, deterministic=True)
-    spec = mla_spec(target, positions=2500, output_format=Fp8Format())
+    spec = mla_spec(target, positions=2503, output_format=Fp8Format())
     assert_same_bits_in_any_batch(build(kernel, spec, target), spec, 2500)

@@ -15,7 +15,7 @@ def shares_of(lengths, target):
     """For each program, the (token, tile) pairs that it walks."""
     counts = torch.tensor(lengths, dtype=torch.int32, device=target.device)
     keys = Keys(None, counts[:, None], counts, torch.zeros_like(counts))
-    split = plan_split(keys, 0, counts.new_empty(len(lengths), 1, 1), PROGRAMS, TILE, target, early=False)
+    split = plan_split(keys, range(len(lengths)), PROGRAMS, TILE, target)
     return [
         [
             (token, tile)

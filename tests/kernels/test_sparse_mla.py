@@ -1,9 +1,11 @@
 """Attention over listed rows: the public call against a softmax, and the kernels against the reference."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
-from moeserve_kernels.core.operation import probe_rows, relative_error
+from moeserve_kernels.core.operation import probe_rows, worst_row_error
 from moeserve_kernels.core.selection import mismatch
 from moeserve_kernels.formats.latent_cache import FORMATS, LatentCache
 from moeserve_kernels.ops.attention.mla.keys import Keys
@@ -50,7 +52,7 @@ def test_the_public_call_equals_a_dense_softmax(target):
     keys = torch.stack((far_rows[1], far_rows[7], near_rows[0]))
     scores = torch.cat((queries[0].float() @ keys.T * 0.05, sinks[:, None]), dim=1)
     assert result is out
-    assert relative_error(out[0], scores.softmax(dim=1)[:, :3] @ keys) < 0.01
+    assert worst_row_error(out[0], scores.softmax(dim=1)[:, :3] @ keys) < 0.01
     assert not out[1].any()
     torch.testing.assert_close(totals, torch.stack((scores.logsumexp(dim=1), sinks)), atol=0.01, rtol=0)
 
@@ -79,17 +81,27 @@ def test_a_cache_must_fit_its_named_format(name, message):
         open_cache(torch.zeros(2, 4 * 528, dtype=torch.uint8), name, 4)
 
 
-@pytest.mark.parametrize("name", ATTENDED)
-def test_triton_reads_every_format(target, name):
-    spec = spec_for(target, [name], heads=3)
+def cuda_case(name):
+    quick = name in ("v3.2", "v3.2-nvfp4")  # the window's tests read V4's and V4.1's
+    return pytest.param(GluonSparseAttention, name, marks=() if quick else pytest.mark.slow)
+
+
+@pytest.mark.parametrize(
+    ("kernel", "name"), [*((TritonSparseAttention, name) for name in ATTENDED), *map(cuda_case, ATTENDED)]
+)
+def test_every_format_is_read(target, request, monkeypatch, kernel, name):
+    if kernel is GluonSparseAttention:  # so few tokens go to its CUDA kernel, which needs no Gluon
+        request.getfixturevalue("hopper")
+        monkeypatch.setattr(kernel, "refusal", lambda *_: None)
+    spec, target = spec_for(target, [name], heads=3), replace(target, num_sms=8)
     keys = Keys(random_cache(target, *spec.caches[0], 32), ints(target, [[63, -1, 32, 40, 41]]), None)
 
-    def run(kernel):
-        queries = probe_rows(kernel.target, 1, 3, FORMATS[name].channels)
-        kernel(queries, keys, output := queries.new_empty(1, 3, 512))
+    def run(attention):
+        queries = probe_rows(attention.target, 1, 3, FORMATS[name].channels)
+        attention(queries, keys, output := queries.new_empty(1, 3, 512))
         return output
 
-    assert_matches(TritonSparseAttention, SparseAttention, spec, target, run)
+    assert_matches(kernel, SparseAttention, spec, target, run)
 
 
 @pytest.mark.parametrize("kernel", KERNELS)
@@ -105,7 +117,7 @@ def test_empty_tiles_and_empty_lists_beside_nan(target, kernel):
     torch.testing.assert_close(
         totals, SparseAttention(spec, target)(queries, keys, expected), atol=1e-3, rtol=0
     )
-    assert relative_error(ours[0], expected[0].float()) < 0.01
+    assert worst_row_error(ours[0], expected[0].float()) < 0.01
     assert not ours[1:].any() and totals[1:].isneginf().all()
 
 

@@ -10,7 +10,7 @@ from moeserve_kernels.bench.attention import attention_cases
 from moeserve_kernels.bench.case import Case
 from moeserve_kernels.bench.gemm import experts_cases, linear_cases, router_cases
 from moeserve_kernels.bench.hybrid import block_attention_cases, delta_cases
-from moeserve_kernels.bench.latent import indexer_cases, mla_cases, sparse_mla_cases
+from moeserve_kernels.bench.latent import indexer_cases, mla_cases, sparse_mla_cases, window_cases
 from moeserve_kernels.bench.timing import CardLimits, median_seconds
 from moeserve_kernels.core.selection import Selector
 from moeserve_kernels.core.target import Target
@@ -22,6 +22,7 @@ OPERATIONS = {
     "attention": attention_cases,
     "mla": mla_cases,
     "sparse-mla": sparse_mla_cases,
+    "window-attention": window_cases,
     "indexer": indexer_cases,
     "delta-net": delta_cases,
     "block-attention": block_attention_cases,

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,8 +13,9 @@ from moeserve_kernels.bench.case import Case, rotations
 from moeserve_kernels.core.operation import probe_rows
 from moeserve_kernels.core.paging_probe import ScatteredPages
 from moeserve_kernels.core.selection import Selector
-from moeserve_kernels.formats.activations import Fp8Format
-from moeserve_kernels.formats.latent_cache import FORMATS, LatentCache, plain_format
+from moeserve_kernels.core.target import Target
+from moeserve_kernels.formats.activations import Fp8Format, in_format
+from moeserve_kernels.formats.latent_cache import FORMATS, CacheFormat, LatentCache, plain_format
 from moeserve_kernels.formats.paging import PagedBatch
 from moeserve_kernels.formats.runs import Runs
 from moeserve_kernels.ops.attention.indexer import INDEXER, IndexerSpec
@@ -23,6 +25,9 @@ from moeserve_kernels.ops.attention.mla.keys import Keys
 from moeserve_kernels.ops.attention.mla.synthetic import mla_spec
 from moeserve_kernels.ops.attention.sparse_mla import SPARSE_MLA, random_cache
 from moeserve_kernels.ops.attention.sparse_mla.reference import SparseSpec
+from moeserve_kernels.ops.attention.window import WINDOW_ATTENTION, WindowCaches, WindowSpec, spread_entries
+from moeserve_kernels.ops.attention.window.reference import WindowPlanner
+from moeserve_kernels.ops.attention.window.synthetic import window_spec
 
 PAGE = 64
 CONTEXT = 8192  # that a sparse query lists its rows from
@@ -37,7 +42,22 @@ LISTS = (
     ("bf16-512", 64, 640, 128, 2),
     ("v4", 64, 640, 128, 2),
     ("v4.1", 64, 640, 128, 2),
+    ("v3.2", 16, 2048, 128, 2),
+    ("v3.2", 16, 2048, 1, 1),
 )
+WINDOWS: dict[str, dict[str, Any]] = {
+    "v4": {"entries": "v4", "window": "v4", "ratio": 4, "query_eps": 1e-6},
+    "v4.1": {"entries": "v4.1-fp4", "window": "v4.1"},
+    "v4.1, 16 heads": {"entries": "v4.1-fp4", "window": "v4.1", "heads": 16},
+}
+V32_INDEXER = IndexerSpec(64, FORMATS["index-fp8"], PAGE, 1, 2048, 163840, fp8_queries=True)
+INDEXERS = {
+    "v3.2": V32_INDEXER,
+    "v3.2 in bf16": replace(V32_INDEXER, format=plain_format(torch.bfloat16, 128)),
+    "v4": replace(V32_INDEXER, page_rows=PAGE // 4, ratio=4, top_k=512),
+    "v4.1": replace(V32_INDEXER, heads=32, top_k=512),
+    "qwen4": IndexerSpec(4, FORMATS["index-fp8"], PAGE // 4, 4, 512, 163840),
+}
 
 
 def mla_cases(selector: Selector) -> Iterator[Case]:
@@ -106,7 +126,7 @@ def sparse_mla_cases(selector: Selector) -> Iterator[Case]:
     for name, heads, listed, sequences, each in LISTS:
         tokens, format = sequences * each, FORMATS[name]
         attend = selector.build(SPARSE_MLA, SparseSpec(heads, 512, 0.1, ((format, PAGE),)))
-        cache = random_cache(target, format, PAGE, sequences * CONTEXT)
+        cache = _tiled_cache(target, format, PAGE, 1 + sequences * CONTEXT // PAGE)
         picks = torch.rand(tokens, CONTEXT, device=target.device).topk(listed).indices.sort().values
         rows = (PAGE + torch.arange(tokens, device=target.device)[:, None] // each * CONTEXT + picks).int()
         counts, queries = (
@@ -123,33 +143,67 @@ def sparse_mla_cases(selector: Selector) -> Iterator[Case]:
         yield Case(title, attend.name, calls, nbytes, 2 * tokens * heads * listed * (format.channels + 512))
 
 
+def window_cases(selector: Selector) -> Iterator[Case]:
+    """V4's and V4.1's attention, with the RoPE on either side and the FP8 cast, in contexts of 8,192."""
+    target = selector.target
+    for model, options in WINDOWS.items():
+        spec = window_spec(target, **options, ring=128, positions=CONTEXT + 1, page_size=PAGE)
+        attend, (window, ring) = selector.build(WINDOW_ATTENTION, spec), spec.core.caches[1]
+        for name, count, start in (
+            *((f"decode {n}", n, None) for n in (1, 8, 32, 256)),
+            ("prefill 8,192", 1, 0),
+        ):
+            batch, rows = _batch([CONTEXT] * count, start, target.device)
+            format, page_rows = spec.core.caches[0]
+            cache = _tiled_cache(target, format, page_rows, rows // PAGE)
+            plan, keys = (
+                WindowPlanner(WindowSpec(ring, ring), target)(batch),
+                spread_entries(cache, spec, batch, 512),
+            )
+            caches = WindowCaches.of(random_cache(target, window, ring, count * ring).pages, ring, batch)
+            if caches.scratch is not None:
+                LatentCache(caches.scratch, window, ring).write(
+                    plan.scratch_rows, probe_rows(target, CONTEXT, 512)
+                )
+            queries = probe_rows(target, len(batch.positions), spec.core.heads * 512)
+            nbytes = count * (512 * format.row_bytes + ring * window.row_bytes) + 1.5 * queries.nbytes
+            calls = [
+                partial(
+                    attend,
+                    queries,
+                    caches,
+                    plan,
+                    replace(keys, cache=replace(cache, pages=pages)),
+                    batch,
+                    True,
+                )
+                for pages in _copies(cache, rotations(max(nbytes, cache.pages.nbytes / 4)))
+            ]
+            pairs = int((keys.index >= 0).sum() + (plan.lists.rows >= 0).sum())
+            yield Case(f"{model}, {name}", attend.name, calls, nbytes, 4 * spec.core.heads * 512 * pairs)
+
+
 def indexer_cases(selector: Selector) -> Iterator[Case]:
-    """V3.2's scores and top 2,048, in contexts of 32,000."""
-    target, heads, length = selector.target, 64, 32000
-    for format in (plain_format(torch.bfloat16, 128), FORMATS["index-fp8"]):
-        choose = selector.build(INDEXER, IndexerSpec(heads, format, PAGE, 1, 2048, 163840))
+    """Scores and top-k, in contexts of 32,000 tokens."""
+    target, length = selector.target, 32000
+    for model, spec in INDEXERS.items():
+        choose, format = selector.build(INDEXER, spec), spec.format
         for name, count, start in (
             ("decode 1", 1, None),
             ("decode 64", 64, None),
             ("prefill 4,096", 1, length - 4096),
         ):
             batch, rows = _batch([length] * count, start, target.device)
-            tokens, nbytes = len(batch.positions), count * length * format.row_bytes
-            inputs = (
-                probe_rows(target, tokens, heads * format.channels),
-                probe_rows(target, tokens, heads).float(),
-            )
-            copies = _copies(
-                random_cache(target, format, PAGE, rows), rotations(nbytes) if start is None else 1
-            )
-            calls = [partial(choose, *inputs, pages, batch, Runs.of(batch).slots) for pages in copies]
-            yield Case(
-                f"{name}, {format.name}",
-                choose.name,
-                calls,
-                nbytes,
-                2 * heads * format.channels * _pairs(batch),
-            )
+            tokens, nbytes = len(batch.positions), count * length // spec.ratio * format.row_bytes
+            queries = in_format(probe_rows(target, tokens, spec.heads * format.channels), choose.input_format)
+            weights, slots = probe_rows(target, tokens, spec.heads).float(), Runs.of(batch).slots
+            cache = _tiled_cache(target, format, spec.page_rows, rows // PAGE)
+            calls = [
+                partial(choose, queries, weights, pages, batch, slots)
+                for pages in _copies(cache, rotations(nbytes) if start is None else 1)
+            ]
+            flops = 2 * spec.heads * format.channels * _pairs(batch) / spec.ratio
+            yield Case(f"{model}, {name}", choose.name, calls, nbytes, flops, choose.input_format is not None)
 
 
 def _batch(lengths: Sequence[int], start: int | None, device: torch.device) -> tuple[PagedBatch, int]:
@@ -158,6 +212,12 @@ def _batch(lengths: Sequence[int], start: int | None, device: torch.device) -> t
     if start is None:
         return pages.batch(decodes=slots), pages.num_pages * PAGE
     return pages.batch(chunks=[(slot, start, end) for slot, end in slots]), pages.num_pages * PAGE
+
+
+def _tiled_cache(target: Target, format: CacheFormat, page_rows: int, pages: int) -> LatentCache:
+    """Random pages, which repeat every 4,096 since the reference writer takes many times their memory."""
+    distinct = random_cache(target, format, page_rows, min(pages, 4096) * page_rows).pages[1:]
+    return LatentCache(distinct.repeat(-(-pages // len(distinct)), 1)[:pages], format, page_rows)
 
 
 def _pairs(batch: PagedBatch) -> int:

@@ -80,6 +80,21 @@ class CacheFormat:
         """A page with a footer is padded to whole records."""
         return -(-page_rows * self.row_bytes // self.record_bytes) * self.record_bytes
 
+    def cuda_constants(self, prefix: str) -> dict[str, int]:
+        """For `ROW_FORMAT(prefix)` in latent_cache.cuh."""
+        code = ("bfloat16", "e4m3", "e2m1", "float32", "ue8m0").index
+        fields = {
+            "BODY": self.body,
+            "BODY_TYPE": code(self.body_type),
+            "TAIL_TYPE": code(self.tail_type),
+            "TAIL_OFFSET": self.tail_offset,
+            "GROUP": self.group,
+            "SCALE_TYPE": code(self.scale_type),
+            "SCALE_LANES": self.scale_lanes,
+            "RECORD_BYTES": self.record_bytes,
+        }
+        return {f"{prefix}_{name}": value for name, value in fields.items()}
+
     def resized(self, channels: int, tail: int) -> "CacheFormat":
         """The same layout for a model of other widths. A format without a tail stays without."""
         tail = tail if self.tail else 0

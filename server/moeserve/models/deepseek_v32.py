@@ -2,9 +2,17 @@
 
 from typing import Literal
 
-from moeserve.layers.attention.compressed_sparse import TOP_K_COUNTS, TOP_K_ROWS, carry_top_k
-from moeserve.layers.attention.indexer import CompressedCache, IndexHeads, LightningIndexer, RowShape
-from moeserve.layers.attention.mla import LATENT_EPS, LatentAttention
+from torch import Tensor
+
+from moeserve.layers.attention.indexer import (
+    CompressedCache,
+    IndexHeads,
+    LightningIndexer,
+    RowShape,
+    carried_top_k,
+    head_weights,
+)
+from moeserve.layers.attention.mla import LATENT_EPS, LatentAttention, beside
 from moeserve.layers.batch import Batch
 from moeserve.layers.builder import Builder
 from moeserve.layers.decoder import Sublayer
@@ -12,7 +20,6 @@ from moeserve.layers.linear import linear
 from moeserve.models.deepseek_v3 import DeepseekV3, DeepseekV3Config, Size
 from moeserve_kernels.formats.activations import Activations
 from moeserve_kernels.formats.rope import Rope
-from moeserve_kernels.ops.attention.mla import RowLists
 
 
 class DeepseekV32Config(DeepseekV3Config, frozen=True, kw_only=True):
@@ -64,24 +71,31 @@ class IndexedAttention(LatentAttention):
         hidden_size, dim, indexer = config.hidden_size, config.index_head_dim, build / "indexer"
         super().__init__(build, hidden_size, config.heads, rope, config.softmax_scale, config.index_topk)
         self.wk = linear(indexer, indexer.weight("wk", dim, hidden_size))
-        # Unlike the layer, its indexer turns the first channels, and may pair them differently.
+        # Unlike the layer, its indexer rotates the first channels, and may pair them differently.
         shape = RowShape(dim, Rope(rope.table, config.indexer_rope_interleave), 0, "index-fp8")
         weight, bias = indexer.tensor("k_norm.weight", dim), indexer.tensor("k_norm.bias", dim)
         self.keys = CompressedCache(indexer, shape, 1, weight, LATENT_EPS, bias)
         heads = IndexHeads(config.index_n_heads, config.index_topk, config.q_lora_rank)
-        self.choose = LightningIndexer(indexer, hidden_size, heads, self.keys)
+        self.weights_proj = linear(indexer, head_weights(indexer, hidden_size, heads), float32_output=True)
+        self.indexer = LightningIndexer(indexer, heads, self.keys)
+
+    def __call__(self, x: Activations, batch: Batch) -> Tensor:
+        """The indexer runs beside the GEMMs that make the queries."""
+
+        def prepare() -> Tensor:
+            self.keys.write(self.wk(x), batch)
+            return self.weights_proj(x)
+
+        self.keys.plan(batch)  # plans are made on the main stream
+        weights, _ = beside(prepare, batch)
+        query_latent, latent = self.project(x)
+        _, join = beside(lambda: self.indexer(query_latent, weights, batch), batch)
+        queries = self.q_b_proj(query_latent)
+        join()
+        return self.output(queries, latent, batch, carried_top_k(batch))
 
     def fill(self, x: Activations, batch: Batch) -> None:
         super().fill(x, batch)
-        self._write_keys(x, batch)
-
-    def select(self, x: Activations, query_latent: Activations, batch: Batch) -> RowLists:
-        self._write_keys(x, batch)
-        lists = self.choose(x, query_latent, batch).lists
-        carry_top_k(batch, lists)
-        return lists
-
-    def _write_keys(self, x: Activations, batch: Batch) -> None:
         self.keys.write(self.wk(x), batch)
 
 
@@ -94,8 +108,9 @@ class SharedIndexAttention(LatentAttention):
         )
         build.source.skip(build.name("indexer.*"))  # some checkpoints ship one for every layer
 
-    def select(self, x: Activations, query_latent: Activations, batch: Batch) -> RowLists:
-        return RowLists(batch.carried[TOP_K_ROWS], batch.carried[TOP_K_COUNTS])
+    def __call__(self, x: Activations, batch: Batch) -> Tensor:
+        query_latent, latent = self.project(x)
+        return self.output(self.q_b_proj(query_latent), latent, batch, carried_top_k(batch))
 
 
 class DeepseekV32(DeepseekV3):

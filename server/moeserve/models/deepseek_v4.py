@@ -12,14 +12,13 @@ from moeserve.layers.attention.compressed_sparse import (
     CompressedKv,
     CompressedSparseAttention,
     WindowHeads,
-    carry_top_k,
 )
-from moeserve.layers.attention.compressor import Compressor
-from moeserve.layers.attention.indexer import CompressedCache, IndexHeads, LightningIndexer, RowShape
+from moeserve.layers.attention.compressor import Compressor, compressor_weights
+from moeserve.layers.attention.indexer import EntryPool, IndexHeads, LightningIndexer, RowShape, head_weights
 from moeserve.layers.batch import Batch
 from moeserve.layers.builder import Builder
 from moeserve.layers.decoder import Decoder, DecoderLayer, Sublayer
-from moeserve.layers.linear import GatedMlp
+from moeserve.layers.linear import GatedMlp, linear
 from moeserve.layers.moe import MixtureOfExperts, SharedExpert, router
 from moeserve.layers.residual.mhc import MhcRule
 from moeserve.layers.rope import RopeConfig, build_rope
@@ -157,35 +156,36 @@ class DeepseekV4(Model):
         return RowShape(dim, self.ropes[stretched], dim - self.config.qk_rope_head_dim, compact)
 
     def compressed_kv(self, build: Builder, layer: int) -> CompressedKv:
+        """One GEMM serves both compressors and the indexer's head weights."""
         config, indexed = self.config, self.config.is_indexed(layer)
-        compress, entries = self._compressed(
-            build, self.row(config.head_dim, "v4"), layer, config.index_topk if indexed else None
-        )
-        if not indexed:
-            return CompressedKv(entries, lambda x, _, batch: entries.write(compress(x, batch), batch), False)
-        compress_keys, keys = self._compressed(
-            build / "indexer", self.row(config.index_head_dim, "index-fp8"), layer
-        )
         heads = IndexHeads(config.index_n_heads, config.index_topk, config.q_lora_rank)
-        choose = LightningIndexer(build / "indexer", config.hidden_size, heads, keys)
+        pools = [
+            (build / "compressor", self.row(config.head_dim, "v4"), config.index_topk if indexed else None)
+        ]
+        if indexed:
+            pools.append(
+                (build / "indexer" / "compressor", self.row(config.index_head_dim, "index-fp8"), None)
+            )
+        compressors, weights = [], []
+        for owner, row, top_k in pools:
+            norm = owner.tensor("norm.weight", row.dim)
+            entries = EntryPool(owner, row, self.ratios[layer], norm, config.rms_norm_eps, top_k=top_k)
+            compressors.append(Compressor(owner, entries, overlap=indexed, biased=True, writes=True))
+            weights += compressor_weights(owner, config.hidden_size, row.dim, overlap=indexed)
+        indexer = None
+        if indexed:
+            indexer = LightningIndexer(build / "indexer", heads, compressors[1].entries)
+            weights.append(head_weights(build / "indexer", config.hidden_size, heads))
+        project = linear(build, *weights, float32_output=True)
 
-        def prepare(x: Activations, query_latent: Activations, batch: Batch) -> None:
-            entries.write(compress(x, batch), batch)
-            keys.write(compress_keys(x, batch), batch)
-            carry_top_k(batch, choose(x, query_latent, batch).lists)
+        def prepare(x: Activations, batch: Batch) -> Tensor:
+            rest = project(x)
+            for compressor in compressors:
+                own, rest = rest.tensor_split([compressor.input_width], dim=1)
+                compressor.write(own, batch)
+            return rest
 
-        return CompressedKv(entries, prepare, sparse=True)
-
-    def _compressed(
-        self, owner: Builder, row: RowShape, layer: int, top_k: int | None = None
-    ) -> tuple[Compressor, CompressedCache]:
-        config, build, ratio = self.config, owner / "compressor", self.ratios[layer]
-        compress = Compressor(
-            build, config.hidden_size, row.dim, ratio, config.is_indexed(layer), biased=True
-        )
-        return compress, CompressedCache(
-            build, row, ratio, build.tensor("norm.weight", row.dim), config.rms_norm_eps, top_k=top_k
-        )
+        return CompressedKv(compressors[0].entries, prepare, indexer, runs_indexer=indexed)
 
 
 class HashedExperts(MixtureOfExperts):

@@ -1,7 +1,6 @@
 """DeepSeek V4.1's text model: V4, with entries and choices shared between layers, and n-gram tables."""
 
 import re
-from collections.abc import Callable
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
@@ -12,9 +11,9 @@ from tokenizers import Tokenizer, normalizers
 from torch import Tensor
 
 from moeserve.errors import StartupError
-from moeserve.layers.attention.compressed_sparse import CompressedKv, carry_top_k
-from moeserve.layers.attention.compressor import Compressor
-from moeserve.layers.attention.indexer import CompressedCache, IndexHeads, LightningIndexer
+from moeserve.layers.attention.compressed_sparse import CompressedKv
+from moeserve.layers.attention.compressor import Compressor, compressor_weights
+from moeserve.layers.attention.indexer import CompressedCache, IndexHeads, LightningIndexer, head_weights
 from moeserve.layers.batch import Batch
 from moeserve.layers.builder import Builder
 from moeserve.layers.decoder import DecoderLayer, SlidingLayers
@@ -27,7 +26,6 @@ from moeserve_kernels.formats.activations import Activations, plain
 from moeserve_kernels.ops.residual.ngram_embedding import NGRAM_GATE, NGRAM_LOOKUP, NgramGateSpec
 
 SEED_STEP = 10007  # a layer's multipliers are drawn with this times its number as the seed
-CANDIDATES = "candidate blocks"  # in `Batch.carried`
 
 
 class DeepseekV41Config(DeepseekV4Config, frozen=True, kw_only=True):
@@ -80,28 +78,25 @@ class Source:
 
     def __init__(self, model: "DeepseekV41", build: Builder, ratio: int) -> None:
         config, compressor, indexer = model.config, build / "compressor", build / "indexer"
-        hidden_size, dim, key_dim, eps = (
-            config.hidden_size,
-            config.head_dim,
-            config.index_head_dim,
-            config.rms_norm_eps,
-        )
-        self.compress: Callable[[Activations, Batch], Tensor]
-        if ratio > 1:
-            self.compress = Compressor(compressor, hidden_size, dim, ratio)
-        else:
-            project = linear(compressor, compressor.weight("wkv", dim, hidden_size))
-            self.compress = lambda x, _: project(x)
-        self.norm = rms_norm(compressor / "norm", dim, eps)
+        hidden_size, dim, eps = config.hidden_size, config.head_dim, config.rms_norm_eps
         self.entries = CompressedCache(
             compressor, model.row(dim, "v4.1-fp4"), ratio, None, eps, top_k=config.index_topk
         )
-        self.wk = linear(indexer, indexer.weight("wk", key_dim, dim))
-        key_norm = indexer.tensor("k_norm.weight", key_dim)
-        self.keys = CompressedCache(indexer, model.row(key_dim, "index-fp8"), ratio, key_norm, eps)
+        self.compress = Compressor(compressor, self.entries) if ratio > 1 else None
+        if self.compress:
+            self.project = linear(
+                compressor, *compressor_weights(compressor, hidden_size, dim), float32_output=True
+            )
+        else:
+            self.project = linear(compressor, compressor.weight("wkv", dim, hidden_size))
+        self.norm = rms_norm(compressor / "norm", dim, eps)
+        key = model.row(config.index_head_dim, "index-fp8")
+        self.wk = linear(indexer, indexer.weight("wk", key.dim, dim))
+        self.keys = CompressedCache(indexer, key, ratio, indexer.tensor("k_norm.weight", key.dim), eps)
 
     def write(self, x: Activations, batch: Batch) -> None:
-        entry = plain(self.norm(self.compress(x, batch)))
+        projected = self.project(x)
+        entry = plain(self.norm(self.compress(projected, batch) if self.compress else projected))
         self.entries.write(entry, batch)
         self.keys.write(self.wk(entry), batch)
 
@@ -153,6 +148,7 @@ class DeepseekV41(DeepseekV4):
     def __init__(self, config: DeepseekV41Config, build: Builder) -> None:
         config.check_sharing()
         self.sources: list[Source] = []
+        self.indexers: list[LightningIndexer] = []
         if config.engram_layer_ids:
             self.classes = torch.tensor(
                 _token_classes(config, build.source.tokenizer_file), device=build.target.device
@@ -175,20 +171,17 @@ class DeepseekV41(DeepseekV4):
             self.sources.append(Source(self, build, self.ratios[layer]))
         source, heads = self.sources[-1], config.index_heads(layer)
         if layer not in config.index_source_layer_ids:
-            return CompressedKv(source.entries, lambda *_: None, sparse=True)
-        choose = LightningIndexer(build / "indexer", config.hidden_size, heads, source.keys)
+            return CompressedKv(source.entries, None, self.indexers[-1])
+        indexer = build / "indexer"
+        self.indexers.append(LightningIndexer(indexer, heads, source.keys))
+        weights_proj = linear(indexer, head_weights(indexer, config.hidden_size, heads), float32_output=True)
 
-        def prepare(x: Activations, query_latent: Activations, batch: Batch) -> None:
+        def prepare(x: Activations, batch: Batch) -> Tensor:
             if writes:
                 source.write(x, batch)
-            lists, named = choose(
-                x, query_latent, batch, batch.carried[CANDIDATES] if heads.narrowed else None
-            )
-            carry_top_k(batch, lists)
-            if named is not None:
-                batch.carried[CANDIDATES] = named
+            return weights_proj(x)
 
-        return CompressedKv(source.entries, prepare, sparse=True)
+        return CompressedKv(source.entries, prepare, self.indexers[-1], runs_indexer=True)
 
 
 def _token_classes(config: DeepseekV41Config, tokenizer_file: Path | None) -> list[int]:

@@ -61,7 +61,7 @@ class BlockIndexer:
         self.choose = build.kernel(INDEXER, spec)
 
     def __call__(self, x: Activations, batch: Batch) -> RowLists:
-        means = self.pool(self.k_proj(x), batch.caches[self.rings], batch.runs)
+        means = self.pool(self.k_proj(x), batch.caches[self.rings], self.keys.plan(batch))
         self.keys.write(means, batch)
         normed = plain(self.q_norm(self.q_proj(x).view(-1, self.dim))).view(len(means), -1)
         queries, pages = plain(self.turn(normed, batch.rope_positions)), self.keys.cache(batch).pages

@@ -1,7 +1,6 @@
 """Caches of entries, and the indexer that chooses among them for sparse attention."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,16 +10,22 @@ from moeserve.layers.batch import Batch
 from moeserve.layers.builder import Builder
 from moeserve.layers.caches import PagedPool
 from moeserve.layers.linear import linear
-from moeserve_kernels.formats.activations import Activations, plain
+from moeserve_kernels.formats.activations import Activations
 from moeserve_kernels.formats.latent_cache import FORMATS, CacheFormat, LatentCache, plain_format
 from moeserve_kernels.formats.rope import Rope
-from moeserve_kernels.ops.attention.indexer import INDEXER, IndexerSpec, TopK
+from moeserve_kernels.formats.weights import Weight
+from moeserve_kernels.ops.attention.compressor import COMPRESSION_PLANNER, CompressionPlan
+from moeserve_kernels.ops.attention.indexer import INDEXER, IndexerSpec
+from moeserve_kernels.ops.attention.mla import RowLists
 from moeserve_kernels.ops.attention.rotary import APPLY_ROPE, CACHE_WRITER, ApplyRopeSpec, CacheWriterSpec
+
+# In `Batch.carried`.
+TOP_K_ROWS, TOP_K_COUNTS, CANDIDATES = "top-k rows", "top-k counts", "candidate blocks"
 
 
 @dataclass(frozen=True)
 class RowShape:
-    """A key, or a key that is also a value, of which RoPE turns the channels from `first` on."""
+    """A key, or a key that is also a value, of which RoPE rotates the channels from `first` on."""
 
     dim: int
     rope: Rope
@@ -33,21 +38,7 @@ class RowShape:
         return plain_format(build.target.dtype, self.dim)
 
 
-class CompressionPlan(NamedTuple):
-    """Where a step's tokens stand in groups of `ratio`. Each field is int32 [tokens]."""
-
-    rows: Tensor  # of the entry that the token completes, or -1
-    rope_positions: Tensor  # of its group's first token
-    visible: Tensor  # how many entries it may see
-
-    @classmethod
-    def of(cls, batch: Batch, ratio: int) -> "CompressionPlan":
-        offsets, live = batch.positions % ratio, batch.runs.slots != 0
-        rows = torch.where(live & (offsets == ratio - 1), batch.cache_rows // ratio, -1)
-        return cls(rows, batch.rope_positions - offsets, (batch.positions + 1) // ratio * live)
-
-
-class CompressedCache:
+class EntryPool:
     """A paged pool with a row for every `ratio` tokens. Rows pass through any `norm`, and then RoPE.
 
     If an indexer chooses among them, a query reads at most `top_k`.
@@ -61,23 +52,36 @@ class CompressedCache:
             raise StartupError(f"--block-size must be a multiple of {ratio} for this model.")
         self.shape, self.ratio = shape, ratio
         self.format, self.page_rows = shape.format(build), build.page_size // ratio
-        spec = CacheWriterSpec(self.format, self.page_rows, shape.rope, shape.first, norm, norm_bias, eps)
-        self._writer = build.kernel(CACHE_WRITER, spec)
+        self.writer_spec = CacheWriterSpec(
+            self.format, self.page_rows, shape.rope, shape.first, norm, norm_bias, eps
+        )
+        self._planner = build.kernel(COMPRESSION_PLANNER, ratio)
         page = (self.format.page_bytes(self.page_rows),)
         self._name = build.declare(
             PagedPool(build.name("entries"), page, torch.uint8, top_k and top_k * ratio)
         )
 
     def plan(self, batch: Batch) -> CompressionPlan:
-        return batch.plan(CompressionPlan.of, self.ratio)
+        return batch.plan(self._planner)
+
+    def cache(self, batch: Batch) -> LatentCache:
+        return LatentCache(batch.caches[self._name], self.format, self.page_rows)
+
+
+class CompressedCache(EntryPool):
+    """A pool whose rows are given whole."""
+
+    def __init__(
+        self, build: Builder, shape: RowShape, ratio: int, norm: Tensor | None, eps: float,
+        norm_bias: Tensor | None = None, top_k: int | None = None,
+    ) -> None:  # fmt: skip
+        super().__init__(build, shape, ratio, norm, eps, norm_bias, top_k)
+        self._writer = build.kernel(CACHE_WRITER, self.writer_spec)
 
     def write(self, x: Tensor, batch: Batch) -> None:
         """Store the rows of the tokens that complete an entry."""
         plan = self.plan(batch)
-        self._writer(x, batch.caches[self._name], plan.rows, plan.rope_positions)
-
-    def cache(self, batch: Batch) -> LatentCache:
-        return self._writer.cache(batch.caches[self._name])
+        self._writer(x, self.cache(batch).pages, plan.rows, plan.rope_positions)
 
 
 @dataclass(frozen=True)
@@ -93,24 +97,42 @@ class IndexHeads:
 class LightningIndexer:
     """Every tensor-parallel rank runs all of its heads, so the ranks agree without a collective."""
 
-    def __init__(self, build: Builder, hidden_size: int, heads: IndexHeads, keys: CompressedCache) -> None:
+    def __init__(self, build: Builder, heads: IndexHeads, keys: EntryPool) -> None:
         shape = keys.shape
-        self.keys = keys
+        self.heads, self.keys = heads, keys
         self.wq_b = linear(build, build.weight("wq_b", heads.count * shape.dim, heads.query_rank))
-        self.weights_proj = linear(
-            build, build.weight("weights_proj", heads.count, hidden_size), float32_output=True
-        )
-        self.turn = build.kernel(APPLY_ROPE, ApplyRopeSpec(heads.count, shape.dim, shape.rope, shape.first))
         spec = IndexerSpec(
             heads.count, keys.format, keys.page_rows, keys.ratio, heads.top_k, build.max_positions,
-            heads.block, heads.top_blocks, heads.narrowed,
+            heads.block, heads.top_blocks, heads.narrowed, fp8_queries=True,
         )  # fmt: skip
         self.choose = build.kernel(INDEXER, spec)
+        rope = ApplyRopeSpec(
+            heads.count, shape.dim, shape.rope, shape.first, output_format=self.choose.input_format
+        )
+        self.rope = build.kernel(APPLY_ROPE, rope)
 
-    def __call__(
-        self, x: Activations, query_latent: Activations, batch: Batch, blocks: Tensor | None = None
-    ) -> TopK:
-        """Scores are only compared, so the constant factors of the published formula are left out."""
-        queries = plain(self.turn(self.wq_b(query_latent), batch.rope_positions))
-        pages = self.keys.cache(batch).pages
-        return self.choose(queries, self.weights_proj(x), pages, batch, batch.token_slots, blocks)
+    def __call__(self, query_latent: Activations, head_weights: Tensor, batch: Batch) -> None:
+        """Leaves its choice in the batch, for this layer and those after it.
+
+        Scores are only compared, so the constant factors of the published formula are left out.
+        """
+        queries, pages = (
+            self.rope(self.wq_b(query_latent), batch.rope_positions),
+            self.keys.cache(batch).pages,
+        )
+        blocks = batch.carried[CANDIDATES] if self.heads.narrowed else None
+        (rows, counts), named = self.choose(queries, head_weights, pages, batch, batch.token_slots, blocks)
+        assert counts is not None
+        batch.carried.update({TOP_K_ROWS: rows, TOP_K_COUNTS: counts})
+        if named is not None:
+            batch.carried[CANDIDATES] = named
+
+
+def carried_top_k(batch: Batch) -> RowLists:
+    """What the latest indexer chose."""
+    return RowLists(batch.carried[TOP_K_ROWS], batch.carried[TOP_K_COUNTS])
+
+
+def head_weights(build: Builder, hidden_size: int, heads: IndexHeads) -> Weight:
+    """The projection that weighs an indexer's heads. Its output must be float32."""
+    return build.weight("weights_proj", heads.count, hidden_size)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -12,6 +13,7 @@ from moeserve.layers.builder import Builder
 from moeserve.layers.caches import PagedPool
 from moeserve.layers.linear import linear
 from moeserve.layers.norm import rms_norm
+from moeserve.layers.side_stream import on_side_stream
 from moeserve.parallel.mesh import Group
 from moeserve_kernels.formats.activations import Activations
 from moeserve_kernels.formats.rope import Rope
@@ -19,6 +21,10 @@ from moeserve_kernels.ops.attention.mla import MLA, MlaSpec, RowLists
 
 # The two inner norms use this, whatever the config gives the others.
 LATENT_EPS = 1e-6
+# More tokens than this fill the GPU, so a second stream gains nothing.
+FEW_TOKENS = 256
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -38,6 +44,19 @@ def local_count(total: int, things: str, group: Group) -> int:
             f"{total} {things} cannot be shared by {group.size} ranks: --tensor-parallel-size may be {sizes}."
         )
     return total // group.size
+
+
+def beside(work: Callable[[], T], batch: Batch) -> tuple[T, Callable[[], object]]:
+    """Runs `work`, on the side stream in a short graph. Gives its result, and a way to wait for it.
+
+    Until that wait, only later work on the side stream may use the result.
+    """
+    device = batch.positions.device
+    if device.type != "cuda" or not batch.fixed_shapes or len(batch.positions) > FEW_TOKENS:
+        return work(), lambda: None
+    results: list[T] = []
+    join = on_side_stream(lambda: results.append(work()), device)  # type: ignore[arg-type, return-value]
+    return results[0], join
 
 
 class LatentAttention:
@@ -84,7 +103,7 @@ class LatentAttention:
         self.input_format = self.in_proj.input_format
 
     def _build_inputs(self, build: Builder, hidden_size: int, heads: LatentHeads, rope_dims: int) -> None:
-        """One product gives the query, or its latent, and then the latent of the keys and values."""
+        """One GEMM gives the query, or its latent, and then the latent of the keys and values."""
         width, rank = heads.key_dim + rope_dims, heads.query_rank
         share = self.group.shard(heads.count, width)
         self.q_norm: Callable[[Tensor], Activations] = _unchanged
@@ -103,19 +122,20 @@ class LatentAttention:
         self.in_proj = linear(build, first, second)
 
     def __call__(self, x: Activations, batch: Batch) -> Tensor:
+        query_latent, latent = self.project(x)
+        return self.output(self.q_b_proj(query_latent), latent, batch)
+
+    def project(self, x: Activations) -> tuple[Activations, Tensor]:
+        """The normalised latent of the query, and the latent of the keys and values."""
         query_latent, latent = self.in_proj(x).split_with_sizes(self.widths, dim=1)
-        normed = self.q_norm(query_latent)
-        lists = self.select(x, normed, batch)
-        mixed = self.attend(self.q_b_proj(normed), latent, batch.caches[self.cache], batch, lists)
-        return self.o_proj(mixed)
+        return self.q_norm(query_latent), latent
+
+    def output(self, queries: Tensor, latent: Tensor, batch: Batch, lists: RowLists | None = None) -> Tensor:
+        return self.o_proj(self.attend(queries, latent, batch.caches[self.cache], batch, lists))
 
     def fill(self, x: Activations, batch: Batch) -> None:
         """Only write the cache, for a layer whose output nobody needs."""
         self.attend.append(self.in_proj(x)[:, self.widths[0] :], batch.caches[self.cache], batch)
-
-    def select(self, x: Activations, query_latent: Activations, batch: Batch) -> RowLists | None:
-        """The cache rows that each token may see, or None for all up to its own."""
-        return None
 
 
 def _unchanged(x: Tensor) -> Tensor:

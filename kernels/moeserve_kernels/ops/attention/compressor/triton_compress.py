@@ -1,76 +1,151 @@
 # mypy: allow-untyped-defs
-"""Pools each group of tokens into one entry, in Triton."""
+"""The compressor: a softmax over a group's tokens for each channel, then the entry's norm, RoPE and write.
+
+One program serves each token, and only one that closes a group does more than save its row in the ring.
+Prompts are bound by reading the float32 projections once, and decodes by latency.
+"""
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from moeserve_kernels.core.target import Target
+from moeserve_kernels.formats.paging import PagedBatch
 from moeserve_kernels.formats.runs import Runs
-from moeserve_kernels.ops.attention.compressor.reference import Compress, CompressSpec
+from moeserve_kernels.formats.triton_runs import RUN_ARGUMENTS, find_run, run_arguments
+from moeserve_kernels.ops.attention.compressor.reference import (
+    Compress,
+    CompressionPlan,
+    CompressionPlanner,
+    CompressSpec,
+)
+from moeserve_kernels.ops.attention.rotary.triton_rotary import (
+    TritonCacheWriter,
+    finish_row,
+    writer_arguments,
+)
 from moeserve_kernels.runtime.triton_common import pdl_wait
 from moeserve_kernels.runtime.triton_launch import TritonKernel, launch
 
-VALUES_IN_A_BLOCK = 8192
+VALUES_IN_A_BLOCK = 16384
+PLANNED = ["slots", "positions", "before", "after"]
+NO_WRITER = dict.fromkeys(("table", "weight", "bias", "eps", "WRITER"))
+
+
+class TritonCompressionPlanner(TritonKernel[int], CompressionPlanner):
+    def __call__(self, batch: PagedBatch) -> CompressionPlan:
+        positions = batch.positions
+        fields = [positions.new_empty(len(positions)) for _ in range(7)]
+        launch(
+            _plan, (len(positions),), self.target, *run_arguments(batch), positions, batch.rope_positions,
+            batch.cache_rows, tuple(fields), self.spec, num_warps=1,
+        )  # fmt: skip
+        slots, sequences, before, after, rows, rope_positions, visible = fields
+        runs = Runs(positions, slots, sequences, before, after)
+        return CompressionPlan(runs, rows, rope_positions, visible, batch.chunks is not None)
 
 
 class TritonCompress(TritonKernel[CompressSpec], Compress):
-    def __call__(self, projected: Tensor, rings: Tensor, runs: Runs) -> Tensor:
-        spec, tokens = self.spec, len(projected)
-        pooled = projected.new_empty(tokens, spec.dim, dtype=torch.bfloat16)
-        span = triton.next_power_of_2(spec.span)
-        columns = min(max(VALUES_IN_A_BLOCK // span, 16), triton.next_power_of_2(spec.dim))
-        source = projected, projected.stride(0), rings, rings.stride(0), runs.slots, runs.positions
-        shape = {"RING": rings.shape[1], "WIDTH": spec.width}
-        launch(
-            _pool, (tokens, triton.cdiv(spec.dim, columns)), self.target, *source, runs.before, spec.bias,
-            pooled, **shape, RATIO=spec.ratio, DIM=spec.dim, SPAN=span, COLUMNS=columns, num_warps=8,
-        )  # fmt: skip
-        # Only now may the ring's old rows go.
-        launch(
-            _keep, (tokens,), self.target, *source, runs.after, **shape,
-            BLOCK=triton.next_power_of_2(2 * spec.width),
-        )  # fmt: skip
+    @classmethod
+    def refusal(cls, spec: CompressSpec, target: Target) -> str | None:
+        return (
+            TritonCacheWriter.refusal(spec.writer, target) if spec.writer else super().refusal(spec, target)
+        )
+
+    def __call__(self, projected: Tensor, rings: Tensor, plan: CompressionPlan) -> Tensor:
+        pooled = projected.new_empty(len(projected), self.spec.dim, dtype=torch.bfloat16)
+        self._launch(projected, rings, plan, pooled)
         return pooled
 
+    def write(self, projected: Tensor, rings: Tensor, plan: CompressionPlan, pages: Tensor) -> None:
+        self._launch(projected, rings, plan, pages)
 
-@triton.jit(do_not_specialize=["slots", "positions", "before"])
+    def _launch(self, projected: Tensor, rings: Tensor, plan: CompressionPlan, output: Tensor) -> None:
+        spec, runs = self.spec, plan.runs
+        block = triton.next_power_of_2(spec.dim)
+        rows = min(triton.next_power_of_2(spec.span), max(VALUES_IN_A_BLOCK // block, 1))
+        # A chunk overwrites rows of the ring that its first groups read. A decode only takes spare ones.
+        for pools, saves in ((1, 0), (0, 1)) if plan.has_chunks else ((1, 1),):
+            launch(
+                _compress, (len(projected),), self.target, projected, projected.stride(0), rings,
+                rings.stride(0), runs.slots, runs.positions, runs.before, runs.after, spec.bias, output,
+                plan.rows, plan.rope_positions, pools, saves,
+                **(writer_arguments(spec.writer, output) if spec.writer else NO_WRITER), RING=rings.shape[1],
+                WIDTH=spec.width, RATIO=spec.ratio, DIM=spec.dim, ROWS=rows, BLOCK=block,
+                num_warps=min(max(rows * block // 1024, 1), 16),
+            )  # fmt: skip
+
+
+@triton.jit(do_not_specialize=[*RUN_ARGUMENTS, "positions", "rope_positions", "cache_rows", "ratio"])
+def _plan(
+    decode_slots, decoded, width, chunk_slots, starts, chunks, positions, rope_positions, cache_rows, fields,
+    ratio, PDL: tl.constexpr,
+):  # fmt: skip
+    pdl_wait(PDL)
+    token = tl.program_id(0)
+    slot, sequence, before, after = find_run(token, decode_slots, decoded, width, chunk_slots, starts, chunks)
+    position = tl.load(positions + token)
+    row = tl.where((slot != 0) & (position % ratio == ratio - 1), tl.load(cache_rows + token) // ratio, -1)
+    first = tl.load(rope_positions + token) - position % ratio
+    values = slot, sequence, before, after, row, first, tl.where(slot != 0, (position + 1) // ratio, 0)
+    for i in tl.static_range(len(fields)):
+        tl.store(fields[i] + token, values[i])
+
+
+@triton.jit
 def _pool(
-    projected, stride, rings, ring_stride, slots, positions, before, bias, pooled, RING: tl.constexpr,
-    WIDTH: tl.constexpr, RATIO: tl.constexpr, DIM: tl.constexpr, SPAN: tl.constexpr, COLUMNS: tl.constexpr,
+    own, stride, ring, position, before, gate_bias, RING: tl.constexpr, WIDTH: tl.constexpr,
+    RATIO: tl.constexpr, DIM: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
+    """The entry of the group that ends at `position`, whose last row is `own`."""
+    SPAN: tl.constexpr = WIDTH // DIM * RATIO
+    columns = tl.arange(0, BLOCK)[None, :]
+    peak, total = tl.full((BLOCK,), float("-inf"), tl.float32), tl.zeros((BLOCK,), tl.float32)
+    entry = total
+    for first in range(0, SPAN, ROWS):
+        back = first + tl.arange(0, ROWS)[:, None]
+        present, earlier = (back < SPAN) & (back <= position), tl.maximum(position - back, 0)
+        channels, live = tl.where(back < RATIO, WIDTH - DIM, 0) + columns, present & (columns < DIM)
+        rows = tl.where(back <= before, own - back * stride, ring + earlier % RING * (2 * WIDTH))
+        values, gates = tl.load(rows + channels, live, 0.0), tl.load(rows + WIDTH + channels, live, 0.0)
+        if gate_bias is not None:
+            gates += tl.load(gate_bias + earlier % RATIO * WIDTH + channels, live, 0.0)
+        gates = tl.where(present, gates, float("-inf"))
+        new_peak = tl.maximum(peak, tl.max(gates, axis=0))
+        weights, rescale = tl.exp(gates - new_peak[None, :]), tl.exp(peak - new_peak)
+        entry = entry * rescale + tl.sum(values * weights, axis=0)
+        peak, total = new_peak, total * rescale + tl.sum(weights, axis=0)
+    return (entry / total).to(tl.bfloat16)
+
+
+@triton.jit(do_not_specialize=[*PLANNED, "rows", "rope_positions", "pools", "saves"])
+def _compress(
+    projected, stride, rings, ring_stride, slots, positions, before, after, gate_bias, output, rows,
+    rope_positions, pools, saves, table, weight, bias, eps, WRITER: tl.constexpr, RING: tl.constexpr,
+    WIDTH: tl.constexpr, RATIO: tl.constexpr, DIM: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
     PDL: tl.constexpr,
 ):  # fmt: skip
+    """`output` is a cache's pages if there is a WRITER, and else a row for each token."""
     pdl_wait(PDL)
-    token = tl.program_id(0).to(tl.int64)
-    slot, position = tl.load(slots + token).to(tl.int64), tl.load(positions + token)
-    columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
-    entry = tl.zeros((COLUMNS,), tl.float32)
-    if (slot != 0) & ((position + 1) % RATIO == 0):
-        back = tl.arange(0, SPAN)[:, None]
-        present = (back < WIDTH // DIM * RATIO) & (back <= position)
-        earlier = tl.maximum(position - back, 0)
-        channels = tl.where(back < RATIO, WIDTH - DIM, 0) + columns[None, :]
-        saved = rings + slot * ring_stride + earlier % RING * (2 * WIDTH)
-        rows = tl.where(back <= tl.load(before + token), projected + (token - back) * stride, saved)
-        live = present & (columns[None, :] < DIM)
-        gates = tl.load(rows + WIDTH + channels, live, 0.0)
-        if bias is not None:
-            gates += tl.load(bias + earlier % RATIO * WIDTH + channels, live, 0.0)
-        gates = tl.where(present, gates, float("-inf"))
-        weights = tl.exp(gates - tl.max(gates, axis=0)[None, :])
-        entry = tl.sum(tl.load(rows + channels, live, 0.0) * weights, axis=0) / tl.sum(weights, axis=0)
-    tl.store(pooled + token * DIM + columns, entry.to(tl.bfloat16), columns < DIM)
-
-
-@triton.jit(do_not_specialize=["slots", "positions", "after"])
-def _keep(
-    projected, stride, rings, ring_stride, slots, positions, after, RING: tl.constexpr, WIDTH: tl.constexpr,
-    BLOCK: tl.constexpr, PDL: tl.constexpr,
-):  # fmt: skip
-    pdl_wait(PDL)
-    token = tl.program_id(0).to(tl.int64)
-    slot = tl.load(slots + token).to(tl.int64)
-    columns = tl.arange(0, BLOCK)
-    live = (slot != 0) & (tl.load(after + token) < RING) & (columns < 2 * WIDTH)
-    saved = rings + slot * ring_stride + tl.load(positions + token) % RING * (2 * WIDTH)
-    tl.store(saved + columns, tl.load(projected + token * stride + columns, live), live)
+    token, columns = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
+    slot, position, row = (
+        tl.load(slots + token).to(tl.int64),
+        tl.load(positions + token),
+        tl.load(rows + token),
+    )
+    own, ring, fresh = projected + token * stride, rings + slot * ring_stride, tl.load(before + token)
+    if (saves != 0) & (slot != 0) & (tl.load(after + token) < RING):
+        channels = tl.arange(0, 2 * WIDTH // DIM)[:, None] * DIM + columns[None, :]
+        inside = columns[None, :] < DIM
+        tl.store(ring + position % RING * (2 * WIDTH) + channels, tl.load(own + channels, inside), inside)
+    if (pools != 0) & (row >= 0):
+        entry = _pool(own, stride, ring, position, fresh, gate_bias, RING, WIDTH, RATIO, DIM, ROWS, BLOCK)
+        if WRITER is None:
+            tl.store(output + token * DIM + columns, entry, columns < DIM)
+        else:
+            gain = None if weight is None else tl.load(weight + columns, columns < DIM, 0.0)
+            first = tl.load(rope_positions + token + tl.arange(0, 1))
+            finish_row(entry.to(tl.float32), output, row, first, table, gain, bias, eps, WRITER)
+    elif WRITER is None:
+        tl.store(output + token * DIM + columns, 0.0, (columns < DIM) & (pools != 0))

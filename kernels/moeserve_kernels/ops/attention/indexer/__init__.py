@@ -9,15 +9,21 @@ from moeserve_kernels.core.target import Target
 from moeserve_kernels.formats.latent_cache import LatentCache
 from moeserve_kernels.formats.paging import PagedBatch
 from moeserve_kernels.formats.runs import Runs
+from moeserve_kernels.ops.attention.common.planner import count_differences
+from moeserve_kernels.ops.attention.indexer.fused import HopperIndexer, TritonIndexer
 from moeserve_kernels.ops.attention.indexer.reference import Indexer, IndexerSpec, TopK
-from moeserve_kernels.ops.attention.indexer.triton_indexer import TritonIndexer
 
 __all__ = ["INDEXER", "Indexer", "IndexerSpec", "TopK"]
 
 
 def _describe(spec: IndexerSpec) -> str:
     keys = f"{spec.heads}x{spec.format.channels} {spec.format.name}, 1 in {spec.ratio}"
-    return f"{keys}, top {spec.top_k}" + ", names blocks" * spec.names_blocks + ", narrowed" * spec.narrowed
+    features = {
+        "fp8 queries": spec.query_format,
+        "names blocks": spec.names_blocks,
+        "narrowed": spec.narrowed,
+    }
+    return ", ".join((keys, f"top {spec.top_k}", *(name for name, value in features.items() if value)))
 
 
 def _whole_numbers(target: Target, *shape: int, seed: int) -> Tensor:
@@ -31,13 +37,16 @@ def probe_at(indexer: Indexer, spec: IndexerSpec, length: int) -> list[Tensor]:
     """The choices of a few decodes and short chunks, in sequences of up to `length` tokens."""
     target, short = indexer.target, length // 8 + 3
     pages = ScatteredPages((length, short, length), spec.page_rows * spec.ratio, target.device)
+    padding = [(0, 0)] * 2 * target.num_sms  # enough rows to reach the top-k for many
     batch = pages.batch(
-        decodes=[(3, length), (0, 0)], chunks=[(2, short - 3, short), (1, length - 4, length)]
+        decodes=[(3, length), *padding], chunks=[(2, short - 3, short), (1, length - 4, length)]
     )
     cache = LatentCache.poisoned(pages.num_pages, spec.format, spec.page_rows, target.device)
     rows = torch.arange(spec.page_rows, pages.num_pages * spec.page_rows, device=target.device)
     cache.write(rows, _whole_numbers(target, len(rows), spec.format.channels, seed=0))
-    queries = _whole_numbers(target, len(batch.positions), spec.heads * spec.format.channels, seed=1)
+    queries = _whole_numbers(target, len(batch.positions), spec.heads, spec.format.channels, seed=1).flatten(
+        1
+    )
     weights = _whole_numbers(target, len(batch.positions), spec.heads, seed=2).float()
     blocks = _newest_blocks(batch, spec) if spec.narrowed else None
     lists, named = indexer(queries, weights, cache.pages, batch, Runs.of(batch).slots, blocks)
@@ -55,8 +64,4 @@ def _probe(indexer: Indexer, spec: IndexerSpec) -> list[Tensor]:
     return probe_at(indexer, spec, min(entries * spec.ratio * 3 // 2 + 5, spec.max_positions))
 
 
-def _error(actual: Tensor, expected: Tensor) -> float:
-    return float((actual != expected).sum())
-
-
-INDEXER = Operation("indexer", (TritonIndexer,), Indexer, _describe, _probe, _error)
+INDEXER = Operation("indexer", (HopperIndexer, TritonIndexer), Indexer, _describe, _probe, count_differences)

@@ -9,6 +9,7 @@ from torch.nn.functional import pad
 
 from moeserve_kernels.core.operation import Kernel
 from moeserve_kernels.core.target import Target
+from moeserve_kernels.formats.activations import Activations, Fp8Format, as_seen, in_format
 from moeserve_kernels.formats.latent_cache import CacheFormat, LatentCache
 from moeserve_kernels.formats.paging import PagedBatch
 from moeserve_kernels.ops.attention.mla.reference import VALUES_AT_ONCE, RowLists, cached_rows
@@ -25,6 +26,13 @@ class IndexerSpec:
     block: int = 0  # entries in a block of candidates
     top_blocks: int = 0  # how many blocks are candidates; the newest is always one
     narrowed: bool = False  # it chooses from the candidates; otherwise it names them for later indexers
+    fp8_queries: bool = False  # as DeepSeek's own code has them, where the keys are FP8 too
+
+    @property
+    def query_format(self) -> Fp8Format | None:
+        """One scale for each head."""
+        quantized = self.fp8_queries and self.format.body_type == "e4m3" and self.format.channels >= 32
+        return Fp8Format(self.format.channels) if quantized else None
 
     @property
     def names_blocks(self) -> bool:
@@ -49,9 +57,10 @@ class Indexer(Kernel[IndexerSpec]):
     def __init__(self, spec: IndexerSpec, target: Target) -> None:
         super().__init__(spec, target)
         self.spec = spec
+        self.input_format = spec.query_format if target.quantize_activations else None
 
     def __call__(
-        self, queries: Tensor, weights: Tensor, pages: Tensor, batch: PagedBatch, slots: Tensor,
+        self, queries: Activations, weights: Tensor, pages: Tensor, batch: PagedBatch, slots: Tensor,
         blocks: Tensor | None = None,
     ) -> TopK:  # fmt: skip
         """An entry's score is the sum over heads of weight * relu(query . key).
@@ -61,19 +70,17 @@ class Indexer(Kernel[IndexerSpec]):
         """
         spec = self.spec
         cache = LatentCache(pages, spec.format, spec.page_rows)
+        heads = as_seen(in_format(queries, self.input_format)).unflatten(1, (spec.heads, -1))
         rows = slots.new_full((len(slots), spec.top_k), -1)
         named = slots.new_full((len(slots), spec.top_blocks), -1)
         for span in batch.spans():
             if not (entries := span.length // spec.ratio):
                 continue
             where = cached_rows(batch, span.slot, entries, spec.page_rows)
-            keys, order = (
-                cache.read(where).to(queries.dtype).float(),
-                torch.arange(entries, device=where.device),
-            )
+            keys, order = cache.read(where), torch.arange(entries, device=where.device)
             tokens = torch.arange(span.tokens.start, span.tokens.stop, device=where.device)
             for some in tokens.split(max(VALUES_AT_ONCE // (spec.heads * entries), 1)):
-                by_head = (queries[some].unflatten(1, (spec.heads, -1)).float() @ keys.T).relu()
+                by_head = (heads[some] @ keys.T).relu()
                 scores = (by_head * weights[some, :, None]).sum(dim=1)
                 allowed = order < ((batch.positions[some] + 1) // spec.ratio * (slots[some] != 0))[:, None]
                 if spec.names_blocks:

@@ -1,5 +1,7 @@
 """Multi-head latent attention, with the latent's norm, RoPE and cache append."""
 
+from functools import partial
+
 import torch
 from torch import Tensor
 
@@ -10,9 +12,12 @@ from moeserve_kernels.formats.latent_cache import LatentCache
 from moeserve_kernels.formats.paging import PagedBatch
 from moeserve_kernels.formats.runs import Runs
 from moeserve_kernels.ops.attention.mla.fused import GluonMla, TritonMla
+from moeserve_kernels.ops.attention.mla.mqa_decode import probed_tokens
 from moeserve_kernels.ops.attention.mla.reference import Mla, MlaSpec, RowLists
 
 __all__ = ["MLA", "Mla", "MlaSpec", "RowLists"]
+
+LONG_CONTEXT = 4500  # long enough to be split among many programs
 
 
 def _describe(spec: MlaSpec) -> str:
@@ -26,16 +31,28 @@ def _describe(spec: MlaSpec) -> str:
 
 
 def _probe(mla: Mla, spec: MlaSpec) -> list[Tensor]:
-    target = mla.target
-    long = min(300, len(spec.rope.table))
-    short = long // 10 + 2
-    pages = ScatteredPages((long, short), spec.page_size, target.device)
+    """Sequences 1 and 2 start empty. Sequence 3 has a long context of random rows."""
+    target, positions = mla.target, len(spec.rope.table) - 1
+    middling, long = min(300, positions), min(LONG_CONTEXT, positions)
+    short = middling // 10 + 2
+    pages = ScatteredPages((middling, short, long), spec.page_size, target.device)
     cache = LatentCache.poisoned(pages.num_pages, mla.cache_format, spec.page_size, target.device)
-    steps = (
-        pages.batch(chunks=[(1, 0, long - short), (2, 0, short - 2)]),
-        pages.batch(decodes=[(2, short - 1)], chunks=[(1, long - short, long - 1)]),
-        pages.batch(decodes=[(1, long), (2, short), (0, 0)]),
+    batch = partial(pages.batch, rope_offset=1)
+    earlier = batch(chunks=[(3, 0, long - 3)]).cache_rows
+    cache.write(
+        earlier, probe_rows(target, len(earlier), mla.cache_format.channels, seed=30) / mla.cache_scale
     )
+    padding = [(0, 0, 1)] * target.num_sms * bool(spec.selected)  # enough tokens to widen the cache for
+    steps = [
+        batch(chunks=[(1, 0, middling - short), (2, 0, short - 2)]),
+        batch(
+            decodes=[(2, short - 1)],
+            chunks=[(1, middling - short, middling - 1), (3, long - 3, long - 1), *padding],
+        ),
+        batch(decodes=[(1, middling), (2, short), (0, 0), (3, long)]),
+    ]
+    if spec.selected:
+        steps += [batch(decodes=[(3, long), *[(0, 0)] * (tokens - 1)]) for tokens in probed_tokens(target)]
     results = []
     for i, step in enumerate(steps):
         tokens = len(step.positions)

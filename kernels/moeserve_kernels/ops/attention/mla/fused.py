@@ -1,6 +1,9 @@
-"""Latent attention on a GPU: absorbed for decodes, and expanded for prompts where that is less work."""
+"""MLA on a GPU: MQA mode with absorbed weights for decodes, and MHA mode where that is less work."""
+
+from dataclasses import replace
 
 import torch
+import triton
 from torch import Tensor
 
 from moeserve_kernels.core.operation import GraphLimit
@@ -11,11 +14,13 @@ from moeserve_kernels.formats.paging import Chunks, PagedBatch
 from moeserve_kernels.formats.triton_latent_cache import format_refusal, powers_of_two
 from moeserve_kernels.ops.attention.mla.gluon_attend import GLUON_ATTENDER, gluon_refusal
 from moeserve_kernels.ops.attention.mla.gluon_prefill import GluonPrefill
-from moeserve_kernels.ops.attention.mla.keys import Keys
+from moeserve_kernels.ops.attention.mla.hopper_attend import HopperAttender
+from moeserve_kernels.ops.attention.mla.keys import Keys, shared_plans
 from moeserve_kernels.ops.attention.mla.reference import Mla, MlaSpec, RowLists
 from moeserve_kernels.ops.attention.mla.triton_absorb import NewRows, append, append_and_absorb_q, project_v
-from moeserve_kernels.ops.attention.mla.triton_attend import triton_attender
+from moeserve_kernels.ops.attention.mla.triton_attend import Attender, triton_attender
 from moeserve_kernels.ops.attention.mla.triton_prefill import PrefillTiles, expanded_attention
+from moeserve_kernels.ops.attention.mla.triton_widen import widen_keys, worth_widening
 from moeserve_kernels.runtime.triton_launch import TritonKernel
 
 # Up to this many tokens of chunks lose little in MQA mode, whose launches do not depend on the context.
@@ -27,19 +32,22 @@ GRAPH_CACHED_TOKENS = 512
 class TritonMla(TritonKernel[MlaSpec], Mla):
     def __init__(self, spec: MlaSpec, target: Target) -> None:
         super().__init__(spec, target)
-        self.attender = triton_attender(spec.heads, target)
+        self.attender: Attender | HopperAttender = triton_attender(spec.heads, target)
         self.prefill_tiles = PrefillTiles.best(target)
         self.absorbed_at_once = 1024  # tokens; it bounds the scratch memory
-        if not (spec.selected or target.deterministic):
+        self.has_mha_mode = not target.deterministic and not powers_of_two(spec.key_dim)
+        if self.has_mha_mode and not spec.selected:
             self.graph_limit = GraphLimit(SHORT_STEP, GRAPH_CACHED_TOKENS)
 
     @classmethod
     def refusal(cls, spec: MlaSpec, target: Target) -> str | None:
         if spec.output_format and spec.value_dim % spec.output_format.group:
             return "needs whole groups of FP8 outputs in each head"
+        if spec.key_dim % 16 or triton.next_power_of_2(spec.key_dim) > spec.key_dim + spec.value_dim:
+            return "needs keys in whole runs of 16, and not much wider than the values"
         return (
             super().refusal(spec, target)
-            or powers_of_two(spec.key_dim, spec.value_dim, spec.rank)
+            or powers_of_two(spec.value_dim, spec.rank)
             or format_refusal(spec.cache_format(target.dtype))
         )
 
@@ -63,14 +71,24 @@ class TritonMla(TritonKernel[MlaSpec], Mla):
             expanded_attention(queries, cache, scale, batch, chunks, output, spec, tiles, self.target)
             tokens, chunks = decoded, None
         if lists:
-            self._absorbed(queries, new, range(tokens), Keys(cache, *lists), output)
+            keys = Keys(cache, *lists, plans=batch.plan(shared_plans, "top-k", spec.selected))
+            if chunks and self._widens(chunks):
+                own = slice(decoded, tokens)
+                append(new.of_tokens(own), spec, self.target)
+                wide = widen_keys(keys.of_tokens(own), batch, spec.page_size, self.target)
+                self._absorbed(queries, new, range(decoded, tokens), wide, output)
+                tokens = decoded
+            self._absorbed(queries, new, range(tokens), keys, output)
             return output.rows
         if decodes := batch.decodes:
             keys = Keys(cache, batch.page_table, decodes.lengths, decodes.slots, decodes.width)
-            self._absorbed(queries, new, range(decoded), keys, output, plan_early=True)
+            self._absorbed(
+                queries, new, range(decoded), replace(keys, plans=batch.plan(shared_plans, "decodes")), output
+            )
         if chunks:
-            slots = batch.plan(_chunk_slots)
-            keys = Keys(cache, batch.page_table, batch.positions[decoded:] + 1, slots)
+            keys = Keys(
+                cache, batch.page_table, *batch.plan(_chunk_tokens), plans=batch.plan(shared_plans, "chunks")
+            )
             self._absorbed(queries, new, range(decoded, tokens), keys, output)
         return output.rows
 
@@ -81,13 +99,13 @@ class TritonMla(TritonKernel[MlaSpec], Mla):
 
     def _new_rows(self, latents: Tensor, pages: Tensor, batch: PagedBatch) -> NewRows:
         cache = LatentCache(pages, self.cache_format, self.spec.page_size)
-        return NewRows(latents, batch.positions, batch.cache_rows, cache, self.cache_scale)
+        return NewRows(latents, batch.rope_positions, batch.cache_rows, cache, self.cache_scale)
 
     def _expands(self, chunks: Chunks) -> bool:
         """MHA mode makes each pair of query and key cheaper, but costs a GEMM for each cached key."""
         spec, tokens = self.spec, len(chunks.tokens)
         short = tokens <= min(SHORT_STEP, len(spec.rope.table) // 2)
-        if short or self.target.deterministic or 0 < spec.selected < chunks.max_context:
+        if short or not self.has_mha_mode or 0 < spec.selected < chunks.max_context:
             return False
         cached = chunks.total_context - tokens
         if cached <= max(tokens, GRAPH_CACHED_TOKENS):
@@ -96,31 +114,31 @@ class TritonMla(TritonKernel[MlaSpec], Mla):
         width = spec.key_dim + spec.value_dim
         return cached * width * spec.rank <= pairs * max(2 * spec.rank - width, 0)
 
+    def _widens(self, chunks: Chunks) -> bool:
+        quantized = self.cache_format.body_type != "bfloat16"
+        return quantized and worth_widening(chunks, chunks.total_context, self.target)
+
     def _absorbed(
-        self, queries: Tensor, new: NewRows, tokens: range, keys: Keys, output: ActivationBuffer,
-        plan_early: bool = False,
-    ) -> None:  # fmt: skip
+        self, queries: Tensor, new: NewRows, tokens: range, keys: Keys, output: ActivationBuffer
+    ) -> None:
         """Each group of tokens is appended only in its turn, since none sees a later one."""
         spec, target = self.spec, self.target
         for first in tokens[:: self.absorbed_at_once]:
             some = slice(first, min(first + self.absorbed_at_once, tokens.stop))
-            start, mixed = first - tokens.start, queries.new_empty(some.stop - first, spec.heads, spec.rank)
-            # Deterministic plans need so much room that the attender makes them for a few tokens at a time.
-            planned = (
-                None if target.deterministic else self.attender.plan(keys, start, mixed, target, plan_early)
-            )
             absorbed = append_and_absorb_q(new.of_tokens(some), queries[some], spec, target)
+            mixed = queries.new_empty(len(absorbed), spec.heads, spec.rank)
             totals = mixed.new_empty(len(mixed), spec.heads, dtype=torch.float32)
             scale = spec.scale * self.cache_scale
-            self.attender(absorbed, keys, scale, mixed, totals, target, first_token=start, planned=planned)
+            self.attender(absorbed, keys, scale, mixed, totals, target, first_token=first - tokens.start)
             project_v(mixed, self.cache_scale, output, first, spec, target)
 
 
-def _chunk_slots(batch: PagedBatch) -> Tensor:
-    """The slot of each of the chunks' tokens."""
+def _chunk_tokens(batch: PagedBatch) -> tuple[Tensor, Tensor]:
+    """The context and the slot of each of the chunks' tokens."""
     chunks = batch.chunks
     assert chunks is not None
-    return chunks.slots.repeat_interleave(chunks.starts.diff(), output_size=len(chunks.tokens))
+    slots = chunks.slots.repeat_interleave(chunks.starts.diff(), output_size=len(chunks.tokens))
+    return batch.positions[chunks.tokens.start :] + 1, slots
 
 
 class GluonMla(TritonMla):
@@ -128,7 +146,7 @@ class GluonMla(TritonMla):
 
     def __init__(self, spec: MlaSpec, target: Target) -> None:
         super().__init__(spec, target)
-        self.attender = GLUON_ATTENDER
+        self.attender = HopperAttender([self.cache_format], target) if spec.selected else GLUON_ATTENDER
         if GluonPrefill.fits(spec):
             self.prefill_tiles = GluonPrefill()
 

@@ -1,9 +1,11 @@
 # mypy: allow-untyped-defs
-"""Layouts and barriers that the Gluon kernels share."""
+"""Layouts, barriers and the FP8 cast that the Gluon kernels share."""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier, tma
+
+from moeserve_kernels.runtime.triton_common import FP8_MAX, SMALLEST_PEAK
 
 # Triton renamed these after 3.6.
 sync_group = getattr(gl, "barrier", None) or gl.thread_barrier
@@ -39,3 +41,16 @@ def publish(barrier):
     """
     async_copy.mbarrier_arrive(barrier, increment_count=False)
     signal(barrier)
+
+
+@gluon.jit
+def quantize_rows(x, POWER_OF_TWO: gl.constexpr):
+    """FP8 values and a scale for each row of a tile."""
+    x = x.to(gl.float32)
+    scales = gl.maximum(gl.max(gl.abs(x), axis=1), SMALLEST_PEAK) * (1 / FP8_MAX)
+    if POWER_OF_TWO:
+        bits = (scales.to(gl.int32, bitcast=True) + 0x7FFFFF) & ~0x7FFFFF
+        scales, inverses = bits.to(gl.float32, bitcast=True), (0x7F000000 - bits).to(gl.float32, bitcast=True)
+    else:
+        inverses = gl.div_rn(gl.full_like(scales, 1.0), scales)
+    return (x * inverses[:, None]).to(gl.float8e4nv), scales

@@ -1,5 +1,8 @@
 # mypy: allow-untyped-defs
-"""The warp group that feeds Hopper's latent attention: queries and tiles of rows, into shared memory."""
+"""The producer warpgroup of gluon_attend.py: it gathers queries and tiles of 64 rows into shared memory.
+
+BF16 rows are copied asynchronously. Quantised ones pass through registers, and widening them is the bound.
+"""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl

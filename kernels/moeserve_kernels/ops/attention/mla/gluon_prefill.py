@@ -1,8 +1,9 @@
 # mypy: allow-untyped-defs
-"""The attention of an expanded stretch on Hopper.
+"""MLA prefill in MHA mode on Hopper: FlashAttention-3's schedule, for keys of 128 + 64 and values of 128.
 
-One warp copies tiles of keys and values. Two warp groups own 64 queries each, and take turns at the tensor
-cores. Each scores one tile while it mixes in the tile before, so its softmax runs under those products.
+One warp copies tiles of keys and values by TMA. Two warpgroups own 64 queries each, and take turns at the
+tensor cores, which bound the kernel. Each scores one tile while it adds the values of the tile before, so its
+softmax runs under those GEMMs.
 """
 
 from dataclasses import dataclass
@@ -23,19 +24,20 @@ from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from moeserve_kernels.core.target import Target
 from moeserve_kernels.formats.paging import Chunks
+from moeserve_kernels.ops.attention.common.triton_softmax import NO_PEAK
 from moeserve_kernels.ops.attention.mla.gluon_common import (
     COPIED,
     OPERAND,
     barriers,
     copy_rows,
     copy_tile,
+    quantize_rows,
     signal,
     sync_group,
 )
 from moeserve_kernels.ops.attention.mla.reference import MlaSpec
-from moeserve_kernels.ops.attention.mla.triton_attend import NO_PEAK
 from moeserve_kernels.ops.attention.mla.triton_prefill import VARYING, PrefillTiles, most_tiles, query_tile
-from moeserve_kernels.runtime.triton_common import FP8_MAX, SMALLEST_PEAK, pdl_wait, prefetch
+from moeserve_kernels.runtime.triton_common import pdl_wait, prefetch
 from moeserve_kernels.runtime.triton_launch import launch
 
 ROWS = gl.constexpr(64)  # of a warp group
@@ -101,7 +103,7 @@ def _copy_tiles(keys, tails, values, buffers, heads, span):
 
 
 @gluon.jit
-def _load_query(query, own, stride, table, position, count):
+def _load_query(query, own, stride, table, rope_positions, count):
     """`own` points at the first of `count` queries. Their last channels are rotated on the way."""
     row = gl.arange(0, ROWS, gl.SliceLayout(1, COPIED))[:, None]
     source = gl.multiple_of(own + row.to(gl.int64) * stride, [16, 16])
@@ -113,7 +115,8 @@ def _load_query(query, own, stride, table, position, count):
     a, b = x.to(gl.float32).reshape(ROWS, TAIL // 2, 2).split()
     PAIRS: gl.constexpr = a.type.layout
     pair_row = gl.arange(0, ROWS, gl.SliceLayout(1, PAIRS))[:, None]
-    angles = gl.multiple_of(table + (position + pair_row).to(gl.int64) * TAIL, [16, 16])
+    position = gl.load(rope_positions + pair_row, pair_row < count, 0)
+    angles = gl.multiple_of(table + position.to(gl.int64) * TAIL, [16, 16])
     angles += gl.arange(0, TAIL // 2, gl.SliceLayout(0, PAIRS))[None, :]
     cos, sin = gl.load(angles, pair_row < count, 0.0), gl.load(angles + TAIL // 2, pair_row < count, 0.0)
     query[1].store(gl.join(a * cos - b * sin, b * cos + a * sin).reshape(ROWS, TAIL).to(gl.bfloat16))
@@ -162,13 +165,9 @@ def _store(sums, staging, result, stride, count):
 
 @gluon.jit
 def _store_fp8(sums, staging, output, at, count, HEADS: gl.constexpr, POWER_OF_TWO: gl.constexpr):
-    x = sums.to(gl.bfloat16).to(gl.float32)
-    scales = gl.maximum(gl.max(gl.abs(x), axis=1), SMALLEST_PEAK) * (1 / FP8_MAX)
-    if POWER_OF_TWO:
-        scales = ((scales.to(gl.int32, bitcast=True) + 0x7FFFFF) & ~0x7FFFFF).to(gl.float32, bitcast=True)
+    quantized, scales = quantize_rows(sums.to(gl.bfloat16), POWER_OF_TWO)
     row = gl.arange(0, ROWS, BY_ROW)
     gl.store(output[1] + at + row * HEADS, scales, row < count)
-    quantized = (x * gl.div_rn(gl.full_like(scales, 1.0), scales)[:, None]).to(gl.float8e4nv)
     _store(quantized.to(gl.float32), staging, output[0] + at * TILE, HEADS * TILE, count)
 
 
@@ -178,7 +177,7 @@ def _attend(
     POWER_OF_TWO: gl.constexpr,
 ):  # fmt: skip
     _keys, _tails, values, keys_full, keys_free, values_full, values_free, turns = buffers
-    queries, stride, table, scale, gain = inputs
+    queries, stride, table, rope_positions, scale, gain = inputs
     output, carried, totals = results
     low, diagonal, high, _shift = span
     token, position = (tokens[0] + GROUP * ROWS).to(gl.int64), tokens[2] + GROUP * ROWS
@@ -186,9 +185,10 @@ def _attend(
     step, turn = 0, 1 - GROUP
     for head in range(heads[0], heads[1]):
         at = token * HEADS + head
-        _load_query(query, queries + token * stride + head * (TILE + TAIL), stride, table, position, count)
+        own = queries + token * stride + head * (TILE + TAIL)
+        _load_query(query, own, stride, table, rope_positions + token, count)
         if head + 1 < heads[1] and count > 0:
-            _prefetch_query(queries + token * stride + (head + 1) * (TILE + TAIL), stride, count)
+            _prefetch_query(own + (TILE + TAIL), stride, count)
         resumed = (row < count) & (low > 0)
         peak, mass = gl.load(totals + at + row * HEADS, resumed, NO_PEAK), resumed.to(gl.float32)
 
@@ -244,10 +244,10 @@ def _query_buffers():
 
 @gluon.jit(do_not_specialize=[*VARYING, "heads_each"])
 def _prefill_hopper(
-    keys, tails, values, queries, stride, table, output, carried, totals, scale, gain, lengths, starts,
-    query_tiles, start, size, heads_each, HEADS: gl.constexpr, KEY: gl.constexpr, ROPE: gl.constexpr,
-    VALUE: gl.constexpr, INTERLEAVED: gl.constexpr, GROUP: gl.constexpr, POWER_OF_TWO: gl.constexpr,
-    PDL: gl.constexpr,
+    keys, tails, values, queries, stride, table, rope_positions, output, carried, totals, scale, gain,
+    lengths, starts, query_tiles, start, size, heads_each, HEADS: gl.constexpr, KEY: gl.constexpr,
+    ROPE: gl.constexpr, VALUE: gl.constexpr, INTERLEAVED: gl.constexpr, GROUP: gl.constexpr,
+    POWER_OF_TWO: gl.constexpr, PDL: gl.constexpr,
 ):  # fmt: skip
     gl.static_assert(KEY == TILE and VALUE == TILE and GROUP == TILE and ROPE == TAIL and INTERLEAVED)
     pdl_wait(PDL)
@@ -266,7 +266,7 @@ def _prefill_hopper(
         )
         fence_async_shared()
         heads = gl.program_id(1) * heads_each, gl.minimum((gl.program_id(1) + 1) * heads_each, HEADS)
-        inputs, results = (queries, stride, table, scale, gain), (output, carried, totals)
+        inputs, results = (queries, stride, table, rope_positions, scale, gain), (output, carried, totals)
         gl.warp_specialize(
             [
                 (_attend, (_query_buffers(), buffers, heads, span, tokens, finishes, inputs, results,

@@ -1,11 +1,19 @@
 """Which cached rows each query of a launch attends to."""
 
+from collections.abc import Hashable
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from moeserve_kernels.formats.latent_cache import LatentCache
+from moeserve_kernels.formats.paging import PagedBatch
+
+
+def shared_plans(batch: PagedBatch, *kind: Hashable) -> dict[Hashable, Any]:
+    """For `batch.plan`: a home for the split-KV plans of all the layers whose keys are of this `kind`."""
+    return {}
 
 
 @dataclass(frozen=True)
@@ -22,17 +30,26 @@ class Keys:
     width: int = 1
     extra_cache: LatentCache | None = None  # seen as well, through lists of its own
     extra_index: Tensor | None = None
+    plans: dict[Hashable, Any] | None = None  # shared by all keys with the same counts and slots
 
     @property
     def extra_width(self) -> int:
         return 0 if self.extra_index is None else self.extra_index.shape[1]
 
     def of_tokens(self, tokens: slice) -> "Keys":
-        """For some of the tokens. There must be one query to a sequence, and no extra cache yet."""
-        counts = None if self.counts is None else self.counts[tokens]
-        if self.slots is None:
-            return replace(self, index=self.index[tokens], counts=counts)
-        return replace(self, slots=self.slots[tokens], counts=counts)
+        """For some of the tokens. There must be one query to a sequence."""
+
+        def cut(x: Tensor | None) -> Tensor | None:
+            return None if x is None else x[tokens]
+
+        return replace(
+            self,
+            index=self.index[tokens] if self.slots is None else self.index,
+            counts=cut(self.counts),
+            slots=cut(self.slots),
+            extra_index=cut(self.extra_index),
+            plans=None if self.plans is None else self.plans.setdefault((tokens.start, tokens.stop), {}),
+        )
 
     def listed(self) -> Tensor:
         """Each token's rows of the main cache, with -1 for none. It reads the device, as references may."""

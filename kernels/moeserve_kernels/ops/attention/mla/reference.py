@@ -117,7 +117,7 @@ class Mla(Kernel[MlaSpec]):
         """
         spec = self.spec
         cache = self.append(latents, pages, batch)
-        absorbed = self._absorb_q(queries, batch.positions)
+        absorbed = self._absorb_q(queries, batch.rope_positions)
         mixed = absorbed.new_zeros(len(absorbed), spec.heads, spec.rank)
         if lists:
             totals = torch.empty(mixed.shape[:2], device=mixed.device)
@@ -132,7 +132,7 @@ class Mla(Kernel[MlaSpec]):
         spec = self.spec
         cache = LatentCache(pages, self.cache_format, spec.page_size)
         latent = rms_norm(latents[:, : spec.rank], spec.latent_norm, spec.eps)
-        key = spec.rope.rotate(latents[:, None, spec.rank :], batch.positions)[:, 0]
+        key = spec.rope.rotate(latents[:, None, spec.rank :], batch.rope_positions)[:, 0]
         cache.write(batch.cache_rows, torch.cat((latent, key), dim=1) * (1 / self.cache_scale))
         return cache
 

@@ -18,15 +18,16 @@ def random_rope(device: torch.device, dims: int, positions: int, interleaved: bo
 
 def mla_spec(
     target: Target, heads: int = 128, head_dim: int = 128, rank: int = 512, rope: int = 64,
-    positions: int = 512, interleaved: bool = True, page_size: int = 16, **more: Any,
+    positions: int = 512, interleaved: bool = True, page_size: int = 16, key_dim: int = 0, **more: Any,
 ) -> MlaSpec:  # fmt: skip
+    key_dim = key_dim or head_dim
     return MlaSpec(
-        expansion=probe_rows(target, heads, 2 * head_dim, rank, seed=100) * rank**-0.5,
-        key_dim=head_dim,
+        expansion=probe_rows(target, heads, key_dim + head_dim, rank, seed=100) * rank**-0.5,
+        key_dim=key_dim,
         rope=random_rope(target.device, rope, positions, interleaved),
         latent_norm=1 + 0.1 * probe_rows(target, rank, seed=101).float(),
         eps=1e-6,
-        scale=2 * (head_dim + rope) ** -0.5,
+        scale=2 * (key_dim + rope) ** -0.5,
         page_size=page_size,
         **more,
     )

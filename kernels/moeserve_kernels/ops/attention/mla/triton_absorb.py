@@ -1,5 +1,9 @@
 # mypy: allow-untyped-defs
-"""Weight absorption for MLA: the cache append, and each head's GEMM into and out of the latent."""
+"""Weight absorption for MLA's MQA mode: the cache append, and each head's GEMMs into and out of the latent.
+
+`absorb_q` takes [tokens, key_dim] to [tokens, rank] for each head, and `project_v` [tokens, rank] to [tokens,
+value_dim]. For few tokens both are bound by reading the weights, which they fetch ahead of `pdl_wait`.
+"""
 
 from typing import Any, NamedTuple
 
@@ -11,8 +15,8 @@ from moeserve_kernels.core.target import Target
 from moeserve_kernels.formats.activations import ActivationBuffer
 from moeserve_kernels.formats.latent_cache import LatentCache
 from moeserve_kernels.formats.triton_latent_cache import PageLayout, store_row, store_tail
+from moeserve_kernels.ops.attention.common.triton_rope import rotate
 from moeserve_kernels.ops.attention.mla.reference import MlaSpec
-from moeserve_kernels.ops.attention.mla.triton_rope import rotate
 from moeserve_kernels.runtime.triton_common import pdl_wait, prefetch, prefetch_rows, store_rows
 from moeserve_kernels.runtime.triton_launch import launch
 
@@ -23,7 +27,7 @@ class NewRows(NamedTuple):
     """Some tokens' latents, and their places in the cache. The places are read ahead of `pdl_wait`."""
 
     latents: Tensor
-    positions: Tensor
+    positions: Tensor  # for RoPE
     rows: Tensor
     cache: LatentCache
     scale: float
@@ -49,14 +53,19 @@ def append(new: NewRows, spec: MlaSpec, target: Target) -> None:
 
 def append_and_absorb_q(new: NewRows, queries: Tensor, spec: MlaSpec, target: Target) -> Tensor:
     """Gives queries that score a cached row directly: [tokens, heads, rank + rope]."""
-    tokens, block, columns = len(queries), _token_block(len(queries), target), min(spec.rank, 128)
+    tokens, block, columns = (
+        len(queries),
+        _token_block(len(queries), target),
+        min(spec.rank, 128 if spec.key_dim <= 128 else 64),
+    )
     absorbed, across = queries.new_empty(tokens, spec.heads, spec.rank + spec.rope.dims), spec.rank // columns
     # Beyond the heads, there is a program for each token's append.
     grid = across, triton.cdiv(tokens, block), spec.heads + triton.cdiv(min(tokens, block), across)
     launch(
         _absorb_q, grid, target, *new.arguments(spec), queries, queries.stride(0), spec.expansion, absorbed,
         tokens, PAGE=PageLayout.of(new.cache), INTERLEAVED=spec.rope.interleaved, HEADS=spec.heads,
-        KEY=spec.key_dim, VALUE=spec.value_dim, TOKENS=block, COLUMNS=columns,
+        KEY=spec.key_dim, DEPTH=triton.next_power_of_2(spec.key_dim), VALUE=spec.value_dim, TOKENS=block,
+        COLUMNS=columns,
     )  # fmt: skip
     return absorbed
 
@@ -67,12 +76,12 @@ def project_v(
     """Take [tokens, heads, rank] to each head's values, in the rows of `output` from `first_row` on."""
     tokens, block = len(mixed), _token_block(len(mixed), target)
     # Hopper has room for all of a head's weights, which can then arrive before the previous kernel ends.
-    whole = target.capability == 90 and block == FEW_TOKENS.value
+    whole = target.capability == 90 and block == FEW_TOKENS.value and spec.value_dim <= 128
     launch(
         _project_v, (triton.cdiv(tokens, block), spec.heads), target, mixed, spec.expansion, output.tensors,
         tokens, first_row, gain, HEADS=spec.heads, KEY=spec.key_dim, VALUE=spec.value_dim, RANK=spec.rank,
-        TOKENS=block, DEPTH=spec.rank if whole else min(spec.rank, 64), **output.constants,
-        num_warps=8 if whole else 4, num_stages=4,
+        TOKENS=block, DEPTH=spec.rank if whole else min(spec.rank, 64, 8192 // spec.value_dim),
+        **output.constants, num_warps=8 if whole else 4, num_stages=4,
     )  # fmt: skip
 
 
@@ -126,7 +135,7 @@ def _append(
 def _absorb_q(
     latents, latent_stride, positions, cache_rows, pages, norm, table, eps, gain, queries, stride, expansion,
     absorbed, tokens, PAGE: tl.constexpr, INTERLEAVED: tl.constexpr, HEADS: tl.constexpr, KEY: tl.constexpr,
-    VALUE: tl.constexpr, TOKENS: tl.constexpr, COLUMNS: tl.constexpr, PDL: tl.constexpr,
+    DEPTH: tl.constexpr, VALUE: tl.constexpr, TOKENS: tl.constexpr, COLUMNS: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     RANK: tl.constexpr = PAGE.format.body
     ROPE: tl.constexpr = PAGE.format.tail
@@ -139,7 +148,8 @@ def _absorb_q(
                 INTERLEAVED, PDL,
             )  # fmt: skip
         return
-    depth, columns = tl.arange(0, KEY), tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    # Rows past KEY are the first of the head's value weights, and meet zeros of the query.
+    depth, columns = tl.arange(0, DEPTH), tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     weight = _load_weights(expansion + (head * (KEY + VALUE) + depth[:, None]) * RANK + columns, TOKENS)
     token = (first + tl.arange(0, TOKENS)).to(tl.int64)
     position = tl.load(positions + token, token < tokens, 0)
@@ -149,7 +159,7 @@ def _absorb_q(
     live = token[:, None] < tokens
     source = queries + token[:, None] * stride + head * (KEY + ROPE)
     target = absorbed + (token[:, None] * HEADS + head) * (RANK + ROPE)
-    query = tl.load(source + depth[None, :], live, 0.0)
+    query = tl.load(source + depth[None, :], live & (depth[None, :] < KEY), 0.0)
     if tl.program_id(0) == 0:
         tail = tl.arange(0, ROPE)[None, :]
         turning = tl.load(source + KEY + tail, live, 0.0).to(tl.float32)

@@ -1,7 +1,10 @@
 # mypy: allow-untyped-defs
-"""Attention in which every head reads the same cached rows, found through pages or through lists."""
+"""MLA in MQA mode for any card: every head reads the same cached rows, found through pages or lists.
 
-import math
+A program takes 16 or 64 heads through its split-KV share of the tokens' tiles, with an online softmax. With
+64 heads it is bound by the tensor cores, and with fewer by reading and widening the rows.
+"""
+
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +14,12 @@ from torch import Tensor
 
 from moeserve_kernels.core.target import Target
 from moeserve_kernels.formats.triton_latent_cache import PageLayout, load_rows, load_tails
+from moeserve_kernels.ops.attention.common.triton_softmax import (
+    LOG2_E,
+    finish_softmax,
+    softmax_step,
+    start_softmax,
+)
 from moeserve_kernels.ops.attention.mla.keys import Keys
 from moeserve_kernels.ops.attention.mla.triton_split_kv import (
     SplitKv,
@@ -23,12 +32,19 @@ from moeserve_kernels.ops.attention.mla.triton_split_kv import (
 from moeserve_kernels.runtime.triton_common import pdl_wait
 from moeserve_kernels.runtime.triton_launch import launch
 
-LOG2_E = tl.constexpr(math.log2(math.e))
-# Stands for the peak of no scores: unlike minus infinity, it can be subtracted from itself.
-NO_PEAK = tl.constexpr(-1e30)
 # In deterministic mode every token has room for parts of its own, which this bounds.
 FIXED_TOKENS_AT_ONCE = 256
-VARYING = ["sinks", "totals", "index", "index_stride", "extra_index", "extra_stride", "extra_width", "heads"]
+VARYING = [
+    "sinks",
+    "totals",
+    "part_totals",
+    "index",
+    "index_stride",
+    "extra_index",
+    "extra_stride",
+    "extra_width",
+    "heads",
+]
 
 
 @dataclass(frozen=True)
@@ -38,37 +54,51 @@ class Attender:
     kernel: Any
     heads: int
     keys: int
-    resident: int  # programs that share a multiprocessor
+    resident: int  # programs that share an SM
     options: dict[str, int]
-
-    def plan(
-        self, keys: Keys, first_token: int, output: Tensor, target: Target, early: bool = False
-    ) -> SplitKv:
-        programs = max(self.resident * target.num_sms // triton.cdiv(output.shape[1], self.heads), 1)
-        return plan_split(keys, first_token, output, programs, self.keys, target, early)
 
     def __call__(
         self, queries: Tensor, keys: Keys, scale: float, output: Tensor, totals: Tensor, target: Target,
-        sinks: Tensor | None = None, first_token: int = 0, planned: SplitKv | None = None,
+        sinks: Tensor | None = None, first_token: int = 0,
     ) -> None:  # fmt: skip
         """Fill `output` [tokens, heads, value_dim] and the log-sum-exps `totals`. All are contiguous."""
         step = FIXED_TOKENS_AT_ONCE if target.deterministic else max(len(queries), 1)
         _, heads, value_dim = output.shape
-        head_tiles, extra = triton.cdiv(heads, self.heads), keys.extra_cache
         for start in range(0, len(queries), step):
-            some = slice(start, start + step)
-            split = planned or self.plan(keys, first_token + start, output[some], target)
-            extra_index = None if keys.extra_index is None else keys.extra_index[first_token + start :]
-            launch(
-                self.kernel, (head_tiles, split.programs), target, queries[some], sinks, output[some],
-                totals[some], split.parts, split.part_totals, split.by_token, split.by_program,
-                keys.cache.pages, keys.index, keys.index.stride(0), extra.pages if extra else None,
-                extra_index, 0 if extra_index is None else extra_index.stride(0), keys.extra_width, heads,
-                scale * LOG2_E.value, PAGE=PageLayout.of(keys.cache),
-                EXTRA=PageLayout.of(extra) if extra else None, PAGED=keys.slots is not None, VALUE=value_dim,
-                HEADS=self.heads, TILE=self.keys, **self.options,
-            )  # fmt: skip
-            merge_parts(split, output[some], totals[some], target)
+            some, first = slice(start, start + step), first_token + start
+            split = self.plan(queries[some], keys, first, target)
+            # A program may cut its first token and its last.
+            parts = (
+                output.new_empty(2 * split.programs, heads, value_dim),
+                totals.new_empty(2 * split.programs, heads),
+            )
+            results = output[some], totals[some]
+            self.launch(split, queries[some], keys, scale, (*results, *parts), target, sinks, first)
+            merge_parts(split, *parts, *results, target)
+
+    def plan(
+        self, queries: Tensor, keys: Keys, first_token: int, target: Target, whole: bool = False
+    ) -> SplitKv:
+        programs = max(self.resident * target.num_sms // triton.cdiv(queries.shape[1], self.heads), 1)
+        return plan_split(
+            keys, range(first_token, first_token + len(queries)), programs, self.keys, target, whole
+        )
+
+    def launch(
+        self, split: SplitKv, queries: Tensor, keys: Keys, scale: float, results: tuple[Tensor, ...],
+        target: Target, sinks: Tensor | None, first_token: int = 0, **more: Any,
+    ) -> None:  # fmt: skip
+        """`results` are the outputs and log-sum-exps of whole tokens, and then those of parts."""
+        heads, extra = queries.shape[1], keys.extra_cache
+        extra_index = None if keys.extra_index is None else keys.extra_index[first_token:]
+        launch(
+            self.kernel, (triton.cdiv(heads, self.heads), split.programs), target, queries, sinks, *results,
+            split.by_token, split.by_program, keys.cache.pages, keys.index, keys.index.stride(0),
+            extra.pages if extra else None, extra_index, 0 if extra_index is None else extra_index.stride(0),
+            keys.extra_width, heads, scale * LOG2_E.value, PAGE=PageLayout.of(keys.cache),
+            EXTRA=PageLayout.of(extra) if extra else None, PAGED=keys.slots is not None,
+            VALUE=results[0].shape[2], HEADS=self.heads, TILE=self.keys, **self.options, **more,
+        )  # fmt: skip
 
 
 def triton_attender(heads: int, target: Target) -> Attender:
@@ -90,14 +120,6 @@ def find_rows(index, keys, count, PAGE: tl.constexpr, PAGED: tl.constexpr):
 
 
 @triton.jit
-def softmax_step(scores, peak, mass):
-    """Take in a tile of base-2 scores. Gives their weights, the decay of earlier sums, and the state."""
-    new_peak = tl.maximum(peak, tl.max(scores, axis=1))
-    weights, decay = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
-    return weights.to(tl.bfloat16), decay, new_peak, mass * decay + tl.sum(weights, axis=1)
-
-
-@triton.jit
 def _walk(
     state, query, query_tail, pages, index, first_tile, end_tile, count, scale, PAGE: tl.constexpr,
     PAGED: tl.constexpr, TILE: tl.constexpr,
@@ -109,8 +131,8 @@ def _walk(
         scores = tl.dot(query, values.T)
         if PAGE.format.channels > query.shape[1]:
             scores = tl.dot(query_tail, load_tails(pages, rows, PAGE).T, scores)
-        scores = tl.where(rows[None, :] >= 0, scores * scale, float("-inf"))
-        weights, decay, peak, mass = softmax_step(scores, peak, mass)
+        scores = tl.where(rows[None, :] >= 0, scores, float("-inf"))
+        weights, decay, peak, mass = softmax_step(scores, scale, peak, mass)
         mixed = tl.dot(weights, values, mixed * decay[:, None])
     return peak, mass, mixed
 
@@ -136,7 +158,8 @@ def _attend(
         query_tail = query
         if CHANNELS > VALUE:
             query_tail = tl.load(own + VALUE + tl.arange(0, CHANNELS - VALUE)[None, :], live[:, None], 0.0)
-        peak, mass = start_softmax(sinks, head, live & opens, tl.zeros((HEADS,), tl.float32))
+        sink = None if sinks is None else tl.load(sinks + head, live & opens, float("-inf"))
+        peak, mass = start_softmax(tl.zeros((HEADS,), tl.float32), sink)
         state = peak, mass, tl.zeros((HEADS, VALUE), tl.float32)
         if extra_pages is not None:
             state = _walk(
@@ -147,17 +170,7 @@ def _attend(
             state, query, query_tail, pages, index + row * index_stride, tl.maximum(first - extra_tiles, 0),
             end - extra_tiles, count, scale, PAGE, PAGED, TILE,
         )  # fmt: skip
-        mixed *= tl.where(mass == 0, 0.0, 1 / mass)[:, None]
+        factor, lse = finish_softmax(peak, mass)
+        mixed *= factor[:, None]
         tl.store(result + head[:, None] * VALUE + columns, mixed.to(tl.bfloat16), live[:, None])
-        tl.store(total + head, (peak + tl.log2(mass)) * (1 / LOG2_E), live)
-
-
-@triton.jit
-def start_softmax(sinks, head, has_sink, zeros):
-    """The peak and the mass before any key. A sink is a score that has no value."""
-    peak, mass = zeros + NO_PEAK, zeros
-    if sinks is not None:
-        sink = tl.load(sinks + head, has_sink, float("-inf")) * LOG2_E
-        peak = tl.maximum(peak, sink)
-        mass = tl.exp2(sink - peak)
-    return peak, mass
+        tl.store(total + head, lse, live)

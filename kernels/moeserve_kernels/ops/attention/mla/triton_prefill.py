@@ -1,6 +1,7 @@
 # mypy: allow-untyped-defs
-"""Attention for prompts, with the latents expanded into each head's keys and values.
+"""MLA prefill in MHA mode: latents are expanded into each head's keys and values, for FlashAttention.
 
+A program takes a tile of one head's queries, and is bound by the tensor cores.
 The sequences' contexts are laid end to end, each padded with zeros to whole tiles, and expanded a bounded
 stretch at a time. A query whose context outlasts a stretch carries its output and log-sum-exp to the next.
 """
@@ -19,14 +20,15 @@ from moeserve_kernels.formats.activations import ActivationBuffer
 from moeserve_kernels.formats.latent_cache import LatentCache
 from moeserve_kernels.formats.paging import Chunks, PagedBatch, padded_context
 from moeserve_kernels.formats.triton_latent_cache import PageLayout, load_rows, load_tails
+from moeserve_kernels.ops.attention.common.triton_rope import rotate
+from moeserve_kernels.ops.attention.common.triton_softmax import LOG2_E, NO_PEAK, softmax_step
 from moeserve_kernels.ops.attention.mla.reference import MlaSpec
-from moeserve_kernels.ops.attention.mla.triton_attend import LOG2_E, NO_PEAK, find_rows
-from moeserve_kernels.ops.attention.mla.triton_rope import rotate
+from moeserve_kernels.ops.attention.mla.triton_attend import find_rows
 from moeserve_kernels.runtime.triton_common import pdl_wait, store_rows
 from moeserve_kernels.runtime.triton_launch import launch
 
 GATHERED_ROWS = 16
-VARYING = ["lengths", "starts", "query_tiles", "start", "size"]
+VARYING = ["rope_positions", "lengths", "starts", "query_tiles", "start", "size"]
 
 
 @dataclass(frozen=True)
@@ -96,11 +98,11 @@ def expanded_attention(
         )  # fmt: skip
         torch.mm(latents[:size], spec.expansion.flatten(0, 1).T, out=expanded[:size])
         tiles.launch(
-            chunks, spec.heads, target, *sources,
-            queries, queries.stride(0), spec.rope.table, output.tensors, carried, totals,
-            spec.scale * cache_scale * LOG2_E.value, cache_scale, chunks.lengths, chunks.starts, query_tiles,
-            start, size, HEADS=spec.heads, KEY=spec.key_dim, ROPE=spec.rope.dims, VALUE=spec.value_dim,
-            INTERLEAVED=spec.rope.interleaved, **output.constants,
+            chunks, spec.heads, target, *sources, queries, queries.stride(0), spec.rope.table,
+            batch.rope_positions, output.tensors, carried, totals, spec.scale * cache_scale * LOG2_E.value,
+            cache_scale, chunks.lengths, chunks.starts, query_tiles, start, size, HEADS=spec.heads,
+            KEY=spec.key_dim, ROPE=spec.rope.dims, VALUE=spec.value_dim, INTERLEAVED=spec.rope.interleaved,
+            **output.constants,
         )  # fmt: skip
 
 
@@ -163,11 +165,9 @@ def _walk(
         scores = tl.dot(query_tail, _tile(tails, row, 0, ROPE, KEYS, ROPE, COPY_ENGINE).T, scores)
         if CAUSAL:
             scores = tl.where(key + tl.arange(0, KEYS)[None, :] <= positions[:, None], scores, float("-inf"))
-        new_peak = tl.maximum(peak, tl.max(scores, axis=1) * scale)
-        weights, decay = tl.exp2(scores * scale - new_peak[:, None]), tl.exp2(peak - new_peak)
-        peak, mass = new_peak, mass * decay + tl.sum(weights, axis=1)
+        weights, decay, peak, mass = softmax_step(scores, scale, peak, mass)
         value = _tile(values, row, column + KEY, STRIDE, KEYS, VALUE, COPY_ENGINE)
-        mixed = tl.dot(weights.to(tl.bfloat16), value, mixed * decay[:, None])
+        mixed = tl.dot(weights, value, mixed * decay[:, None])
     return peak, mass, mixed
 
 
@@ -190,10 +190,10 @@ def query_tile(lengths, starts, query_tiles, start, size, lanes, QUERIES: tl.con
 
 @triton.jit(do_not_specialize=VARYING)
 def _prefill(
-    keys, tails, values, queries, stride, table, output, carried, totals, scale, gain, lengths, starts,
-    query_tiles, start, size, HEADS: tl.constexpr, KEY: tl.constexpr, ROPE: tl.constexpr, VALUE: tl.constexpr,
-    INTERLEAVED: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr, COPY_ENGINE: tl.constexpr,
-    GROUP: tl.constexpr, POWER_OF_TWO: tl.constexpr, PDL: tl.constexpr,
+    keys, tails, values, queries, stride, table, rope_positions, output, carried, totals, scale, gain,
+    lengths, starts, query_tiles, start, size, HEADS: tl.constexpr, KEY: tl.constexpr, ROPE: tl.constexpr,
+    VALUE: tl.constexpr, INTERLEAVED: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr,
+    COPY_ENGINE: tl.constexpr, GROUP: tl.constexpr, POWER_OF_TWO: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     pdl_wait(PDL)
     lanes = tl.arange(0, 128)
@@ -207,7 +207,9 @@ def _prefill(
     own = queries + token[:, None] * stride + head * (KEY + ROPE)
     query = tl.load(own + tl.arange(0, KEY)[None, :], live[:, None], 0.0)
     turning = tl.load(own + KEY + tl.arange(0, ROPE)[None, :], live[:, None], 0.0).to(tl.float32)
-    query_tail = rotate(turning, table, positions, INTERLEAVED, ROPE).to(tl.bfloat16)
+    query_tail = rotate(turning, table, tl.load(rope_positions + token, live, 0), INTERLEAVED, ROPE).to(
+        tl.bfloat16
+    )
 
     at = token * HEADS + head
     resumed = live & (low > 0)

@@ -1,20 +1,21 @@
 # mypy: allow-untyped-defs
-"""Shares tiles of keys among a fixed number of programs, and merges the tokens that this cuts in parts.
+"""Split-KV for MLA in MQA mode: the plan that shares tiles of keys among programs, and the merge.
 
 The tokens' tiles are laid end to end, and each program takes at most an equal stretch, so any mix of
 lengths keeps the whole GPU busy. In deterministic mode a token's cuts depend on its own length alone.
+Both kernels are bound by latency, so the layers of a step share one plan.
 """
 
 from dataclasses import dataclass
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from moeserve_kernels.core.target import Target
+from moeserve_kernels.ops.attention.common.triton_softmax import merge_splits
 from moeserve_kernels.ops.attention.mla.keys import Keys
-from moeserve_kernels.runtime.triton_common import pdl_trigger, pdl_wait
+from moeserve_kernels.runtime.triton_common import pdl_wait
 from moeserve_kernels.runtime.triton_launch import launch
 
 FIXED_PARTS = 4
@@ -26,12 +27,8 @@ FEW_TOKENS = 16
 
 @dataclass(frozen=True)
 class SplitKv:
-    """A plan on the device, and room for two parts a program: its first token's and its last's."""
-
     by_token: Tensor  # [tokens, 4]: its keys, its row of the index, its first program, its end program
     by_program: Tensor  # [programs, 4]: first token, end token, first tile of the first, end tile of the last
-    parts: Tensor  # [2 * programs, heads, value_dim]
-    part_totals: Tensor  # [2 * programs, heads]: log-sum-exp
 
     @property
     def programs(self) -> int:
@@ -39,36 +36,34 @@ class SplitKv:
 
 
 def plan_split(
-    keys: Keys, first_token: int, output: Tensor, programs: int, tile: int, target: Target, early: bool
+    keys: Keys, tokens: range, programs: int, tile: int, target: Target, whole: bool = False
 ) -> SplitKv:
-    """Plan for the tokens of `output` [tokens, heads, value_dim], which start at `first_token` of `keys`.
+    """The plan for these `tokens` of `keys`, which is made only if `keys.plans` lacks it.
 
-    With `early` it runs beside the kernel before it, which must then not write the counts or the slots.
+    With `whole` it cuts no token, so nothing needs merging. That is not for deterministic mode.
     """
-    tokens, heads, value_dim = output.shape
     if target.deterministic:
-        programs = tokens * FIXED_PARTS
-    split = SplitKv(
-        keys.index.new_empty(tokens, 4),
-        keys.index.new_empty(programs, 4),
-        output.new_empty(2 * programs, heads, value_dim),
-        output.new_empty(2 * programs, heads, dtype=torch.float32),
-    )
-    launch(
-        _plan, (triton.cdiv(programs, PROGRAMS_AT_ONCE),), target, split.by_token, split.by_program,
-        keys.counts, keys.slots, keys.width, keys.index.shape[1], triton.cdiv(keys.extra_width, tile),
-        first_token, tokens, programs, TILE=tile, PARTS=FIXED_PARTS * target.deterministic,
-        BLOCK=PROGRAMS_AT_ONCE, EARLY=early,
-    )  # fmt: skip
-    return split
+        programs = len(tokens) * FIXED_PARTS
+    plans = {} if keys.plans is None else keys.plans
+    if (name := (tokens, programs, tile, whole)) not in plans:
+        plans[name] = split = SplitKv(keys.index.new_empty(len(tokens), 4), keys.index.new_empty(programs, 4))
+        launch(
+            _plan, (triton.cdiv(programs, PROGRAMS_AT_ONCE),), target, split.by_token, split.by_program,
+            keys.counts, keys.slots, keys.width, keys.index.shape[1], triton.cdiv(keys.extra_width, tile),
+            tokens.start, len(tokens), programs, TILE=tile, PARTS=FIXED_PARTS * target.deterministic,
+            BLOCK=PROGRAMS_AT_ONCE, WHOLE=whole,
+        )  # fmt: skip
+    return plans[name]
 
 
-def merge_parts(split: SplitKv, output: Tensor, totals: Tensor, target: Target) -> None:
+def merge_parts(
+    split: SplitKv, parts: Tensor, part_totals: Tensor, output: Tensor, totals: Tensor, target: Target
+) -> None:
     tokens, heads, value_dim = output.shape
     few = tokens <= FEW_TOKENS and not target.deterministic
     launch(
-        _merge, (heads, min(tokens, split.programs)), target, split.by_token, split.by_program, split.parts,
-        split.part_totals, output, totals, tokens, VALUE=value_dim, PARTS=16 if few else FIXED_PARTS,
+        _merge, (heads, min(tokens, split.programs)), target, split.by_token, split.by_program, parts,
+        part_totals, output, totals, tokens, VALUE=value_dim, PARTS=16 if few else FIXED_PARTS,
         num_warps=2 if few else 1,
     )  # fmt: skip
 
@@ -76,10 +71,9 @@ def merge_parts(split: SplitKv, output: Tensor, totals: Tensor, target: Target) 
 @triton.jit(do_not_specialize=range(2, 10))
 def _plan(
     by_token, by_program, counts, slots, width, list_width, extra_tiles, first_token, tokens, programs,
-    TILE: tl.constexpr, PARTS: tl.constexpr, BLOCK: tl.constexpr, EARLY: tl.constexpr, PDL: tl.constexpr,
+    TILE: tl.constexpr, PARTS: tl.constexpr, BLOCK: tl.constexpr, WHOLE: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
-    pdl_trigger(PDL and EARLY)
-    pdl_wait(PDL and not EARLY)
+    pdl_wait(PDL)
     program = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     if PARTS:
         token, part = program // PARTS, program % PARTS
@@ -93,21 +87,25 @@ def _plan(
     else:
         _balance(
             by_token, by_program, program, counts, slots, width, list_width, extra_tiles, first_token, tokens,
-            programs, TILE, PDL and EARLY,
+            programs, TILE, WHOLE,
         )  # fmt: skip
 
 
 @triton.jit
 def _balance(
     by_token, by_program, program, counts, slots, width, list_width, extra_tiles, first_token, tokens,
-    programs, TILE: tl.constexpr, AWAIT: tl.constexpr,
+    programs, TILE: tl.constexpr, WHOLE: tl.constexpr,
 ):  # fmt: skip
     STEP: tl.constexpr = 256
     total = _stretches(1, counts, slots, width, list_width, extra_tiles, first_token, tokens, TILE, STEP)
     span = tl.cdiv(total, programs)
-    # A program that serves two tokens is the slowest, so none does if there are programs to spare.
-    apart = _stretches(span, counts, slots, width, list_width, extra_tiles, first_token, tokens, TILE, STEP)
-    grain = tl.where(apart <= programs, span, 1)
+    grain = 1
+    if tokens <= programs:
+        # A program that serves two tokens is the slowest, so none does if there are programs to spare.
+        apart = _stretches(
+            span, counts, slots, width, list_width, extra_tiles, first_token, tokens, TILE, STEP
+        )
+        grain = tl.where(apart <= programs, span, 1)
     low, high = program * span, (program + 1) * span
     first, end = tl.zeros_like(program), tl.zeros_like(program)
     first_start, last_start = tl.zeros_like(program), tl.zeros_like(program)
@@ -120,6 +118,8 @@ def _balance(
         ends = before + tl.cumsum(cost)
         starts = ends - cost
         before += tl.sum(cost)
+        if WHOLE:  # a token goes to the program in whose stretch it starts
+            ends = starts + 1
         done = live[None, :] & (ends[None, :] <= low[:, None])
         begun = live[None, :] & (starts[None, :] < high[:, None])
         first += tl.sum(done.to(tl.int32), axis=1)
@@ -127,13 +127,11 @@ def _balance(
         first_start = tl.maximum(first_start, tl.max(tl.where(done, ends[None, :], 0), axis=1))
         last_start = tl.maximum(last_start, tl.max(tl.where(begun, starts[None, :], 0), axis=1))
         opening, closing = starts // span, tl.cdiv(ends, span)
-        # Until then, the plan's memory may be the previous kernel's. This loop is not pipelined.
-        pdl_wait(AWAIT)
         _store_four(by_token, token, live & (tl.program_id(0) == 0), count, row, opening, closing)
-    first_tile = tl.maximum(low - first_start - START_COST, 0)
-    _store_four(
-        by_program, program, program < programs, first, end, first_tile, high - last_start - START_COST
-    )
+    first_tile, end_tile = tl.maximum(low - first_start - START_COST, 0), high - last_start - START_COST
+    if WHOLE:
+        first_tile, end_tile = 0, total
+    _store_four(by_program, program, program < programs, first, end, first_tile, end_tile)
 
 
 @triton.jit
@@ -215,23 +213,10 @@ def _merge(
     pdl_wait(PDL)
     if (end == first + 1) | (~each_token & (first != tl.program_id(1))):
         return
-    columns = tl.arange(0, VALUE)
-    peak, mass, mixed = -1e30, 0.0, tl.zeros((VALUE,), tl.float32)
-    for base in range(first, end, PARTS):
-        loaded = ()  # type: tuple
-        new_peak = peak
-        for i in tl.static_range(PARTS):  # all of these loads are in flight together
-            program = base + i
-            at = (2 * program + (program == first)).to(tl.int64) * heads + head
-            total = tl.load(part_totals + at, program < end, float("-inf"))
-            loaded += ((total, tl.load(parts + at * VALUE + columns, program < end, 0.0)),)
-            new_peak = tl.maximum(new_peak, total)
-        decay = tl.exp(peak - new_peak)
-        peak, mass, mixed = new_peak, mass * decay, mixed * decay
-        for i in tl.static_range(PARTS):
-            weight = tl.exp(loaded[i][0] - peak)
-            mass += weight
-            mixed += weight * loaded[i][1].to(tl.float32)
+    # A token's first split is its program's second part.
+    mixed, lse = merge_splits(
+        parts, part_totals, 2 * first * heads + head, 2 * heads, end - first, VALUE, PARTS, heads
+    )
     place = token.to(tl.int64) * heads + head
-    tl.store(output + place * VALUE + columns, (mixed * tl.where(mass == 0, 0.0, 1 / mass)).to(tl.bfloat16))
-    tl.store(totals + place, peak + tl.log(mass))
+    tl.store(output + place * VALUE + tl.arange(0, VALUE)[None, :], mixed.to(tl.bfloat16))
+    tl.store(totals + place, lse)

@@ -19,7 +19,7 @@ __all__ = ["APPLY_ROPE", "CACHE_WRITER", "ApplyRope", "ApplyRopeSpec", "CacheWri
 PROBED_ROWS = 8
 
 
-def _describe_turn(spec: ApplyRopeSpec) -> str:
+def _describe_rope(spec: ApplyRopeSpec) -> str:
     shape = f"{spec.heads}x{spec.dim} from {spec.first}" + " normalised" * (spec.eps is not None)
     return shape + " backwards" * spec.backwards + f" to {spec.output_format}" * bool(spec.output_format)
 
@@ -29,10 +29,10 @@ def _describe_writer(spec: CacheWriterSpec) -> str:
     return f"{spec.page_rows}x{spec.format.channels} {spec.format.name}{norm}"
 
 
-def _probe_turn(turn: ApplyRope, spec: ApplyRopeSpec) -> list[Tensor]:
-    x = probe_rows(turn.target, PROBED_ROWS, spec.heads * spec.dim)
+def _probe_rope(rope: ApplyRope, spec: ApplyRopeSpec) -> list[Tensor]:
+    x = probe_rows(rope.target, PROBED_ROWS, spec.heads * spec.dim)
     positions = torch.arange(PROBED_ROWS, dtype=torch.int32, device=x.device) * 37 % len(spec.rope.table)
-    return [as_seen(turn(x, positions))]
+    return [as_seen(rope(x, positions))]
 
 
 def _probe_writer(writer: CacheWriter, spec: CacheWriterSpec) -> list[Tensor]:
@@ -43,14 +43,14 @@ def _probe_writer(writer: CacheWriter, spec: CacheWriterSpec) -> list[Tensor]:
     return [cache.read(rows)]
 
 
-def _stored_error(actual: Tensor, expected: Tensor) -> float:
+def stored_error(actual: Tensor, expected: Tensor) -> float:
     """Forgives the worst value in a hundred, since rounding may settle a near tie either way."""
     errors = (actual - expected).abs().flatten().sort().values
     counted = errors[: len(errors) * 99 // 100] if errors.isfinite().all() else errors
     return float(counted.norm() / expected.norm())
 
 
-APPLY_ROPE = Operation("head rope", (TritonApplyRope,), ApplyRope, _describe_turn, _probe_turn)
+APPLY_ROPE = Operation("head rope", (TritonApplyRope,), ApplyRope, _describe_rope, _probe_rope)
 CACHE_WRITER = Operation(
-    "cache writer", (TritonCacheWriter,), CacheWriter, _describe_writer, _probe_writer, _stored_error
+    "cache writer", (TritonCacheWriter,), CacheWriter, _describe_writer, _probe_writer, stored_error
 )

@@ -17,10 +17,9 @@ class ApplyRopeSpec:
     heads: int
     dim: int
     rope: Rope
-    first: int  # the first channel that turns
+    first: int  # the first channel that rotates
     eps: float | None = None  # if given, each head is scaled to a mean square of 1 beforehand
     backwards: bool = False
-    groups: int = 1
     output_format: Fp8Format | None = None
 
 
@@ -29,7 +28,7 @@ class CacheWriterSpec:
     format: CacheFormat
     page_rows: int
     rope: Rope | None = None
-    first: int = 0  # the first channel that turns
+    first: int = 0  # the first channel that rotates
     weight: Tensor | None = None  # float32; if given, rows are normalised before RoPE
     bias: Tensor | None = None  # with one it is a LayerNorm, and without an RMSNorm
     eps: float = 1e-6
@@ -56,14 +55,13 @@ class ApplyRope(Kernel[ApplyRopeSpec]):
         self.output_format = spec.output_format if target.quantize_activations else None
 
     def __call__(self, x: Tensor, positions: Tensor) -> Activations:
-        """From [tokens, heads * dim] to [groups * tokens, channels / groups]: a group's rows lie together."""
+        """`x` is [tokens, heads * dim], and `positions` are rows of the RoPE table."""
         spec = self.spec
         heads = x.unflatten(1, (spec.heads, spec.dim)).float()
         if spec.eps is not None:
             heads = _unit(heads, spec.eps)
-        turned = rotate_from(heads, spec.rope, spec.first, positions, spec.backwards).to(x.dtype)
-        grouped = turned.unflatten(1, (spec.groups, -1)).flatten(2).transpose(0, 1)
-        return in_format(grouped.flatten(0, 1), self.output_format)
+        rotated = rotate_from(heads, spec.rope, spec.first, positions, spec.backwards)
+        return in_format(rotated.flatten(1).to(x.dtype), self.output_format)
 
 
 class CacheWriter(Kernel[CacheWriterSpec]):

@@ -1,21 +1,28 @@
 # mypy: allow-untyped-defs
-"""Norms and partial RoPE, on query heads and on rows bound for a cache, in Triton."""
+"""Norms and partial RoPE, on query heads and on rows bound for a latent cache.
+
+A program takes a few heads of one token, or one row. They are bound by memory, and for few tokens by latency.
+"""
+
+from dataclasses import dataclass
+from typing import Any
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from moeserve_kernels.core.target import Target
-from moeserve_kernels.formats.activations import ActivationBuffer, Activations
+from moeserve_kernels.formats.activations import ActivationBuffer, Activations, Fp8Format
+from moeserve_kernels.formats.latent_cache import LatentCache
 from moeserve_kernels.formats.triton_latent_cache import PageLayout, format_refusal, powers_of_two, store_row
-from moeserve_kernels.ops.attention.mla.triton_rope import rotate
+from moeserve_kernels.ops.attention.common.triton_rope import rotate
 from moeserve_kernels.ops.attention.rotary.reference import (
     ApplyRope,
     ApplyRopeSpec,
     CacheWriter,
     CacheWriterSpec,
 )
-from moeserve_kernels.runtime.triton_common import pdl_wait, store_rows
+from moeserve_kernels.runtime.triton_common import pdl_wait, prefetch, store_rows
 from moeserve_kernels.runtime.triton_launch import TritonKernel, launch
 
 VALUES_IN_A_BLOCK = 4096
@@ -29,19 +36,54 @@ class TritonApplyRope(TritonKernel[ApplyRopeSpec], ApplyRope):
         return super().refusal(spec, target) or powers_of_two(spec.dim)
 
     def __call__(self, x: Tensor, positions: Tensor) -> Activations:
-        spec, tokens = self.spec, len(x)
-        together = spec.heads // spec.groups
-        output = ActivationBuffer(
-            (spec.groups * tokens, together * spec.dim), x.device, self.output_format, False
-        )
-        block = max(VALUES_IN_A_BLOCK // spec.dim, 1)
-        launch(
-            _turn, (tokens, triton.cdiv(spec.heads, block)), self.target, x, x.stride(0), positions,
-            spec.rope.table, output.tensors, spec.eps, -1.0 if spec.backwards else 1.0, HEADS=spec.heads,
-            TOGETHER=together, DIM=spec.dim, ROPE=spec.rope.dims, FIRST=spec.first,
-            INTERLEAVED=spec.rope.interleaved, BLOCK=block, **output.constants,
-        )  # fmt: skip
+        output = ActivationBuffer((len(x), x.shape[1]), x.device, self.output_format, False)
+        self.into(output.tensors, x, positions)
         return output.rows
+
+    def into(self, output: tuple[Tensor, ...], x: Tensor, positions: Tensor) -> None:
+        """`output` is an `ActivationBuffer`'s tensors, or some of their rows."""
+        self._launch(output, x, positions, 0, self.spec.dim)
+
+    def in_place(self, x: Tensor, positions: Tensor) -> Tensor:
+        """For contiguous BF16 results. Without a norm, it touches only the channels that rotate."""
+        spec = self.spec
+        whole = spec.eps is not None or powers_of_two(spec.rope.dims)
+        self._launch((x,), x, positions, *((0, spec.dim) if whole else (spec.first, spec.rope.dims)))
+        return x
+
+    def _launch(
+        self, output: tuple[Tensor, ...], x: Tensor, positions: Tensor, start: int, width: int
+    ) -> None:
+        spec, format = self.spec, self.output_format or Fp8Format()
+        # At least a value for each thread: two that shared one would race when it is rotated in place.
+        block = max(min(VALUES_IN_A_BLOCK // width, triton.next_power_of_2(spec.heads)), 1024 // width, 1)
+        launch(
+            _apply_rope, (len(x), triton.cdiv(spec.heads, block)), self.target, x, x.stride(0), positions,
+            spec.rope.table, output, spec.eps, -1.0 if spec.backwards else 1.0, HEADS=spec.heads,
+            DIM=spec.dim, START=start, WIDTH=width, ROPE=spec.rope.dims, FIRST=spec.first - start,
+            INTERLEAVED=spec.rope.interleaved, BLOCK=block, GROUP=format.group,
+            POWER_OF_TWO=format.power_of_two,
+        )  # fmt: skip
+
+
+@dataclass(frozen=True)
+class WriterLayout:
+    """All that a kernel knows of a `CacheWriterSpec` when it is compiled."""
+
+    page: PageLayout
+    block: int  # a power of two that covers the channels
+    rope: int
+    first: int
+    interleaved: bool
+
+
+def writer_arguments(spec: CacheWriterSpec, pages: Tensor) -> dict[str, Any]:
+    """The keyword arguments that a kernel passes on to `write_row` or `finish_row`."""
+    rope, page = spec.rope, PageLayout.of(LatentCache(pages, spec.format, spec.page_rows))
+    block = triton.next_power_of_2(spec.format.channels)
+    layout = WriterLayout(page, block, rope.dims if rope else 0, spec.first, bool(rope and rope.interleaved))
+    table = rope.table if rope else None
+    return {"table": table, "weight": spec.weight, "bias": spec.bias, "eps": spec.eps, "WRITER": layout}
 
 
 class TritonCacheWriter(TritonKernel[CacheWriterSpec], CacheWriter):
@@ -50,57 +92,75 @@ class TritonCacheWriter(TritonKernel[CacheWriterSpec], CacheWriter):
         return super().refusal(spec, target) or format_refusal(spec.format)
 
     def __call__(self, x: Tensor, pages: Tensor, rows: Tensor, positions: Tensor | None = None) -> None:
-        spec, rope = self.spec, self.spec.rope
         launch(
-            _write, (len(x),), self.target, x, x.stride(0), pages, rows, positions,
-            rope.table if rope else None, spec.weight, spec.bias, spec.eps,
-            PAGE=PageLayout.of(self.cache(pages)), BLOCK=triton.next_power_of_2(spec.format.channels),
-            ROPE=rope.dims if rope else 0, FIRST=spec.first, INTERLEAVED=bool(rope and rope.interleaved),
-            num_warps=1,
+            _write, (len(x),), self.target, x, x.stride(0), pages, rows,
+            rows if positions is None else positions, **writer_arguments(self.spec, pages), num_warps=1,
         )  # fmt: skip
 
 
 @triton.jit(do_not_specialize=["positions"])
-def _turn(
-    x, stride, positions, table, output, eps, sign, HEADS: tl.constexpr, TOGETHER: tl.constexpr,
-    DIM: tl.constexpr, ROPE: tl.constexpr, FIRST: tl.constexpr, INTERLEAVED: tl.constexpr,
-    BLOCK: tl.constexpr, GROUP: tl.constexpr, POWER_OF_TWO: tl.constexpr, PDL: tl.constexpr,
+def _apply_rope(
+    x, stride, positions, table, output, eps, sign, HEADS: tl.constexpr, DIM: tl.constexpr,
+    START: tl.constexpr, WIDTH: tl.constexpr, ROPE: tl.constexpr, FIRST: tl.constexpr,
+    INTERLEAVED: tl.constexpr, BLOCK: tl.constexpr, GROUP: tl.constexpr, POWER_OF_TWO: tl.constexpr,
+    PDL: tl.constexpr,
 ):  # fmt: skip
+    """Works on WIDTH channels of each head, from START on."""
     pdl_wait(PDL)
-    token = tl.program_id(0).to(tl.int64)
+    token = tl.program_id(0).to(tl.int64) + tl.arange(0, 1)
     head = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    columns = head[:, None] * DIM + tl.arange(0, DIM)[None, :]
-    heads = tl.load(x + token * stride + columns, head[:, None] < HEADS, 0.0).to(tl.float32)
+    first_column = head[:, None] * DIM + START
+    source = x + token[:, None] * stride + first_column + tl.arange(0, WIDTH)[None, :]
+    heads = tl.load(source, head[:, None] < HEADS, 0.0).to(tl.float32)
     if eps is not None:
         heads *= tl.rsqrt(tl.sum(heads * heads, axis=1) / DIM + eps)[:, None]
-    turned = rotate(
-        heads, table, tl.load(positions + token + tl.arange(0, 1)), INTERLEAVED, ROPE, FIRST, sign
-    )
-    rows, first_column = head // TOGETHER * tl.num_programs(0) + token, (head % TOGETHER * DIM)[:, None]
-    store_rows(turned, output, rows, head < HEADS, first_column, TOGETHER * DIM, GROUP, POWER_OF_TWO)
+    rotated = rotate(heads, table, tl.load(positions + token), INTERLEAVED, ROPE, FIRST, sign)
+    store_rows(rotated, output, token, head < HEADS, first_column, HEADS * DIM, GROUP, POWER_OF_TWO)
+
+
+@triton.jit
+def finish_row(x, pages, row, position, table, gain, bias, eps, WRITER: tl.constexpr):
+    """Normalise, rotate and store float32 `x`, which is zero past the row's end. `gain` is already loaded."""
+    PAGE: tl.constexpr = WRITER.page
+    CHANNELS: tl.constexpr = PAGE.format.channels
+    columns = tl.arange(0, WRITER.block)
+    if bias is not None:
+        x = tl.where(columns < CHANNELS, x - tl.sum(x) / CHANNELS, 0.0)
+    if gain is not None:
+        x = x * tl.rsqrt(tl.sum(x * x) / CHANNELS + eps) * gain
+    if bias is not None:
+        x += tl.load(bias + columns, columns < CHANNELS, 0.0)
+    if table is not None:
+        x = rotate(x[None, :], table, position, WRITER.interleaved, WRITER.rope, WRITER.first).reshape(
+            x.shape
+        )
+    store_row(pages, row, x, PAGE)
+
+
+@triton.jit
+def write_row(
+    source, pages, row, position, table, weight, bias, eps, WRITER: tl.constexpr, PDL: tl.constexpr
+):
+    """`finish_row` from memory. It fetches all else, and then calls `pdl_wait` before it reads `source`."""
+    columns = tl.arange(0, WRITER.block)
+    inside = columns < WRITER.page.format.channels
+    gain = None if weight is None else tl.load(weight + columns, inside, 0.0)
+    position = tl.load(position + tl.arange(0, 1))
+    if PDL and table is not None:
+        prefetch(table + position.to(tl.int64) * WRITER.rope + tl.arange(0, 2) * (WRITER.rope // 2))
+    pdl_wait(PDL)
+    x = tl.load(source + columns, inside, 0.0).to(tl.float32)
+    finish_row(x, pages, row, position, table, gain, bias, eps, WRITER)
 
 
 @triton.jit(do_not_specialize=["rows", "positions"])
 def _write(
-    source, stride, pages, rows, positions, table, weight, bias, eps, PAGE: tl.constexpr, BLOCK: tl.constexpr,
-    ROPE: tl.constexpr, FIRST: tl.constexpr, INTERLEAVED: tl.constexpr, PDL: tl.constexpr,
+    source, stride, pages, rows, positions, table, weight, bias, eps, WRITER: tl.constexpr, PDL: tl.constexpr
 ):  # fmt: skip
     pdl_wait(PDL)
-    CHANNELS: tl.constexpr = PAGE.format.channels
     token = tl.program_id(0).to(tl.int64)
     row = tl.load(rows + token)
-    if row < 0:
-        return
-    columns = tl.arange(0, BLOCK)
-    inside = columns < CHANNELS
-    x = tl.load(source + token * stride + columns, inside, 0.0).to(tl.float32)
-    if bias is not None:
-        x = tl.where(inside, x - tl.sum(x) / CHANNELS, 0.0)
-    if weight is not None:
-        x = x * tl.rsqrt(tl.sum(x * x) / CHANNELS + eps) * tl.load(weight + columns, inside, 0.0)
-    if bias is not None:
-        x += tl.load(bias + columns, inside, 0.0)
-    if table is not None:
-        position = tl.load(positions + token + tl.arange(0, 1))
-        x = rotate(x[None, :], table, position, INTERLEAVED, ROPE, FIRST).reshape(BLOCK)
-    store_row(pages, row, x, PAGE)
+    if row >= 0:
+        write_row(
+            source + token * stride, pages, row, positions + token, table, weight, bias, eps, WRITER, False
+        )

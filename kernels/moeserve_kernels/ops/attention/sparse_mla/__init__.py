@@ -7,6 +7,7 @@ from moeserve_kernels.core.operation import Operation, probe_rows
 from moeserve_kernels.core.target import Target
 from moeserve_kernels.formats.latent_cache import CacheFormat, LatentCache
 from moeserve_kernels.ops.attention.mla.keys import Keys
+from moeserve_kernels.ops.attention.mla.mqa_decode import probed_tokens
 from moeserve_kernels.ops.attention.sparse_mla.fused import GluonSparseAttention, TritonSparseAttention
 from moeserve_kernels.ops.attention.sparse_mla.reference import SparseAttention, SparseSpec
 
@@ -49,7 +50,7 @@ def _probe_keys(spec: SparseSpec, target: Target, tokens: int) -> Keys:
 
 def _probe(attention: SparseAttention, spec: SparseSpec) -> list[Tensor]:
     results = []
-    for tokens in (2, 17):
+    for tokens in probed_tokens(attention.target):
         queries = probe_rows(attention.target, tokens, spec.heads, spec.formats[0].channels, seed=7)
         output = queries.new_empty(tokens, spec.heads, spec.value_dim)
         totals = attention(queries, _probe_keys(spec, attention.target, tokens), output)

@@ -5,9 +5,10 @@ from torch import Tensor
 
 from moeserve_kernels.core.target import Target
 from moeserve_kernels.formats.triton_latent_cache import format_refusal, powers_of_two
-from moeserve_kernels.ops.attention.mla.gluon_attend import GLUON_ATTENDER, gluon_refusal
+from moeserve_kernels.ops.attention.mla.gluon_attend import gluon_refusal
+from moeserve_kernels.ops.attention.mla.hopper_attend import HopperAttender
 from moeserve_kernels.ops.attention.mla.keys import Keys
-from moeserve_kernels.ops.attention.mla.triton_attend import triton_attender
+from moeserve_kernels.ops.attention.mla.triton_attend import Attender, triton_attender
 from moeserve_kernels.ops.attention.sparse_mla.reference import SparseAttention, SparseSpec
 from moeserve_kernels.runtime.triton_launch import TritonKernel
 
@@ -15,7 +16,7 @@ from moeserve_kernels.runtime.triton_launch import TritonKernel
 class TritonSparseAttention(TritonKernel[SparseSpec], SparseAttention):
     def __init__(self, spec: SparseSpec, target: Target) -> None:
         super().__init__(spec, target)
-        self.attender = triton_attender(spec.heads, target)
+        self.attender: Attender | HopperAttender = triton_attender(spec.heads, target)
 
     @classmethod
     def refusal(cls, spec: SparseSpec, target: Target) -> str | None:
@@ -39,7 +40,7 @@ class GluonSparseAttention(TritonSparseAttention):
 
     def __init__(self, spec: SparseSpec, target: Target) -> None:
         super().__init__(spec, target)
-        self.attender = GLUON_ATTENDER
+        self.attender = HopperAttender(spec.formats, target)
 
     @classmethod
     def refusal(cls, spec: SparseSpec, target: Target) -> str | None:

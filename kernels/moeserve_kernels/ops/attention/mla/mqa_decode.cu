@@ -1,0 +1,352 @@
+// Sparse MLA in MQA mode for few tokens or few heads, in one launch: query norm and RoPE, split-KV attention
+// over one or two caches, the merge, inverse RoPE and the FP8 cast.
+//
+// A block serves 16 heads of one token, and the SPLITS blocks of a cluster share its tiles of 64 keys and
+// merge through each other's shared memory. Each warp owns 64 channels. It loads its slice of the keys
+// straight into mma.sync fragments, where they serve as keys and, transposed, as values, so only scores pass
+// through shared memory. One token is bound by latency, and more by widening the rows once for every 16
+// heads.
+#include "formats/latent_cache.cuh"
+
+constexpr int HEADS = 16, KEYS = 64, VALUE_DIM = 512, ROTARY = 64;
+constexpr int WARPS = VALUE_DIM / 64;
+// Channels past the values only add to the scores. Each warp takes them for eight of a tile's keys.
+constexpr bool KEY_TAIL = CHANNELS > VALUE_DIM;
+static_assert(!KEY_TAIL || !(ROTATED || NORMED));
+constexpr int LOOKED_UP = 4;  // tiles whose rows are being looked up, each by 64 threads
+constexpr RowFormat MAIN = ROW_FORMAT(MAIN), EXTRA = ROW_FORMAT(EXTRA);
+constexpr float LOG2_E = 1.44269504f, NO_PEAK = -1e30f;
+
+struct Shared {
+  union {                                             // rows are padded against bank conflicts
+    float scores[WARPS + KEY_TAIL][HEADS][KEYS + 8];  // each warp's part of the sum over channels
+    float sums[HEADS][VALUE_DIM + 4];
+  };
+  u16 weights[HEADS][KEYS + 8];
+  float4 states[HEADS];  // a head's peak and total
+  float rescales[HEADS], squares[WARPS][HEADS];
+  const u8 *records[LOOKED_UP][KEYS], *scales[LOOKED_UP][KEYS];
+};
+static_assert(sizeof(Shared) <= SHARED_BYTES && THREADS == 32 * WARPS && THREADS == LOOKED_UP * KEYS);
+
+// One cache, and a token's list of its rows or, if `paged`, of its pages.
+struct Source {
+  const u8* pages;
+  i64 page_stride;
+  int page_rows, record_bytes, scale_offset, scale_stride;
+  const int* index;
+  int count;
+  bool paged;
+
+  DEVICE int look_up(int key) const { return key < count ? index[paged ? key / page_rows : key] : -1; }
+
+  DEVICE void locate(int key, int found, const u8*& record, const u8*& scales) const {
+    const u8* page = pages + (paged ? found : found / page_rows) * page_stride;
+    const int row = (paged ? key : found) % page_rows;
+    record = found < 0 ? nullptr : page + row * record_bytes,
+    scales = page + scale_offset + row * scale_stride;
+  }
+};
+
+// This thread's 16 channels of every eighth key, from `quad` on. Tiles of the extra cache come first.
+struct KeyStream {
+  Shared& shared;
+  const Source main, extra;
+  const int extra_tiles, first, end, channel;
+  int found;
+  StoredRun stored[8], stored_tail;
+  u32 keys[8][8], tail[8];
+
+  DEVICE int key_of(int tile) const {
+    return (tile < extra_tiles ? tile : tile - extra_tiles) * KEYS + threadIdx.x % KEYS;
+  }
+
+  DEVICE void look_up(int tile) {
+    if (tile < end) found = tile < extra_tiles ? extra.look_up(key_of(tile)) : main.look_up(key_of(tile));
+  }
+
+  // The tile's 64 threads share what they have looked up, and start on their next tile.
+  DEVICE void publish(int tile) {
+    const int place = (tile - first) % LOOKED_UP, key = threadIdx.x % KEYS;
+    if (tile >= end || threadIdx.x / KEYS != place) return;
+    if (tile < extra_tiles) {
+      extra.locate(key_of(tile), found, shared.records[place][key], shared.scales[place][key]);
+    } else {
+      main.locate(key_of(tile), found, shared.records[place][key], shared.scales[place][key]);
+    }
+    look_up(tile + LOOKED_UP);
+  }
+
+  // Widens the fetched tile, or fetches the one whose rows are at `place`.
+  template <bool WIDEN, RowFormat FORMAT, bool IN_TAIL = false>
+  DEVICE void move(int place) {
+    if constexpr (FORMAT.body < VALUE_DIM && !IN_TAIL) {
+      if (channel >= FORMAT.body) return move<WIDEN, FORMAT, true>(place);
+    }
+#pragma unroll
+    for (int j = 0; j < 8; ++j) {
+      if constexpr (WIDEN) {
+        stored[j].widen<FORMAT, IN_TAIL>(keys[j]);
+      } else {
+        const int key = 8 * j + quad();
+        stored[j].load<FORMAT, IN_TAIL>(shared.records[place][key], shared.scales[place][key], channel);
+      }
+    }
+    if constexpr (KEY_TAIL && WIDEN) stored_tail.widen<FORMAT, true>(tail);
+    if constexpr (KEY_TAIL && !WIDEN)
+      stored_tail.load<FORMAT, true>(shared.records[place][threadIdx.x / 4], nullptr,
+                                     VALUE_DIM + channel % 64);
+  }
+
+  template <bool WIDEN>
+  DEVICE void move_tile(int tile) {
+    if (tile >= end) return;
+    if constexpr (EXTRA != MAIN) {
+      if (tile < extra_tiles) return move<WIDEN, EXTRA>((tile - first) % LOOKED_UP);
+    }
+    move<WIDEN, MAIN>((tile - first) % LOOKED_UP);
+  }
+
+  DEVICE void fetch(int tile) { move_tile<false>(tile); }
+
+  // Widens the tile that was fetched, and fetches the next.
+  DEVICE void advance_to(int tile) { move_tile<true>(tile), fetch(tile + 1); }
+};
+
+// The same 16 channels of heads `quad` and `quad + 8`.
+struct Query {
+  uint4 runs[2][2] = {};
+  u32 pairs[2][8];
+
+  DEVICE void load(const u16* queries, int heads, int channel) {
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      const uint4* source = reinterpret_cast<const uint4*>(queries + (quad() + 8 * i) * CHANNELS + channel);
+      if (quad() + 8 * i < heads) runs[i][0] = source[0], runs[i][1] = source[1];
+    }
+  }
+
+  // The norm only scales a head's scores, so it is left to the softmax.
+  DEVICE void prepare(Shared& shared, const float* angles, int channel) {
+    const int first_pair = (channel - (CHANNELS - ROTARY)) / 2;
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      float squares = 0;
+#pragma unroll
+      for (int j = 0; j < 8; ++j) {
+        const u32 pair = pairs[i][j] = word(runs[i][j / 4], j % 4);
+        squares += first_of(pair) * first_of(pair) + second_of(pair) * second_of(pair);
+      }
+      if (NORMED) shared.squares[channel / 64][quad() + 8 * i] = quad_sum(squares);
+    }
+    if (!ROTATED || first_pair < 0) return;
+#pragma unroll
+    for (int i = 0; i < 16; ++i) {
+      const float cos = angles[first_pair + i % 8], sin = angles[ROTARY / 2 + first_pair + i % 8];
+      const float a = first_of(pairs[i / 8][i % 8]), b = second_of(pairs[i / 8][i % 8]);
+      pairs[i / 8][i % 8] = to_bf16_pair(a * cos - b * sin, b * cos + a * sin);
+    }
+  }
+};
+
+// Scores the eight keys from 8 * j on.
+DEVICE void score(float (&part)[HEADS][KEYS + 8], const Query& query, const u32 (&keys)[8], int j) {
+  float scores[4] = {};
+#pragma unroll
+  for (int k = 0; k < 8; k += 2) {
+    const u32 a[4] = {query.pairs[0][k], query.pairs[1][k], query.pairs[0][k + 1], query.pairs[1][k + 1]};
+    mma_bf16(scores, a, keys[k], keys[k + 1]);
+  }
+#pragma unroll
+  for (int i = 0; i < 2; ++i)
+    *reinterpret_cast<float2*>(part[quad() + 8 * i] + 8 * j + 2 * quad_lane()) = {scores[2 * i],
+                                                                                  scores[2 * i + 1]};
+}
+
+// The online softmax, in which a thread has four keys of one head.
+struct Softmax {
+  float scale, peak = NO_PEAK, total = 0;
+
+  DEVICE void apply_norm(const Shared& shared) {
+    float squares = 0;
+#pragma unroll
+    for (int warp = 0; warp < WARPS; ++warp) squares += shared.squares[warp][threadIdx.x / 16];
+    scale *= rsqrtf(squares / CHANNELS + EPS);
+  }
+
+  DEVICE void step(Shared& shared, int place) {
+    const int head = threadIdx.x / 16, key = threadIdx.x % 16 * 4;
+    float scores[4] = {}, new_peak = peak;
+#pragma unroll
+    for (int warp = 0; warp < WARPS + KEY_TAIL; ++warp) {
+      const float4 part = *reinterpret_cast<const float4*>(shared.scores[warp][head] + key);
+      scores[0] += part.x, scores[1] += part.y, scores[2] += part.z, scores[3] += part.w;
+    }
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      scores[i] = shared.records[place][key + i] ? scores[i] * scale : 2 * NO_PEAK;
+      new_peak = fmaxf(new_peak, scores[i]);
+    }
+    new_peak = max_over<16>(new_peak);
+    const float rescale = fast_exp2(peak - new_peak);
+    peak = new_peak, total *= rescale;
+#pragma unroll
+    for (float& x : scores) total += x = fast_exp2(x - peak);
+    *reinterpret_cast<uint2*>(shared.weights[head] + key) = {to_bf16_pair(scores[0], scores[1]),
+                                                             to_bf16_pair(scores[2], scores[3])};
+    if (key == 0) shared.rescales[head] = rescale;
+  }
+};
+
+// sums[k] holds channels 2k and 2k + 1 of the thread's 16, for both of its heads.
+DEVICE void add_values(const Shared& shared, const u32 (&values)[8][8], float (&sums)[8][4]) {
+  const float rescales[2] = {shared.rescales[quad()], shared.rescales[quad() + 8]};
+#pragma unroll
+  for (int i = 0; i < 32; ++i) sums[i / 4][i % 4] *= rescales[i % 4 / 2];
+#pragma unroll
+  for (int j = 0; j < 8; j += 2) {
+    const uint4 w = load_matrices(shared.weights[lane_id() % 16] + 8 * (j + lane_id() / 16));
+#pragma unroll
+    for (int k = 0; k < 8; ++k)
+      mma_bf16(sums[k], {w.x, w.y, w.z, w.w}, transpose_8x8(values[j][k]), transpose_8x8(values[j + 1][k]));
+  }
+}
+
+DEVICE float4 read_split(int split, const void* shared) {
+  if constexpr (SPLITS == 1) return *static_cast<const float4*>(shared);
+  return read_from_block(split, static_cast<const float*>(shared));
+}
+
+// A warp finishes 128 channels of a head, which are one group of FP8 values. Returns the log-sum-exp.
+DEVICE float merge(const Shared& shared, int head, int channel, float sink, const float* angles, u8* output,
+                   float* output_scale) {
+  float4 states[SPLITS], parts[SPLITS];
+  float peak = fmaxf(sink, NO_PEAK), x[4] = {};
+#pragma unroll
+  for (int split = 0; split < SPLITS; ++split) {
+    states[split] = read_split(split, shared.states + head),
+    parts[split] = read_split(split, shared.sums[head] + channel);
+    peak = fmaxf(peak, states[split].x);
+  }
+  float total = fast_exp2(sink - peak);
+#pragma unroll
+  for (int split = 0; split < SPLITS; ++split) {
+    const float weight = fast_exp2(states[split].x - peak);
+    total += weight * states[split].y, x[0] += weight * parts[split].x, x[1] += weight * parts[split].y;
+    x[2] += weight * parts[split].z, x[3] += weight * parts[split].w;
+  }
+  const float inverse = total == 0 ? 0 : __frcp_rn(total);
+  u32 pairs[2];
+#pragma unroll
+  for (int i = 0; i < 2; ++i) {
+    const int pair = (channel - (VALUE_DIM - ROTARY)) / 2 + i;
+    const bool rotated = ROTATED && pair >= 0;
+    const float cos = rotated ? angles[pair] : 1, sin = rotated ? angles[ROTARY / 2 + pair] : 0;
+    const float a = x[2 * i] * inverse, b = x[2 * i + 1] * inverse;
+    pairs[i] = to_bf16_pair(a * cos + b * sin, b * cos - a * sin);
+  }
+  if constexpr (FP8_OUTPUT) {
+    u16 quantized[2];
+    const float scale = quantize_group<POWER_OF_TWO>(pairs, quantized);
+    *reinterpret_cast<u32*>(output + channel) = quantized[0] | u32(quantized[1]) << 16;
+    if (lane_id() == 0) *output_scale = scale;
+  } else {
+    *reinterpret_cast<uint2*>(output + 2 * channel) = {pairs[0], pairs[1]};
+  }
+  return (peak + log2f(total)) / LOG2_E;
+}
+
+#define CACHE_PARAMETERS(P) \
+  const u8 *P##_pages, i64 P##_page_stride, int P##_page_rows, int P##_scale_offset, int P##_scale_stride
+#define CACHE_ARGUMENTS(P, RECORD_BYTES) \
+  P##_pages, P##_page_stride, P##_page_rows, RECORD_BYTES, P##_scale_offset, P##_scale_stride
+
+// The arguments mean what they do in `Keys`. With `early`, only the queries come from the previous kernel.
+extern "C" __global__ void __launch_bounds__(THREADS, 1) __cluster_dims__(SPLITS, 1, 1)
+    mqa_decode(const u16* queries, i64 query_stride, int heads, u32 scale_bits, const float* sinks,
+               const float* rope_table, const int* rope_positions, u8* output, float* output_scales,
+               float* lses, CACHE_PARAMETERS(main), const int* index, i64 index_stride, int list_width,
+               const int* counts, const int* slots, int width, CACHE_PARAMETERS(extra),
+               const int* extra_index, i64 extra_stride, int extra_width, int early) {
+  Shared& shared = *reinterpret_cast<Shared*>(shared_memory());
+  const int split = blockIdx.x % SPLITS, token = blockIdx.x / SPLITS, first_head = blockIdx.y * HEADS;
+  const int warp = warp_id(), channel = 64 * warp + 16 * quad_lane();
+  Query query, query_tail;
+  const auto await_query = [&] {
+    pdl_wait();
+    const u16* own = queries + token * query_stride + first_head * CHANNELS;
+    query.load(own, heads - first_head, channel);
+    if (KEY_TAIL) query_tail.load(own, heads - first_head, VALUE_DIM + channel % 64);
+  };
+  if (!early) await_query();
+
+  const float* angles = ROTATED ? rope_table + i64(rope_positions[token]) * ROTARY : nullptr;
+  const int count = slots ? max(counts[token / width] - (width - 1 - token % width), 0)
+                          : min(max(counts ? counts[token] : list_width, 0), list_width);
+  index += (slots ? slots[token / width] : token) * index_stride;
+  const int extra_tiles = ceil_div(extra_width, KEYS), tiles = extra_tiles + ceil_div(count, KEYS);
+  const int first = split * tiles / SPLITS, end = (split + 1) * tiles / SPLITS;
+  KeyStream stream{
+      shared,
+      {CACHE_ARGUMENTS(main, MAIN_RECORD_BYTES), index, count, slots != nullptr},
+      {CACHE_ARGUMENTS(extra, EXTRA_RECORD_BYTES), extra_index + token * extra_stride, extra_width, false},
+      extra_tiles,
+      first,
+      end,
+      channel};
+  stream.look_up(first + threadIdx.x / KEYS);
+  if (ROTATED && threadIdx.x < 2) prefetch_to_l1(angles + threadIdx.x * ROTARY / 2);
+  stream.publish(first), stream.publish(first + 1);
+  __syncthreads();
+  stream.fetch(first), stream.advance_to(first);
+  if (early) await_query();
+  query.prepare(shared, angles, channel);
+  if (KEY_TAIL) query_tail.prepare(shared, angles, channel);
+
+  Softmax softmax{__uint_as_float(scale_bits) * LOG2_E};
+  float sums[8][4] = {};
+  for (int tile = first; tile < end; ++tile) {
+#pragma unroll
+    for (int j = 0; j < 8; ++j) score(shared.scores[warp], query, stream.keys[j], j);
+    if constexpr (KEY_TAIL) score(shared.scores[WARPS + KEY_TAIL - 1], query_tail, stream.tail, warp);
+    stream.publish(tile + 2);
+    __syncthreads();
+    if (NORMED && tile == first) softmax.apply_norm(shared);
+    softmax.step(shared, (tile - first) % LOOKED_UP);
+    __syncthreads();
+    add_values(shared, stream.keys, sums);
+    stream.advance_to(tile + 1);
+  }
+
+  const float total = sum_over<16>(softmax.total);
+  if (threadIdx.x % 16 == 0) shared.states[threadIdx.x / 16] = {softmax.peak, total};
+#pragma unroll
+  for (int i = 0; i < 8; ++i) {
+    const int k = i / 2 * 2, side = i % 2 * 2;
+    *reinterpret_cast<float4*>(shared.sums[quad() + 4 * side] + channel + 2 * k) = {
+        sums[k][side], sums[k][side + 1], sums[k + 1][side], sums[k + 1][side + 1]};
+  }
+  constexpr int ROUNDS = HEADS * 4 / WARPS / SPLITS;
+  const int own_head = 2 * ROUNDS * split + warp / 4, quarter = warp % 4;
+  float sink_scores[ROUNDS];
+#pragma unroll
+  for (int i = 0; i < ROUNDS; ++i) {
+    const int head = first_head + own_head + 2 * i;
+    sink_scores[i] = sinks && head < heads ? sinks[head] * LOG2_E : 2 * NO_PEAK;
+  }
+  if (SPLITS > 1)
+    cluster_sync();
+  else
+    __syncthreads();
+#pragma unroll
+  for (int i = 0; i < ROUNDS; ++i) {
+    const int head = own_head + 2 * i;
+    if (first_head + head >= heads) break;
+    const i64 row = i64(token) * heads + first_head + head;
+    const float lse =
+        merge(shared, head, 128 * quarter + 4 * lane_id(), sink_scores[i], angles,
+              output + row * VALUE_DIM * (FP8_OUTPUT ? 1 : 2), output_scales + 4 * row + quarter);
+    if (lses && threadIdx.x % 128 == 0) lses[row] = lse;
+  }
+  if (SPLITS > 1) cluster_leave();
+}
