@@ -18,7 +18,7 @@ from moeserve_kernels.ops.gemm import (
     hopper_layout,
 )
 from moeserve_kernels.ops.gemm.base import GemmLoad
-from moeserve_kernels.ops.gemm.hopper_bf16 import Bf16Gemv, Bf16Tile, HopperBf16Linear, HopperBf16Mlp
+from moeserve_kernels.ops.gemm.hopper_bf16 import Bf16Tile, FewTokenGemm, HopperBf16Linear, HopperBf16Mlp
 from moeserve_kernels.ops.gemm.hopper_linear import HopperGemm, HopperGroupedLinear, HopperLinear, HopperMlp
 from moeserve_kernels.ops.gemm.hopper_tiles import CombineTile, GemvTile, PersistentTile, SplitKTile
 from moeserve_kernels.ops.moe.experts import Experts
@@ -155,19 +155,25 @@ def test_mxfp4_is_widened_to_fp8_exactly_over_26_octaves(target):
 
 @pytest.mark.parametrize(
     ("tile", "tokens", "float32"),
-    [(Bf16Tile(1, 1, 1, 2, 3, 2), 3, False), (Bf16Tile(2, 2, 2, 2, 1, 3), 13, True)],
+    [
+        (Bf16Tile(1, 1, 1, 2, 3, 2), 3, False),
+        (Bf16Tile(2, 2, 2, 2, 1, 3), 13, True),
+        (SplitKTile(16, 3), 13, True),
+    ],
 )
-def test_bf16_gemv_with_partial_tiles(target, monkeypatch, tile, tokens, float32):
-    monkeypatch.setattr(Bf16Gemv, "tile", lambda *_: tile)
-    spec = LinearSpec(random_weight("bf16", 75, 960, device=target.device), float32)
+def test_bf16_with_partial_tiles(target, monkeypatch, tile, tokens, float32):
+    monkeypatch.setattr(FewTokenGemm, "tile", lambda *_: tile)
+    spec = LinearSpec(random_weight("bf16", 140, 896, device=target.device), float32)
     assert_matches(
-        HopperBf16Linear, Linear, spec, target, lambda k: k(with_outliers(k.target, tokens, 1000)[:, :960])
+        HopperBf16Linear, Linear, spec, target, lambda k: k(with_outliers(k.target, tokens, 1000)[:, :896])
     )
 
 
-def test_bf16_mlp(target):
-    spec = mlp_spec("bf16", 64, 1024, target.device, limit=0.5)
-    assert_matches(HopperBf16Mlp, Mlp, spec, target, lambda mlp: mlp(with_outliers(mlp.target, 2, 1024)))
+@pytest.mark.parametrize("tokens", [2, pytest.param(40, marks=SLOW)])
+def test_bf16_mlp(target, tokens):
+    target = replace(target, num_sms=12)
+    spec = mlp_spec("bf16", 640 if tokens > 2 else 64, 640, target.device, limit=0.5)
+    assert_matches(HopperBf16Mlp, Mlp, spec, target, lambda mlp: mlp(with_outliers(mlp.target, tokens, 640)))
 
 
 STEPS = [

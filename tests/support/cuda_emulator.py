@@ -6,6 +6,7 @@ import tempfile
 from pathlib import Path
 
 from moeserve_kernels.runtime.cuda.compiler import PACKAGE, specialise
+from moeserve_kernels.runtime.cuda.tensor_map import TensorMap
 
 ENTRY = """
 extern "C" __attribute__((visibility("default"))) bool run(unsigned x, unsigned y, const long long* words) {{
@@ -13,6 +14,10 @@ extern "C" __attribute__((visibility("default"))) bool run(unsigned x, unsigned 
 }}
 """
 FLAGS = "-std=c++20 -O2 -shared -fPIC -w -fno-strict-aliasing -fvisibility=hidden -U_FORTIFY_SOURCE".split()  # noqa: SIM905
+
+
+def _described(matrix):
+    return (ctypes.c_int64 * 3)(matrix.data_ptr(), len(matrix), matrix.stride(0) * matrix.itemsize)
 
 
 class EmulatedKernel:
@@ -29,4 +34,6 @@ class EmulatedKernel:
         self._run.restype = ctypes.c_bool
 
     def launch(self, grid, words):
+        maps = {i: _described(word.matrix) for i, word in enumerate(words) if isinstance(word, TensorMap)}
+        words = [ctypes.addressof(maps[i]) if i in maps else word for i, word in enumerate(words)]
         assert self._run(*grid, (ctypes.c_int64 * len(words))(*words)), "the kernel deadlocked"

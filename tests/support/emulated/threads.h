@@ -11,6 +11,7 @@
 #include <vector>
 
 #define __global__
+#define __grid_constant__
 #define __launch_bounds__(...)
 #define __cluster_dims__(...)
 using std::max, std::min;

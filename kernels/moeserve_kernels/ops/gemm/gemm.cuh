@@ -1,17 +1,18 @@
-// What the quantised Hopper GEMMs share: their operands, the weights' layout and FP4 widening.
+// What the Hopper GEMMs share: their operands, the weights' layout and FP4 widening.
 //
 // output[rows, N] = x[inputs, K] @ weights[N, K].T, where output row r reads input row r / ROWS_PER_INPUT.
 // With ROUTED, row token * TOP_K + i uses the weights of that token's i-th expert.
 //
 // Weights are FP8, FP4 for BF16 inputs, or MXFP4 for FP8 inputs (W4A8). They lie in blocks of 128 outputs by
 // 128 inputs: [expert][panel of outputs][K block][bytes]. hopper_layout.py arranges the bytes within a block.
+// BF16 weights stay row-major, and `Weights::blocks` points at their tensor map.
 #pragma once
 #include "ops/gemm/swiglu.cuh"
 
 constexpr int BLOCKS = K / 128;
 constexpr int PANELS = (N + 127) / 128;
-constexpr int ROW_BYTES = W4A8 ? 68 : FP4 ? 72 : 128;  // of one output in one block
-constexpr bool BF16_MMA = FP4 && !W4A8;                // else inputs are FP8, with a scale for each K block
+constexpr int ROW_BYTES = BF16 ? 256 : W4A8 ? 68 : FP4 ? 72 : 128;  // of one output in one block
+constexpr bool BF16_MMA = BF16 || (FP4 && !W4A8);  // else inputs are FP8, with a scale for each K block
 constexpr int INPUT_BYTES = FP8_INPUT ? 1 : 2;
 constexpr int ROWS_PER_INPUT = GATED ? TOP_K : 1;
 // Whether weights can be fetched ahead of `pdl_wait`. Gate and up follow the router directly, so they must
@@ -58,6 +59,7 @@ struct Operands {
 // Undoes the shuffle of rows that lets the persistent kernels store whole vectors.
 DEVICE int output_of(int row) {
   constexpr int RUN = FP4 ? 16 : 32;
+  if (BF16) return row;
   return row / RUN * RUN + row % 8 / 2 * (RUN / 4) + row % RUN / 8 * 2 + row % 2;
 }
 
@@ -79,14 +81,16 @@ DEVICE void widen_fp4(u32 codes, u32 scales, u32 (&fragment)[4]) {
 // The eight E2M1 magnitudes of one MXFP4 group, times its scale, as E5M2 bytes. `scales` has a byte for each
 // of four groups, which is the E5M2 form of the code 0.5.
 DEVICE uint2 mxfp4_table(u32 scales, int group) {
-  const u32 halves = permute_bytes(scales, 0, group * 0x1111);
-  return {halves * 256 + 0x06040000, halves + 0x0E0C0A08};
+  const u32 half = permute_bytes(scales, 0, 0x4440 + group);
+  return {half * 0x01010100 + 0x06040000, half * 0x01010101 + 0x0E0C0A08};
 }
 
 // A word of eight codes becomes eight E5M2 bytes, exactly, in seven instructions. A nibble's low three bits
 // index the table. The signs are stored where one mask or one shift finds them.
 DEVICE void widen_mxfp4(u32 codes, uint2 table, u32& first, u32& second) {
   const u32 indices = codes & 0x77777777;
+  // Multiplying by one moves a half word without the logic units, which bound this loop.
+  const u32 high_half = scale_bf16_pair<true>(0x3F803F80, indices);
   first = mask_or(codes, 0x80808080, permute_bytes(table.x, table.y, indices));
-  second = mask_or(codes << 4, 0x80808080, permute_bytes(table.x, table.y, indices >> 16));
+  second = mask_or(codes << 4, 0x80808080, permute_bytes(table.x, table.y, high_half));
 }

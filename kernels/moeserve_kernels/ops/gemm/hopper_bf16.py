@@ -1,4 +1,4 @@
-"""Unquantised dense layers on Hopper: gemv_bf16.cu for few tokens, and cuBLAS or Triton for the rest."""
+"""Unquantised dense layers on Hopper: a GEMV or split-K for few tokens, and cuBLAS or Triton for the rest."""
 
 from dataclasses import dataclass
 from functools import cache
@@ -11,14 +11,17 @@ from moeserve_kernels.core.target import Target
 from moeserve_kernels.formats.activations import Activations, plain
 from moeserve_kernels.formats.weights import DenseWeight, Weight
 from moeserve_kernels.ops.gemm.cublas import CublasLinear
+from moeserve_kernels.ops.gemm.hopper_tiles import SplitKTile, lone_splits
 from moeserve_kernels.ops.gemm.reference import LinearSpec, MlpSpec
 from moeserve_kernels.ops.gemm.triton_linear import TritonMlp
 from moeserve_kernels.runtime.cuda.launch import CudaKernel, hopper_refusal
+from moeserve_kernels.runtime.cuda.tensor_map import TensorMap
 
 BLOCK_K = 64
-MOST_TOKENS = 32
+MOST_TOKENS = 64
 # By octets of tokens. Every 16 rows of weights read the inputs again, so more tokens need fewer weights.
-LARGEST_BYTES = {1: 32e6, 2: 16e6, 4: 11e6}
+LARGEST_GEMV_BYTES = {1: 12e6, 2: 8e6, 4: 8e6}
+FEWEST_TILES = 5  # of 128 outputs; with fewer, split-K leaves most of the card idle
 
 
 @dataclass(frozen=True)
@@ -63,18 +66,31 @@ def bf16_refusal(weight: Weight, target: Target) -> str | None:
     return "orders its sums by the batch's size" if target.deterministic else hopper_refusal(target)
 
 
-def choose_tile(outputs: int, inputs: int, sides: int, tokens: int, target: Target) -> Bf16Tile | None:
-    """None where a GEMM is faster."""
-    octets, steps, ctas = -(-tokens // 8), inputs // BLOCK_K, -(-outputs // 16)
-    if 2 * sides * outputs * inputs > LARGEST_BYTES.get(octets, 0) or (octets == 4 and steps < 16):
+def choose_tile(
+    outputs: int, inputs: int, sides: int, tokens: int, target: Target
+) -> Bf16Tile | SplitKTile | None:
+    """None where cuBLAS or Triton is as fast."""
+    tiles, blocks = -(-outputs // 128), inputs // 128
+    splittable = inputs % 128 == 0 and outputs % 4 == 0 and FEWEST_TILES <= tiles <= target.num_sms
+    small = 2 * sides * outputs * inputs <= LARGEST_GEMV_BYTES.get(-(-tokens // 8), 0)
+    if small and (tokens <= 16 or tiles < FEWEST_TILES):
+        return _gemv_tile(outputs, inputs, sides, tokens, target)
+    if tokens > MOST_TOKENS or not splittable:
         return None
+    splits = max(min(lone_splits(tiles, target), blocks // 2, 8), 1)
+    if splits == 1 and blocks >= 4 and sides == 1 and tokens <= 32:
+        return SplitKTile(max(tokens, 16), 2, ctas_per_sm=2)
+    return SplitKTile(max(tokens, 16), splits, ctas_per_sm=1)
+
+
+def _gemv_tile(outputs: int, inputs: int, sides: int, tokens: int, target: Target) -> Bf16Tile:
+    octets, steps, ctas = -(-tokens // 8), inputs // BLOCK_K, -(-outputs // 16)
     k_warps = min(steps, 16 if ctas <= target.num_sms // 2 and steps >= 64 and sides == 1 else 8)
-    # A cluster lies within one group of SMs, so larger ones leave some of each group unused.
     splits = max(min(target.num_sms // ctas, steps // k_warps, 5), 1)
     return Bf16Tile(octets, 1, 1, k_warps, splits, min(-(-steps // (k_warps * splits)), 2))
 
 
-class Bf16Gemv:
+class FewTokenGemm:
     """x @ weight.T, or with `up` the SwiGLU of two. It shares the weights with the GEMM that backs it."""
 
     def __init__(
@@ -83,6 +99,7 @@ class Bf16Gemv:
     ) -> None:  # fmt: skip
         self._weights, self._target, self._output_dtype = (weight, up), target, output_dtype
         self._outputs, self._inputs = weight.shape
+        self._maps = TensorMap(weight), TensorMap(weight if up is None else up)
         self._sides = 1 if up is None else 2
         self._constants = (
             ("N", self._outputs),
@@ -91,20 +108,36 @@ class Bf16Gemv:
             ("FLOAT_OUTPUT", output_dtype == torch.float32),
         )
 
-    def tile(self, tokens: int) -> Bf16Tile | None:
+    def tile(self, tokens: int) -> Bf16Tile | SplitKTile | None:
         return choose_tile(self._outputs, self._inputs, self._sides, bucket(tokens), self._target)
 
-    def __call__(self, x: Tensor, tile: Bf16Tile) -> Tensor:
+    def __call__(self, x: Tensor, tile: Bf16Tile | SplitKTile) -> Tensor:
         x = aligned(x)
         output = torch.empty(len(x), self._outputs, dtype=self._output_dtype, device=x.device)
-        grid = -(-self._outputs // tile.block_n) * tile.splits, min(len(x), 1)
-        _kernel(self._constants, self._sides, tile)(grid, x, 2 * x.stride(0), len(x), *self._weights, output)
+        kernel = _kernel(self._constants, self._sides, tile, self._target.shared_memory)
+        block_n, weights = (tile.block_n, self._weights) if isinstance(tile, Bf16Tile) else (128, self._maps)
+        grid = -(-self._outputs // block_n) * tile.splits, min(len(x), 1)
+        kernel(grid, x, 2 * x.stride(0), len(x), *weights, output)
         return output
 
 
 @cache
-def _kernel(constants: tuple[tuple[str, float], ...], sides: int, tile: Bf16Tile) -> CudaKernel:
-    return CudaKernel("ops/gemm/gemv_bf16.cu", **dict(constants), **tile.constants(gated=sides == 2))
+def _kernel(
+    constants: tuple[tuple[str, float], ...], sides: int, tile: Bf16Tile | SplitKTile, shared_memory: int
+) -> CudaKernel:
+    if isinstance(tile, Bf16Tile):
+        return CudaKernel("ops/gemm/gemv_bf16.cu", **dict(constants), **tile.constants(gated=sides == 2))
+    unused = "ROUTED OWN_SORT FP4 W4A8 ROW_SCALED FP8_INPUT FP8_OUTPUT OUTPUT_POWER_OF_TWO TURNS PRELOAD"
+    return CudaKernel(
+        "ops/gemm/split_k_bf16.cu",
+        **dict(constants),
+        **tile.constants(sides == 2, shared_memory),
+        **dict.fromkeys(unused.split(), False),
+        **dict.fromkeys(("EXPERTS", "TOP_K", "INPUT_GROUPS"), 1),
+        STEPS_AT_ONCE=2,
+        BF16=True,
+        GATED=sides == 2,
+    )
 
 
 class HopperBf16Linear(CublasLinear):
@@ -113,7 +146,7 @@ class HopperBf16Linear(CublasLinear):
 
     def __init__(self, spec: LinearSpec, target: Target) -> None:
         super().__init__(spec, target)
-        self.gemv = Bf16Gemv(self.weight, target, output_dtype=self.output_dtype)
+        self.few_tokens = FewTokenGemm(self.weight, target, output_dtype=self.output_dtype)
 
     @classmethod
     def refusal(cls, spec: LinearSpec, target: Target) -> str | None:
@@ -121,7 +154,7 @@ class HopperBf16Linear(CublasLinear):
 
     def __call__(self, rows: Activations) -> Tensor:
         x = plain(rows).to(self.target.dtype)
-        return self.gemv(x, tile) if (tile := self.gemv.tile(len(x))) else super().__call__(x)
+        return self.few_tokens(x, tile) if (tile := self.few_tokens.tile(len(x))) else super().__call__(x)
 
 
 class HopperBf16Mlp(TritonMlp):
@@ -130,7 +163,7 @@ class HopperBf16Mlp(TritonMlp):
     def __init__(self, spec: MlpSpec, target: Target) -> None:
         gate, up, down = (_values(weight, target) for weight in (spec.gate, spec.up, spec.down))
         super().__init__(MlpSpec(DenseWeight(gate), DenseWeight(up), DenseWeight(down), spec.limit), target)
-        self.gemvs = Bf16Gemv(gate, target, up, spec.limit), Bf16Gemv(down, target)
+        self.few_tokens = FewTokenGemm(gate, target, up, spec.limit), FewTokenGemm(down, target)
 
     @classmethod
     def refusal(cls, spec: MlpSpec, target: Target) -> str | None:
@@ -139,8 +172,8 @@ class HopperBf16Mlp(TritonMlp):
 
     def __call__(self, rows: Activations) -> Tensor:
         x = plain(rows).to(self.target.dtype)
-        for gemv, gemm in zip(self.gemvs, (self.gate_up, self.down), strict=True):
-            x = gemv(x, tile) if (tile := gemv.tile(len(x))) else plain(gemm(x))
+        for few, gemm in zip(self.few_tokens, (self.gate_up, self.down), strict=True):
+            x = few(x, tile) if (tile := few.tile(len(x))) else plain(gemm(x))
         return x
 
 

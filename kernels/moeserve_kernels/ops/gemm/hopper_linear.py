@@ -1,6 +1,6 @@
 """Launches the CUDA GEMMs for FP8 and FP4 weights on Hopper."""
 
-from functools import cache, partial
+from functools import cache
 
 import torch
 from torch import Tensor
@@ -21,6 +21,7 @@ from moeserve_kernels.ops.gemm.base import (
 from moeserve_kernels.ops.gemm.hopper_bf16 import aligned
 from moeserve_kernels.ops.gemm.hopper_layout import BLOCK, lay_out
 from moeserve_kernels.ops.gemm.hopper_tiles import (
+    RING_THREADS,
     CombineTile,
     GemvTile,
     HopperShape,
@@ -31,9 +32,8 @@ from moeserve_kernels.ops.gemm.hopper_tiles import (
     choose_tile,
 )
 from moeserve_kernels.ops.gemm.reference import LinearSpec
-from moeserve_kernels.runtime.cuda.launch import SHARED_GRAIN, CudaKernel, hopper_refusal, shared_bytes_each
+from moeserve_kernels.runtime.cuda.launch import CudaKernel, hopper_refusal, shared_bytes_each
 
-RING_THREADS = 384
 SHORT_GEMV = 2**24  # multiplications
 # Up to as many tokens as a warp has lanes, each CTA of a persistent GEMM sorts their top-k ids for itself.
 LANES = 32
@@ -65,6 +65,11 @@ class HopperGemm(Gemm[HopperTile]):
             ("EXPERTS", self.experts),
             ("ROUTED", routed),
             ("INPUT_GROUPS", input_groups),
+            ("BF16", False),
+            ("FLOAT_OUTPUT", False),
+            ("STEPS_AT_ONCE", 2),
+            ("TURNS", 0),
+            ("PRELOAD", 0),
             ("FP4", fp4),
             ("W4A8", w4a8),
             ("GATED", self.gated),
@@ -179,24 +184,25 @@ def _kernel(
             THREADS=32 * tile.warps,
             SHARED_BYTES=1024 * tile.warps + 32,
         )
-    ringed = partial(
-        CudaKernel,
+    common |= {"FP8_OUTPUT": output is not None, "OUTPUT_POWER_OF_TWO": bool(output and output.power_of_two)}
+    if isinstance(tile, SplitKTile):
+        return CudaKernel(
+            "ops/gemm/split_k.cu", **common | tile.constants(bool(common["GATED"]), shared_memory)
+        )
+    swaps = tile.swaps_operands(bool(common["FP4"]))
+    return CudaKernel(
+        "ops/gemm/swap_ab.cu" if swaps else "ops/gemm/persistent_fp8.cu",
         **common,
         BLOCK_M=tile.block_m,
+        BLOCK_N=tile.block_n,
+        SIDES=tile.sides,
+        SPLITS=1,
         BY_WARP=tile.by_warp,
-        FP8_OUTPUT=output is not None,
-        OUTPUT_POWER_OF_TWO=bool(output and output.power_of_two),
+        SWAP_AB=swaps,
+        STAGED=output is not None if swaps else tile.staged and output is None,
         THREADS=RING_THREADS,
+        SHARED_BYTES=shared_bytes_each(shared_memory, tile.ctas_per_sm),
     )
-    room = shared_bytes_each(shared_memory, tile.ctas_per_sm)
-    if isinstance(tile, SplitKTile):
-        cut = {"BLOCK_N": BLOCK, "SIDES": 2 if common["GATED"] else 1, "SPLITS": tile.splits, "STAGED": False}
-        # A little under its share, so that with half it fits beside a lone block of the decode attention.
-        return ringed("ops/gemm/split_k.cu", **cut, SWAP_AB=True, SHARED_BYTES=room - SHARED_GRAIN)
-    cut = {"BLOCK_N": tile.block_n, "SIDES": tile.sides, "SPLITS": 1, "SHARED_BYTES": room}
-    if tile.swaps_operands(bool(common["FP4"])):
-        return ringed("ops/gemm/swap_ab.cu", **cut, SWAP_AB=True, STAGED=output is not None)
-    return ringed("ops/gemm/persistent_fp8.cu", **cut, SWAP_AB=False, STAGED=tile.staged and output is None)
 
 
 @cache

@@ -5,8 +5,10 @@ from dataclasses import dataclass, replace
 
 from moeserve_kernels.core.target import Target
 from moeserve_kernels.ops.gemm.base import GemmLoad
+from moeserve_kernels.runtime.cuda.launch import SHARED_GRAIN, shared_bytes_each
 from moeserve_kernels.tuning.schema import stored_as
 
+RING_THREADS = 384  # a producer warpgroup, and two that multiply
 # What a thread of the GEMV may spend on weights in flight, with 24 or 16 warps on an SM.
 FEW_REGISTERS, MANY_REGISTERS = 40, 72
 # With this many blocks of inputs and few tiles, split-K is quicker with one deep ring than with two.
@@ -45,6 +47,22 @@ class SplitKTile:
     splits: int  # CTAs that split K for 128 outputs
     ctas_per_sm: int = 2
     by_warp: bool = False
+
+    def constants(self, gated: bool, shared_memory: int) -> dict[str, int]:
+        """For split_k.cuh."""
+        return {
+            "BLOCK_M": self.block_m,
+            "BLOCK_N": 128,
+            "SIDES": 1 + gated,
+            "SPLITS": self.splits,
+            "CTAS_PER_SM": self.ctas_per_sm,
+            "BY_WARP": self.by_warp,
+            "SWAP_AB": True,
+            "STAGED": False,
+            "THREADS": RING_THREADS,
+            # A little under its share, so that with half it fits beside a lone CTA of the decode attention.
+            "SHARED_BYTES": shared_bytes_each(shared_memory, self.ctas_per_sm) - SHARED_GRAIN,
+        }
 
 
 @dataclass(frozen=True)
@@ -128,6 +146,14 @@ def combine_tile(shape: HopperShape, load: GemmLoad, top_k: int, target: Target)
     return CombineTile(1, k_warps, in_flight, 2 if shape.fp4 and top_k <= 8 else 1)
 
 
+def lone_splits(tiles: int, target: Target) -> int:
+    """The largest clusters that run at once with one CTA on an SM.
+
+    A cluster lies within one GPC, so those of more than two leave some SMs of each unused.
+    """
+    return max(min(target.num_sms // tiles, 2), target.num_sms * 7 // 8 // tiles)
+
+
 def _split_tile(shape: HopperShape, tokens: int, target: Target) -> SplitKTile | None:
     """None if the bucket has tiles enough to fill the card."""
     block_m = min(max(tokens, 16), 64)
@@ -143,9 +169,8 @@ def _split_tile(shape: HopperShape, tokens: int, target: Target) -> SplitKTile |
     # A CTA gets at least two steps. A cluster may have eight, but heavy CTAs run best in fewer.
     most = 6 if deep else 5 if ctas_per_sm == 1 or shape.gated else 8
     splits = min(ctas // tiles, shape.blocks // 2, most)
-    if ctas_per_sm == 1 and splits > 2:
-        # A cluster lies within one group of SMs, so larger ones leave some of each group unused.
-        splits = min(splits, ctas * 7 // 8 // tiles)
+    if ctas_per_sm == 1:
+        splits = min(splits, lone_splits(tiles, target))
     return SplitKTile(block_m, max(splits, 1), ctas_per_sm, by_warp=shape.bf16_inputs and block_m == 16)
 
 
@@ -201,7 +226,8 @@ def _fits_twice(shape: HopperShape, tile: PersistentTile) -> bool:
 def _persistent_fp8_tile(shape: HopperShape, tokens: float, groups: float, target: Target) -> PersistentTile:
     def cost(tile: PersistentTile) -> float:
         """In nanoseconds: each step has a fixed latency, then tensor-core time."""
-        step = 200 + tile.sides * tile.block_n * (2 if tokens <= 64 else 3)
+        outputs = tile.sides * tile.block_n
+        step = 200 + 2 * outputs if tokens <= 64 else 430 + 1.7 * outputs
         return _waves(shape, tile, tokens, groups, target) * step
 
     # Room for experts that are far busier than the mean, since each further tile reads the weights again.

@@ -5,9 +5,10 @@
 
 // Short tiles have registers for the sums of both sides, and so wait once for each K block.
 constexpr int SIDES_AT_ONCE = BLOCK_M <= 64 && CTAS_PER_SM == 1 ? SIDES : 1;
-constexpr int STEPS_AT_ONCE = 2;
 
-DEVICE void start_mxfp4(float (&sums)[SUMS], u32 (&fragments)[4][4], const u8* slice, u64 x) {
+DEVICE void start_mxfp4(float (&sums)[SUMS], u32 (&fragments)[4][4], const u8* slice, u64 x, int warp,
+                        bool leads) {
+  if (TURNS == 2 && leads) await_turn(warp);
   const uint2 scales = reinterpret_cast<const uint2*>(slice + 1024)[quad()];
 #pragma unroll
   for (int first = 0; first < 4; first += STEPS_AT_ONCE) {
@@ -23,6 +24,7 @@ DEVICE void start_mxfp4(float (&sums)[SUMS], u32 (&fragments)[4][4], const u8* s
       }
       pin(fragments[step]), pin(fragments[step + 1]);
     }
+    if (TURNS == 1 && leads && first == 0) await_turn(warp);
     wgmma_begin();
 #pragma unroll
     for (int step = first; step < first + STEPS_AT_ONCE; ++step)
@@ -40,17 +42,23 @@ DEVICE void multiply_mxfp4(float (&totals)[SIDES][SUMS], const Stage& stage, con
 #pragma unroll
     for (int i = 0; i < SIDES_AT_ONCE; ++i)
       start_mxfp4(sums[i], fragments[i], stage.weights[first + i] + warp * 16 * ROW_BYTES,
-                  describe(stage.x[0]));
+                  describe(stage.x[0]), warp, i == 0);
     wgmma_commit();
+    if (TURNS) pass_turn(warp);
+    const float4* token_scales = reinterpret_cast<const float4*>(scales.x) + quad_lane();
+    float4 early[PRELOAD ? PRELOAD : 1];
+#pragma unroll
+    for (int run = 0; run < PRELOAD; ++run) early[run] = token_scales[4 * run];
     wgmma_wait<0>();
     pin(sums);
 #pragma unroll
-    for (int octet = 0; octet < BLOCK_M / 8; ++octet) {
-      const float2 scale = reinterpret_cast<const float2*>(scales.x)[4 * octet + quad_lane()];
+    for (int run = 0; run < BLOCK_M / 16; ++run) {
+      const float4 four = run < PRELOAD ? early[run < PRELOAD ? run : 0] : token_scales[4 * run];
+      const float scale[2][2] = {{four.x, four.y}, {four.z, four.w}};
 #pragma unroll
-      for (int i = 0; i < 4 * SIDES_AT_ONCE; ++i) {
-        float& total = totals[first + i / 4][4 * octet + i % 4];
-        total = fmaf(sums[i / 4][4 * octet + i % 4], i % 2 ? scale.y : scale.x, total);
+      for (int i = 0; i < 8 * SIDES_AT_ONCE; ++i) {
+        float& total = totals[first + i / 8][8 * run + i % 8];
+        total = fmaf(sums[i / 8][8 * run + i % 8], scale[i % 8 / 4][i % 2], total);
       }
     }
 #pragma unroll

@@ -19,7 +19,12 @@ struct alignas(1024) Stage {
   u8 weights[SIDES][BLOCK_N * ROW_BYTES];
 };
 
-struct alignas(8) StageScales {
+// For W4A8, the four scales that a lane needs of every 16 tokens lie together.
+DEVICE int scale_slot(int token) {
+  return W4A8 ? token / 16 * 16 + token % 8 / 2 * 4 + token % 16 / 8 * 2 + token % 2 : token;
+}
+
+struct alignas(W4A8 ? 16 : 4) StageScales {
   float x[BF16_MMA ? 1 : BLOCK_M], weights[SIDES];
 };
 
@@ -95,11 +100,27 @@ DEVICE Weights weights_of(const Operands& op, int side) {
   return GATED && side ? op.weights[1] : op.weights[0];
 }
 
-DEVICE void copy_weights(Stage& stage, const Operands& op, int side, const u8* rows, int block, u64* filled) {
-  const bool read_once = op.tokens <= ROWS_OF_ONE_TILE * EXPERTS / TOP_K;
+// One side's weights of a tile.
+struct Panel {
+  const u8* start;
+  int first_row;
+
+  DEVICE static Panel of(const Weights& weights, const Tile& tile, int side) {
+    return {BF16 ? weights.blocks : weights.rows(tile.expert, tile.weight_row(side)), tile.weight_row(side)};
+  }
+};
+
+DEVICE void copy_weights(Stage& stage, const Operands& op, int side, Panel panel, int block, u64* filled) {
   barrier_arrive_expecting(filled, sizeof(stage.weights[0]));
-  copy_bulk(stage.weights[side], rows + block * (128 * ROW_BYTES), sizeof(stage.weights[0]), filled,
-            read_once);
+  if constexpr (BF16) {
+    for (int half = 0; half < 2; ++half)
+      copy_box(stage.weights[side] + half * 128 * 128, panel.start, panel.first_row, (2 * block + half) * 128,
+               filled);
+  } else {
+    const bool read_once = op.tokens <= ROWS_OF_ONE_TILE * EXPERTS / TOP_K;
+    copy_bulk(stage.weights[side], panel.start + block * (128 * ROW_BYTES), sizeof(stage.weights[0]), filled,
+              read_once);
+  }
 }
 
 // Fills the ring with the first tiles' weights. Each lane of one warp starts one copy.
@@ -108,9 +129,9 @@ DEVICE void start_early(Shared& shared, const Operands& op) {
   Tile tile = {};
   for (int index = blockIdx.x / SPLITS, taken = 0; taken < STAGES && find_tile(shared, op, index, tile);
        index += gridDim.x / SPLITS, taken += steps) {
-    const u8* rows = weights_of(op, side).rows(tile.expert, tile.weight_row(side));
+    const Panel panel = Panel::of(weights_of(op, side), tile, side);
     if (stage >= taken && stage < min(taken + steps, STAGES))
-      copy_weights(shared.stages[stage], op, side, rows, first_step() + stage - taken,
+      copy_weights(shared.stages[stage], op, side, panel, first_step() + stage - taken,
                    shared.ring.filled + stage);
   }
 }
@@ -134,7 +155,7 @@ DEVICE void load_tiles(Shared& shared, const Operands& op) {
           input_row(row + pass * ROWS_A_PASS) * (op.x_stride / 16) + skipped * INPUT_BYTES * 8 + chunk;
     const u32 first_scale = BF16_MMA ? 0 : input_row(thread) * (INPUT_GROUPS * BLOCKS) + skipped;
     const u32 first_weight_scale = Weights::first_block(tile.expert, tile.weight_row(side));
-    const u8* weight_rows = weights.rows(tile.expert, tile.weight_row(side));
+    const Panel panel = Panel::of(weights, tile, side);
 
 #pragma unroll 1
     for (int block = first_step(); block < end_step(); ++block, at.advance()) {
@@ -144,9 +165,9 @@ DEVICE void load_tiles(Shared& shared, const Operands& op) {
         if (started > 0) {
           --started;
         } else {
-          copy_weights(stage, op, side, weight_rows, block, filled);
+          copy_weights(stage, op, side, panel, block, filled);
         }
-        if (!FP4)
+        if (!FP4 && !BF16)
           copy_4(shared.scales[at.stage].weights + side, weights.block_scales + first_weight_scale + block);
       }
 #pragma unroll
@@ -159,11 +180,16 @@ DEVICE void load_tiles(Shared& shared, const Operands& op) {
         }
       }
       if (!BF16_MMA && thread < tile.rows)
-        copy_4(shared.scales[at.stage].x + thread, op.x_scales + first_scale + block);
+        copy_4(shared.scales[at.stage].x + scale_slot(thread), op.x_scales + first_scale + block);
       barrier_arrive_after_copies(filled);
     }
   });
 }
+
+// The warpgroups take turns, so that one widens and promotes under the other's multiplies.
+DEVICE void await_turn(int warp) { named_wait(2 + warp / 4, 2 * WARPGROUP); }
+
+DEVICE void pass_turn(int warp) { named_arrive(3 - warp / 4, 2 * WARPGROUP); }
 
 // Supplied by the weight format: sums one tile over all its blocks, and stores it.
 DEVICE void multiply_tile(Shared& shared, const Operands& op, const Tile& tile, int warp, Cursor<STAGES>& at);
@@ -185,6 +211,8 @@ DEVICE void run_gemm(const Operands& op) {
   } else {
     if constexpr (CTAS_PER_SM == 1) take_registers<232>();
     Cursor<STAGES> at;
+    if (TURNS && warp >= 4) pass_turn(warp);
     for_each_tile(shared, op, [&](const Tile& tile) { multiply_tile(shared, op, tile, warp, at); });
+    if (TURNS && warp < 4) await_turn(warp);
   }
 }

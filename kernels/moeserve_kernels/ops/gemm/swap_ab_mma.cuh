@@ -25,12 +25,28 @@ DEVICE void multiply_fp8(float (&totals)[SIDES][SUMS], const Stage& stage, const
   }
 }
 
+DEVICE void multiply_bf16(float (&totals)[SIDES][SUMS], const Stage& stage, int warp) {
+  pin(totals);
+  wgmma_begin();
+#pragma unroll
+  for (int i = 0; i < 8 * SIDES; ++i) {
+    const int side = i % SIDES, half = i / SIDES / 4, step = i / SIDES % 4;
+    const u64 weights = describe(stage.weights[side] + (half * 128 + warp / 4 * 64) * 128);
+    wgmma_bf16(totals[side], weights + 2 * step, describe(stage.x[half]) + 2 * step, true);
+  }
+  wgmma_commit();
+  wgmma_wait<0>();
+  pin(totals);
+}
+
 DEVICE void multiply_steps(float (&totals)[SIDES][SUMS], Shared& shared, const Tile& tile, int warp,
                            Cursor<STAGES>& at) {
 #pragma unroll 1
   for (int block = first_step(); block < end_step(); ++block, at.advance()) {
     shared.ring.await_full(at);
-    if constexpr (W4A8) {
+    if constexpr (BF16) {
+      multiply_bf16(totals, shared.stages[at.stage], warp);
+    } else if constexpr (W4A8) {
       multiply_mxfp4(totals, shared.stages[at.stage], shared.scales[at.stage], warp);
     } else if constexpr (FP4) {
       multiply_fp4(totals, shared.stages[at.stage], warp, tile.rows);

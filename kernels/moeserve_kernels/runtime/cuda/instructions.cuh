@@ -139,6 +139,20 @@ DEVICE void copy_bulk(void* shared, const void* global, int bytes, u64* barrier,
       : "memory");
 }
 
+// See tensor_map.py.
+struct alignas(64) TensorMap {
+  u8 opaque[128];
+};
+
+// Copies the box at this row and byte of a `TensorMap`, as data that is read once.
+DEVICE void copy_box(void* shared, const void* map, int row, int byte, u64* barrier) {
+  asm volatile(
+      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1, {%2, %3}], [%4], %5;" ::
+          "r"(shared_address(shared)),
+      "l"(map), "r"(byte), "r"(row), "r"(shared_address(barrier)), "l"(cache_policy(true))
+      : "memory");
+}
+
 // Lets bulk stores see what this thread wrote to shared memory.
 DEVICE void publish_shared() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 

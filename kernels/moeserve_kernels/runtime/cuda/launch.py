@@ -1,6 +1,7 @@
 """Launches CUDA C++ kernels on torch's current stream."""
 
 import ctypes
+from collections.abc import Sequence
 from importlib.util import find_spec
 from typing import Any
 
@@ -9,9 +10,10 @@ from torch import Tensor
 
 from moeserve_kernels.core.target import Target
 from moeserve_kernels.runtime.cuda.compiler import checked, compile_binary
+from moeserve_kernels.runtime.cuda.tensor_map import TensorMap
 from moeserve_kernels.runtime.triton_launch import compilation, triton_refusal
 
-Argument = Tensor | int | None
+Argument = Tensor | TensorMap | int | None
 
 # Shared memory that the driver keeps for each CTA.
 RESERVED_BYTES = 1024
@@ -47,12 +49,12 @@ class CudaKernel:
                 ahead.kernels[self] = ahead.pool.submit(compile_binary, self.source, self.constants)
         elif all(grid):
             if self._loaded is None:
-                self._loaded = LoadedKernel(self.source, self.constants, len(arguments))
+                self._loaded = LoadedKernel(self.source, self.constants, arguments)
             self._loaded.launch(grid, [a.data_ptr() if isinstance(a, Tensor) else a or 0 for a in arguments])
 
 
 class LoadedKernel:
-    def __init__(self, source: str, constants: dict[str, float], arguments: int) -> None:
+    def __init__(self, source: str, constants: dict[str, float], arguments: Sequence[Argument]) -> None:
         from cuda.bindings import driver
 
         binary = compile_binary(source, constants)
@@ -69,14 +71,18 @@ class LoadedKernel:
         config.blockDimX, config.blockDimY, config.blockDimZ, config.gridDimZ = constants["THREADS"], 1, 1, 1
         config.sharedMemBytes, config.attrs, config.numAttrs = constants["SHARED_BYTES"], [overlap], 1
 
-        # Every argument is a pointer or an integer, so each fits one little-endian word.
-        self._words = (ctypes.c_int64 * arguments)()
+        # Pointers and integers each fit one little-endian word.
+        count = len(arguments)
+        self._words = (ctypes.c_int64 * count)()
         first = ctypes.addressof(self._words)
-        self._pointers = (ctypes.c_void_p * arguments)(*range(first, first + 8 * arguments, 8))
+        self._pointers = (ctypes.c_void_p * count)(*range(first, first + 8 * count, 8))
+        self._maps = [i for i, argument in enumerate(arguments) if isinstance(argument, TensorMap)]
 
     def launch(self, grid: tuple[int, int], words: list[Any]) -> None:
         config = self._config
         config.gridDimX, config.gridDimY = grid
         config.hStream = torch._C._cuda_getCurrentRawStream(self._device)
+        for i in self._maps:
+            self._pointers[i], words[i] = words[i].encoded.getPtr(), 0
         self._words[:] = words
         checked(self._driver.cuLaunchKernelEx(config, self._function, ctypes.addressof(self._pointers), 0))

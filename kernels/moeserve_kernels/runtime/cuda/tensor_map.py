@@ -1,0 +1,41 @@
+"""TMA descriptors, which a kernel takes by value."""
+
+from functools import cached_property
+from typing import Any
+
+from torch import Tensor
+
+from moeserve_kernels.runtime.cuda.compiler import checked
+
+BOX = 128  # rows, and bytes of each
+
+
+class TensorMap:
+    """A row-major matrix, read in boxes of 128 rows by 128 bytes with the 128-byte swizzle.
+
+    Columns are counted in bytes. Rows past the end read as zeros.
+    """
+
+    def __init__(self, matrix: Tensor) -> None:
+        self.matrix = matrix
+
+    @cached_property
+    def encoded(self) -> Any:
+        from cuda.bindings import driver
+
+        matrix, long, short = self.matrix, driver.cuuint64_t, driver.cuuint32_t
+        return checked(
+            driver.cuTensorMapEncodeTiled(
+                driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT8,
+                2,
+                matrix.data_ptr(),
+                [long(matrix.shape[1] * matrix.itemsize), long(len(matrix))],
+                [long(matrix.stride(0) * matrix.itemsize)],
+                [short(BOX), short(BOX)],
+                [short(1), short(1)],
+                driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+                driver.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
+                driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+                driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+            )
+        )
