@@ -14,7 +14,6 @@ from moeserve_kernels.ops.gated_delta_net import DELTA_NET, DeltaNet
 from moeserve_kernels.ops.gated_delta_net.hopper_delta import HopperDeltaNet
 from moeserve_kernels.ops.gated_delta_net.triton_chunked import ChunkedDeltaNet
 from moeserve_kernels.ops.gated_delta_net.triton_recurrent import RecurrentDeltaNet
-from moeserve_kernels.ops.residual.gating import GATING, GatingSpec
 from tests.support.matching import assert_matches
 from tests.support.qwen import delta_spec
 
@@ -143,11 +142,3 @@ def test_logged_updates_reach_later_decodes_and_chunks(target, hopper, heads, sl
         return torch.cat(outputs)
 
     assert_matches(HopperDeltaNet, DeltaNet, delta_spec(target, *heads, drafts=2), target, run)
-
-
-@pytest.mark.parametrize("channels", [384, pytest.param(6144, marks=gpu)])
-@pytest.mark.parametrize("by_row", [False, True])
-def test_gating_matches(target, channels, by_row):
-    weight = probe_rows(target, channels).float() / channels**0.5
-    spec = GatingSpec(channels, weight) if by_row else GatingSpec(channels, output_format=Fp8Format())
-    assert mismatch(GATING, GATING.kernels[0](spec, target), spec) is None

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -6,6 +8,7 @@ from moeserve_kernels.core.selection import mismatch
 from moeserve_kernels.ops.moe.routing import ROUTER, Router, RouterSpec, RoutingRule
 from moeserve_kernels.ops.moe.routing.hopper_router import HopperRouter
 from moeserve_kernels.ops.moe.routing.triton_router import TritonRouter
+from moeserve_kernels.ops.moe.shared_gate import SHARED_GATE, SharedGateSpec
 
 RULES = {
     "qwen3": (128, RoutingRule(8), False),
@@ -43,6 +46,22 @@ def test_chooses_the_reference_experts_and_weights(kernel, target, family):
     assert torch.equal(ours.experts, expected.experts)
     assert ours.experts[2].eq(-1).all()
     torch.testing.assert_close(ours.weights, expected.weights, rtol=1e-4, atol=1e-7)
+
+
+def test_a_shared_expert_is_every_live_tokens_last(kernel, target):
+    x, gate = probe_rows(target, 3, 128), probe_rows(target, 128, seed=3) / 8
+    spec = router_spec(target, "qwen3")
+    _, without = both(Router, target, spec, x, [1, 0, 1])
+    for routing in both(kernel, target, replace(spec, shared_gate=gate), x, [1, 0, 1]):
+        assert torch.equal(routing.experts[:, :-1], without.experts)
+        assert routing.experts[:, -1].tolist() == [128, -1, 128]
+        expected = torch.cat((without.weights, (x.float() @ gate.float()).sigmoid()[:, None]), dim=1)
+        torch.testing.assert_close(routing.weights[::2], expected[::2], rtol=1e-4, atol=1e-7)
+
+
+def test_the_gate_of_a_shared_expert_that_runs_apart(target):
+    spec = SharedGateSpec(probe_rows(target, 2560).float() / 50)
+    assert mismatch(SHARED_GATE, SHARED_GATE.kernels[0](spec, target), spec) is None
 
 
 def test_given_experts_replace_the_choice(target):

@@ -18,6 +18,14 @@ def test_recorded_steps_are_replayed_with_their_counts(folder):
     assert all(len(set(row)) == 2 for row in routing.experts.tolist())
 
 
+def test_a_shared_expert_among_the_routed_ones_gets_every_token(folder):
+    record(folder / "expert-steps-0.safetensors", [[3, 0, 2, 1]])
+    spec = replace(experts_spec("fp8", 5, 128, 128, 3, "cpu"), shared_last=True)
+    [routing] = tune.read_traffic([folder], [spec], False).routings(spec, 4, 1, TARGET.device)
+    assert routing.experts[:, :-1].flatten().bincount().tolist() == [3, 0, 2, 1]
+    assert routing.experts[:, -1].tolist() == [4] * 3
+
+
 def test_ranks_that_share_experts_add_up(folder):
     for rank, counts in enumerate(([[1, 1, 0, 0]], [[0, 1, 0, 1], [1, 1, 0, 0]])):
         record(folder / f"expert-steps-{rank}.safetensors", counts)

@@ -55,7 +55,7 @@ class BucketSearch:
         routings = traffic.routings(spec, tokens, 2 * STEPS, target.device)
         self._seen, self._held_out = routings[:STEPS], routings[STEPS:]
         self._x = probe_rows(target, max(len(routing.experts) for routing in routings), spec.gate.shape[2])
-        self.load = load_of(tokens, ExpertGroups(routings[0].experts, spec.live_share))
+        self.load = load_of(tokens, ExpertGroups(routings[0].experts, spec.routed_share))
         self.gemms = experts.gate_up, experts.down
         self._default: Pair = (experts.gate_up.default_tile(self.load), experts.down.default_tile(self.load))
 

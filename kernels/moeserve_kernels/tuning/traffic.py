@@ -25,24 +25,28 @@ class Traffic:
 
     def routings(self, spec: ExpertsSpec, tokens: int, count: int, device: torch.device) -> list[Routing]:
         """`count` steps of a bucket, as a rank that holds `spec`'s share of the experts sees them."""
-        local, experts, layers = spec.gate.shape[0], all_experts(spec), self.fitting(spec)
+        local, top_k = spec.gate.shape[0] - spec.shared_last, spec.top_k - spec.shared_last
+        experts, layers = all_experts(spec), self.fitting(spec)
         random = np.random.default_rng(tokens)
-        recorded = [step for layer in layers for step in layer[_in_bucket(layer, spec.top_k, tokens)]]
-        ids = [_replay(recorded[i], spec.top_k) for i in random.permutation(len(recorded))[:count]]
+        recorded = [step for layer in layers for step in layer[_in_bucket(layer, top_k, tokens)]]
+        ids = [_replay(recorded[i], top_k) for i in random.permutation(len(recorded))[:count]]
         while len(ids) < count:
             skewed = random.permutation(experts) + 1.0
             popularity = layers[random.integers(len(layers))].sum(axis=0) + 1e-3 if layers else skewed**-SKEW
             noisy = np.log(popularity) + random.gumbel(size=(tokens, experts))
-            ids.append(np.argpartition(-noisy, spec.top_k - 1, axis=1)[:, : spec.top_k])
+            ids.append(np.argpartition(-noisy, top_k - 1, axis=1)[:, :top_k])
         # Where the split is uneven, the runs overlap, so that the last experts are in one too.
         firsts = np.linspace(0, experts - local, math.ceil(experts / local)).round().astype(int)
         ranks = random.integers(len(firsts), size=count)
-        return [_on_rank(ids[i] - firsts[ranks[i]], local, device) for i in random.permutation(count)]
+        return [
+            _on_rank(ids[i] - firsts[ranks[i]], local, spec.shared_last, device)
+            for i in random.permutation(count)
+        ]
 
 
 def all_experts(spec: ExpertsSpec) -> int:
-    """Those of the whole layer, on all ranks."""
-    return round(spec.gate.shape[0] / spec.live_share)
+    """The routed ones of the whole layer, on all ranks."""
+    return round((spec.gate.shape[0] - spec.shared_last) / spec.live_share)
 
 
 def _in_bucket(layer: np.ndarray, top_k: int, tokens: int) -> list[int]:
@@ -56,6 +60,9 @@ def _replay(counts: np.ndarray, top_k: int) -> np.ndarray:
     return np.repeat(np.arange(len(counts)), counts).reshape(top_k, -1).T
 
 
-def _on_rank(ids: np.ndarray, local: int, device: torch.device) -> Routing:
-    experts = torch.from_numpy(np.where((ids >= 0) & (ids < local), ids, -1)).to(device, torch.int32)
+def _on_rank(ids: np.ndarray, local: int, shared_last: bool, device: torch.device) -> Routing:
+    ids = np.pad(
+        np.where((ids >= 0) & (ids < local), ids, -1), ((0, 0), (0, int(shared_last))), constant_values=local
+    )
+    experts = torch.from_numpy(ids).to(device, torch.int32)
     return Routing(experts.contiguous(), torch.full(ids.shape, 1 / ids.shape[1], device=device))

@@ -14,6 +14,7 @@ from rich.progress import track
 from rich.table import Table as Printed
 
 from moeserve.cli.flags import parse_settings
+from moeserve.engine.startup.footprint import settle_layout
 from moeserve.errors import StartupError
 from moeserve.loader.expert_shapes import expert_shapes
 from moeserve.parallel.records import Steps, by_run, read_steps
@@ -45,8 +46,9 @@ def main(argv: Sequence[str]) -> int:
     parser.add_argument("--output", type=Path, default=user_folder(), help="the table's folder (%(default)s)")
     parser.add_argument("--again", action="store_true", help="also redo the buckets that the table has")
     args, serve_flags = parser.parse_known_args(argv)
-    settings = parse_settings([*serve_flags, "--load-format", "dummy"], other_flags=vars(args))
-    shapes = expert_shapes(settings)
+    settings = settle_layout(parse_settings([*serve_flags, "--load-format", "dummy"], other_flags=vars(args)))
+    if not (shapes := expert_shapes(settings)):
+        raise StartupError("This model has no experts, so there is nothing to tune.")
     traffic = read_traffic(args.traces, shapes, bool(settings.parallel.enable_expert_parallel))
     if not torch.cuda.is_available():
         raise StartupError("Tuning needs a GPU.")

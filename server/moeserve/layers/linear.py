@@ -16,8 +16,11 @@ from moeserve_kernels.ops.gemm import (
     GroupedLinearSpec,
     Linear,
     LinearSpec,
+    Mlp,
     MlpSpec,
 )
+
+MlpWeights = tuple[Weight, Weight, Weight]  # gate, up and down
 
 
 def linear(build: Builder, *weights: Weight, float32_output: bool = False) -> Linear:
@@ -38,16 +41,26 @@ def _folded(build: Builder, *weights: Weight) -> tuple[Weight, ...]:
     return fold_scales(*weights) if build.target.is_gpu and build.target.quantize_activations else weights
 
 
+def mlp_weights(build: Builder, hidden_size: int, width: int) -> MlpWeights:
+    """This tensor-parallel rank's share of the width."""
+    share = build.meshes.tensor.shard(width)
+    return (
+        build.weight("gate_proj", width, hidden_size, rows=share),
+        build.weight("up_proj", width, hidden_size, rows=share),
+        build.weight("down_proj", hidden_size, width, columns=share),
+    )
+
+
+def gated_mlp(build: Builder, weights: MlpWeights, limit: float | None = None) -> Mlp:
+    (gate, up), (down,) = _folded(build, *weights[:2]), _folded(build, weights[2])
+    return build.kernel(MLP, MlpSpec(gate, up, down, limit))
+
+
 class GatedMlp:
     """down(silu(gate(x)) * up(x)), its width shared among the tensor-parallel ranks."""
 
     def __init__(self, build: Builder, hidden_size: int, width: int, limit: float | None = None) -> None:
-        share = build.meshes.tensor.shard(width)
-        gate = build.weight("gate_proj", width, hidden_size, rows=share)
-        up = build.weight("up_proj", width, hidden_size, rows=share)
-        down = build.weight("down_proj", hidden_size, width, columns=share)
-        (gate, up), (down,) = _folded(build, gate, up), _folded(build, down)
-        self.partial = build.kernel(MLP, MlpSpec(gate, up, down, limit))
+        self.partial = gated_mlp(build, mlp_weights(build, hidden_size, width), limit)
         self.input_format = self.partial.input_format
 
     def __call__(self, x: Activations, batch: Batch) -> Tensor:

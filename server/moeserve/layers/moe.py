@@ -1,7 +1,8 @@
 """A mixture of experts: route, dispatch, experts, combine."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -9,13 +10,17 @@ from torch import Tensor
 from moeserve.checkpoint.source import ALL
 from moeserve.layers.batch import Batch
 from moeserve.layers.builder import Builder
+from moeserve.layers.linear import MlpWeights, gated_mlp, mlp_weights
 from moeserve.layers.side_stream import on_side_stream
 from moeserve.parallel.dispatch import Dispatcher, Stage
+from moeserve.parallel.mesh import Meshes
 from moeserve.parallel.placement import Placement
 from moeserve_kernels.formats.activations import Activations, Fp8Format, plain
+from moeserve_kernels.formats.weights import append_expert
 from moeserve_kernels.ops.moe.dispatch import EXPERT_MAP, PERMUTE, ExpertMapSpec, PermuteSpec
 from moeserve_kernels.ops.moe.experts import EXPERTS, ExpertsSpec, Shared
 from moeserve_kernels.ops.moe.routing import ROUTER, Router, RouterSpec, Routing, RoutingRule
+from moeserve_kernels.ops.moe.shared_gate import SHARED_GATE, SharedGateSpec
 
 # Gives this tensor-parallel rank's part of the shared expert's output, as `GatedMlp.partial` does.
 SharedExpert = Callable[[Activations], Tensor]
@@ -24,10 +29,17 @@ FEW_TOKENS = 32
 
 
 def router(
-    build: Builder, experts: int, hidden_size: int, rule: RoutingRule, bias: str | None = None
+    build: Builder,
+    experts: int,
+    hidden_size: int,
+    rule: RoutingRule,
+    bias: str | None = None,
+    shared_gate: Tensor | None = None,
 ) -> Router:
     weight = build.tensor("weight", experts, hidden_size, dtype=build.target.dtype)
-    return build.kernel(ROUTER, RouterSpec(weight, rule, build.tensor(bias, experts) if bias else None))
+    return build.kernel(
+        ROUTER, RouterSpec(weight, rule, build.tensor(bias, experts) if bias else None, shared_gate)
+    )
 
 
 class MixtureOfExperts:
@@ -38,25 +50,25 @@ class MixtureOfExperts:
         width: int,
         shared: SharedExpert | None = None,
         limit: float | None = None,
+        weights: MlpWeights | None = None,
     ) -> None:
-        """`build` is at the module that holds the experts' weights."""
+        """`build` is at the module that holds the experts' weights, which are read unless given."""
         count, hidden_size = route.spec.weight.shape
-        meshes, top_k = build.meshes, route.spec.rule.top_k
+        meshes, top_k = build.meshes, route.spec.width
         placement = meshes.placement(build.path, count)
-        # A rank holds some experts whole, or else a part of every expert's width.
-        rows = meshes.tensor.shard(width) if meshes.expert.size == 1 else ALL
         held = placement.held[meshes.expert.rank]
-        weights = build.source.experts(build.path, count, (width, hidden_size), held, rows)
+        weights = weights or _expert_weights(build, count, hidden_size, width, held)
+        live_share = len(held) / count
         self.route, self.shared = route, shared
         self.experts = build.kernel(
-            EXPERTS, ExpertsSpec(*weights, limit, top_k, live_share=len(held) / count)
+            EXPERTS, ExpertsSpec(*weights, limit, top_k, live_share, route.spec.shared_gate is not None)
         )
         self.input_format = self.experts.input_format
         self.locate = _locator(build, placement, top_k)
         self.dispatch = None
         if meshes.exchanges_tokens:
             self.dispatch = Dispatcher(
-                meshes, _hops(build, placement, route, self.input_format), self.experts
+                meshes, _stages(build, placement, route, self.input_format), self.experts
             )
 
     def __call__(self, x: Activations, batch: Batch) -> Tensor:
@@ -81,10 +93,47 @@ class MixtureOfExperts:
         return on_side_stream(work, device) if short and device.type == "cuda" and not self.dispatch else work
 
 
+def with_gated_shared_expert(
+    build: Builder, count: int, hidden_size: int, width: int, shared_width: int, rule: RoutingRule
+) -> MixtureOfExperts:
+    """Adds sigmoid(x . gate) * mlp(x) to the routed experts' sum.
+
+    A shared expert that is like the others runs as one more of them, which saves three launches and a stream.
+    """
+    shared = mlp_weights(build / "shared_expert", hidden_size, shared_width)
+    gate, weights = build.tensor("shared_expert_gate.weight", 1, hidden_size)[0], None
+    if not _maps_experts(build.meshes):
+        weights = _expert_weights(build / "experts", count, hidden_size, width, range(count))
+        if all((a.shape[1:], a.format) == (b.shape, b.format) for a, b in zip(weights, shared, strict=True)):
+            weights = cast(MlpWeights, tuple(map(append_expert, weights, shared)))
+            route = router(build / "gate", count, hidden_size, rule, shared_gate=gate)
+            return MixtureOfExperts(build / "experts", route, width, weights=weights)
+
+    mlp, gating = gated_mlp(build, shared), build.kernel(SHARED_GATE, SharedGateSpec(gate))
+    route = router(build / "gate", count, hidden_size, rule)
+    return MixtureOfExperts(
+        build / "experts", route, width, lambda x: gating(mlp(x), plain(x)), weights=weights
+    )
+
+
+def _expert_weights(
+    build: Builder, count: int, hidden_size: int, width: int, held: Sequence[int]
+) -> MlpWeights:
+    """A rank holds some experts whole, or else a part of every expert's width."""
+    meshes = build.meshes
+    rows = meshes.tensor.shard(width) if meshes.expert.size == 1 else ALL
+    return build.source.experts(build.path, count, (width, hidden_size), held, rows)
+
+
+def _maps_experts(meshes: Meshes) -> bool:
+    """Whether top-k ids are translated, or counted, on their way to the experts."""
+    return bool(meshes.expert.size > 1 or meshes.exchanges_tokens or meshes.load.recorder)
+
+
 def _locator(build: Builder, placement: Placement, top_k: int) -> Callable[[Tensor], Tensor] | None:
-    """From experts to their places, counting the load. Places are this rank's own unless tokens travel."""
+    """Maps top-k ids to physical experts, and counts the load. Without an all-to-all they are local ones."""
     meshes, device, stride = build.meshes, build.target.device, placement.places_per_rank
-    if not (meshes.expert.size > 1 or meshes.exchanges_tokens or meshes.load.recorder):
+    if not _maps_experts(meshes):
         return None
     turns = placement.turns(first=meshes.expert.rank // meshes.tensor.size)
     if build.target.deterministic:  # the copy that serves a token decides the order of its sum
@@ -96,11 +145,11 @@ def _locator(build: Builder, placement: Placement, top_k: int) -> Callable[[Tens
     return partial(build.kernel(EXPERT_MAP, spec), counts=meshes.load.watch(build.path, placement, device))
 
 
-def _hops(build: Builder, placement: Placement, route: Router, format: Fp8Format | None) -> list[Stage]:
-    meshes, hops = build.meshes, []
+def _stages(build: Builder, placement: Placement, route: Router, format: Fp8Format | None) -> list[Stage]:
+    meshes, stages = build.meshes, []
     places = meshes.expert.size * placement.places_per_rank
     for group in meshes.across_and_within_nodes or (meshes.expert,):
         places //= group.size
         spec = PermuteSpec(group.size, places, route.spec.rule.top_k, route.spec.weight.shape[1], format)
-        hops.append(Stage(group, build.kernel(PERMUTE, spec)))
-    return hops
+        stages.append(Stage(group, build.kernel(PERMUTE, spec)))
+    return stages

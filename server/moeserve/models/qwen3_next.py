@@ -6,13 +6,13 @@ import msgspec
 import torch
 from torch import Tensor
 
-from moeserve.layers.attention.gated import GatedAttention, GatedProjections, GatedSharedExpert
+from moeserve.layers.attention.gated import GatedAttention, GatedProjections
 from moeserve.layers.attention.gated_delta_net import DeltaNetShape, GatedDeltaNet
 from moeserve.layers.batch import Batch
 from moeserve.layers.builder import Builder
 from moeserve.layers.decoder import DecoderLayer, Sublayer
 from moeserve.layers.linear import GatedMlp, linear
-from moeserve.layers.moe import MixtureOfExperts, router
+from moeserve.layers.moe import with_gated_shared_expert
 from moeserve.layers.norm import rms_norm
 from moeserve.layers.residual.prenorm import PreNorm
 from moeserve.layers.rope import RopeConfig, build_rope
@@ -97,9 +97,8 @@ class Qwen3NextConfig(Qwen3MoeConfig, frozen=True, kw_only=True):
         if not self.num_experts or (layer is not None and self.is_dense(layer)):
             return GatedMlp(build, self.hidden_size, self.intermediate_size)
         rule = RoutingRule(self.num_experts_per_tok, renormalize=self.norm_topk_prob)
-        route = router(build / "gate", self.num_experts, self.hidden_size, rule)
-        shared = GatedSharedExpert(build, self.hidden_size, self.shared_expert_intermediate_size)
-        return MixtureOfExperts(build / "experts", route, self.moe_intermediate_size, shared)
+        widths = self.moe_intermediate_size, self.shared_expert_intermediate_size
+        return with_gated_shared_expert(build, self.num_experts, self.hidden_size, *widths, rule)
 
 
 class Qwen35Config(Qwen3NextConfig, frozen=True, kw_only=True):

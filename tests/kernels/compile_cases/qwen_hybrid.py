@@ -3,14 +3,14 @@ import torch
 from moeserve_kernels.formats.activations import Fp8Format
 from moeserve_kernels.ops.attention.block_sparse import BLOCK_ATTENTION
 from moeserve_kernels.ops.gated_delta_net import DELTA_NET
-from moeserve_kernels.ops.residual.gating import GATING, GatingSpec
+from moeserve_kernels.ops.moe.shared_gate import SHARED_GATE, SharedGateSpec
 from tests.support.qwen import block_attention_spec, delta_spec
 
 
 def launch_all(target):
     cases = [
         (DELTA_NET, delta_spec(target, 2, 4, 128, drafts=2, output_format=Fp8Format())),
-        (GATING, GatingSpec(2048, torch.ones(2048))),
+        (SHARED_GATE, SharedGateSpec(torch.ones(2048))),
         (BLOCK_ATTENTION, block_attention_spec(target, 24, 2, 256, 512, 64, gated=True)),
     ]
     for operation, spec in cases:

@@ -7,11 +7,10 @@ from moeserve.layers.batch import Batch
 from moeserve.layers.builder import Builder
 from moeserve.layers.caches import PagedPool
 from moeserve.layers.deinterleave import deinterleave
-from moeserve.layers.linear import GatedMlp, linear
-from moeserve_kernels.formats.activations import Activations, plain
+from moeserve.layers.linear import linear
+from moeserve_kernels.formats.activations import Activations
 from moeserve_kernels.formats.rope import Rope
 from moeserve_kernels.ops.attention.gqa import ATTENTION, AttentionSpec
-from moeserve_kernels.ops.residual.gating import GATING, GatingSpec
 
 
 class GatedProjections:
@@ -45,15 +44,3 @@ class GatedAttention:
     def __call__(self, x: Activations, batch: Batch) -> Tensor:
         qkvg = self.projections.qkvg_proj(x)
         return self.projections.o_proj(self.attend(qkvg, batch.caches[self.cache], batch))
-
-
-class GatedSharedExpert:
-    """sigmoid(w . x) * mlp(x), as this tensor-parallel rank's part of it."""
-
-    def __init__(self, build: Builder, hidden_size: int, width: int) -> None:
-        self.mlp = GatedMlp(build / "shared_expert", hidden_size, width).partial
-        weight = build.tensor("shared_expert_gate.weight", 1, hidden_size)[0]
-        self.gating = build.kernel(GATING, GatingSpec(hidden_size, weight))
-
-    def __call__(self, x: Activations) -> Tensor:
-        return plain(self.gating(self.mlp(x), plain(x)))

@@ -17,7 +17,7 @@ __all__ = ["EXPERTS", "Experts", "ExpertsSpec", "Shared"]
 
 
 def _describe(spec: ExpertsSpec) -> str:
-    return f"{describe_mlp(spec)} top {spec.top_k}"
+    return f"{describe_mlp(spec)} top {spec.top_k}" + ", one shared" * spec.shared_last
 
 
 def _probe(experts: Experts, spec: ExpertsSpec) -> list[Tensor]:

@@ -22,7 +22,7 @@ class FusedExperts(Experts):
     gemm_class: ClassVar[type[Gemm[Any]]]
 
     def __init__(self, spec: ExpertsSpec, target: Target) -> None:
-        self.target, self._live_share = target, spec.live_share
+        self.target, self._live_share = target, spec.routed_share
         self.gate_up = self.gemm_class(spec.gate, target, spec.up, spec.limit)
         self.down = self.gemm_class(spec.down, target, None, None)
         self.input_format = self.gate_up.input_format

@@ -20,6 +20,12 @@ Shared = Callable[[], Tensor]
 class ExpertsSpec(MlpSpec):
     top_k: int = 1  # the width of the routing that calls will bring
     live_share: float = 1.0  # of top-k ids, on average; the rest belong to other ranks
+    shared_last: bool = False  # the last expert is a shared one, and the last id of every token
+
+    @property
+    def routed_share(self) -> float:
+        """Of top-k ids, those that name a local routed expert. Tiles are chosen for these."""
+        return self.live_share * (self.top_k - self.shared_last) / self.top_k
 
 
 class Experts(Kernel[ExpertsSpec]):

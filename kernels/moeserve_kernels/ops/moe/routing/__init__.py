@@ -15,13 +15,14 @@ def _describe(spec: RouterSpec) -> str:
     rule = spec.rule
     groups = f" in {rule.top_groups} of {rule.groups} groups" * (rule.top_groups < rule.groups)
     bias = " with bias" * (spec.bias is not None)
-    return f"{'x'.join(map(str, spec.weight.shape))} {rule.scoring} top {rule.top_k}{groups}{bias}"
+    shared = " and a shared expert" * (spec.shared_gate is not None)
+    return f"{'x'.join(map(str, spec.weight.shape))} {rule.scoring} top {rule.top_k}{groups}{bias}{shared}"
 
 
 def _probe(router: Router, spec: RouterSpec) -> list[Tensor]:
     experts, channels = spec.weight.shape
     x = probe_rows(router.target, DISTINCT_ROWS, channels)
-    everyone = torch.arange(experts, device=x.device)
+    everyone = torch.arange(experts + 1, device=x.device)
 
     def weights_by_expert(rows: Tensor) -> Tensor:
         routing = router(x[rows], live=rows.int())

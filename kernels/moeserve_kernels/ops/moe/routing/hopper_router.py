@@ -27,19 +27,18 @@ class HopperRouter(TritonRouter):
 
     def __init__(self, spec: RouterSpec, target: Target) -> None:
         super().__init__(spec, target)
-        self._weight = spec.weight.to(target.dtype).contiguous()
-        words = MOST_TOKENS * MOST_SPLITS * -(-len(spec.weight) // LANES) * LANES
+        words = MOST_TOKENS * MOST_SPLITS * (-(-len(spec.weight) // LANES) + 1) * LANES
         self._mailboxes = torch.full((words,), -1, dtype=torch.int32, device=target.device)
 
     @classmethod
     def refusal(cls, spec: RouterSpec, target: Target) -> str | None:
         rule, experts = spec.rule, len(spec.weight)
-        if rule.top_k > LANES or (rule.top_groups < rule.groups and (experts % LANES or LANES % rule.groups)):
+        if spec.width > LANES or (rule.top_groups < rule.groups and (experts % LANES or LANES % rule.groups)):
             return "needs top-k and groups that fit a warp's lanes"
         return bf16_refusal(DenseWeight(spec.weight), target) or super().refusal(spec, target)
 
     def tile(self, tokens: int) -> Bf16Tile:
-        steps = self._weight.shape[1] // BLOCK_K
+        steps = self._rows.shape[1] // BLOCK_K
         splits = min(-(-steps // 8), MOST_SPLITS)
         in_flight = min(-(-steps // (8 * splits)), 4 if tokens <= 16 else 2)
         return Bf16Tile(-(-tokens // 8), 1, 1, 8, splits, in_flight)
@@ -49,21 +48,22 @@ class HopperRouter(TritonRouter):
             return super().__call__(x, live, chosen)
         spec, x, tile = self.spec, aligned(x.to(self.target.dtype)), self.tile(bucket(len(x)))
         routing = self.empty_routing(len(x))
-        ctas = -(-len(spec.weight) // tile.block_n) * tile.splits + -(-len(x) // CHOOSING_WARPS)
-        kernel = _kernel(*spec.weight.shape, spec.rule, spec.bias is not None, tile)
-        kernel(
-            (ctas, 1), x, 2 * x.stride(0), len(x), self._weight, spec.bias, live, self._mailboxes, *routing
-        )
+        ctas = -(-len(self._rows) // tile.block_n) * tile.splits + -(-len(x) // CHOOSING_WARPS)
+        kernel = _kernel(len(spec.weight), *self._rows.shape, spec.rule, spec.bias is not None, tile)
+        kernel((ctas, 1), x, 2 * x.stride(0), len(x), self._rows, spec.bias, live, self._mailboxes, *routing)
         return routing
 
 
 @cache
-def _kernel(experts: int, hidden_size: int, rule: RoutingRule, biased: bool, tile: Bf16Tile) -> CudaKernel:
+def _kernel(
+    experts: int, rows: int, hidden_size: int, rule: RoutingRule, biased: bool, tile: Bf16Tile
+) -> CudaKernel:
     grouped = rule.top_groups < rule.groups
     return CudaKernel(
         "ops/moe/routing/router.cu",
         **tile.constants(gated=False),
-        N=experts,
+        EXPERTS=experts,
+        N=rows,
         K=hidden_size,
         TOP_K=rule.top_k,
         SCORING=get_args(Scoring).index(rule.scoring),

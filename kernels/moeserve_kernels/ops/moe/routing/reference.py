@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import softplus
+from torch.nn.functional import pad, softplus
 
 from moeserve_kernels.core.operation import Kernel
 from moeserve_kernels.core.target import Target
@@ -29,6 +29,13 @@ class RouterSpec:
     weight: Tensor  # [experts, channels]
     rule: RoutingRule
     bias: Tensor | None = None  # float32; it sways the choice but not the weights
+    # [channels]. It gives every token one more, last expert, whose weight is sigmoid(x . shared_gate).
+    shared_gate: Tensor | None = None
+
+    @property
+    def width(self) -> int:
+        """Of the routing."""
+        return self.rule.top_k + (self.shared_gate is not None)
 
 
 class Routing(NamedTuple):
@@ -53,8 +60,14 @@ class Router(Kernel[RouterSpec]):
         weights = scores.gather(1, chosen.long())
         if rule.renormalize:
             weights = weights / (weights.sum(dim=1, keepdim=True) + 1e-20)
+        weights = weights * rule.scale
+        if self.spec.shared_gate is not None:
+            chosen = pad(chosen, (0, 1), value=len(self.spec.weight))
+            weights = torch.cat(
+                (weights, (x.float() @ self.spec.shared_gate.float()[:, None]).sigmoid()), dim=1
+            )
         routed = live[:, None] != 0
-        return Routing(torch.where(routed, chosen, -1).int(), torch.where(routed, weights * rule.scale, 0))
+        return Routing(torch.where(routed, chosen, -1).int(), torch.where(routed, weights, 0))
 
 
 def _score(logits: Tensor, rule: RoutingRule) -> Tensor:

@@ -8,17 +8,21 @@
 #include "ops/gemm/gemv_bf16.cuh"
 
 constexpr int GEMV_CTAS = ceil_div(N, BLOCK_N) * SPLITS;
-constexpr int RUN = ceil_div(N, 32);  // neighbouring experts that a lane scores
+constexpr bool SHARED = N > EXPERTS;        // the next row is the shared expert's gate
+constexpr int RUN = ceil_div(EXPERTS, 32);  // neighbouring experts that a lane scores
 constexpr int LANES_A_GROUP = 32 / GROUPS;
 constexpr u32 EMPTY = 0xFFFFFFFF;  // a NaN that arithmetic never gives
 constexpr int LOWEST = -0x7FFFFFFF - 1;
 enum { SOFTMAX, SIGMOID, SQRT_SOFTPLUS };
 
-static_assert(TOP_GROUPS == GROUPS || (N % 32 == 0 && 32 % GROUPS == 0));
+static_assert(TOP_GROUPS == GROUPS || (EXPERTS % 32 == 0 && 32 % GROUPS == 0));
 
-using Mailbox = u32[SPLITS][RUN][32];  // of one token
+using Mailbox = u32[SPLITS][RUN + SHARED][32];  // of one token
 
-DEVICE bool exists(int i) { return N % 32 == 0 || lane_id() * RUN + i < N; }
+// Whether this lane has an i-th logit. The shared expert's goes to the lane that will store its weight.
+DEVICE bool exists(int i) {
+  return i == RUN ? lane_id() == TOP_K : EXPERTS % 32 == 0 || lane_id() * RUN + i < EXPERTS;
+}
 
 // Integers in the order of the floats. A warp finds their maximum in one instruction, NaN or not.
 DEVICE int ordered(float x) {
@@ -35,12 +39,12 @@ DEVICE int largest(const int (&keys)[RUN]) {
   return best;
 }
 
-DEVICE void receive(Mailbox& mailbox, float (&logits)[RUN]) {
+DEVICE void receive(Mailbox& mailbox, float (&logits)[RUN + SHARED]) {
   bool missing;
   do {
     missing = false;
 #pragma unroll
-    for (int i = 0; i < RUN; ++i) {
+    for (int i = 0; i < RUN + SHARED; ++i) {
       logits[i] = 0;
 #pragma unroll
       for (int part = 0; part < SPLITS; ++part) {
@@ -50,6 +54,8 @@ DEVICE void receive(Mailbox& mailbox, float (&logits)[RUN]) {
     }
   } while (__ballot_sync(ALL_LANES, missing));
 }
+
+DEVICE float sigmoid(float x) { return __fdividef(1, 1 + fast_exp2(x * -1.44269504f)); }
 
 // From logits, in place.
 DEVICE void score(float (&x)[RUN]) {
@@ -68,7 +74,7 @@ DEVICE void score(float (&x)[RUN]) {
   } else {
 #pragma unroll
     for (float& value : x) {
-      value = SCORING == SIGMOID ? __fdividef(1, 1 + fast_exp2(value * -1.44269504f))
+      value = SCORING == SIGMOID ? sigmoid(value)
                                  : sqrtf(fmaxf(value, 0) + log1pf(fast_exp2(fabsf(value) * -1.44269504f)));
     }
   }
@@ -146,24 +152,31 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
     for (int i = threadIdx.x; i < tokens * BLOCK_N; i += THREADS) {
       const int token = i / BLOCK_N, expert = first_output() + i % BLOCK_N;
       const u32 bits = min(__float_as_uint(total_of(sums, 0, token, i % BLOCK_N)), EMPTY - 1);
-      if (expert < N) store_relaxed(&mailboxes[token][split()][expert % RUN][expert / RUN], bits);
+      if (expert < EXPERTS) store_relaxed(&mailboxes[token][split()][expert % RUN][expert / RUN], bits);
+      if (SHARED && expert == EXPERTS) store_relaxed(&mailboxes[token][split()][RUN][TOP_K], bits);
     }
     return;
   }
 
   const int token = (blockIdx.x - GEMV_CTAS) * CHOOSING_WARPS + warp_id();
   if (warp_id() >= CHOOSING_WARPS || token >= tokens) return;
-  float bias[RUN], logits[RUN];
+  float bias[RUN], logits[RUN + SHARED], scores[RUN];
 #pragma unroll
   for (int i = 0; i < RUN; ++i) bias[i] = BIASED && exists(i) ? biases[lane_id() * RUN + i] : 0;
   pdl_wait();
   const bool routed = live[token];
   receive(mailboxes[token], logits);
-  const Choice choice = choose(logits, bias);
-  if (lane_id() < TOP_K) {
-    topk_ids[token * TOP_K + lane_id()] = routed ? choice.expert : -1;
-    topk_weights[token * TOP_K + lane_id()] = routed ? choice.weight : 0;
+#pragma unroll
+  for (int i = 0; i < RUN; ++i) scores[i] = logits[i];
+  Choice choice = choose(scores, bias);
+  if (SHARED && lane_id() == TOP_K) choice = {EXPERTS, sigmoid(logits[RUN + SHARED - 1])};
+  if (lane_id() < TOP_K + SHARED) {
+    topk_ids[token * (TOP_K + SHARED) + lane_id()] = routed ? choice.expert : -1;
+    topk_weights[token * (TOP_K + SHARED) + lane_id()] = routed ? choice.weight : 0;
   }
 #pragma unroll
-  for (int i = 0; i < SPLITS * RUN; ++i) mailboxes[token][i / RUN][i % RUN][lane_id()] = EMPTY;
+  for (auto& part : mailboxes[token]) {
+#pragma unroll
+    for (auto& words : part) words[lane_id()] = EMPTY;
+  }
 }

@@ -10,6 +10,7 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from torch.nn.functional import pad
 
 from moeserve_kernels.core.buckets import BUCKETS
 from moeserve_kernels.core.target import Target
@@ -76,9 +77,11 @@ def _in_best_groups(merit, inside, GROUPS: tl.constexpr, TOP_GROUPS: tl.constexp
 def _choose(
     partial_logits, bias, live, given, chosen, weights, scale, EXPERTS: tl.constexpr, SPLITS: tl.constexpr,
     TOP_K: tl.constexpr, SCORING: tl.constexpr, RENORMALIZE: tl.constexpr, GROUPS: tl.constexpr,
-    TOP_GROUPS: tl.constexpr, TOP_TWO: tl.constexpr, PDL: tl.constexpr,
+    TOP_GROUPS: tl.constexpr, TOP_TWO: tl.constexpr, LOGITS: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     token, tokens = tl.program_id(0), tl.num_programs(0)
+    SHARED: tl.constexpr = LOGITS > EXPERTS
+    chosen, weights = chosen + token * (TOP_K + SHARED), weights + token * (TOP_K + SHARED)
     # Each group is padded to a power of two.
     MEMBERS: tl.constexpr = EXPERTS // GROUPS
     WIDTH: tl.constexpr = triton.next_power_of_2(MEMBERS)
@@ -90,7 +93,7 @@ def _choose(
     routed = tl.load(live + token) != 0
     logits = tl.zeros(lanes.shape, tl.float32)
     for split in tl.static_range(SPLITS):
-        logits += tl.load(partial_logits + (split * tokens + token) * EXPERTS + experts, inside, 0.0)
+        logits += tl.load(partial_logits + (split * tokens + token) * LOGITS + experts, inside, 0.0)
     scores = _score(logits, inside, SCORING)
 
     if given is None:
@@ -101,13 +104,17 @@ def _choose(
         ranks = tl.full(lanes.shape, TOP_K, tl.int32)
         for rank in tl.static_range(TOP_K):
             ranks = tl.where(inside & (experts == tl.load(given + token * TOP_K + rank)), rank, ranks)
-            tl.store(chosen + token * TOP_K + rank, -1)  # stands if an expert is given twice
+            tl.store(chosen + rank, -1)  # stands if an expert is given twice
         tl.debug_barrier()
     taken = ranks < TOP_K
     if RENORMALIZE:
         scores /= tl.sum(tl.where(taken, scores, 0.0)) + 1e-20
-    tl.store(chosen + token * TOP_K + ranks, tl.where(routed, experts, -1), taken)
-    tl.store(weights + token * TOP_K + ranks, tl.where(routed, scores * scale, 0.0), taken)
+    tl.store(chosen + ranks, tl.where(routed, experts, -1), taken)
+    tl.store(weights + ranks, tl.where(routed, scores * scale, 0.0), taken)
+    if SHARED:
+        gate = tl.sum(tl.load(partial_logits + (tl.arange(0, SPLITS) * tokens + token) * LOGITS + EXPERTS))
+        tl.store(chosen + TOP_K, tl.where(routed, EXPERTS, -1))
+        tl.store(weights + TOP_K, tl.where(routed, tl.sigmoid(gate), 0.0))
 
 
 class TritonRouter(TritonKernel[RouterSpec], Router):
@@ -115,7 +122,10 @@ class TritonRouter(TritonKernel[RouterSpec], Router):
 
     def __init__(self, spec: RouterSpec, target: Target) -> None:
         super().__init__(spec, target)
-        self._logits = TritonGemm(DenseWeight(spec.weight), target)
+        self._rows = spec.weight.to(target.dtype).contiguous()
+        if spec.shared_gate is not None:  # padded, so that the logits' rows stay aligned
+            self._rows = pad(torch.cat((self._rows, spec.shared_gate.to(target.dtype)[None])), (0, 0, 0, 15))
+        self._logits = TritonGemm(DenseWeight(self._rows), target)
         steps = triton.cdiv(spec.weight.shape[1], self._logits.shape.block_k)
         self._splits = math.gcd(steps, 4 if target.deterministic else 16)
 
@@ -125,7 +135,7 @@ class TritonRouter(TritonKernel[RouterSpec], Router):
         return "needs a power of two of groups" if groups & (groups - 1) else triton_refusal(target)
 
     def empty_routing(self, tokens: int) -> Routing:
-        shape, device = (tokens, self.spec.rule.top_k), self.target.device
+        shape, device = (tokens, self.spec.width), self.target.device
         return Routing(
             torch.empty(shape, dtype=torch.int32, device=device), torch.empty(shape, device=device)
         )
@@ -138,6 +148,6 @@ class TritonRouter(TritonKernel[RouterSpec], Router):
             _choose, (tokens,), self.target,
             self._logits.partial_sums(x, splits), self.spec.bias, live, chosen, *routing, float(rule.scale),
             len(self.spec.weight), splits, rule.top_k, rule.scoring, rule.renormalize, rule.groups,
-            rule.top_groups, rule.group_score == "top2", num_warps=1,
+            rule.top_groups, rule.group_score == "top2", len(self._rows), num_warps=1,
         )  # fmt: skip
         return routing
