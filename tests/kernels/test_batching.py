@@ -17,7 +17,8 @@ def ints(target):
 @pytest.fixture
 def tables(ints):
     history = [[0] * 8, [11, 12, 13, 14, 15, 16, 0, 0], [21, 22, NO_DRAFT, NO_DRAFT, 0, 0, 0, 0], [31] * 8]
-    return SlotTables(ints(history), ints([0, 4, 2, 3]), ints([[0, 0], [5, 2], [7, 9], [1, 3]]))
+    pages = [[0, 0], [5, 2], [7, 9], [1, 3]]
+    return SlotTables(ints(history), ints([0, 4, 2, 3]), ints(pages), ints([0, -2, 0, 50]))
 
 
 @pytest.fixture(params=[Batcher, TritonBatcher])
@@ -37,6 +38,7 @@ def test_gather_lays_out_decodes_padding_and_chunks(batcher, tables, ints):
     assert gathered.token_ids.tolist() == [14, 15, 0, 0, 22, 0, 31, 31]
     assert gathered.token_slots.tolist() == [1, 1, 0, 0, 2, 0, 3, 3]
     assert gathered.positions.tolist() == [3, 4, 0, 0, 1, 2, 1, 2]
+    assert gathered.rope_positions.tolist() == [1, 2, 0, 0, 1, 2, 51, 52]
     assert gathered.cache_rows.tolist() == [23, 8, 0, 0, 29, 30, 5, 6]
     assert gathered.decode_lengths.tolist() == [5, 0, 3]
 
@@ -69,7 +71,7 @@ def test_accept_keeps_the_drafts_before_the_first_difference(batcher, tables, in
 @pytest.mark.gpu
 def test_the_last_slot_of_a_table_past_32_bit_offsets(target, ints):
     history = torch.zeros(2100, 2**20, dtype=torch.int32, device=target.device)
-    tables = SlotTables(history, ints([0] * 2099 + [3]), ints([[0]] * 2100))
+    tables = SlotTables(history, ints([0] * 2099 + [3]), ints([[0]] * 2100), ints([0] * 2100))
     history[-1, :3] = ints([7, 8, 7])
     batcher, slots = TritonBatcher(BatcherSpec(64), target), ints([2099])
     batcher.accept(tables, slots, 1, 1, ints([8]), ints([0]))
@@ -93,5 +95,6 @@ def test_the_last_slot_of_a_table_past_32_bit_offsets(target, ints):
 )
 def test_lookup_drafts_what_followed_the_ending_before(target, ints, kind, tokens, drafts):
     history = ints([[0] * (len(tokens) + 4), [*tokens, 0, 0, 0, 0]])
-    kind(NgramDraftSpec(2, 3, 3), target)(SlotTables(history, ints([0, len(tokens)]), history), ints([0, 1]))
+    tables = SlotTables(history, ints([0, len(tokens)]), history, ints([0, 0]))
+    kind(NgramDraftSpec(2, 3, 3), target)(tables, ints([0, 1]))
     assert history.tolist() == [[0] * (len(tokens) + 4), [*tokens, *drafts, 0]]

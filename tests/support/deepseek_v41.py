@@ -76,8 +76,8 @@ class Reference:
     as_cached: Callable = lambda rows, format: rows
 
     def logprobs(self, token_ids):
-        c, w = self.config, self.tensors
-        streams = w["embed.weight"][token_ids][:, None].repeat(1, STREAMS, 1)
+        c = self.config
+        streams = self.embed(token_ids)[:, None].repeat(1, STREAMS, 1)
         pre, shared = torch.eye(STREAMS)[[0] * len(token_ids)], SimpleNamespace()
         for layer in range(c.num_hidden_layers):
             at = f"layers.{layer}"
@@ -91,6 +91,12 @@ class Reference:
         return self.linear(self.norm(torch.einsum("ti,tic->tc", pre, streams), "norm"), "head").log_softmax(
             -1
         )
+
+    def embed(self, token_ids):
+        return self.tensors["embed.weight"][token_ids]
+
+    def router_bias(self, at):
+        return self.tensors[f"{at}.gate.bias"]
 
     def linear(self, x, name):
         return x @ self.tensors[f"{name}.weight"].T
@@ -177,7 +183,7 @@ class Reference:
             return self.linear(silu(gate) * up, f"{at}.{name}.w2")
 
         scores = softplus(self.linear(x, f"{at}.gate")).sqrt()
-        weights = scores * best(scores + self.tensors[f"{at}.gate.bias"], c.num_experts_per_tok)
+        weights = scores * best(scores + self.router_bias(at), c.num_experts_per_tok)
         weights *= c.routed_scaling_factor / weights.sum(1, keepdim=True)
         routed = (weights[:, [e]] * expert(f"experts.{e}") for e in range(c.n_routed_experts))
         return sum(routed) + expert("shared_experts")

@@ -67,6 +67,7 @@ class Submitted:
     sampling: SamplingParams
     priority: int
     cache_salt: str | None
+    images: list
 
     @property
     def text(self):
@@ -95,9 +96,9 @@ class ScriptedEngine:
         await self.loaded.wait()
         return self.ranks[0]
 
-    def submit(self, prompt, sampling, on_output, *, priority=0, cache_salt=None, **cache_hints):
+    def submit(self, prompt, sampling, on_output, *, priority=0, cache_salt=None, images=(), **cache_hints):
         msgspec.msgpack.encode((prompt, sampling, priority))  # what cannot be sent fails here too
-        self.submitted.append(Submitted(prompt, sampling, priority, cache_salt))
+        self.submitted.append(Submitted(prompt, sampling, priority, cache_salt, list(images)))
         sequence_id = next(self._ids)
         reply = cycle([*(encode(self.reply) if isinstance(self.reply, str) else self.reply), EOS])
         self.running[sequence_id] = asyncio.create_task(
@@ -155,13 +156,14 @@ class Server:
 
 
 @contextlib.asynccontextmanager
-async def serving(*, loaded=True, generation_config=None, **sections):
+async def serving(*, loaded=True, generation_config=None, image_format=None, **sections):
     """`sections` are those of Settings, as dicts. The model is served as `m`."""
     sections["api"] = {"port": 0, "grpc_port": 0, "served_model_name": ["m"], **sections.get("api", {})}
     settings = msgspec.convert(sections, Settings)
     with tempfile.TemporaryDirectory() as name:
         folder = write_text_files(Path(name), **generation_config or {})
         engine = ScriptedEngine()
+        engine.ranks[0].image_format = image_format
         frontend = Frontend(settings, engine, folder)
         http = await start_http(frontend, 1)
         loading = asyncio.create_task(frontend.load(folder, folder))

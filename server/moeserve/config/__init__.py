@@ -5,6 +5,7 @@ Each field of each section is a flag of `moeserve serve`, under vLLM's name wher
 
 from moeserve.config.api import ApiSettings, ChatSettings, Limits
 from moeserve.config.kv import KvSettings
+from moeserve.config.media import MediaSettings
 from moeserve.config.model import ModelSettings
 from moeserve.config.parallel import ParallelSettings
 from moeserve.config.runner import CacheSettings, RunnerSettings
@@ -23,5 +24,6 @@ class Settings(Section, frozen=True):
     api: ApiSettings = ApiSettings()
     chat: ChatSettings = ChatSettings()
     limits: Limits = Limits()
+    media: MediaSettings = MediaSettings()
     supervisor: SupervisorSettings = SupervisorSettings()
     logs: LogSettings = LogSettings()

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 from moeserve.config.section import Section, flag
 
 DEFAULT_MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
+MAX_IMAGES = 999
 
 
 class ModelSettings(Section, frozen=True):
@@ -27,3 +28,19 @@ class ModelSettings(Section, frozen=True):
     seed: Annotated[int | None, flag("makes requests that bring no seed repeatable; seeds dummy weights")] = (
         None
     )
+    language_model_only: Annotated[bool, flag("serve text, and leave out the vision tower")] = False
+    limit_mm_per_prompt: Annotated[
+        dict[str, Any], flag('the most images in a request, as `{"image": N}`; 0 leaves out the tower')
+    ] = {}
+    mm_processor_kwargs: Annotated[
+        dict[str, Any], flag("JSON with the `min_pixels` and `max_pixels` that Qwen's images are resized to")
+    ] = {}
+
+    def __post_init__(self) -> None:
+        if type(self.max_images) is not int or self.max_images < 0:
+            raise ValueError("--limit-mm-per-prompt must give a whole number of images")
+
+    @property
+    def max_images(self) -> int:
+        limit = 0 if self.language_model_only else self.limit_mm_per_prompt.get("image", MAX_IMAGES)
+        return limit.get("count", MAX_IMAGES) if isinstance(limit, dict) else limit

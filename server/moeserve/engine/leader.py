@@ -13,6 +13,7 @@ from moeserve.engine.screen import Screen
 from moeserve.engine.structured_output.compiler import GrammarCompiler
 from moeserve.engine.structured_output.manager import StructuredOutputManager
 from moeserve.errors import StartupError
+from moeserve.ipc.images import PixelLink
 from moeserve.ipc.protocol import RankReady, SequenceOutput, StepReport, Submit, ToRank
 from moeserve.ipc.wiring import RankAddress, Wiring
 from moeserve.scheduler.handover import Worker
@@ -55,7 +56,9 @@ class Leader:
         if scheduler.max_model_len < 2:
             raise StartupError("The cache is too small for any request: give it more memory.")
         self._mailbox, self._apis, self._rank = mailbox, wiring.api, rank
-        self._screen = Screen(runner.vocab_size, len(wiring.api))
+        images = capacity.encoder.format if capacity.encoder else None
+        self._screen = Screen(runner.vocab_size, len(wiring.api), images)
+        self._pixels = [PixelLink(len(wiring.api)) for _ in wiring.api]
         self._loop = Loop(
             runner,
             scheduler,
@@ -68,7 +71,9 @@ class Leader:
         )
         limits = (scheduler.max_model_len, scheduler.max_num_seqs, capacity.page_size, capacity.num_pages)
         mailbox.send(wiring.api, RankAddress(rank, mailbox.address))
-        ready = RankReady(rank, runner.device_name, runner.vocab_size, *limits, capacity.num_snapshots > 0)
+        ready = RankReady(
+            rank, runner.device_name, runner.vocab_size, *limits, capacity.num_snapshots > 0, images
+        )
         mailbox.send(wiring.api, ready)
 
     def turn(self) -> None:
@@ -101,6 +106,8 @@ class Leader:
         return Worker(channel, address, copier.traits, copier.manifest)
 
     def _handle(self, request: ToRank) -> None:
+        if isinstance(request, Submit) and request.images:
+            request.images = self._pixels[request.api_index].received(request.images)
         if isinstance(request, Submit) and (field := self._screen.field_out_of_range(request)):
             output = SequenceOutput(request.sequence_id, [], "error", error=f"{field} is out of range")
             self._send(request.api_index, StepReport(self._rank, [output], self.scheduler.load()))

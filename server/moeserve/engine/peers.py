@@ -22,7 +22,7 @@ class Alone:
     expects_round = False
 
     def agree(self, plan: StepPlan, running: int) -> Agreement:
-        return Agreement(StepShape(plan.num_tokens, not plan.chunks, plan.num_drafts), running)
+        return Agreement(StepShape(plan.width, not plan.chunks, plan.num_drafts), running)
 
     def share_plan(self, plan: StepPlan, shape: StepShape) -> None:
         pass
@@ -51,7 +51,7 @@ class Peers:
         return self._awake or bool(self._mailbox.offers)
 
     def agree(self, plan: StepPlan, running: int) -> Agreement:
-        offers = [Offer(self._round, plan.num_tokens, not plan.chunks, running)]
+        offers = [Offer(self._round, plan.width, not plan.chunks, running)]
         if offers[0].tokens or self.expects_round:
             offers += self._exchange(offers[0])
             self._most_running = max(offer.running for offer in offers)

@@ -7,6 +7,7 @@ import logging
 import math
 from collections.abc import Sequence
 
+from moeserve.ipc.images import ImageFormat
 from moeserve.ipc.protocol import SequenceOutput, Submit, ToRank
 
 logger = logging.getLogger(__name__)
@@ -16,7 +17,8 @@ _LARGEST = 1e6
 
 
 class Screen:
-    def __init__(self, vocab_size: int, api_count: int) -> None:
+    def __init__(self, vocab_size: int, api_count: int, image_format: ImageFormat | None = None) -> None:
+        self._image_format = image_format
         self._vocab_size = vocab_size
         self._api_count = api_count
         self._open: set[int] = set()
@@ -63,4 +65,19 @@ class Screen:
             has_nan = values is not request.prompt and any(map(math.isnan, values))
             if has_nan or (values and not low <= min(values) <= max(values) <= high):
                 return name
-        return None
+        return None if self._images_fit(request) else "images"
+
+    def _images_fit(self, request: Submit) -> bool:
+        format, end = self._image_format, 0
+        for image in request.images:
+            if not (
+                format
+                and min(image.width, image.height) > 0
+                and image.width % format.cell == image.height % format.cell == 0
+                and len(image.pixels or b"") == 3 * image.width * image.height
+                and image.tokens == format.tokens(image.width, image.height) <= format.max_tokens
+                and end <= image.start <= len(request.prompt) - image.tokens
+            ):
+                return False
+            end = image.end
+        return True

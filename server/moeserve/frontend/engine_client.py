@@ -4,7 +4,7 @@ import asyncio
 import logging
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
@@ -14,6 +14,7 @@ import msgspec
 import zmq
 
 from moeserve.frontend.dp_router import DpRouter
+from moeserve.ipc.images import Image, PixelLink
 from moeserve.ipc.protocol import (
     Abort,
     FromRank,
@@ -69,6 +70,9 @@ class EngineClient:
         self._ids = count(api_index, len(wiring.api))
         self._open: dict[int, OpenSequence] = {}
         self._router = DpRouter([])
+        self._pixels: defaultdict[int, PixelLink] = defaultdict(
+            partial(PixelLink, len(wiring.api))
+        )  # by rank
         self._announced: dict[int, RankReady] = {}
         self._heard_at: dict[int, float] = {}
         self._settled = asyncio.Event()  # ready, or failed
@@ -118,27 +122,22 @@ class EngineClient:
         shared_prefix: int = 0,
         lends: bool = False,
         ticket: Ticket | None = None,
+        images: Sequence[Image] = (),
     ) -> int:
         """Start a sequence and return its id. The last call of `on_output` has a finish reason."""
         self._check_usable()
         sequence_id = next(self._ids)
-        # Encoded first, so that a value which cannot be sent leaves nothing behind.
-        data = self._encoder.encode(
-            Submit(
-                sequence_id,
-                self._api_index,
-                prompt,
-                sampling,
-                priority,
-                cache_salt,
-                shared_prefix,
-                lends,
-                ticket,
-            )
+        message = Submit(
+            sequence_id, self._api_index, prompt, sampling, priority, cache_salt, shared_prefix, lends, ticket
         )
+        # Encoded first, so that a value which cannot be sent leaves nothing behind.
+        data = self._encoder.encode(message)
         rank = self._router.assign(prompt, cache_salt)
+        if images:
+            message.images = self._pixels[rank].to_send(images)
+            data = self._encoder.encode(message)
         self._open[sequence_id] = OpenSequence(rank, len(prompt), on_output)
-        self._outboxes[rank].send(data)
+        self._outboxes[rank].send(data, 0, copy=not images)
         return sequence_id
 
     def abort(self, sequence_ids: Iterable[int]) -> None:

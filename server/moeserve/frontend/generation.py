@@ -99,7 +99,10 @@ class Generation:
                 shared_prefix=prompt.shared_prefix,
                 lends=handover.lends and sequence is sequences[0],
                 ticket=handover.ticket if prompt is prompts[0] else None,
+                images=prompt.images,
             )
+        for prompt in prompts:
+            prompt.images = []  # the reply has no use for their pixels
 
     def __enter__(self) -> Self:
         return self

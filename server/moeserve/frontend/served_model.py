@@ -14,6 +14,7 @@ from moeserve.frontend.errors import InvalidRequest
 from moeserve.frontend.input.validation import check_sampling
 from moeserve.frontend.request import Sampling
 from moeserve.frontend.tokenizer import Tokenizer
+from moeserve.ipc.images import ImageFormat
 from moeserve.ipc.protocol import RankReady
 
 # generation_config.json's names, and ours.
@@ -48,6 +49,7 @@ class ModelText:
             vocab_size=rank.vocab_size,
             max_model_len=rank.max_model_len,
             takes_snapshots=rank.takes_snapshots,
+            image_format=rank.image_format,
         )
 
 
@@ -56,6 +58,7 @@ class ServedModel(ModelText):
     vocab_size: int
     max_model_len: int
     takes_snapshots: bool = False
+    image_format: ImageFormat | None = None
 
 
 def load_model_text(settings: Settings, folder: Path, tokenizer_folder: Path) -> ModelText:

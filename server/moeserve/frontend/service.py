@@ -10,6 +10,8 @@ from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
+from msgspec.structs import replace
+
 from moeserve.config import Settings
 from moeserve.frontend.chat.conversation import Chat
 from moeserve.frontend.engine_client import EngineClient, EngineError
@@ -17,6 +19,7 @@ from moeserve.frontend.errors import InvalidRequest, Unavailable, UnknownModel
 from moeserve.frontend.events import Update
 from moeserve.frontend.generation import Generation, Shared
 from moeserve.frontend.handover import read_handover
+from moeserve.frontend.images.loader import ImageLoader
 from moeserve.frontend.input import preparation
 from moeserve.frontend.input.admission import BodyCharge, QueueLimits
 from moeserve.frontend.input.encoding import Encoder
@@ -59,6 +62,7 @@ class Frontend:
         self._open: set[Generation] = set()
         self._drained = asyncio.Event()
         self._workers = Workers()
+        self._images = ImageLoader(settings)
         events, ranks = settings.kv.events, settings.parallel.api_ranks
         self.kv_events = KvEventHub(events, ranks, publishes=api_index == 0) if events else None
 
@@ -137,15 +141,29 @@ class Frontend:
         self._open.add(generation)
         with contextlib.ExitStack() as unless_started:
             unless_started.enter_context(generation)
-            with Encoder(model.tokenizer) as encoder:
-                work = partial(preparation.prepare, request, model, limits, encoder)
-                prompts = await self._workers.prepare(request, work)
+            prompts = await self._prepare(request, model)
             try:
                 generation.start(prompts, self._seeds(request), model.tokenizer, handover)
             except EngineError as error:
                 raise Unavailable(f"The engine has stopped: {error}") from None
             unless_started.pop_all()
         return generation
+
+    async def _prepare(
+        self, request: GenerationRequest, model: ServedModel
+    ) -> list[preparation.PreparedPrompt]:
+        with Encoder(model.tokenizer) as encoder, self.body_charge() as downloads:
+            images = None
+            if request.chat:
+                chat, images = await self._images.read(
+                    request.chat, model.image_format, request.cache_salt, downloads.raise_to
+                )
+                request = replace(request, chat=chat)
+            work = partial(preparation.prepare, request, model, self.settings.limits, encoder, images)
+            prompts = await self._workers.prepare(request, work)
+            if images:
+                prompts[0].images = await self._images.with_pixels(prompts[0].images, images)
+            return prompts
 
     async def whole_reply(self, generation: Generation, write: Callable[[list[Update]], Reply]) -> Reply:
         """Collect the choices and write them, off the event loop if that could hold up other streams."""
@@ -158,10 +176,12 @@ class Frontend:
 
     async def tokenize(self, prompt: str | Chat, add_special_tokens: bool | None = None) -> list[int]:
         model, limits = self.model, self.settings.limits
-        if isinstance(prompt, Chat):
-            check_chat(prompt, limits)
-        with Encoder(model.tokenizer) as encoder:
-            work = partial(preparation.tokenize, prompt, add_special_tokens, model, limits, encoder)
+        with Encoder(model.tokenizer) as encoder, self.body_charge() as downloads:
+            images = None
+            if isinstance(prompt, Chat):
+                check_chat(prompt, limits)
+                prompt, images = await self._images.read(prompt, model.image_format, None, downloads.raise_to)
+            work = partial(preparation.tokenize, prompt, add_special_tokens, model, limits, encoder, images)
             return await self._workers.run([prompt], work)
 
     async def detokenize(self, token_ids: list[int]) -> str:
@@ -185,6 +205,7 @@ class Frontend:
 
     def close(self) -> None:
         self._workers.close()
+        self._images.close()
         if self.kv_events:
             self.kv_events.close()
         if self._tracer:

@@ -4,6 +4,7 @@ from typing import Literal
 
 from msgspec import Struct
 
+from moeserve.ipc.images import Image, ImageFormat
 from moeserve.ipc.kv_events import KvEvent
 
 # "error" is the server's fault, and "invalid" the request's: its grammar cannot be followed.
@@ -61,6 +62,7 @@ class Submit(Struct, tag=True):
     shared_prefix: int = 0  # tokens that other prompts will begin with too: a chat's system prompt and tools
     lends: bool = False  # keep the prompt's pages for a decode worker
     ticket: Ticket | None = None  # take them from a prefill worker
+    images: list[Image] = []  # in order
 
 
 class Abort(Struct, tag=True):
@@ -150,6 +152,7 @@ class RankReady(Struct, tag=True):
     page_size: int
     num_pages: int
     takes_snapshots: bool = False
+    image_format: ImageFormat | None = None  # None if the model reads only text
 
 
 class EngineFailed(Struct, tag=True):

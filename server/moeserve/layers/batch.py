@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from moeserve_kernels.formats.paging import PagedBatch
@@ -19,12 +20,22 @@ class Batch(PagedBatch):
     max_rank_tokens: int  # no rank that shares experts with this one has more tokens in this step
     fixed_shapes: bool  # every such rank has exactly that many, and nothing may be read on the host
     tail: "Tail | None" = None
+    # [images, 3] int32: a slot, a first position and an end. Only in steps that hold or look back at one.
+    image_spans: Tensor | None = None
     # What a layer leaves for later ones, such as an indexer's top-k. Each has a row for every token.
     carried: dict[str, Tensor] = field(default_factory=dict, init=False)
 
     @property
     def runs(self) -> Runs:
         return self.plan(Runs.of)
+
+
+def in_image(batch: Batch, length: int) -> Tensor:
+    """[tokens, length] bool: whether each token, and those before it, newest first, are an image's."""
+    assert batch.image_spans is not None
+    slots, starts, ends = batch.image_spans.T
+    positions = (batch.positions[:, None] - torch.arange(length, device=slots.device))[..., None]
+    return ((batch.token_slots[:, None, None] == slots) & (starts <= positions) & (positions < ends)).any(2)
 
 
 class Tail(NamedTuple):

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from moeserve.checkpoint.source import ALL
-from moeserve.layers.batch import Batch
+from moeserve.layers.batch import Batch, in_image
 from moeserve.layers.builder import Builder
 from moeserve.layers.linear import MlpWeights, gated_mlp, mlp_weights
 from moeserve.layers.side_stream import on_side_stream
@@ -60,6 +60,7 @@ class MixtureOfExperts:
         weights = weights or _expert_weights(build, count, hidden_size, width, held)
         live_share = len(held) / count
         self.route, self.shared = route, shared
+        self.route_images: Router | None = None  # for images' tokens, if they have a router of their own
         self.experts = build.kernel(
             EXPERTS, ExpertsSpec(*weights, limit, top_k, live_share, route.spec.shared_gate is not None)
         )
@@ -82,7 +83,11 @@ class MixtureOfExperts:
 
     def routed(self, x: Activations, batch: Batch) -> tuple[Activations, Routing]:
         """What the routed experts read, and which of them read it. Some families have a way of their own."""
-        return x, self.route(plain(x), batch.token_slots)
+        routing = self.route(plain(x), batch.token_slots)
+        if self.route_images and batch.image_spans is not None:
+            pairs = zip(self.route_images(plain(x), batch.token_slots), routing, strict=True)
+            routing = Routing(*(torch.where(batch.plan(in_image, 1), *pair) for pair in pairs))
+        return x, routing
 
     def _start_shared(self, x: Activations, batch: Batch) -> Shared | None:
         if not self.shared:

@@ -14,6 +14,7 @@ from moeserve.checkpoint.config import read_config
 from moeserve.checkpoint.dummy import DummyWeights
 from moeserve.checkpoint.headers import are_unquantized, list_tensors
 from moeserve.checkpoint.hub import Progress, fetch_metadata, fetch_weights
+from moeserve.checkpoint.json_file import read_json
 from moeserve.checkpoint.quantization import WHILE_LOADING, Quantization
 from moeserve.checkpoint.shards import has_weights, require_weights, weight_map
 from moeserve.checkpoint.source import WeightSource
@@ -26,6 +27,7 @@ from moeserve.layers.caches import Pool
 from moeserve.loader.splits import check_split
 from moeserve.models.base import DraftHead, Model, ModelConfig
 from moeserve.models.families import family_of
+from moeserve.models.vision.tower import Tower, VisionSettings
 from moeserve.parallel.mesh import Meshes
 from moeserve_kernels.core.selection import NoKernelError, Selector
 from moeserve_kernels.core.target import Target
@@ -42,6 +44,7 @@ class LoadedModel:
     draft_head: DraftHead | None
     page_size: int
     max_length: int
+    tower: Tower | None
 
 
 def load_model(
@@ -168,6 +171,8 @@ class ModelLoader:
         try:
             model = self.family(self._config_as_stored, build)
             head = model.build_draft_head(build) if self._draft_head else None
+            vision = None if layers_on_demand else self._vision_settings()
+            tower = model.build_tower(build, vision) if vision else None
         except NoKernelError as error:
             raise StartupError(str(error)) from None
         if self._draft_head and head is None:
@@ -175,7 +180,19 @@ class ModelLoader:
                 f"There is no draft head that can be used for this {self.checkpoint.model_type} checkpoint: "
                 "use the ngram method instead."
             )
-        return LoadedModel(model, self.config, build.pools, head, page_size, self.max_length)
+        return LoadedModel(model, self.config, build.pools, head, page_size, self.max_length, tower)
+
+    def _vision_settings(self) -> VisionSettings | None:
+        config = self.checkpoint.values
+        if (
+            not self._settings.max_images
+            or "vision_config" not in config
+            or config.get("language_model_only")
+        ):
+            return None
+        processor = read_json(self.folder / "processor_config.json").get("image_processor")
+        processor = processor or read_json(self.folder / "preprocessor_config.json")
+        return VisionSettings(config, processor, self._settings.mm_processor_kwargs)
 
     def check_split(self, tensor_size: int, expert_size: int) -> None:
         """Build the first rank's share with no storage, which checks every tensor and every cut."""

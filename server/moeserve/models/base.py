@@ -13,6 +13,7 @@ from moeserve.layers.decoder import Decoder
 from moeserve.layers.residual.prenorm import PreNorm
 from moeserve.layers.rope import RopeConfig
 from moeserve.layers.vocabulary import Embedding, OutputHead
+from moeserve.models.vision.tower import Tower, VisionSettings
 
 # Tensor aliases for a text model that is stored inside a multimodal one.
 INSIDE_MULTIMODAL = (
@@ -76,6 +77,10 @@ class Model(ABC):
     def logits(self, hidden: Tensor) -> Tensor:
         """Float32 [rows, vocab_size], the same on every tensor-parallel rank."""
         return self.head(hidden)
+
+    def build_tower(self, build: Builder, settings: VisionSettings) -> Tower | None:
+        """Load the checkpoint's vision tower, if it has one and this family's is supported."""
+        return None
 
     def build_draft_head(self, build: Builder) -> DraftHead | None:
         """Load the checkpoint's own head, if this family's is supported."""

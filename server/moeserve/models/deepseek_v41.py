@@ -1,4 +1,4 @@
-"""DeepSeek V4.1's text model: V4, with entries and choices shared between layers, and n-gram tables."""
+"""DeepSeek V4.1: V4, with entries and choices shared between layers, and n-gram tables."""
 
 import re
 from dataclasses import replace
@@ -14,15 +14,19 @@ from moeserve.errors import StartupError
 from moeserve.layers.attention.compressed_sparse import CompressedKv
 from moeserve.layers.attention.compressor import Compressor, compressor_weights
 from moeserve.layers.attention.indexer import CompressedCache, IndexHeads, LightningIndexer, head_weights
-from moeserve.layers.batch import Batch
+from moeserve.layers.batch import Batch, in_image
 from moeserve.layers.builder import Builder
 from moeserve.layers.decoder import DecoderLayer, SlidingLayers
 from moeserve.layers.linear import linear
+from moeserve.layers.moe import MixtureOfExperts
 from moeserve.layers.ngram_embedding import NgramHash, primes_from, recent_tokens
 from moeserve.layers.norm import rms_norm
 from moeserve.models.deepseek_v3 import Size
 from moeserve.models.deepseek_v4 import DeepseekV4, DeepseekV4Config
+from moeserve.models.vision.deepseek import DeepseekTower
+from moeserve.models.vision.tower import Tower, VisionSettings
 from moeserve_kernels.formats.activations import Activations, plain
+from moeserve_kernels.ops.moe.routing import ROUTER
 from moeserve_kernels.ops.residual.ngram_embedding import NGRAM_GATE, NGRAM_LOOKUP, NgramGateSpec
 
 SEED_STEP = 10007  # a layer's multipliers are drawn with this times its number as the seed
@@ -133,8 +137,14 @@ class Engram:
         self.gate = build.kernel(NGRAM_GATE, NgramGateSpec(weight, config.rms_norm_eps))
 
     def __call__(self, streams: Tensor, batch: Batch) -> None:
-        rows = self.hash(self.classes[recent_tokens(batch, self.length, self.missing)])
-        self.gate(streams, self.wkv(self.look_up(rows)))
+        recent = recent_tokens(batch, self.length, self.missing)
+        images = None if batch.image_spans is None else batch.plan(in_image, self.length)
+        if images is not None:  # an n-gram stops at an image
+            recent = recent.masked_fill(images.cumsum(dim=1) > 0, self.missing)
+        found = self.wkv(self.look_up(self.hash(self.classes[recent])))
+        if images is not None:  # whose own tokens get a value of zero
+            found[:, -streams.shape[-1] :].masked_fill_(images[:, :1], 0)
+        self.gate(streams, found)
 
 
 class DeepseekV41(DeepseekV4):
@@ -158,6 +168,16 @@ class DeepseekV41(DeepseekV4):
         reach = 1 + (config.num_hidden_layers - first) * (config.sliding_window - 1)
         if first < config.num_hidden_layers:
             self.decoder = replace(self.decoder, sliding=SlidingLayers(first, reach))
+
+    def build_tower(self, build: Builder, settings: VisionSettings) -> Tower | None:
+        if not build.source.has("vision.patch_embed.proj.weight"):
+            return None
+        for index, layer in enumerate(self.decoder.layers):
+            moe = layer.mlp.sublayer
+            assert isinstance(moe, MixtureOfExperts)
+            bias = build.tensor(f"model.layers.{index}.ffn.gate.bias_vl", self.config.num_experts)
+            moe.route_images = build.kernel(ROUTER, replace(moe.route.spec, bias=bias))
+        return DeepseekTower(build, settings, look_back=self.config.engram_max_ngram_size - 1)
 
     def layer(self, build: Builder, index: int) -> DecoderLayer:
         layer = super().layer(build, index)

@@ -19,6 +19,8 @@ from moeserve.layers.rope import RopeConfig, build_rope
 from moeserve.layers.vocabulary import Embedding, OutputHead
 from moeserve.models.base import DraftHead, Model, ModelConfig
 from moeserve.models.qwen3_moe import Qwen3MoeConfig
+from moeserve.models.vision.qwen import qwen_tower
+from moeserve.models.vision.tower import Tower, VisionSettings
 from moeserve_kernels.formats.activations import plain
 from moeserve_kernels.formats.rope import Rope
 from moeserve_kernels.ops.moe.routing import RoutingRule
@@ -141,6 +143,9 @@ class Qwen3Next(Model):
 class Qwen35(Qwen3Next):
     config_class = Qwen35Config
     tensor_aliases = ((r"^model\.language_model\.", "model."),)
+
+    def build_tower(self, build: Builder, settings: VisionSettings) -> Tower | None:
+        return qwen_tower(build, settings, self.rope, self.config.rope_parameters)
 
 
 class QwenMtpHead(DraftHead):

@@ -20,6 +20,8 @@ from moeserve.layers.residual.gated_hc import GatedConnection, GatedHcShape
 from moeserve.layers.vocabulary import Embedding, OutputHead
 from moeserve.models.base import Model
 from moeserve.models.qwen3_next import UNUSED_TENSORS, Qwen35, Qwen35Config, Size
+from moeserve.models.vision.qwen import qwen_tower
+from moeserve.models.vision.tower import Tower, VisionSettings
 from moeserve_kernels.formats.activations import plain
 from moeserve_kernels.formats.rope import Rope
 from moeserve_kernels.ops.residual.causal_conv import CAUSAL_CONV, CausalConvSpec, ring_size
@@ -75,7 +77,7 @@ class Qwen4(Model):
 
     def __init__(self, config: Qwen4Config, build: Builder) -> None:
         model, rope = build / "model", config.rope(build)
-        self.config = config
+        self.config, self.rope = config, rope
         self.embed = Embedding(model / "embed_tokens", config.vocab_size, config.hidden_size)
         layers = build.layers(
             lambda i: _layer(config, model / "layers" / i, i, rope), config.num_hidden_layers
@@ -85,6 +87,10 @@ class Qwen4(Model):
         self.head = OutputHead(build, "lm_head", self.embed, config.tie_word_embeddings)
         for unused in UNUSED_TENSORS:
             build.source.skip(unused)
+
+    def build_tower(self, build: Builder, settings: VisionSettings) -> Tower | None:
+        look_back = self.config.indexer_compress_ratio - 1  # a block's key turns as its first token does
+        return qwen_tower(build, settings, self.rope, self.config.rope_parameters, look_back)
 
 
 def _layer(config: Qwen4Config, build: Builder, index: int, rope: Rope) -> DecoderLayer:

@@ -1,12 +1,14 @@
 """Gives pages to sequences, and finds the pages and snapshots of prefixes that were computed before."""
 
 from array import array
-from bisect import insort
+from bisect import bisect_left, insort
 from collections.abc import Callable, Iterable
 from functools import partial
 from hashlib import sha256
+from operator import attrgetter
 from typing import NamedTuple
 
+from moeserve.ipc.images import Image
 from moeserve.scheduler.branches import shared_pages, snapshot_edges
 from moeserve.scheduler.journal import Journal
 from moeserve.scheduler.plan import Capacity, PageGrant
@@ -214,15 +216,22 @@ class CacheManager:
         self._promised_snapshots.add(sequence.keys[edge - 1])
 
     def _extend_keys(self, sequence: Sequence) -> list[bytes]:
-        """A page's key is a hash of its parent's key and of every token that its rows depend on."""
+        """A page's key is a hash of its parent's key and of every token and image that its rows depend on."""
         keys, size = sequence.keys, self.page_size
         span = size + self._look_ahead
         tokens = array("I", sequence.tokens[len(keys) * size :])
         parent = keys[-1] if keys else _root_key(sequence.salt)
         for start in range(0, len(tokens) - span + 1, size):
-            parent = sha256(b"page" + parent + tokens[start : start + span].tobytes()).digest()
+            images = _images_within(sequence.images, len(keys) * size, span) if sequence.images else b""
+            parent = sha256(b"page" + parent + tokens[start : start + span].tobytes() + images).digest()
             keys.append(parent)
         return keys
+
+
+def _images_within(images: list[Image], start: int, length: int) -> bytes:
+    """Those that begin there. The parent's key covers any that began earlier."""
+    first, end = (bisect_left(images, edge, key=attrgetter("start")) for edge in (start, start + length))
+    return b"".join(image.key + image.start.to_bytes(4) for image in images[first:end])
 
 
 def _root_key(salt: str | None) -> bytes:

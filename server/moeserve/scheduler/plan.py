@@ -2,11 +2,28 @@
 
 from msgspec import Struct
 
+from moeserve.ipc.images import Image, ImageFormat
 from moeserve.ipc.protocol import Logprobs, SamplingParams
 
 # Padding rows read and write these; no sequence ever owns them.
 NULL_PAGE = 0
 NULL_SLOT = 0
+# Launching a block of the vision tower takes about as long as this many tokens, however small the image.
+LEAST_BLOCK_COST = 16
+
+
+class EncoderCapacity(Struct, frozen=True):
+    """The vision tower, and the cache of its results."""
+
+    format: ImageFormat
+    blocks: int
+    cache_tokens: int
+    linear_cost: float
+    quadratic_cost: float
+
+    def block_cost(self, tokens: int) -> int:
+        """One block on an image of so many tokens, in the prompt tokens that would take as long."""
+        return max(round(tokens * (self.linear_cost + tokens * self.quadratic_cost)), LEAST_BLOCK_COST)
 
 
 class Capacity(Struct, frozen=True):
@@ -22,6 +39,7 @@ class Capacity(Struct, frozen=True):
     max_drafts: int = 0  # a step may touch this many positions past a sequence's last token
     draft_token_budget: int = 0  # the most decode tokens in a step that verifies drafts
     rows_look_ahead: bool = False  # cache row p depends on token p + 1, as a draft head's does
+    encoder: EncoderCapacity | None = None
 
 
 class Admission(Struct, array_like=True):
@@ -33,6 +51,16 @@ class Admission(Struct, array_like=True):
     num_cached: int  # tokens that the prefix cache supplies
     sampling: SamplingParams
     snapshot: int | None = None  # restores the slot's state; without one it is cleared
+    images: list[Image] = []  # in order, without their pixels
+
+
+class Encode(Struct, array_like=True):
+    """Some blocks of the vision tower, which run before the step's forward pass."""
+
+    image: Image  # with its pixels only for the first block
+    first_block: int
+    end_block: int
+    evicts: list[bytes]  # the keys of images to drop first
 
 
 class PageGrant(Struct, array_like=True):
@@ -62,10 +90,16 @@ class StepPlan(Struct):
     decode_lengths: list[int] = []  # context with those tokens in it: exact without drafts, else a bound
     num_drafts: int = 0
     chunks: list[Chunk] = []
+    encodes: list[Encode] = []
 
     @property
     def num_tokens(self) -> int:
         return len(self.decode_slots) * (1 + self.num_drafts) + sum(chunk.length for chunk in self.chunks)
+
+    @property
+    def width(self) -> int:
+        """Its token axis. A step that only encodes runs one token of padding."""
+        return self.num_tokens or int(bool(self.encodes))
 
     @property
     def sampling_slots(self) -> list[int]:

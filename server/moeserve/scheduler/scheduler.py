@@ -12,9 +12,12 @@ from dataclasses import dataclass, field
 from itertools import count
 from operator import attrgetter
 
+from msgspec.structs import replace
+
 from moeserve.config.scheduler import SchedulerSettings
 from moeserve.ipc.protocol import FinishReason, HandoverOutcome, RankLoad, SequenceOutput, StepStats, Submit
 from moeserve.scheduler.cache import CacheManager, Hit
+from moeserve.scheduler.encoder import EncoderPlanner
 from moeserve.scheduler.handover import Borrower, Lender, Worker
 from moeserve.scheduler.host_tier import HostCapacity, HostTier
 from moeserve.scheduler.journal import Journal
@@ -57,6 +60,7 @@ class Scheduler:
         self.host = HostTier(cache, transfers, host) if host else None
         self.lender = Lender(cache, worker) if worker else None
         self.borrower = Borrower(cache, transfers, worker, self.resume, self._count) if worker else None
+        self._encoder = capacity.encoder and EncoderPlanner(capacity.encoder)
         # One sequence must fit the pool alone, with its drafts: then the oldest always advances.
         pool_tokens = capacity.num_pages * capacity.page_size - 2 * capacity.max_drafts
         self.max_model_len = min(capacity.max_model_len, pool_tokens)
@@ -118,6 +122,8 @@ class Scheduler:
             self.lender.collect()
         if self.borrower and self.borrower.loans:
             self.borrower.poll()
+        if self._encoder:
+            self._encoder.begin_step()
         num_running = len(self.running)
         unfinished_prompts = self._plan_decodes(step)
         budget = self._step_tokens - step.plan.num_tokens
@@ -264,8 +270,9 @@ class Scheduler:
         sequence.entered, sequence.restores = True, None
         if self.borrower:
             self.borrower.drop(sequence)
+        tokens, images = sequence.tokens[:], [replace(image, pixels=None) for image in sequence.images]
         plan.admissions.append(
-            Admission(slot, sequence.tokens[:], sequence.prompt_len, cached, sequence.sampling, snapshot)
+            Admission(slot, tokens, sequence.prompt_len, cached, sequence.sampling, snapshot, images)
         )
         plan.grants.append(PageGrant(slot, 0, sequence.pages[:]))
         if sequence.admitted_at is None:
@@ -276,10 +283,15 @@ class Scheduler:
             self._stats.peer_hits += sequence.peer_tokens
 
     def _plan_chunk(self, step: Step, sequence: Sequence, budget: int) -> int:
+        """Returns what it takes of the budget."""
+        start, share, encoding = sequence.planned, min(budget, self._chunk_tokens), 0
+        end = min(sequence.prefill_end, start + share)
+        if sequence.images and self._encoder:
+            end, encoding = self._encoder.plan(step.plan, sequence.images, start, end, share)
+            if end == start:
+                return min(encoding, budget)
         if not sequence.entered:
             self._enter(step.plan, sequence)
-        start = sequence.planned
-        end = min(sequence.prefill_end, start + min(budget, self._chunk_tokens))
         if sequence.snapshot_points:
             self.cache.serve_waiting(sequence, self.waiting[:MAX_DEFERRED])
         end, snapshot = self.cache.next_snapshot(sequence, end)
@@ -289,7 +301,7 @@ class Scheduler:
             Chunk(sequence.slot, start, end - start, samples, sequence.scores_prompt, snapshot)
         )
         step.prefilling.append(sequence)
-        return end - start
+        return min(end - start + encoding, budget)
 
     def _fail_non_finite(self, step: Step, slots: set[int]) -> None:
         for sequence in step.decoding + step.prefilling:

@@ -16,6 +16,7 @@ class Sequence:
         "entered",
         "host_tokens",
         "id",
+        "images",
         "keys",
         "lends",
         "loading",
@@ -51,6 +52,7 @@ class Sequence:
         self.order = order  # lower is admitted first and preempted last
         self.tokens = list(request.prompt)  # the prompt, then every committed token
         self.prompt_len = len(request.prompt)
+        self.images = request.images
         self.max_len = min(self.prompt_len + request.sampling.max_tokens, max_model_len)
         self.stop_ids = frozenset(request.sampling.stop_token_ids)
         self.keys: list[bytes] = []  # the prefix cache's, one for each full page

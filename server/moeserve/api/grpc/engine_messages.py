@@ -14,8 +14,8 @@ from moeserve.frontend.request import GenerationRequest, Sampling
 
 _MAX_PARAMS_CHARS = 2**16
 _NOT_BUILT = {
-    "mm_inputs": "this server takes text only",
-    "extra_mm_inputs": "this server takes text only",
+    "mm_inputs": "send images to moeserve.v1.Inference or over HTTP",
+    "extra_mm_inputs": "send images to moeserve.v1.Inference or over HTTP",
     "media_refs": "this server takes text only",
     "kv_transfer_params": "Mooncake is not supported: use NixlConnector and kv_transfer_params_json",
 }

@@ -137,9 +137,18 @@ def _message(message: pb.Message, index: int) -> conversation.Message:
         raise InvalidRequest(
             f"must be one of {', '.join(get_args(conversation.Role))}", f"messages[{index}].role"
         )
+    if message.parts and message.content:
+        raise InvalidRequest("must have either content or parts", f"messages[{index}]")
+    texts = tuple(part.text for part in message.parts)
     return conversation.Message(
         role,
-        message.content,
+        message.content or "\n".join(texts),
+        parts=texts,
+        images=tuple(
+            conversation.ImageSource(place, getattr(part, kind), kind)
+            for place, part in enumerate(message.parts)
+            if (kind := part.WhichOneof("kind")) in ("image", "image_url")
+        ),
         reasoning=given(message, "reasoning"),
         tool_calls=tuple(
             conversation.ToolCall(call.id, call.name, call.arguments_json) for call in message.tool_calls

@@ -5,40 +5,54 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from msgspec import Struct
+from msgspec.structs import replace
 
-from moeserve.frontend.chat.conversation import Message, Role
+from moeserve.frontend.chat.conversation import ImageSource, Message, Role
 from moeserve.frontend.errors import InvalidRequest
 
 _TEXT_TYPES = ("text", "input_text", "output_text", "reasoning_text", "summary_text", "refusal")
+_IMAGE_TYPES = ("image", "image_url", "input_image")
 _MEDIA_TYPES = {
-    **dict.fromkeys(("image", "image_url", "input_image"), "An image"),
+    **dict.fromkeys(_IMAGE_TYPES, "An image"),
     **dict.fromkeys(("input_audio", "audio_url"), "A recording"),
-    **dict.fromkeys(("input_video_reference", "video_url"), "A video"),
+    **dict.fromkeys(("input_video_reference", "input_video", "video", "video_url"), "A video"),
     **dict.fromkeys(("file", "input_file", "document"), "A file"),
 }
 _PACKED = "moeserve:"
 
 
 class Media(NamedTuple):
-    """A part that the model cannot read."""
+    """A part that is not text. As a string, it is the note for a model that cannot read it."""
 
     type: str
+    url: str | None = None
+
+    @property
+    def is_image(self) -> bool:
+        return self.type in _IMAGE_TYPES
 
     def __str__(self) -> str:
-        return f"[{_MEDIA_TYPES[self.type]} was left out here, because this model reads only text.]"
+        reason = "reads only text" if self.is_image else "cannot read it"
+        return f"[{_MEDIA_TYPES[self.type]} was left out here, because this model {reason}.]"
 
 
 Part = str | Media
+
+
+class ImageUrl(Struct, omit_defaults=True):
+    url: str | None = None
 
 
 class ContentPart(Struct, omit_defaults=True):
     type: str = "text"
     text: str | None = None
     refusal: str | None = None
+    image_url: str | ImageUrl | None = None
 
     def read(self, field: str) -> Part:
         if self.type in _MEDIA_TYPES:
-            return Media(self.type)
+            image = self.image_url
+            return Media(self.type, image.url if isinstance(image, ImageUrl) else image)
         if self.type not in _TEXT_TYPES:
             raise unsupported_type(field, "a part", self.type)
         text = self.refusal if self.type == "refusal" else self.text
@@ -62,30 +76,41 @@ def unsupported_type(field: str, what: str, name: str) -> InvalidRequest:
 
 
 class Transcript:
-    """A conversation's messages, with a note in place of each image or file.
+    """A conversation's messages, with a note in place of each part that is not text.
 
     Clients resend their history, so refusing one there would end the conversation for good. Only one in the
     user's newest message is refused: they can leave it out, and would otherwise think that it was seen.
+    Images go along beside their notes, for the frontend to use if the model can see.
     """
 
     def __init__(self, field: str) -> None:
         self.messages: list[Message] = []
         self._field = field
         self._after_tool = False  # clients pass on a tool's image in a user message, too
-        self._unanswered: Media | None = None
+        self._newest: int | None = None  # the user's message that awaits its answer
+        self._refused: Media | None = None
 
     def add(self, role: Role, parts: Sequence[Part], **fields: Any) -> None:
         several = tuple(map(str, parts)) if len(parts) > 1 else ()
-        self.messages.append(Message(role, join_parts(parts), parts=several, **fields))
+        media = {index: part for index, part in enumerate(parts) if isinstance(part, Media)}
+        images = tuple(
+            ImageSource(index, part.url, part.type, self._field, required=False)
+            for index, part in media.items()
+            if part.is_image
+        )
+        self.messages.append(Message(role, join_parts(parts), parts=several, images=images, **fields))
         if role in ("assistant", "tool"):
-            self._after_tool, self._unanswered = role == "tool", None
+            self._after_tool, self._newest, self._refused = role == "tool", None, None
         elif role == "user" and not self._after_tool:
-            self._unanswered = next((part for part in parts if isinstance(part, Media)), None)
+            self._newest = len(self.messages) - 1
+            self._refused = next((part for part in media.values() if not part.is_image), None)
 
     def finish(self) -> list[Message]:
-        if media := self._unanswered:
-            message = f"{self._field} has a part of type `{media.type}`, but this model reads only text."
-            raise InvalidRequest(message, self._field)
+        if media := self._refused:
+            raise unsupported_type(self._field, "a part", media.type)
+        if self._newest is not None and (newest := self.messages[self._newest]).images:
+            images = tuple(replace(image, required=True) for image in newest.images)
+            self.messages[self._newest] = replace(newest, images=images)
         return self.messages
 
 

@@ -141,7 +141,7 @@ class BatchBuilder:
         gathered = self._batcher.gather(tables, decode_slots, query_len, chunk_tokens, skip)
         return Batch(
             positions=gathered.positions,
-            rope_positions=gathered.positions,
+            rope_positions=gathered.rope_positions,
             cache_rows=gathered.cache_rows,
             page_table=tables.page_table,
             decodes=Decodes(decode_slots, gathered.decode_lengths, query_len) if layout.decodes else None,

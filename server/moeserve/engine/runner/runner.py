@@ -14,12 +14,14 @@ from moeserve.engine.runner import graphs
 from moeserve.engine.runner.batch import BatchBuilder, ForwardOutput, GraphKey, Layout
 from moeserve.engine.runner.drafts import Drafter
 from moeserve.engine.runner.graphs import StepGraphs
+from moeserve.engine.runner.images import ImageRunner, StepImages
 from moeserve.engine.runner.roofline import Roofline
 from moeserve.engine.runner.sampling import PendingResult, Sampled, StepOptions, StepSampler
 from moeserve.engine.runner.state import SlotState
 from moeserve.engine.runner.transfer import CopyEvent, download
 from moeserve.layers.caches import Pool
 from moeserve.models.base import Model
+from moeserve.models.vision.tower import Tower
 from moeserve.parallel.load import ExpertLoad
 from moeserve.scheduler.plan import Capacity, StepPlan, TokenMasks
 from moeserve_kernels.core.operation import GraphLimit
@@ -44,6 +46,7 @@ class RunnerParts:
     processed_logprobs: bool
     roofline: Roofline
     load: ExpertLoad
+    tower: Tower | None = None
 
 
 class ModelRunner:
@@ -57,6 +60,7 @@ class ModelRunner:
         self._parts = parts
         self._batches = BatchBuilder(parts.batcher, self.state, capacity, parts.graph_limits, parts.reach)
         self._sampler = StepSampler(parts.sampler, parts.processed_logprobs)
+        self._images = parts.tower and ImageRunner(parts.tower, capacity, self.state.tables.rope_shifts)
         self._launched: tuple[StepPlan, ForwardOutput, StepGraphs | None] | None = None
 
     @torch.inference_mode()
@@ -65,8 +69,9 @@ class ModelRunner:
         for admission in plan.admissions:
             self._sampler.admit(admission)
         layout = self._batches.lay_out(plan, shape)
-        captured = self.graphs.get(layout.key) if layout.key else None
-        self._launched = plan, captured.forward() if captured else self._forward(layout), captured
+        images = self._images.prepare(plan, layout) if self._images else None
+        captured = self.graphs.get(layout.key) if layout.key and not images else None
+        self._launched = plan, captured.forward() if captured else self._forward(layout, images), captured
 
     @torch.inference_mode()
     def sample(self, masks: TokenMasks | None) -> PendingResult:
@@ -119,10 +124,13 @@ class ModelRunner:
                 self.graphs[key] = self._capture(layout, pool)
         self._batches.pad_to(keys)
 
-    def _forward(self, layout: Layout) -> ForwardOutput:
+    def _forward(self, layout: Layout, images: StepImages | None = None) -> ForwardOutput:
         model, decode_slots = self._parts.model, self.state.decode_slots[: layout.decodes]
         batch = self._batches.build(layout, decode_slots)
-        hidden = model.decoder(model.embed(batch.token_ids), batch).hidden
+        embedded = model.embed(batch.token_ids)
+        if images:
+            batch = images.insert(embedded, batch)
+        hidden = model.decoder(embedded, batch).hidden
         slots = layout.prefill.sampling_slots if layout.prefill else decode_slots
         return ForwardOutput(layout, replace(batch), hidden, slots)  # the copy drops the layers' plans
 

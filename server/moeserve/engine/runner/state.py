@@ -52,14 +52,14 @@ class SlotState:
     ) -> None:
         self.pools = Pools(pools, capacity, device)
         slots, pages = capacity.num_slots + 1, table_pages(capacity)
-        widths = pages * capacity.page_size, 1, pages, KNOB_WORDS, 1
+        widths = pages * capacity.page_size, 1, pages, 1, KNOB_WORDS, 1
         starts = aligned_starts([slots * width for width in widths], ALIGNMENT // 4)
         self._words = zeros((starts[-1],), torch.int32, device)
-        history, lengths, page_table, self.knobs, decode_slots = (
+        history, lengths, page_table, rope_shifts, self.knobs, decode_slots = (
             self._words[start : start + slots * width].view(slots, width)
             for start, width in zip(starts, widths, strict=False)
         )
-        self.tables = SlotTables(history, lengths[:, 0], page_table)
+        self.tables = SlotTables(history, lengths[:, 0], page_table, rope_shifts[:, 0])
         self.decode_slots = decode_slots[:, 0]  # those of the current step, then padding
         # The drafts that each of the step's sequences has confirmed, padding included.
         self.accepted = zeros((slots + GRAPH_CHUNKS,), torch.int32, device)
@@ -72,6 +72,7 @@ class SlotState:
         for admission in plan.admissions:
             writes.put(tables.history, admission.slot, admission.token_ids)
             writes.put(tables.lengths, admission.slot, [len(admission.token_ids)])
+            writes.put(tables.rope_shifts, admission.slot, [0])
             writes.put(
                 self.knobs, admission.slot, array("i", sampling_row(admission, self._vocab_size).pack())
             )

@@ -17,7 +17,7 @@ from moeserve.engine.runner.graphs import decode_keys, mixed_keys
 from moeserve.engine.runner.roofline import Roofline, WeighingSelector, measure_bandwidth
 from moeserve.engine.runner.runner import ModelRunner, RunnerParts
 from moeserve.engine.runner.state import GRAPH_CHUNKS
-from moeserve.engine.startup import sizing, warmup
+from moeserve.engine.startup import encoder, sizing, warmup
 from moeserve.engine.startup.hardware import (
     choose_target,
     forced_kernels,
@@ -95,6 +95,8 @@ class _Startup:
         runner = ModelRunner(parts, self._capacity(loaded, parts, limits, costs, keys_of(limits)))
         if self._on_gpu:
             self._warm_up(runner, keys_of(runner.capacity))
+            if loaded.tower:
+                encoder.warm_up(loaded.tower, self._device)
         meshes.load.start()
         self._log("%s.", sizing.describe(runner.capacity, costs))
         if self._on_gpu:
@@ -142,6 +144,7 @@ class _Startup:
             processed,
             roofline,
             meshes.load,
+            loaded.tower,
         )
 
     def _graph_keys(self, parts: RunnerParts, limits: Capacity) -> Callable[[Capacity], list[GraphKey]]:
@@ -185,6 +188,7 @@ class _Startup:
             max_drafts=self._max_drafts,
             draft_token_budget=settings.scheduler.draft_token_budget or draft_budget,
             rows_look_ahead=loaded.draft_head is not None,
+            encoder=encoder.capacity(loaded.tower, self._selector, self._meshes) if loaded.tower else None,
         )
 
     def _capacity(
@@ -202,6 +206,8 @@ class _Startup:
         if measured:
             working = self._working_memory(ModelRunner(parts, limits), keys)
             working += sum(GRAPH_BYTES + 2 * key.tokens * loaded.config.hidden_size for key in keys)
+            if loaded.tower:
+                working += encoder.memory(loaded.tower, limits, self._memory, loaded.model.embed.table)
             budget = self._memory.spare() - working
         pages, snapshots = agree(*sizing.divide(settings, limits, costs, budget, pays_for_tables=measured))
         if not self._on_gpu and pages * costs.page > host_available():

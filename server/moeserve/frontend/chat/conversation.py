@@ -26,6 +26,14 @@ class ToolCall(Struct, frozen=True):
     arguments: str  # a JSON object, though a client's history may hold anything
 
 
+class ImageSource(Struct, frozen=True):
+    part: int  # which of the message's parts it is; the text there is for models that cannot see
+    data: str | bytes | None  # a URL, or the file
+    type: str = "image"  # the protocol's names for it and for the conversation
+    field: str = "messages"
+    required: bool = True  # a model that cannot see refuses the request
+
+
 class Message(Struct, frozen=True):
     role: Role
     content: str = ""
@@ -37,6 +45,7 @@ class Message(Struct, frozen=True):
     tools: tuple[Tool, ...] = ()  # the deferred tools that it loads
     failed: bool = False  # a tool's result is an error
     task: Task | None = None  # one of DeepSeek's quick instructions
+    images: tuple[ImageSource, ...] = ()
 
 
 class NamedTool(Struct, frozen=True):

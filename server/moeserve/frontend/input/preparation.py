@@ -6,11 +6,13 @@ from moeserve.config.api import Limits
 from moeserve.frontend.chat.chat_format import ReplyFormat
 from moeserve.frontend.chat.conversation import Chat
 from moeserve.frontend.errors import ContextOverflow, InvalidRequest
+from moeserve.frontend.images.placing import ChatImages
 from moeserve.frontend.input.encoding import Encoder
 from moeserve.frontend.input.shared_prefix import shared_prefix
 from moeserve.frontend.input.validation import check_limit, check_prompt_logprobs, check_token_ids
 from moeserve.frontend.request import GenerationRequest, Sampling
 from moeserve.frontend.served_model import ServedModel
+from moeserve.ipc.images import Image
 from moeserve.ipc.protocol import SamplingParams
 
 _GREEDY_BELOW = 1e-5  # smaller temperatures overflow the logits, and a smaller top_p keeps one token
@@ -25,16 +27,26 @@ class PreparedPrompt(msgspec.Struct):
     params: SamplingParams  # each choice adds its seed
     reply_format: ReplyFormat
     shared_prefix: int = 0
+    images: list[Image] = []
 
 
 def prepare(
-    request: GenerationRequest, model: ServedModel, limits: Limits, encoder: Encoder
+    request: GenerationRequest,
+    model: ServedModel,
+    limits: Limits,
+    encoder: Encoder,
+    images: ChatImages | None = None,
 ) -> list[PreparedPrompt]:
+    """`images` are those whose marks the chat holds. They come back placed, but still without pixels."""
     sampling = _with_defaults(request.sampling, model)
-    prompts = request.prompts
+    prompts, placed = request.prompts, list[Image]()
     if request.chat:
         chat = msgspec.structs.replace(request.chat, constraint=request.constraint)
-        prompts = [model.chat_format.render(chat)]
+        text = model.chat_format.render(chat)
+        prompts = [text]
+        if images:
+            token_ids, placed = _fit_with_images(text, images, request, model, limits, encoder)
+            prompts = [token_ids]
     encoded = [_fit_to_context(prompt, request, model, limits, encoder) for prompt in prompts]
     check_prompt_logprobs(request, encoded, limits)
     budget = None if sampling.thinking_token_budget == -1 else sampling.thinking_token_budget
@@ -51,20 +63,30 @@ def prepare(
             request, sampling, model, model.max_model_len - len(token_ids), reply_format
         )
         prepared.append(
-            PreparedPrompt(token_ids, _echo(prompt, token_ids, request, model), params, reply_format)
+            PreparedPrompt(
+                token_ids, _echo(prompt, token_ids, request, model), params, reply_format, images=placed
+            )
         )
     if request.chat and model.takes_snapshots:
-        prepared[0].shared_prefix = min(shared_prefix(chat, str(prompts[0]), model), len(encoded[0]))
+        prepared[0].shared_prefix = min(shared_prefix(chat, text, model), len(encoded[0]))
     return prepared
 
 
 def tokenize(
-    prompt: str | Chat, add_special_tokens: bool | None, model: ServedModel, limits: Limits, encoder: Encoder
+    prompt: str | Chat,
+    add_special_tokens: bool | None,
+    model: ServedModel,
+    limits: Limits,
+    encoder: Encoder,
+    images: ChatImages | None = None,
 ) -> list[int]:
     """The tokens that `prepare` would make, whether or not they fit the context."""
     is_chat = isinstance(prompt, Chat)
     text = model.chat_format.render(prompt) if isinstance(prompt, Chat) else prompt
     check_limit(_prompt_field(is_chat), len(text), limits, "max_tokenize_chars", "characters")
+    if images:
+        check_limit("messages", images.tokens, limits, "max_tokenize_chars", "tokens of images")
+        return images.place(text, encoder, bool(add_special_tokens))[0]
     return _encode(text, add_special_tokens, is_chat, encoder)
 
 
@@ -105,6 +127,28 @@ def _fit_to_context(
         raise _too_long(len(token_ids), reply, model, field)
     check_token_ids(token_ids, model.vocab_size, field)
     return token_ids
+
+
+def _fit_with_images(
+    text: str,
+    images: ChatImages,
+    request: GenerationRequest,
+    model: ServedModel,
+    limits: Limits,
+    encoder: Encoder,
+) -> tuple[list[int], list[Image]]:
+    reply = None if request.cut_at_context_end else request.sampling.max_tokens
+    longest = max(model.max_model_len * limits.max_chars_per_token, _CHEAP_CHARS)
+    most = model.max_model_len
+    if images.tokens > most or len(text) > longest or encoder.overflowing_end(text, most):
+        raise _too_long("at least as many", reply, model, "messages")
+    token_ids, placed = images.place(text, encoder, bool(request.add_special_tokens))
+    keep = most - (reply or 1) if request.truncate_prompt_tokens == -1 else request.truncate_prompt_tokens
+    if keep is not None and len(token_ids) > keep:
+        raise InvalidRequest(
+            "truncate_prompt_tokens cannot cut a prompt with images.", "truncate_prompt_tokens"
+        )
+    return token_ids, placed
 
 
 def _too_long(size: int | str, reply: int | None, model: ServedModel, field: str) -> ContextOverflow:

@@ -26,7 +26,7 @@ class Workers:
         self._grammars = ThreadPoolExecutor(8, "grammars")
 
     async def run(self, inputs: Sequence[Sized | Chat], work: Callable[[], Result]) -> Result:
-        return await _run_in(self._pool_for(inputs), work)
+        return await run_in(self._pool_for(inputs), work)
 
     async def prepare(self, request: GenerationRequest, work: Callable[[], Result]) -> Result:
         inputs = [request.chat] if request.chat else request.prompts
@@ -35,11 +35,11 @@ class Workers:
             pool = self._grammars
         elif pool is self._ordinary and len(inputs) == 1 and isinstance(inputs[0], list):
             return work()  # checking some token ids costs less than waking a thread
-        return await _run_in(pool, work)
+        return await run_in(pool, work)
 
     async def write(self, values: int, work: Callable[[], Result]) -> Result:
         """Put a reply of so many tokens and logprobs into its wire form."""
-        return await _run_in(self._large, work) if values > _INLINE_VALUES else work()
+        return await run_in(self._large, work) if values > _INLINE_VALUES else work()
 
     def close(self) -> None:
         for pool in (self._ordinary, self._large, self._huge, self._grammars):
@@ -52,7 +52,7 @@ class Workers:
         )
 
 
-async def _run_in(pool: ThreadPoolExecutor, work: Callable[[], Result]) -> Result:
+async def run_in(pool: ThreadPoolExecutor, work: Callable[[], Result]) -> Result:
     # A cancelled job stays in the pool's queue until its turn, and must not keep its request in memory.
     held = [work]
     try:

@@ -21,7 +21,7 @@ def _probe(batcher: Batcher, spec: BatcherSpec) -> list[Tensor]:
         [12, 13, 0, 0, 0, 0, 0, 0],
     ]
     pages = [[slot * (page + 7) for page in range(8)] for slot in range(4)]
-    tables = SlotTables(ints(history), ints([0, 5, 2, 2]), ints(pages))
+    tables = SlotTables(ints(history), ints([0, 5, 2, 2]), ints(pages), ints([0, -3, 0, 40]))
     gathered = batcher.gather(tables, ints([2, 1, 0]), 3, ints([[3, 0], [3, 1]]))
     accepted = ints([9, 9, 9, 9])
     batcher.accept(tables, ints([2, 1, 0, 3]), 3, 3, ints([11, 20, 0, 6, 7, 21, 0, 0, 0, 22]), accepted)

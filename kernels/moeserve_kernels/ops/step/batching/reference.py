@@ -24,12 +24,14 @@ class SlotTables(NamedTuple):
     history: Tensor  # [slots, positions]: the known tokens, then the drafts
     lengths: Tensor  # [slots]: known tokens; a decode has not yet computed the last of them
     page_table: Tensor  # [slots, pages]
+    rope_shifts: Tensor  # [slots]: from a position to its row in RoPE's table
 
 
 class Gathered(NamedTuple):
-    token_ids: Tensor  # [tokens], as are the next three
+    token_ids: Tensor  # [tokens], as are the next four
     token_slots: Tensor
     positions: Tensor
+    rope_positions: Tensor
     cache_rows: Tensor
     decode_lengths: Tensor  # [decodes]
 
@@ -57,7 +59,8 @@ class Batcher(Kernel[BatcherSpec]):
             tables.page_table[slots, positions // self.page_size] * self.page_size
             + positions % self.page_size
         )
-        return Gathered(tokens.clamp(min=0), torch.where(tokens >= 0, slots, 0), positions, rows, lengths)
+        live_slots, rope_positions = torch.where(tokens >= 0, slots, 0), positions + tables.rope_shifts[slots]
+        return Gathered(tokens.clamp(min=0), live_slots, positions, rope_positions, rows, lengths)
 
     def accept(
         self,

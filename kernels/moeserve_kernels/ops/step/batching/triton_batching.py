@@ -16,8 +16,8 @@ BLOCK = 128
     do_not_specialize=["history_stride", "table_stride", "num_decodes", "width", "skip", "num_tokens"]
 )
 def gather_tokens(
-    history, lengths, page_table, decode_slots, chunk_tokens,
-    token_ids, token_slots, positions, cache_rows, decode_lengths,
+    history, lengths, page_table, rope_shifts, decode_slots, chunk_tokens,
+    token_ids, token_slots, positions, rope_positions, cache_rows, decode_lengths,
     history_stride, table_stride, num_decodes, width, skip, num_tokens,
     PAGE: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
@@ -33,9 +33,11 @@ def gather_tokens(
     position = tl.maximum(length - width + index % width, 0) + tl.load(pairs + 1, mask=chunked, other=0)
     token = tl.load(history + slot.to(tl.int64) * history_stride + position)
     page = tl.load(page_table + slot.to(tl.int64) * table_stride + position // PAGE)
+    shift = tl.load(rope_shifts + slot)
     tl.store(token_ids + index, tl.maximum(token, 0), mask=inside)
     tl.store(token_slots + index, tl.where(token >= 0, slot, 0), mask=inside)
     tl.store(positions + index, position, mask=inside)
+    tl.store(rope_positions + index, position + shift, mask=inside)
     tl.store(cache_rows + index, page * PAGE + position % PAGE, mask=inside)
 
 
@@ -69,9 +71,7 @@ class TritonBatcher(TritonKernel[BatcherSpec], Batcher):
     ) -> Gathered:
         decodes = len(decode_slots)
         tokens = decodes * width + len(chunk_tokens)
-        gathered = Gathered(
-            *(decode_slots.new_empty(size) for size in (tokens, tokens, tokens, tokens, decodes))
-        )
+        gathered = Gathered(*(decode_slots.new_empty(size) for size in (*[tokens] * 5, decodes)))
         launch(
             gather_tokens, (triton.cdiv(tokens, BLOCK),), self.target,
             *tables, decode_slots, chunk_tokens, *gathered,

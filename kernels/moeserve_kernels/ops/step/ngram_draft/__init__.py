@@ -23,7 +23,7 @@ def _probe(lookup: NgramDraft, spec: NgramDraftSpec) -> list[Tensor]:
     )
     lengths, slots = torch.tensor([0, length, length, length]), torch.arange(4)
     history, lengths, slots = (x.to(device, torch.int32) for x in (history, lengths, slots))
-    lookup(SlotTables(history, lengths, page_table=history), slots)
+    lookup(SlotTables(history, lengths, page_table=history, rope_shifts=lengths), slots)
     return [history.float()]
 
 

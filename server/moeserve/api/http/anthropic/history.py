@@ -9,6 +9,7 @@ from moeserve.api.http.anthropic.tools import InputTool
 from moeserve.api.http.call import encode_json
 from moeserve.api.http.content import (
     ContentPart,
+    Media,
     Part,
     Transcript,
     join_parts,
@@ -26,6 +27,7 @@ _SKIPPED = ("redacted_thinking", "fallback", "compaction")  # only the last comp
 class Source(Struct):
     type: str
     data: str | None = None
+    url: str | None = None
     content: "str | list[InputBlock] | None" = None
 
 
@@ -65,6 +67,9 @@ class InputBlock(ContentPart):
             case "document" if isinstance(source, Source) and source.type in ("text", "content"):
                 body = source.data if source.type == "text" else source.content
                 return [*filter(None, (self.title, self.context)), *_parts(body)]
+            case "image" if isinstance(source, Source):
+                is_inline = source.type == "base64" and source.data is not None
+                return [Media("image", f"data:;base64,{source.data}" if is_inline else source.url)]
             case "search_result":
                 place = source if isinstance(source, str) else None
                 return [*filter(None, (self.title, place)), *_parts(self.content)]

@@ -1,0 +1,1 @@
+"""Vision towers: from an image's pixels to the embeddings of its tokens."""

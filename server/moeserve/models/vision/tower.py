@@ -1,0 +1,129 @@
+"""What the families' towers share: patches, and a stack of blocks with unmasked attention and 2D RoPE.
+
+A tower runs one image at a time, in plain torch. Every tensor-parallel rank runs all of it.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeVar
+
+import msgspec
+import torch
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.functional import linear, scaled_dot_product_attention
+
+from moeserve.errors import StartupError
+from moeserve.ipc.images import ImageFormat
+from moeserve.layers.builder import Builder
+from moeserve.models.vision.mrope import MRope
+
+Config = TypeVar("Config")
+Module = Callable[[Tensor], Tensor]
+
+# cuDNN's attention is left out, since it plans anew for each size of image.
+ATTENTION_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+
+
+class VisionSettings(NamedTuple):
+    config: Mapping[str, Any]  # config.json
+    processor: Mapping[str, Any]  # the checkpoint's settings for its image processor
+    overrides: Mapping[str, Any]  # --mm-processor-kwargs
+
+
+def typed(values: Any, kind: type[Config], what: str) -> Config:
+    try:
+        return msgspec.convert(values, kind, strict=False)
+    except msgspec.ValidationError as error:
+        raise StartupError(
+            f"{what} is not supported: {error}. --language-model-only serves text without it."
+        ) from None
+
+
+@dataclass(frozen=True)
+class Dense:
+    weight: Tensor
+    bias: Tensor | None
+
+    @classmethod
+    def load(cls, build: Builder, outputs: int, inputs: int, biased: bool = True) -> "Dense":
+        dtype = build.target.dtype
+        bias = build.tensor("bias", outputs, dtype=dtype) if biased else None
+        return cls(build.tensor("weight", outputs, inputs, dtype=dtype), bias)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return linear(x, self.weight, self.bias)
+
+
+class Attention:
+    def __init__(self, qkv: Dense, out: Dense, heads: int) -> None:
+        """Checkpoints pair a head's halves. With each pair side by side, RoPE is one complex product."""
+        assert qkv.bias is not None
+        order = torch.arange(len(qkv.bias), device=qkv.bias.device).view(3, heads, 2, -1)
+        order = torch.cat((order[:2].mT.flatten(), order[2].flatten()))
+        self.qkv, self.out, self.heads = Dense(qkv.weight[order], qkv.bias[order]), out, heads
+
+    def __call__(self, x: Tensor, phases: Tensor) -> Tensor:
+        qkv = self.qkv(x).view(len(x), 3, self.heads, -1)
+        pairs = qkv[:, :2].unflatten(-1, (-1, 2))
+        pairs.copy_(torch.view_as_real(torch.view_as_complex(pairs.float()).mul_(phases)))
+        mixed = scaled_dot_product_attention(*qkv.permute(1, 2, 0, 3)[:, None])
+        return self.out(mixed[0].transpose(0, 1).flatten(1))
+
+
+class Block(NamedTuple):
+    attention_norm: Module
+    attention: Attention
+    mlp_norm: Module
+    mlp: Module
+
+
+@dataclass(frozen=True)
+class TowerShape:
+    patch: int  # pixels on a side
+    merge: int  # patches on a token's side
+    width: int
+    heads: int
+    block_parameters: int
+    rope_theta: float
+
+
+class Tower(ABC):
+    """Activations are [rows, columns, width], with one entry for each patch."""
+
+    format: ImageFormat
+    shape: TowerShape
+    blocks: Sequence[Block]
+    mrope: MRope | None = None  # without it, an image's tokens have ordinary positions
+    look_back: int = 0  # how many tokens after an image the decoder treats specially
+
+    @abstractmethod
+    def embed(self, pixels: Tensor) -> Tensor:
+        """From uint8 [height, width, 3] to the first block's input."""
+
+    @abstractmethod
+    def project(self, x: Tensor) -> Tensor:
+        """From the last block's output to [tokens, the decoder's hidden size]."""
+
+    def run(self, x: Tensor, blocks: range) -> Tensor:
+        """`x` is overwritten."""
+        phases, flat = self._phases(x.shape[0], x.shape[1], x.device), x.flatten(0, 1)
+        with sdpa_kernel(ATTENTION_BACKENDS):
+            for block in self.blocks[blocks.start : blocks.stop]:
+                flat += block.attention(block.attention_norm(flat), phases)
+                flat += block.mlp(block.mlp_norm(flat))
+        return flat.view(x.shape)
+
+    def _phases(self, rows: int, columns: int, device: torch.device) -> Tensor:
+        """The first half of a head's pairs turn with the row, and the rest with the column."""
+        dims = self.shape.width // self.shape.heads // 2
+        frequencies = 1 / self.shape.rope_theta ** (torch.arange(0, dims, 2, device=device).float() / dims)
+        grid = torch.meshgrid(*(torch.arange(n, device=device) for n in (rows, columns)), indexing="ij")
+        angles = (torch.stack(grid, dim=-1)[..., None] * frequencies).view(rows * columns, 1, 1, -1)
+        return torch.complex(angles.cos(), angles.sin())
+
+
+def tiles(x: Tensor, side: int) -> Tensor:
+    """From [height, width, channels] to [rows, columns, side, side, channels]."""
+    return x.unflatten(1, (-1, side)).unflatten(0, (-1, side)).transpose(1, 2)

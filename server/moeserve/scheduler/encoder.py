@@ -1,0 +1,76 @@
+"""Plans the vision tower's work, and keeps the accounts of the runner's cache of encoded images.
+
+The tower's blocks are paid for from the step's token budget, so a large image takes several steps. Nothing
+is held between steps: older sequences are planned first, and what a step uses cannot be evicted in it.
+"""
+
+from collections import OrderedDict
+from dataclasses import dataclass
+
+from msgspec.structs import replace
+
+from moeserve.ipc.images import Image
+from moeserve.scheduler.plan import Encode, EncoderCapacity, StepPlan
+
+
+@dataclass(slots=True)
+class _Entry:
+    tokens: int
+    blocks: int = 0  # of the tower, that it has passed
+
+
+class EncoderPlanner:
+    def __init__(self, capacity: EncoderCapacity) -> None:
+        self._capacity = capacity
+        self._entries: OrderedDict[bytes, _Entry] = OrderedDict()  # least recently used first
+        self._room = capacity.cache_tokens
+        self._in_use: set[bytes] = set()  # by the step being planned
+
+    def begin_step(self) -> None:
+        self._in_use.clear()
+
+    def plan(self, plan: StepPlan, images: list[Image], start: int, end: int, budget: int) -> tuple[int, int]:
+        """Encode what a chunk from `start` to `end` needs. Returns where it can end, and the cost."""
+        cost = 0
+        for image in images:
+            if image.start < end and start < image.end:
+                first = max(image.start, start)
+                spent, ready = self._advance(plan, image, budget - cost - (first - start), first == start)
+                cost += spent
+                if not ready:
+                    return first, cost
+                end = min(end, max(start + budget - cost, first + 1))
+        return end, cost
+
+    def _advance(self, plan: StepPlan, image: Image, budget: int, blocks_chunk: bool) -> tuple[int, bool]:
+        entry, last = self._entries.get(image.key) or _Entry(image.tokens), self._capacity.blocks
+        price = self._capacity.block_cost(image.tokens)
+        # A block cannot be split, so one that exceeds the budget gets a step with no other prompt's work.
+        least = int(blocks_chunk and not (plan.chunks or plan.encodes))
+        count = min(max(budget // price, least), last - entry.blocks)
+        evicted = self._make_room(image.tokens) if count and not entry.blocks else []
+        if evicted is None or not (count or entry.blocks):
+            return 0, False
+        if count:
+            sent = replace(image, pixels=None) if entry.blocks else image
+            plan.encodes.append(Encode(sent, entry.blocks, entry.blocks + count, evicted))
+        entry.blocks += count
+        self._in_use.add(image.key)
+        self._entries[image.key] = entry
+        self._entries.move_to_end(image.key)
+        return count * price, entry.blocks == last
+
+    def _make_room(self, tokens: int) -> list[bytes] | None:
+        """The images evicted, or None if this step needs too many of them."""
+        evicted, room = [], self._room
+        for key, entry in self._entries.items():
+            if room >= tokens or key in self._in_use:
+                break
+            evicted.append(key)
+            room += entry.tokens
+        if room < tokens:
+            return None
+        for key in evicted:
+            del self._entries[key]
+        self._room = room - tokens
+        return evicted

@@ -1,0 +1,167 @@
+"""Files as people save them look as they do in a viewer, and are resized as their publishers resize them."""
+
+import random
+import struct
+import subprocess
+import sys
+import zlib
+
+import numpy as np
+import pytest
+from PIL import ExifTags, Image
+
+from moeserve.frontend.images.decoding import BadImage, decode, read_size
+from moeserve.ipc.images import DeepseekImageFormat, QwenImageFormat
+from tests.support.server import PYTHONPATH
+from tests.support.vision import picture, saved
+
+QWEN = QwenImageFormat(0, (), (), 32, 2**16, 2**24)
+DEEPSEEK = DeepseekImageFormat(0, 14, 3, 295936, 1024)
+COLOURS = np.array(
+    [[[200, 30, 30], [30, 200, 30], [0, 0, 0]], [[30, 30, 200], [255] * 3, [90] * 3]], np.uint8
+)
+SCENE = COLOURS.repeat(16, axis=0).repeat(16, axis=1)
+
+
+def shown(file):
+    width, height = read_size(file, 10**6)
+    return np.frombuffer(decode(file, (width, height), False), np.uint8).reshape(height, width, 3)
+
+
+def assert_shows_scene(file):
+    """By the middle of each square, which lossy formats keep best."""
+    pixels = shown(file)
+    assert pixels.shape == SCENE.shape
+    assert np.abs(pixels[8::16, 8::16].astype(int) - COLOURS).max() <= 6
+
+
+@pytest.mark.parametrize(
+    ("format", "mode", "options"),
+    [
+        ("PNG", "RGB", {}),
+        ("PNG", "P", {}),
+        ("JPEG", "RGB", {"progressive": True, "quality": 95}),
+        ("JPEG", "CMYK", {"quality": 95}),
+        ("JPEG", "CMYK", {"quality": 95, "icc_profile": b"broken"}),
+        ("JPEG", "RGB", {"quality": 95, "exif": b"Exif\0\0broken"}),
+        ("MPO", "RGB", {"quality": 95, "save_all": True, "append_images": [picture(48, 32)]}),
+        ("WEBP", "RGB", {"quality": 95}),
+        ("WEBP", "RGB", {"lossless": True, "save_all": True, "append_images": [picture(48, 32)]}),
+        ("GIF", "P", {"save_all": True, "append_images": [picture(48, 32)]}),
+    ],
+)
+def test_every_format_shows_the_same_scene(format, mode, options):
+    image = Image.fromarray(SCENE).convert(mode, palette=Image.Palette.ADAPTIVE)
+    assert_shows_scene(saved(image, format, **options))
+
+
+@pytest.mark.parametrize("format", ["JPEG", "PNG", "WEBP"])
+def test_exif_turns_a_photo_upright(format):
+    across = SCENE.swapaxes(0, 1)  # EXIF's 1 to 8, as the camera stores them
+    stored = SCENE, SCENE[:, ::-1], SCENE[::-1, ::-1], SCENE[::-1]
+    stored += across, across[::-1], across[::-1, ::-1], across[:, ::-1]
+    for orientation, pixels in enumerate(stored, 1):
+        exif = Image.Exif()
+        exif[ExifTags.Base.Orientation] = orientation
+        assert_shows_scene(saved(Image.fromarray(pixels.copy()), format, exif=exif, quality=95))
+
+
+def test_what_is_transparent_lies_on_white():
+    rgba = Image.fromarray(np.array([[[0, 0, 0, 0], [0, 0, 0, 255], [0, 0, 0, 51]]], np.uint8))
+    for file in saved(rgba), saved(rgba.convert("LA")), saved(rgba, "WEBP", lossless=True):
+        assert shown(file)[0, :, 0].tolist() == [255, 0, 204]
+    indexed = Image.frombytes("P", (2, 1), b"\0\1")
+    indexed.putpalette([9, 9, 9, 7, 7, 7])
+    keyed = saved(indexed.convert("RGB"), transparency=(9, 9, 9))
+    for file in saved(indexed, transparency=0), saved(indexed, "GIF", transparency=0), keyed:
+        assert shown(file)[0, :, 0].tolist() == [255, 7]
+
+
+def png(width, height, depth=8, colour_type=2, rows=b""):
+    def chunk(kind, data):
+        return struct.pack(">I", len(data)) + kind + data + struct.pack(">I", zlib.crc32(kind + data))
+
+    header = chunk(b"IHDR", struct.pack(">IIBBBBB", width, height, depth, colour_type, 0, 0, 0))
+    return b"\x89PNG\r\n\x1a\n" + header + chunk(b"IDAT", zlib.compress(rows)) + chunk(b"IEND", b"")
+
+
+def test_sixteen_bits_are_scaled_and_not_clipped():
+    levels = [0, 100 * 257, 65535]
+    grey = png(3, 1, 16, 0, b"\0" + struct.pack(">3H", *levels))
+    colour = png(1, 1, 16, 2, b"\0" + struct.pack(">3H", *levels))
+    assert shown(grey)[0, :, 1].tolist() == shown(colour)[0, 0].tolist() == [0, 100, 255]
+
+
+def test_damage_anywhere_gives_an_image_or_a_refusal():
+    draws, refused = random.Random(0), 0
+    for format in "PNG", "JPEG", "WEBP", "GIF":
+        file = saved(picture(40, 30), format)
+        with pytest.raises(BadImage, match="damaged"):
+            shown(file[: len(file) // 2])
+        for _ in range(60):
+            damaged = bytearray(file)
+            damaged[draws.randrange(min(len(file), draws.choice((40, 10**6))))] ^= 1 << draws.randrange(8)
+            try:
+                shown(bytes(damaged))
+            except BadImage:
+                refused += 1
+    assert refused > 40
+    with pytest.raises(BadImage, match="not a PNG"):
+        shown(saved(picture(4, 4), "TIFF"))
+
+
+def test_a_gigapixel_is_refused_from_its_header_under_a_memory_cap(tmp_path):
+    side, jpeg, gif = 40_000, saved(picture(8, 8), "JPEG"), saved(picture(8, 8), "GIF", disposal=2)
+    frame = jpeg.index(b"\xff\xc0") + 5
+    files = {
+        "png": png(side, side),
+        "below Pillow's limit": png(13_000, 13_000),
+        "jpeg": jpeg[:frame] + struct.pack(">HH", side, side) + jpeg[frame + 4 :],
+        "gif": gif.replace(struct.pack("<HH", 8, 8), struct.pack("<HH", side, side)),
+    }
+    for name, file in files.items():
+        (tmp_path / name).write_bytes(file)
+    script = """
+import pathlib, resource, sys, psutil
+from moeserve.frontend.images.decoding import BadImage, read_size
+resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + 2**26,) * 2)
+for path in pathlib.Path(sys.argv[1]).iterdir():
+    try:
+        read_size(path.read_bytes(), 2**27)
+    except BadImage as error:
+        print(error)
+"""
+    printed = subprocess.check_output(
+        [sys.executable, "-c", script, tmp_path], env={"PYTHONPATH": PYTHONPATH}
+    )
+    assert printed.decode().splitlines() == ["has more than 134,217,728 pixels (--max-image-pixels)"] * 4
+
+
+def random_sizes(count=3000):
+    draws = random.Random(1)
+    return [(int(2 ** draws.uniform(0, 14)), int(2 ** draws.uniform(0, 14))) for _ in range(count)]
+
+
+@pytest.mark.parametrize("bounds", [(2**16, 2**24), (1024, 4096), (2**20, 2**20)])
+def test_qwens_sizes_are_those_of_transformers(bounds):
+    from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import smart_resize
+
+    format = QwenImageFormat(0, (), (), 32, *bounds)
+    for width, height in [*random_sizes(), (200, 1), (1920, 1080)]:
+        if max(width, height) > 200 * min(width, height):
+            with pytest.raises(ValueError, match="200"):
+                format.fit(width, height)
+            continue
+        size = format.fit(width, height)
+        assert size == smart_resize(height, width, 32, *bounds)[::-1]
+        assert format.tokens(*size) <= format.max_tokens
+
+
+def test_deepseeks_sizes_fill_but_never_pass_its_budget():
+    for size in random_sizes():
+        fitted = DEEPSEEK.fit(*size)
+        assert min(fitted) > 0 and fitted[0] % 14 == fitted[1] % 14 == 0
+        assert 100 < DEEPSEEK.tokens(*fitted) <= 1024
+    for size in (1, 9000), (30_000, 1):
+        width, height = DEEPSEEK.fit(*size)
+        assert len(decode(saved(picture(*size)), (width, height), True)) == 3 * width * height

@@ -1,0 +1,179 @@
+"""Images through the whole engine, against transformers and V4.1's plain reference."""
+
+from contextlib import contextmanager
+from unittest.mock import patch
+
+import pytest
+import torch
+from msgspec.structs import replace
+
+from moeserve.engine.runner.batch import GraphKey
+from moeserve.engine.runner.drafts import NgramDrafter
+from moeserve.errors import StartupError
+from tests.support.deepseek import NGRAM_DRAFTS
+from tests.support.deepseek_vision import write_seeing_v41
+from tests.support.graphs import counting_replays, pretend_graphs
+from tests.support.offline import Offline
+from tests.support.qwen import publish_with_vision, write_hybrid
+from tests.support.runners import EXACT, greedy, random_prompt, runner_for, values
+from tests.support.vision import TOKENS, TOWER, picture, prompt_of, write_seeing
+
+NO_IMAGE_TOKEN = {TOKENS["image_token_id"]: -100.0}  # transformers would take one in the reply for an image
+
+
+def text(length, seed=0):
+    return random_prompt(length, seed, vocab_size=317)
+
+
+def sampling(tokens=8, **options):
+    return greedy(tokens, logprobs=0, logit_bias=NO_IMAGE_TOKEN, **options)
+
+
+@pytest.fixture(scope="module", params=["qwen3_5_moe_text", "qwen4_exp_text", "deepseek_v41"])
+def checkpoint(request, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("seeing")
+    return (
+        write_seeing_v41(folder) if request.param == "deepseek_v41" else write_seeing(folder, request.param)
+    )
+
+
+@pytest.fixture(scope="module")
+def runner(checkpoint):
+    return runner_for(checkpoint.folder)
+
+
+class Question:
+    def __init__(self, runner, *parts):
+        self.pictures = [part for part in parts if not isinstance(part, list)]
+        self.tokens, self.images = prompt_of(runner.capacity.encoder.format, *parts)
+
+    def ask(self, engine, params=None):
+        return engine.submit(self.tokens, params or sampling(), images=self.images)
+
+    def answer(self, engine, params=None, preempt_at=()):
+        reply = self.ask(engine, params)
+        engine.finish(preempt_at)
+        return reply
+
+    def check(self, checkpoint, replies):
+        said = next(iter(replies.values())).token_ids
+        tokens, length = self.tokens + said, len(self.tokens)
+        logprobs = checkpoint.logprobs(tokens, self.images, self.pictures)[:-1]
+        expected = logprobs.gather(1, torch.tensor(tokens[1:])[:, None])[:, 0]
+        for way, reply in replies.items():
+            assert reply.token_ids == said, way
+            assert (values(reply.logprobs) - expected[length - 1 :]).abs().max() < 1e-3, way
+            if reply.prompt_logprobs:
+                assert (values(reply.prompt_logprobs) - expected[: length - 1]).abs().max() < 1e-3, way
+
+
+@contextmanager
+def encoded_images(runner):
+    """The size of each image that enters the tower."""
+    tower, sizes = runner._parts.tower, []
+    embed = tower.embed
+    with patch.object(tower, "embed", lambda pixels: sizes.append(tuple(pixels.shape)) or embed(pixels)):
+        yield sizes
+
+
+def test_it_equals_its_oracle_however_it_is_scheduled(checkpoint, runner):
+    """One image grows, one shrinks, and the last ends the prompt, so that decodes look back into it."""
+    question = Question(
+        runner, text(5), picture(30, 21), text(33, 1), picture(420, 260, 1), picture(70, 150, 2)
+    )
+    other = Question(runner, text(2, 2), picture(100, 64, 3), text(9, 3))
+    scored = sampling(prompt_logprobs=0)
+    replies = {
+        "alone": question.answer(Offline(runner), scored),
+        "chunked": question.answer(Offline(runner, long_prefill_token_threshold=7), scored),
+    }
+    busy = Offline(runner, max_step_tokens=40)
+    beside, _ = other.ask(busy), busy.submit(text(30, 4), sampling(20))
+    replies["batched"] = question.answer(busy)
+    warm = Offline(runner)
+    question.answer(warm)
+    replies["prefix hit"] = question.answer(warm)
+    assert replies["prefix hit"].cached_tokens > question.images[0].end
+    cold = Offline(runner, prefix_caching=False)
+    replies["preempted"] = question.answer(cold, preempt_at=(3,))
+    assert cold.preemptions
+    keys = [GraphKey(3, 1), GraphKey(3, 1, 43)]
+    with pretend_graphs(runner, keys), counting_replays(runner) as replays:
+        padded = Offline(runner, max_step_tokens=40)
+        padded.submit(text(4), sampling(30))
+        replies["padded"] = question.answer(padded)
+    assert replays[keys[0], "forward"]
+    question.check(checkpoint, replies)
+    other.check(checkpoint, {"beside": beside})
+
+
+def test_drafts_that_fail_next_to_an_image_are_rolled_back(checkpoint, runner):
+    question = Question(runner, text(3), picture(130, 90))
+    plain = question.answer(Offline(runner), sampling(14))
+    guesses = torch.tensor([*question.tokens, *plain.token_ids, *[0] * 8], dtype=torch.int32)
+    guesses[[len(question.tokens) + offset for offset in (1, 3, 9)]] ^= 1
+
+    def draft(drafter, step, state, batches):
+        for slot in step.sampling_slots.tolist():
+            ahead = slice(int(state.tables.lengths[slot]), int(state.tables.lengths[slot]) + 3)
+            state.tables.history[slot, ahead] = guesses[ahead]
+
+    engine = Offline(runner_for(checkpoint.folder, drafts=NGRAM_DRAFTS))
+    with patch.object(NgramDrafter, "__call__", draft):
+        drafted = question.answer(engine, sampling(14))
+    assert len(engine.stats) < 12
+    question.check(checkpoint, {"plain": plain, "drafted": drafted})
+
+
+def test_two_images_share_no_page_and_each_is_encoded_once(checkpoint, runner):
+    first, second = (Question(runner, text(3), picture(190, 160, seed), text(50)) for seed in (0, 1))
+    assert first.tokens == second.tokens
+    engine = Offline(runner)
+    with encoded_images(runner) as sizes:
+        first.answer(engine, sampling(1))
+        different = second.answer(engine, sampling(2))
+        moved = Question(runner, text(4, 1), first.pictures[0], text(1))
+        elsewhere = moved.answer(engine, sampling(2))
+    assert different.cached_tokens == elsewhere.cached_tokens == 0 and len(sizes) == 2
+    second.check(checkpoint, {"different": different})
+    moved.check(checkpoint, {"from the encoder's cache": elsewhere})
+
+
+def test_text_after_an_image_in_the_same_slot_is_unchanged(checkpoint, runner):
+    before = Offline(runner).generate([text(9)], sampling(3))[0]
+    engine = Offline(runner)
+    Question(runner, text(1), picture(128, 128), text(6)).answer(engine, sampling(2))
+    assert engine.generate([text(9)], sampling(3))[0].logprobs == before.logprobs
+
+
+def test_a_cache_for_one_image_serves_several(checkpoint, runner):
+    question = Question(
+        runner, *(part for seed in range(3) for part in (picture(100, 100, seed), text(2, seed)))
+    )
+    small = replace(runner.capacity.encoder, cache_tokens=question.images[0].tokens)
+    with patch.object(runner, "capacity", replace(runner.capacity, encoder=small)):
+        question.check(checkpoint, {"evicting": question.answer(Offline(runner), sampling(2))})
+
+
+@pytest.mark.parametrize("flags", ["--language-model-only", '--limit-mm-per-prompt {"image":0}'])
+def test_the_tower_can_be_left_out(checkpoint, flags):
+    assert runner_for(checkpoint.folder, f"{EXACT} {flags}").capacity.encoder is None
+
+
+def test_a_checkpoint_without_the_towers_tensors_serves_text(tmp_path):
+    write_hybrid(tmp_path, "qwen3_5_moe_text")
+    publish_with_vision(tmp_path)
+    assert runner_for(tmp_path).capacity.encoder is None
+
+
+def test_qwens_settings_are_followed_or_refused_by_name(tmp_path):
+    write_seeing(tmp_path, "qwen3_5_moe_text")
+    format = runner_for(tmp_path, '--mm-processor-kwargs {"max_pixels":9216}').capacity.encoder.format
+    assert format.fit(500, 500) == (96, 96)
+    with pytest.raises(StartupError, match="do_convert_rgb"):
+        runner_for(tmp_path, '--mm-processor-kwargs {"do_convert_rgb":false}')
+    deeper = (
+        str({"vision_config": TOWER | {"deepstack_visual_indexes": [1]}}).replace("'", '"').replace(" ", "")
+    )
+    with pytest.raises(StartupError, match="deepstack_visual_indexes"):
+        runner_for(tmp_path, f"--hf-overrides {deeper}")
