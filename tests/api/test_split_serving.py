@@ -125,6 +125,14 @@ def test_every_rank_of_a_group_keeps_its_share_in_host_memory(tiny):
         assert cached(again) == metric(server, "moeserve_cached_tokens_total", "host") == 496
 
 
+def test_a_prompt_returns_to_the_data_parallel_rank_that_has_it_in_host_memory(tiny):
+    with running_server(
+        *tiny, "-dp=2", "--num-gpu-blocks-override=32", "--kv-offloading-size=0.05"
+    ) as server:
+        replies = [complete(server.url, random_prompt(500, seed), 1) for seed in (0, 1, 2, 3, 4, 0)]
+        assert cached(replies[-1]) == 496  # by turns, it would go to the other rank
+
+
 @pytest.mark.real_model
 def test_vllm_router_serves_granite_and_loses_nothing_when_the_prefill_worker_dies():
     flags = [[*SMALL, role("producer")], [*SMALL, role("consumer"), "--max-num-seqs=1"]]

@@ -71,8 +71,15 @@ class Leader:
         )
         limits = (scheduler.max_model_len, scheduler.max_num_seqs, capacity.page_size, capacity.num_pages)
         mailbox.send(wiring.api, RankAddress(rank, mailbox.address))
+        host_pages = copier.host.num_pages if copier and copier.host else 0
         ready = RankReady(
-            rank, runner.device_name, runner.vocab_size, *limits, capacity.num_snapshots > 0, images
+            rank,
+            runner.device_name,
+            runner.vocab_size,
+            *limits,
+            capacity.num_snapshots > 0,
+            images,
+            host_pages,
         )
         mailbox.send(wiring.api, ready)
 

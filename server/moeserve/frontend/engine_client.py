@@ -196,7 +196,7 @@ class EngineClient:
         self._heard_at[ready.rank] = time.monotonic()
         if len(self._announced) == len(self.loads):
             self.ranks = [self._announced[rank] for rank in range(len(self.loads))]
-            cache_tokens = [rank.num_pages * rank.page_size for rank in self.ranks]
+            cache_tokens = [(rank.num_pages + rank.num_host_pages) * rank.page_size for rank in self.ranks]
             self._router = DpRouter(cache_tokens, first_choice=self._api_index)
             self._settle_if_ready()
 

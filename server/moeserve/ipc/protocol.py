@@ -153,6 +153,7 @@ class RankReady(Struct, tag=True):
     num_pages: int
     takes_snapshots: bool = False
     image_format: ImageFormat | None = None  # None if the model reads only text
+    num_host_pages: int = 0
 
 
 class EngineFailed(Struct, tag=True):

@@ -68,7 +68,7 @@ def prepare(
             )
         )
     if request.chat and model.takes_snapshots:
-        prepared[0].shared_prefix = min(shared_prefix(chat, text, model), len(encoded[0]))
+        prepared[0].shared_prefix = min(shared_prefix(chat, text, request.cache_salt, model), len(encoded[0]))
     return prepared
 
 

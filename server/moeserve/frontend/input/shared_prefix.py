@@ -15,7 +15,7 @@ from moeserve.frontend.tokenizer import Tokenizer
 LONGEST_CHARS = 2**19
 
 
-def shared_prefix(chat: Chat, prompt: str, model: ServedModel) -> int:
+def shared_prefix(chat: Chat, prompt: str, salt: str | None, model: ServedModel) -> int:
     """In tokens. Only the template knows where it ends, so the chat is rendered with another first turn."""
     opening = list(takewhile(lambda message: message.role in ("system", "developer"), chat.messages))
     if not (opening or chat.tools):
@@ -25,9 +25,10 @@ def shared_prefix(chat: Chat, prompt: str, model: ServedModel) -> int:
         text = os.path.commonprefix([prompt, model.chat_format.render(other)])  # noqa: RUF071
     except InvalidRequest:
         return 0
-    return _count(model.tokenizer, text) if len(text) <= LONGEST_CHARS else 0
+    return _count(model.tokenizer, text, salt) if len(text) <= LONGEST_CHARS else 0
 
 
 @lru_cache(maxsize=32)
-def _count(tokenizer: Tokenizer, text: str) -> int:
+def _count(tokenizer: Tokenizer, text: str, salt: str | None) -> int:
+    """The salt is only a key, so that nobody can time whether another user has sent this text."""
     return max(len(tokenizer.encode(text, False)) - 1, 0)  # the last may merge with what follows
