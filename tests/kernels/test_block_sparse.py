@@ -9,7 +9,9 @@ from moeserve_kernels.core.operation import probe_rows
 from moeserve_kernels.core.paging_probe import ScatteredPages
 from moeserve_kernels.core.selection import mismatch
 from moeserve_kernels.formats.activations import Fp8Format, as_seen
+from moeserve_kernels.formats.latent_cache import FORMATS, plain_format
 from moeserve_kernels.formats.runs import Runs
+from moeserve_kernels.ops.attention.block_index import BLOCK_INDEX, BlockIndexSpec
 from moeserve_kernels.ops.attention.block_sparse import (
     BLOCK_ATTENTION,
     BlockAttention,
@@ -19,6 +21,7 @@ from moeserve_kernels.ops.attention.block_sparse import (
 from moeserve_kernels.ops.attention.block_sparse.hopper_blocks import HopperBlockAttention
 from moeserve_kernels.ops.attention.block_sparse.triton_blocks import TritonBlockAttention
 from moeserve_kernels.ops.attention.gqa import filled_cache
+from moeserve_kernels.ops.attention.rotary import CacheWriterSpec
 from tests.support.matching import assert_matches
 from tests.support.qwen import block_attention_spec
 
@@ -72,8 +75,29 @@ def test_tokens_that_share_a_gather_see_only_their_own_blocks(target, hopper, sh
     assert not as_seen(run(HopperBlockAttention(spec, target)))[-2:].any()
 
 
+@gpu
+def test_a_warm_up_step_with_no_pages_of_its_own_runs(target, hopper):
+    spec = block_attention_spec(target, *FLASH_NEXT, 8192, gated=True)
+    batch = ScatteredPages([8192], 64, target.device).batch([], [(1, 0, 8192)])
+    batch.page_table.zero_(), batch.cache_rows.remainder_(64)
+    slots, cache = Runs.of(batch).slots, probe_rows(target, 1, *spec.attention.page_shape)
+    qkv, lists = probe_rows(target, 8192, spec.attention.channels), random_lists(spec, batch, slots)
+    assert HopperBlockAttention(spec, target).over(lists, slots, qkv, cache, batch).isfinite().all()
+
+
 @pytest.mark.parametrize("kernel", [BlockAttention, TritonBlockAttention], ids=lambda kernel: kernel.name)
 def test_padding_attends_to_nothing(target, kernel):
     spec = block_attention_spec(target, 2, 1, 32, 2, 16)
     _, decodes, _ = probe_at(kernel(spec, target), spec, 16)
     assert decodes[:2].any(dim=1).all() and not decodes[2:].any()
+
+
+@pytest.mark.parametrize(("fp8", "drafts"), [(False, 0), (True, 3)])
+def test_index_queries_and_pooled_keys_match(target, fp8, drafts):
+    rope, norms = (
+        block_attention_spec(target, *FLASH_NEXT, 32).attention.rope,
+        probe_rows(target, 2, 128).float(),
+    )
+    format = FORMATS["index-fp8"] if fp8 else plain_format(target.dtype, 128)
+    spec = BlockIndexSpec(4, 4, norms[0], CacheWriterSpec(format, 16, rope, 0, norms[1]), drafts)
+    assert mismatch(BLOCK_INDEX, BLOCK_INDEX.kernels[0](spec, target), spec) is None

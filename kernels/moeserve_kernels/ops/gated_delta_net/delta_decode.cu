@@ -208,14 +208,14 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2)
     const bool more = DRAFTS && step + 1 < width;
     if (more) matrix.scale(decay), matrix.add(correction, key);
     if (warp == GATE_WARP) {
-      const auto gate = [](float z) { return sigmoid(z) * (SILU ? z : 1); };
+      const auto gate = output_gate<SILU>;
       x = {gate(x.x) * weights.x, gate(x.y) * weights.y, gate(x.z) * weights.z, gate(x.w) * weights.w};
     }
     __syncthreads();
 
     if (warp == GATE_WARP) {
-      const float4 read = times(four(shared.read, lane_id()), rsqrtf(DIM));
-      const float4 normed = times(read, rsqrtf(sum_over<32>(dot(read, read)) / DIM + EPS));
+      const float4 read = four(shared.read, lane_id());
+      const float4 normed = times(read, inverse_rms(sum_over<32>(dot(read, read)), EPS));
       store_head(output, output_scales, (first_token + step) * HEADS + head, multiply_add(normed, x, {}));
     }
     if (!more) return;

@@ -22,13 +22,14 @@ template <typename Emit>
 DEVICE void convolve(const Tile& tile, const float* taps, int head, Emit emit) {
   constexpr int BEFORE = TAPS - 1;
   const int channel = head * DIM + threadIdx.x % 16 * 8, first = tile.begin + threadIdx.x / 16 * 8;
-  const auto input = [&](int step) {
-    const u16* row = step < 0 ? tile.slot.input(tile.past + step) : tile.inputs + i64(step) * tile.stride;
+  const auto input = [&](int step, bool may_be_earlier = false) {
+    const u16* row = may_be_earlier && step < 0 ? tile.slot.input(tile.past + step)
+                                                : tile.inputs + i64(step) * tile.stride;
     return step < tile.count ? *reinterpret_cast<const uint4*>(row + channel) : uint4{};
   };
   uint4 rows[BEFORE + 8];
 #pragma unroll
-  for (int i = 0; i < BEFORE + 8; ++i) rows[i] = input(first + i - BEFORE);
+  for (int i = 0; i < BEFORE + 8; ++i) rows[i] = input(first + i - BEFORE, i < BEFORE);
   alignas(16) float weights[TAPS][8];
 #pragma unroll
   for (int i = 0; i < 2 * TAPS; ++i) {

@@ -75,9 +75,6 @@ DEVICE void scan_tile(Matrix& matrix, const Stage& stage, u16* reads, int presen
     before[i / 4][i % 4] = to_f16_pair(matrix.cells[2 * i], matrix.cells[2 * i + 1]);
   start_product(errors, before, stage.keys.keys[0], false);
   start_product(read, before, stage.keys.queries[0], false);
-  const float decay = head.from_start[TILE - 1];
-#pragma unroll
-  for (float& cell : matrix.cells) cell *= decay;
 
   wgmma_wait<1>();
   pin(errors);
@@ -96,6 +93,9 @@ DEVICE void scan_tile(Matrix& matrix, const Stage& stage, u16* reads, int presen
     }
   }
   start_product(corrections, operand, head.solver, false);
+  const float decay = head.from_start[TILE - 1];
+#pragma unroll
+  for (float& cell : matrix.cells) cell *= decay;
 
   wgmma_wait<1>();
   pin(read), pin(before);

@@ -37,6 +37,14 @@ static_assert(sizeof(Slot) == SLOT_BYTES);
 
 DEVICE float sigmoid(float x) { return __fdividef(1, 1 + fast_exp2(-LOG2_E * x)); }
 
+template <bool SILU>
+DEVICE float output_gate(float z) {
+  return SILU ? z * sigmoid(z) : sigmoid(z);
+}
+
+// The RMSNorm's factor for what a unit query read, with the query's scale of DIM^-0.5 folded in.
+DEVICE float inverse_rms(float squares, float eps) { return rsqrtf(squares / DIM + eps * DIM); }
+
 struct Gates {
   float log2_decay, strength;
 };

@@ -10,7 +10,6 @@ from moeserve_kernels.core.target import Target
 from moeserve_kernels.formats.activations import ActivationBuffer, Activations
 from moeserve_kernels.formats.paging import Chunks, PagedBatch
 from moeserve_kernels.ops.gated_delta_net.reference import DeltaNet, DeltaNetSpec
-from moeserve_kernels.ops.gated_delta_net.triton_chunked import finish
 from moeserve_kernels.runtime.cuda.launch import CudaKernel, hopper_refusal
 
 DIM, TILE = 128, 64
@@ -40,12 +39,12 @@ class HopperDeltaNet(DeltaNet):
             _kernel, KEY_HEADS=spec.key_heads, HEADS=spec.heads, TAPS=taps, DRAFTS=spec.drafts,
             FLUSH_EVERY=FLUSH_EVERY, SLOT_BYTES=4 * self.slot_size,
         )  # fmt: skip
-        self._decode = kernel(
-            "ops/gated_delta_net/delta_decode.cu", EPS=float(spec.eps), SILU=spec.gate == "silu",
-            FP8_OUTPUT=self.output_format is not None,
+        gated_norm = partial(
+            kernel, EPS=float(spec.eps), SILU=spec.gate == "silu", FP8_OUTPUT=self.output_format is not None,
             POWER_OF_TWO=bool(self.output_format and self.output_format.power_of_two), THREADS=256,
-            SHARED_BYTES=log_bytes + 2176,
         )  # fmt: skip
+        self._decode = gated_norm("ops/gated_delta_net/delta_decode.cu", SHARED_BYTES=log_bytes + 2176)
+        self._finish = gated_norm("ops/gated_delta_net/delta_finish.cu", SHARED_BYTES=0)
         self._prepare = kernel(
             "ops/gated_delta_net/delta_prepare.cu", KEY_TILE_BYTES=KEY_TILE_BYTES,
             HEAD_TILE_BYTES=HEAD_TILE_BYTES, THREADS=128,
@@ -91,4 +90,9 @@ class HopperDeltaNet(DeltaNet):
         )  # fmt: skip
         whole = sequences * spec.heads
         self._scan((max(whole, min(2 * whole, sms)), 1), *runs, key_tiles, head_tiles, reads, sms)
-        finish(reads, qkvz, chunks.tokens, spec, output, self.target)
+        first, tokens = chunks.tokens.start, len(chunks.tokens)
+        self._finish(
+            (triton.cdiv(tokens * spec.heads, 32), 1), reads[first:], qkvz[first:, spec.taps.shape[1] :],
+            qkvz.stride(0), tokens, spec.norm, output.tensors[0][first:],
+            None if output.scales is None else output.scales[first:],
+        )  # fmt: skip

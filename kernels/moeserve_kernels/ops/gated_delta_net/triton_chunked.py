@@ -19,7 +19,8 @@ from moeserve_kernels.ops.gated_delta_net.reference import DeltaNetSpec
 from moeserve_kernels.ops.gated_delta_net.triton_parts import (
     convolved,
     decay_and_strength,
-    store_gated,
+    output_gains,
+    store_normed,
     unit_length,
 )
 from moeserve_kernels.ops.gated_delta_net.triton_recurrent import RecurrentDeltaNet
@@ -62,21 +63,14 @@ class ChunkedDeltaNet(RecurrentDeltaNet):
         launch(
             _scan, (sequences * spec.heads * dim // SCAN_COLUMNS,), target,
             mixed, w, u, matches, log_decays, pool, chunks.slots, chunks.starts, **self.heads,
-            SLOT=spec.slot_size, COLUMNS=SCAN_COLUMNS, num_stages=3 if target.capability == 90 else 2,
+            SLOT=spec.slot_size, COLUMNS=SCAN_COLUMNS, num_stages=3 if target.shared_memory > 200_000 else 2,
         )  # fmt: skip
-        finish(mixed[:, -spec.heads * dim :], qkvz, chunks.tokens, spec, output, target)
-
-
-def finish(
-    reads: Tensor, qkvz: Tensor, tokens: range, spec: DeltaNetSpec, output: ActivationBuffer, target: Target
-) -> None:
-    """The gated RMSNorm of what unit queries read, as FP16 [tokens, heads * dim]."""
-    launch(
-        _finish, (spec.heads, triton.cdiv(len(tokens), ELEMENTWISE_ROWS)), target,
-        reads, reads.stride(0), qkvz[:, spec.taps.shape[1] :], qkvz.stride(0), tokens.start, tokens.stop,
-        spec.norm, spec.eps, output.tensors, spec.heads, spec.value_dim, spec.gate == "silu",
-        ELEMENTWISE_ROWS, **output.constants, num_warps=2,
-    )  # fmt: skip
+        launch(
+            _finish, (spec.heads, triton.cdiv(tokens, ELEMENTWISE_ROWS)), target,
+            mixed[:, -spec.heads * dim :], channels, qkvz[:, channels:], qkvz.stride(0), chunks.tokens.start,
+            end, spec.norm, spec.eps, output.tensors, spec.heads, dim, spec.gate == "silu", ELEMENTWISE_ROWS,
+            **output.constants, num_warps=2,
+        )  # fmt: skip
 
 
 @triton.jit
@@ -204,7 +198,5 @@ def _finish(
     channels = head * DIM + tl.arange(0, DIM)[None, :]
     pdl_wait(PDL)
     read = tl.load(reads + rows.to(tl.int64)[:, None] * read_stride + channels, (rows < end)[:, None], 0.0)
-    store_gated(
-        read.to(tl.float32), gates, stride, norm, eps, output, rows, rows < end, head, HEADS, SILU, GROUP,
-        POWER_OF_TWO,
-    )  # fmt: skip
+    gains = output_gains(gates, stride, norm, rows, rows < end, head, DIM, SILU)
+    store_normed(read.to(tl.float32), gains, eps, output, rows, rows < end, head, HEADS, GROUP, POWER_OF_TWO)

@@ -46,18 +46,21 @@ def decay_and_strength(ba, rates, biases, head, live, HEADS: tl.constexpr):
 
 
 @triton.jit
-def store_gated(
-    read, gates, stride, norm, eps, output, rows, live, head, HEADS: tl.constexpr, SILU: tl.constexpr,
-    GROUP: tl.constexpr, POWER_OF_TWO: tl.constexpr,
-):  # fmt: skip
-    """Scale, normalise, gate and store what unit queries `read` [rows, channels] from one head."""
-    DIM: tl.constexpr = read.shape[1]
+def output_gains(gates, stride, norm, rows, live, head, DIM: tl.constexpr, SILU: tl.constexpr):
+    """The norm's weights times each row's gates, for one head."""
     columns = tl.arange(0, DIM)[None, :]
     z = tl.load(gates + rows.to(tl.int64)[:, None] * stride + head * DIM + columns, live[:, None], 0.0)
     z = z.to(tl.float32)
+    return tl.load(norm + columns) * tl.sigmoid(z) * (z if SILU else 1.0)
+
+
+@triton.jit
+def store_normed(
+    read, gains, eps, output, rows, live, head, HEADS: tl.constexpr, GROUP: tl.constexpr,
+    POWER_OF_TWO: tl.constexpr,
+):  # fmt: skip
+    """Scale, normalise and store what unit queries `read` [rows, channels] from one head."""
+    DIM: tl.constexpr = read.shape[1]
     read *= DIM**-0.5
     normed = read * tl.rsqrt(tl.sum(read * read, axis=1, keep_dims=True) / DIM + eps)
-    gated = normed * tl.load(norm + columns) * tl.sigmoid(z)
-    if SILU:
-        gated *= z
-    store_rows(gated, output, rows, live, head * DIM, HEADS * DIM, GROUP, POWER_OF_TWO)
+    store_rows(normed * gains, output, rows, live, head * DIM, HEADS * DIM, GROUP, POWER_OF_TWO)

@@ -1,5 +1,9 @@
 # mypy: allow-untyped-defs
-"""The gated delta net one token at a time: a block holds one head's matrix, and does all that head's work."""
+"""The recurrent form of the gated delta net in Triton, fused with its convolution and gated RMSNorm.
+
+A program keeps one head's FP32 matrix, of up to 128 x 128, in registers and takes one token at a time.
+Reading and writing that matrix bounds a decode.
+"""
 
 import triton
 import triton.language as tl
@@ -13,7 +17,8 @@ from moeserve_kernels.ops.gated_delta_net.reference import DeltaNet, DeltaNetSpe
 from moeserve_kernels.ops.gated_delta_net.triton_parts import (
     convolved,
     decay_and_strength,
-    store_gated,
+    output_gains,
+    store_normed,
     unit_length,
 )
 from moeserve_kernels.runtime.triton_common import pdl_wait
@@ -31,7 +36,7 @@ class RecurrentDeltaNet(TritonKernel[DeltaNetSpec], DeltaNet):
     def __init__(self, spec: DeltaNetSpec, target: Target) -> None:
         super().__init__(spec, target)
         if self.output_format and spec.value_dim % self.output_format.group:
-            self.output_format = None  # a group would span heads, so the next product quantises instead
+            self.output_format = None  # a group would span heads, so the next GEMM quantises instead
         self.heads = {"KEY_HEADS": spec.key_heads, "HEADS": spec.heads, "DIM": spec.key_dim}
         self.layout = self.heads | {"RING": spec.shapes[1][0], "SLOT": spec.slot_size}
 
@@ -73,7 +78,7 @@ class RecurrentDeltaNet(TritonKernel[DeltaNetSpec], DeltaNet):
             spec.rates, spec.biases, spec.norm, spec.eps, output.tensors, **self.layout, TAPS=len(spec.taps),
             DRAFTS=spec.drafts, SILU=spec.gate == "silu", **output.constants,
             num_warps=max(spec.key_dim // 16, 4), num_stages=1,
-            maxnreg=128,  # so two blocks fit a multiprocessor, and one computes while the other loads
+            maxnreg=128,  # so that two programs fit an SM, and one computes while the other loads
         )  # fmt: skip
 
 
@@ -111,7 +116,6 @@ def _steps(
     CHANNELS: tl.constexpr = (2 * KEY_HEADS + HEADS) * DIM
     SHARING: tl.constexpr = HEADS // KEY_HEADS
     sequence, head = tl.program_id(0) // HEADS, tl.program_id(0) % HEADS
-    pdl_wait(PDL)
     slot, decoding = tl.load(slots + sequence), width > 0
     first = sequence * width + tl.load(starts + sequence, width == 0, 0)
     count = tl.where(decoding, width, tl.load(starts + sequence + 1, width == 0, 0) - first)
@@ -121,7 +125,8 @@ def _steps(
     cells = state + head * DIM * DIM + columns[:, None] * DIM + columns[None, :]
     ring = state + HEADS * DIM * DIM
     notes = ring + RING * CHANNELS + head * DRAFTS * (2 * DIM + NOTE_TAIL)
-    matrix = tl.load(cells, real, 0.0)
+    matrix = tl.load(cells, real, 0.0)  # an earlier step wrote it
+    pdl_wait(PDL)
     if DRAFTS:
         matrix = _accept(matrix, notes, tl.where(real, position, 0), DIM, DRAFTS)
 
@@ -137,6 +142,8 @@ def _steps(
         mixed = convolved(
             first_row, stride, ring, taps, token - first, position, channels, live, CHANNELS, TAPS, RING
         )
+        rows = token + tl.arange(0, 1)
+        gains = output_gains(qkvz + CHANNELS, stride, norm, rows, rows >= 0, head, DIM, SILU)
         raw = tl.load(qkvz + token * stride + channels, keeps, 0.0).to(tl.float32)
         log_decay, strength = decay_and_strength(ba + token * ba_stride, rates, biases, head, real, HEADS)
         tl.store(ring + tl.maximum(position + step, 0) % RING * CHANNELS + channels, raw, keeps)
@@ -158,11 +165,8 @@ def _steps(
                 tl.store(note + DIM + columns, correction)
                 tl.store(note + 2 * DIM, decay)
                 tl.store(note + 2 * DIM + 1, (position + step).to(tl.float32))
-        rows = token + tl.arange(0, 1)
-        store_gated(
-            tl.sum(matrix * q[:, None], axis=0, keep_dims=True), qkvz + CHANNELS, stride, norm, eps, output,
-            rows, rows >= 0, head, HEADS, SILU, GROUP, POWER_OF_TWO,
-        )  # fmt: skip
+        read = tl.sum(matrix * q[:, None], axis=0, keep_dims=True)
+        store_normed(read, gains, eps, output, rows, rows >= 0, head, HEADS, GROUP, POWER_OF_TWO)
 
 
 @triton.jit(do_not_specialize=["slots", "lengths", "starts"])

@@ -6,20 +6,18 @@ import torch
 from torch import Tensor
 
 from moeserve.layers.attention.gated import GatedProjections
-from moeserve.layers.attention.indexer import CompressedCache, RowShape
+from moeserve.layers.attention.indexer import EntryPool, RowShape
 from moeserve.layers.batch import Batch
 from moeserve.layers.builder import Builder
 from moeserve.layers.caches import PagedPool, SlotPool
-from moeserve.layers.linear import linear
-from moeserve.layers.norm import rms_norm
-from moeserve_kernels.formats.activations import Activations, plain
+from moeserve.layers.joint_linear import JointLinear
+from moeserve_kernels.formats.activations import Activations
 from moeserve_kernels.formats.rope import Rope
 from moeserve_kernels.formats.weights import DenseWeight
+from moeserve_kernels.ops.attention.block_index import BLOCK_INDEX, BlockIndexSpec
 from moeserve_kernels.ops.attention.block_sparse import BLOCK_ATTENTION, BlockAttentionSpec
-from moeserve_kernels.ops.attention.compressor import COMPRESS, CompressSpec
 from moeserve_kernels.ops.attention.indexer import INDEXER, IndexerSpec
 from moeserve_kernels.ops.attention.mla import RowLists
-from moeserve_kernels.ops.attention.rotary import APPLY_ROPE, ApplyRopeSpec
 
 
 @dataclass(frozen=True)
@@ -37,36 +35,23 @@ def _equal_weights(batch: Batch, heads: int) -> Tensor:
 class BlockIndexer:
     """A block's key is the mean of its tokens'. Every tensor-parallel rank runs all of the heads."""
 
-    def __init__(self, build: Builder, hidden_size: int, index: BlockIndex, rope: Rope, eps: float) -> None:
-        self.dim = dim = index.dim
-        weight = build.tensor(
-            "index_qk_proj.weight", (index.heads + 1) * dim, hidden_size, dtype=build.target.dtype
+    def __init__(self, build: Builder, index: BlockIndex, rope: Rope, eps: float) -> None:
+        query_norm, key_norm = (1 + build.tensor(f"{name}_layernorm.weight", index.dim) for name in "qk")
+        self.keys = keys = EntryPool(
+            build, RowShape(index.dim, rope, 0, "index-fp8"), index.block, key_norm, eps
         )
-        queries, key = weight[:-dim], weight[-dim:]
-        self.q_proj = linear(build, DenseWeight(queries.clone()))
-        # Pooling under gates of zero takes the mean.
-        self.k_proj = linear(build, DenseWeight(key), DenseWeight(torch.zeros_like(key)), float32_output=True)
-        self.q_norm = rms_norm(build / "q_layernorm", dim, eps, offset=1)
-        self.turn = build.kernel(APPLY_ROPE, ApplyRopeSpec(index.heads, dim, rope, 0))
-        pooling = CompressSpec(index.block, dim, overlap=False, spare_rows=build.max_drafts)
-        self.pool = build.kernel(COMPRESS, pooling)
-        self.rings = build.declare(SlotPool(build.name("open_blocks"), pooling.ring_shape, torch.float32))
-        gains = 1 + build.tensor("k_layernorm.weight", dim)
-        self.keys = keys = CompressedCache(
-            build, RowShape(dim, rope, 0, "index-fp8"), index.block, gains, eps
-        )
+        inputs = BlockIndexSpec(index.heads, index.block, query_norm, keys.writer_spec, build.max_drafts)
+        self.inputs = build.kernel(BLOCK_INDEX, inputs)
+        self.rings = build.declare(SlotPool(build.name("open_blocks"), inputs.ring_shape, torch.float32))
         spec = IndexerSpec(
             index.heads, keys.format, keys.page_rows, index.block, index.top_k, build.max_positions
         )
         self.choose = build.kernel(INDEXER, spec)
 
-    def __call__(self, x: Activations, batch: Batch) -> RowLists:
-        means = self.pool(self.k_proj(x), batch.caches[self.rings], self.keys.plan(batch))
-        self.keys.write(means, batch)
-        normed = plain(self.q_norm(self.q_proj(x).view(-1, self.dim))).view(len(means), -1)
-        queries, pages = plain(self.turn(normed, batch.rope_positions)), self.keys.cache(batch).pages
-        weights = batch.plan(_equal_weights, self.choose.spec.heads)
-        return self.choose(queries, weights, pages, batch, batch.runs.slots).lists
+    def __call__(self, projected: Tensor, batch: Batch) -> RowLists:
+        pages, weights = self.keys.cache(batch).pages, batch.plan(_equal_weights, self.choose.spec.heads)
+        queries = self.inputs(projected, batch.caches[self.rings], pages, batch, self.keys.plan(batch).runs)
+        return self.choose(queries, weights, pages, batch, batch.token_slots).lists
 
 
 class BlockSparseAttention:
@@ -75,8 +60,11 @@ class BlockSparseAttention:
     ) -> None:
         dense = projections.spec
         assert dense.rope is not None
-        self.projections, self.input_format = projections, projections.qkvg_proj.input_format
-        self.indexer = BlockIndexer(build / "indexer", hidden_size, index, dense.rope, dense.eps)
+        shape, dtype = ((index.heads + 1) * index.dim, hidden_size), build.target.dtype
+        index_qk = DenseWeight((build / "indexer").tensor("index_qk_proj.weight", *shape, dtype=dtype))
+        self.in_proj, self.o_proj = JointLinear(build, projections.qkvg, [index_qk]), projections.o_proj
+        self.input_format = self.in_proj.input_format
+        self.indexer = BlockIndexer(build / "indexer", index, dense.rope, dense.eps)
         spec = BlockAttentionSpec(dense, index.block, index.top_k, build.max_positions)
         self.attend = build.kernel(BLOCK_ATTENTION, spec)
         pool = PagedPool(
@@ -85,6 +73,6 @@ class BlockSparseAttention:
         self.cache = build.declare(pool)
 
     def __call__(self, x: Activations, batch: Batch) -> Tensor:
-        qkv, lists = self.projections.qkvg_proj(x), self.indexer(x, batch)
-        mixed = self.attend.over(lists, batch.runs.slots, qkv, batch.caches[self.cache], batch)
-        return self.projections.o_proj(mixed)
+        qkvg, index_qk = self.in_proj(x)
+        lists = self.indexer(index_qk, batch)
+        return self.o_proj(self.attend.over(lists, batch.token_slots, qkvg, batch.caches[self.cache], batch))

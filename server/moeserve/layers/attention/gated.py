@@ -1,4 +1,4 @@
-"""Attention and a shared expert whose outputs pass a sigmoid gate."""
+"""Attention whose output passes a sigmoid gate."""
 
 from torch import Tensor
 
@@ -14,7 +14,7 @@ from moeserve_kernels.ops.attention.gqa import ATTENTION, AttentionSpec
 
 
 class GatedProjections:
-    """What surrounds gated attention. `q_proj` holds each head's query and then its gate."""
+    """What a gated attention layer is built from. `q_proj` holds each head's query and then its gate."""
 
     def __init__(self, build: Builder, hidden_size: int, heads: Heads, rope: Rope, eps: float) -> None:
         group, dim = build.meshes.tensor, heads.dim
@@ -24,7 +24,7 @@ class GatedProjections:
             build.weight("q_proj", 2 * heads.queries * dim, hidden_size, rows), (dim, dim)
         )
         k, v = (build.weight(name, heads.keys * dim, hidden_size, keys) for name in ("k_proj", "v_proj"))
-        self.qkvg_proj = linear(build, q, k, v, gates)
+        self.qkvg = q, k, v, gates
         self.o_proj = linear(build, build.weight("o_proj", hidden_size, heads.queries * dim, columns=queries))
         norms = 1 + build.tensor("q_norm.weight", dim), 1 + build.tensor("k_norm.weight", dim)
         scales = build.source.kv_scales(build.path) if build.fp8_cache else None
@@ -36,11 +36,11 @@ class GatedProjections:
 
 class GatedAttention:
     def __init__(self, build: Builder, projections: GatedProjections) -> None:
-        self.projections, self.input_format = projections, projections.qkvg_proj.input_format
+        self.qkvg_proj, self.o_proj = linear(build, *projections.qkvg), projections.o_proj
+        self.input_format = self.qkvg_proj.input_format
         self.attend = build.kernel(ATTENTION, projections.spec)
         pool = PagedPool(build.name("kv"), projections.spec.page_shape, self.attend.cache_dtype)
         self.cache = build.declare(pool)
 
     def __call__(self, x: Activations, batch: Batch) -> Tensor:
-        qkvg = self.projections.qkvg_proj(x)
-        return self.projections.o_proj(self.attend(qkvg, batch.caches[self.cache], batch))
+        return self.o_proj(self.attend(self.qkvg_proj(x), batch.caches[self.cache], batch))

@@ -12,6 +12,7 @@ from moeserve.layers.batch import Batch
 from moeserve.layers.builder import Builder
 from moeserve.layers.caches import SlotPool
 from moeserve.layers.deinterleave import deinterleave
+from moeserve.layers.joint_linear import JointLinear
 from moeserve.layers.linear import linear
 from moeserve.parallel.mesh import Group
 from moeserve_kernels.formats.activations import Activations
@@ -52,8 +53,7 @@ class GatedDeltaNet:
         self.group = group = build.meshes.tensor
         shares, heads, values = shape.shares(group), shape.value_heads, shape.widths[2]
         qkvz, ba = (_interleaved if shape.interleaved else _separate)(build, hidden_size, shape)
-        # Checkpoints quantise the first and leave the second, so they are two products.
-        self.qkvz_proj, self.ba_proj = linear(build, *qkvz), linear(build, *ba)
+        self.in_proj = JointLinear(build, qkvz, ba)
         self.out_proj = linear(
             build, build.weight("out_proj", hidden_size, values, columns=group.shard(values))
         )
@@ -72,10 +72,11 @@ class GatedDeltaNet:
         )
         self.net = build.kernel(DELTA_NET, spec)
         self.state = build.declare(SlotPool(build.name("state"), (self.net.slot_size,), torch.float32))
-        self.input_format = self.qkvz_proj.input_format
+        self.input_format = self.in_proj.input_format
 
     def __call__(self, x: Activations, batch: Batch) -> Tensor:
-        mixed = self.net(self.qkvz_proj(x), self.ba_proj(x), batch.caches[self.state], batch)
+        qkvz, ba = self.in_proj(x)
+        mixed = self.net(qkvz, ba, batch.caches[self.state], batch)
         return self.out_proj(mixed)
 
 

@@ -35,8 +35,8 @@ DEVICE void for_each_choice(const Lists& lists, const Item& item, Visit visit) {
       blocks[j] = row < 0 ? -1 : lists.page_order[row / IN_A_PAGE] * IN_A_PAGE + row % IN_A_PAGE;
     }
 #pragma unroll
-    for (int block : blocks) {
-      if (block >= 0) visit(token, block);
+    for (int block : blocks) {  // in a warm-up step all pages are the null page, which has no one position
+      if (block >= 0 && block * BLOCK < item.keys) visit(token, block);
     }
   }
   for (int token = threadIdx.x; token < tokens; token += THREADS) {

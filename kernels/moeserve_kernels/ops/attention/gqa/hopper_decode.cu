@@ -298,6 +298,14 @@ extern "C" __global__ void __launch_bounds__(THREADS, DIM > 128 ? 2 : 3)
                        __uint_as_float(value_factor)};
   Shared& shared = *reinterpret_cast<Shared*>(shared_memory());
   const int warp = warp_id();
+  // Finding the first keys takes a chain of small loads, which this shortens to one miss.
+  for (int i = 32 * lane_id(); i < sequences; i += 1024) {
+    const int* table = warp == 0   ? slots
+                       : warp == 1 ? lengths
+                       : warp == 2 ? rope_positions
+                                   : step.own_lengths();
+    prefetch_to_l1(table + i);
+  }
   if (threadIdx.x == 0) shared.ring.init(1, WARPS);
   const int passes = step.cascade.planned() && any_prefix(step.cascade) ? 2 : 1;
   __syncthreads();
