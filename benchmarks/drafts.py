@@ -1,22 +1,39 @@
 """What drafts gain and what they cost.
 
 `python -m benchmarks.drafts copying` times the default model, prefill included, with and without lookup.
-`python -m benchmarks.drafts cost FOLDER` times a DeepSeek checkpoint's graphs on a GPU. If it has no draft
-head, one with random weights is added, which is enough to tell its cost.
+`python -m benchmarks.drafts speedup PRESET` times decoding on a GPU, with random weights: without drafts,
+with the head's published acceptance forced, and with nothing accepted.
 """
 
 import argparse
+import gc
 import json
 import statistics
 import time
+from collections import defaultdict, deque
 from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+from unittest.mock import patch
 
+import torch
+from torch import Tensor
+
+from benchmarks.checkpoints.__main__ import write_config
+from benchmarks.checkpoints.presets import PRESETS, Preset
+from moeserve.checkpoint.dummy import DummyWeights
 from moeserve.checkpoint.hub import fetch_weights
 from moeserve.config.model import DEFAULT_MODEL
+from moeserve.engine.runner.roofline import WeighingSelector
+from moeserve.engine.runner.runner import ModelRunner
 from moeserve.frontend.tokenizer import Tokenizer
-from tests.support.offline import Offline
-from tests.support.runners import greedy, runner_for
-from tests.support.timed_graphs import phase_seconds
+from moeserve.ipc.protocol import SamplingParams
+from moeserve.layers.moe import MixtureOfExperts
+from moeserve_kernels.core.operation import Operation
+from moeserve_kernels.ops.gemm import GROUPED_LINEAR, LINEAR, MLP
+from moeserve_kernels.ops.moe.experts import EXPERTS
+from tests.support.offline import Offline, Reply
+from tests.support.runners import greedy, random_prompt, runner_for
 
 CODE = '''def parse_duration(text):
     """Turn a duration such as 90s, 15m or 2h into seconds."""
@@ -37,10 +54,28 @@ TASKS = {
     "free writing": "Write a short story about a lighthouse keeper.",
 }
 CHAT = "<|start_of_role|>user<|end_of_role|>{}<|end_of_text|>\n<|start_of_role|>assistant<|end_of_role|>"
+# The method, its drafts, and the tokens a step that InferenceX publishes for them on SPEED-Bench's code.
+RECIPES = {
+    "dsv41-flash-slice": ("dspark", 5, 3.51),
+    "qwen3.5-35b-fp8": ("mtp", 3, 3.39),
+    "qwen3.8-flash-next-slice-fp8": ("mtp", 3, 2.32),
+}
+IN_BF16 = {
+    "qwen3_5_moe": ["lm_head", "*.in_proj_a", "*.in_proj_b", "mtp.fc"],
+    "qwen4_exp": [
+        "lm_head",
+        "*_attn.*",
+        "*.shared_expert.*",
+        "*.ple.*_proj",
+        "*hyper_connection*",
+        "mtp.fc_*",
+    ],
+}
+REPLY_TOKENS = 1024
 
 
-def speculative_config(method: str, drafts: int) -> str:
-    return json.dumps({"method": method, "num_speculative_tokens": drafts})
+def speculative_config(method: str, drafts: int, **more: object) -> str:
+    return json.dumps({"method": method, "num_speculative_tokens": drafts} | more)
 
 
 def copying(options: argparse.Namespace) -> None:
@@ -48,7 +83,7 @@ def copying(options: argparse.Namespace) -> None:
     tokenizer, flags = Tokenizer(folder).backend, "--max-model-len 1024 --max-num-batched-tokens 1024"
     runners = {
         drafts: runner_for(
-            folder, flags, options.device, drafts=drafts and speculative_config("ngram", drafts)
+            folder, flags, options.device, drafts=drafts and speculative_config("ngram", drafts), timed=True
         )
         for drafts in (0, options.drafts)
     }
@@ -57,7 +92,8 @@ def copying(options: argparse.Namespace) -> None:
         rates: dict[int, list[float]] = {drafts: [] for drafts in runners}
         for _ in range(options.passes):
             for drafts, runner in runners.items():
-                engine, began = Offline(runner), options.clock()
+                engine = Offline(runner, draft_token_budget=runner.capacity.draft_token_budget)
+                began = options.clock()
                 (reply,) = engine.generate([prompt], greedy(options.tokens, stop_token_ids=(0,)))
                 rates[drafts].append(len(reply.token_ids) / (options.clock() - began))
         plain, drafted = map(statistics.median, rates.values())
@@ -67,27 +103,114 @@ def copying(options: argparse.Namespace) -> None:
         )
 
 
-def cost(options: argparse.Namespace) -> None:
-    flags = "--max-model-len 2048 --max-num-seqs 256 --num-gpu-blocks-override 8192"
-    plain = runner_for(options.folder, flags, "cuda")
-    steps = {count: sum(phase_seconds(plain, count).values()) for count in (1, 256)}
-    del plain
-    verifying = runner_for(options.folder, flags, "cuda", drafts=speculative_config("ngram", 1))
-    one, saturated = (phase_seconds(verifying, count, drafts) for count, drafts in ((1, 1), (256, 0)))
-    del verifying
-    with_head = '--load-format dummy --hf-overrides {"num_nextn_predict_layers":1}'
-    headed = runner_for(options.folder, f"{flags} {with_head}", "cuda", drafts=speculative_config("mtp", 1))
-    rows = {
-        "1 request, plain step": (steps[1], 1),
-        "1 request, verifying 1 draft": (one["forward"] + one["sample"], 1),
-        "1 request, n-gram lookup": (one["draft"], 1),
-        "1 request, the draft head": (phase_seconds(headed, 1, 1)["draft"], 1),
-        "256 requests, plain step": (steps[256], 256),
-        "256 requests, n-gram lookup": (saturated["draft"], 256),
-        "256 requests, filling the head's cache": (phase_seconds(headed, 256)["draft"], 256),
-    }
-    for name, (seconds, count) in rows.items():
-        print(f"{name:40} {1000 * seconds:7.3f} ms  {seconds / steps[count]:.3f}x a plain step")
+def speedup(options: argparse.Namespace) -> None:
+    preset = PRESETS[options.preset].cut(options.layers, options.experts).with_draft_head()
+    method, drafts, length = RECIPES[options.preset]
+    forced = {"plain": None, "drafts": constant_rates(length, drafts), "none accepted": [0.0] * drafts}
+    plain: dict[int, float] = {}
+    for name, rates in forced.items():
+        config = speculative_config(method, drafts, synthetic_acceptance_rates=rates) if rates else None
+        runner = dummy_runner(preset, config, options)
+        for count in options.requests:
+            seconds, notes = time_decodes(runner, count, options)
+            ratio = plain.setdefault(count, seconds) / seconds
+            print(
+                f"{name:13} {count:4} requests: TPOT {1000 * seconds:6.2f} ms, {ratio:.2f}x; {notes}",
+                flush=True,
+            )
+        del runner
+        gc.collect()
+        torch.cuda.empty_cache()
+
+
+def constant_rates(length: float, drafts: int) -> list[float]:
+    """Each draft is as likely to follow an accepted one. Filling the first positions would flatter us."""
+    chances = torch.linspace(0, 1, 10001, dtype=torch.float64)[:, None] ** torch.arange(1, drafts + 1)
+    return chances[(1 + chances.sum(dim=1) - length).abs().argmin()].tolist()
+
+
+class TokenRouted(DummyWeights):
+    """The embedding dominates the residual, so routing follows the token and is close to uniform."""
+
+    def tensor(self, name: str, *args: Any, **options: Any) -> Tensor:
+        values = super().tensor(name, *args, **options)
+        return values.mul_(16 * values.shape[1] ** 0.5) if "embed_tokens" in name else values
+
+
+def dummy_runner(preset: Preset, drafts: str | None, options: argparse.Namespace) -> ModelRunner:
+    built: defaultdict[tuple[str, str], deque[Any]] = defaultdict(deque)
+    build = WeighingSelector.build
+
+    def reusing(selector: WeighingSelector, operation: Operation[Any, Any], spec: Any) -> Any:
+        if not options.weight_sets or operation not in (LINEAR, GROUPED_LINEAR, MLP, EXPERTS):
+            return build(selector, operation, spec)
+        alike = built[operation.name, operation.describe(spec)]
+        alike.append(
+            build(selector, operation, spec) if len(alike) < options.weight_sets else alike.popleft()
+        )
+        return alike[-1]
+
+    most, length = max(options.requests), options.context + REPLY_TOKENS
+    flags = (
+        f"--load-format dummy --max-model-len {length} --max-num-seqs {most} --max-num-batched-tokens 4096 "
+        f"--no-enable-prefix-caching --block-size 64 --num-gpu-blocks-override {(most + 1) * length // 64} "
+    )
+    flags += "--kv-cache-dtype fp8" * preset.config["model_type"].startswith("deepseek")
+    with (
+        TemporaryDirectory() as folder,
+        patch("moeserve.loader.model_loader.DummyWeights", TokenRouted),
+        patch.object(WeighingSelector, "build", reusing),
+    ):
+        write_config(Path(folder), preset, IN_BF16.get(preset.config["model_type"], []))
+        return runner_for(Path(folder), flags, options.device, drafts=drafts, timed=True)
+
+
+def time_decodes(runner: ModelRunner, count: int, options: argparse.Namespace) -> tuple[float, str]:
+    """The time for each output token, through the real loop, once all the requests decode."""
+    engine = Offline(runner, prefix_caching=False, draft_token_budget=runner.capacity.draft_token_budget)
+    prompts = (random_prompt(options.context, seed, runner.vocab_size) for seed in range(count))
+    replies = [
+        engine.submit(prompt, SamplingParams(REPLY_TOKENS, seed)) for seed, prompt in enumerate(prompts)
+    ]
+    while not all(len(reply.token_ids) > 10 for reply in replies):
+        engine.loop.step()
+    first = len(engine.stats)
+    seconds = [window_seconds(engine, replies, options.steps) for _ in range(options.passes)]
+    assert not any(reply.finish_reason for reply in replies), "lower --steps or --passes"
+    steps = engine.stats[first:]
+    verified = sum(stats.draft_tokens for stats in steps) / (count * len(steps))
+    length = 1 + sum(sum(stats.accepted_by_position) for stats in steps) / (count * len(steps))
+    notes = (
+        f"{verified:.1f} drafts and {length:.2f} tokens a step, {experts_touched(engine, runner):.0f} experts"
+    )
+    return statistics.median(
+        seconds
+    ), f"{notes} a layer; passes {min(seconds) * 1e3:.2f} to {max(seconds) * 1e3:.2f}"
+
+
+def window_seconds(engine: Offline, replies: list[Reply], steps: int) -> float:
+    marks = []
+    for count in 2, steps:  # the first two fill the pipeline
+        for _ in range(count):
+            engine.loop.step()
+        marks.append((time.perf_counter(), statistics.mean(len(reply.token_ids) for reply in replies)))
+    (began, before), (ended, after) = marks
+    return (ended - began) / (after - before)
+
+
+def experts_touched(engine: Offline, runner: ModelRunner) -> float:
+    """In the median layer of one more step, run without its graph."""
+    counts, routed = [], MixtureOfExperts.routed
+
+    def counting(*args: Any) -> Any:
+        rows, routing = routed(*args)
+        counts.append(len(routing.experts[routing.experts >= 0].unique()))
+        return rows, routing
+
+    with patch.object(MixtureOfExperts, "routed", counting), patch.object(runner, "graphs", {}):
+        engine.loop.step()
+    engine.loop.commit()
+    return statistics.median(counts)
 
 
 def main() -> None:
@@ -103,9 +226,19 @@ def main() -> None:
         help="count this process's CPU time, for a busy machine; use with one thread",
     )  # fmt: skip
     command.set_defaults(run=copying)
-    command = commands.add_parser("cost")
-    command.add_argument("folder", type=Path)
-    command.set_defaults(run=cost)
+    command = commands.add_parser("speedup")
+    command.add_argument("preset", choices=RECIPES)
+    command.add_argument("--device", default="cuda")
+    command.add_argument("--requests", type=int, nargs="+", default=[1, 32, 256])
+    command.add_argument("--context", type=int, default=1024, help="tokens in each prompt")
+    command.add_argument("--steps", type=int, default=20, help="in each pass")
+    command.add_argument("--passes", type=int, default=5)
+    command.add_argument("--layers", type=int, help="fewer layers, for a quick check")
+    command.add_argument("--experts", type=int, help="another number of routed experts in each layer")
+    command.add_argument(
+        "--weight-sets", type=int, help="layers take turns with this many sets of weights, to save memory"
+    )
+    command.set_defaults(run=speedup)
     options = parser.parse_args()
     options.run(options)
 

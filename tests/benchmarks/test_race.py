@@ -70,7 +70,7 @@ def test_every_preset_makes_its_layers(name, monkeypatch):
     monkeypatch.setattr(weights, "DEVICE", "meta")
     monkeypatch.setattr(deepseek, "DEVICE", "meta")
     monkeypatch.setattr(torch.Tensor, "cpu", lambda tensor: tensor)
-    preset = PRESETS[name].cut(layers=4, experts=16)
+    preset = PRESETS[name].cut(layers=4, experts=16).with_draft_head()
     try:
         shards = shards_of(preset, embedding_std=16)
     finally:

@@ -69,12 +69,8 @@ MEANINGS = [
 ]
 # By line, what a refusal must name.
 REFUSED = {
-    16: "no draft head",
-    17: "dspark",
     20: "(?s)pipeline parallelism.*context parallelism",
     23: "separate draft model",
-    40: "no draft head",
-    42: "dspark",
 }
 FP8 = {"quant_method": "fp8", "weight_block_size": [128, 128]}
 

@@ -115,7 +115,7 @@ class Drafting:
         head.fill(hidden, replace(following, caches=filled))
         drafted = head(hidden, following)
         assert all(torch.equal(cache, filled[name]) for name, cache in batch.caches.items())
-        return DecoderOutput(drafted)
+        return DecoderOutput(drafted, drafted, ())
 
 
 @torch.no_grad()

@@ -102,8 +102,8 @@ def test_a_config_that_it_cannot_follow_is_refused_by_its_key(checkpoint, change
         load_exact(checkpoint.folder, hf_overrides=change)
 
 
-def test_its_own_draft_head_is_refused_by_name(checkpoint):
-    with pytest.raises(StartupError, match="qwen4_exp"):
+def test_a_checkpoint_without_its_draft_head_is_refused_by_name(checkpoint):
+    with pytest.raises(StartupError, match=r"no draft head.*qwen4_exp"):
         runner_for(checkpoint.folder, drafts=HEAD_DRAFTS)
 
 

@@ -151,7 +151,7 @@ def test_non_finite_logits_fail_one_request_and_its_pages_are_not_reused():
     assert engine.generate([prompt_of(100)], sampling)[0].cached_tokens == 0
 
 
-@pytest.mark.parametrize(("batch", "drafts"), [(1, 3), (8, 3), (10, 2), (16, 1), (17, 0)])
+@pytest.mark.parametrize(("batch", "drafts"), [(1, 3), (8, 3), (9, 1), (16, 1), (17, 0)])
 def test_drafts_shorten_as_the_batch_grows(batch, drafts):
     runner = RecordingRunner(max_drafts=3)
     Offline(runner, draft_token_budget=32).generate([[index] for index in range(batch)], SamplingParams(30))

@@ -1,10 +1,12 @@
 """Real runners for whole-engine tests, and comparisons of their replies."""
 
+from contextlib import nullcontext
 from unittest.mock import patch
 
 import torch
 
 from moeserve.cli.flags import parse_settings
+from moeserve.engine.startup import step_costs
 from moeserve.engine.startup.build import build_runner
 from moeserve.ipc.protocol import SamplingParams
 from moeserve.models.families import FAMILIES
@@ -19,8 +21,11 @@ TAIL_ERROR_RATIO = 2  # a high quantile rests on fewer values than the median
 EXACT = "--dtype float32 --activation-quantization none"
 
 
-def runner_for(folder, flags=EXACT, device="cpu", target=None, drafts=None):
-    """`flags` are `moeserve serve`'s, laid over a small cache. `drafts` is --speculative-config's JSON."""
+def runner_for(folder, flags=EXACT, device="cpu", target=None, drafts=None, timed=False):
+    """`flags` are `moeserve serve`'s, laid over a small cache. `drafts` is --speculative-config's JSON.
+
+    Unless its steps are `timed`, draft lengths follow only the budget, and so are the same in every run.
+    """
     argv = [
         str(folder),
         *SMALL.split(),
@@ -28,7 +33,8 @@ def runner_for(folder, flags=EXACT, device="cpu", target=None, drafts=None):
         *(["--speculative-config", drafts] if drafts else []),
     ]
     settings = parse_settings(argv, environ={})
-    return build_runner(settings, folder, Meshes(device=torch.device(device)), target=target)
+    with nullcontext() if timed else patch.object(step_costs, "time_steps", return_value=()):
+        return build_runner(settings, folder, Meshes(device=torch.device(device)), target=target)
 
 
 def toy_runner(folder, family, vocab_size, flags="", drafts=None):

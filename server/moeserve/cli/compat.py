@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple
 
 from moeserve.cli.values import read_value
 from moeserve.cli.words import Arity, Line
-from moeserve.config.runner import MOST_DRAFTS
+from moeserve.config.runner import DSPARK_BLOCK, MOST_DRAFTS
 
 TABLE = tomllib.loads(files("moeserve.cli").joinpath("compat.toml").read_text())
 # What SGLang drafts when it is not told.
@@ -178,7 +178,7 @@ def _drafts(line: Line) -> None:
         elif method == "ngram":
             drafts = min((window or SGLANG_NGRAM_WINDOW) - 1, MOST_DRAFTS)
         else:
-            drafts = block or (window - 1 if window else SGLANG_STEPS)
+            drafts = block or (window - 1 if window else DSPARK_BLOCK)
         config = {"method": method, "num_speculative_tokens": drafts}
         line.remarks.append(
             f"--speculative-algorithm is taken as --speculative-config '{json.dumps(config)}'"

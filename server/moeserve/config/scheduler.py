@@ -17,5 +17,5 @@ class SchedulerSettings(Section, frozen=True):
     enable_prefix_caching: Annotated[bool, flag("reuse the cache of prompts that start alike")] = True
     draft_token_budget: Annotated[
         Positive | None,
-        flag("drafts shorten to keep a step's decodes within this many tokens (GPU 128, CPU 16)"),
+        flag("drafts shorten to keep a step's decodes within this many tokens (GPU 1024, CPU 16)"),
     ] = None

@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable
 from typing import NamedTuple, assert_never
 
+from moeserve.engine.draft_lengths import DraftLengths
 from moeserve.engine.interface import Copier, PendingStep, Runner
 from moeserve.engine.peers import Alone, Peers
 from moeserve.engine.step_time import StepTimeEstimator
@@ -43,8 +44,8 @@ class Loop:
         self._copier = copier
         self._send = send
         self._rank = rank
-        self._draft_budget = min(draft_budget, runner.capacity.max_step_tokens)
-        self._most_running = 0
+        self._draft_lengths = DraftLengths(runner.capacity, draft_budget)
+        self._num_drafts = self._draft_lengths.longest(0)  # for the next step
         self._in_flight: InFlight | None = None
         self._committed_at = 0.0
         self._reported_at = 0.0
@@ -84,7 +85,8 @@ class Loop:
         if self._delaying_prefill():
             return
         step = self._plan()
-        shape, self._most_running = self._peers.agree(step.plan, len(self._scheduler.running))
+        running = len(self._scheduler.running)  # these may decode in the next step, and no others can
+        shape, self._num_drafts = self._peers.agree(step.plan, running, self._draft_lengths.choose(running))
         self._last_plan_empty = not (shape.max_tokens or self._in_flight)
         if not shape.max_tokens:
             self.commit()
@@ -114,6 +116,7 @@ class Loop:
         self._grammars.after_commit(step, result)
         stats = self._scheduler.take_stats()
         stats.seconds = self._committed_at - began_at
+        self._draft_lengths.note(step.plan.num_drafts, stats.drafts, stats.accepted_by_position)
         if step.plan.chunks:
             self._pace.note(step.plan.num_tokens, stats.seconds)
             if self._scheduler.host:
@@ -126,7 +129,7 @@ class Loop:
         copier, transfers = self._copier, self._scheduler.transfers
         for finished in copier.finished() if copier and transfers else ():
             transfers.finish(finished)
-        step = self._scheduler.plan(self._draft_length())
+        step = self._scheduler.plan(self._num_drafts)
         if copier:
             for transfer in transfers.take_planned():
                 copier.start(transfer)
@@ -135,11 +138,6 @@ class Loop:
     def _delaying_prefill(self) -> bool:
         """Prompts that arrive in the first half of a long step share the next, and stall the decodes once."""
         return time.monotonic() < self._delay_until and not self._scheduler.prompts_fill_a_step
-
-    def _draft_length(self) -> int:
-        """Every sequence running at the last plan may decode in this one, and no other can."""
-        affordable = self._draft_budget // max(self._most_running, 1) - 1
-        return max(0, min(self._runner.capacity.max_drafts, affordable))
 
     def _report(self, stats: StepStats | None) -> None:
         load = self._scheduler.load()

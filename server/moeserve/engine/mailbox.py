@@ -25,6 +25,7 @@ class Offer(Struct, tag=True):
     tokens: int
     decode_only: bool
     running: int
+    next_drafts: int = 0  # the draft length that it would choose for the step after
 
 
 class Forward(Struct, tag=True):

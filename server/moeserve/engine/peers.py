@@ -13,7 +13,7 @@ TRANSFER_POLL_SECONDS = 0.001
 
 class Agreement(NamedTuple):
     shape: StepShape  # no step is taken if it has no tokens
-    most_running: int  # on any rank, so that all choose the same draft length next
+    next_drafts: int  # the draft length of the step after: the busiest rank's choice
 
 
 class Alone:
@@ -21,8 +21,8 @@ class Alone:
 
     expects_round = False
 
-    def agree(self, plan: StepPlan, running: int) -> Agreement:
-        return Agreement(StepShape(plan.width, not plan.chunks, plan.num_drafts), running)
+    def agree(self, plan: StepPlan, running: int, next_drafts: int) -> Agreement:
+        return Agreement(StepShape(plan.width, not plan.chunks, plan.num_drafts), next_drafts)
 
     def share_plan(self, plan: StepPlan, shape: StepShape) -> None:
         pass
@@ -44,21 +44,21 @@ class Peers:
         self._followers = followers
         self._round = 0
         self._awake = False
-        self._most_running = 0
 
     @property
     def expects_round(self) -> bool:
         return self._awake or bool(self._mailbox.offers)
 
-    def agree(self, plan: StepPlan, running: int) -> Agreement:
-        offers = [Offer(self._round, plan.width, not plan.chunks, running)]
+    def agree(self, plan: StepPlan, running: int, next_drafts: int) -> Agreement:
+        offers = [Offer(self._round, plan.width, not plan.chunks, running, next_drafts)]
+        agreed = plan.num_drafts  # it changes only in a round, or ranks would differ
         if offers[0].tokens or self.expects_round:
             offers += self._exchange(offers[0])
-            self._most_running = max(offer.running for offer in offers)
+            _, agreed = max((offer.running, offer.next_drafts) for offer in offers)
         max_tokens = max(offer.tokens for offer in offers)
         self._awake = max_tokens > 0
         shape = StepShape(max_tokens, all(offer.decode_only for offer in offers), plan.num_drafts)
-        return Agreement(shape, self._most_running)
+        return Agreement(shape, agreed)
 
     def share_plan(self, plan: StepPlan, shape: StepShape) -> None:
         if self._followers:

@@ -63,7 +63,8 @@ class SlidingLayers(NamedTuple):
 
 class DecoderOutput(NamedTuple):
     hidden: Tensor  # after the final norm
-    taps: Sequence[Tensor] = ()  # the residual after each layer that was asked for
+    streams: Tensor  # the residual before it
+    taps: Sequence[Tensor]  # the mean of the streams after each layer that was asked for
 
 
 @dataclass(frozen=True)
@@ -77,11 +78,11 @@ class Decoder:
     def __call__(self, embedded: Tensor, batch: Batch, taps: Collection[int] = ()) -> DecoderOutput:
         """`embedded` may be overwritten. Each output waits for the next connection, which fuses the sum.
 
-        If the batch has a tail, only the decodes and each chunk's last token get a result.
+        If the batch has a tail, only the decodes and each chunk's last token get a result. The streams and
+        taps then have the tail's rows, and a tap before the last layer holds for each chunk's last window.
         """
-        residual = Residual(embedded[:, None].repeat(1, self.streams, 1) if self.streams else embedded)
-        output, tapped = None, []
-        tail = None if taps else batch.tail
+        residual, output, tail = self._start(embedded), None, batch.tail
+        tapped: list[Tensor] = []
         for index, layer in enumerate(self.layers):
             if tail and self.sliding and index == self.sliding.first:
                 assert output is not None
@@ -90,7 +91,7 @@ class Decoder:
                 residual = Residual(
                     kept(residual.streams), None if residual.mix is None else kept(residual.mix)
                 )
-                output, batch = kept(output), tail.batch
+                output, tapped, batch = kept(output), list(map(kept, tapped)), tail.batch
             if layer.inject:
                 if output is not None:
                     layer.attention.connection.add(residual, output)
@@ -102,8 +103,18 @@ class Decoder:
                 assert output is not None
                 copy = Residual(residual.streams.clone(), residual.mix)
                 layer.mlp.connection.add(copy, output)
-                tapped.append(copy.streams)
+                tapped.append(copy.streams.mean(dim=1) if self.streams else copy.streams)
         hidden = plain(self.final(residual, output))
         if tail and batch is tail.batch:
             hidden = embedded.index_copy_(0, tail.tokens, hidden)
-        return DecoderOutput(hidden, tapped)
+        return DecoderOutput(hidden, residual.streams, tapped)
+
+    def fill(self, embedded: Tensor, batch: Batch) -> None:
+        """For a stack of one layer: write its caches, and skip what follows."""
+        ((connection, attention),) = (layer.attention for layer in self.layers)
+        attention(connection(self._start(embedded), None), batch)
+
+    def _start(self, embedded: Tensor) -> Residual:
+        """Each stream begins as the embedding, unless they are given apart."""
+        shared = embedded.dim() == 2
+        return Residual(embedded[:, None].repeat(1, self.streams, 1) if self.streams and shared else embedded)

@@ -25,7 +25,7 @@ from moeserve.errors import StartupError, noting
 from moeserve.layers.builder import Builder
 from moeserve.layers.caches import Pool
 from moeserve.loader.splits import check_split
-from moeserve.models.base import DraftHead, Model, ModelConfig
+from moeserve.models.base import BlockDraftHead, DraftHead, Model, ModelConfig
 from moeserve.models.families import family_of
 from moeserve.models.vision.tower import Tower, VisionSettings
 from moeserve.parallel.mesh import Meshes
@@ -41,7 +41,7 @@ class LoadedModel:
     model: Model
     config: ModelConfig
     pools: list[Pool]
-    draft_head: DraftHead | None
+    draft_head: DraftHead | BlockDraftHead | None
     page_size: int
     max_length: int
     tower: Tower | None

@@ -48,6 +48,8 @@ class ModelConfig(msgspec.Struct, frozen=True, kw_only=True):
 class DraftHead(ABC):
     """A checkpoint's multi-token-prediction head. It declares caches of its own."""
 
+    reads_streams: ClassVar[bool] = False  # its hidden state is the unmerged residual, and not the final norm
+
     @abstractmethod
     def __call__(self, hidden: Tensor, batch: Batch) -> Tensor:
         """From the hidden state at each position and the *next* token in `batch`, the next hidden state."""
@@ -59,6 +61,29 @@ class DraftHead(ABC):
     def fill(self, hidden: Tensor, batch: Batch) -> None:
         """Write its caches as a call would, for a step after which nothing is drafted."""
         self(hidden, batch)
+
+
+class BlockDraftHead(ABC):
+    """A head that drafts a block of tokens in one pass. It declares caches of its own."""
+
+    taps: Sequence[int]  # the model's layers whose outputs it reads
+    placeholder: int  # the token that stands for one yet to be drafted
+
+    @abstractmethod
+    def fill(self, taps: Sequence[Tensor], batch: Batch) -> None:
+        """Write its caches for tokens that the model has computed."""
+
+    @abstractmethod
+    def __call__(self, batch: Batch) -> Tensor:
+        """The hidden states of decodes that each hold their newest token and then placeholders."""
+
+    @abstractmethod
+    def logits(self, hidden: Tensor) -> Tensor:
+        """Float32 scores for the token after each of those."""
+
+    @abstractmethod
+    def bias(self, previous: Tensor) -> Tensor:
+        """What the token that was really drawn before it adds to them."""
 
 
 class Model(ABC):
@@ -82,6 +107,6 @@ class Model(ABC):
         """Load the checkpoint's vision tower, if it has one and this family's is supported."""
         return None
 
-    def build_draft_head(self, build: Builder) -> DraftHead | None:
+    def build_draft_head(self, build: Builder) -> DraftHead | BlockDraftHead | None:
         """Load the checkpoint's own head, if this family's is supported."""
         return None

@@ -135,7 +135,7 @@ class DeepseekMtpHead(DraftHead):
         config = model.config
         hidden_size, eps = config.hidden_size, config.rms_norm_eps
         build = root / "model.layers" / config.num_hidden_layers
-        self.model = model
+        self.model, self.output = model, model.head.for_drafts(root)
         self.token_norm = rms_norm(build / "enorm", hidden_size, eps)
         self.hidden_norm = rms_norm(build / "hnorm", hidden_size, eps)
         self.join = linear(build, build.weight("eh_proj", hidden_size, 2 * hidden_size))
@@ -155,7 +155,7 @@ class DeepseekMtpHead(DraftHead):
         return self.join(torch.cat([plain(part) for part in parts], dim=1))
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return self.model.logits(hidden)
+        return self.output(hidden)
 
 
 def _mlp(config: DeepseekV3Config, build: Builder, layer: int) -> Sublayer:

@@ -1,6 +1,6 @@
 """DeepSeek V4: a window and compressed entries for attention, four residual streams, and hash routing."""
 
-from typing import ClassVar, Literal
+from typing import ClassVar, Literal, Self
 
 import torch
 from msgspec.structs import replace
@@ -23,8 +23,10 @@ from moeserve.layers.moe import MixtureOfExperts, SharedExpert, router
 from moeserve.layers.residual.mhc import MhcRule
 from moeserve.layers.rope import RopeConfig, build_rope
 from moeserve.layers.vocabulary import Embedding, OutputHead
-from moeserve.models.base import Model, ModelConfig
+from moeserve.models.base import BlockDraftHead, DraftHead, Model, ModelConfig
 from moeserve.models.deepseek_v3 import Size
+from moeserve.models.heads.deepseek_v4_mtp import DeepseekV4MtpHead
+from moeserve.models.heads.dspark import DsparkHead
 from moeserve_kernels.formats.activations import Activations, plain
 from moeserve_kernels.ops.moe.routing import Router, Routing, RoutingRule
 
@@ -70,10 +72,19 @@ class DeepseekV4Config(ModelConfig, frozen=True, kw_only=True):
     layer_types: tuple[str, ...] = ()
     compress_rates: dict[str, int] = {}
     mlp_layer_types: tuple[str, ...] = ()
+    num_nextn_predict_layers: int = 1
+    dspark_target_layer_ids: tuple[int, ...] = ()
+    dspark_noise_token_id: int = -1
+    dspark_markov_rank: Size = 256
+    dspark_n_routed_experts: Size | None = None
+    dspark_num_experts_per_tok: Size | None = None
 
     def __post_init__(self) -> None:
         if self.num_attention_heads % self.o_groups:
             raise ValueError("o_groups must divide num_attention_heads")
+        top_k = self.dspark_num_experts_per_tok or self.num_experts_per_tok
+        if self.dspark_n_routed_experts and top_k > self.dspark_n_routed_experts:
+            raise ValueError("dspark_num_experts_per_tok is more than dspark_n_routed_experts")
 
     @property
     def ratios(self) -> list[int]:
@@ -90,6 +101,20 @@ class DeepseekV4Config(ModelConfig, frozen=True, kw_only=True):
         given = self.rope_parameters
         stretched = replace(given, rope_theta=self.compress_rope_theta, attention_factor=1.0)
         return given.main or RopeConfig(given.rope_theta), given.compress or stretched
+
+    @property
+    def dspark_layers(self) -> int:
+        """V4's releases with DSpark have three, though they say 1 in `num_nextn_predict_layers`."""
+        return 3
+
+    @property
+    def for_dspark(self) -> Self:
+        experts, top_k = self.dspark_n_routed_experts, self.dspark_num_experts_per_tok
+        return replace(
+            self,
+            num_experts=experts or self.num_experts,
+            num_experts_per_tok=top_k or self.num_experts_per_tok,
+        )
 
     def is_indexed(self, layer: int) -> bool:
         return (
@@ -109,6 +134,7 @@ class DeepseekV4(Model):
     page_multiple = 128
     unit_queries: ClassVar[bool] = True
     lagging_mixes: ClassVar[bool] = False
+    taps_are_inputs: ClassVar[bool] = False  # `dspark_target_layer_ids` means what enters those layers
     window_format: ClassVar[str] = "v4"
     # From the published names, and from those that transformers writes, to the ones used here.
     tensor_aliases = (
@@ -120,6 +146,8 @@ class DeepseekV4(Model):
         (r"shared_experts\.w1\.", "shared_experts.gate_proj."),
         (r"shared_experts\.w2\.", "shared_experts.down_proj."),
         (r"shared_experts\.w3\.", "shared_experts.up_proj."),
+        (r"markov_w1\.", "embed."),
+        (r"markov_w2\.", "head."),
     )
 
     def __init__(self, config: DeepseekV4Config, build: Builder) -> None:
@@ -132,6 +160,10 @@ class DeepseekV4(Model):
             config.hc_mult, hidden_size, config.rms_norm_eps, config.hc_eps, config.hc_sinkhorn_iters,
             self.lagging_mixes,
         )  # fmt: skip
+        self.heads = WindowHeads(
+            config.num_attention_heads, config.q_lora_rank, config.o_groups, config.o_lora_rank,
+            config.sliding_window, self.unit_queries,
+        )  # fmt: skip
         self.embed = Embedding(model / "embed_tokens", config.vocab_size, hidden_size)
         layers = build.layers(lambda i: self.layer(model / "layers" / i, i), config.num_hidden_layers)
         self.decoder = Decoder(layers, self.mhc.final(model), build.meshes.tensor, config.hc_mult)
@@ -139,17 +171,29 @@ class DeepseekV4(Model):
         for unused in UNUSED_TENSORS:
             build.source.skip(unused)
 
+    def build_draft_head(self, build: Builder) -> DraftHead | BlockDraftHead | None:
+        if not self.config.num_nextn_predict_layers:
+            return None
+        if self.config.dspark_target_layer_ids:
+            return DsparkHead(self, build) if build.source.has("mtp.0.main_norm.weight") else None
+        stored = build.source.has("mtp.0.enorm.weight") and not self.lagging_mixes  # V4.1 has only DSpark
+        return DeepseekV4MtpHead(self, build) if stored else None
+
     def layer(self, build: Builder, index: int) -> DecoderLayer:
         config, ratio = self.config, self.ratios[index]
         hidden_size, eps = config.hidden_size, config.rms_norm_eps
-        heads = WindowHeads(
-            config.num_attention_heads, config.q_lora_rank, config.o_groups, config.o_lora_rank,
-            config.sliding_window, self.unit_queries,
-        )  # fmt: skip
         row = self.row(config.head_dim, self.window_format, stretched=ratio > 0)
         compressed_kv = self.compressed_kv(build / "attn", index) if ratio else None
-        attention = CompressedSparseAttention(build / "attn", hidden_size, heads, row, eps, compressed_kv)
-        mlp = _experts(config, build / "ffn", config.is_hashed(index))
+        attention = CompressedSparseAttention(
+            build / "attn", hidden_size, self.heads, row, eps, compressed_kv
+        )
+        return self.around(build, attention, config, config.is_hashed(index))
+
+    def around(
+        self, build: Builder, attention: Sublayer, config: DeepseekV4Config, hashed: bool = False
+    ) -> DecoderLayer:
+        """The layer with this attention, and the experts that `config` describes."""
+        mlp = _experts(config, build / "ffn", hashed)
         return DecoderLayer(self.mhc.block(build, "attn", attention), self.mhc.block(build, "ffn", mlp))
 
     def row(self, dim: int, compact: str, stretched: bool = True) -> RowShape:

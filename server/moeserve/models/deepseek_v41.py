@@ -55,6 +55,10 @@ class DeepseekV41Config(DeepseekV4Config, frozen=True, kw_only=True):
         if self.engram_max_ngram_size < 2 or not 0 <= self.engram_pad_token_id < self.vocab_size:
             raise ValueError("engram_max_ngram_size or engram_pad_token_id is out of range")
 
+    @property
+    def dspark_layers(self) -> int:
+        return self.num_nextn_predict_layers
+
     def index_heads(self, layer: int) -> IndexHeads:
         """One layer names candidate blocks, and the indexers after it choose only from those."""
         heads = self.index_n_heads, self.index_topk, self.q_lora_rank
@@ -153,6 +157,7 @@ class DeepseekV41(DeepseekV4):
     page_multiple = 64
     unit_queries = False
     lagging_mixes = True
+    taps_are_inputs = True
     window_format = "v4.1"
 
     def __init__(self, config: DeepseekV41Config, build: Builder) -> None:

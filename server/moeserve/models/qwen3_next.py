@@ -91,6 +91,10 @@ class Qwen3NextConfig(Qwen3MoeConfig, frozen=True, kw_only=True):
             return self.layer_types[layer] == "linear_attention"
         return (layer + 1) % self.full_attention_interval != 0
 
+    def has_draft_head(self, build: Builder) -> bool:
+        usable = self.mtp_num_hidden_layers > 0 and not self.mtp_use_dedicated_embeddings
+        return usable and build.source.has("mtp.pre_fc_norm_hidden.weight")
+
     def rope(self, build: Builder) -> Rope:
         return build_rope(build, self.rope_parameters, self.rotary_dims)
 
@@ -121,9 +125,7 @@ class Qwen3Next(Model):
             build.source.skip(unused)
 
     def build_draft_head(self, build: Builder) -> DraftHead | None:
-        usable = self.config.mtp_num_hidden_layers and not self.config.mtp_use_dedicated_embeddings
-        stored = build.source.has("mtp.pre_fc_norm_hidden.weight")
-        return QwenMtpHead(self, build / "mtp") if usable and stored else None
+        return QwenMtpHead(self, build) if self.config.has_draft_head(build) else None
 
     def norm(self, build: Builder) -> Norm:
         return rms_norm(build, self.config.hidden_size, self.config.rms_norm_eps, offset=1)
@@ -151,18 +153,24 @@ class Qwen35(Qwen3Next):
 class QwenMtpHead(DraftHead):
     """One layer of full attention. It shares the embedding and the output layer."""
 
-    def __init__(self, model: Qwen3Next, build: Builder) -> None:
-        hidden_size = model.config.hidden_size
-        self.model = model
+    def __init__(self, model: Qwen3Next, root: Builder) -> None:
+        hidden_size, build = model.config.hidden_size, root / "mtp"
+        self.model, self.output = model, model.head.for_drafts(root)
         self.norms = model.norm(build / "pre_fc_norm_embedding"), model.norm(build / "pre_fc_norm_hidden")
         self.fc = linear(build, build.weight("fc", hidden_size, 2 * hidden_size))
         layer = model.layer(build / "layers.0", None)
         self.decoder = model.config.prenorm.decoder(build / "norm", [layer])
 
     def __call__(self, hidden: Tensor, batch: Batch) -> Tensor:
+        return self.decoder(self._joined(hidden, batch), batch).hidden
+
+    def fill(self, hidden: Tensor, batch: Batch) -> None:
+        self.decoder.fill(self._joined(hidden, batch), batch)
+
+    def _joined(self, hidden: Tensor, batch: Batch) -> Tensor:
         inputs = self.model.embed(batch.token_ids), hidden
         normed = [plain(norm(x)) for norm, x in zip(self.norms, inputs, strict=True)]
-        return self.decoder(self.fc(torch.cat(normed, dim=1)), batch).hidden
+        return self.fc(torch.cat(normed, dim=1))
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return self.model.logits(hidden)
+        return self.output(hidden)

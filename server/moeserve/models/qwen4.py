@@ -1,5 +1,6 @@
 """Qwen4-Exp (Qwen3.8-Flash-Next) and Qwen4-MoE: Qwen3.5 with sparse attention, four streams and n-grams."""
 
+from collections.abc import Sequence
 from itertools import islice
 from typing import Annotated, ClassVar, Literal
 
@@ -18,7 +19,8 @@ from moeserve.layers.linear import linear
 from moeserve.layers.ngram_embedding import NgramHash, primes_from, recent_tokens
 from moeserve.layers.residual.gated_hc import GatedConnection, GatedHcShape
 from moeserve.layers.vocabulary import Embedding, OutputHead
-from moeserve.models.base import Model
+from moeserve.models.base import DraftHead, Model
+from moeserve.models.heads.qwen4_mtp import Qwen4MtpHead
 from moeserve.models.qwen3_next import UNUSED_TENSORS, Qwen35, Qwen35Config, Size
 from moeserve.models.vision.qwen import qwen_tower
 from moeserve.models.vision.tower import Tower, VisionSettings
@@ -82,8 +84,7 @@ class Qwen4(Model):
         layers = build.layers(
             lambda i: _layer(config, model / "layers" / i, i, rope), config.num_hidden_layers
         )
-        final = GatedConnection(model / "hyper_connection_mixer", config.streams, writes=False)
-        self.decoder = Decoder(layers, final, build.meshes.tensor, config.hc_count)
+        self.decoder = self.stack(model, layers)
         self.head = OutputHead(build, "lm_head", self.embed, config.tie_word_embeddings)
         for unused in UNUSED_TENSORS:
             build.source.skip(unused)
@@ -92,15 +93,27 @@ class Qwen4(Model):
         look_back = self.config.indexer_compress_ratio - 1  # a block's key turns as its first token does
         return qwen_tower(build, settings, self.rope, self.config.rope_parameters, look_back)
 
+    def stack(self, build: Builder, layers: Sequence[DecoderLayer]) -> Decoder:
+        final = GatedConnection(build / "hyper_connection_mixer", self.config.streams, writes=False)
+        return Decoder(layers, final, build.meshes.tensor, self.config.hc_count)
 
-def _layer(config: Qwen4Config, build: Builder, index: int, rope: Rope) -> DecoderLayer:
+    def build_draft_head(self, build: Builder) -> DraftHead | None:
+        if not self.config.has_draft_head(build):
+            return None
+        return Qwen4MtpHead(self, build, _layer(self.config, build / "mtp.layers.0", None, self.rope))
+
+
+def _layer(config: Qwen4Config, build: Builder, index: int | None, rope: Rope) -> DecoderLayer:
+    """`index` is None for the draft head's."""
+
     def block(name: str, sublayer: Sublayer) -> DecoderBlock:
         return DecoderBlock(GatedConnection(build / name, config.streams, sublayer.input_format), sublayer)
 
     hidden_size, eps, tables = config.hidden_size, config.rms_norm_eps, sorted(config.ple_layer_ids)
-    ngrams = Ngrams(config, build / "ple", tables.index(index + 1)) if index + 1 in tables else None
+    number = 0 if index is None else index + 1
+    ngrams = Ngrams(config, build / "ple", tables.index(number)) if number in tables else None
     attention: Sublayer
-    if config.is_recurrent(index):
+    if index is not None and config.is_recurrent(index):
         attention = GatedDeltaNet(build / "linear_attn", hidden_size, config.delta, eps)
     else:
         projections = GatedProjections(build / "self_attn", hidden_size, config.heads, rope, eps)

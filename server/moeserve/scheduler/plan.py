@@ -26,6 +26,14 @@ class EncoderCapacity(Struct, frozen=True):
         return max(round(tokens * (self.linear_cost + tokens * self.quadratic_cost)), LEAST_BLOCK_COST)
 
 
+class StepCost(Struct, frozen=True):
+    """How long a step of only decodes took at start-up, with its drafting."""
+
+    num_drafts: int
+    decodes: int
+    seconds: float
+
+
 class Capacity(Struct, frozen=True):
     """What the runner allocated. Pages and slots count from 1, snapshots from 0."""
 
@@ -40,6 +48,18 @@ class Capacity(Struct, frozen=True):
     draft_token_budget: int = 0  # the most decode tokens in a step that verifies drafts
     rows_look_ahead: bool = False  # cache row p depends on token p + 1, as a draft head's does
     encoder: EncoderCapacity | None = None
+    step_costs: tuple[StepCost, ...] = ()
+
+    @property
+    def draft_lengths(self) -> list[int]:
+        """Those that steps may have. Each needs its own graphs, so they are few."""
+        return sorted(
+            {min(2**power - 1, self.max_drafts) for power in range(self.max_drafts.bit_length() + 1)}
+        )
+
+    def most_decodes(self, num_drafts: int) -> int:
+        tokens = min(self.max_step_tokens, self.draft_token_budget) if num_drafts else self.max_step_tokens
+        return min(self.num_slots, tokens // (1 + num_drafts))
 
 
 class Admission(Struct, array_like=True):

@@ -93,7 +93,7 @@ def test_greedy_output_is_that_of_transformers_however_it_is_scheduled(headed, d
     assert_replies_match(replies, PROMPT, headed.greedy(PROMPT, 20), headed.logprobs)
 
 
-@pytest.mark.parametrize("budget", [256, 12], ids=["full drafts", "drafts that shorten"])
+@pytest.mark.parametrize("budget", [256, 16], ids=["full drafts", "drafts that shorten"])
 def test_every_kind_of_request_gets_the_reply_it_would_without_drafts(plain, drafting, budget):
     samplings = [
         SamplingParams(60, seed=1, temperature=4),
@@ -205,3 +205,29 @@ def test_the_head_drafts_on_ranks_that_share_experts(headed, flags):
         metrics = httpx.get(f"{server.url}/metrics").text
     assert replies == [headed.greedy(prompt, 12) for prompt in (prompts[2], *prompts)]
     assert "vllm:spec_decode_num_accepted_tokens_per_pos_total" in metrics
+
+
+@pytest.mark.parametrize(
+    ("method", "forced", "rates"),
+    [
+        ("mtp", {"synthetic_acceptance_length": 2.4}, [1, 0.4, 0]),
+        ("ngram", {"synthetic_acceptance_rates": [0.8, 0.5, 0.3]}, [0.8, 0.5, 0.3]),
+    ],
+)
+def test_acceptance_can_be_forced(headed, caplog, method, forced, rates):
+    config = json.dumps(json.loads(DRAFTS[method]) | forced | {"rejection_sample_method": "synthetic"})
+    runner = runner_for(headed.folder, f"{EXACT} --max-num-seqs 32", drafts=config)
+    engine = Offline(runner)
+    replies = engine.generate([[4]] * 32, greedy(50))
+    steps = sum(stats.drafts for stats in engine.stats)
+    assert [count / steps for count in accepted_by_position(engine)] == pytest.approx(rates, abs=0.06)
+    assert len({tuple(reply.token_ids) for reply in replies}) > 16  # each verified drafts of its own
+    assert "MEANINGLESS" in caplog.text
+
+
+@pytest.mark.parametrize("method", DRAFTS)
+def test_steps_are_timed_at_start_up_and_leave_nothing_behind(headed, method):
+    runner = runner_for(headed.folder, drafts=DRAFTS[method], timed=True)
+    timed = {(cost.num_drafts, cost.decodes) for cost in runner.capacity.step_costs if cost.seconds > 0}
+    assert timed == {(n, count) for n in (0, 1, 3) for count in (1, 2, 4, 8) if count * (1 + n) <= 16}
+    assert Offline(runner).generate([PROMPT], greedy(20))[0].token_ids == headed.greedy(PROMPT, 20)

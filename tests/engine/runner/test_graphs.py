@@ -1,8 +1,11 @@
 """Which steps have graphs, and that padding for them changes nothing."""
 
+from itertools import product
+
 import pytest
 import torch
 
+from moeserve.engine.draft_lengths import DraftLengths
 from moeserve.engine.runner.batch import GraphKey
 from moeserve.engine.runner.graphs import decode_keys, mixed_keys
 from moeserve.ipc.protocol import SamplingParams
@@ -48,8 +51,8 @@ class Summing(Model, DraftHead):
     def embed(self, token_ids):
         return token_ids
 
-    def decoder(self, embedded, batch):
-        return DecoderOutput(self(embedded, batch))
+    def decoder(self, embedded, batch, taps):
+        return DecoderOutput(self(embedded, batch), embedded, taps)
 
     def __call__(self, hidden, batch):
         return mix(batch, batch.caches[self.cache], batch.token_ids.float(), self.page_size)
@@ -84,9 +87,10 @@ def test_padded_replays_equal_unpadded_steps(tmp_path, method):
         engine = Offline(runner, max_step_tokens=200, draft_token_budget=32)
         return engine.generate(prompts, [varied_sampling(seed) for seed in range(30)])
 
-    expected, keys = replies(), decode_keys(runner.capacity) + mixed_keys(runner.capacity, 0)
+    keys = decode_keys(runner.capacity) + mixed_keys(runner.capacity, 0)
     with pretend_graphs(runner, keys), counting_replays(runner) as replays:
-        assert replies() == expected
+        replayed = replies()
+    assert replayed == replies()
     kinds = {(key.decodes > 0, key.chunk_tokens > 0, phase) for key, phase in replays}
     phases = ["forward", "sample_adjusted"] + ["draft"] * bool(method)
     assert kinds >= {(True, mixed, phase) for mixed in (False, True) for phase in phases}
@@ -117,13 +121,15 @@ def test_a_step_beyond_a_kernels_declared_limit_takes_no_graph(tmp_path):
 
 @pytest.mark.parametrize(("slots", "drafts"), [(1024, 0), (1000, 3), (5, 2), (1, 15), (256, 5)])
 def test_every_step_that_the_loop_plans_has_a_near_graph(slots, drafts):
-    capacity = Capacity(64, 1, slots, 9999, 8192, max_drafts=drafts, draft_token_budget=128)
+    capacity = Capacity(64, 1, slots, 9999, 8192, max_drafts=drafts, draft_token_budget=1024)
     decoding, mixed = decode_keys(capacity), mixed_keys(capacity, 3000)
-    assert len(decoding) < 50
-    assert len(mixed) < 50
+    assert len(decoding) < 70
+    assert len(mixed) < 60
     assert max(key.tokens for key in mixed) == 2560
-    for running in range(1, slots + 1):
-        query_len = max(1, min(drafts + 1, 128 // running))
-        alike = [key for key in decoding + mixed if key.query_len == query_len and key.decodes >= running]
-        assert min(key.decodes for key in alike if not key.chunk_tokens) < 2 * running
-        assert running > 256 or any(key.chunk_tokens >= 1700 for key in alike)
+    for running, length in product(range(1, slots + 1), capacity.draft_lengths):
+        if length <= DraftLengths(capacity, 1024).longest(running):
+            alike = [
+                key for key in decoding + mixed if key.query_len == 1 + length and key.decodes >= running
+            ]
+            assert min(key.decodes for key in alike if not key.chunk_tokens) < 2 * running
+            assert running > 256 or any(key.chunk_tokens >= (1024 if length else 1700) for key in alike)

@@ -38,7 +38,7 @@ class Recurrent(Model):
     def embed(self, token_ids):
         return token_ids
 
-    def decoder(self, embedded, batch):
+    def decoder(self, embedded, batch, taps):
         states, hidden = batch.caches[self.state], torch.zeros(len(batch.token_ids), 1)
         for span in batch.spans():
             for index in range(span.tokens.start, span.tokens.stop):
@@ -47,7 +47,7 @@ class Recurrent(Model):
                     int(states[span.slot, (position - 1) % self.versions]), int(batch.token_ids[index])
                 )
                 states[span.slot, position % self.versions] = hidden[index] = state
-        return DecoderOutput(hidden)
+        return DecoderOutput(hidden, hidden, taps)
 
     decoder.sliding = None
 

@@ -53,6 +53,8 @@ def test_a_context_that_was_not_chosen_shrinks_to_the_pool(checkpoint, flags):
         ("--moe-backend nonesuch", "no experts kernel named 'nonesuch'"),
         ('--speculative-config {"method":"mtp"}', "no draft head"),
         ('--speculative-config {"method":"eagle3"}', "'eagle3' is not supported"),
+        ('--speculative-config {"synthetic_acceptance_length":2.5}', "from 1 to 2"),
+        ('--speculative-config {"method":"dspark","synthetic_acceptance_rates":[1]}', "must be 5 rates"),
         ('--speculative-config {"model":"tiny"}', "separate draft model"),
         ('--speculative-config {"method":"ngram","prompt_lookup_min":3,"prompt_lookup_max":2}', "in order"),
     ],

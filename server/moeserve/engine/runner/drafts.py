@@ -1,10 +1,12 @@
 """Guesses at each sequence's next tokens. They are written after its history, where the next step finds them.
 
 A draft is accepted if the model samples that very token, so a drafter can change speed but never output.
+A head drafts as many tokens as its step verified. If that is none, it only keeps its cache current.
 """
 
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -12,18 +14,29 @@ from torch import Tensor
 from moeserve.engine.runner.batch import BatchBuilder, ForwardOutput, Layout
 from moeserve.engine.runner.state import SlotState
 from moeserve.layers.batch import Batch
-from moeserve.models.base import DraftHead
+from moeserve.layers.decoder import DecoderOutput
+from moeserve.models.base import BlockDraftHead, DraftHead, Model
+from moeserve.scheduler.plan import Capacity
 from moeserve_kernels.ops.step.batching import NO_DRAFT
 from moeserve_kernels.ops.step.ngram_draft import NgramDraft
 from moeserve_kernels.ops.step.sampling import SampledRows, Sampler
 
 
-class Drafter(Protocol):
+class Drafter(ABC):
+    taps: Sequence[int] = ()  # for the model's decoder
+
+    def allocate(self, capacity: Capacity) -> None:  # noqa: B027
+        """Make any buffers, before the first step."""
+
+    def read(self, output: DecoderOutput, batch: Batch) -> None:  # noqa: B027
+        """Ends each forward pass. Only the hidden state outlives it, since every graph keeps its outputs."""
+
+    @abstractmethod
     def __call__(self, step: ForwardOutput, state: SlotState, batches: BatchBuilder) -> None:
         """Draft for the step's sampling slots, whose new tokens have been accepted."""
 
 
-class NgramDrafter:
+class NgramDrafter(Drafter):
     def __init__(self, lookup: NgramDraft) -> None:
         self._lookup = lookup
 
@@ -31,40 +44,91 @@ class NgramDrafter:
         self._lookup(state.tables, step.sampling_slots)
 
 
-class MtpDrafter:
-    """Drafts as many tokens as this step verified. Under load that is none, and it only fills its cache."""
+class HeadDrafter(Drafter):
+    def __init__(self, sampler: Sampler, max_drafts: int) -> None:
+        self._sampler, self._max_drafts = sampler, max_drafts
 
-    def __init__(self, head: DraftHead, sampler: Sampler, max_drafts: int) -> None:
-        self._head, self._sampler, self._max_drafts = head, sampler, max_drafts
+    def _write_ahead(self, token: int, slots: Tensor, state: SlotState) -> None:
+        state.tables.history[state.ahead(slots, self._max_drafts)] = (slots[:, None] != 0).int() * token
+
+    def _choose(self, logits: Tensor, slots: Tensor, positions: Tensor, state: SlotState) -> Tensor:
+        """A draft takes the noise that the model will take at its position, so the two tend to agree."""
+        return self._sampler.choose(logits.contiguous(), SampledRows(slots, positions, state.knobs)).clamp(
+            min=0
+        )
+
+
+class MtpDrafter(HeadDrafter):
+    """Runs the head over the step's tokens, and then once more for each further draft."""
+
+    def __init__(self, model: Model, head: DraftHead, sampler: Sampler, max_drafts: int) -> None:
+        super().__init__(sampler, max_drafts)
+        self._model, self._head = model, head
+        self._streams: Tensor | None = None
+
+    def allocate(self, capacity: Capacity) -> None:
+        if self._head.reads_streams:
+            table, tokens = self._model.embed.table, max(capacity.max_step_tokens, 1 + self._max_drafts)
+            self._streams = table.new_zeros(tokens, self._model.decoder.streams or 1, table.shape[1])
+
+    def read(self, output: DecoderOutput, batch: Batch) -> None:
+        if self._streams is not None:
+            self._streams[: len(output.streams)] = output.streams
 
     def __call__(self, step: ForwardOutput, state: SlotState, batches: BatchBuilder) -> None:
         layout, slots = step.layout, step.sampling_slots
         if layout.query_len <= self._max_drafts:  # the next step may verify more than are drafted now
-            no_draft = (slots[:, None] != 0).int() * NO_DRAFT
-            state.tables.history[state.ahead(slots, self._max_drafts)] = no_draft
+            self._write_ahead(NO_DRAFT, slots, state)
+        hidden = step.hidden if self._streams is None else self._streams[: len(step.hidden)]
+        next_tokens = step.batch.history[step.batch.token_slots, step.batch.positions + 1].clamp(min=0)
+        batch = replace(step.batch, token_ids=next_tokens)
         if layout.query_len == 1:
-            self._head.fill(step.hidden, _with_next_tokens(step.batch))
+            self._head.fill(hidden, batch)
             return
-        hidden = self._head(step.hidden, _with_next_tokens(step.batch))
         sequences = torch.arange(len(slots), dtype=torch.int32, device=slots.device)
-        last_rows = (
-            sequences
-            + sequences.clamp(max=layout.decodes) * (layout.query_len - 1)
-            + state.accepted[: len(slots)]
-        )
-        hidden = step.sampled(hidden).index_select(0, last_rows)
-        lengths = state.tables.lengths[slots]
-        most_sequences = len(slots) if layout.fixed_shapes else layout.max_rank_tokens
-        one_each = Layout(len(slots), 1, most_sequences, layout.fixed_shapes)
+        first_rows = sequences + sequences.clamp(max=layout.decodes) * (layout.query_len - 1)
+        hidden = step.sampled(self._head(hidden, batch))
+        hidden = hidden.index_select(0, first_rows + state.accepted[: len(slots)])
+        positions, one_each = state.tables.lengths[slots] - 1, _of_sampling_slots(step, 1)
         for depth in range(layout.query_len - 1):
-            if depth:
-                hidden = self._head(hidden, _with_next_tokens(batches.build(one_each, slots, skip=depth - 1)))
-            # The draft takes the noise that the model will take at that position, so the two tend to agree.
-            rows = SampledRows(slots, lengths + (depth - 1), state.knobs)
-            draft = self._sampler.choose(self._head.logits(hidden).contiguous(), rows)
-            state.tables.history[slots, lengths + depth] = draft.clamp(min=0)
+            draft = self._choose(self._head.logits(hidden), slots, positions, state)
+            positions = positions + 1
+            state.tables.history[slots, positions] = draft
+            if depth < layout.query_len - 2:
+                hidden = self._head(hidden, replace(batches.build(one_each, slots, depth), token_ids=draft))
 
 
-def _with_next_tokens(batch: Batch) -> Batch:
-    next_tokens: Tensor = batch.history[batch.token_slots, batch.positions + 1]
-    return replace(batch, token_ids=next_tokens.clamp(min=0))
+class BlockDrafter(HeadDrafter):
+    """Runs the head once, always on a block of `max_drafts`, and then draws from left to right."""
+
+    def __init__(self, head: BlockDraftHead, sampler: Sampler, max_drafts: int) -> None:
+        super().__init__(sampler, max_drafts)
+        self._head, self.taps = head, head.taps
+
+    def read(self, output: DecoderOutput, batch: Batch) -> None:
+        self._head.fill(output.taps, batch.tail.batch if batch.tail else batch)
+
+    def __call__(self, step: ForwardOutput, state: SlotState, batches: BatchBuilder) -> None:
+        slots, count, width = step.sampling_slots, step.layout.query_len - 1, self._max_drafts
+        if not count:
+            self._write_ahead(NO_DRAFT, slots, state)
+            return
+        self._write_ahead(self._head.placeholder, slots, state)
+        block = batches.build(_of_sampling_slots(step, width), slots)
+        hidden = self._head(block).unflatten(0, (-1, width)).transpose(0, 1)[:count]
+        logits = self._head.logits(hidden.contiguous().flatten(0, 1)).unflatten(0, (count, -1))
+        positions = block.positions.view(-1, width).T.contiguous()
+        drafts = [block.token_ids[::width]]
+        for depth in range(count):
+            biased = self._head.bias(drafts[-1]).add_(logits[depth])
+            drafts.append(self._choose(biased, slots, positions[depth].clone(), state))
+        if count < width:
+            self._write_ahead(NO_DRAFT, slots, state)
+        state.tables.history[state.ahead(slots, count)] = torch.stack(drafts[1:], dim=1)
+
+
+def _of_sampling_slots(step: ForwardOutput, query_len: int) -> Layout:
+    """A pass in which each of the step's sampling slots is a decode."""
+    layout, count = step.layout, len(step.sampling_slots)
+    most_sequences = count if layout.fixed_shapes else layout.max_rank_tokens
+    return Layout(count, query_len, most_sequences * query_len, layout.fixed_shapes)

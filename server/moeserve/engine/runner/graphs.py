@@ -18,41 +18,37 @@ T = TypeVar("T")
 # Sizes may lie far apart, since padding reaches no expert.
 DECODES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 160, 192, 224, 256, 320)  # then in steps of 128
 # Steps with chunks: their decodes, and all their tokens.
-MIXED_DECODES = (0, 32, 128, 256)
+MIXED_DECODES = (32, 128, 256)
 MIXED_TOKENS = (128, 256, 512, 1024, 1280, 1536, 2048)
 # Only where launches outlast the GPU even so. Beside these, the most decodes are little padding.
 LARGE_MIXED_TOKENS = (2560, 3072, 3584, 4096, 5120, 6144, 7168, 8192)
-# For the draft lengths between none and all, which few steps have.
-SHORT_DRAFT_TOKENS = (512, 1280, 2048)
+# Fewer sizes for most kinds of step with drafts, since each graph lengthens start-up.
+DRAFT_TOKENS = (512, 1280, 2048)
 
 
 def decode_keys(capacity: Capacity) -> list[GraphKey]:
     """Largest first."""
     keys: set[GraphKey] = set()
-    budget = min(capacity.max_step_tokens, capacity.draft_token_budget)
-    for query_len in range(1, capacity.max_drafts + 2):
-        most = min(capacity.num_slots, budget // query_len if query_len > 1 else capacity.max_step_tokens)
-        # The loop verifies a longer draft whenever it can afford to, so smaller batches are rare.
-        fewest = 0 if query_len > capacity.max_drafts else min(most, budget // (query_len + 1)) // 2
+    for num_drafts in capacity.draft_lengths:
+        most = capacity.most_decodes(num_drafts)
         counts = *DECODES, *range(384, most, 128), most
-        keys |= {GraphKey(count, query_len) for count in counts if fewest < count <= most}
+        keys |= {GraphKey(count, 1 + num_drafts) for count in counts if 0 < count <= most}
     return _largest_first(keys)
 
 
 def mixed_keys(capacity: Capacity, launch_bound_tokens: int) -> list[GraphKey]:
     """Largest first. Beyond `launch_bound_tokens`, the GPU outlasts a step's launches."""
-    budget, longest = min(capacity.max_step_tokens, capacity.draft_token_budget), capacity.max_drafts + 1
-    sizes: dict[tuple[int, int], tuple[int, ...]] = {}  # by decodes and their query length
-    for query_len in range(2, longest + 1):
-        decodes = min(budget // query_len, capacity.num_slots)
-        if decodes and (query_len == longest or budget // (query_len + 1) < decodes):
-            sizes[decodes, query_len] = MIXED_TOKENS if query_len == longest else SHORT_DRAFT_TOKENS
-    drafting = max((decodes for decodes, _ in sizes), default=0)
-    for decodes in {min(count, capacity.num_slots) for count in MIXED_DECODES}:
-        if decodes > drafting or not decodes:
-            sizes[decodes, 1 if decodes else longest] = MIXED_TOKENS
+    longest = capacity.max_drafts + 1
+    sizes: dict[tuple[int, int], tuple[int, ...]] = {
+        (0, longest): MIXED_TOKENS
+    }  # by decodes and query length
+    for num_drafts in capacity.draft_lengths:
+        most = capacity.most_decodes(num_drafts)
+        for decodes in {min(count, most) for count in MIXED_DECODES} - {0}:
+            usual = not num_drafts or (num_drafts == capacity.max_drafts and decodes <= MIXED_DECODES[0])
+            sizes[decodes, 1 + num_drafts] = MIXED_TOKENS if usual else DRAFT_TOKENS
     large = tuple(tokens for tokens in LARGE_MIXED_TOKENS if tokens <= launch_bound_tokens)
-    for kind in {max(sizes), max(sizes, key=lambda kind: kind[::-1])}:
+    for kind in {max(kind for kind in sizes if kind[1] == query_len) for query_len in (1, longest)}:
         sizes[kind] += large
     keys = {
         GraphKey(decodes, query_len, tokens - decodes * query_len)

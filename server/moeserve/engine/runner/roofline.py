@@ -30,7 +30,7 @@ class WeighingSelector(Selector):
             self.expert_bytes += _weigh(spec)
         else:
             self.dense_bytes += _weigh(spec)
-        if isinstance(spec, RouterSpec):
+        if isinstance(spec, RouterSpec) and not self.routed_share:  # a draft head's may differ
             self.routed_share = spec.rule.top_k / len(spec.weight)
         return super().build(operation, spec)
 

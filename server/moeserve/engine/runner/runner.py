@@ -18,6 +18,7 @@ from moeserve.engine.runner.images import ImageRunner, StepImages
 from moeserve.engine.runner.roofline import Roofline
 from moeserve.engine.runner.sampling import PendingResult, Sampled, StepOptions, StepSampler
 from moeserve.engine.runner.state import SlotState
+from moeserve.engine.runner.synthetic_acceptance import SyntheticAcceptance
 from moeserve.engine.runner.transfer import CopyEvent, download
 from moeserve.layers.caches import Pool
 from moeserve.models.base import Model
@@ -47,6 +48,7 @@ class RunnerParts:
     roofline: Roofline
     load: ExpertLoad
     tower: Tower | None = None
+    synthetic: SyntheticAcceptance | None = None
 
 
 class ModelRunner:
@@ -62,6 +64,8 @@ class ModelRunner:
         self._sampler = StepSampler(parts.sampler, parts.processed_logprobs)
         self._images = parts.tower and ImageRunner(parts.tower, capacity, self.state.tables.rope_shifts)
         self._launched: tuple[StepPlan, ForwardOutput, StepGraphs | None] | None = None
+        if parts.drafter:
+            parts.drafter.allocate(capacity)
 
     @torch.inference_mode()
     def forward(self, plan: StepPlan, shape: StepShape) -> None:
@@ -130,15 +134,20 @@ class ModelRunner:
         embedded = model.embed(batch.token_ids)
         if images:
             batch = images.insert(embedded, batch)
-        hidden = model.decoder(embedded, batch).hidden
+        drafter = self._parts.drafter
+        output = model.decoder(embedded, batch, drafter.taps if drafter else ())
+        if drafter:
+            drafter.read(output, batch)
         slots = layout.prefill.sampling_slots if layout.prefill else decode_slots
-        return ForwardOutput(layout, replace(batch), hidden, slots)  # the copy drops the layers' plans
+        return ForwardOutput(layout, replace(batch), output.hidden, slots)  # the copy drops the layers' plans
 
     def _sample(self, step: ForwardOutput, options: StepOptions) -> Sampled:
         """Sample every row, and extend each sequence by its confirmed drafts and one more token."""
         state, layout = self.state, step.layout
         rows = SampledRows(step.row_slots(), step.sampled(step.batch.positions), state.knobs)
         sampled = self._sampler(self._logits(step.sampled(step.hidden)), rows, state.tables.history, options)
+        if self._parts.synthetic and layout.decodes and layout.query_len > 1:
+            self._parts.synthetic.decide(step, state, sampled.tokens)
         self._parts.batcher.accept(
             state.tables,
             step.sampling_slots,
@@ -153,6 +162,8 @@ class ModelRunner:
         """The drafts that each sampling slot holds for its next step."""
         assert self._parts.drafter is not None
         self._parts.drafter(step, self.state, self._batches)
+        if self._parts.synthetic and step.layout.query_len > 1:
+            self._parts.synthetic.replace_drafts(step, self.state)
         ahead = self.state.ahead(step.sampling_slots, self.capacity.max_drafts)
         return self.state.tables.history[ahead].clamp(min=0)
 

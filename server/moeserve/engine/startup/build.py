@@ -12,12 +12,13 @@ from msgspec.structs import replace
 from moeserve.checkpoint.hub import Progress
 from moeserve.config import Settings
 from moeserve.engine.runner.batch import GraphKey
-from moeserve.engine.runner.drafts import Drafter, MtpDrafter, NgramDrafter
+from moeserve.engine.runner.drafts import BlockDrafter, Drafter, MtpDrafter, NgramDrafter
 from moeserve.engine.runner.graphs import decode_keys, mixed_keys
 from moeserve.engine.runner.roofline import Roofline, WeighingSelector, measure_bandwidth
 from moeserve.engine.runner.runner import ModelRunner, RunnerParts
 from moeserve.engine.runner.state import GRAPH_CHUNKS
-from moeserve.engine.startup import encoder, sizing, warmup
+from moeserve.engine.runner.synthetic_acceptance import SyntheticAcceptance
+from moeserve.engine.startup import encoder, sizing, step_costs, warmup
 from moeserve.engine.startup.hardware import (
     choose_target,
     forced_kernels,
@@ -27,6 +28,7 @@ from moeserve.engine.startup.hardware import (
 from moeserve.engine.startup.memory import Memory, host_available
 from moeserve.errors import StartupError
 from moeserve.loader.model_loader import LoadedModel, load_model
+from moeserve.models.base import BlockDraftHead, DraftHead
 from moeserve.parallel.mesh import Meshes
 from moeserve.scheduler.plan import Capacity, StepPlan
 from moeserve_kernels.core.target import Target
@@ -38,8 +40,8 @@ logger = logging.getLogger(__name__)
 
 # An allowance for the launches that each captured step keeps.
 GRAPH_BYTES = 4 * 2**20
-# Beyond this many decode tokens in a step, verifying drafts costs more than it saves.
-GPU_DRAFT_BUDGET = 128
+# The most decode tokens in a step that verifies drafts. More would seldom pay, and their logits take memory.
+GPU_DRAFT_BUDGET = 1024
 CPU_DRAFT_BUDGET = 16
 
 
@@ -97,6 +99,7 @@ class _Startup:
             self._warm_up(runner, keys_of(runner.capacity))
             if loaded.tower:
                 encoder.warm_up(loaded.tower, self._device)
+        runner.capacity = replace(runner.capacity, step_costs=step_costs.time_steps(runner))
         meshes.load.start()
         self._log("%s.", sizing.describe(runner.capacity, costs))
         if self._on_gpu:
@@ -121,15 +124,22 @@ class _Startup:
         batcher = selector.build(BATCHER, BatcherSpec(loaded.page_size))
         sampler = selector.build(SAMPLER, SamplerSpec(loaded.config.vocab_size))
         drafter: Drafter | None = None
-        if drafts and loaded.draft_head:
-            drafter = MtpDrafter(loaded.draft_head, sampler, self._max_drafts)
+        if isinstance(loaded.draft_head, BlockDraftHead):
+            drafter = BlockDrafter(loaded.draft_head, sampler, self._max_drafts)
+        elif loaded.draft_head:
+            drafter = MtpDrafter(loaded.model, loaded.draft_head, sampler, self._max_drafts)
         elif drafts:
             drafter = NgramDrafter(
                 selector.build(NGRAM_DRAFT, NgramDraftSpec(*drafts.ngram_sizes, self._max_drafts))
             )
+        synthetic = None
+        if drafts and (rates := drafts.forced_rates):
+            logger.warning("REPLIES ARE MEANINGLESS: drafts are accepted at synthetic rates, for benchmarks.")
+            synthetic = SyntheticAcceptance(rates, loaded.config.vocab_size, self._device)
         limits = [choice.graph_limit for choice in selector.choices.values() if choice.graph_limit]
         sliding = loaded.model.decoder.sliding
-        reach = sliding.reach if sliding and not loaded.draft_head else None  # a head reads every token
+        # An MTP head reads every token, and DSpark only the last window.
+        reach = sliding.reach if sliding and not isinstance(loaded.draft_head, DraftHead) else None
         processed = self._settings.runner.logprobs_mode == "processed_logprobs"
         sharing_groups = max(meshes.expert.size // meshes.tensor.size, 1)
         roofline = Roofline(selector, loaded.pools, loaded.page_size, sharing_groups, bandwidth)
@@ -145,6 +155,7 @@ class _Startup:
             roofline,
             meshes.load,
             loaded.tower,
+            synthetic,
         )
 
     def _graph_keys(self, parts: RunnerParts, limits: Capacity) -> Callable[[Capacity], list[GraphKey]]:
@@ -187,8 +198,8 @@ class _Startup:
             has_slot_state=costs.slot > 0,
             max_drafts=self._max_drafts,
             draft_token_budget=settings.scheduler.draft_token_budget or draft_budget,
-            rows_look_ahead=loaded.draft_head is not None,
             encoder=encoder.capacity(loaded.tower, self._selector, self._meshes) if loaded.tower else None,
+            rows_look_ahead=isinstance(loaded.draft_head, DraftHead),
         )
 
     def _capacity(

@@ -1,0 +1,1 @@
+"""Draft heads of the families with hyper-connections."""

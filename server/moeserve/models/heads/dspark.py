@@ -1,0 +1,106 @@
+"""DSpark, the draft head of DeepSeek V4.1 and of V4's later releases. One pass drafts a whole block.
+
+Known tokens never pass through its layers: their keys are projected from the model's residual. The block is
+the newest token and then placeholders, and each of them sees the last window of keys and the whole block.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+from torch.nn.functional import embedding
+
+from moeserve.errors import StartupError
+from moeserve.layers.attention.compressed_sparse import CompressedSparseAttention
+from moeserve.layers.batch import Batch
+from moeserve.layers.builder import Builder
+from moeserve.layers.decoder import Decoder
+from moeserve.layers.linear import linear
+from moeserve.layers.norm import rms_norm
+from moeserve.models.base import BlockDraftHead
+from moeserve_kernels.formats.activations import Activations
+from moeserve_kernels.formats.weights import DenseWeight
+from moeserve_kernels.ops.attention.mla import RowLists
+from moeserve_kernels.ops.attention.rotary import CACHE_WRITER
+from moeserve_kernels.ops.attention.window.reference import WindowCaches, WindowPlan, WindowPlanner
+
+if TYPE_CHECKING:
+    from moeserve.models.deepseek_v4 import DeepseekV4
+
+
+class BlockAttention(CompressedSparseAttention):
+    """Its window is the model's and the block, and every token sees what the block's last one does."""
+
+    def __call__(self, x: Activations, batch: Batch) -> Tensor:
+        plan, caches = batch.plan(_whole_block, self.planner), WindowCaches(batch.caches[self.rings], None)
+        latent = self.prologue(self.in_proj(x), caches, plan, batch.rope_positions)
+        return self.wo_b(self.wo_a(self.attend(self.wq_b(latent), caches, plan, None, batch)))
+
+
+def _whole_block(batch: Batch, planner: WindowPlanner) -> WindowPlan:
+    assert batch.decodes is not None
+    plan, width = planner(batch), batch.decodes.width
+    rows, counts = plan.lists
+    assert counts is not None
+
+    def of_the_last(by_token: Tensor) -> Tensor:
+        blocks = by_token.unflatten(0, (-1, width))
+        return blocks[:, -1:].expand_as(blocks).contiguous().flatten(0, 1)
+
+    return plan._replace(lists=RowLists(of_the_last(rows), of_the_last(counts)))
+
+
+class DsparkHead(BlockDraftHead):
+    """Stored as `mtp.0` and on. Its confidence head is left unread: draft lengths follow real acceptance."""
+
+    def __init__(self, model: "DeepseekV4", build: Builder) -> None:
+        config, dtype = model.config, build.target.dtype
+        hidden_size, eps, rank = config.hidden_size, config.rms_norm_eps, config.dspark_markov_rank
+        self.model, self.placeholder = model, config.dspark_noise_token_id
+        self.taps = [layer - model.taps_are_inputs for layer in config.dspark_target_layer_ids]
+        layers = range(config.num_hidden_layers - model.taps_are_inputs)
+        if sorted(set(self.taps) & set(layers)) != self.taps:
+            raise StartupError("The config's dspark_target_layer_ids must be the model's layers, in order.")
+        if not 0 <= self.placeholder < config.vocab_size:
+            raise StartupError("The config's dspark_noise_token_id is not in its vocabulary.")
+
+        # The window holds the block, so its ring needs no other room for drafts.
+        stages = [replace(build, max_drafts=0) / "mtp" / index for index in range(config.dspark_layers)]
+        heads = replace(model.heads, window=config.sliding_window + build.max_drafts)
+        row = model.row(config.head_dim, model.window_format, stretched=False)
+        self.attentions = [BlockAttention(at / "attn", hidden_size, heads, row, eps, None) for at in stages]
+        stack = [
+            model.around(at, attention, config.for_dspark)
+            for at, attention in zip(stages, self.attentions, strict=True)
+        ]
+        first, last = stages[0], stages[-1]
+        self.decoder = Decoder(stack, model.mhc.final(last), build.meshes.tensor, config.hc_mult)
+
+        self.main_proj = linear(first, first.weight("main_proj", hidden_size, len(self.taps) * hidden_size))
+        self.wkv = linear(first, *(at.weight("attn.wkv", row.dim, hidden_size) for at in stages))
+        self.main_norm = rms_norm(first / "main_norm", hidden_size, eps, self.wkv.input_format)
+        self.writers = [build.kernel(CACHE_WRITER, each.prologue.spec.writer) for each in self.attentions]
+
+        self.markov_embed, markov_head = (
+            last.tensor(f"markov_head.{name}.weight", config.vocab_size, rank, dtype=dtype)
+            for name in ("embed", "head")
+        )
+        self.markov_head = linear(last, DenseWeight(markov_head), float32_output=True)
+
+    def fill(self, taps: Sequence[Tensor], batch: Batch) -> None:
+        rows = self.wkv(self.main_norm(self.main_proj(torch.cat(tuple(taps), dim=1))))
+        places = batch.plan(self.attentions[0].planner).ring_rows
+        by_layer = rows.tensor_split(len(self.writers), dim=1)
+        for write, attention, own in zip(self.writers, self.attentions, by_layer, strict=True):
+            write(own, batch.caches[attention.rings], places, batch.rope_positions)
+
+    def __call__(self, batch: Batch) -> Tensor:
+        return self.decoder(self.model.embed(batch.token_ids), batch).hidden
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return self.model.logits(hidden)
+
+    def bias(self, previous: Tensor) -> Tensor:
+        return self.markov_head(embedding(previous, self.markov_embed))

@@ -1,0 +1,115 @@
+"""The draft heads of the families with hyper-connections, at their published widths, on a GPU."""
+
+import json
+from unittest.mock import patch
+
+import pytest
+import torch
+
+from moeserve.checkpoint.dummy import DummyWeights
+from moeserve.engine.runner.drafts import HeadDrafter
+from moeserve.ipc.protocol import SamplingParams
+from moeserve_kernels.core.target import Target
+from tests.models import test_deepseek_full_width as deepseek
+from tests.models import test_qwen_full_width as qwen
+from tests.support.exposing import FP8, poison, write_config
+from tests.support.offline import Offline
+from tests.support.runners import (
+    assert_errors_near_the_references,
+    assert_graphs_equal_eager_steps,
+    greedy,
+    random_prompt,
+    runner_for,
+)
+
+pytestmark = pytest.mark.gpu
+
+(V4, V4_FORMAT), (V41, V41_FORMAT) = deepseek.FAMILIES["V4"], deepseek.FAMILIES["V4.1"]
+DSPARK = {"dspark_noise_token_id": 8000, "num_nextn_predict_layers": 3, "n_routed_experts": 8}
+V41_DSPARK = {"dspark_target_layer_ids": [1, 2, 3], "dspark_num_experts_per_tok": 3}
+FLASH_NEXT_FORMAT = FP8 | {"modules_to_not_convert": [*qwen.ALL_BUT_EXPERTS, "mtp.fc_*"]}
+# The config, its quantisation, the drafts, and the cache's type.
+FAMILIES = {
+    "V4-MTP": (V4, V4_FORMAT, ("mtp", 3), "fp8"),
+    "V4-DSpark": (V4 | DSPARK | {"dspark_target_layer_ids": [0, 1, 2]}, V4_FORMAT, ("dspark", 7), "auto"),
+    "V41-DSpark": (V41 | DSPARK | V41_DSPARK, V41_FORMAT, ("dspark", 5), "fp8"),
+    "Flash-Next": (qwen.FLASH_NEXT, FLASH_NEXT_FORMAT, ("mtp", 3), "auto"),
+}
+FLAGS = (
+    "--load-format dummy --max-model-len 4096 --max-num-seqs 4 --block-size 128 --num-gpu-blocks-override 80"
+)
+
+
+@pytest.fixture(scope="module", params=FAMILIES)
+def served(request, tmp_path_factory):
+    config, quantization, (method, count), cache = FAMILIES[request.param]
+    folder = write_config(tmp_path_factory.mktemp("headed"), config, quantization)
+    drafts = json.dumps({"method": method, "num_speculative_tokens": count})
+
+    weights = qwen.Remembering if config is qwen.FLASH_NEXT else DummyWeights
+
+    def build(flags, target=None):
+        with patch("moeserve.loader.model_loader.DummyWeights", weights):
+            return runner_for(folder, f"{FLAGS} --kv-cache-dtype {cache} {flags}", "cuda", target, drafts)
+
+    return build("--max-num-batched-tokens 2048"), build
+
+
+def draft_logits(runner):
+    """Tokens and drafts follow a script, so that every runner takes the same steps, with some rejections."""
+    seen, vocab = [], runner.vocab_size
+
+    def token(_, rows):
+        return (rows.positions * 7919 + rows.slots) % vocab * (rows.slots != 0)
+
+    def draft(drafter, logits, slots, positions, state):
+        seen.append(logits[slots != 0].float().cpu())
+        return (positions * 7919 + slots + (positions % 5 == 0)) % vocab * (slots != 0)
+
+    poison(runner)
+    engine = Offline(runner, max_step_tokens=1500)
+    with (
+        patch.object(runner, "graphs", {}),
+        patch.object(runner._parts.sampler, "choose", token),
+        patch.object(HeadDrafter, "_choose", draft),
+    ):
+        for length in 1, 130, 2300:
+            engine.submit(random_prompt(length, length, vocab), greedy(24))
+        while engine.busy:
+            engine.loop.step()
+            engine.loop.commit()
+    assert all(
+        map(
+            any, zip(*(stats.accepted_by_position[:3] for stats in engine.stats if stats.drafts), strict=True)
+        )
+    )
+    return torch.cat(seen)
+
+
+def test_its_drafts_match_the_references(served):
+    runner, build = served
+    plain, eager = Target(torch.device("cuda")), "--enforce-eager --max-num-batched-tokens 1500"
+    oracles = [draft_logits(build(eager, target)) for target in (plain, plain.exact())]
+    assert_errors_near_the_references(draft_logits(runner), *oracles)
+
+
+def test_graph_replay_equals_eager_mode(served):
+    """Replies do not show drafts, so acceptance is compared too. Hot sampling makes it frequent."""
+    runner, _ = served
+    assert_graphs_equal_eager_steps(runner)
+
+    def acceptance():
+        engine = Offline(runner)
+        for seed, length in enumerate((3, 200, 40)):
+            engine.submit(
+                random_prompt(length, seed, runner.vocab_size), SamplingParams(60, seed, temperature=3)
+            )
+        while engine.busy:
+            engine.loop.step()
+            engine.loop.commit()
+        return [stats.accepted_by_position for stats in engine.stats]
+
+    replayed = acceptance()
+    assert sum(map(sum, replayed)) > 20
+    with patch.object(runner, "graphs", {}):
+        assert acceptance() == replayed
