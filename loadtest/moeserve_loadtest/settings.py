@@ -7,7 +7,7 @@ from typing import Any
 from msgspec import Struct
 
 HTTP_PORT, GRPC_PORT = 8000, 50051
-RANDOM_DATASETS = ("random", "prefix_repetition")
+RANDOM_DATASETS = ("random", "random-mm", "prefix_repetition")
 
 
 class Endpoint(Struct, frozen=True):
@@ -43,6 +43,23 @@ class Load(Struct, frozen=True):
     output_len: int | None = None
 
 
+class Pictures(Struct, frozen=True):
+    """The images in each user turn."""
+
+    sizes: tuple[tuple[int, int], ...]  # widths and heights
+    weights: tuple[float, ...]
+    fewest: int
+    most: int
+
+    def __str__(self) -> str:
+        count = str(self.most) if self.fewest == self.most else f"{self.fewest} to {self.most}"
+        sizes = [
+            f"{width}×{height}" + (f" ({weight / sum(self.weights):.0%})" if len(self.sizes) > 1 else "")
+            for (width, height), weight in zip(self.sizes, self.weights, strict=True)
+        ]
+        return f"{count} image{'s' * (self.most != 1)} of {' or '.join(sizes)}"
+
+
 class Dataset(Struct, frozen=True):
     """Where prompts come from."""
 
@@ -60,6 +77,7 @@ class Dataset(Struct, frozen=True):
     self_timed: bool = False
     trace_block: int | None = None
     trace_seconds: float = 1.0
+    pictures: Pictures | None = None
 
     @property
     def is_random(self) -> bool:

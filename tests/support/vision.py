@@ -73,36 +73,40 @@ def random_tower(config, generator):
 @dataclass
 class SeeingQwen:
     folder: Path
+    dtype: torch.dtype = torch.float32
+    device: str = "cpu"
 
     @cached_property
     def oracle(self):
         from transformers import AutoModelForImageTextToText
 
         model, report = AutoModelForImageTextToText.from_pretrained(
-            self.folder, dtype=torch.float32, attn_implementation="eager", output_loading_info=True
+            self.folder, dtype=self.dtype, attn_implementation="eager", output_loading_info=True
         )
         assert not report["missing_keys"], report
-        return model
+        return model.to(self.device)
 
     @torch.no_grad()
     def logprobs(self, token_ids, images, pictures):
         from transformers import Qwen2VLImageProcessorPil
 
         inputs = Qwen2VLImageProcessorPil.from_pretrained(self.folder)(pictures, return_tensors="pt")
-        ids = torch.tensor([token_ids])
+        ids = torch.tensor([token_ids], device=self.device)
         kinds = (ids == TOKENS["image_token_id"]).int()
-        return self.oracle(ids, mm_token_type_ids=kinds, use_cache=False, **inputs).logits[0].log_softmax(-1)
+        output = self.oracle(ids, mm_token_type_ids=kinds, use_cache=False, **inputs.to(self.device))
+        return output.logits[0].float().log_softmax(-1).cpu()
 
 
-def write_seeing(folder, family):
+def write_seeing(folder, family, processor=PROCESSOR, **overrides):
     from transformers import AutoConfig
 
-    write_hybrid(folder, family)
+    width = write_hybrid(folder, family, **overrides).config.hidden_size
     publish_with_vision(folder)
-    config = json.loads((folder / "config.json").read_text()) | TOKENS | {"vision_config": TOWER}
+    config = json.loads((folder / "config.json").read_text()) | TOKENS
+    config["vision_config"] = TOWER | {"out_hidden_size": width}
     config.pop("quantization_config")
     (folder / "config.json").write_text(json.dumps(config))
-    (folder / "preprocessor_config.json").write_text(json.dumps(PROCESSOR))
+    (folder / "preprocessor_config.json").write_text(json.dumps(processor))
     tower = random_tower(AutoConfig.from_pretrained(folder).vision_config, torch.Generator().manual_seed(1))
     tensors = read_tensors(folder) | {f"model.visual.{name}": value for name, value in tower.items()}
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})

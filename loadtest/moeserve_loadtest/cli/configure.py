@@ -20,6 +20,7 @@ from moeserve_loadtest.settings import (
     Dataset,
     Endpoint,
     Load,
+    Pictures,
     Ramp,
     Reporting,
     Settings,
@@ -28,6 +29,7 @@ from moeserve_loadtest.settings import (
 CHAT_ROUTE, COMPLETIONS_ROUTE = "/v1/chat/completions", "/v1/completions"
 FIRST_LOOK = Load(max_concurrency=8, duration=30)
 REPEATED_PREFIX_LEN, REPEATED_PREFIXES = 256, 10
+IMAGE_SIZES = {(256, 256): 0.5, (1280, 720): 0.5}
 SWEEP_CONCURRENCIES = [1, 2, 4, 8, 16, 32, 64]
 SWEEP_WAVES, SWEEP_FEWEST_PROMPTS, SWEEP_SECONDS = 4, 10, 30.0
 
@@ -148,7 +150,23 @@ def _dataset(args: Namespace) -> Dataset:
         self_timed=name == "timed_trace" and args.self_timed is not False,
         trace_block=args.timed_trace_chunk_hash_size,
         trace_seconds=args.timed_trace_sec_multiplier,
+        pictures=_pictures(args, name),
     )
+
+
+def _pictures(args: Namespace, dataset_name: str) -> Pictures | None:
+    if dataset_name != "random-mm":
+        if any(value is not None for name, value in vars(args).items() if name.startswith("random_mm_")):
+            raise BenchError("The --random-mm flags need --dataset-name random-mm.")
+        return None
+    base = 1 if args.random_mm_base_items_per_request is None else args.random_mm_base_items_per_request
+    spread = base * (args.random_mm_num_mm_items_range_ratio or 0)
+    most = math.ceil(base + spread)
+    limit = (args.random_mm_limit_mm_per_prompt or {}).get("image", most)
+    if type(limit) is not int or limit < math.floor(base - spread):
+        raise BenchError("--random-mm-limit-mm-per-prompt must allow the fewest images that a turn may have.")
+    sizes = args.random_mm_bucket_config or IMAGE_SIZES
+    return Pictures(tuple(sizes), tuple(sizes.values()), math.floor(base - spread), min(most, limit))
 
 
 def _endpoint(args: Namespace, dataset: Dataset) -> tuple[str, Endpoint]:
@@ -160,11 +178,14 @@ def _endpoint(args: Namespace, dataset: Dataset) -> tuple[str, Endpoint]:
             path, route = path.removesuffix(known), route or known
     if path.endswith("/v1") and route and not route.startswith("/v1/"):
         route = "/v1" + route
-    implied = "openai-chat" if (route or "").endswith("/chat/completions") else "openai"
-    backend = args.backend or ("grpc" if url.scheme.startswith("grpc") else implied)
+    implies_chat = route.endswith("/chat/completions") if route else dataset.pictures is not None
+    implied = "grpc" if url.scheme.startswith("grpc") else "openai"
+    backend = args.backend or implied + "-chat" * (implies_chat and (implied == "openai" or not route))
     grpc, chat = backend.startswith("grpc"), backend.endswith("-chat")
     if url.scheme.startswith("grpc") and not grpc:
         raise BenchError(f"--backend {backend} needs an http:// or https:// URL.")
+    if dataset.pictures and not chat:
+        raise BenchError("Images need --backend openai-chat or grpc-chat.")
     endpoint = Endpoint(
         base_url=f"{url.scheme}://{url.netloc.rpartition('@')[2]}{path.removesuffix('/v1')}",
         grpc=grpc,

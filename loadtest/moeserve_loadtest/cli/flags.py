@@ -8,7 +8,7 @@ from moeserve_loadtest.cli import values
 from moeserve_loadtest.results.compare import COMPARED, GATED
 
 BACKENDS = ("openai", "openai-chat", "grpc", "grpc-chat", "vllm", "sglang")
-DATASETS = ("random", "prefix_repetition", "sharegpt", "custom", "timed_trace")
+DATASETS = ("random", "random-mm", "prefix_repetition", "sharegpt", "custom", "timed_trace")
 SAMPLING = {
     "temperature": float,
     "top_p": float,
@@ -161,6 +161,30 @@ def _add_workload_flags(group: Any) -> None:
         default=0.0,
         metavar="R",
         help="lengths vary by up to R times",
+    )
+    add(
+        "--random-mm-base-items-per-request",
+        type=values.whole,
+        metavar="N",
+        help="images in a turn (default: 1)",
+    )
+    add(
+        "--random-mm-num-mm-items-range-ratio",
+        type=values.fraction,
+        metavar="R",
+        help="their number varies by up to R times",
+    )
+    add(
+        "--random-mm-limit-mm-per-prompt",
+        type=values.json_object,
+        metavar="JSON",
+        help='{"image": N} caps it',
+    )
+    add(
+        "--random-mm-bucket-config",
+        type=values.image_sizes,
+        metavar="SIZES",
+        help="1920x1080, or {(HEIGHT, WIDTH, 1): WEIGHT, ...} (default: 256x256 and 1280x720)",
     )
     add("--multi-turn", action="store_true", help="send conversations, each turn with the replies so far")
     add("--multi-turn-num-turns", type=values.count, metavar="N", help="default: 3, or all that the file has")

@@ -1,5 +1,6 @@
 """Parsers for the values of flags."""
 
+import ast
 import json
 import math
 import re
@@ -11,6 +12,7 @@ from moeserve_loadtest.results.result import LATENCIES
 
 T = TypeVar("T")
 MULTIPLES = {"": 1, "k": 1000, "K": 1024}
+LONGEST_SIDE = 16_384
 GROUPED_THOUSANDS = re.compile(r"[1-9]\d{0,2}(,\d{3})+")
 
 
@@ -33,6 +35,29 @@ def output_length(text: str) -> int | None:
     return None if text == "-1" else count(text)
 
 
+def image_sizes(text: str) -> dict[tuple[int, int], float]:
+    """The weight of each width and height. vLLM's form gives a height, a width and a number of frames."""
+    if match := re.fullmatch(r"(\d+)[x×](\d+)", text.strip()):
+        text = f"{{({int(match[2])}, {int(match[1])}, 1): 1}}"
+    try:
+        buckets = [(*map(int, key), float(weight)) for key, weight in ast.literal_eval(text).items()]
+        sizes = {
+            (width, height): weight for height, width, frames, weight in buckets if weight and frames == 1
+        }
+    except (ValueError, SyntaxError, TypeError, AttributeError, OverflowError):
+        raise ArgumentTypeError(
+            f"'{text}' is neither WIDTHxHEIGHT nor {{(HEIGHT, WIDTH, 1): WEIGHT}}"
+        ) from None
+    if any(weight and frames != 1 for *_, frames, weight in buckets):
+        raise ArgumentTypeError("video is not supported: each size must have 1 frame")
+    valid = (
+        0 < min(size) <= max(size) <= LONGEST_SIDE and 0 < weight < math.inf for size, weight in sizes.items()
+    )
+    if not (sizes and all(valid)):
+        raise ArgumentTypeError(f"needs sides from 1 to {LONGEST_SIDE:,} pixels, and weights above 0")
+    return sizes
+
+
 def _number(expected: str, accepts: Callable[[float], bool]) -> Callable[[str], float]:
     def parse(text: str) -> float:
         try:
@@ -47,6 +72,7 @@ def _number(expected: str, accepts: Callable[[float], bool]) -> Callable[[str], 
 
 
 rate = _number("a number above 0, or inf", lambda value: value > 0)
+fraction = _number("a number from 0 to 1", lambda value: 0 <= value <= 1)
 positive = _number("a number above 0", lambda value: 0 < value < math.inf)
 at_least_zero = _number("a number from 0 up", lambda value: 0 <= value < math.inf)
 share = _number("at least 0 and under 1 (0 gives fixed lengths)", lambda value: 0 <= value < 1)

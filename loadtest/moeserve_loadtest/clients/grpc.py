@@ -139,12 +139,22 @@ def _chat_message(message: Message) -> pb.Message:
         function = call.get("function", {})
         arguments = str(function.get("arguments", ""))
         calls.append(pb.ToolCall(id=call.get("id"), name=function.get("name"), arguments_json=arguments))
+    content = message.get("content")
+    parts = [_part(part) for part in content if isinstance(part, dict)] if isinstance(content, list) else []
+    has_images = any(part.image_url for part in parts)
     return pb.Message(
         role=message["role"],
-        content=text_of(message),
+        content="" if has_images else text_of(message),
+        parts=parts if has_images else [],
         tool_calls=calls,
         tool_call_id=message.get("tool_call_id"),
     )
+
+
+def _part(part: Message) -> pb.ContentPart:
+    if image := part.get("image_url"):
+        return pb.ContentPart(image_url=str(image.get("url") if isinstance(image, dict) else image))
+    return pb.ContentPart(text=str(part.get("text", "")))
 
 
 def _take(data: bytes, stream: Stream) -> None:

@@ -77,6 +77,7 @@ class Run(Struct, kw_only=True):
     prefix_len: int = 0
     num_prefixes: int = 1
     multi_turn: bool = False
+    images: str | None = None
     seed: int | None = None
     metadata: dict[str, str] = {}
     goodput_limits_ms: dict[str, float] = {}
@@ -135,4 +136,5 @@ class Run(Struct, kw_only=True):
         base = "{:,} in, {:,} out".format(*self.lengths) if is_random else str(self.dataset_name)
         prefix = f"{self.prefix_len:,} shared + " if self.prefix_len else ""
         prefixes = f", {self.num_prefixes:,} prefixes" if self.num_prefixes > 1 else ""
-        return prefix + base + prefixes + (", multi-turn" if self.multi_turn else "")
+        images = f", {self.images}" if self.images else ""
+        return prefix + base + prefixes + images + (", multi-turn" if self.multi_turn else "")

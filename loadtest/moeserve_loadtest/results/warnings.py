@@ -67,7 +67,8 @@ def _signs_of_saturation(run: Run, saturations: list[Saturation]) -> Iterator[st
 def _random_prompt_warnings(run: Run, dataset: Dataset, overhead: int) -> Iterator[str]:
     completed, total = run.figures["completed"], run.figures["total_input_tokens"]
     asked = (run.input_len or 0) + dataset.prefix_len
-    if not dataset.range_ratio and abs(total / completed - asked) > max(1, NOTICEABLE_LENGTH_ERROR * asked):
+    is_fixed = not (dataset.range_ratio or dataset.pictures)  # only the server knows an image's tokens
+    if is_fixed and abs(total / completed - asked) > max(1, NOTICEABLE_LENGTH_ERROR * asked):
         why = f": its template alone takes {overhead:,}" if overhead >= (run.input_len or 0) else ""
         counted = f"The server counted {total / completed:,.1f} tokens a prompt"
         yield f"{counted}, where {asked:,} were asked for{why}."

@@ -123,6 +123,7 @@ class Bench:
             prefix_len=dataset.prefix_len,
             num_prefixes=dataset.num_prefixes,
             multi_turn=dataset.turns is not None,
+            images=str(dataset.pictures) if dataset.pictures else None,
             seed=dataset.seed,
             metadata=settings.reporting.metadata,
             goodput_limits_ms=settings.reporting.goodput,

@@ -4,6 +4,7 @@ import numpy as np
 
 from moeserve_loadtest.results.records import Message, Request
 from moeserve_loadtest.settings import Dataset
+from moeserve_loadtest.workloads.pictures import Painter
 from moeserve_loadtest.workloads.scripts import Script, Turn
 from moeserve_loadtest.workloads.words import Words
 
@@ -25,6 +26,7 @@ class PromptWriter:
         self._block_words = words.needed_for(block_len)
         length = words.needed_for(dataset.prefix_len) if dataset.prefix_len else 0
         self._prefixes = [words.draw(self._rng, length) for _ in range(dataset.num_prefixes)]
+        self._painter = Painter(dataset.pictures, dataset.seed, self._rng) if dataset.pictures else None
 
     def requests(self, script: Script, lap: int) -> list[Request]:
         last, prefix = len(script.turns) - 1, self._prefixes[script.prefix]
@@ -39,7 +41,13 @@ class PromptWriter:
 
     def _messages(self, turn: Turn, lap: int, prefix: list[str], first: bool) -> list[Message]:
         if not turn.messages:
-            return [{"role": "user", "content": self._random_text(turn, lap, prefix, first)}]
+            text, images = (
+                self._random_text(turn, lap, prefix, first),
+                self._painter and self._painter.parts(),
+            )
+            return [
+                {"role": "user", "content": [{"type": "text", "text": text}, *images] if images else text}
+            ]
         if not first or lap < self._tag_from_lap:
             return turn.messages
         opening, *rest = turn.messages

@@ -2,13 +2,16 @@
 
 import argparse
 import asyncio
+import base64
 import contextlib
 import io
 import json
+import mimetypes
 import os
 import re
 import sys
 from collections.abc import AsyncIterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import aiohttp
@@ -23,7 +26,7 @@ CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 class Refused(Exception):
-    """The server answered with an error."""
+    """The server answered with an error, or an image could not be read."""
 
 
 class Conversation:
@@ -36,10 +39,25 @@ class Conversation:
         self._opening = (
             [{"role": "system", "content": options.system_prompt}] if options.system_prompt else []
         )
-        self._history: list[dict[str, str]] = []
+        self._history: list[dict[str, Any]] = []
+        self._images: list[dict[str, Any]] = []  # for the next message
 
     def clear(self) -> None:
-        self._history = []
+        self._history, self._images = [], []
+
+    def attach(self, name: str) -> None:
+        """A URL is left to the server. A path may be quoted or escaped, as a dragged file's is."""
+        url = name
+        if not re.match(r"(https?|file)://|data:", name):
+            path = Path(os.path.expanduser(name))
+            if not path.exists():
+                path = Path(os.path.expanduser(re.sub(r"\\(.)", r"\1", name.strip("'\""))))
+            try:
+                data = base64.b64encode(path.read_bytes()).decode()
+            except OSError as error:
+                raise Refused(f"{path} cannot be read: {error.strerror}.") from None
+            url = f"data:{mimetypes.guess_type(path)[0] or 'image/png'};base64,{data}"
+        self._images.append({"type": "image_url", "image_url": {"url": url}})
 
     async def find_model(self) -> str:
         if not self._model:
@@ -49,7 +67,8 @@ class Conversation:
 
     async def ask(self, text: str) -> None:
         """Print the reply as it comes. A turn that fails or is interrupted stays out of the history."""
-        question = {"role": "user", "content": text}
+        images, self._images = self._images, []
+        question = {"role": "user", "content": [*images, {"type": "text", "text": text}] if images else text}
         messages = [*self._opening, *self._history, question]
         body = {"model": self._model, "messages": messages, "stream": True, "max_tokens": self._max_tokens}
         answer, finish = "", None
@@ -91,6 +110,8 @@ def main(argv: Sequence[str]) -> int:
     options = _parse(argv)
     conversation = Conversation(options)
     try:
+        for image in options.image:
+            conversation.attach(image)
         model = asyncio.run(conversation.find_model())
         if options.quick is not None:
             asyncio.run(conversation.ask(options.quick))
@@ -98,7 +119,9 @@ def main(argv: Sequence[str]) -> int:
     except Refused as error:
         raise StartupError(str(error)) from None
     print(
-        f"Chatting with {model}. /clear starts afresh, Ctrl-C stops a reply, Ctrl-D leaves.", file=sys.stderr
+        f"Chatting with {model}. /image FILE attaches one, /clear starts afresh, Ctrl-C stops a reply, "
+        "Ctrl-D leaves.",
+        file=sys.stderr,
     )
     all_answered = _converse(conversation)
     return 0 if all_answered or sys.stdin.isatty() else 1
@@ -115,6 +138,9 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
     )
     parser.add_argument("--system-prompt", help="a system message to begin with")
     parser.add_argument("--max-tokens", type=int, help="the longest reply")
+    parser.add_argument(
+        "--image", action="append", default=[], metavar="FILE", help="a file or URL for the first message"
+    )
     parser.add_argument("-q", "--quick", metavar="MESSAGE", help="send one message, print the reply and exit")
     return parser.parse_args(argv)
 
@@ -135,7 +161,10 @@ def _converse(conversation: Conversation) -> bool:
             conversation.clear()
         elif text:
             try:
-                asyncio.run(conversation.ask(text))
+                if text.split()[0] == "/image":
+                    conversation.attach(text.removeprefix("/image").strip())
+                else:
+                    asyncio.run(conversation.ask(text))
             except KeyboardInterrupt:
                 print()
             except Refused as error:
