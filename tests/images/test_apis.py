@@ -9,6 +9,7 @@ import httpx
 import openai
 import pytest
 from jinja2.sandbox import SandboxedEnvironment
+from msgspec.structs import replace
 
 from moeserve.api.grpc.requests import chat_of
 from moeserve.config.api import Limits
@@ -98,6 +99,19 @@ async def test_anthropics_sdk_sends_and_counts_images(server):
         counted = await client.messages.count_tokens(model="m", messages=messages)
     assert_saw(server.engine.submitted[0], WIDE, TALL)
     assert counted.input_tokens == len(server.engine.submitted[0].prompt)
+
+
+async def test_an_image_that_must_not_shrink_is_refused_if_it_would():
+    def message(image):
+        source = {"type": "url", "url": data_url(image)}
+        return user({"type": "image", "source": source, "transformations": {"oversized_image": "error"}})
+
+    async with serving(image_format=replace(FORMAT, max_pixels=4096)) as server:
+        fits, too_large = [
+            await chat(server, message(picture(side, side)), path="/v1/messages", max_tokens=9)
+            for side in (70, 200)
+        ]
+    assert fits.status_code == 200 and "is 200x200, and would be shrunk to 64x64" in too_large.text
 
 
 async def test_grpcs_parts_make_the_same_prompt(server):

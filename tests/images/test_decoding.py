@@ -162,6 +162,9 @@ def test_deepseeks_sizes_fill_but_never_pass_its_budget():
         fitted = DEEPSEEK.fit(*size)
         assert min(fitted) > 0 and fitted[0] % 14 == fitted[1] % 14 == 0
         assert 100 < DEEPSEEK.tokens(*fitted) <= 1024
+    as_in_vllm = {(1920, 1080): (1708, 966), (640, 480): (644, 490), (100, 100): (546, 546)}
+    as_in_vllm |= {(1080, 2400): (840, 1862), (9000, 8): (18256, 28), (4, 9000): (42, 21462)}
+    assert {size: DEEPSEEK.fit(*size) for size in as_in_vllm} == as_in_vllm
     for size in (1, 9000), (30_000, 1):
         width, height = DEEPSEEK.fit(*size)
         assert len(decode(saved(picture(*size)), (width, height), True)) == 3 * width * height

@@ -1,5 +1,6 @@
 """Images through the whole engine, against transformers and V4.1's plain reference."""
 
+import json
 from contextlib import contextmanager
 from unittest.mock import patch
 
@@ -7,6 +8,7 @@ import pytest
 import torch
 from msgspec.structs import replace
 
+from moeserve.cli import main
 from moeserve.engine.runner.batch import GraphKey
 from moeserve.engine.runner.drafts import NgramDrafter
 from moeserve.errors import StartupError
@@ -14,7 +16,7 @@ from tests.support.deepseek import NGRAM_DRAFTS
 from tests.support.deepseek_vision import write_seeing_v41
 from tests.support.graphs import counting_replays, pretend_graphs
 from tests.support.offline import Offline
-from tests.support.qwen import publish_with_vision, write_hybrid
+from tests.support.qwen import HEAD_DRAFTS, publish_with_vision, write_hybrid
 from tests.support.runners import EXACT, greedy, random_prompt, runner_for, values
 from tests.support.vision import TOKENS, TOWER, picture, prompt_of, write_seeing
 
@@ -166,14 +168,37 @@ def test_a_checkpoint_without_the_towers_tensors_serves_text(tmp_path):
     assert runner_for(tmp_path).capacity.encoder is None
 
 
+@pytest.mark.parametrize("family", ["qwen3_5_moe_text", "qwen4_exp_text"])
+def test_a_draft_head_changes_no_answer(tmp_path, family):
+    write_seeing(tmp_path, family)
+    runners = [
+        runner_for(tmp_path, f"{EXACT} --load-format dummy", drafts=each) for each in (None, HEAD_DRAFTS)
+    ]
+    question = Question(runners[0], text(3), picture(130, 90))
+    plain, drafted = (question.answer(Offline(each, long_prefill_token_threshold=9)) for each in runners)
+    assert drafted.token_ids == plain.token_ids
+    assert (values(drafted.logprobs) - values(plain.logprobs)).abs().max() < 1e-3
+
+
+def test_inspect_counts_the_tower(tmp_path, capsys):
+    tower = write_seeing(tmp_path, "qwen3_5_moe_text").oracle.model.visual
+    reports = []
+    for flags in [], ["--language-model-only"]:
+        capsys.readouterr()
+        assert main(["inspect", str(tmp_path), "--json", *flags]) == 0
+        reports.append(json.loads(capsys.readouterr().out))
+    seeing, blind = reports
+    assert seeing["tower_parameters"] == seeing["parameters"] - blind["parameters"] == tower.num_parameters()
+    assert seeing["active_parameters"] == blind["active_parameters"]
+    assert seeing["memory"]["weight_bytes"] > blind["memory"]["weight_bytes"] + tower.num_parameters()
+
+
 def test_qwens_settings_are_followed_or_refused_by_name(tmp_path):
     write_seeing(tmp_path, "qwen3_5_moe_text")
     format = runner_for(tmp_path, '--mm-processor-kwargs {"max_pixels":9216}').capacity.encoder.format
     assert format.fit(500, 500) == (96, 96)
     with pytest.raises(StartupError, match="do_convert_rgb"):
         runner_for(tmp_path, '--mm-processor-kwargs {"do_convert_rgb":false}')
-    deeper = (
-        str({"vision_config": TOWER | {"deepstack_visual_indexes": [1]}}).replace("'", '"').replace(" ", "")
-    )
+    deeper = json.dumps({"vision_config": TOWER | {"deepstack_visual_indexes": [1]}}, separators=",:")
     with pytest.raises(StartupError, match="deepstack_visual_indexes"):
         runner_for(tmp_path, f"--hf-overrides {deeper}")

@@ -26,6 +26,7 @@ class Media(NamedTuple):
 
     type: str
     url: str | None = None
+    may_shrink: bool = True
 
     @property
     def is_image(self) -> bool:
@@ -94,7 +95,7 @@ class Transcript:
         several = tuple(map(str, parts)) if len(parts) > 1 else ()
         media = {index: part for index, part in enumerate(parts) if isinstance(part, Media)}
         images = tuple(
-            ImageSource(index, part.url, part.type, self._field, required=False)
+            ImageSource(index, part.url, part.type, self._field, required=False, may_shrink=part.may_shrink)
             for index, part in media.items()
             if part.is_image
         )

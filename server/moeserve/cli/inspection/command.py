@@ -44,6 +44,7 @@ def _text(report: Report) -> str:
             "parameters",
             f"{_count(report.parameters)}, of which a token uses {_count(report.active_parameters)}",
         ),
+        *([("vision tower", _count(report.tower_parameters))] if report.tower_parameters else []),
         *((key, f"{value:,}") for key, value in report.sizes.items()),
         ("longest context", f"{report.max_length:,}"),
     ]

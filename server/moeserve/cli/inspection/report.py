@@ -49,6 +49,7 @@ class Report(msgspec.Struct, kw_only=True):
     max_length: int
     parameters: int
     active_parameters: int  # those that one token uses
+    tower_parameters: int  # 0 if the model will read only text
     host_table_bytes: int  # once for each node
     quantization: str
     formats_from: str  # "tensors", or "config" where the weights are not at hand
@@ -77,6 +78,8 @@ def inspect(settings: Settings, card: Card, remarks: list[str]) -> Report:
         raise
     values, tally = loader.checkpoint.values, rank.tally
     parameters = sum(tally.parameters.values())
+    prefixes = rank.loaded.tower.tensor_prefixes if rank.loaded.tower else ()
+    tower = sum(count for name, count in tally.parameters.items() if name.startswith(prefixes))
     formats = Counter((re.sub(r"\.\d+\.", ".*.", name), format) for name, format in tally.formats.items())
     idle_share = 1 - values["num_experts_per_tok"] / values["num_experts"] if loader.has_experts else 0
     return Report(
@@ -85,7 +88,8 @@ def inspect(settings: Settings, card: Card, remarks: list[str]) -> Report:
         sizes={key: values[key] for key in SIZE_KEYS if key in values},
         max_length=loader.checkpoint.max_length,
         parameters=parameters,
-        active_parameters=parameters - round(sum(tally.expert_parameters.values()) * idle_share),
+        active_parameters=parameters - tower - round(sum(tally.expert_parameters.values()) * idle_share),
+        tower_parameters=tower,
         host_table_bytes=rank.host_bytes,
         quantization=loader.quantization.method + " while loading" * loader.quantization.while_loading,
         formats_from="tensors" if loader.catalog else "config",

@@ -32,6 +32,7 @@ class ImageSource(Struct, frozen=True):
     type: str = "image"  # the protocol's names for it and for the conversation
     field: str = "messages"
     required: bool = True  # a model that cannot see refuses the request
+    may_shrink: bool = True
 
 
 class Message(Struct, frozen=True):

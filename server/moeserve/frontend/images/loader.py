@@ -14,7 +14,7 @@ from typing import TypeVar
 from msgspec.structs import replace
 
 from moeserve.config import Settings
-from moeserve.frontend.chat.conversation import Chat
+from moeserve.frontend.chat.conversation import Chat, ImageSource
 from moeserve.frontend.errors import InvalidRequest
 from moeserve.frontend.images.decoding import BadImage, decode, read_size
 from moeserve.frontend.images.fetching import Fetcher, read_data_url
@@ -63,16 +63,25 @@ class ImageLoader:
         images, fetcher = ChatImages(format, field), Fetcher(self._settings, charge)
         marked, threads = images.mark(chat, self._variables), asyncio.Semaphore(THREADS_FOR_ONE_REQUEST)
 
-        async def read_one(number: int, source: str | bytes | None) -> ImageFile:
+        async def read_one(number: int, wanted: ImageSource) -> ImageFile:
             with _naming(number, field):
-                if source is None:
+                if (source := wanted.data) is None:
                     raise BadImage("has no URL or data; uploaded files are not supported")
                 if isinstance(source, str) and source[:5].lower() != "data:":
                     source = await fetcher.fetch(source)
                 async with threads:
-                    return await run_in(self._ordinary, partial(self._header, number, source, format, salt))
+                    file = await run_in(self._ordinary, partial(self._header, number, source, format, salt))
+                (width, height), fitted = file.size, file.image
+                if (
+                    not wanted.may_shrink
+                    and 2 * max(width - fitted.width, height - fitted.height) > format.cell
+                ):
+                    raise BadImage(
+                        f"is {width}x{height}, and would be shrunk to {fitted.width}x{fitted.height}"
+                    )
+                return file
 
-        images.files = await _all(read_one(number, each.data) for number, each in enumerate(sources, 1))
+        images.files = await _all(read_one(number, each) for number, each in enumerate(sources, 1))
         return marked, images
 
     async def with_pixels(self, placed: list[Image], images: ChatImages) -> list[Image]:

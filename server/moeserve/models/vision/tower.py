@@ -6,7 +6,7 @@ A tower runs one image at a time, in plain torch. Every tensor-parallel rank run
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import msgspec
 import torch
@@ -92,6 +92,7 @@ class TowerShape:
 class Tower(ABC):
     """Activations are [rows, columns, width], with one entry for each patch."""
 
+    tensor_prefixes: ClassVar[tuple[str, ...]]
     format: ImageFormat
     shape: TowerShape
     blocks: Sequence[Block]

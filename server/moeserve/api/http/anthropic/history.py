@@ -31,6 +31,10 @@ class Source(Struct):
     content: "str | list[InputBlock] | None" = None
 
 
+class Transformations(Struct):
+    oversized_image: Literal["downsize", "error"] | None = None
+
+
 class ToolChange(Struct):
     type: Literal["tool_reference", "tool_definition"]
     name: str | None = None
@@ -50,6 +54,7 @@ class InputBlock(ContentPart):
     is_error: bool | None = None
     status: Literal["completed", "failed"] | None = None
     source: str | Source | None = None
+    transformations: Transformations | None = None
     title: str | None = None
     context: str | None = None
     citations: list[Any] | dict[str, Any] | None = None
@@ -69,7 +74,8 @@ class InputBlock(ContentPart):
                 return [*filter(None, (self.title, self.context)), *_parts(body)]
             case "image" if isinstance(source, Source):
                 is_inline = source.type == "base64" and source.data is not None
-                return [Media("image", f"data:;base64,{source.data}" if is_inline else source.url)]
+                url = f"data:;base64,{source.data}" if is_inline else source.url
+                return [Media("image", url, may_shrink=self.transformations != Transformations("error"))]
             case "search_result":
                 place = source if isinstance(source, str) else None
                 return [*filter(None, (self.title, place)), *_parts(self.content)]
