@@ -9,6 +9,7 @@ from moeserve.cli import main
 from moeserve.config.model import DEFAULT_MODEL
 from moeserve.layers import rope
 from moeserve.models import qwen3_moe
+from moeserve.verify import runs
 from moeserve_kernels.core.selection import Selector
 from tests.models.test_glm_and_dense import GLM
 from tests.support.checkpoints import write_checkpoint
@@ -70,7 +71,8 @@ def write_flash_next(folder):
     ],
     ids=["V4", "Flash-Next", "GLM-5"],
 )
-def test_families_with_state_and_streams_pass(verify, tmp_path, write):
+def test_families_with_state_and_streams_pass(verify, tmp_path, write, monkeypatch):
+    monkeypatch.setattr(runs, "CHUNK", 24)
     write(tmp_path)
     report = verify(tmp_path)
     assert not report["faults"] and report["transformers"]["kl_divergence"] < 1e-6

@@ -61,4 +61,5 @@ def test_it_serves_on_fast_kernels_that_match_their_references(tmp_path, family,
     poison(runner)
     replies = Offline(runner).generate([random_prompt(n, n, 8192) for n in (2600, 1, 130)], greedy(20))
     assert [(reply.error, len(reply.token_ids)) for reply in replies] == [(None, 20)] * 3
+    del runner
     assert main(["verify", str(tmp_path), "--load-format", "dummy", "--tokens", "2600"]) == 0

@@ -16,6 +16,7 @@ from moeserve_kernels.formats.activations import plain
 from moeserve_kernels.formats.paging import Chunks, Decodes, padded_context
 
 DECODES = 16  # the text's last tokens go one at a time, through the decode kernels
+CHUNK = 512  # sparse attention's references gather some megabytes for each token of a step
 
 
 @dataclass
@@ -61,7 +62,7 @@ def stages(layer: DecoderLayer) -> Iterator[tuple[str, Stage]]:
 
 
 class Run:
-    """A sequence with caches of its own. It takes one step or, `as_served`, two chunks and then decodes."""
+    """A sequence with caches of its own. It goes in chunks; `as_served`, in two and then decodes."""
 
     def __init__(
         self, loaded: LoadedModel, target: Target, tokens: Sequence[int], as_served: bool = False
@@ -69,7 +70,11 @@ class Run:
         self._model, self._dtype = loaded.model, target.dtype
         pages, prompt = -(-len(tokens) // loaded.page_size), len(tokens) - DECODES
         caches = _Caches(loaded.pools, pages, target.device)
-        cuts = (prompt * 3 // 5, *range(prompt, len(tokens))) if as_served else ()
+        cuts = (
+            (prompt * 3 // 5, *range(prompt, len(tokens)))
+            if as_served
+            else range(CHUNK, len(tokens) - 1, CHUNK)
+        )
         self._spans = [range(*span) for span in pairwise((0, *cuts, len(tokens)))]
         self._batches = [
             _batch(tokens, span, loaded.page_size, caches, target.device) for span in self._spans
@@ -77,9 +82,14 @@ class Run:
         self._states = [State(self._embedded(batch)) for batch in self._batches]
 
     def snapshot(self) -> State:
-        """Of a run that takes one step."""
-        (state,), (span,) = self._states, self._spans
-        return state.rows(span, self._dtype)
+        """A copy of every token's state."""
+
+        def joined(parts: list[Tensor | None]) -> Tensor | None:
+            return None if parts[0] is None else torch.cat([part for part in parts if part is not None])
+
+        streams = torch.cat([state.residual.streams for state in self._states])
+        mix = joined([state.residual.mix for state in self._states])
+        return State(Residual(streams, mix), joined([state.output for state in self._states]))
 
     def advance(self, stage: Stage, given: State | None = None) -> Tensor:
         """The stage's float32 result for every token. A `given` snapshot replaces the run's own state."""
