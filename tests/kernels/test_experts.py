@@ -9,6 +9,7 @@ from moeserve_kernels.core.synthetic import random_weight
 from moeserve_kernels.ops.moe.experts import EXPERTS, Experts, ExpertsSpec
 from moeserve_kernels.ops.moe.experts.fused import TritonExperts
 from moeserve_kernels.ops.moe.routing import Routing
+from tests.kernels.test_gemm import fill_free_memory_with_nan
 from tests.support.matching import assert_matches
 
 
@@ -55,30 +56,37 @@ def test_no_tokens(target):
     assert TritonExperts(spec, target)(probe_rows(target, 0, 128), routing).shape == (0, 128)
 
 
-SHAPES = {"qwen3-30b": (128, 768, 2048, 8), "granite": (32, 512, 1024, 8), "past-2^31": (160, 2048, 7168, 8)}
+SHAPES = {
+    "deepseek-v4.1": (32, 2304, 5120, 6),
+    "qwen3-30b": (128, 768, 2048, 8),
+    "granite": (32, 512, 1024, 8),
+    "past-2^31": (160, 2048, 7168, 8),
+}
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("model", "format"),
     [("granite", "bf16"), ("qwen3-30b", "bf16"), ("qwen3-30b", "mxfp4"), ("qwen3-30b", "fp8-channel")]
-    + [(model, format) for model in ("qwen3-30b", "past-2^31") for format in ("fp8", "nvfp4")],
+    + [("deepseek-v4.1", "mxfp4-ue8m0")]
+    + [(model, format) for model in ("qwen3-30b", "past-2^31") for format in ("fp8", "nvfp4", "mxfp4-ue8m0")],
 )
 @pytest.mark.parametrize("kernel", EXPERTS.kernels, ids=lambda kernel: kernel.name)
 def test_real_shapes(target, kernel, model, format):
     count, width, channels, top_k = SHAPES[model]
     if reason := kernel.refusal(experts_spec(format, 1, width, channels, top_k, target.device), target):
         pytest.skip(reason)
-    if model == "past-2^31" and format == "nvfp4":
+    if model == "past-2^31" and "fp4" in format:
         count *= 2  # two values share a byte
     spec = experts_spec(format, count, width, channels, top_k, target.device)
     assert mismatch(EXPERTS, kernel(spec, target), spec) is None
-    for tokens in (3, 29, 1500):
+    for tokens in (1, 3, 29, 1500):
+        fill_free_memory_with_nan()
         assert_matches(kernel, Experts, spec, target, run_on(tokens, spec, shared=tokens == 29))
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("format", ["bf16", "fp8", "nvfp4"])
+@pytest.mark.parametrize("format", ["bf16", "fp8", "nvfp4", "mxfp4-ue8m0"])
 @pytest.mark.parametrize("kernel", EXPERTS.kernels, ids=lambda kernel: kernel.name)
 def test_deterministic_rows_do_not_depend_on_the_batch(target, kernel, format):
     target = replace(target, deterministic=True)

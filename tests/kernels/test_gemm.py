@@ -1,4 +1,5 @@
 from dataclasses import replace
+from itertools import product
 
 import pytest
 import torch
@@ -40,6 +41,13 @@ def with_outliers(target, tokens, channels):
     x = probe_rows(target, tokens, channels)
     x[:, 5::97] *= 64
     return x
+
+
+def fill_free_memory_with_nan():
+    """So that what torch allocates next on the GPU, large or small, starts as NaN in every format."""
+    torch.cuda.empty_cache()
+    for size, count in ((2**30, 1), (2**19, 64)):
+        [torch.full((size,), 255, dtype=torch.uint8, device="cuda") for _ in range(count)]
 
 
 def mlp_spec(format, width, channels, device, limit=None):
@@ -136,20 +144,39 @@ def test_nvfp4_activations_round_as_the_reference_does(target):
 
 
 QWEN_AND_DEEPSEEK = [(5120, 2048), (2048, 4096), (2112, 7168), (24576, 1536), (7168, 16384)]
+UNQUANTIZED = [(96, 2560), (328, 10240), (2624, 4096), (16384, 2560)]
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("shape", QWEN_AND_DEEPSEEK, ids=str)
-@pytest.mark.parametrize("format", ["fp8", "nvfp4"])
+@pytest.mark.parametrize(
+    ("format", "shape"),
+    [*product(["fp8", "nvfp4"], QWEN_AND_DEEPSEEK), *product(["bf16"], UNQUANTIZED)],
+    ids=str,
+)
 @pytest.mark.parametrize("kernel", LINEAR.kernels, ids=lambda kernel: kernel.name)
 def test_linear_at_real_shapes(target, kernel, format, shape):
     spec = LinearSpec(random_weight(format, *shape, device=target.device))
     if reason := kernel.refusal(spec, target):
         pytest.skip(reason)
     assert mismatch(LINEAR, kernel(spec, target), spec) is None
-    for tokens in (3, 13, 45, 777):
+    for tokens in (1, 3, 13, 45, 777):
         x = with_outliers(target, tokens, shape[1])
+        fill_free_memory_with_nan()
         assert_matches(kernel, Linear, spec, target, lambda k, x=x: k(x.to(k.target.dtype)))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kernel", GROUPED_LINEAR.kernels, ids=lambda kernel: kernel.name)
+def test_deterministic_rows_do_not_depend_on_the_batch(target, kernel):
+    target = replace(target, deterministic=True)
+    weight = random_weight("fp8-ue8m0", 8192, 4096, device=target.device)
+    spec = GroupedLinearSpec(weight, 8, Fp8Format(power_of_two=True))
+    if reason := kernel.refusal(spec, target):
+        pytest.skip(reason)
+    linear, x = kernel(spec, target), probe_rows(target, 3000, 32768)
+    whole = quantize_rows(linear(x), spec.output_format).dequantize()
+    for tokens in (1, 7, 30, 60, 500):
+        assert torch.equal(quantize_rows(linear(x[:tokens]), spec.output_format).dequantize(), whole[:tokens])
 
 
 @pytest.mark.gpu

@@ -64,13 +64,12 @@ def test_the_gate_of_a_shared_expert_that_runs_apart(target):
     assert mismatch(SHARED_GATE, SHARED_GATE.kernels[0](spec, target), spec) is None
 
 
-def test_given_experts_replace_the_choice(target):
-    chosen = torch.tensor([[5, 47, 0, 9, 3, 30]], dtype=torch.int32, device=target.device)
-    ours, expected = both(
-        TritonRouter, target, router_spec(target, "deepseek-v4"), probe_rows(target, 1, 128), [1], chosen
-    )
-    assert torch.equal(ours.experts, chosen)
-    torch.testing.assert_close(ours.weights, expected.weights, rtol=1e-4, atol=0)
+def test_given_experts_replace_the_choice(kernel, target):
+    chosen = torch.tensor([[5, 47, 0, 9, 3, 30], [7, 1, 7, 2, 3, 4]], dtype=torch.int32, device=target.device)
+    spec, x = router_spec(target, "deepseek-v4"), probe_rows(target, 2, 128)
+    ours, expected = both(kernel, target, spec, x, [1, 1], chosen)
+    assert ours.experts.tolist() == [[5, 47, 0, 9, 3, 30], [-1, 1, 7, 2, 3, 4]]
+    torch.testing.assert_close(ours.weights[0], expected.weights[0], rtol=1e-4, atol=0)
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -98,4 +97,6 @@ def test_ties_go_to_the_lower_expert_and_leave_nothing_for_the_next_call(kernel,
 )
 def test_real_shapes(kernel, target, family, channels):
     spec = router_spec(target, family, channels)
+    if family == "qwen3":
+        spec = replace(spec, shared_gate=probe_rows(target, channels, seed=3) / 64)
     assert mismatch(ROUTER, kernel(spec, target), spec) is None

@@ -1,19 +1,25 @@
 """The CUDA kernels, at Qwen3-30B-A3B's widths."""
 
+import torch
+
 from moeserve_kernels.core.operation import probe_rows
+from moeserve_kernels.core.synthetic import random_weight
 from moeserve_kernels.ops.attention.gqa.hopper_attention import HopperAttention
-from moeserve_kernels.ops.gemm import MlpSpec
+from moeserve_kernels.ops.gemm import LinearSpec, MlpSpec
+from moeserve_kernels.ops.gemm.hopper_bf16 import HopperBf16Linear
 from moeserve_kernels.ops.gemm.hopper_linear import HopperMlp
 from moeserve_kernels.ops.moe.experts.fused import HopperExperts
+from moeserve_kernels.ops.moe.routing.hopper_router import HopperRouter
 from tests.kernels.test_attention import QWEN3_30B, attention_spec, run_steps
 from tests.kernels.test_experts import experts_spec, run_on
+from tests.kernels.test_routing import router_spec
 
 
 def launch_all(target):
     if target.capability != 90:
         return
     run_steps((9, 9), [([(1, 9)], [(2, 0, 9)])])(HopperAttention(attention_spec(target, **QWEN3_30B), target))
-    for format in ("fp8", "nvfp4", "mxfp4-ue8m0"):
+    for format in ("fp8", "nvfp4"):
         spec = experts_spec(format, 8, 768, 2048, 8, "cpu")
         experts = HopperExperts(spec, target)
         for tokens in (1, 8, 2048):
@@ -21,3 +27,10 @@ def launch_all(target):
         dense = HopperMlp(MlpSpec(spec.gate[0], spec.up[0], spec.down[0]), target)
         for tokens in (1, 64):
             dense(probe_rows(target, tokens, 2048))
+    spec = experts_spec("mxfp4-ue8m0", 8, 768, 2048, 8, "cpu")
+    run_on(2048, spec)(HopperExperts(spec, target))
+    unquantized = HopperBf16Linear(LinearSpec(random_weight("bf16", 768, 2048)), target)
+    for tokens in (1, 64):
+        unquantized(probe_rows(target, tokens, 2048))
+    router = HopperRouter(router_spec(target, "deepseek-v3", 2048), target)
+    router(probe_rows(target, 1, 2048), torch.ones(1, dtype=torch.int32))

@@ -21,11 +21,13 @@ def launch_all(target):
     x = probe_rows(target, 2, 2048)
     TritonNorm(norm_spec(target, 2048, Fp8Format()), target).after_adding(x, x)
     TritonRouter(router_spec(target, "deepseek-v3", 2048), target)(x, torch.ones(2, dtype=torch.int32))
-    TritonLinear(LinearSpec(random_weight("fp8", 5120, 2048)), target)(x)
+    linear = TritonLinear(LinearSpec(random_weight("fp8", 2048, 2048)), target)
+    linear(x[:1])  # the GEMV
+    linear(x)  # split-K
     run_steps((9, 9), [([(1, 9)], [(2, 0, 9)])])(TritonAttention(attention_spec(target, **QWEN3_30B), target))
-    for format, tokens in (("fp8", 2048), ("bf16", 2048), ("nvfp4", 2)):
+    for format, tokens in (("fp8", 2048), ("bf16", 2048), ("nvfp4", 4)):
         spec = experts_spec(format, 8, 768, 2048, 8, "cpu")
         run_on(tokens, spec)(TritonExperts(spec, target))
     spec = experts_spec("nvfp4", 8, 768, 2048, 8, "cpu", input_scale=0.01)
     if NativeFp4Experts.refusal(spec, target) is None:
-        run_on(2, spec)(NativeFp4Experts(spec, target))
+        run_on(4, spec)(NativeFp4Experts(spec, target))

@@ -1,4 +1,4 @@
-"""Launches router.cu for few tokens. More tokens, and given experts, take the Triton kernels."""
+"""Launches router.cu for few tokens. More tokens take the Triton kernels."""
 
 from functools import cache
 from typing import get_args
@@ -44,13 +44,25 @@ class HopperRouter(TritonRouter):
         return Bf16Tile(-(-tokens // 8), 1, 1, 8, splits, in_flight)
 
     def __call__(self, x: Tensor, live: Tensor, chosen: Tensor | None = None) -> Routing:
-        if chosen is not None or not 0 < len(x) <= MOST_TOKENS:
+        if not 0 < len(x) <= MOST_TOKENS:
             return super().__call__(x, live, chosen)
         spec, x, tile = self.spec, aligned(x.to(self.target.dtype)), self.tile(bucket(len(x)))
+        given = None if chosen is None else chosen.int().contiguous()
         routing = self.empty_routing(len(x))
         ctas = -(-len(self._rows) // tile.block_n) * tile.splits + -(-len(x) // CHOOSING_WARPS)
         kernel = _kernel(len(spec.weight), *self._rows.shape, spec.rule, spec.bias is not None, tile)
-        kernel((ctas, 1), x, 2 * x.stride(0), len(x), self._rows, spec.bias, live, self._mailboxes, *routing)
+        kernel(
+            (ctas, 1),
+            x,
+            2 * x.stride(0),
+            len(x),
+            self._rows,
+            spec.bias,
+            live,
+            given,
+            self._mailboxes,
+            *routing,
+        )
         return routing
 
 

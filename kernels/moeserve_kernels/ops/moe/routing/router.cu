@@ -102,14 +102,31 @@ DEVICE bool in_best_groups(const int (&keys)[RUN]) {
   return ahead < TOP_GROUPS;
 }
 
+DEVICE float gain(float sum) { return RENORMALIZE ? __fdividef(SCALE, sum + 1e-20f) : SCALE; }
+
 struct Choice {
   int expert;
   float weight;
 };
 
+// Lane r gets the r-th given expert. Of one that is given twice, only the last stands.
+DEVICE Choice look_up(const float (&scores)[RUN], const int* given) {
+  const int expert = lane_id() < TOP_K ? given[lane_id()] : -1;
+  bool stands = u32(expert) < EXPERTS;
+#pragma unroll
+  for (int rank = 1; rank < TOP_K; ++rank)
+    stands &= __shfl_sync(ALL_LANES, expert, rank) != expert || rank <= lane_id();
+  float weight = 0;
+#pragma unroll
+  for (int i = 0; i < RUN; ++i) {
+    const float offered = __shfl_sync(ALL_LANES, scores[i], stands ? expert / RUN : 0);
+    if (stands && expert % RUN == i) weight = offered;
+  }
+  return {stands ? expert : -1, weight * gain(sum_over<32>(weight))};
+}
+
 // Lane r gets the r-th best expert. Ties go to the lower index.
-DEVICE Choice choose(float (&scores)[RUN], const float (&bias)[RUN]) {
-  score(scores);
+DEVICE Choice choose(const float (&scores)[RUN], const float (&bias)[RUN]) {
   int keys[RUN];
 #pragma unroll
   for (int i = 0; i < RUN; ++i) keys[i] = exists(i) ? ordered(scores[i] + bias[i]) : LOWEST;
@@ -138,13 +155,13 @@ DEVICE Choice choose(float (&scores)[RUN], const float (&bias)[RUN]) {
     sum += won.weight;
     if (lane_id() == rank) choice = won;
   }
-  choice.weight *= RENORMALIZE ? __fdividef(SCALE, sum + 1e-20f) : SCALE;
+  choice.weight *= gain(sum);
   return choice;
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1)
     router(const u8* x, int x_stride, int tokens, const u8* weights, const float* biases, const int* live,
-           Mailbox* mailboxes, int* topk_ids, float* topk_weights) {
+           const int* given, Mailbox* mailboxes, int* topk_ids, float* topk_weights) {
   if (blockIdx.x < GEMV_CTAS) {
     static_assert(sizeof(Sums[K_WARPS]) <= SHARED_BYTES);
     auto& sums = *reinterpret_cast<Sums(*)[K_WARPS]>(shared_memory());
@@ -168,7 +185,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
   receive(mailboxes[token], logits);
 #pragma unroll
   for (int i = 0; i < RUN; ++i) scores[i] = logits[i];
-  Choice choice = choose(scores, bias);
+  score(scores);
+  Choice choice = given ? look_up(scores, given + token * TOP_K) : choose(scores, bias);
   if (SHARED && lane_id() == TOP_K) choice = {EXPERTS, sigmoid(logits[RUN + SHARED - 1])};
   if (lane_id() < TOP_K + SHARED) {
     topk_ids[token * (TOP_K + SHARED) + lane_id()] = routed ? choice.expert : -1;
