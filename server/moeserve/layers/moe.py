@@ -106,7 +106,8 @@ def with_gated_shared_expert(
     A shared expert that is like the others runs as one more of them, which saves three launches and a stream.
     """
     shared = mlp_weights(build / "shared_expert", hidden_size, shared_width)
-    gate, weights = build.tensor("shared_expert_gate.weight", 1, hidden_size)[0], None
+    gate = build.tensor("shared_expert_gate.weight", 1, hidden_size, dtype=build.target.dtype)[0]
+    weights = None
     if not _maps_experts(build.meshes):
         weights = _expert_weights(build / "experts", count, hidden_size, width, range(count))
         if all((a.shape[1:], a.format) == (b.shape, b.format) for a, b in zip(weights, shared, strict=True)):
@@ -114,7 +115,7 @@ def with_gated_shared_expert(
             route = router(build / "gate", count, hidden_size, rule, shared_gate=gate)
             return MixtureOfExperts(build / "experts", route, width, weights=weights)
 
-    mlp, gating = gated_mlp(build, shared), build.kernel(SHARED_GATE, SharedGateSpec(gate))
+    mlp, gating = gated_mlp(build, shared), build.kernel(SHARED_GATE, SharedGateSpec(gate.float()))
     route = router(build / "gate", count, hidden_size, rule)
     return MixtureOfExperts(
         build / "experts", route, width, lambda x: gating(mlp(x), plain(x)), weights=weights

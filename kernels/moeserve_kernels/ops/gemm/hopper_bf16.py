@@ -127,14 +127,13 @@ def _kernel(
 ) -> CudaKernel:
     if isinstance(tile, Bf16Tile):
         return CudaKernel("ops/gemm/gemv_bf16.cu", **dict(constants), **tile.constants(gated=sides == 2))
-    unused = "ROUTED OWN_SORT FP4 W4A8 ROW_SCALED FP8_INPUT FP8_OUTPUT OUTPUT_POWER_OF_TWO TURNS PRELOAD"
+    unused = "ROUTED OWN_SORT FP4 W4A8 ROW_SCALED FP8_INPUT FP8_OUTPUT OUTPUT_POWER_OF_TWO"
     return CudaKernel(
         "ops/gemm/split_k_bf16.cu",
         **dict(constants),
         **tile.constants(sides == 2, shared_memory),
         **dict.fromkeys(unused.split(), False),
         **dict.fromkeys(("EXPERTS", "TOP_K", "INPUT_GROUPS"), 1),
-        STEPS_AT_ONCE=2,
         BF16=True,
         GATED=sides == 2,
     )

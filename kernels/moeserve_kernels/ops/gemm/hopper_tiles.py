@@ -141,9 +141,9 @@ def combine_tile(shape: HopperShape, load: GemmLoad, top_k: int, target: Target)
     small = top_k * shape.outputs * shape.inputs <= 2**24
     if target.deterministic or load.tokens > 1 or top_k > 16 or not small:
         return None
-    k_warps = 1 if shape.fp4 else math.gcd(shape.blocks, 2)
-    in_flight = min(shape.blocks // k_warps, 3 if shape.fp4 else 5)
-    return CombineTile(1, k_warps, in_flight, 2 if shape.fp4 and top_k <= 8 else 1)
+    lone = not shape.fp4 and shape.outputs <= 16 * target.num_sms
+    k_warps = math.gcd(shape.blocks, 2) if lone else 1
+    return CombineTile(1, k_warps, min(shape.blocks // k_warps, 3), 2 if top_k * k_warps <= 12 else 1)
 
 
 def lone_splits(tiles: int, target: Target) -> int:
@@ -165,6 +165,17 @@ def _split_tile(shape: HopperShape, tokens: int, target: Target) -> SplitKTile |
         return None
     if not shape.fp4 and 0.9 * target.num_sms <= 2 * tiles <= target.num_sms and shape.blocks >= 32:
         return SplitKTile(block_m, 2, 1)  # pairs that fill the card, each with the deepest ring
+    if (
+        not (shape.fp4 or shape.gated)
+        and block_m <= 32
+        and shape.blocks >= LONG_ROWS
+        and 6 * tiles > target.num_sms
+    ):
+        # Long rows want a deep ring, or where its clusters do not fit, nearly two shallow ones on every SM.
+        if (splits := lone_splits(tiles, target)) > 2:
+            return SplitKTile(block_m, splits, 1)
+        if 3 * tiles <= target.num_sms:
+            return SplitKTile(block_m, 5, 2)
     ctas = target.num_sms * (ctas_per_sm if 3 * tiles > target.num_sms else 1)
     # A CTA gets at least two steps. A cluster may have eight, but heavy CTAs run best in fewer.
     most = 6 if deep else 5 if ctas_per_sm == 1 or shape.gated else 8
@@ -190,7 +201,10 @@ def _gemv_tile(shape: HopperShape, rows: float, target: Target) -> GemvTile:
     warps = 4 if plenty and splits == 4 else 8
     lone = rows * shape.outputs * splits / (16 * warps) <= target.num_sms
     return _gemv(
-        shape, warps // splits, warps, MANY_REGISTERS if lone or (shape.fp4 and warps == 4) else FEW_REGISTERS
+        shape,
+        warps // splits,
+        warps,
+        MANY_REGISTERS if lone or ((shape.fp4 or shape.gated) and warps == 4) else FEW_REGISTERS,
     )
 
 

@@ -1,14 +1,16 @@
-// MXFP4 weights by FP8 inputs, on the FP8 tensor cores. The weights are wgmma's register operand: a warp
-// widens its 16 outputs to E5M2 for one K step while the tensor cores multiply the step before.
+// MXFP4 weights by FP8 inputs, on the FP8 tensor cores. The weights are wgmma's register operand: each warp
+// widens its 16 outputs to E5M2, with their scales folded in, so only the inputs' scales are left to apply.
 #pragma once
 #include "ops/gemm/persistent.cuh"
 
 // Short tiles have registers for the sums of both sides, and so wait once for each K block.
 constexpr int SIDES_AT_ONCE = BLOCK_M <= 64 && CTAS_PER_SM == 1 ? SIDES : 1;
+// A tall tile widens half of a K block while the tensor cores multiply the other half.
+constexpr int STEPS_AT_ONCE = BLOCK_M == 128 ? 2 : 4;
+// Runs of 16 tokens whose scales are read before the multiplies end. There are no registers for more.
+constexpr int EARLY_RUNS = BLOCK_M == 16 ? 1 : 2;
 
-DEVICE void start_mxfp4(float (&sums)[SUMS], u32 (&fragments)[4][4], const u8* slice, u64 x, int warp,
-                        bool leads) {
-  if (TURNS == 2 && leads) await_turn(warp);
+DEVICE void start_mxfp4(float (&sums)[SUMS], u32 (&fragments)[4][4], const u8* slice, u64 x) {
   const uint2 scales = reinterpret_cast<const uint2*>(slice + 1024)[quad()];
 #pragma unroll
   for (int first = 0; first < 4; first += STEPS_AT_ONCE) {
@@ -24,7 +26,6 @@ DEVICE void start_mxfp4(float (&sums)[SUMS], u32 (&fragments)[4][4], const u8* s
       }
       pin(fragments[step]), pin(fragments[step + 1]);
     }
-    if (TURNS == 1 && leads && first == 0) await_turn(warp);
     wgmma_begin();
 #pragma unroll
     for (int step = first; step < first + STEPS_AT_ONCE; ++step)
@@ -42,18 +43,17 @@ DEVICE void multiply_mxfp4(float (&totals)[SIDES][SUMS], const Stage& stage, con
 #pragma unroll
     for (int i = 0; i < SIDES_AT_ONCE; ++i)
       start_mxfp4(sums[i], fragments[i], stage.weights[first + i] + warp * 16 * ROW_BYTES,
-                  describe(stage.x[0]), warp, i == 0);
+                  describe(stage.x[0]));
     wgmma_commit();
-    if (TURNS) pass_turn(warp);
     const float4* token_scales = reinterpret_cast<const float4*>(scales.x) + quad_lane();
-    float4 early[PRELOAD ? PRELOAD : 1];
+    float4 early[EARLY_RUNS];
 #pragma unroll
-    for (int run = 0; run < PRELOAD; ++run) early[run] = token_scales[4 * run];
+    for (int run = 0; run < EARLY_RUNS; ++run) early[run] = token_scales[4 * run];
     wgmma_wait<0>();
     pin(sums);
 #pragma unroll
     for (int run = 0; run < BLOCK_M / 16; ++run) {
-      const float4 four = run < PRELOAD ? early[run < PRELOAD ? run : 0] : token_scales[4 * run];
+      const float4 four = run < EARLY_RUNS ? early[run % EARLY_RUNS] : token_scales[4 * run];
       const float scale[2][2] = {{four.x, four.y}, {four.z, four.w}};
 #pragma unroll
       for (int i = 0; i < 8 * SIDES_AT_ONCE; ++i) {

@@ -186,11 +186,6 @@ DEVICE void load_tiles(Shared& shared, const Operands& op) {
   });
 }
 
-// The warpgroups take turns, so that one widens and promotes under the other's multiplies.
-DEVICE void await_turn(int warp) { named_wait(2 + warp / 4, 2 * WARPGROUP); }
-
-DEVICE void pass_turn(int warp) { named_arrive(3 - warp / 4, 2 * WARPGROUP); }
-
 // Supplied by the weight format: sums one tile over all its blocks, and stores it.
 DEVICE void multiply_tile(Shared& shared, const Operands& op, const Tile& tile, int warp, Cursor<STAGES>& at);
 
@@ -211,8 +206,6 @@ DEVICE void run_gemm(const Operands& op) {
   } else {
     if constexpr (CTAS_PER_SM == 1) take_registers<232>();
     Cursor<STAGES> at;
-    if (TURNS && warp >= 4) pass_turn(warp);
     for_each_tile(shared, op, [&](const Tile& tile) { multiply_tile(shared, op, tile, warp, at); });
-    if (TURNS && warp < 4) await_turn(warp);
   }
 }
