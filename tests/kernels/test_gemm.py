@@ -8,7 +8,7 @@ from moeserve_kernels.core.operation import probe_rows
 from moeserve_kernels.core.selection import mismatch
 from moeserve_kernels.core.synthetic import random_weight
 from moeserve_kernels.core.target import Target
-from moeserve_kernels.formats.activations import Fp8Format, as_seen, quantize_rows
+from moeserve_kernels.formats.activations import Fp8Activations, Fp8Format, quantize_rows
 from moeserve_kernels.formats.triton_quantize import to_format
 from moeserve_kernels.formats.weights import Fp4Weight
 from moeserve_kernels.ops.gemm import (
@@ -143,7 +143,7 @@ def test_nvfp4_activations_round_as_the_reference_does(target):
     assert (ours != round_to_nvfp4(x, 0.125)).float().mean() < 0.01
 
 
-QWEN_AND_DEEPSEEK = [(5120, 2048), (2048, 4096), (2112, 7168), (24576, 1536), (7168, 16384)]
+QWEN_AND_DEEPSEEK = [(5120, 2048), (2048, 4096), (2112, 7168), (24576, 1536), (7168, 16384), (40960, 1024)]
 UNQUANTIZED = [(96, 2560), (328, 10240), (2624, 4096), (16384, 2560)]
 
 
@@ -190,7 +190,12 @@ def test_grouped_linear_at_deepseek_v4s_shape(target, kernel, feeds):
 
     def last_rows(linear):  # their inputs lie past 2^31
         x = probe_rows(linear.target, 777, 32768)
-        return as_seen(linear(x.repeat(86, 1) if type(linear) is kernel else x))[-777:]
+        y = linear(x.repeat(86, 1) if type(linear) is kernel else x)
+        return (
+            y[-777:]
+            if isinstance(y, torch.Tensor)
+            else Fp8Activations(y.values[-777:], y.scales[-777:], y.format)
+        )
 
     assert_matches(kernel, GroupedLinear, spec, target, last_rows)
 

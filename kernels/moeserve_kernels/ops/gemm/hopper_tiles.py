@@ -120,15 +120,11 @@ def choose_tile(shape: HopperShape, load: GemmLoad, target: Target) -> HopperTil
     tokens, rows = load
     # The other kernels sum in orders of their own, whereas all persistent tiles agree to the bit.
     if not target.deterministic:
+        plain_fp8 = not (shape.experts or shape.fp4 or shape.gated)
+        if plain_fp8 and tokens <= SHORT_FP8[-1] and shape.outputs > 128 * target.num_sms:
+            return PersistentTile(max(tokens, 16), 128, 1, ctas_per_sm=2)  # tiles enough without splitting K
         if not shape.experts and (split := _split_tile(shape, tokens, target)):
-            # With nothing to split, a persistent CTA spares the exchange and the second wave.
-            whole = (
-                not shape.fp4
-                and not shape.gated
-                and split.ctas_per_sm == 2
-                and shape.outputs > 128 * target.num_sms
-            )
-            return PersistentTile(split.block_m, 128, 1, 2) if whole else split
+            return split
         if shape.experts and _suits_gemv(shape, load, target):
             # Unsorted, an expert is read once for each of its rows, which only pays while few rows share one.
             return replace(_gemv_tile(shape, rows, target), sorted=rows > max(shape.experts / 4, 8))
