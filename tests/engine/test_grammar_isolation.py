@@ -6,12 +6,15 @@ import random
 import threading
 import time
 import weakref
+from collections import Counter
+from concurrent.futures import Future
 
 import pytest
 
 from moeserve.engine.structured_output import manager, workers
 from moeserve.engine.structured_output.matcher import GrammarMatcher
-from moeserve.ipc.grammar import PARSER_LIMITS
+from moeserve.engine.structured_output.places import Places
+from moeserve.ipc.grammar import PARSER_LIMITS, SMALL_PARSER_LIMITS
 from moeserve.ipc.protocol import SamplingParams
 from tests.support.fake_runner import FakeRunner, expected_reply
 from tests.support.offline import Offline
@@ -44,6 +47,8 @@ def test_an_outcome_does_not_depend_on_other_requests_or_on_slow_masks(tokenizer
     # Small limits, so that lexers wear out and some replies fail.
     monkeypatch.setitem(PARSER_LIMITS, "max_lexer_states", 300)
     monkeypatch.setitem(PARSER_LIMITS, "max_items_in_row", 100)
+    monkeypatch.setitem(SMALL_PARSER_LIMITS, "max_lexer_states", 300)
+    monkeypatch.setitem(SMALL_PARSER_LIMITS, "max_items_in_row", 100)
     rng = random.Random(seed)
     grammars = [CODE, WIDE, "start: /[a-z]*[aeiou][a-z]{12}/", None]
     requests = [
@@ -63,8 +68,11 @@ def test_an_outcome_does_not_depend_on_other_requests_or_on_slow_masks(tokenizer
     monkeypatch.setattr(GrammarMatcher, "bitmasks", sometimes_slow)
     monkeypatch.setattr(manager, "SLOW_SECONDS", 0.001)
     monkeypatch.setattr(manager, "_FIRST_BACKOFF", 1)
+    # Most now outgrow their small matchers, at the start or part-way, and all queue for their places.
+    monkeypatch.setitem(SMALL_PARSER_LIMITS, "max_lexer_states", (5, 12, 30)[seed])
+    monkeypatch.setattr(manager, "LARGE_MATCHERS", 2)
     monkeypatch.setattr(workers, "OVERDUE_SECONDS", 0.003)
-    runner = FakeRunner(max_drafts=seed, has_slot_state=seed == 1, num_snapshots=4, num_pages=24)
+    runner = FakeRunner(max_drafts=seed, has_slot_state=seed == 1, num_snapshots=4, num_pages=24, num_slots=4)
     runner.ready_share = 0.3
     engine, replies = Offline(runner, tokenizer_file=tokenizer_file), {}
     for number in rng.sample(range(len(requests)), len(requests)):
@@ -106,6 +114,47 @@ def test_others_finish_while_many_sequences_wait_for_a_mask(tokenizer_file, monk
     released.set()
     engine.finish()
     assert all(reply.token_ids == expected[0].token_ids for reply in waiting)
+
+
+@pytest.mark.parametrize("count", [6, 60])
+def test_the_matchers_alive_do_not_grow_with_the_requests(tokenizer_file, monkeypatch, count):
+    alive, most = weakref.WeakSet(), Counter()
+
+    def noting(self, *arguments, init=GrammarMatcher.__init__):
+        init(self, *arguments)
+        with lock:
+            alive.add(self)
+            most.update(Counter(each._small for each in alive) - most)
+
+    lock = threading.Lock()
+    monkeypatch.setattr(GrammarMatcher, "__init__", noting)
+    monkeypatch.setitem(SMALL_PARSER_LIMITS, "max_lexer_states", 12)
+    monkeypatch.setattr(manager, "LARGE_MATCHERS", 2)
+    engine = Offline(FakeRunner(num_slots=4), tokenizer_file=tokenizer_file)
+    replies = [engine.submit([n + 1], constrained(CODE)) for n in range(count)]
+    for reply in replies[::3]:  # wherever it waits by then
+        for _ in range(20):
+            engine.loop.step()
+        engine.abort(reply)
+    engine.finish()
+    assert {reply.finish_reason for n, reply in enumerate(replies) if n % 3} == {"stop"}
+    # A place is free a moment before the thread that held it lets go of its matcher.
+    assert most[True] <= 2 * 4 + 2 and 0 < most[False] <= 2 + 2
+
+
+def test_a_place_goes_to_the_most_important_request_that_still_waits():
+    places, job = Places(1), Future()
+    for sequence_id, priority in enumerate([0, 5, 1, 1, 0]):
+        places.join(sequence_id, priority)
+    assert places.admit() == [0]
+    places.leave(4, job)
+    places.leave(0, job)
+    assert places.admit() == [], "the job of the one that left still runs"
+    job.set_result(None)
+    for sequence_id in (2, 3, 1):
+        assert places.admit() == [sequence_id]
+        places.leave(sequence_id, job)
+    assert places.admit() == []
 
 
 def test_a_finished_request_leaves_no_matcher_behind(tokenizer_file, monkeypatch):

@@ -76,6 +76,7 @@ class Limits(Section, frozen=True):
     ] = 2**26
     max_unread_bytes: Annotated[int, flag("output held for a stream that is not being read", ge=1)] = 2**24
     max_reply_bytes: Annotated[int, flag("output held for a reply that is not streamed", ge=1)] = 2**30
+    max_total_reply_bytes: Annotated[int, flag("output held for all replies together", ge=1)] = 2**33
     max_stored_response_bytes: Annotated[
         int, flag("Responses kept for `previous_response_id`, over all keys; 0 keeps none", ge=0)
     ] = 2**28

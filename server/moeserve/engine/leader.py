@@ -62,7 +62,7 @@ class Leader:
         self._loop = Loop(
             runner,
             scheduler,
-            StructuredOutputManager(compiler, scheduler),
+            StructuredOutputManager(compiler, scheduler, settings.scheduler.scheduling_policy == "priority"),
             _find_peers(mailbox, settings, wiring, followers),
             self._send,
             rank,

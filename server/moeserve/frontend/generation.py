@@ -70,6 +70,8 @@ class Generation:
         self._longest_reply = 0
         self._unread: list[Update] = []
         self._unread_bytes = 0
+        self._held_bytes = 0  # unread or collected
+        self._collecting = False
         self._bytes_per_token = _BYTES_PER_ITEM * (1 if request.logprobs is None else 2 + request.logprobs)
         self._reader: asyncio.Future[None] | None = None
         self._closed = False
@@ -126,12 +128,14 @@ class Generation:
             finally:
                 self._reader = None
         updates, self._unread, self._unread_bytes = self._unread, [], 0
+        if not self._collecting:
+            self._hold(0)
         return updates
 
     async def collect(self) -> list[Update]:
         """Each choice's whole reply, in order."""
         whole: dict[int, Update] = {}
-        limit = self._shared.limits.max_reply_bytes
+        limit, self._collecting = self._shared.limits.max_reply_bytes, True
         async for updates in self:
             for update in updates:
                 if whole.setdefault(update.index, update) is not update:
@@ -154,6 +158,7 @@ class Generation:
             return
         self._closed = True
         self._unread = []
+        self._hold(0)
         self._end_all("abort")
         if self._longest_reply:
             self._shared.metrics.longest_reply.observe(self._longest_reply)
@@ -178,12 +183,24 @@ class Generation:
             return self.fail(GenerationFailed("The model's output could not be turned into text."))
         self.usage.reasoning_tokens += choice.reasoning_tokens - reasoning_before
         self._account(sequence, output.started, len(update.token_ids))
+        if not self._hold(self._held_bytes + self._size(output)):
+            self._unread = []
+            return self.fail(Overloaded("Open replies hold too much memory (--max-total-reply-bytes)."))
         self._unread.append(update)
         if update.finish:
             if output.finish_reason is None:
                 self._shared.engine.abort([output.sequence_id])
             self._end(sequence, "length" if update.finish.reason == "length" else "stop")
         return self._wake_reader()
+
+    def _size(self, output: SequenceOutput) -> int:
+        scored = len(output.started.prompt_logprobs or ()) if output.started else 0
+        prompt_items = scored * (1 + (self.request.prompt_logprobs or 0))
+        return len(output.token_ids) * self._bytes_per_token + prompt_items * _BYTES_PER_ITEM
+
+    def _hold(self, size: int) -> bool:
+        before, self._held_bytes = self._held_bytes, size
+        return self._shared.admission.reply_memory.resize(before, size)
 
     def _account(self, sequence: _Sequence, started: Started | None, tokens: int) -> None:
         now, metrics = time.monotonic(), self._shared.metrics

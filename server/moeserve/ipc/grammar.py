@@ -11,3 +11,13 @@ PARSER_LIMITS: dict[str, Any] = {
     "max_lexer_states": 100_000,  # 1 to 2 KB each; a matcher that reaches this starts a new lexer
     "verbose_errors": False,  # they would quote the reply
 }
+
+# A rank tries these first. They hold a matcher to about 10 MB, where those above allow ten times as much.
+SMALL_PARSER_LIMITS: dict[str, Any] = PARSER_LIMITS | {
+    "initial_lexer_fuel": 2_000_000,
+    "step_lexer_fuel": 500_000,
+    "step_max_items": 200_000,
+    "max_items_in_row": 5_000,
+    "max_lexer_states": 10_000,
+    "max_grammar_size": 100_000,
+}

@@ -10,6 +10,34 @@ TOOL = {"name": "add", "parameters_json": '{"properties": {"b": {"type": "intege
 CALL = '<tool_call>{"name": "add", "arguments": {"a": "%s"}}</tool_call>'
 
 
+@pytest.mark.parametrize("stream", [False, True])
+async def test_a_broken_or_cut_call_is_text_and_is_accepted_as_history(server, stream):
+    sound = CALL % ("x" * 200)
+    for reply, max_tokens, calls in [
+        (sound.replace('"}}', '", "b" = }'), 999, []),
+        (sound.removesuffix('"}}</tool_call>'), 999, []),
+        (sound, 180, []),
+        (sound * 2, 400, [{"a": "x" * 200}]),
+    ]:
+        server.engine.reply = reply
+        chat = {"messages": [USER], "tools": [TOOL]}
+        request = pb.GenerateRequest(chat=chat, sampling={"max_tokens": max_tokens})
+        if stream:
+            pieces = [message.delta async for message in server.native.GenerateStream(request)]
+        else:
+            pieces = (await server.native.Generate(request)).choices
+        text = "".join(piece.text for piece in pieces)
+        arguments = [call.arguments_json for piece in pieces for call in piece.tool_calls]
+        assert [*map(json.loads, filter(None, arguments))] == calls and "x" * 100 in text
+        [finish] = [piece.finish.reason for piece in pieces if piece.HasField("finish")]
+        assert finish == (pb.FINISH_REASON_STOP if max_tokens == 999 else pb.FINISH_REASON_LENGTH)
+
+        broken = {"name": "add", "arguments_json": '{"a": "cut'}
+        chat["messages"] += [{"role": "assistant", "content": text, "tool_calls": [broken]}, USER]
+        await server.native.Generate(pb.GenerateRequest(chat=chat, sampling={"max_tokens": 1}))
+        assert text in server.engine.submitted[-1].text
+
+
 async def test_each_kind_of_input(server):
     for fields in ({"prompt": "Hi"}, {"token_ids": {"ids": encode("Hi")}}, {"chat": {"messages": [USER]}}):
         response = await server.native.Generate(pb.GenerateRequest(**fields))

@@ -201,3 +201,8 @@ async def test_only_an_image_that_the_user_has_just_sent_is_refused(sdk, engine)
         await sdk.responses.create(model="m", input=[shown])
     await sdk.responses.create(model="m", input=[shown, {"role": "user", "content": "Never mind."}])
     assert "[An image was left out" in engine.submitted[0].text
+
+
+async def test_a_request_that_offers_only_web_search_is_refused(http):
+    reply = await http.post("/v1/responses", json={"input": "News?", "tools": [{"type": "web_search"}]})
+    assert reply.status_code == 400 and "web_search" in reply.text

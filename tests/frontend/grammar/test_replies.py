@@ -143,6 +143,21 @@ def test_the_gaps_in_json_follow_their_pattern(hermes, accepts, whitespace, allo
     assert [gap for gap in ("", " ", "\n  ") if accepts(f'{{"a":{gap}1}}', hermes, constraint)] == allowed
 
 
+@pytest.mark.parametrize("text", ["the weather in Paris", "<think>a</think>", "a｜DSML｜b", "🦉 é"])
+def test_text_that_a_schema_or_a_choice_dictates_comes_in_its_usual_tokens(
+    hermes, prepare, compiler, tokenizer, text
+):
+    for kind, value, expected in (
+        ("choice", [text], text),
+        ("json_schema", {"const": text}, json.dumps(text, ensure_ascii=False)),
+    ):
+        _, sampling = prepare(hermes, Constraint(kind, value))
+        for seed in range(3):
+            tokens = babble(compiler, sampling, tokenizer, seed)
+            assert tokenizer.decode(tokens) == expected
+            assert "<" in text or tokens == tokenizer.encode(expected, False)
+
+
 def test_required_calls_match_their_schemas(family, replies):
     found = replies(family[0], thinking=True, tools=TOOLS, tool_choice="required", seeds=10)
     for reply in found:

@@ -23,8 +23,8 @@ class GrammarCompiler:
         self._vocabulary = loader.submit(_load_vocabulary, tokenizer_file, vocab_size)
         loader.shutdown(wait=False)
 
-    def compile(self, sampling: SamplingParams) -> GrammarMatcher:
-        return GrammarMatcher(sampling, self._vocabulary.result())
+    def compile(self, sampling: SamplingParams, small: bool = False) -> GrammarMatcher:
+        return GrammarMatcher(sampling, self._vocabulary.result(), small)
 
 
 def _load_vocabulary(tokenizer_file: Path, vocab_size: int) -> Vocabulary:

@@ -2,13 +2,17 @@
 
 A bitmask is normally computed while the forward pass that needs it runs. A sequence with slow bitmasks is
 paused after each token instead, and rejoins the batch when the next is ready, so it delays nobody else.
+
+Memory is bounded by places. A sequence waits for one before it compiles a small matcher. If it outgrows
+that, it gives back all that it holds and waits for one of the few places for a large matcher.
 """
 
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 from moeserve.engine.structured_output.compiler import GrammarCompiler
-from moeserve.engine.structured_output.matcher import Bitmask, GrammarError, GrammarMatcher
+from moeserve.engine.structured_output.matcher import Bitmask, GrammarError, GrammarMatcher, Outgrown
+from moeserve.engine.structured_output.places import Places
 from moeserve.engine.structured_output.workers import MaskJob, MaskWorkers
 from moeserve.ipc.protocol import SequenceOutput, Submit
 from moeserve.scheduler.plan import NULL_SLOT, StepResult, TokenMasks
@@ -18,6 +22,8 @@ from moeserve.scheduler.sequence import Sequence
 # A bitmask that takes more CPU time than this no longer hides behind a forward pass.
 SLOW_SECONDS = 0.01
 _FIRST_BACKOFF = 8
+_MATCHERS_PER_SLOT = 2  # small ones: one that runs, and one that is ready to follow it
+LARGE_MATCHERS = 8
 
 
 class _Constrained:
@@ -30,23 +36,32 @@ class _Constrained:
         self._compiler, self._pool = compiler, pool
         self._matcher: GrammarMatcher | None = None
         self._known = len(request.prompt)  # the sequence's length when `job` was made
-        self._unread: list[int] = []
+        self._reply: list[int] = []
+        self._read = 0  # how much of the reply the matcher has seen
+        self._small = True
         self._backoff = _FIRST_BACKOFF
         self.job = MaskJob(partial(self._bitmasks, []), request.sampling.grammar)
-        pool.submit(self.job.run)
+
+    def start(self) -> None:
+        self._pool.submit(self.job.run)
+
+    def enlarge(self) -> None:
+        """Drop the small matcher. `start` then makes a large one, which reads the reply from its start."""
+        self._matcher, self._read, self._small = None, 0, False
+        self.job = MaskJob(partial(self._bitmasks, self.drafts), self.job.grammar)
 
     def renew_job(self, sequence: Sequence, drafts: list[int]) -> bool:
         """False if the present job already serves the sequence's next token."""
         if self._known == len(sequence.tokens) and not self.job.future.cancelled():
             return False
-        self._unread += sequence.tokens[self._known :]
+        self._reply += sequence.tokens[self._known :]
         self._known = len(sequence.tokens)
         self.job = MaskJob(partial(self._bitmasks, drafts), self.job.grammar)
         return True
 
     def run_in_background(self, sequence: Sequence) -> None:
         if self.renew_job(sequence, self.drafts):
-            self._pool.submit(self.job.run)
+            self.start()
 
     def back_off(self) -> None:
         """Each time that it holds up a step, it is kept out of the way for twice as long."""
@@ -55,10 +70,14 @@ class _Constrained:
         self.paused_steps = self._backoff
 
     def _bitmasks(self, drafts: list[int]) -> list[Bitmask | None]:
-        self._matcher = self._matcher or self._compiler.compile(self.request.sampling)
-        tokens, self._unread = self._unread, []
+        self._matcher = self._matcher or self._compiler.compile(self.request.sampling, self._small)
+        tokens, self._read = self._reply[self._read :], len(self._reply)
         self._matcher.advance(tokens)
         return self._matcher.bitmasks(drafts)
+
+    @property
+    def has_outgrown(self) -> bool:
+        return isinstance(self.job.future.exception(), Outgrown)
 
     @property
     def was_slow(self) -> bool:
@@ -67,21 +86,25 @@ class _Constrained:
 
 
 class StructuredOutputManager:
-    def __init__(self, compiler: GrammarCompiler, scheduler: Scheduler) -> None:
+    def __init__(self, compiler: GrammarCompiler, scheduler: Scheduler, by_priority: bool = False) -> None:
         self._compiler = compiler
         self._scheduler = scheduler
         self._workers = MaskWorkers()
+        self._by_priority = by_priority
+        self._small_places = Places(_MATCHERS_PER_SLOT * scheduler.max_num_seqs)
+        self._large_places = Places(LARGE_MATCHERS)
+        self._unplaced: dict[int, tuple[_Constrained, Sequence | None]] = {}  # with its sequence, if active
         self._compiling: dict[int, _Constrained] = {}
-        self._active: dict[int, _Constrained] = {}
+        self._active: dict[int, _Constrained] = {}  # those that the scheduler knows
         self._paused: dict[int, Sequence] = {}  # active, and in no step in flight
 
     @property
     def num_compiling(self) -> int:
-        return len(self._compiling)
+        return len(self._compiling) + len(self._unplaced)
 
     @property
     def has_background_jobs(self) -> bool:
-        return bool(self._compiling or self._paused)
+        return bool(self._compiling or self._paused or self._unplaced)
 
     def submit(self, request: Submit) -> None:
         """Pass a request to the scheduler: at once, or when its first bitmask is ready."""
@@ -90,24 +113,34 @@ class StructuredOutputManager:
             self._scheduler.add(request)
         else:
             pool = self._workers.background_pool(grammar)
-            self._compiling[request.sequence_id] = _Constrained(request, self._compiler, pool)
+            self._wait_for(self._small_places, _Constrained(request, self._compiler, pool), None)
+            self._fill_places()
 
     def abort(self, sequence_id: int) -> None:
-        if entry := self._compiling.pop(sequence_id, None):
-            entry.job.future.cancel()
+        entry, _ = self._unplaced.pop(sequence_id, (self._compiling.pop(sequence_id, None), None))
+        if entry and sequence_id not in self._active:
+            self._active[sequence_id] = entry
             self._scheduler.add(entry.request)  # so that every abort is confirmed in the same way
-        self._paused.pop(sequence_id, None)
+        self._forget(sequence_id)
         self._scheduler.end(sequence_id, "abort")
 
     def poll(self) -> None:
         """Hand the scheduler the sequences whose background jobs are done."""
         for sequence_id in [key for key, entry in self._compiling.items() if entry.job.future.done()]:
-            entry = self._active[sequence_id] = self._compiling.pop(sequence_id)
-            self._scheduler.add(entry.request)
-            self._end_if_failed(entry)
+            if (entry := self._compiling.pop(sequence_id)).has_outgrown:
+                self._enlarge(entry, None)
+            else:
+                self._active[sequence_id] = entry
+                self._scheduler.add(entry.request)
+                self._end_if_failed(entry)
         for sequence_id in [key for key in self._paused if self._active[key].job.future.done()]:
-            self._scheduler.resume(self._paused.pop(sequence_id))
-            self._end_if_failed(self._active[sequence_id])
+            entry, sequence = self._active[sequence_id], self._paused.pop(sequence_id)
+            if entry.has_outgrown:
+                self._enlarge(entry, sequence)
+            else:
+                self._scheduler.resume(sequence)
+                self._end_if_failed(entry)
+        self._fill_places()
 
     def bitmasks(self, step: Step) -> TokenMasks | None:
         """For a launched step whose predecessor is committed."""
@@ -144,12 +177,41 @@ class StructuredOutputManager:
         if not self._active:
             return
         for output in outputs:
-            if output.finish_reason and (entry := self._active.pop(output.sequence_id, None)):
-                entry.job.future.cancel()
+            if output.finish_reason:
+                self._forget(output.sequence_id)
+
+    def _forget(self, sequence_id: int) -> None:
+        self._paused.pop(sequence_id, None)
+        self._unplaced.pop(sequence_id, None)
+        if entry := self._active.pop(sequence_id, None):
+            entry.job.future.cancel()
+            self._small_places.leave(sequence_id, entry.job.future)
+            self._large_places.leave(sequence_id, entry.job.future)
+
+    def _wait_for(self, places: Places, entry: _Constrained, sequence: Sequence | None) -> None:
+        request = entry.request
+        self._unplaced[request.sequence_id] = entry, sequence
+        places.join(request.sequence_id, request.priority if self._by_priority else 0)
+
+    def _fill_places(self) -> None:
+        for sequence_id in (*self._small_places.admit(), *self._large_places.admit()):
+            entry, sequence = self._unplaced.pop(sequence_id)
+            if sequence is None:
+                self._compiling[sequence_id] = entry
+            else:
+                self._paused[sequence_id] = sequence
+            entry.start()
+
+    def _enlarge(self, entry: _Constrained, sequence: Sequence | None) -> None:
+        self._small_places.leave(entry.request.sequence_id, entry.job.future)
+        entry.enlarge()
+        self._wait_for(self._large_places, entry, sequence)
+        if sequence and sequence.slot != NULL_SLOT:  # the holders of the places may need its slot to finish
+            self._scheduler.preempt(sequence)
 
     def _collect(self, sequence: Sequence, entry: _Constrained) -> list[Bitmask | None]:
         future = entry.job.future
-        if not future.done() or future.cancelled():
+        if not future.done() or future.cancelled() or entry.has_outgrown:
             # The step will sample for it without a mask, and only a preemption takes that back.
             entry.back_off()
             self._scheduler.pause(sequence)

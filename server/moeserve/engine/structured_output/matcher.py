@@ -9,14 +9,20 @@ import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 from numpy.typing import NDArray
 
-from moeserve.ipc.grammar import PARSER_LIMITS
+from moeserve.ipc.grammar import PARSER_LIMITS, SMALL_PARSER_LIMITS
 from moeserve.ipc.protocol import SamplingParams
 
 Bitmask = NDArray[np.uint32]  # bit i % 32 of word i // 32 allows token i
 
+_SHORTEST_LEXER_LIFE = 32  # tokens; each new lexer reads the whole reply again
+
 
 class GrammarError(Exception):
     """The request's grammar cannot be compiled, or cannot be followed any further."""
+
+
+class Outgrown(Exception):
+    """A small matcher has reached its limits, and is of no more use. A large one may yet go on."""
 
 
 @dataclass(frozen=True)
@@ -39,11 +45,13 @@ class _Phase(Enum):
 class GrammarMatcher:
     """One sequence's place in its thought and its grammar. Any call may be slow."""
 
-    def __init__(self, sampling: SamplingParams, vocabulary: Vocabulary) -> None:
+    def __init__(self, sampling: SamplingParams, vocabulary: Vocabulary, small: bool) -> None:
+        self._small = small
         self._sampling = sampling
         self._vocabulary = vocabulary
         self._thought_tokens = 0
         self._matched: list[int] = []
+        self._renewed_at = 0
         self._parser = self._new_parser()
         if sampling.thinking is None:
             self._phase = _Phase.ANSWERING
@@ -53,6 +61,8 @@ class GrammarMatcher:
     def advance(self, token_ids: Sequence[int]) -> None:
         for token_id in token_ids:
             self._accept(token_id)
+            if len(token_ids) > 1:
+                time.sleep(0)  # consume_token keeps the GIL, which the loop needs
 
     def bitmasks(self, drafts: Sequence[int] = ()) -> list[Bitmask | None]:
         """One for the next token, then one after each draft up to the first forbidden one.
@@ -124,31 +134,34 @@ class GrammarMatcher:
             bits = parser.compute_bitmask()
             if not parser.is_error():
                 return np.frombuffer(bits, np.uint32)
-        raise _failure(parser)
+        raise self._failure(parser)
 
     def _sound_parser(self) -> LLMatcher:
         """A lexer gathers states until it fails. A new one needs only those on the reply's own path."""
         if self._parser is not None and self._parser.is_error():
-            self._parser = self._new_parser()
+            if self._small and len(self._matched) < self._renewed_at + _SHORTEST_LEXER_LIFE:
+                raise Outgrown
+            self._parser, self._renewed_at = self._new_parser(), len(self._matched)
         assert self._parser is not None
         return self._parser
 
     def _new_parser(self) -> LLMatcher | None:
         if (grammar := self._sampling.grammar) is None:
             return None
-        limits = LLParserLimits(**PARSER_LIMITS)
+        limits = LLParserLimits(**SMALL_PARSER_LIMITS if self._small else PARSER_LIMITS)
         parser = LLMatcher(self._vocabulary.tokenizer, grammar, log_level=0, limits=limits)
         for token_id in self._matched:
             parser.consume_token(token_id)
-            time.sleep(0)  # consume_token keeps the GIL, which the loop needs
+            time.sleep(0)
         if parser.is_error():
-            raise _failure(parser)
+            raise self._failure(parser)
         return parser
 
-
-def _failure(parser: LLMatcher) -> GrammarError:
-    cause = " ".join(parser.get_error().replace("<non-verbose/>", "").split())
-    return GrammarError(f"The grammar cannot be enforced: {cause[:400]}")
+    def _failure(self, parser: LLMatcher) -> Exception:
+        if self._small:
+            return Outgrown()
+        cause = " ".join(parser.get_error().replace("<non-verbose/>", "").split())
+        return GrammarError(f"The grammar cannot be enforced: {cause[:400]}")
 
 
 def _allow(mask: Bitmask, token_id: int) -> None:

@@ -9,6 +9,7 @@ from moeserve.frontend.telemetry.shared_cells import SharedCells
 
 # Bodies this small are not counted, so that large ones cannot shut ordinary requests out.
 FREE_BODY_BYTES = 2**16
+_REPLY_STEP_BYTES = 2**16  # output is counted in these, so that most tokens touch no shared cell
 
 
 class Quota:
@@ -60,6 +61,25 @@ class BodyCharge:
         self.close()
 
 
+class ReplyMemory:
+    """The output that all open requests hold. Past the limit, only those above their share must end."""
+
+    def __init__(self, cells: SharedCells, limit: int) -> None:
+        self._cells = cells
+        self._bytes, self._holders = cells.reserve(), cells.reserve()
+        self._limit = limit
+
+    def resize(self, before: int, after: int) -> bool:
+        """Note a change in what one request holds. False if it may not hold that much."""
+        before, after = before - before % _REPLY_STEP_BYTES, after - after % _REPLY_STEP_BYTES
+        if after == before:
+            return True
+        cells = self._cells
+        cells.own[self._bytes] += after - before
+        cells.own[self._holders] += bool(after) - bool(before)
+        return cells.total(self._bytes) <= self._limit or after * cells.total(self._holders) <= self._limit
+
+
 def too_large(limits: Limits) -> BodyTooLarge:
     return BodyTooLarge(
         f"The request is larger than {limits.max_request_bytes:,} bytes (--max-request-bytes)."
@@ -91,3 +111,4 @@ class QueueLimits:
             "--max-total-request-bytes",
             rejections["request_bytes"],
         )
+        self.reply_memory = ReplyMemory(cells, limits.max_total_reply_bytes)

@@ -13,7 +13,7 @@ from moeserve.frontend.chat.conversation import NamedTool, Tool, ToolChoice
 from moeserve.frontend.errors import InvalidRequest
 
 SEARCH = "tool_search"
-_LEFT_OUT = "web_search"  # Codex offers it to every model, so refusing it would refuse Codex
+_LEFT_OUT = "web_search"  # Codex offers it beside its own tools, so refusing it there would refuse Codex
 # A namespace's text is repeated for each of its tools, and a name is looked for among all tools.
 _MAX_REPEATS = 2**22
 
@@ -61,6 +61,8 @@ class ToolUpdate(Struct, omit_defaults=True):
 
 class ResponseTools:
     def __init__(self, declared: list[ResponseTool], in_namespace: InNamespace) -> None:
+        if declared and all(tool.is_left_out for tool in declared):  # the reply would pass for a searched one
+            raise unsupported_type("tools", "a tool", declared[0].type)
         self.origins: dict[str, ToolName] = {}  # by the name that the model calls
         self._in_namespace = in_namespace
         self._repeats = 0

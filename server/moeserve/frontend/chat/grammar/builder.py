@@ -117,9 +117,22 @@ class GrammarBuilder:
         if (last := self._last) is not None and last[0] is constraint:
             return last[1]
         lark = Lark(self._special)
-        grammar = self._checked(lark.finish(self._constrained(lark, constraint)), constraint.param)
+        start = self._constrained(lark, constraint)
+        grammar = self._checked(lark.finish(start, self._can_be_canonical(constraint)), constraint.param)
         self._last = (constraint, grammar)
         return grammar
+
+    def _can_be_canonical(self, constraint: Constraint) -> bool:
+        """Whether each stretch of text that it dictates is at most one of its own strings.
+
+        In JSON, optional white space ends a stretch. A string that spells a special token would be split into
+        that token, which no text matches.
+        """
+        if constraint.kind not in ("json_schema", "choice") or constraint.whitespace is not None:
+            return False
+        value = constraint.value
+        text = json.dumps(msgspec.json.decode(value) if isinstance(value, str) else value, ensure_ascii=False)
+        return '"pattern' not in text and not self._special.pattern.search(text)
 
     def _constrained(self, lark: Lark, constraint: Constraint) -> str:
         kind, value = constraint.kind, constraint.value

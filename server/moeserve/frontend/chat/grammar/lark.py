@@ -12,8 +12,6 @@ from moeserve.frontend.chat.schema.errors import Budget
 _ANY = "/(?s:.*)/"
 # Unbounded white space lets a model pad a reply until it runs out of tokens.
 _JSON_SPACE = r"[\x20\x0A\x0D\x09]{1,48}"
-# Otherwise llguidance works out all the text that a grammar forces at once, which may be gigabytes.
-_OPTIONS = '%llguidance {"no_forcing": true}'
 _STATE_BITS = 64
 
 
@@ -35,8 +33,13 @@ class Lark:
         self._rules: list[str] = []
         self._grammars: list[dict[str, Any]] = []
 
-    def finish(self, start: str) -> str:
-        main = {"name": "reply", "lark_grammar": "\n".join([_OPTIONS, f"start: {start}", *self._rules])}
+    def finish(self, start: str, canonical: bool = False) -> str:
+        """`canonical` has text that the grammar dictates split into tokens as the tokenizer would split it.
+
+        For that, llguidance works out all such text at once, which a few nested repeats make gigabytes.
+        """
+        options = f"%llguidance {json.dumps({'no_forcing': not canonical})}"
+        main = {"name": "reply", "lark_grammar": "\n".join([options, f"start: {start}", *self._rules])}
         return json.dumps({"grammars": [main, *self._grammars]})
 
     @staticmethod
