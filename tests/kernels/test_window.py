@@ -51,8 +51,8 @@ def run_step(attention, lengths, step, top_k=512, first_page=1):
         own = probe_rows(target, len(batch.positions), format.channels)
         LatentCache(caches.scratch, format, ring).write(plan.scratch_rows, own)
     keys = spread_entries(entries, spec, batch, top_k) if len(core.caches) > 1 else None
-    queries = 1.5 * probe_rows(target, 97, core.heads * core.value_dim)[batch.positions % 97]
-    return as_seen(attention(queries, caches, plan, keys, batch))
+    queries = 1.5 * probe_rows(target, 97, core.heads * core.value_dim + 128)[batch.positions % 97]
+    return as_seen(attention(queries[:, :-128], caches, plan, keys, batch))
 
 
 def assert_step_matches(attention, *step, **options):

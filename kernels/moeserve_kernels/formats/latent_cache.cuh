@@ -21,6 +21,11 @@ struct RowFormat {
         Element(P##_SCALE_TYPE), P##_SCALE_LANES                                          \
   }
 
+// Stands in for the record and the scales of a row that is not there, so that loads need no predicate.
+__device__ const uint4 ZERO_ROW[576 * 2 / 16] = {};
+
+DEVICE const u8* zero_row() { return reinterpret_cast<const u8*>(ZERO_ROW); }
+
 // The bytes of 16 channels, and of their scale.
 struct StoredRun {
   uint4 low, high;
@@ -39,11 +44,9 @@ struct StoredRun {
     }
   }
 
-  // A null record reads as zeros. The run must lie in the tail if and only if IN_TAIL.
+  // The run must lie in the tail if and only if IN_TAIL.
   template <RowFormat FORMAT, bool IN_TAIL>
   DEVICE void load(const u8* record, const u8* scales, int channel) {
-    *this = {};
-    if (!record) return;
     if constexpr (IN_TAIL) {
       load_values<FORMAT.tail_type>(record + FORMAT.tail_offset, channel - FORMAT.body);
     } else {

@@ -11,6 +11,7 @@ from moeserve.layers.attention.indexer import (
     RowShape,
     carried_top_k,
     head_weights,
+    index_queries,
 )
 from moeserve.layers.attention.mla import LATENT_EPS, LatentAttention, beside
 from moeserve.layers.batch import Batch
@@ -77,6 +78,7 @@ class IndexedAttention(LatentAttention):
         self.keys = CompressedCache(indexer, shape, 1, weight, LATENT_EPS, bias)
         heads = IndexHeads(config.index_n_heads, config.index_topk, config.q_lora_rank)
         self.weights_proj = linear(indexer, head_weights(indexer, hidden_size, heads), float32_output=True)
+        self.wq_b = linear(indexer, index_queries(indexer, heads, dim))
         self.indexer = LightningIndexer(indexer, heads, self.keys)
 
     def __call__(self, x: Activations, batch: Batch) -> Tensor:
@@ -89,7 +91,7 @@ class IndexedAttention(LatentAttention):
         self.keys.plan(batch)  # plans are made on the main stream
         weights, _ = beside(prepare, batch)
         query_latent, latent = self.project(x)
-        _, join = beside(lambda: self.indexer(query_latent, weights, batch), batch)
+        _, join = beside(lambda: self.indexer(self.wq_b(query_latent), weights, batch), batch)
         queries = self.q_b_proj(query_latent)
         join()
         return self.output(queries, latent, batch, carried_top_k(batch))

@@ -14,7 +14,14 @@ from moeserve.layers.attention.compressed_sparse import (
     WindowHeads,
 )
 from moeserve.layers.attention.compressor import Compressor, compressor_weights
-from moeserve.layers.attention.indexer import EntryPool, IndexHeads, LightningIndexer, RowShape, head_weights
+from moeserve.layers.attention.indexer import (
+    EntryPool,
+    IndexHeads,
+    LightningIndexer,
+    RowShape,
+    head_weights,
+    index_queries,
+)
 from moeserve.layers.batch import Batch
 from moeserve.layers.builder import Builder
 from moeserve.layers.decoder import Decoder, DecoderLayer, Sublayer
@@ -216,9 +223,10 @@ class DeepseekV4(Model):
             entries = EntryPool(owner, row, self.ratios[layer], norm, config.rms_norm_eps, top_k=top_k)
             compressors.append(Compressor(owner, entries, overlap=indexed, biased=True, writes=True))
             weights += compressor_weights(owner, config.hidden_size, row.dim, overlap=indexed)
-        indexer = None
+        indexer = wq_b = None
         if indexed:
             indexer = LightningIndexer(build / "indexer", heads, compressors[1].entries)
+            wq_b = index_queries(build / "indexer", heads, config.index_head_dim)
             weights.append(head_weights(build / "indexer", config.hidden_size, heads))
         project = linear(build, *weights, float32_output=True)
 
@@ -229,7 +237,7 @@ class DeepseekV4(Model):
                 compressor.write(own, batch)
             return rest
 
-        return CompressedKv(compressors[0].entries, prepare, indexer, runs_indexer=indexed)
+        return CompressedKv(compressors[0].entries, prepare, indexer, wq_b)
 
 
 class HashedExperts(MixtureOfExperts):

@@ -13,7 +13,13 @@ from torch import Tensor
 from moeserve.errors import StartupError
 from moeserve.layers.attention.compressed_sparse import CompressedKv
 from moeserve.layers.attention.compressor import Compressor, compressor_weights
-from moeserve.layers.attention.indexer import CompressedCache, IndexHeads, LightningIndexer, head_weights
+from moeserve.layers.attention.indexer import (
+    CompressedCache,
+    IndexHeads,
+    LightningIndexer,
+    head_weights,
+    index_queries,
+)
 from moeserve.layers.batch import Batch, in_image
 from moeserve.layers.builder import Builder
 from moeserve.layers.decoder import DecoderLayer, SlidingLayers
@@ -206,7 +212,9 @@ class DeepseekV41(DeepseekV4):
                 source.write(x, batch)
             return weights_proj(x)
 
-        return CompressedKv(source.entries, prepare, self.indexers[-1], runs_indexer=True)
+        return CompressedKv(
+            source.entries, prepare, self.indexers[-1], index_queries(indexer, heads, config.index_head_dim)
+        )
 
 
 def _token_classes(config: DeepseekV41Config, tokenizer_file: Path | None) -> list[int]:

@@ -1,7 +1,7 @@
 """Attention over a window of recent tokens and, in the same softmax, over entries from further back."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
@@ -14,6 +14,7 @@ from moeserve.layers.builder import Builder
 from moeserve.layers.caches import SlotPool
 from moeserve.layers.linear import grouped_linear, linear
 from moeserve_kernels.formats.activations import Activations
+from moeserve_kernels.formats.weights import Weight
 from moeserve_kernels.ops.attention.mla.keys import Keys, shared_plans
 from moeserve_kernels.ops.attention.rotary import CacheWriterSpec
 from moeserve_kernels.ops.attention.sparse_mla.reference import SparseSpec
@@ -39,7 +40,7 @@ class CompressedKv:
     indexer: LightningIndexer | None = (
         None  # the latest, whose top-k it sees; without one it sees all entries
     )
-    runs_indexer: bool = False
+    index_queries: Weight | None = None  # the indexer's projection, if it runs in this layer
 
     def keys(self, batch: Batch) -> Keys:
         cache = self.entries.cache(batch)
@@ -78,7 +79,11 @@ class CompressedSparseAttention:
             build, build.weight("wq_a", rank, hidden_size), build.weight("wkv", row.dim, hidden_size)
         )
         self.input_format = self.in_proj.input_format
-        self.wq_b = linear(build, build.weight("wq_b", width, rank, rows=group.shard(heads.count, row.dim)))
+        wq_b = [build.weight("wq_b", width, rank, rows=group.shard(heads.count, row.dim))]
+        if compressed and compressed.index_queries:
+            wq_b.append(compressed.index_queries)
+            self.compressed = replace(compressed, index_queries=None)  # the GEMM keeps its own copy
+        self.wq_b, self.query_width = linear(build, *wq_b), wq_b[0].shape[0]
         # Each group of heads has a narrow projection of its own, and one more joins them.
         narrow, share = (
             heads.output_groups * heads.output_rank,
@@ -106,19 +111,19 @@ class CompressedSparseAttention:
         self.attend = build.kernel(WINDOW_ATTENTION, spec)
 
     def __call__(self, x: Activations, batch: Batch) -> Tensor:
-        """The compressors and the indexer run beside the GEMMs that make the queries."""
+        """The compressors run beside the GEMMs that make the queries."""
         compressed, plan = self.compressed, batch.plan(self.planner)
         caches = WindowCaches.of(batch.caches[self.rings], self.planner.spec.ring, batch)
         join, head_weights = None, None
-        if compressed and (prepare := compressed.prepare):
+        if compressed and compressed.prepare:
             compressed.entries.plan(batch)  # plans are made on the main stream
-            head_weights, join = beside(partial(prepare, x, batch), batch)
+            head_weights, join = beside(partial(compressed.prepare, x, batch), batch)
         latent = self.prologue(self.in_proj(x), caches, plan, batch.rope_positions)
-        if compressed and compressed.runs_indexer:
-            assert compressed.indexer is not None and head_weights is not None
-            _, join = beside(partial(compressed.indexer, latent, head_weights, batch), batch)
-        queries = self.wq_b(latent)
+        queries, index_queries = self.wq_b(latent).tensor_split([self.query_width], dim=1)
         if join:
             join()
+        if index_queries.shape[1]:
+            assert compressed and compressed.indexer and head_weights is not None
+            compressed.indexer(index_queries, head_weights, batch)
         entries = compressed.keys(batch) if compressed else None
         return self.wo_b(self.wo_a(self.attend(queries, caches, plan, entries, batch, early=join is None)))

@@ -9,8 +9,6 @@ from moeserve.errors import StartupError
 from moeserve.layers.batch import Batch
 from moeserve.layers.builder import Builder
 from moeserve.layers.caches import PagedPool
-from moeserve.layers.linear import linear
-from moeserve_kernels.formats.activations import Activations
 from moeserve_kernels.formats.latent_cache import FORMATS, CacheFormat, LatentCache, plain_format
 from moeserve_kernels.formats.rope import Rope
 from moeserve_kernels.formats.weights import Weight
@@ -100,7 +98,6 @@ class LightningIndexer:
     def __init__(self, build: Builder, heads: IndexHeads, keys: EntryPool) -> None:
         shape = keys.shape
         self.heads, self.keys = heads, keys
-        self.wq_b = linear(build, build.weight("wq_b", heads.count * shape.dim, heads.query_rank))
         spec = IndexerSpec(
             heads.count, keys.format, keys.page_rows, keys.ratio, heads.top_k, build.max_positions,
             heads.block, heads.top_blocks, heads.narrowed, fp8_queries=True,
@@ -111,17 +108,17 @@ class LightningIndexer:
         )
         self.rope = build.kernel(APPLY_ROPE, rope)
 
-    def __call__(self, query_latent: Activations, head_weights: Tensor, batch: Batch) -> None:
+    def __call__(self, queries: Tensor, head_weights: Tensor, batch: Batch) -> None:
         """Leaves its choice in the batch, for this layer and those after it.
 
         Scores are only compared, so the constant factors of the published formula are left out.
         """
-        queries, pages = (
-            self.rope(self.wq_b(query_latent), batch.rope_positions),
+        rotated, pages = (
+            self.rope(queries, batch.rope_positions),
             self.keys.cache(batch).pages,
         )
         blocks = batch.carried[CANDIDATES] if self.heads.narrowed else None
-        (rows, counts), named = self.choose(queries, head_weights, pages, batch, batch.token_slots, blocks)
+        (rows, counts), named = self.choose(rotated, head_weights, pages, batch, batch.token_slots, blocks)
         assert counts is not None
         batch.carried.update({TOP_K_ROWS: rows, TOP_K_COUNTS: counts})
         if named is not None:
@@ -131,6 +128,11 @@ class LightningIndexer:
 def carried_top_k(batch: Batch) -> RowLists:
     """What the latest indexer chose."""
     return RowLists(batch.carried[TOP_K_ROWS], batch.carried[TOP_K_COUNTS])
+
+
+def index_queries(build: Builder, heads: IndexHeads, dim: int) -> Weight:
+    """The projection from the query's latent to an indexer's queries."""
+    return build.weight("wq_b", heads.count * dim, heads.query_rank)
 
 
 def head_weights(build: Builder, hidden_size: int, heads: IndexHeads) -> Weight:

@@ -54,7 +54,7 @@ class TritonIndexer(TritonKernel[IndexerSpec], Indexer):
         super().__init__(spec, target)
         self.scores_at_once = 1 << 26
         self.ranked_at_once = 4096
-        self.lone_tile, self.shared_tile = ScoreTile(1), self._tile_of(columns=128)
+        self.lone_tile, self.shared_tile = ScoreTile(1, programs_per_sm=16), self._tile_of(columns=128)
         self._constants = {
             "RATIO": spec.ratio,
             "BLOCK": spec.block or 4,
@@ -117,9 +117,8 @@ class TritonIndexer(TritonKernel[IndexerSpec], Indexer):
         shares = blocks is None and 2 * run > min(self.shared_tile.tokens, 4)
         tile = self.shared_tile if shares else self.lone_tile
         tiles = triton.cdiv(tokens, run) * triton.cdiv(run, tile.tokens)
-        splits = min(
-            triton.cdiv(tile.programs_per_sm * self.target.num_sms, tiles), rows.scores.shape[1] // KEYS
-        )
+        sms, key_tiles = self.target.num_sms, rows.scores.shape[1] // KEYS
+        splits = min(triton.cdiv(tile.programs_per_sm * sms, tiles), 4 * sms, key_tiles)
         cache = LatentCache(pages, spec.format, spec.page_rows)
         self._launch_scores(
             tile,

@@ -181,8 +181,8 @@ def _follow(plan, outputs, tiles, handed, heads, table, positions, output_scales
 
 @gluon.jit(do_not_specialize=[*VARYING, "positions"])
 def _attend_hopper(
-    queries, sinks, output, totals, parts, part_totals, by_token, by_program, pages, index, index_stride,
-    extra_pages, extra_index, extra_stride, extra_width, heads, scale, PAGE: gl.constexpr,
+    queries, query_stride, sinks, output, totals, parts, part_totals, by_token, by_program, pages, index,
+    index_stride, extra_pages, extra_index, extra_stride, extra_width, heads, scale, PAGE: gl.constexpr,
     EXTRA: gl.constexpr, PAGED: gl.constexpr, VALUE: gl.constexpr, HEADS: gl.constexpr, TILE: gl.constexpr,
     PDL: gl.constexpr, table=None, positions=None, eps=None, output_scales=None,
     POWER_OF_TWO: gl.constexpr = False,
@@ -227,8 +227,8 @@ def _attend_hopper(
             )),
             (_follow, (plan, outputs, tiles, handed, heads, table, positions, output_scales, POWER_OF_TWO)),
             (gather, (
-                plan, query, tiles, queries, heads, pages, index, index_stride, extra_pages, extra_index,
-                extra_stride, extra_width, PAGE, EXTRA, PAGED,
+                plan, query, tiles, queries, query_stride, heads, pages, index, index_stride, extra_pages,
+                extra_index, extra_stride, extra_width, PAGE, EXTRA, PAGED,
             )),
         ],
         [4, 4],

@@ -156,8 +156,8 @@ def _rows(tile, extra_tiles, index, count, extra_index, extra_width, PAGE: gl.co
 
 @gluon.jit
 def gather(
-    plan, query, tiles, queries, heads, pages, index, index_stride, extra_pages, extra_index, extra_stride,
-    extra_width, PAGE: gl.constexpr, EXTRA: gl.constexpr, PAGED: gl.constexpr,
+    plan, query, tiles, queries, query_stride, heads, pages, index, index_stride, extra_pages, extra_index,
+    extra_stride, extra_width, PAGE: gl.constexpr, EXTRA: gl.constexpr, PAGED: gl.constexpr,
 ):  # fmt: skip
     CHANNELS: gl.constexpr = PAGE.format.channels
     _, by_program, extra_tiles = plan
@@ -172,7 +172,7 @@ def gather(
         extra = None if extra_index is None else extra_index + gl.cast(token, gl.int64) * extra_stride
         rows = _rows(first, extra_tiles, own, count, extra, extra_width, PAGE, PAGED)
         mbarrier.wait(query_free, (token - first_token) & 1 ^ 1)
-        source = queries + (gl.cast(token, gl.int64) * heads + head) * CHANNELS
+        source = queries + gl.cast(token, gl.int64) * query_stride + head * CHANNELS
         _copy(query_left, query_right, query_tail, source, head < heads, CHANNELS > VALUE_DIM)
         for tile in range(first, end):
             following = _rows(tile + 1, extra_tiles, own, count, extra, extra_width, PAGE, PAGED)

@@ -15,6 +15,8 @@ constexpr bool KEY_TAIL = CHANNELS > VALUE_DIM;
 static_assert(!KEY_TAIL || !(ROTATED || NORMED));
 constexpr int LOOKED_UP = 4;  // tiles whose rows are being looked up, each by 64 threads
 constexpr RowFormat MAIN = ROW_FORMAT(MAIN), EXTRA = ROW_FORMAT(EXTRA);
+constexpr int LONGEST_RECORD =
+    MAIN_RECORD_BYTES > EXTRA_RECORD_BYTES ? MAIN_RECORD_BYTES : EXTRA_RECORD_BYTES;
 constexpr float LOG2_E = 1.44269504f, NO_PEAK = -1e30f;
 
 struct Shared {
@@ -43,8 +45,8 @@ struct Source {
   DEVICE void locate(int key, int found, const u8*& record, const u8*& scales) const {
     const u8* page = pages + (paged ? found : found / page_rows) * page_stride;
     const int row = (paged ? key : found) % page_rows;
-    record = found < 0 ? nullptr : page + row * record_bytes,
-    scales = page + scale_offset + row * scale_stride;
+    record = found < 0 ? zero_row() : page + row * record_bytes;
+    scales = found < 0 ? zero_row() : page + scale_offset + row * scale_stride;
   }
 };
 
@@ -61,20 +63,25 @@ struct KeyStream {
     return (tile < extra_tiles ? tile : tile - extra_tiles) * KEYS + threadIdx.x % KEYS;
   }
 
+  DEVICE bool owns(int tile) const { return tile < end && threadIdx.x / KEYS == (tile - first) % LOOKED_UP; }
+
   DEVICE void look_up(int tile) {
-    if (tile < end) found = tile < extra_tiles ? extra.look_up(key_of(tile)) : main.look_up(key_of(tile));
+    if (owns(tile)) found = tile < extra_tiles ? extra.look_up(key_of(tile)) : main.look_up(key_of(tile));
   }
 
-  // The tile's 64 threads share what they have looked up, and start on their next tile.
+  // The tile's 64 threads share what they have looked up, and start those rows on their way to L1.
   DEVICE void publish(int tile) {
-    const int place = (tile - first) % LOOKED_UP, key = threadIdx.x % KEYS;
-    if (tile >= end || threadIdx.x / KEYS != place) return;
-    if (tile < extra_tiles) {
-      extra.locate(key_of(tile), found, shared.records[place][key], shared.scales[place][key]);
-    } else {
-      main.locate(key_of(tile), found, shared.records[place][key], shared.scales[place][key]);
-    }
-    look_up(tile + LOOKED_UP);
+    if (!owns(tile)) return;
+    const u8 *record, *scales;
+    const Source source = tile < extra_tiles ? extra : main;
+    source.locate(key_of(tile), found, record, scales);
+    shared.records[threadIdx.x / KEYS][threadIdx.x % KEYS] = record;
+    shared.scales[threadIdx.x / KEYS][threadIdx.x % KEYS] = scales;
+    if (tile == first) return;
+#pragma unroll
+    for (int byte = 0; byte < LONGEST_RECORD; byte += 128)
+      prefetch_to_l1(record + min(byte, source.record_bytes - 1));
+    prefetch_to_l1(record + source.record_bytes - 1), prefetch_to_l1(scales);
   }
 
   // Widens the fetched tile, or fetches the one whose rows are at `place`.
@@ -107,22 +114,26 @@ struct KeyStream {
     move<WIDEN, MAIN>((tile - first) % LOOKED_UP);
   }
 
-  DEVICE void fetch(int tile) { move_tile<false>(tile); }
-
-  // Widens the tile that was fetched, and fetches the next.
-  DEVICE void advance_to(int tile) { move_tile<true>(tile), fetch(tile + 1); }
+  // Widens this tile, and fetches the next. Using any load waits for all that are in flight, hence the order.
+  DEVICE void advance_to(int tile) {
+    if (tile >= first) move_tile<true>(tile), publish(tile + 2);
+    move_tile<false>(tile + 1);
+    if (tile >= first) look_up(tile + LOOKED_UP);
+  }
 };
 
 // The same 16 channels of heads `quad` and `quad + 8`.
 struct Query {
-  uint4 runs[2][2] = {};
   u32 pairs[2][8];
 
   DEVICE void load(const u16* queries, int heads, int channel) {
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       const uint4* source = reinterpret_cast<const uint4*>(queries + (quad() + 8 * i) * CHANNELS + channel);
-      if (quad() + 8 * i < heads) runs[i][0] = source[0], runs[i][1] = source[1];
+      const bool live = quad() + 8 * i < heads;
+      const uint4 low = live ? source[0] : uint4{}, high = live ? source[1] : uint4{};
+#pragma unroll
+      for (int j = 0; j < 8; ++j) pairs[i][j] = word(j < 4 ? low : high, j % 4);
     }
   }
 
@@ -134,7 +145,7 @@ struct Query {
       float squares = 0;
 #pragma unroll
       for (int j = 0; j < 8; ++j) {
-        const u32 pair = pairs[i][j] = word(runs[i][j / 4], j % 4);
+        const u32 pair = pairs[i][j];
         squares += first_of(pair) * first_of(pair) + second_of(pair) * second_of(pair);
       }
       if (NORMED) shared.squares[channel / 64][quad() + 8 * i] = quad_sum(squares);
@@ -184,7 +195,7 @@ struct Softmax {
     }
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      scores[i] = shared.records[place][key + i] ? scores[i] * scale : 2 * NO_PEAK;
+      scores[i] = shared.records[place][key + i] != zero_row() ? scores[i] * scale : 2 * NO_PEAK;
       new_peak = fmaxf(new_peak, scores[i]);
     }
     new_peak = max_over<16>(new_peak);
@@ -271,15 +282,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) __cluster_dims__(SPLITS
   Shared& shared = *reinterpret_cast<Shared*>(shared_memory());
   const int split = blockIdx.x % SPLITS, token = blockIdx.x / SPLITS, first_head = blockIdx.y * HEADS;
   const int warp = warp_id(), channel = 64 * warp + 16 * quad_lane();
-  Query query, query_tail;
-  const auto await_query = [&] {
-    pdl_wait();
-    const u16* own = queries + token * query_stride + first_head * CHANNELS;
-    query.load(own, heads - first_head, channel);
-    if (KEY_TAIL) query_tail.load(own, heads - first_head, VALUE_DIM + channel % 64);
-  };
-  if (!early) await_query();
-
+  if (!early) pdl_wait();
   const float* angles = ROTATED ? rope_table + i64(rope_positions[token]) * ROTARY : nullptr;
   const int count = slots ? max(counts[token / width] - (width - 1 - token % width), 0)
                           : min(max(counts ? counts[token] : list_width, 0), list_width);
@@ -296,26 +299,33 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) __cluster_dims__(SPLITS
       channel};
   stream.look_up(first + threadIdx.x / KEYS);
   if (ROTATED && threadIdx.x < 2) prefetch_to_l1(angles + threadIdx.x * ROTARY / 2);
-  stream.publish(first), stream.publish(first + 1);
+  if (threadIdx.x < 2 * KEYS) stream.publish(first + threadIdx.x / KEYS);
   __syncthreads();
-  stream.fetch(first), stream.advance_to(first);
-  if (early) await_query();
-  query.prepare(shared, angles, channel);
-  if (KEY_TAIL) query_tail.prepare(shared, angles, channel);
 
+  Query query, query_tail;
   Softmax softmax{__uint_as_float(scale_bits) * LOG2_E};
   float sums[8][4] = {};
-  for (int tile = first; tile < end; ++tile) {
+  // The first round only fetches. One loop keeps the code short, which a lone token must load cold.
+#pragma unroll 1
+  for (int tile = first - 1; tile < end; ++tile) {
+    stream.advance_to(tile);
+    if (tile < first) {
+      if (early) pdl_wait();
+      const u16* own = queries + token * query_stride + first_head * CHANNELS;
+      query.load(own, heads - first_head, channel);
+      if (KEY_TAIL) query_tail.load(own, heads - first_head, VALUE_DIM + channel % 64);
+      query.prepare(shared, angles, channel);
+      if (KEY_TAIL) query_tail.prepare(shared, angles, channel);
+      continue;
+    }
 #pragma unroll
     for (int j = 0; j < 8; ++j) score(shared.scores[warp], query, stream.keys[j], j);
     if constexpr (KEY_TAIL) score(shared.scores[WARPS + KEY_TAIL - 1], query_tail, stream.tail, warp);
-    stream.publish(tile + 2);
     __syncthreads();
     if (NORMED && tile == first) softmax.apply_norm(shared);
     softmax.step(shared, (tile - first) % LOOKED_UP);
     __syncthreads();
     add_values(shared, stream.keys, sums);
-    stream.advance_to(tile + 1);
   }
 
   const float total = sum_over<16>(softmax.total);

@@ -61,7 +61,7 @@ class Attender:
         self, queries: Tensor, keys: Keys, scale: float, output: Tensor, totals: Tensor, target: Target,
         sinks: Tensor | None = None, first_token: int = 0,
     ) -> None:  # fmt: skip
-        """Fill `output` [tokens, heads, value_dim] and the log-sum-exps `totals`. All are contiguous."""
+        """Fill `output` [tokens, heads, value_dim] and the log-sum-exps `totals`. Both are contiguous."""
         step = FIXED_TOKENS_AT_ONCE if target.deterministic else max(len(queries), 1)
         _, heads, value_dim = output.shape
         for start in range(0, len(queries), step):
@@ -92,10 +92,11 @@ class Attender:
         heads, extra = queries.shape[1], keys.extra_cache
         extra_index = None if keys.extra_index is None else keys.extra_index[first_token:]
         launch(
-            self.kernel, (triton.cdiv(heads, self.heads), split.programs), target, queries, sinks, *results,
-            split.by_token, split.by_program, keys.cache.pages, keys.index, keys.index.stride(0),
-            extra.pages if extra else None, extra_index, 0 if extra_index is None else extra_index.stride(0),
-            keys.extra_width, heads, scale * LOG2_E.value, PAGE=PageLayout.of(keys.cache),
+            self.kernel, (triton.cdiv(heads, self.heads), split.programs), target, queries, queries.stride(0),
+            sinks, *results, split.by_token, split.by_program, keys.cache.pages, keys.index,
+            keys.index.stride(0), extra.pages if extra else None, extra_index,
+            0 if extra_index is None else extra_index.stride(0), keys.extra_width, heads,
+            scale * LOG2_E.value, PAGE=PageLayout.of(keys.cache),
             EXTRA=PageLayout.of(extra) if extra else None, PAGED=keys.slots is not None,
             VALUE=results[0].shape[2], HEADS=self.heads, TILE=self.keys, **self.options, **more,
         )  # fmt: skip
@@ -139,8 +140,8 @@ def _walk(
 
 @triton.jit(do_not_specialize=VARYING)
 def _attend(
-    queries, sinks, output, totals, parts, part_totals, by_token, by_program, pages, index, index_stride,
-    extra_pages, extra_index, extra_stride, extra_width, heads, scale, PAGE: tl.constexpr,
+    queries, query_stride, sinks, output, totals, parts, part_totals, by_token, by_program, pages, index,
+    index_stride, extra_pages, extra_index, extra_stride, extra_width, heads, scale, PAGE: tl.constexpr,
     EXTRA: tl.constexpr, PAGED: tl.constexpr, VALUE: tl.constexpr, HEADS: tl.constexpr, TILE: tl.constexpr,
     PDL: tl.constexpr,
 ):  # fmt: skip
@@ -153,7 +154,7 @@ def _attend(
     for token in range(first_token, end_token):
         first, end, count, row = token_share(by_token, by_program, token, extra_tiles, TILE)
         result, total, opens = token_output(by_token, token, heads, output, totals, parts, part_totals, VALUE)
-        own = queries + (tl.cast(token, tl.int64) * heads + head[:, None]) * CHANNELS
+        own = queries + tl.cast(token, tl.int64) * query_stride + head[:, None] * CHANNELS
         query = tl.load(own + columns, live[:, None], 0.0)
         query_tail = query
         if CHANNELS > VALUE:

@@ -42,27 +42,13 @@ class TritonApplyRope(TritonKernel[ApplyRopeSpec], ApplyRope):
 
     def into(self, output: tuple[Tensor, ...], x: Tensor, positions: Tensor) -> None:
         """`output` is an `ActivationBuffer`'s tensors, or some of their rows."""
-        self._launch(output, x, positions, 0, self.spec.dim)
-
-    def in_place(self, x: Tensor, positions: Tensor) -> Tensor:
-        """For contiguous BF16 results. Without a norm, it touches only the channels that rotate."""
-        spec = self.spec
-        whole = spec.eps is not None or powers_of_two(spec.rope.dims)
-        self._launch((x,), x, positions, *((0, spec.dim) if whole else (spec.first, spec.rope.dims)))
-        return x
-
-    def _launch(
-        self, output: tuple[Tensor, ...], x: Tensor, positions: Tensor, start: int, width: int
-    ) -> None:
         spec, format = self.spec, self.output_format or Fp8Format()
-        # At least a value for each thread: two that shared one would race when it is rotated in place.
-        block = max(min(VALUES_IN_A_BLOCK // width, triton.next_power_of_2(spec.heads)), 1024 // width, 1)
+        block = max(VALUES_IN_A_BLOCK // spec.dim, 1)
         launch(
             _apply_rope, (len(x), triton.cdiv(spec.heads, block)), self.target, x, x.stride(0), positions,
             spec.rope.table, output, spec.eps, -1.0 if spec.backwards else 1.0, HEADS=spec.heads,
-            DIM=spec.dim, START=start, WIDTH=width, ROPE=spec.rope.dims, FIRST=spec.first - start,
-            INTERLEAVED=spec.rope.interleaved, BLOCK=block, GROUP=format.group,
-            POWER_OF_TWO=format.power_of_two,
+            DIM=spec.dim, ROPE=spec.rope.dims, FIRST=spec.first, INTERLEAVED=spec.rope.interleaved,
+            BLOCK=block, GROUP=format.group, POWER_OF_TWO=format.power_of_two,
         )  # fmt: skip
 
 
@@ -101,16 +87,14 @@ class TritonCacheWriter(TritonKernel[CacheWriterSpec], CacheWriter):
 @triton.jit(do_not_specialize=["positions"])
 def _apply_rope(
     x, stride, positions, table, output, eps, sign, HEADS: tl.constexpr, DIM: tl.constexpr,
-    START: tl.constexpr, WIDTH: tl.constexpr, ROPE: tl.constexpr, FIRST: tl.constexpr,
-    INTERLEAVED: tl.constexpr, BLOCK: tl.constexpr, GROUP: tl.constexpr, POWER_OF_TWO: tl.constexpr,
-    PDL: tl.constexpr,
+    ROPE: tl.constexpr, FIRST: tl.constexpr, INTERLEAVED: tl.constexpr, BLOCK: tl.constexpr,
+    GROUP: tl.constexpr, POWER_OF_TWO: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
-    """Works on WIDTH channels of each head, from START on."""
     pdl_wait(PDL)
     token = tl.program_id(0).to(tl.int64) + tl.arange(0, 1)
     head = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    first_column = head[:, None] * DIM + START
-    source = x + token[:, None] * stride + first_column + tl.arange(0, WIDTH)[None, :]
+    first_column = head[:, None] * DIM
+    source = x + token[:, None] * stride + first_column + tl.arange(0, DIM)[None, :]
     heads = tl.load(source, head[:, None] < HEADS, 0.0).to(tl.float32)
     if eps is not None:
         heads *= tl.rsqrt(tl.sum(heads * heads, axis=1) / DIM + eps)[:, None]

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from moeserve_kernels.core.target import Target
-from moeserve_kernels.formats.activations import ActivationBuffer, Activations
+from moeserve_kernels.formats.activations import ActivationBuffer, Activations, plain
 from moeserve_kernels.formats.paging import Chunks, PagedBatch
 from moeserve_kernels.ops.attention.mla.gluon_attend import GLUON_ATTENDER, gluon_refusal
 from moeserve_kernels.ops.attention.mla.keys import Keys
@@ -82,7 +82,7 @@ class TritonWindowAttention(TritonKernel[WindowAttentionSpec], WindowAttention):
         self, queries: Tensor, keys: Keys, positions: Tensor, output: tuple[Tensor, ...]
     ) -> None:
         core = self.spec.core
-        heads = self.query_rope.in_place(queries, positions).unflatten(1, (core.heads, -1))
+        heads = plain(self.query_rope(queries, positions)).unflatten(1, (core.heads, -1))
         mixed, lses = torch.empty_like(heads), heads.new_empty(heads.shape[:2], dtype=torch.float32)
         self.attender(heads, keys, core.scale, mixed, lses, self.target, core.sinks)
         self.output_rope.into(output, mixed.flatten(1), positions)
@@ -131,7 +131,10 @@ class HopperWindowAttention(TritonWindowAttention):
         """Tokens are too many here to gain much from split-KV, and without it Gluon too can fuse it all."""
         core, format = self.spec.core, self.output_rope.output_format
         heads = queries.unflatten(1, (core.heads, -1))
-        results = output[0].view(heads.shape), heads.new_empty(heads.shape[:2], dtype=torch.float32)
+        results = (
+            output[0].unflatten(1, (core.heads, -1)),
+            heads.new_empty(heads.shape[:2], dtype=torch.float32),
+        )
         self.attender.launch(
             self.attender.plan(heads, keys, 0, self.target, whole=True), heads, keys, core.scale, 2 * results,
             self.target, core.sinks, table=self.spec.rope.table, positions=positions, eps=self.spec.query_eps,

@@ -132,8 +132,8 @@ class WindowAttention(Kernel[WindowAttentionSpec]):
     ) -> Activations:  # fmt: skip
         """One softmax over the window and any `entries`. Keys are values too, so the output is rotated back.
 
-        `queries` is [tokens, heads * dim], and may be overwritten. With `early`, the caller promises that the
-        previous kernel wrote nothing else that is read here.
+        `queries` is [tokens, heads * dim], and may be a slice of wider rows. With `early`, the caller
+        promises that the previous kernel wrote nothing else that is read here.
         """
         heads = plain(self.query_rope(queries, batch.rope_positions)).unflatten(1, (self.spec.core.heads, -1))
         mixed = torch.empty_like(heads)
