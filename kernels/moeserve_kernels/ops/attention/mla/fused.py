@@ -20,7 +20,7 @@ from moeserve_kernels.ops.attention.mla.reference import Mla, MlaSpec, RowLists
 from moeserve_kernels.ops.attention.mla.triton_absorb import NewRows, append, append_and_absorb_q, project_v
 from moeserve_kernels.ops.attention.mla.triton_attend import Attender, triton_attender
 from moeserve_kernels.ops.attention.mla.triton_prefill import PrefillTiles, expanded_attention
-from moeserve_kernels.ops.attention.mla.triton_widen import widen_keys, worth_widening
+from moeserve_kernels.ops.attention.mla.triton_widen import GRAPH_LIMIT, widen_keys, worth_widening
 from moeserve_kernels.runtime.triton_launch import TritonKernel
 
 # Up to this many tokens of chunks lose little in MQA mode, whose launches do not depend on the context.
@@ -38,6 +38,8 @@ class TritonMla(TritonKernel[MlaSpec], Mla):
         self.has_mha_mode = not target.deterministic and not powers_of_two(spec.key_dim)
         if self.has_mha_mode and not spec.selected:
             self.graph_limit = GraphLimit(SHORT_STEP, GRAPH_CACHED_TOKENS)
+        elif spec.selected and spec.kv_scale and not target.deterministic:
+            self.graph_limit = GRAPH_LIMIT
 
     @classmethod
     def refusal(cls, spec: MlaSpec, target: Target) -> str | None:

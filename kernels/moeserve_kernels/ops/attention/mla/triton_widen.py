@@ -12,6 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from moeserve_kernels.core.operation import GraphLimit
 from moeserve_kernels.core.target import Target
 from moeserve_kernels.formats.latent_cache import LatentCache, plain_format
 from moeserve_kernels.formats.paging import Chunks, PagedBatch
@@ -21,7 +22,9 @@ from moeserve_kernels.runtime.triton_common import pdl_wait
 from moeserve_kernels.runtime.triton_launch import launch
 
 MOST_ROWS = 1 << 18  # it bounds the workspace
-ROWS, COLUMNS = 8, 512  # of a program that widens, and of one that rewrites lists
+# A graph with a long prompt must be able to widen, so it leaves the longest contexts to eager steps.
+GRAPH_LIMIT = GraphLimit(chunk_tokens=256, cached_tokens=MOST_ROWS // 2)
+ROWS, COLUMNS = 32, 512  # of a program that widens, and of one that rewrites lists
 
 
 def worth_widening(chunks: Chunks, rows: int, target: Target) -> bool:
@@ -55,7 +58,7 @@ def widen_cache(cache: LatentCache, sources: Tensor | None, target: Target) -> L
     width = 1 << format.channels.bit_length() - 1
     launch(
         _widen, (triton.cdiv(rows, ROWS),), target, cache.pages, sources, wide, rows,
-        PAGE=PageLayout.of(cache), WIDTH=width, ROWS=ROWS,
+        PAGE=PageLayout.of(cache), WIDTH=width, ROWS=ROWS, num_warps=8,
     )  # fmt: skip
     return LatentCache(
         wide.view(torch.uint8), plain_format(torch.bfloat16, width, format.channels - width), 1
@@ -88,6 +91,8 @@ def _widen(
     if sources is not None:
         page = tl.load(sources + place // PAGE.rows, live, 0)
         rows, live = page * PAGE.rows + place % PAGE.rows, page > 0
+    if tl.max(live.to(tl.int32)) == 0:  # most of a graph's workspace is to spare
+        return
     rows, own = tl.where(live, rows, -1), wide + place[:, None].to(tl.int64) * CHANNELS
     tl.store(own + tl.arange(0, WIDTH)[None, :], load_rows(pages, rows, PAGE, WIDTH), live[:, None])
     if CHANNELS > WIDTH:

@@ -12,7 +12,12 @@ from moeserve_kernels.ops.attention.mla.gluon_attend import GLUON_ATTENDER, gluo
 from moeserve_kernels.ops.attention.mla.keys import Keys
 from moeserve_kernels.ops.attention.mla.mqa_decode import Fusions, MqaDecode
 from moeserve_kernels.ops.attention.mla.triton_attend import Attender, triton_attender
-from moeserve_kernels.ops.attention.mla.triton_widen import widen_cache, widen_keys, worth_widening
+from moeserve_kernels.ops.attention.mla.triton_widen import (
+    GRAPH_LIMIT,
+    widen_cache,
+    widen_keys,
+    worth_widening,
+)
 from moeserve_kernels.ops.attention.rotary.triton_rotary import TritonApplyRope
 from moeserve_kernels.ops.attention.sparse_mla.fused import TritonSparseAttention
 from moeserve_kernels.ops.attention.window.reference import (
@@ -37,6 +42,8 @@ class TritonWindowAttention(TritonKernel[WindowAttentionSpec], WindowAttention):
         self.output_rope = TritonApplyRope(spec.output_rope, target)
         self.attender: Attender = triton_attender(spec.core.heads, target)
         self.quantized = spec.core.formats[0].body_type != "bfloat16"
+        if self.quantized and not target.deterministic:
+            self.graph_limit = GRAPH_LIMIT
 
     @classmethod
     def refusal(cls, spec: WindowAttentionSpec, target: Target) -> str | None:
