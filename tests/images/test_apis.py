@@ -1,5 +1,6 @@
 """Images from the SDKs and over gRPC, as far as the engine."""
 
+import asyncio
 import base64
 from pathlib import Path
 from unittest.mock import patch
@@ -16,7 +17,7 @@ from moeserve.config.api import Limits
 from moeserve.frontend.images import loader
 from moeserve.ipc.images import QwenImageFormat
 from moeserve.v1 import inference_pb2 as pb
-from tests.support.scripted_api import TOKENIZER, encode, serving
+from tests.support.scripted_api import TOKENIZER, encode, serving, until
 from tests.support.vision import picture, saved
 
 FORMAT = QwenImageFormat(*encode("#"), tuple(encode("[")), tuple(encode("]")), 32, 1024, 2**24)
@@ -163,6 +164,19 @@ async def test_limits_are_checked_before_any_image_is_decoded():
             assert "--max-request-pixels" in (await chat(server, user(WIDE, TALL))).text
             huge = saved(picture(1, 1).resize((2080, 2080)))
             assert "maximum context length" in (await chat(server, user(huge))).text
+
+
+async def test_open_requests_share_a_limit_on_their_pixels():
+    async with serving(image_format=FORMAT, limits={"max_total_image_bytes": 300_000}) as server:
+        server.engine.moving.clear()
+        first = asyncio.create_task(chat(server, user(picture(256, 256))))
+        await until(lambda: server.engine.submitted)
+        refused = await chat(server, user(picture(256, 256, 1)))
+        assert refused.status_code == 429 and "--max-total-image-bytes" in refused.text
+        server.engine.moving.set()
+        assert (await first).status_code == 200
+        await until(lambda: not server.frontend._open)
+        assert (await chat(server, user(picture(256, 256, 1)))).status_code == 200
 
 
 @pytest.mark.parametrize("numbered", [False, True])

@@ -44,6 +44,9 @@ class Limits(Section, frozen=True):
     max_total_request_bytes: Annotated[
         int, flag("the most that open HTTP and gRPC requests may hold together", ge=1)
     ] = 2**30
+    max_total_image_bytes: Annotated[
+        int, flag("the most that open requests' resized images may take together", ge=1)
+    ] = 2**34
     max_header_seconds: Annotated[
         float, flag("the longest that a request's headers may take to arrive", gt=0)
     ] = 30

@@ -117,7 +117,7 @@ class Loop:
         stats = self._scheduler.take_stats()
         stats.seconds = self._committed_at - began_at
         self._draft_lengths.note(step.plan.num_drafts, stats.drafts, stats.accepted_by_position)
-        if step.plan.chunks:
+        if step.plan.chunks and not step.plan.encodes:
             self._pace.note(step.plan.num_tokens, stats.seconds)
             if self._scheduler.host:
                 self._scheduler.host.token_seconds = self._pace.token_seconds

@@ -74,7 +74,7 @@ class Screen:
                 format
                 and min(image.width, image.height) > 0
                 and image.width % format.cell == image.height % format.cell == 0
-                and len(image.pixels or b"") == 3 * image.width * image.height
+                and len(image.pixels or b"") == image.size_bytes
                 and image.tokens == format.tokens(image.width, image.height) <= format.max_tokens
                 and end <= image.start <= len(request.prompt) - image.tokens
             ):

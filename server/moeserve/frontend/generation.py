@@ -15,7 +15,7 @@ from moeserve.frontend.engine_client import EngineClient
 from moeserve.frontend.errors import GenerationFailed, InvalidRequest, Overloaded, RequestError
 from moeserve.frontend.events import Timings, Update, Usage
 from moeserve.frontend.handover import Handover, write_ticket
-from moeserve.frontend.input.admission import QueueLimits
+from moeserve.frontend.input.admission import BodyCharge, QueueLimits
 from moeserve.frontend.input.preparation import PreparedPrompt
 from moeserve.frontend.output.output_processor import OutputProcessor
 from moeserve.frontend.request import GenerationRequest
@@ -64,6 +64,7 @@ class Generation:
         self.finish_reasons: list[str] = []
         self.error: RequestError | None = None
         self.kv_transfer_params: dict[str, Any] | None = None  # for a decode worker
+        self.pixels = BodyCharge(shared.admission.image_bytes)  # a rank keeps them, in case it preempts
         self._shared = shared
         self._unstarted = self.choices
         self._running: set[_Sequence] = set()
@@ -160,6 +161,7 @@ class Generation:
         self._unread = []
         self._hold(0)
         self._end_all("abort")
+        self.pixels.close()
         if self._longest_reply:
             self._shared.metrics.longest_reply.observe(self._longest_reply)
         self._shared.on_close(self)

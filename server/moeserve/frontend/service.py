@@ -141,7 +141,7 @@ class Frontend:
         self._open.add(generation)
         with contextlib.ExitStack() as unless_started:
             unless_started.enter_context(generation)
-            prompts = await self._prepare(request, model)
+            prompts = await self._prepare(request, model, generation.pixels)
             try:
                 generation.start(prompts, self._seeds(request), model.tokenizer, handover)
             except EngineError as error:
@@ -150,7 +150,7 @@ class Frontend:
         return generation
 
     async def _prepare(
-        self, request: GenerationRequest, model: ServedModel
+        self, request: GenerationRequest, model: ServedModel, pixels: BodyCharge
     ) -> list[preparation.PreparedPrompt]:
         with Encoder(model.tokenizer) as encoder, self.body_charge() as downloads:
             images = None
@@ -162,6 +162,7 @@ class Frontend:
             work = partial(preparation.prepare, request, model, self.settings.limits, encoder, images)
             prompts = await self._workers.prepare(request, work)
             if images:
+                pixels.raise_to(sum({each.key: each.size_bytes for each in prompts[0].images}.values()))
                 prompts[0].images = await self._images.with_pixels(prompts[0].images, images)
             return prompts
 

@@ -25,6 +25,10 @@ class Image(Struct, frozen=True, array_like=True):
     def end(self) -> int:
         return self.start + self.tokens
 
+    @property
+    def size_bytes(self) -> int:
+        return 3 * self.width * self.height
+
 
 class QwenImageFormat(Struct, frozen=True, tag=True):
     """An image is stretched to whole cells, and each cell is a token."""

@@ -111,4 +111,11 @@ class QueueLimits:
             "--max-total-request-bytes",
             rejections["request_bytes"],
         )
+        self.image_bytes = Quota(
+            cells,
+            limits.max_total_image_bytes,
+            "bytes of pixels",
+            "--max-total-image-bytes",
+            rejections["request_bytes"],
+        )
         self.reply_memory = ReplyMemory(cells, limits.max_total_reply_bytes)
