@@ -1,12 +1,16 @@
+import re
 from concurrent.futures import ThreadPoolExecutor
 
+import httpx
 import openai
 import pytest
 
 from moeserve.api.http.openai.response_store import ResponseStore
 from moeserve.config.api import Limits
 from moeserve.frontend.errors import InvalidRequest
+from tests.support.fake_rank import write_fake_model
 from tests.support.scripted_api import serving
+from tests.support.server import running_server
 
 ADD = {"type": "function", "name": "add", "parameters": {"type": "object"}, "strict": False}
 REPLY = '<think>hmm</think>Sure.\n<tool_call>\n{"name": "add", "arguments": {"a": 2}}\n</tool_call>'
@@ -27,6 +31,8 @@ async def test_stored_turns_make_the_same_prompt_as_resent_ones(sdk, engine):
     stored, referenced, resent = (each.text for each in engine.submitted[-3:])
     assert stored == referenced == resent and stored.count("<think>hmm</think>Sure.") == 2
     assert await sdk.responses.retrieve(second.id) == second
+    with pytest.raises(openai.BadRequestError, match="stream"):
+        await sdk.responses.retrieve(second.id, stream=True)
 
 
 async def test_what_is_not_stored_or_is_deleted_cannot_be_used(sdk, server):
@@ -99,3 +105,19 @@ def test_writers_with_connections_of_their_own_share_it(tmp_path):
     assert [b"".join(ResponseStore(tmp_path, Limits(), "").turns(f"{n}9")) for n in "abc"] == [
         b"0123456789"
     ] * 3
+
+
+@pytest.mark.slow
+def test_a_conversation_moves_between_api_processes_and_hits_the_cache(tmp_path):
+    flags = ["--api-server-count", 2, "--enable-log-requests"]
+    with running_server(write_fake_model(tmp_path), *flags, fake=True) as server:
+        previous, known = None, 0
+        while not all(re.search(rf"API process {index}.*Finished", server.log) for index in range(2)):
+            body = {"input": "Go on.", "max_output_tokens": 16, "previous_response_id": previous}
+            reply = httpx.post(
+                f"{server.url}/v1/responses", json=body, timeout=60, verify=False
+            )  # connects anew
+            previous, usage = reply.raise_for_status().json()["id"], reply.json()["usage"]
+            assert usage["input_tokens"] > known
+            assert usage["input_tokens_details"]["cached_tokens"] > known - 16
+            known = usage["input_tokens"]

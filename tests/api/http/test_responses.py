@@ -84,7 +84,7 @@ async def test_namespaced_and_custom_tools_with_their_history(sdk, engine):
     patch = {
         "type": "custom",
         "name": "patch",
-        "format": {"type": "grammar", "syntax": "lark", "definition": "G"},
+        "format": {"type": "grammar", "syntax": "lark", "definition": "start: /.+/s"},
     }
     tools = [{"type": "namespace", "name": "mcp__sums", "description": "Sums.", "tools": [ADD]}, patch]
     engine.reply = call_of("mcp__sums__add", a=2) + call_of("patch", input='say "é"\n')
@@ -93,7 +93,7 @@ async def test_namespaced_and_custom_tools_with_their_history(sdk, engine):
     assert (function.type, function.namespace, function.name) == ("function_call", "mcp__sums", "add")
     assert (custom.type, custom.name, custom.input) == ("custom_tool_call", "patch", 'say "é"\n')
     assert [e.delta for e in events if e.type == "response.custom_tool_call_input.delta"] == [custom.input]
-    assert all(text in engine.submitted[0].text for text in ("mcp__sums__add", "Sums.", "grammar:\\nG"))
+    assert all(text in engine.submitted[0].text for text in ("mcp__sums__add", "Sums.", "grammar:\\nstart"))
 
     image = {"type": "input_image", "image_url": "data:image/png;base64,AAAA"}
     results = [

@@ -18,6 +18,7 @@ class Tool(Struct, frozen=True):
     strict: bool | None = None  # a grammar holds the arguments to the schema
     deferred: bool = False  # callable, but described only by the message that loads it
     freeform: bool = False  # OpenAI's custom tool, whose one parameter, `input`, is all that it takes
+    input_grammar: str | None = None  # in Lark; it holds a freeform tool's `input`
 
 
 class ToolCall(Struct, frozen=True):

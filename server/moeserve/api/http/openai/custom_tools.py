@@ -24,6 +24,7 @@ class InputFormat(InputGrammar, kw_only=True):
 def custom_tool(name: str, description: str | None, form: InputFormat | None) -> Tool:
     """It is strict, so that every call has its `input`."""
     text: dict[str, Any] = {"type": "string"}
+    lark = None
     if form and form.type == "grammar":
         grammar = form.grammar or form
         if not grammar.syntax or grammar.definition is None:
@@ -32,13 +33,15 @@ def custom_tool(name: str, description: str | None, form: InputFormat | None) ->
             text["pattern"] = f"^(?:{grammar.definition})$"
         else:
             text["description"] = f"It must follow this Lark grammar:\n{grammar.definition}"
+            # Codex checks a patch itself, and a model writes one worse if a pattern makes it use quotes.
+            lark = None if name == "apply_patch" else grammar.definition
     schema = {
         "type": "object",
         "properties": {"input": text},
         "required": ["input"],
         "additionalProperties": False,
     }
-    return Tool(name, description, schema, strict=True, freeform=True)
+    return Tool(name, description, schema, strict=True, freeform=True, input_grammar=lark)
 
 
 def custom_arguments(text: str) -> str:

@@ -37,8 +37,10 @@ async def create_response(call: Call, body: ResponseRequest) -> Response | Event
     return replier if body.stream else await replier.whole()
 
 
-async def retrieve_response(call: Call, response_id: str) -> Response:
-    """A stored response."""
+async def retrieve_response(call: Call, response_id: str, stream: str = "false") -> Response:
+    """A stored response. It cannot be streamed again."""
+    if stream.lower() != "false":
+        raise InvalidRequest("stream is not supported for a stored response.", "stream")
     stored = await asyncio.to_thread(_store(call).response, response_id)
     if stored is None:
         raise _not_found(response_id)

@@ -19,6 +19,7 @@ from moeserve.frontend.chat.grammar.tools import CallGrammar, callable_tools, te
 from moeserve.frontend.chat.parsers.dialects import Dialect
 from moeserve.frontend.chat.schema.errors import Budget, Unenforceable
 from moeserve.frontend.chat.schema.inspection import ALL_TYPES, allowed_types, declared_types, variants
+from moeserve.frontend.chat.schema.lark_pattern import lark_pattern
 from moeserve.frontend.chat.schema.rewriting import rewrite
 from moeserve.frontend.errors import InvalidRequest
 from moeserve.frontend.tokenizer import Tokenizer
@@ -77,6 +78,9 @@ class GrammarBuilder:
     def _rewritten(self, tool: Tool, budget: Budget) -> Tool:
         schema = self._dialect.ordered(tool.parameters) or {"properties": {}, "additionalProperties": False}
         try:
+            if tool.input_grammar is not None:
+                text = {"type": "string", "pattern": lark_pattern(tool.input_grammar, budget)}
+                schema = schema | {"properties": {"input": text}}
             self._check_size(schema, "tools")
             budget.spend_on_text(json.dumps(schema))
             if "object" not in declared_types(schema):
