@@ -1,9 +1,11 @@
 """Each family's draft head, served, against its plain reference."""
 
+import gzip
 import json
 import random
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
+from pathlib import Path
 from unittest.mock import patch
 
 import httpx
@@ -15,6 +17,7 @@ from moeserve.errors import StartupError
 from moeserve.ipc.protocol import SamplingParams
 from moeserve_kernels.ops.step.sampling.reference import gumbel_noise
 from tests.support.draft_heads import DRAFTS, HEADS, VOCAB
+from tests.support.hub import headers_only, mock_hub
 from tests.support.offline import Offline, every_way
 from tests.support.runners import EXACT, assert_replies_match, greedy, random_prompt, runner_for, values
 from tests.support.server import running_server
@@ -22,6 +25,9 @@ from tests.support.server import running_server
 NEWEST = ["V4", "V4 DSpark", "V4.1 DSpark", "Flash-Next"]
 # So hot that the shared noise makes even a random head's drafts often right.
 HOT = 3.0
+V4_TENSORS = (
+    Path(__file__).parents[4] / "shared/cases/deepseek/deepseek-v4-flash-0731-reap160.headers.json.gz"
+)
 
 
 @pytest.fixture(scope="module")
@@ -106,6 +112,25 @@ def test_a_config_that_does_not_describe_a_head_is_refused(saved, change, named)
     headed, overrides = saved("V4.1 DSpark"), json.dumps(change, separators=(",", ":"))
     with pytest.raises(StartupError, match=named):
         runner_for(headed.folder, f"--hf-overrides {overrides}", drafts=headed.speculative_config)
+
+
+INSPECT_STRICTLY = """
+from moeserve.cli import main
+from moeserve.models import deepseek_v4
+
+for unused in ("mtp.2.confidence_head.*",), ():
+    deepseek_v4.UNUSED_TENSORS = unused
+    print("exit", main(["inspect", "us/v4", "--gpu", "H200", "--speculative-config.method", "dspark"]))
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not V4_TENSORS.exists(), reason="needs the published tensor list")
+def test_dspark_reads_every_published_tensor_but_its_confidence_head(tmp_path):
+    published = json.loads(gzip.decompress(V4_TENSORS.read_bytes()))
+    with mock_hub({"us/v4": headers_only(published["config"], published["tensors"], 46)}, tmp_path) as hub:
+        done = hub.python("-c", INSPECT_STRICTLY)
+    assert done.stdout.endswith("exit 0\nexit 1\n") and "confidence_head" in done.stderr, done.stderr
 
 
 def made_up_text(length, rng):
