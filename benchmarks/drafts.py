@@ -13,6 +13,7 @@ import time
 from collections import defaultdict, deque
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from types import SimpleNamespace
 from typing import Any
 from unittest.mock import patch
 
@@ -26,6 +27,7 @@ from moeserve.checkpoint.hub import fetch_weights
 from moeserve.config.model import DEFAULT_MODEL
 from moeserve.engine.runner.roofline import WeighingSelector
 from moeserve.engine.runner.runner import ModelRunner
+from moeserve.engine.startup import step_costs
 from moeserve.frontend.tokenizer import Tokenizer
 from moeserve.ipc.protocol import SamplingParams
 from moeserve.layers.moe import MixtureOfExperts
@@ -81,12 +83,11 @@ def speculative_config(method: str, drafts: int, **more: object) -> str:
 def copying(options: argparse.Namespace) -> None:
     folder = fetch_weights(DEFAULT_MODEL)
     tokenizer, flags = Tokenizer(folder).backend, "--max-model-len 1024 --max-num-batched-tokens 1024"
-    runners = {
-        drafts: runner_for(
-            folder, flags, options.device, drafts=drafts and speculative_config("ngram", drafts), timed=True
-        )
-        for drafts in (0, options.drafts)
-    }
+    configs = {0: None, options.drafts: speculative_config("ngram", options.drafts)}
+    with patch.object(step_costs, "time", SimpleNamespace(perf_counter=options.clock)):
+        runners = {
+            n: runner_for(folder, flags, options.device, drafts=c, timed=True) for n, c in configs.items()
+        }
     for task, request in TASKS.items():
         prompt = tokenizer.encode(CHAT.format(request), add_special_tokens=False).ids
         rates: dict[int, list[float]] = {drafts: [] for drafts in runners}

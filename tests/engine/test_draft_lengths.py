@@ -6,9 +6,16 @@ from itertools import accumulate, takewhile
 from operator import mul
 
 import pytest
+import torch
+from msgspec.structs import replace
+from torch.nn.functional import one_hot
 
 from moeserve.engine.draft_lengths import DraftLengths
-from moeserve.scheduler.plan import Capacity, StepCost
+from moeserve.layers.decoder import DecoderOutput
+from moeserve.models.base import Model, ModelConfig
+from moeserve.scheduler.plan import Capacity, StepCost, StepResult
+from tests.support.offline import Offline
+from tests.support.runners import greedy, toy_runner
 
 MOST = 7
 LAG = 2  # steps that are planned, or whose length is agreed, before a result is in
@@ -31,11 +38,9 @@ def speedup(lengths, running, draft_cost, chances, steps):
         length = lengths.choose(running)
         offered, made = chances[: min(length, made)], length
         runs = [len(list(takewhile(lambda chance: rng.random() < chance, offered))) for _ in range(running)]
-        results.append(
-            (length, running * (length > 0), [sum(run > n for run in runs) for n in range(length)])
-        )
+        results.append((length, range(running), StepResult([[0] * (1 + run) for run in runs])))
         if len(results) > LAG:
-            lengths.note(*results.popleft())
+            lengths.acceptance.note(*results.popleft())
         tokens, clock = tokens + running + sum(runs), clock + seconds(running, length, draft_cost)
     return tokens / clock / (running / seconds(running, 0, draft_cost))
 
@@ -65,3 +70,37 @@ def test_it_finds_out_when_drafts_become_good(running):
 def test_the_budget_caps_it():
     lengths = lengths_for(0.01, budget=64)
     assert [lengths.choose(running) for running in (0, 8, 9, 16, 32, 33)] == [7, 7, 3, 3, 1, 0]
+
+
+class Reciting(Model):
+    """Counts upwards, but repeats its last five tokens from position 100 to 200."""
+
+    config_class = ModelConfig
+
+    def __init__(self, config, build):
+        self.vocab_size = config.vocab_size
+
+    def embed(self, token_ids):
+        return token_ids
+
+    def decoder(self, _, batch, taps):
+        following = batch.positions + 1
+        tokens = torch.where((following >= 100) & (following < 200), 95 + following % 5, following)
+        return DecoderOutput(tokens[:, None], tokens, taps)
+
+    def logits(self, hidden):
+        return one_hot(hidden[:, 0].long(), self.vocab_size).float()
+
+    decoder.sliding = None
+
+
+def test_lookup_is_verified_only_while_the_reply_copies(tmp_path):
+    runner = toy_runner(tmp_path, Reciting, 300, drafts='{"method": "ngram", "num_speculative_tokens": 7}')
+    costs = tuple(StepCost(length, 1, seconds(1, length, 0.2)) for length in (0, 1, 3, 7))
+    runner.capacity = replace(runner.capacity, step_costs=costs)
+    engine = Offline(runner)
+    (reply,) = engine.generate([[0]], greedy(250))
+    assert reply.token_ids[98:106] == [99, 95, 96, 97, 98, 99, 95, 96]
+    lengths = [stats.draft_tokens for stats in engine.stats]
+    assert not any(lengths[:100] + lengths[-25:]) and max(lengths) == 7
+    assert len(lengths) < 100 + 30 + 50

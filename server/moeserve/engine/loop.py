@@ -116,7 +116,7 @@ class Loop:
         self._grammars.after_commit(step, result)
         stats = self._scheduler.take_stats()
         stats.seconds = self._committed_at - began_at
-        self._draft_lengths.note(step.plan.num_drafts, stats.drafts, stats.accepted_by_position)
+        self._draft_lengths.acceptance.note(step.plan.num_drafts, step.plan.decode_slots, result)
         if step.plan.chunks and not step.plan.encodes:
             self._pace.note(step.plan.num_tokens, stats.seconds)
             if self._scheduler.host:

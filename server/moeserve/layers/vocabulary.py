@@ -7,14 +7,14 @@ import torch
 from torch import Tensor
 from torch.nn.functional import embedding, pad
 
-from moeserve.checkpoint.quantization import BLOCK_FP8
-from moeserve.checkpoint.quantizing import quantized_stack
 from moeserve.layers.builder import Builder
 from moeserve.layers.linear import linear
 from moeserve.parallel.mesh import Group
+from moeserve_kernels.formats.quantize import quantize_fp8
 from moeserve_kernels.formats.weights import DenseWeight, Weight
 
 SCALE_BLOCK = 128
+QUANTIZED_ROWS = 32 * SCALE_BLOCK  # at once, since the rest of the model already fills the GPU
 
 
 class Embedding:
@@ -51,9 +51,9 @@ class OutputHead:
             return self
         dense = self._weight(build)
         assert isinstance(dense, DenseWeight)
-        rough, (outputs, inputs) = copy.copy(self), dense.shape
-        stack = quantized_stack(lambda _: dense.values[None], (1, outputs, inputs), BLOCK_FP8, target)
-        rough._project = linear(build, stack[0], float32_output=True)
+        rough = copy.copy(self)
+        parts = map(quantize_fp8, dense.values.split(QUANTIZED_ROWS))
+        rough._project = linear(build, *parts, float32_output=True)
         return rough
 
     def _weight(self, build: Builder) -> Weight:

@@ -199,6 +199,7 @@ class _Startup:
             max_drafts=self._max_drafts,
             draft_token_budget=settings.scheduler.draft_token_budget or draft_budget,
             encoder=encoder.capacity(loaded.tower, self._selector, self._meshes) if loaded.tower else None,
+            always_drafts=bool(self._drafts and not (loaded.draft_head or self._drafts.forced_rates)),
             rows_look_ahead=isinstance(loaded.draft_head, DraftHead),
         )
 
