@@ -75,9 +75,13 @@ def served(request, tmp_path_factory):
     drafts = None if cache == "auto" else HEAD_DRAFTS if family == "V3.2" else NGRAM_DRAFTS
     runner = runner_for(folder, f"{FLAGS} --kv-cache-dtype {cache}", "cuda", drafts=drafts)
     settings, plain = ModelSettings(str(folder), load_format="dummy"), Target(torch.device("cuda"))
-    return runner, [
-        load_model(settings, Selector(t), fp8_cache=cache == "fp8") for t in (plain, plain.exact())
-    ]
+
+    def oracles(tokens):
+        """The reference's logprobs, and float32's."""
+        models = (load_model(settings, Selector(t), fp8_cache=cache == "fp8") for t in (plain, plain.exact()))
+        return [forward_logprobs(loaded, tokens[:-1], "cuda") for loaded in models]
+
+    return runner, oracles
 
 
 def assert_near(entries, first, oracles):
@@ -87,11 +91,11 @@ def assert_near(entries, first, oracles):
 
 
 def test_it_matches_its_references(served):
-    runner, models = served
+    runner, oracles_for = served
     poison(runner)
     prompt, *others = (random_prompt(n, n, LONG["vocab_size"]) for n in (2600, 1, 130))
     reply = Offline(runner).generate([prompt, *others], greedy(100, logprobs=20, prompt_logprobs=20))[0]
-    oracles = [forward_logprobs(loaded, (prompt + reply.token_ids)[:-1], "cuda") for loaded in models]
+    oracles = oracles_for(prompt + reply.token_ids)
     assert_near(reply.prompt_logprobs, 0, oracles)
     assert_near(reply.logprobs, len(prompt) - 1, oracles)
     (short,) = Offline(runner).generate([prompt[:150]], greedy(1, prompt_logprobs=20))
@@ -99,11 +103,11 @@ def test_it_matches_its_references(served):
 
 
 def test_it_matches_them_after_a_long_prompt(served):
-    runner, models = served
+    runner, oracles_for = served
     poison(runner)
     prompt = random_prompt(LONG_PROMPT, 0, LONG["vocab_size"])
     (reply,) = Offline(runner).generate([prompt], greedy(100, logprobs=20))
-    oracles = [forward_logprobs(loaded, (prompt + reply.token_ids)[:-1], "cuda") for loaded in models]
+    oracles = oracles_for(prompt + reply.token_ids)
     assert_near(reply.logprobs, len(prompt) - 1, oracles)
 
 
