@@ -77,6 +77,16 @@ def test_what_is_transparent_lies_on_white():
         assert shown(file)[0, :, 0].tolist() == [255, 7]
 
 
+def test_cmyk_follows_its_profile():
+    """The inks of this press are invisible: every mixture has L* = 100."""
+    ramp, identity = bytes(range(256)), struct.pack(">9i", *np.eye(3, dtype=int).ravel() << 16)
+    table = b"mft1\0\0\0\0\4\3\2\0" + identity + ramp * 4 + b"\xff\x80\x80" * 2**4 + ramp * 3
+    header = struct.pack(">I4xI", 144 + len(table), 0x02100000) + b"prtrCMYKLab " + bytes(12) + b"acsp"
+    profile = header.ljust(128, b"\0") + struct.pack(">I4sII", 1, b"A2B0", 144, len(table)) + table
+    file = saved(Image.fromarray(SCENE).convert("CMYK"), "JPEG", icc_profile=profile)
+    assert np.abs(shown(file).astype(int) - 255).max() <= 2
+
+
 def png(width, height, depth=8, colour_type=2, rows=b""):
     def chunk(kind, data):
         return struct.pack(">I", len(data)) + kind + data + struct.pack(">I", zlib.crc32(kind + data))

@@ -10,7 +10,9 @@ from tests.support.server import running_server
 from tests.support.vision import TOKENS, picture, write_seeing
 
 
-@pytest.mark.parametrize("layout", ["-tp 2", pytest.param("-dp 2 -ep", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "layout", ["-tp 1", *(pytest.param(x, marks=pytest.mark.slow) for x in ("-tp 2", "-dp 2 -ep"))]
+)
 def test_ranks_answer_about_images_as_transformers_does(tmp_path, layout):
     checkpoint, pictures = write_seeing(tmp_path, "qwen3_5_moe_text"), [picture(300, 200), picture(40, 90, 1)]
     drafts = '{"method":"ngram","num_speculative_tokens":2}'

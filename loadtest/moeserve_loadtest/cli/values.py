@@ -40,7 +40,9 @@ def image_sizes(text: str) -> dict[tuple[int, int], float]:
     if match := re.fullmatch(r"(\d+)[x×](\d+)", text.strip()):
         text = f"{{({int(match[2])}, {int(match[1])}, 1): 1}}"
     try:
-        buckets = [(*map(int, key), float(weight)) for key, weight in ast.literal_eval(text).items()]
+        buckets = [
+            (int(h), int(w), int(n), float(weight)) for (h, w, n), weight in ast.literal_eval(text).items()
+        ]
         sizes = {
             (width, height): weight for height, width, frames, weight in buckets if weight and frames == 1
         }

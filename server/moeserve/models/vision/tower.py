@@ -6,7 +6,7 @@ A tower runs one image at a time, in plain torch. Every tensor-parallel rank run
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple, TypeVar
+from typing import Annotated, Any, ClassVar, NamedTuple, TypeVar
 
 import msgspec
 import torch
@@ -19,6 +19,7 @@ from moeserve.ipc.images import ImageFormat
 from moeserve.layers.builder import Builder
 from moeserve.models.vision.mrope import MRope
 
+Size = Annotated[int, msgspec.Meta(gt=0)]
 Config = TypeVar("Config")
 Module = Callable[[Tensor], Tensor]
 
