@@ -156,7 +156,9 @@ def dummy_runner(preset: Preset, drafts: str | None, options: argparse.Namespace
         f"--load-format dummy --max-model-len {length} --max-num-seqs {most} --max-num-batched-tokens 4096 "
         f"--no-enable-prefix-caching --block-size 64 --num-gpu-blocks-override {(most + 1) * length // 64} "
     )
-    flags += "--kv-cache-dtype fp8" * preset.config["model_type"].startswith("deepseek")
+    flags += "--language-model-only " + "--kv-cache-dtype fp8" * preset.config["model_type"].startswith(
+        "deepseek"
+    )
     with (
         TemporaryDirectory() as folder,
         patch("moeserve.loader.model_loader.DummyWeights", TokenRouted),
