@@ -49,3 +49,10 @@ def test_prompts_equal_those_of_the_v4_encoder(render, number):
     request |= {"reasoning_effort": "none" if number == 4 else "low", "add_generation_prompt": False}
     expected = (VECTORS / f"encoding_v4/test_output_{number}.txt").read_text()
     assert render("deepseek_v4", "chat", request) == expected
+
+
+def test_a_developer_message_does_not_run_on(render):
+    case = json.loads((VECTORS.parent / "agents/deepseek-developer-message-runs-on.json").read_text())
+    # Its prompt has no effort text, which the renderer leaves out only for a low effort.
+    request = case["request"] | {"reasoning_effort": "low"}
+    assert render(case["server"]["model_type"], "chat", request) == case["expected"]["prompt"]
