@@ -1,15 +1,21 @@
 import json
 import logging
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
+import torch
 
+from moeserve.checkpoint.quantization import BLOCK_FP8, NVFP4
+from moeserve.checkpoint.quantizing import quantized_stack
+from moeserve_kernels.core.target import Target
 from moeserve_kernels.ops.gemm.base import GemmLoad
+from moeserve_kernels.ops.gemm.hopper_linear import HopperGemm
 from moeserve_kernels.ops.gemm.hopper_tiles import PersistentTile
 from moeserve_kernels.ops.moe.experts.fused import HopperExperts
 from moeserve_kernels.tuning import schema
 from moeserve_kernels.tuning import table as tables
-from moeserve_kernels.tuning.lookup import Tuning
+from moeserve_kernels.tuning.lookup import SHIPPED, Tuning
 from tests.kernels.test_experts import experts_spec
 from tests.tuning.samples import CARD, FAST, TARGET, down_tile, store
 
@@ -77,6 +83,24 @@ def test_every_hopper_tile_survives_the_file(folder, format):
         table.tiles[gemm.tuning_key(load)] = {8: schema.fields_of(tile)}
         tables.write_table(folder / "a.json", table)
         assert HopperExperts(spec, replace(TARGET, tuning=Tuning(CARD))).gate_up.tile(load) == tile
+
+
+@pytest.mark.parametrize(
+    "place", [SHIPPED, Path(__file__).parents[1] / "stored/0.1.0/tuning"], ids=["shipped", "released"]
+)
+def test_every_stored_key_and_tile_is_one_that_the_kernels_take(place, monkeypatch, caplog):
+    monkeypatch.setenv("MOESERVE_TUNING_DIR", str(place))
+    h200 = Target(torch.device("meta"), capability=90, num_sms=132, tuning=Tuning("NVIDIA H200"))
+    for key, buckets in tables.read_table(place / "nvidia-h200-triton-3.6.0.json").tiles.items():
+        _, shape, format, *_, rows, _, _, _ = key.split()
+        scheme = BLOCK_FP8 if format == "fp8" else NVFP4
+        weight = quantized_stack(None, tuple(map(int, shape.split("x"))), scheme, h200)
+        gemm = HopperGemm(weight, h200, weight if "gated" in key else None)
+        for tokens, stored in buckets.items():
+            load = GemmLoad(tokens, tokens * float(rows))
+            assert gemm.tuning_key(load) == key
+            assert stored is None or schema.fields_of(gemm.tile(load)) == stored
+    assert [record for record in caplog.records if record.levelno >= logging.WARNING] == []
 
 
 def test_a_table_may_lack_a_tiles_newer_fields():
