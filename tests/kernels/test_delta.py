@@ -64,6 +64,7 @@ def test_it_passes_the_self_check(target, request, kernel, heads, options):
         pytest.param(HopperDeltaNet, (1, 1, 128), (64, 1, 0, 270), marks=slow, id="small, hopper"),
         pytest.param(ChunkedDeltaNet, (16, 32, 128), (64, 1, 0, 1500, 63, 129), marks=gpu, id="real"),
         pytest.param(HopperDeltaNet, (16, 32, 128), (64, 1, 0, 1500, 63, 129), marks=gpu, id="real, hopper"),
+        pytest.param(HopperDeltaNet, (16, 32, 128), (1, 3, 70, 2) * 18, marks=gpu, id="many, hopper"),
         pytest.param(HopperDeltaNet, (16, 48, 128), (3000,), marks=gpu, id="heads split over SMs"),
     ],
 )

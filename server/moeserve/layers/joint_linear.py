@@ -9,7 +9,7 @@ from moeserve.layers.linear import linear
 from moeserve_kernels.formats.activations import Activations
 from moeserve_kernels.formats.weights import DenseWeight, Weight
 
-ROW_ALIGNMENT = 8  # values, since kernels read the rows of `large` in 16-byte vectors
+ROW_ALIGNMENT = 16  # values: kernels read rows in vectors only if their stride is a multiple of this
 
 
 class JointLinear:

@@ -164,6 +164,11 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2)
     barrier_arrive_expecting(&shared.log_loaded, logged * sizeof(Update));
     if (logged) copy_bulk(shared.log, state.log, logged * sizeof(Update), &shared.log_loaded, true);
   }
+  if (blockIdx.x >= FIRST_WAVE) {  // the previous kernel ended before this CTA could start
+    pdl_wait();
+    if (warp <= GATE_WARP) prefetch_to_l1(conv.inputs + conv.channel);
+    if (warp == GATE_WARP) prefetch_to_l1(ba + first_token * ba_stride + head + lane_id() % 2 * HEADS);
+  }
   __syncthreads();
   barrier_wait(&shared.log_loaded, 0);
   matrix.replay(shared.log, logged);

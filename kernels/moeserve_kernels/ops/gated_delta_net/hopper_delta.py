@@ -16,6 +16,8 @@ DIM, TILE = 128, 64
 # A decode stores the matrix once in this many tokens. More would cost as much in replaying the log.
 FLUSH_EVERY = 8
 MOST_DRAFTS, MOST_TAPS = 64, 9
+# However short, a chunk takes a whole tile of scratch memory, so this bounds what a step of many needs.
+CHUNKS_AT_ONCE = 32
 # The sizes of the structs in delta_state.cuh and delta_tiles.cuh, which the kernels assert.
 UPDATE_BYTES, KEY_TILE_BYTES, HEAD_TILE_BYTES = 1040, 32768, 33280
 
@@ -43,7 +45,11 @@ class HopperDeltaNet(DeltaNet):
             kernel, EPS=float(spec.eps), SILU=spec.gate == "silu", FP8_OUTPUT=self.output_format is not None,
             POWER_OF_TWO=bool(self.output_format and self.output_format.power_of_two), THREADS=256,
         )  # fmt: skip
-        self._decode = gated_norm("ops/gated_delta_net/delta_decode.cu", SHARED_BYTES=log_bytes + 2176)
+        self._decode = gated_norm(
+            "ops/gated_delta_net/delta_decode.cu",
+            FIRST_WAVE=2 * target.num_sms,
+            SHARED_BYTES=log_bytes + 2176,
+        )
         self._finish = gated_norm("ops/gated_delta_net/delta_finish.cu", SHARED_BYTES=0)
         self._prepare = kernel(
             "ops/gated_delta_net/delta_prepare.cu", KEY_TILE_BYTES=KEY_TILE_BYTES,
@@ -78,18 +84,20 @@ class HopperDeltaNet(DeltaNet):
     def _prefill(
         self, qkvz: Tensor, ba: Tensor, pool: Tensor, chunks: Chunks, output: ActivationBuffer
     ) -> None:
-        spec, sequences, sms = self.spec, len(chunks.slots), self.target.num_sms
-        tiles = len(chunks.tokens) // TILE + sequences
+        spec, sms = self.spec, self.target.num_sms
+        tiles = len(chunks.tokens) // TILE + min(len(chunks.slots), CHUNKS_AT_ONCE)
         key_tiles = qkvz.new_empty(tiles, spec.key_heads, KEY_TILE_BYTES, dtype=torch.uint8)
         head_tiles = qkvz.new_empty(tiles, spec.heads, HEAD_TILE_BYTES, dtype=torch.uint8)
         reads = qkvz.new_empty(len(qkvz), spec.heads * DIM, dtype=torch.float16)
-        runs = pool, chunks.slots, chunks.lengths, chunks.starts, sequences
-        self._prepare(
-            (2 * spec.key_heads, tiles), qkvz, qkvz.stride(0), ba, ba.stride(0), *runs, spec.taps, spec.rates,
-            spec.biases, key_tiles, head_tiles, reads,
-        )  # fmt: skip
-        whole = sequences * spec.heads
-        self._scan((max(whole, min(2 * whole, sms)), 1), *runs, key_tiles, head_tiles, reads, sms)
+        for chunk in range(0, len(chunks.slots), CHUNKS_AT_ONCE):
+            slots = chunks.slots[chunk : chunk + CHUNKS_AT_ONCE]
+            runs = pool, slots, chunks.lengths[chunk:], chunks.starts[chunk:], len(slots)
+            self._prepare(
+                (2 * spec.key_heads, tiles), qkvz, qkvz.stride(0), ba, ba.stride(0), *runs, spec.taps,
+                spec.rates, spec.biases, key_tiles, head_tiles, reads,
+            )  # fmt: skip
+            whole = len(slots) * spec.heads
+            self._scan((max(whole, min(2 * whole, sms)), 1), *runs, key_tiles, head_tiles, reads, sms)
         first, tokens = chunks.tokens.start, len(chunks.tokens)
         self._finish(
             (triton.cdiv(tokens * spec.heads, 32), 1), reads[first:], qkvz[first:, spec.taps.shape[1] :],

@@ -105,6 +105,29 @@ def _accept(matrix, notes, position, DIM: tl.constexpr, DRAFTS: tl.constexpr):
     return matrix
 
 
+@triton.jit
+def _inputs(
+    rows, stride, ba, ring, taps, rates, biases, step, position, head, real, decoding,
+    KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, DIM: tl.constexpr, RING: tl.constexpr, TAPS: tl.constexpr,
+):  # fmt: skip
+    """A token's query, key and value as rows of one tile, then its decay and strength.
+
+    `rows` is the run's first. Idle rows give the tile the matrix's register layout.
+    """
+    CHANNELS: tl.constexpr = (2 * KEY_HEADS + HEADS) * DIM
+    SHARING: tl.constexpr = HEADS // KEY_HEADS
+    part, step = tl.arange(0, 8)[:, None], tl.cast(step, tl.int64)
+    channels = tl.where(part < 2, part * KEY_HEADS + head // SHARING, 2 * KEY_HEADS + head) * DIM
+    channels += tl.arange(0, DIM)[None, :]
+    live = ((part < 3) & real).broadcast_to(8, DIM)
+    keeps = live & decoding & ((part == 2) | (head % SHARING == 0))
+    raw = tl.load(rows + step * stride + channels, keeps, 0.0).to(tl.float32)
+    mixed = convolved(rows, stride, ring, taps, step, position, channels, live, CHANNELS, TAPS, RING)
+    log_decay, strength = decay_and_strength(ba, rates, biases, head, real, HEADS)
+    tl.store(ring + tl.maximum(position + step, 0) % RING * CHANNELS + channels, raw, keeps)
+    return mixed, tl.exp(log_decay), strength
+
+
 @triton.jit(do_not_specialize=["ba_stride", "slots", "lengths", "starts", "width"])
 def _steps(
     qkvz, stride, ba, ba_stride, pool, slots, lengths, starts, width, taps, rates, biases, norm, eps, output,
@@ -114,7 +137,6 @@ def _steps(
 ):  # fmt: skip
     """Runs decodes of `width` tokens, or with a width of 0 the chunks that `starts` bounds."""
     CHANNELS: tl.constexpr = (2 * KEY_HEADS + HEADS) * DIM
-    SHARING: tl.constexpr = HEADS // KEY_HEADS
     sequence, head = tl.program_id(0) // HEADS, tl.program_id(0) % HEADS
     slot, decoding = tl.load(slots + sequence), width > 0
     first = sequence * width + tl.load(starts + sequence, width == 0, 0)
@@ -125,34 +147,28 @@ def _steps(
     cells = state + head * DIM * DIM + columns[:, None] * DIM + columns[None, :]
     ring = state + HEADS * DIM * DIM
     notes = ring + RING * CHANNELS + head * DRAFTS * (2 * DIM + NOTE_TAIL)
-    matrix = tl.load(cells, real, 0.0)  # an earlier step wrote it
+    first_row, ba = qkvz + first.to(tl.int64) * stride, ba + first.to(tl.int64) * ba_stride
+    part = tl.arange(0, 8)[:, None]
     pdl_wait(PDL)
+    if count == 0:
+        return
+    # Before the matrix, which leaves too few registers for these loads to be in flight together.
+    mixed, decay, strength = _inputs(
+        first_row, stride, ba, ring, taps, rates, biases, 0, position, head, real, decoding, KEY_HEADS, HEADS,
+        DIM, RING, TAPS,
+    )  # fmt: skip
+    matrix = tl.load(cells, real, 0.0)
     if DRAFTS:
         matrix = _accept(matrix, notes, tl.where(real, position, 0), DIM, DRAFTS)
 
-    # One tile holds the query, the key and the value. Idle rows give it the matrix's register layout.
-    part = tl.arange(0, 8)[:, None]
-    channels = tl.where(part < 2, part * KEY_HEADS + head // SHARING, 2 * KEY_HEADS + head) * DIM
-    channels += columns[None, :]
-    live = ((part < 3) & real).broadcast_to(8, DIM)
-    keeps = live & decoding & ((part == 2) | (head % SHARING == 0))
-    first_row = qkvz + first.to(tl.int64) * stride
     for step in range(count):
-        token = first.to(tl.int64) + step
-        mixed = convolved(
-            first_row, stride, ring, taps, token - first, position, channels, live, CHANNELS, TAPS, RING
-        )
-        rows = token + tl.arange(0, 1)
+        rows = first.to(tl.int64) + step + tl.arange(0, 1)
         gains = output_gains(qkvz + CHANNELS, stride, norm, rows, rows >= 0, head, DIM, SILU)
-        raw = tl.load(qkvz + token * stride + channels, keeps, 0.0).to(tl.float32)
-        log_decay, strength = decay_and_strength(ba + token * ba_stride, rates, biases, head, real, HEADS)
-        tl.store(ring + tl.maximum(position + step, 0) % RING * CHANNELS + channels, raw, keeps)
         mixed = tl.where(part < 2, unit_length(mixed), mixed)
         q = tl.sum(tl.where(part == 0, mixed, 0.0), axis=0)
         k = tl.sum(tl.where(part == 1, mixed, 0.0), axis=0)
         v = tl.sum(tl.where(part == 2, mixed, 0.0), axis=0)
 
-        decay = tl.exp(log_decay)
         matrix *= decay
         correction = strength * (v - tl.sum(matrix * k[:, None], axis=0))
         matrix = _updated(matrix, k, correction)
@@ -167,6 +183,12 @@ def _steps(
                 tl.store(note + 2 * DIM + 1, (position + step).to(tl.float32))
         read = tl.sum(matrix * q[:, None], axis=0, keep_dims=True)
         store_normed(read, gains, eps, output, rows, rows >= 0, head, HEADS, GROUP, POWER_OF_TWO)
+        if step + 1 < count:
+            ba += ba_stride
+            mixed, decay, strength = _inputs(
+                first_row, stride, ba, ring, taps, rates, biases, step + 1, position, head, real, decoding,
+                KEY_HEADS, HEADS, DIM, RING, TAPS,
+            )  # fmt: skip
 
 
 @triton.jit(do_not_specialize=["slots", "lengths", "starts"])
