@@ -35,13 +35,13 @@ def _describe(spec: AttentionSpec) -> str:
 def filled_cache(attention: Attention, pages: ScatteredPages, lengths: Sequence[int]) -> Tensor:
     """Random keys and values for this many first tokens of each sequence, and NaN in all other rows."""
     spec, target = attention.spec, attention.target
-    cache = torch.full((pages.num_pages, *spec.page_shape), torch.nan, device=target.device)
+    cache = torch.empty(pages.num_pages, *spec.page_shape, dtype=attention.cache_dtype, device=target.device)
     rows = pages.batch(chunks=[(slot, 0, end) for slot, end in enumerate(lengths, start=1)]).cache_rows
     earlier = probe_rows(target, len(rows), 2, spec.kv_heads, spec.head_dim, seed=9).float()
     if spec.kv_scales:
         earlier = (earlier / earlier.new_tensor(spec.kv_scales)[:, None, None]).clamp(-FP8_MAX, FP8_MAX)
-    cache[rows // spec.page_size, :, :, rows % spec.page_size] = earlier
-    return cache.to(attention.cache_dtype)
+    cache.fill_(torch.nan)[rows // spec.page_size, :, :, rows % spec.page_size] = earlier.to(cache.dtype)
+    return cache
 
 
 def probe_context(spec: AttentionSpec, target: Target) -> int:

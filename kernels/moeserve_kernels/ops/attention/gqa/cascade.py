@@ -2,7 +2,7 @@
 """Plans cascade attention: finds the decoding sequences whose page tables begin alike, once a step.
 
 They go in groups of up to four, in any order in the batch, and a group reads the pages that all of its
-members share once. It takes two brief launches for up to 1,024 sequences.
+members share once. It takes one brief launch for up to 1,024 sequences.
 """
 
 import triton
@@ -35,7 +35,6 @@ def plan_cascade(batch: PagedBatch, page_size: int, target: Target) -> Tensor:
         decodes.width, page_size, triton.cdiv(SHORTEST_PREFIX, page_size), max(PREFIX_GRAIN, page_size),
         MEMBERS, MOST_SEQUENCES,
     )  # fmt: skip
-    launch(_fence, (1,), target, num_warps=1)
     return plan
 
 
@@ -71,9 +70,3 @@ def _group(
     tl.store(plan + own, tl.load(lengths + own) - prefix)
     tl.store(plan + sequences + own, tl.where(rank % MEMBERS == 0, prefix, 0))
     tl.store(plan + (2 + places) * sequences + own, members)
-
-
-@triton.jit
-def _fence(PDL: tl.constexpr):
-    """Makes the plan two kernels old, so that the decode kernel may read it before its own wait."""
-    pdl_wait(PDL)

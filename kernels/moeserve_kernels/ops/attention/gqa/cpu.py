@@ -29,9 +29,9 @@ class CpuAttention(CpuKernel[AttentionSpec], Attention):
     def _append(self, qkv: Tensor, cache: Tensor, batch: PagedBatch) -> Tensor:
         """In few calls, since at one token each call costs more than its work."""
         spec, heads = self.spec, qkv[:, : self.spec.qkv_channels].unflatten(1, (-1, self.spec.head_dim))
-        turning = heads[:, : spec.heads + spec.kv_heads]  # the queries, then the keys
-        result = turning if self._gains is None else rms_norm(turning, self._gains, spec.eps)
-        turning.copy_(spec.rope.rotate(result, batch.rope_positions) if spec.rope else result)
+        rotated = heads[:, : spec.heads + spec.kv_heads]  # the queries, then the keys
+        result = rotated if self._gains is None else rms_norm(rotated, self._gains, spec.eps)
+        rotated.copy_(spec.rope.rotate(result, batch.rope_positions) if spec.rope else result)
         pages, offsets = batch.cache_rows // spec.page_size, batch.cache_rows % spec.page_size
         cache.flatten(1, 2)[pages, :, offsets] = heads[:, spec.heads :]
         return heads[:, : spec.heads]

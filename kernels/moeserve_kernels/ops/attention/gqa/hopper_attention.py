@@ -1,3 +1,4 @@
+# mypy: allow-untyped-defs
 """Launches the CUDA attention kernels on Hopper. Decodes that theirs does not cover go through Triton's."""
 
 import struct
@@ -5,10 +6,11 @@ from functools import cache, partial
 
 import torch
 import triton
+import triton.language as tl
 from torch import Tensor
 
 from moeserve_kernels.core.target import Target
-from moeserve_kernels.formats.activations import ActivationBuffer, Fp8Format
+from moeserve_kernels.formats.activations import ActivationBuffer, Activations, Fp8Format
 from moeserve_kernels.formats.paging import Decodes, PagedBatch
 from moeserve_kernels.ops.attention.gqa.cascade import MEMBERS, MOST_SEQUENCES, plan_cascade
 from moeserve_kernels.ops.attention.gqa.reference import AttentionSpec
@@ -19,9 +21,11 @@ from moeserve_kernels.ops.attention.gqa.triton_attention import (
     TritonAttention,
 )
 from moeserve_kernels.runtime.cuda.launch import SHARED_GRAIN, CudaKernel, hopper_refusal, shared_bytes_each
+from moeserve_kernels.runtime.triton_common import pdl_wait
+from moeserve_kernels.runtime.triton_launch import launch
 
 PREFILL_ROWS, DECODE_ROWS = 128, 8
-PART_BYTES = 4288
+PART_BYTES, SEGMENT_BYTES = 4288, 48
 # Up to this many decodes, one CTA on an SM is quicker than two, and prefixes are not looked for.
 FEW_DECODES = 8
 
@@ -72,6 +76,29 @@ class HopperPrefill:
         )  # fmt: skip
 
 
+def _schedule(
+    batch: PagedBatch, scheduler: CudaKernel, ctas: int, segments: int, page_size: int, target: Target
+) -> tuple[Tensor, Tensor | None]:
+    """Each CTA's segments, and the plan of cascade attention if there may be any."""
+    decodes, table = batch.decodes, batch.page_table
+    assert decodes is not None
+    cascading = len(decodes.slots) > FEW_DECODES and decodes.num_tokens <= MOST_SEQUENCES
+    plan = plan_cascade(batch, page_size, target) if cascading else None
+    schedule = table.new_empty(1 + cascading, ctas + segments, SEGMENT_BYTES // 4)
+    scheduler(
+        (ctas, len(schedule)), decodes.lengths, decodes.slots, len(decodes.slots), decodes.width,
+        table.stride(0), plan, schedule,
+    )  # fmt: skip
+    launch(_fence, (1,), target, num_warps=1)
+    return schedule, plan
+
+
+@triton.jit
+def _fence(PDL: tl.constexpr):
+    """Makes the schedule two kernels old, so that the decode kernel may read it before its own wait."""
+    pdl_wait(PDL)
+
+
 class HopperAttention(TritonAttention):
     name = "hopper"
 
@@ -81,7 +108,12 @@ class HopperAttention(TritonAttention):
             self.output_format = None
         self._prefill = HopperPrefill(spec, self.output_format, target)
         rotary = spec.rope.dims if spec.rope else 0
-        kernel = partial(shared_kernel, **_constants(spec, self.output_format), PART_BYTES=PART_BYTES)
+        kernel = partial(
+            shared_kernel,
+            **_constants(spec, self.output_format),
+            PART_BYTES=PART_BYTES,
+            SEGMENT_BYTES=SEGMENT_BYTES,
+        )
         decode = partial(
             kernel, "ops/attention/gqa/hopper_decode.cu", ROTARY=rotary, NORMED=spec.qk_norms is not None,
             EPS=float(spec.eps), THREADS=160,
@@ -92,7 +124,8 @@ class HopperAttention(TritonAttention):
             1: decode(CASCADE=False, SHARED_BYTES=half + SHARED_GRAIN),
             2: decode(CASCADE=True, SHARED_BYTES=half),
         }
-        self._merge = kernel("ops/attention/gqa/hopper_merge.cu", CASCADE=True, THREADS=128, SHARED_BYTES=0)
+        self._merge = kernel("ops/attention/gqa/hopper_merge.cu", THREADS=128, SHARED_BYTES=0)
+        self._scheduler = kernel("ops/attention/gqa/hopper_schedule.cu", THREADS=32, SHARED_BYTES=0)
         k_scale, v_scale = spec.kv_scales or (1.0, 1.0)
         self._value_scale = _bits(v_scale)
         self._factors = _bits(spec.score_scale), _bits(1 / k_scale), _bits(1 / v_scale)
@@ -111,18 +144,15 @@ class HopperAttention(TritonAttention):
             return "needs heads of at least 64 channels and pages of at least 16 tokens"
         return super().refusal(spec, target)
 
-    def _attend_step(
-        self,
-        qkv: Tensor,
-        cache: Tensor,
-        batch: PagedBatch,
-        output: ActivationBuffer,
-        skip_decodes: bool = False,
-    ) -> None:
-        if self._fuses_decode and batch.decodes:
-            self._fused_decode(qkv, cache, batch, batch.decodes, output)
-        if batch.chunks or not self._fuses_decode:
-            super()._attend_step(qkv, cache, batch, output, skip_decodes=self._fuses_decode)
+    def __call__(self, qkv: Tensor, cache: Tensor, batch: PagedBatch) -> Activations:
+        if not (self._fuses_decode and batch.decodes):
+            return super().__call__(qkv, cache, batch)
+        output = self._new_output(qkv)
+        self._fused_decode(qkv, cache, batch, batch.decodes, output)
+        if batch.chunks:
+            step = self._begin(qkv, cache, batch, output, batch.decodes.num_tokens)
+            self._prefill(step, HeadRuns(batch.chunks))
+        return output.rows
 
     def _fused_decode(
         self, qkv: Tensor, cache: Tensor, batch: PagedBatch, decodes: Decodes, output: ActivationBuffer
@@ -132,17 +162,17 @@ class HopperAttention(TritonAttention):
         ctas, halves = resident * self.target.num_sms, spec.head_dim // 128
         segments = sequences * spec.kv_heads * triton.cdiv(decodes.width * spec.sharing, DECODE_ROWS)
         parts = qkv.new_empty(segments + ctas, halves * PART_BYTES, dtype=torch.uint8)
+        schedule, plan = batch.plan(_schedule, self._scheduler, ctas, segments, spec.page_size, self.target)
         cascade: tuple[Tensor | None, ...] = (None,) * 3
-        if sequences > FEW_DECODES and decodes.num_tokens <= MOST_SEQUENCES:
-            plan = batch.plan(plan_cascade, spec.page_size, self.target)
+        if plan is not None:
             cascade = plan, parts.new_empty(MEMBERS, *parts.shape), plan.new_empty(segments, 2)
         step = (
-            decodes.lengths, sequences, decodes.width, qkv, qkv.stride(0), parts, *cascade, self._value_scale,
+            schedule, sequences, decodes.width, qkv, qkv.stride(0), parts, *cascade, self._value_scale,
             output.tensors[0], output.scales,
         )  # fmt: skip
         self._decode_kernels[resident](
-            (ctas, 1), *step, cache, table, table.stride(0), decodes.slots, batch.rope_positions,
-            spec.rope.table if spec.rope else None, self._norms, *self._factors,
+            (ctas, 1), *step, cache, table, batch.rope_positions, spec.rope.table if spec.rope else None,
+            self._norms, *self._factors,
         )  # fmt: skip
         self._merge((ctas, halves), *step)
 

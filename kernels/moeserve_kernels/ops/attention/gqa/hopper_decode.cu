@@ -3,7 +3,8 @@
 // Heads have 128 or 256 channels, and a sequence has a few queries. Memory bandwidth bounds it: one warp
 // streams earlier steps' keys and values into a ring by TMA, starting before the previous kernel has
 // finished, and four more multiply. Over a shared prefix (cascade attention) each of those serves another
-// sequence, and over a sequence's own keys they split each unit between them.
+// sequence, and over a sequence's own keys they split each unit between them. hopper_schedule.cu says which
+// keys each CTA takes, and hopper_merge.cu joins the parts.
 #include "ops/attention/gqa/decode_softmax.cuh"
 
 constexpr int SLOTS = FP8_CACHE ? 10 : 5;
@@ -86,20 +87,17 @@ struct Operands {
   Step step;
   u8* cache;
   const int* page_table;
-  int table_stride;
-  const int *slots, *rope_positions;
+  const int* rope_positions;
   const float *angles, *norms;
   float score_scale, key_factor, value_factor;
 
-  DEVICE const int* pages(int sequence) const { return page_table + i64(slots[sequence]) * table_stride; }
-
-  DEVICE const int* own_pages(const Segment& segment) const {
-    return pages(segment.sequence) + step.prefix(segment) / PAGE;
+  DEVICE const int* page(const Segment& segment, u32 position) const {
+    return page_table + segment.pages + position / PAGE;
   }
 
-  DEVICE u8* key(const int* pages, int kv_head, int position) const {
-    return cache + i64(pages[position / PAGE]) * (2 * HALF_PAGE_BYTES) +
-           (kv_head * PAGE + position % PAGE) * ROW_BYTES;
+  DEVICE u8* key(const Segment& segment, u32 position) const {
+    return cache + i64(*page(segment, position)) * (2 * HALF_PAGE_BYTES) +
+           (segment.kv_head * PAGE + position % PAGE) * ROW_BYTES;
   }
 
   DEVICE int first_new(const Segment& segment) const { return segment.length - step.width; }
@@ -124,12 +122,13 @@ struct Operands {
   }
 };
 
-DEVICE void load_keys(Shared& shared, const Operands& op, const int* pages, const Segment& segment, int end,
-                      bool read_once, Cursor<SLOTS>& at) {
+DEVICE void load_keys(Shared& shared, const Operands& op, const Segment& segment, int end, bool read_once,
+                      Cursor<SLOTS>& at) {
   constexpr int RUN = UNIT / 8;
+#pragma unroll 1
   for (int first = segment.begin; first < end; first += UNIT) {
     const int position = first + lane_id() * RUN, keys = lane_id() < 8 ? min(end - position, RUN) : 0;
-    const u8* source = keys > 0 ? op.key(pages, segment.kv_head, position) : nullptr;
+    const u8* source = keys > 0 ? op.key(segment, position) : nullptr;
     for (int values = 0; values < 2; ++values, at.advance()) {
       u64* filled = shared.ring.await_empty(at);
       if (lane_id() == 0) barrier_arrive_expecting(filled, min(end - first, UNIT) * ROW_BYTES);
@@ -142,10 +141,10 @@ DEVICE void load_keys(Shared& shared, const Operands& op, const int* pages, cons
 }
 
 // Makes the keys and values of eight of the step's tokens, for this CTA and for the cache.
-DEVICE void append(Shared& shared, const Operands& op, const Segment& segment, const int* pages, int first) {
+DEVICE void append(Shared& shared, const Operands& op, const Segment& segment, int first) {
   const int row = threadIdx.x / 16, position = min(first + row, segment.end - 1);
   const i64 token = op.step.token(segment.sequence, position - op.first_new(segment));
-  u8* target = op.key(pages, segment.kv_head, position);
+  u8* target = op.key(segment, position);
   const float* angles = op.angles_of(token);
   const Head value(op.step.chunk(token, HEADS + KV_HEADS + segment.kv_head));
   Head key(op.step.chunk(token, HEADS + segment.kv_head));
@@ -161,17 +160,16 @@ DEVICE void sync_multiplying_warps() { named_wait(1, 32 * WARPS); }
 // Prepares the segment's queries, and takes in those of the step's tokens that fall to this CTA.
 DEVICE void start(OwnSoftmax& softmax, Shared& shared, const Operands& op, const Segment& segment, int warp) {
   const int row = threadIdx.x / 16;
-  const int* pages = op.own_pages(segment);
   const i64 token = op.query_token(segment.sequence, segment, row);
   const float* angles = op.angles_of(token);
   int first = max(op.first_new(segment), segment.begin);
   // So that nothing after the wait goes to memory but for the projection.
   if (NORMED && threadIdx.x < 2 * DIM / 8) prefetch_to_l1(op.norms + threadIdx.x * 8);
   if (threadIdx.x % 16 < ROTARY / 8) prefetch_to_l1(angles + threadIdx.x % 16 * 8);
-  if (first < segment.end) prefetch_to_l1(pages + first / PAGE);
+  if (first < segment.end) prefetch_to_l1(op.page(segment, first));
   pdl_wait();
   Head query = op.query(token, segment, row);
-  if (first < segment.end) append(shared, op, segment, pages, first);
+  if (first < segment.end) append(shared, op, segment, first);
   op.prepare(query, false, angles);
   query.store_wide(shared.queries.pieces[row]);
   for (int half = 0; half < HALVES * GATED; ++half) prefetch_to_l1(op.step.gates(segment, half));
@@ -190,14 +188,14 @@ DEVICE void start(OwnSoftmax& softmax, Shared& shared, const Operands& op, const
     }
     if ((first += 8) >= segment.end) break;
     sync_multiplying_warps();
-    append(shared, op, segment, pages, first);
+    append(shared, op, segment, first);
     sync_multiplying_warps();
   }
 }
 
 DEVICE void attend_own(Shared& shared, const Operands& op, const Segment& segment, int warp,
                        Cursor<SLOTS>& at) {
-  const bool finishes = segment.first_cta == segment.last_cta && !op.step.prefix(segment);
+  const bool finishes = segment.first_cta == segment.last_cta && !segment.has_prefix;
   OwnSoftmax softmax;
   start(softmax, shared, op, segment, warp);
 #pragma unroll 1
@@ -214,9 +212,10 @@ DEVICE void attend_own(Shared& shared, const Operands& op, const Segment& segmen
 
 #pragma unroll
   for (int half = 0; half < HALVES; ++half) {
-    Merged merged;
+    Merged merged, of_warps[KEY_WARPS];
 #pragma unroll
-    for (int i = 0; i < KEY_WARPS; ++i) merged.add(Merged::of(shared.parts[half * KEY_WARPS + i]));
+    for (int i = 0; i < KEY_WARPS; ++i) of_warps[i] = Merged::of(shared.parts[half * KEY_WARPS + i]);
+    merged.add(of_warps);
     if (finishes) {
       merged.store(op.step, segment, half, GATED ? *op.step.gates(segment, half) : uint4{});
     } else {
@@ -228,7 +227,7 @@ DEVICE void attend_own(Shared& shared, const Operands& op, const Segment& segmen
 // The segment is the group's first member's. A prefix is whole units.
 DEVICE void attend_prefix(Shared& shared, const Operands& op, const Segment& segment, int warp,
                           Cursor<SLOTS>& at) {
-  const Cascade& cascade = op.step.cascade;
+  const Cascade cascade = {op.step.plan, op.step.sequences};
   const int member = cascade.member(segment.sequence, warp),
             sequence = member < 0 ? segment.sequence : member;
   pdl_wait();
@@ -255,41 +254,26 @@ DEVICE void attend_prefix(Shared& shared, const Operands& op, const Segment& seg
   }
   if (member < 0) return;
   const u32 index = ((segment.number + blockIdx.x) * WARPS + warp) * HALVES;
-  softmax.save(cascade.parts + index);
+  softmax.save(op.step.prefix_parts + index);
   if (blockIdx.x == segment.first_cta && lane_id() == 0) {
-    cascade.found[segment.number + (member - segment.sequence) * op.step.segments_each()] = {
+    op.step.found[segment.number + (member - segment.sequence) * segments_each(op.step.width)] = {
         index, u32(segment.last_cta - segment.first_cta + 1)};
   }
 }
 
-DEVICE bool any_prefix(const Cascade& cascade) {
-  int longest = 0;
-  for (int i = lane_id(); i < cascade.sequences; i += 32) longest |= cascade.prefix_lengths()[i];
-  return __ballot_sync(ALL_LANES, longest);
-}
-
 extern "C" __global__ void __launch_bounds__(THREADS, DIM > 128 ? 2 : 3)
-    hopper_decode(const int* lengths, int sequences, int width, const u16* qkv, int qkv_stride, Part* parts,
-                  const int* plan, Part* prefix_parts, uint2* found, u32 value_scale, u8* output,
-                  float* output_scales, u8* cache, const int* page_table, int table_stride, const int* slots,
-                  const int* rope_positions, const float* angles, const float* norms, u32 score_scale,
-                  u32 key_factor, u32 value_factor) {
+    hopper_decode(const Segment* schedule, int sequences, int width, const u16* qkv, int qkv_stride,
+                  Part* parts, const int* plan, Part* prefix_parts, uint2* found, u32 value_scale, u8* output,
+                  float* output_scales, u8* cache, const int* page_table, const int* rope_positions,
+                  const float* angles, const float* norms, u32 score_scale, u32 key_factor,
+                  u32 value_factor) {
   static_assert(THREADS == 32 * (WARPS + 1) && sizeof(Shared) <= SHARED_BYTES && ROTARY <= 128);
-  const Step step = {lengths,
-                     sequences,
-                     width,
-                     qkv,
-                     qkv_stride,
-                     parts,
-                     {plan, sequences, prefix_parts, found},
-                     __uint_as_float(value_scale),
-                     output,
-                     output_scales};
+  const Step step = {schedule, sequences,    width,        qkv,   qkv_stride,
+                     parts,    plan,         prefix_parts, found, __uint_as_float(value_scale),
+                     output,   output_scales};
   const Operands op = {step,
                        cache,
                        page_table,
-                       table_stride,
-                       slots,
                        rope_positions,
                        angles,
                        norms,
@@ -298,33 +282,23 @@ extern "C" __global__ void __launch_bounds__(THREADS, DIM > 128 ? 2 : 3)
                        __uint_as_float(value_factor)};
   Shared& shared = *reinterpret_cast<Shared*>(shared_memory());
   const int warp = warp_id();
-  // Finding the first keys takes a chain of small loads, which this shortens to one miss.
-  for (int i = 32 * lane_id(); i < sequences; i += 1024) {
-    const int* table = warp == 0   ? slots
-                       : warp == 1 ? lengths
-                       : warp == 2 ? rope_positions
-                                   : step.own_lengths();
-    prefetch_to_l1(table + i);
-  }
+  const bool cascading = CASCADE && plan;
+  // Starts the loads that would otherwise follow one another.
+  if (warp < 1 + cascading) prefetch_to_l1(schedule + warp * schedule_size(sequences, width) + blockIdx.x);
+  if (32 * threadIdx.x < sequences * width) prefetch_to_l1(rope_positions + 32 * threadIdx.x);
   if (threadIdx.x == 0) shared.ring.init(1, WARPS);
-  const int passes = step.cascade.planned() && any_prefix(step.cascade) ? 2 : 1;
   __syncthreads();
   Cursor<SLOTS> at;
-  // Prefixes are bound by arithmetic, so the two CTAs of an SM take the passes in opposite orders.
 #pragma unroll 1
-  for (int pass = 0; pass < passes; ++pass) {
-    if (passes == 2 && pass == (2 * blockIdx.x < gridDim.x)) {
-      for_each_segment<0>(step, step.cascade.prefix_lengths(), [&](const Segment& segment) {
-        warp == WARPS ? load_keys(shared, op, op.pages(segment.sequence), segment, segment.end, false, at)
-                      : attend_prefix(shared, op, segment, warp, at);
-      });
-    } else {
-      for_each_segment<1>(step, step.own_lengths(), [&](const Segment& segment) {
-        warp == WARPS
-            ? load_keys(shared, op, op.own_pages(segment), segment, op.end_of_old(segment), true, at)
-            : attend_own(shared, op, segment, warp, at);
-      });
-    }
+  for (int turn = 0; turn < 1 + cascading; ++turn) {
+    // Prefixes are bound by arithmetic, so the two CTAs of an SM take the passes in opposite orders.
+    const int pass = cascading ? turn ^ (2 * blockIdx.x >= gridDim.x) : OWN_PASS;
+    step.for_each_segment(pass, [&](const Segment& segment) {
+      const bool own = pass == OWN_PASS;
+      if (warp == WARPS)
+        return load_keys(shared, op, segment, own ? op.end_of_old(segment) : segment.end, own, at);
+      own ? attend_own(shared, op, segment, warp, at) : attend_prefix(shared, op, segment, warp, at);
+    });
   }
   pdl_wait();  // for a CTA that had no share
 }

@@ -1,10 +1,8 @@
-// What the decode and merge kernels share: the segments that each CTA takes, and the parts that it leaves.
+// What the decode kernels share: the segments that each CTA takes, and the parts that it leaves.
 //
-// A segment is one sequence's keys under one key head, for eight query rows. CTAs get equal shares of the
-// segments, so no mix of lengths leaves an SM idle.
+// A segment is one sequence's keys under one key head, for eight query rows.
 #pragma once
 #include "ops/attention/gqa/numbers.cuh"
-#include "ops/attention/gqa/split_kv.cuh"
 
 constexpr int ROWS = 8, WARPS = 4;  // the warps that multiply
 // A warp takes 16 keys and 128 channels of the output, so wider heads leave fewer warps side by side on keys.
@@ -21,12 +19,8 @@ static_assert(sizeof(Part) == PART_BYTES);
 
 // Cascade attention, as cascade.py plans it. A group of sequences reads its shared prefix once.
 struct Cascade {
-  const int* plan;  // null if there is none
+  const int* plan;
   int sequences;
-  Part* parts;
-  uint2* found;  // for each member's segment: the index of its first part over the prefix, and their number
-
-  DEVICE bool planned() const { return CASCADE && plan; }
 
   DEVICE const int* own_lengths() const { return plan; }
 
@@ -35,31 +29,48 @@ struct Cascade {
   DEVICE int member(int leader, int rank) const { return plan[(2 + rank) * sequences + leader]; }  // or -1
 };
 
-struct Segment {
-  int sequence, kv_head, first_row;
-  int number;               // among all of the step's
-  int length, begin, end;   // the sequence's keys, and this CTA's
-  int first_cta, last_cta;  // those that share it
+struct alignas(16) Segment {
+  int sequence, kv_head, first_row;  // a sequence of -1 is no segment
+  int number;                        // among all of the step's
+  int length, begin, end;            // the sequence's keys in this pass, and this CTA's
+  int pages;                         // where the page table names those keys' pages
+  int first_cta, last_cta;           // those that share it
+  int has_prefix;                    // its group reads earlier keys together
+  int next;                          // this CTA's next segment in the schedule, or -1
 };
 
+static_assert(sizeof(Segment) == SEGMENT_BYTES);
+
+constexpr int OWN_PASS = 0, PREFIX_PASS = 1;
+
+DEVICE int segments_each(int width) { return KV_HEADS * ceil_div(width * SHARING, ROWS); }
+
+// Of one pass. Each CTA's first segment comes first, and the others follow by their numbers.
+DEVICE int schedule_size(int sequences, int width) { return gridDim.x + sequences * segments_each(width); }
+
 struct Step {
-  const int* lengths;
+  const Segment* schedule;
   int sequences, width;
   const u16* qkv;
   int qkv_stride;
   Part* parts;
-  Cascade cascade;
+  const int* plan;  // of cascade attention, or null
+  Part* prefix_parts;
+  uint2* found;  // for each group member's segment: its first part over the prefix, and their number
   float value_scale;
   u8* output;
   float* output_scales;
 
-  DEVICE int segments_each() const { return KV_HEADS * ceil_div(width * SHARING, ROWS); }
-
-  DEVICE const int* own_lengths() const { return cascade.planned() ? cascade.own_lengths() : lengths; }
-
-  // The keys before a segment's first, which its group reads together.
-  DEVICE int prefix(const Segment& segment) const {
-    return cascade.planned() ? lengths[segment.sequence] - segment.length : 0;
+  template <typename Work>
+  DEVICE void for_each_segment(int pass, Work work) const {
+    const Segment* list = schedule + pass * schedule_size(sequences, width);
+#pragma unroll 1
+    for (int index = blockIdx.x; index >= 0;) {
+      const Segment segment = list[index];
+      if (segment.sequence < 0) return;
+      if ((index = segment.next) >= 0) prefetch_to_l1(list + index);
+      work(segment);
+    }
   }
 
   // CTAs and segments rise together, so their sum names one pair.
@@ -82,30 +93,6 @@ struct Step {
   }
 };
 
-template <int EMPTY_UNITS, typename Work>
-DEVICE void for_each_segment(const Step& step, const int* lengths, Work work) {
-  Share<UNIT, EMPTY_UNITS> share = {lengths, step.sequences, step.segments_each()};
-  share.choose_size();
-  share.find_start();
-  const int stop = (blockIdx.x + 1) * share.size;
-  for (int unit = stop - share.size; unit < stop && share.sequence < step.sequences;) {
-    const int sequence = share.sequence, units = share.units(sequence), length = lengths[sequence];
-    if (EMPTY_UNITS == 0 && units == 0) {
-      ++share.sequence;
-      continue;
-    }
-    const int index = (unit - share.sequence_start) / units, start = share.sequence_start + index * units;
-    const int last_used = start + share.used_units(sequence) - 1;
-    if (unit <= last_used) {
-      work(Segment{sequence, index % KV_HEADS, index / KV_HEADS * ROWS,
-                   sequence * share.segments_each + index, length, (unit - start) * UNIT,
-                   min((stop - start) * UNIT, length), start / share.size, last_used / share.size});
-    }
-    unit = start + units;
-    if (index + 1 == share.segments_each) ++share.sequence, share.sequence_start = unit;
-  }
-}
-
 // A thread's eight channels of one row, over one part or several. A warpgroup holds all eight rows.
 struct Merged {
   float mixed[8] = {}, peak = NO_PEAK, total = 0;
@@ -118,12 +105,22 @@ struct Merged {
     return {{low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w}, sums.x, sums.y};
   }
 
-  DEVICE void add(const Merged& other) {
-    const float highest = fmaxf(peak, other.peak), keep = fast_exp2(peak - highest),
-                take = fast_exp2(other.peak - highest);
+  template <int COUNT>
+  DEVICE void add(const Merged (&others)[COUNT]) {
+    float highest = peak;
 #pragma unroll
-    for (int i = 0; i < 8; ++i) mixed[i] = mixed[i] * keep + other.mixed[i] * take;
-    total = total * keep + other.total * take, peak = highest;
+    for (const Merged& other : others) highest = fmaxf(highest, other.peak);
+    const float keep = fast_exp2(peak - highest);
+    total *= keep, peak = highest;
+#pragma unroll
+    for (float& x : mixed) x *= keep;
+#pragma unroll
+    for (const Merged& other : others) {
+      const float take = fast_exp2(other.peak - highest);
+      total = fmaf(other.total, take, total);
+#pragma unroll
+      for (int i = 0; i < 8; ++i) mixed[i] = fmaf(other.mixed[i], take, mixed[i]);
+    }
   }
 
   DEVICE void save(Part& part) const {
@@ -137,7 +134,7 @@ struct Merged {
     const int flat = segment.first_row + threadIdx.x / 16, chunk = threadIdx.x % 16;
     const i64 token = step.token(segment.sequence, flat / SHARING);
     const i64 group = (token * HEADS + segment.kv_head * SHARING + flat % SHARING) * HALVES + half;
-    const float share = step.value_scale * __frcp_rn(fmaxf(total, 1e-30f));
+    const float share = __fdividef(step.value_scale, fmaxf(total, 1e-30f));
     u32 pairs[4];
     u16 bytes[4];
 #pragma unroll

@@ -84,9 +84,15 @@ class TritonAttention(TritonKernel[AttentionSpec], Attention):
         return triton_refusal(target)
 
     def __call__(self, qkv: Tensor, cache: Tensor, batch: PagedBatch) -> Activations:
-        output = self._new_output(qkv)
-        self._attend_step(qkv, cache, batch, output)
-        return output.rows
+        step = self._begin(qkv, cache, batch, self._new_output(qkv))
+        if batch.decodes and self.target.deterministic:
+            # Prefill's arithmetic, so that a token's result is the same whichever way it is scheduled.
+            self._attend_runs(step, HeadRuns(batch.decodes), replace(self.prefill_tile, rows=64, warps=4))
+        elif batch.decodes:
+            self._decode(step, batch.decodes)
+        if batch.chunks:
+            self._attend_runs(step, HeadRuns(batch.chunks), self.prefill_tile)
+        return step.output.rows
 
     def _new_output(self, qkv: Tensor) -> ActivationBuffer:
         shape = len(qkv), self.spec.heads * self.spec.head_dim
@@ -99,24 +105,6 @@ class TritonAttention(TritonKernel[AttentionSpec], Attention):
         queries = append(qkv, first_token, cache, batch, self.spec, self._norms, self.target)
         gates = qkv[:, self.spec.qkv_channels :] if self.spec.gated else None
         return StepTensors(queries, cache, batch.page_table, gates, output)
-
-    def _attend_step(
-        self,
-        qkv: Tensor,
-        cache: Tensor,
-        batch: PagedBatch,
-        output: ActivationBuffer,
-        skip_decodes: bool = False,
-    ) -> None:
-        decodes, chunks = batch.decodes, batch.chunks
-        step = self._begin(qkv, cache, batch, output, decodes.num_tokens if decodes and skip_decodes else 0)
-        if decodes and self.target.deterministic:
-            # Prefill's arithmetic, so that a token's result is the same whichever way it is scheduled.
-            self._attend_runs(step, HeadRuns(decodes), replace(self.prefill_tile, rows=64, warps=4))
-        elif decodes and not skip_decodes:
-            self._decode(step, decodes)
-        if chunks:
-            self._attend_runs(step, HeadRuns(chunks), self.prefill_tile)
 
     def _attend_runs(self, step: StepTensors, runs: HeadRuns, tile: AttentionTile) -> None:
         spec = self.spec
