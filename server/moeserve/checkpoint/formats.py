@@ -56,7 +56,7 @@ class Module:
 
 
 @dataclass(frozen=True)
-class Decoder:
+class WeightDecoder:
     """Reads the same cut of modules that share a format, such as a layer's experts, as one stacked weight."""
 
     reader: Reader

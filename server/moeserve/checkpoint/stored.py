@@ -13,7 +13,7 @@ from moeserve.checkpoint.catalog import Catalog, Ledger
 from moeserve.checkpoint.cuts import Cut
 from moeserve.checkpoint.experts import Projection, find_experts
 from moeserve.checkpoint.finite import require_finite
-from moeserve.checkpoint.formats import FLOATS, HOST, SCALES, Decoder, Module
+from moeserve.checkpoint.formats import FLOATS, HOST, SCALES, Module, WeightDecoder
 from moeserve.checkpoint.hub import Progress
 from moeserve.checkpoint.quantization import DENSE, NVFP4, Quantization
 from moeserve.checkpoint.quantizing import quantized_stack
@@ -37,7 +37,7 @@ class StoredWeights:
         self.tokenizer_file: Path | None = catalog.folder / "tokenizer.json"
         self._ledger = Ledger(catalog, progress)
         self._reader = Reader()
-        self._decoder = Decoder(self._reader, quantization, target)
+        self._decoder = WeightDecoder(self._reader, quantization, target)
         self._declared, self._quantizes = quantization.schemes(catalog.rename), quantization.while_loading
 
     def has(self, name: str) -> bool:

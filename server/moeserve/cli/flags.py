@@ -11,7 +11,7 @@ from msgspec import inspect
 from moeserve.cli.compat import FOREIGN_FLAGS, SPELLINGS, translate
 from moeserve.cli.config_file import read_config_file
 from moeserve.cli.values import kind_of, read_value
-from moeserve.cli.words import Arity, Line, Vocabulary
+from moeserve.cli.words import Arity, KnownFlags, Line
 from moeserve.config import Settings
 from moeserve.errors import StartupError, noting
 from moeserve.ipc.wiring import FIRST_INBOX_OFFSET
@@ -71,7 +71,7 @@ def parse_command_line(
     """The command line wins over the --config file, and that over the environment."""
     if {"-h", "--help"} & set(argv):
         _help_parser().parse_args(["--help"])
-    line = _read(argv, environ, _vocabulary(other_flags))
+    line = _read(argv, environ, _known_flags(other_flags))
     translate(line)
     settings = _build_settings(line)
     if line.problems:
@@ -79,24 +79,24 @@ def parse_command_line(
     return CommandLine(settings, line.remarks)
 
 
-def _vocabulary(other_flags: Iterable[str]) -> Vocabulary:
+def _known_flags(other_flags: Iterable[str]) -> KnownFlags:
     arities: dict[str, Arity] = {"config": "one"}
     arities |= {name: flag.arity for name, flag in FOREIGN_FLAGS.items() if "." not in name}
     arities |= {name: flag.arity for name, flag in FLAGS.items()}
     aliases = {alias: name for name, flag in FLAGS.items() for alias in flag.meta.extra["aliases"]}
     spellings = {spelling: name for spelling, name in SPELLINGS.items() if "." not in spelling}
-    return Vocabulary(
+    return KnownFlags(
         arities, aliases | spellings, [*FLAGS, *(name.replace("_", "-") for name in other_flags)]
     )
 
 
-def _read(argv: Sequence[str], environ: Mapping[str, str], vocabulary: Vocabulary) -> Line:
+def _read(argv: Sequence[str], environ: Mapping[str, str], known_flags: KnownFlags) -> Line:
     line = Line()
-    vocabulary.read_words(argv, line)
+    known_flags.read_words(argv, line)
     if (path := line.given.pop("config", None)) is not None:
         stored = Line(problems=line.problems)
         with noting(line.problems):
-            vocabulary.read_entries(read_config_file(path), path, stored)
+            known_flags.read_entries(read_config_file(path), path, stored)
         line.given, line.spelled = stored.given | line.given, stored.spelled | line.spelled
     if "model" not in line.given:
         line.problems += _swallowed_models(line)

@@ -22,7 +22,7 @@ from moeserve.config import Settings
 from moeserve.engine.startup.hardware import choose_target, forced_kernels
 from moeserve.errors import StartupError
 from moeserve.loader.model_loader import ModelLoader
-from moeserve.verify.compare import Comparison, LayerError, Scores, compare, float32_logprobs
+from moeserve.verify.compare import Comparison, LayerError, Quality, compare, float32_logprobs
 from moeserve.verify.oracle import NoOracleError, transformers_logprobs
 from moeserve.verify.runs import DECODES
 from moeserve_files import read_text
@@ -41,14 +41,14 @@ DIVERGENCE_RATIO, SPARE_DIVERGENCE = 3, 1e-3
 FLOAT32_DIVERGENCE = 1e-4  # between two float32 implementations
 
 
-class Report(msgspec.Struct, kw_only=True):
+class VerifyReport(msgspec.Struct, kw_only=True):
     version: int = 1
     model: str
     tokens: int
     kernels: dict[str, list[str]]  # for each operation, those that served
     comparison: Comparison
     worst_layer: LayerError
-    transformers: Scores | str  # against our float32 on the weights as stored, or why it did not run
+    transformers: Quality | str  # against our float32 on the weights as stored, or why it did not run
     faults: list[str] = []
 
 
@@ -82,7 +82,7 @@ def main(argv: Sequence[str]) -> int:
     return 1 if report.faults else 0
 
 
-def _verify(settings: Settings, options: argparse.Namespace, progress: Progress) -> Report:
+def _verify(settings: Settings, options: argparse.Namespace, progress: Progress) -> VerifyReport:
     model, wanted = settings.model, settings.runner.device
     if wanted == "cuda" and not torch.cuda.is_available():
         raise StartupError("--device cuda was given, but torch finds no GPU.")
@@ -105,7 +105,7 @@ def _verify(settings: Settings, options: argparse.Namespace, progress: Progress)
     for choice in selector.choices.values():
         kernels.setdefault(choice.operation, set()).add(choice.kernel.name)
     progress("transformers", 0, 1)
-    report = Report(
+    report = VerifyReport(
         model=model.model,
         tokens=len(text) - 1,
         kernels={operation: sorted(names) for operation, names in kernels.items()},
@@ -140,7 +140,7 @@ def _token_ids(settings: Settings, loader: ModelLoader, path: Path | None) -> li
     return ids
 
 
-def _against_transformers(settings: Settings, target: Target, text: list[int]) -> Scores | str:
+def _against_transformers(settings: Settings, target: Target, text: list[int]) -> Quality | str:
     if settings.model.hf_overrides:
         return "it would not see --hf-overrides"
     stored = ModelLoader(replace(settings.model, quantization=None))
@@ -150,10 +150,10 @@ def _against_transformers(settings: Settings, target: Target, text: list[int]) -
         theirs = transformers_logprobs(stored.catalog, stored.quantization, text[:-1])
     except NoOracleError as error:
         return str(error)
-    return Scores.of(theirs, float32_logprobs(stored, target, text[:-1]), text[1:])
+    return Quality.of(theirs, float32_logprobs(stored, target, text[:-1]), text[1:])
 
 
-def _faults(report: Report, selector: Selector, knows_text: bool) -> Iterator[str]:
+def _faults(report: VerifyReport, selector: Selector, knows_text: bool) -> Iterator[str]:
     """Written so that a NaN is a fault."""
     comparison, worst = report.comparison, report.worst_layer
     if faulty := [layer for layer in comparison.layers if not layer.excess <= 1]:
@@ -167,7 +167,7 @@ def _faults(report: Report, selector: Selector, knows_text: bool) -> Iterator[st
     if knows_text and not comparison.float32.perplexity <= WORST_PERPLEXITY:
         yield "even in float32 the model cannot predict English, so its weights or its maths are wrong"
     if (
-        isinstance(report.transformers, Scores)
+        isinstance(report.transformers, Quality)
         and not report.transformers.kl_divergence <= FLOAT32_DIVERGENCE
     ):
         yield "in float32 the model differs from transformers'"
@@ -180,8 +180,8 @@ def _name(layer: LayerError) -> str:
     return f"layer {layer.layer}'s {layer.part} ({layer.phase})"
 
 
-def _text(report: Report) -> str:
-    def row(name: str, scores: Scores) -> str:
+def _text(report: VerifyReport) -> str:
+    def row(name: str, scores: Quality) -> str:
         return (
             f"  {name:36}{scores.perplexity:10.3f}{scores.kl_divergence:15.2e}{scores.top1_agreement:17.1%}"
         )
@@ -196,7 +196,7 @@ def _text(report: Report) -> str:
         row("References in the served formats", comparison.references),
         row("Served kernels", comparison.served),
         row("transformers, on the stored weights", theirs)
-        if isinstance(theirs, Scores)
+        if isinstance(theirs, Quality)
         else f"  Not compared with transformers: {theirs}.",
         "",
         f"Worst layer: {_name(worst)}, with an error of {worst.error:.2%} and {worst.stray_rows} stray rows. "

@@ -51,7 +51,7 @@ class Line:
 
 
 @dataclass(frozen=True)
-class Vocabulary:
+class KnownFlags:
     arities: Mapping[str, Arity]  # by main name
     spellings: Mapping[str, str]  # from other spellings, such as `--tp` or `-tp`, to a main name
     suggested: Sequence[str]  # the names offered for a typo

@@ -25,7 +25,7 @@ INSIDE_MULTIMODAL = (
 class ModelConfig(msgspec.Struct, frozen=True, kw_only=True):
     """The keys of config.json that every family has. A family's subclass adds its own."""
 
-    turns_part_of_a_head: ClassVar[bool] = False  # the family reads `partial_rotary_factor`
+    supports_partial_rope: ClassVar[bool] = False  # the family reads `partial_rotary_factor`
 
     vocab_size: int
     hidden_size: int
@@ -37,7 +37,7 @@ class ModelConfig(msgspec.Struct, frozen=True, kw_only=True):
     rope_parameters: RopeConfig = RopeConfig()
 
     def __post_init__(self) -> None:
-        if self.rope_parameters.partial_rotary_factor != 1 and not self.turns_part_of_a_head:
+        if self.rope_parameters.partial_rotary_factor != 1 and not self.supports_partial_rope:
             raise ValueError("partial_rotary_factor must be 1")
 
     @property

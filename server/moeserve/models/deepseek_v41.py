@@ -87,7 +87,7 @@ class DeepseekV41Config(DeepseekV4Config, frozen=True, kw_only=True):
                 )
 
 
-class Source:
+class KvSource:
     """The entries and index keys that one layer writes, for itself and the layers above it."""
 
     def __init__(self, model: "DeepseekV41", build: Builder, ratio: int) -> None:
@@ -168,7 +168,7 @@ class DeepseekV41(DeepseekV4):
 
     def __init__(self, config: DeepseekV41Config, build: Builder) -> None:
         config.check_sharing()
-        self.sources: list[Source] = []
+        self.sources: list[KvSource] = []
         self.indexers: list[LightningIndexer] = []
         if config.engram_layer_ids:
             self.classes = torch.tensor(
@@ -199,7 +199,7 @@ class DeepseekV41(DeepseekV4):
     def compressed_kv(self, build: Builder, layer: int) -> CompressedKv:
         config, writes = self.config, layer in self.config.kv_source_layer_ids
         if writes:
-            self.sources.append(Source(self, build, self.ratios[layer]))
+            self.sources.append(KvSource(self, build, self.ratios[layer]))
         source, heads = self.sources[-1], config.index_heads(layer)
         if layer not in config.index_source_layer_ids:
             return CompressedKv(source.entries, None, self.indexers[-1])

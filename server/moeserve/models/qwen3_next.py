@@ -35,7 +35,7 @@ class QuarterRope(RopeConfig, frozen=True):
 
 
 class Qwen3NextConfig(Qwen3MoeConfig, frozen=True, kw_only=True):
-    turns_part_of_a_head: ClassVar[bool] = True
+    supports_partial_rope: ClassVar[bool] = True
     interleaved: ClassVar[bool] = True
     attention_types: ClassVar[tuple[str, ...]] = ("full_attention",)
 

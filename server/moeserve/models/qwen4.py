@@ -8,7 +8,7 @@ import msgspec
 import torch
 from torch import Tensor
 
-from moeserve.layers.attention.block_sparse import BlockIndex, BlockSparseAttention
+from moeserve.layers.attention.block_sparse import BlockIndexShape, BlockSparseAttention
 from moeserve.layers.attention.gated import GatedProjections
 from moeserve.layers.attention.gated_delta_net import GatedDeltaNet
 from moeserve.layers.batch import Batch
@@ -68,9 +68,11 @@ class Qwen4Config(Qwen35Config, frozen=True, kw_only=True):
         return GatedHcShape(self.hc_count, self.hidden_size, self.hc_lowrank, self.rms_norm_eps)
 
     @property
-    def index(self) -> BlockIndex:
+    def index(self) -> BlockIndexShape:
         block = self.indexer_compress_ratio
-        return BlockIndex(self.indexer_n_heads, self.indexer_head_dim, block, self.indexer_budget // block)
+        return BlockIndexShape(
+            self.indexer_n_heads, self.indexer_head_dim, block, self.indexer_budget // block
+        )
 
 
 class Qwen4(Model):

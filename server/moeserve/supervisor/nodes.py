@@ -1,4 +1,4 @@
-"""The lines between the supervisors of several nodes. Each other node has one to node 0."""
+"""The links between the supervisors of several nodes. Each other node has one to node 0."""
 
 import asyncio
 import contextlib
@@ -34,7 +34,7 @@ LOCAL_FLAGS = (
 )
 
 
-class Line:
+class NodeLink:
     """Both ends beat. Silence, a break, or the other's failure is a failure here too."""
 
     def __init__(self, name: str, writer: asyncio.StreamWriter, watch: Watch, seconds: float) -> None:
@@ -92,7 +92,7 @@ class FirstNode:
     def __init__(self, settings: Settings, watch: Watch) -> None:
         self._settings = settings
         self._watch = watch
-        self._lines: dict[int, Line] = {}
+        self._links: dict[int, NodeLink] = {}
         self._others = range(1, settings.parallel.nnodes)
         self._complete = asyncio.Event()
         self._nonce = secrets.token_bytes(NONCE_BYTES)
@@ -121,7 +121,7 @@ class FirstNode:
         try:
             await asyncio.wait_for(self._complete.wait(), seconds)
         except TimeoutError:
-            absent = " and ".join(self._name(node) for node in self._others if node not in self._lines)
+            absent = " and ".join(self._name(node) for node in self._others if node not in self._links)
             raise StartupError(
                 f"Waited {seconds:g} s in vain for {absent} to join (--join-timeout)."
             ) from None
@@ -133,27 +133,27 @@ class FirstNode:
         if not self._others:
             return self._wiring
         ours = await asyncio.to_thread(fingerprint, self._settings, folder)
-        for node, line in self._lines.items():
-            theirs = (await asyncio.shield(line.ready)).fingerprint
+        for node, link in self._links.items():
+            theirs = (await asyncio.shield(link.ready)).fingerprint
             if different := [name for name in ours if theirs.get(name) != ours[name]]:
                 raise StartupError(f"Node {node} and node 0 do not have the same {' or '.join(different)}.")
-        hosts = [self._lines[node].host for node in self._others]
+        hosts = [self._links[node].host for node in self._others]
         roster = messages.Roster(hosts, self._settings.api.api_server_count, self._nonce)
-        for line in self._lines.values():
-            line.tell(roster)
+        for link in self._links.values():
+            link.tell(roster)
         return _wiring_of(roster, self._settings, self._network)
 
     async def drain(self, own_apis: Awaitable[None]) -> None:
         """Every rank must keep working until the last node has finished its open requests."""
-        serving = list(self._lines.values()) if self._settings.parallel.data_parallel_hybrid_lb else []
-        for line in serving:
-            line.tell(messages.Drain())
+        serving = list(self._links.values()) if self._settings.parallel.data_parallel_hybrid_lb else []
+        for link in serving:
+            link.tell(messages.Drain())
         await own_apis
-        for line in serving:
-            await line.drained.wait()
+        for link in serving:
+            await link.drained.wait()
 
     async def close(self, last: messages.Note) -> None:
-        await asyncio.gather(*(line.close(last) for line in self._lines.values()))
+        await asyncio.gather(*(link.close(last) for link in self._links.values()))
 
     async def _own_address(self) -> str:
         parallel = self._settings.parallel
@@ -177,16 +177,18 @@ class FirstNode:
         if not isinstance(join, messages.Join):
             writer.close()  # a port scan, or a probe
             return
-        line = Line(self._name(join.node), writer, self._watch, self._settings.supervisor.watchdog_timeout)
+        link = NodeLink(
+            self._name(join.node), writer, self._watch, self._settings.supervisor.watchdog_timeout
+        )
         if problem := self._find_problem(join, nonce):
-            logger.error("Refused a node at %s: %s", line.host, problem)
-            await line.close(messages.Failed(problem))
+            logger.error("Refused a node at %s: %s", link.host, problem)
+            await link.close(messages.Failed(problem))
             return
-        self._lines[join.node] = line
-        if len(self._lines) == len(self._others):
+        self._links[join.node] = link
+        if len(self._links) == len(self._others):
             self._complete.set()
         with contextlib.suppress(asyncio.CancelledError):  # asyncio logs a handler that is cancelled at exit
-            await line.keep(reader, leads=True)
+            await link.keep(reader, leads=True)
 
     def _find_problem(self, join: messages.Join, nonce: bytes) -> str | None:
         if not hmac.compare_digest(join.proof, self._keys.proof(nonce)):
@@ -196,7 +198,7 @@ class FirstNode:
                 return f"--{name.replace('_', '-')} is {theirs} on node {join.node} but {ours} on node 0."
         if join.node not in self._others:
             return f"--node-rank must be from 1 to {self._others[-1]} on a node that joins."
-        return f"Two machines were given --node-rank {join.node}." if join.node in self._lines else None
+        return f"Two machines were given --node-rank {join.node}." if join.node in self._links else None
 
     def _name(self, node: int) -> str:
         ranks = ranks_of_node(self._settings, node)
@@ -208,7 +210,7 @@ class OtherNode:
     def __init__(self, settings: Settings, watch: Watch) -> None:
         self._settings = settings
         self._watch = watch
-        self._line: Line | None = None
+        self._link: NodeLink | None = None
         self._keys = NodeKeys(settings.api.api_key)
 
     async def api_wiring(self, run_dir: Path) -> Wiring:
@@ -228,29 +230,29 @@ class OtherNode:
             writer.close()
             raise StartupError(f"What answers at {host}:{port} is not node 0 of this version of moeserve.")
         proof = self._keys.proof(challenge.nonce)
-        self._line = Line("node 0", writer, self._watch, self._settings.supervisor.watchdog_timeout)
-        self._line.tell(messages.Join(parallel.node_rank, shared_flags(self._settings), proof))
-        self._keeping = asyncio.create_task(self._line.keep(reader, leads=False))
+        self._link = NodeLink("node 0", writer, self._watch, self._settings.supervisor.watchdog_timeout)
+        self._link.tell(messages.Join(parallel.node_rank, shared_flags(self._settings), proof))
+        self._keeping = asyncio.create_task(self._link.keep(reader, leads=False))
 
     async def rank_wiring(self, folder: Path) -> Wiring:
-        assert self._line
-        self._line.tell(messages.Ready(await asyncio.to_thread(fingerprint, self._settings, folder)))
-        roster = await asyncio.shield(self._line.roster)
-        network = Network(self._line.own_address, self._keys.curve_secret(roster.nonce))
+        assert self._link
+        self._link.tell(messages.Ready(await asyncio.to_thread(fingerprint, self._settings, folder)))
+        roster = await asyncio.shield(self._link.roster)
+        network = Network(self._link.own_address, self._keys.curve_secret(roster.nonce))
         return _wiring_of(roster, self._settings, network)
 
     async def drain(self, own_apis: Awaitable[None]) -> None:
         """Our ranks must keep working until node 0 says that no request is open."""
-        if self._line:
-            self._line.tell(messages.Stop())
+        if self._link:
+            self._link.tell(messages.Stop())
         await own_apis
-        if self._line:
-            self._line.tell(messages.Drained())
-            await self._line.stopped.wait()
+        if self._link:
+            self._link.tell(messages.Drained())
+            await self._link.stopped.wait()
 
     async def close(self, last: messages.Note) -> None:
-        if self._line:
-            await self._line.close(last)
+        if self._link:
+            await self._link.close(last)
 
 
 def shared_flags(settings: Settings) -> dict[str, Any]:

@@ -13,7 +13,7 @@ from torch import Tensor
 from moeserve.checkpoint.hub import Progress
 from moeserve.loader.model_loader import LoadedModel, ModelLoader
 from moeserve.parallel.mesh import Meshes
-from moeserve.verify.runs import DECODES, Run, State, stages
+from moeserve.verify.runs import DECODES, Run, StageState, stages
 from moeserve_kernels.core.operation import K, Operation, Spec
 from moeserve_kernels.core.selection import ROUNDING_ERROR, Selector
 from moeserve_kernels.core.target import Target
@@ -26,7 +26,7 @@ STRAY_RATIO = 10
 SPARE_STRAY_ROWS, SPARE_STRAY_SHARE = 3, 0.01
 
 
-class Scores(msgspec.Struct):
+class Quality(msgspec.Struct):
     """Of one way to compute the model, against another."""
 
     perplexity: float
@@ -34,7 +34,7 @@ class Scores(msgspec.Struct):
     top1_agreement: float
 
     @classmethod
-    def of(cls, logprobs: Tensor, truth: Tensor, following: Sequence[int]) -> "Scores":
+    def of(cls, logprobs: Tensor, truth: Tensor, following: Sequence[int]) -> "Quality":
         loss = -logprobs.gather(1, torch.tensor(following)[:, None]).mean()
         pairs = zip(logprobs.split(256), truth.split(256), strict=True)
         divergence = sum(float((true.exp() * (true - ours)).sum(dtype=torch.float64)) for ours, true in pairs)
@@ -67,9 +67,9 @@ class LayerError(msgspec.Struct):
 
 
 class Comparison(msgspec.Struct):
-    served: Scores
-    references: Scores  # in the served number formats
-    float32: Scores
+    served: Quality
+    references: Quality  # in the served number formats
+    float32: Quality
     layers: list[LayerError]
 
 
@@ -103,8 +103,8 @@ def compare(loader: ModelLoader, selector: Selector, text: Sequence[int], progre
                     )
         progress("Layers", depth, depth)
         truth = exact.logprobs()
-        scores = [Scores.of(free.logprobs(), truth, text[1:]) for _, free, _ in runs]
-        return Comparison(scores[0], scores[1], Scores.of(truth, truth, text[1:]), errors)
+        scores = [Quality.of(free.logprobs(), truth, text[1:]) for _, free, _ in runs]
+        return Comparison(scores[0], scores[1], Quality.of(truth, truth, text[1:]), errors)
 
 
 @torch.no_grad()
@@ -127,7 +127,7 @@ def _on_demand(loader: ModelLoader, selector: Selector) -> Iterator[LoadedModel]
         gc.unfreeze()
 
 
-def _advance_exactly(model: LoadedModel, run: Run, index: int) -> dict[str, tuple[State, Tensor]]:
+def _advance_exactly(model: LoadedModel, run: Run, index: int) -> dict[str, tuple[StageState, Tensor]]:
     """Each part's input and result."""
     gc.collect()  # the last layer's weights may be held by a cycle
     return {
@@ -137,7 +137,7 @@ def _advance_exactly(model: LoadedModel, run: Run, index: int) -> dict[str, tupl
 
 
 def _row_errors(
-    model: LoadedModel, free: Run, forced: Run, index: int, truths: dict[str, tuple[State, Tensor]]
+    model: LoadedModel, free: Run, forced: Run, index: int, truths: dict[str, tuple[StageState, Tensor]]
 ) -> dict[str, Tensor]:
     gc.collect()
     errors = {}

@@ -20,27 +20,27 @@ CHUNK = 512  # sparse attention's references gather some megabytes for each toke
 
 
 @dataclass
-class State:
+class StageState:
     """What passes from one sublayer to the next, for one step's tokens."""
 
     residual: Residual
     output: Tensor | None = None
 
-    def rows(self, span: range, dtype: torch.dtype) -> "State":
+    def rows(self, span: range, dtype: torch.dtype) -> "StageState":
         """A copy of some tokens' state."""
         taken, mix = slice(span.start, span.stop), self.residual.mix
         streams = self.residual.streams[taken].to(dtype, copy=True)
         output = None if self.output is None else self.output[taken].to(dtype, copy=True)
-        return State(Residual(streams, None if mix is None else mix[taken].clone()), output)
+        return StageState(Residual(streams, None if mix is None else mix[taken].clone()), output)
 
 
-Stage = Callable[[State, Batch], Tensor]  # advances the state, and returns what it computed
+Stage = Callable[[StageState, Batch], Tensor]  # advances the state, and returns what it computed
 
 
 def stages(layer: DecoderLayer) -> Iterator[tuple[str, Stage]]:
     """The parts of a layer, in the order in which `Decoder` runs them."""
 
-    def inject(state: State, batch: Batch) -> Tensor:
+    def inject(state: StageState, batch: Batch) -> Tensor:
         assert layer.inject
         if state.output is not None:
             layer.attention.connection.add(state.residual, state.output)
@@ -49,7 +49,7 @@ def stages(layer: DecoderLayer) -> Iterator[tuple[str, Stage]]:
         return state.residual.streams.flatten(1)
 
     def stage(block: DecoderBlock) -> Stage:
-        def run(state: State, batch: Batch) -> Tensor:
+        def run(state: StageState, batch: Batch) -> Tensor:
             state.output = block.sublayer(block.connection(state.residual, state.output), batch)
             return state.output
 
@@ -79,9 +79,9 @@ class Run:
         self._batches = [
             _batch(tokens, span, loaded.page_size, caches, target.device) for span in self._spans
         ]
-        self._states = [State(self._embedded(batch)) for batch in self._batches]
+        self._states = [StageState(self._embedded(batch)) for batch in self._batches]
 
-    def snapshot(self) -> State:
+    def snapshot(self) -> StageState:
         """A copy of every token's state."""
 
         def joined(parts: list[Tensor | None]) -> Tensor | None:
@@ -89,9 +89,9 @@ class Run:
 
         streams = torch.cat([state.residual.streams for state in self._states])
         mix = joined([state.residual.mix for state in self._states])
-        return State(Residual(streams, mix), joined([state.output for state in self._states]))
+        return StageState(Residual(streams, mix), joined([state.output for state in self._states]))
 
-    def advance(self, stage: Stage, given: State | None = None) -> Tensor:
+    def advance(self, stage: Stage, given: StageState | None = None) -> Tensor:
         """The stage's float32 result for every token. A `given` snapshot replaces the run's own state."""
         if given is not None:
             self._states = [given.rows(span, self._dtype) for span in self._spans]

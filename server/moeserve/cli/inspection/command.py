@@ -8,7 +8,7 @@ import msgspec
 
 from moeserve.cli.flags import parse_command_line
 from moeserve.cli.inspection.cards import CARDS, find_card
-from moeserve.cli.inspection.report import Report, inspect
+from moeserve.cli.inspection.report import InspectReport, inspect
 from moeserve.engine.startup.footprint import WORKING_BYTES, ParallelLayout, RankMemory
 from moeserve.errors import StartupError
 
@@ -38,7 +38,7 @@ def main(argv: Sequence[str]) -> int:
     return 0
 
 
-def _text(report: Report) -> str:
+def _text(report: InspectReport) -> str:
     architecture = [
         (
             "parameters",

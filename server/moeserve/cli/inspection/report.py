@@ -1,4 +1,4 @@
-"""What `moeserve inspect` finds out. `Report` is also its JSON."""
+"""What `moeserve inspect` finds out. `InspectReport` is also its JSON."""
 
 import re
 from collections import Counter
@@ -33,7 +33,7 @@ class Format(msgspec.Struct):
     count: int
 
 
-class KernelChoice(msgspec.Struct):
+class ChosenKernel(msgspec.Struct):
     operation: str
     shape: str
     layers: int
@@ -41,7 +41,7 @@ class KernelChoice(msgspec.Struct):
     declined: dict[str, str]
 
 
-class Report(msgspec.Struct, kw_only=True):
+class InspectReport(msgspec.Struct, kw_only=True):
     version: int = 1
     model: str
     model_type: str
@@ -56,7 +56,7 @@ class Report(msgspec.Struct, kw_only=True):
     formats: list[Format]
     gpu: str
     gpu_bytes: int
-    kernels: list[KernelChoice]
+    kernels: list[ChosenKernel]
     context: int  # the length that a layout must have room for
     memory: RankMemory
     smallest: RankMemory | None
@@ -65,7 +65,7 @@ class Report(msgspec.Struct, kw_only=True):
     remarks: list[str]  # on flags that change nothing, or were taken in another sense
 
 
-def inspect(settings: Settings, card: Card, remarks: list[str]) -> Report:
+def inspect(settings: Settings, card: Card, remarks: list[str]) -> InspectReport:
     loader = ModelLoader.of(settings)
     footprints = Footprints(settings, loader, card)
     layout = choose_layout(settings, loader, footprints)
@@ -82,7 +82,7 @@ def inspect(settings: Settings, card: Card, remarks: list[str]) -> Report:
     tower = sum(count for name, count in tally.parameters.items() if name.startswith(prefixes))
     formats = Counter((re.sub(r"\.\d+\.", ".*.", name), format) for name, format in tally.formats.items())
     idle_share = 1 - values["num_experts_per_tok"] / values["num_experts"] if loader.has_experts else 0
-    return Report(
+    return InspectReport(
         model=settings.model.model,
         model_type=loader.checkpoint.model_type,
         sizes={key: values[key] for key in SIZE_KEYS if key in values},
@@ -97,7 +97,7 @@ def inspect(settings: Settings, card: Card, remarks: list[str]) -> Report:
         gpu=card.name,
         gpu_bytes=card.memory_bytes,
         kernels=[
-            KernelChoice(choice.operation, choice.shape, choice.layers, choice.kernel.name, choice.declined)
+            ChosenKernel(choice.operation, choice.shape, choice.layers, choice.kernel.name, choice.declined)
             for choice in rank.selector.choices.values()
         ],
         context=footprints.context,

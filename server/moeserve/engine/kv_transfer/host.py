@@ -25,7 +25,7 @@ BLOCK_BYTES = 32 * 2**20
 MEASURED_BYTES = 128 * 2**20
 
 
-class Shelf:
+class HostStack:
     """Host copies of one stack's entries, each with its layers together."""
 
     def __init__(self, stack: Stack, count: int) -> None:
@@ -79,8 +79,8 @@ class HostMemory:
     def __init__(self, pools: Pools, device: torch.device, num_pages: int, num_snapshots: int) -> None:
         self._device = device
         try:
-            self._pages = [Shelf(stack, num_pages) for stack in pools.pages]
-            self._snapshots = [Shelf(stack, num_snapshots) for stack in pools.snapshots if num_snapshots]
+            self._pages = [HostStack(stack, num_pages) for stack in pools.pages]
+            self._snapshots = [HostStack(stack, num_snapshots) for stack in pools.snapshots if num_snapshots]
         except (MemoryError, torch.cuda.CudaError) as error:
             raise StartupError(f"Cannot pin the host memory ({error}): lower --kv-offloading-size.") from None
         on_gpu = device.type == "cuda"
@@ -91,11 +91,11 @@ class HostMemory:
 
     @torch.inference_mode()
     def start(self, transfer: Transfer) -> None:
-        copy = Shelf.store if transfer.kind == "store" else Shelf.load
+        copy = HostStack.store if transfer.kind == "store" else HostStack.load
         with self._beside_the_steps(transfer.kind):
-            for shelves, moves in ((self._pages, transfer.pages), (self._snapshots, transfer.snapshots)):
-                for shelf in shelves:
-                    copy(shelf, moves)
+            for host_stacks, moves in ((self._pages, transfer.pages), (self._snapshots, transfer.snapshots)):
+                for host_stack in host_stacks:
+                    copy(host_stack, moves)
             self._running[transfer.kind].append((transfer.id, CopyEvent(self._device)))
 
     def finished(self) -> list[Finished]:
@@ -108,8 +108,8 @@ class HostMemory:
     def close(self) -> None:
         for stream in self._streams.values():
             stream.synchronize()
-        for shelf in self._pages + self._snapshots:
-            shelf.close()
+        for host_stack in self._pages + self._snapshots:
+            host_stack.close()
 
     @contextmanager
     def _beside_the_steps(self, kind: str) -> Iterator[None]:

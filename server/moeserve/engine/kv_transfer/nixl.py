@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from msgspec import Struct
 
-from moeserve.engine.kv_transfer.regions import Mismatch, Region, Span, match, regions_of
+from moeserve.engine.kv_transfer.regions import Mismatch, Region, RegionPair, match, regions_of
 from moeserve.engine.runner.state import Pools
 from moeserve.engine.runner.transfer import CopyEvent
 from moeserve.errors import StartupError
@@ -30,12 +30,12 @@ class RankManifest(Struct):
 
 
 @dataclass
-class Source:
+class RemoteRank:
     """One rank of a prefill worker, and what this rank reads from it."""
 
     agent: Any
     manifest: RankManifest
-    spans: list[Span]
+    spans: list[RegionPair]
 
 
 @dataclass
@@ -56,7 +56,7 @@ class NixlPuller:
         self._agent.register_memory([stack.rows for stack in (*pools.pages, *pools.snapshots)])
         self._own = RankManifest(self._agent.get_agent_metadata(), memory, index, regions_of(pools))
         self.manifest = msgspec.msgpack.encode(self._own)
-        self._workers: dict[bytes, list[Source]] = {}  # by manifest
+        self._workers: dict[bytes, list[RemoteRank]] = {}  # by manifest
         self._new: queue.SimpleQueue[Pull | None] = queue.SimpleQueue()
         self._finished: deque[Finished] = deque()
         self._thread = threading.Thread(target=self._work, name="nixl", daemon=True)
@@ -120,18 +120,18 @@ class NixlPuller:
                 except Exception:
                     continue  # NIXL has already dropped a peer that disconnected
 
-    def _sources(self, manifest: bytes) -> list[Source]:
+    def _sources(self, manifest: bytes) -> list[RemoteRank]:
         if manifest not in self._workers:
             parts = msgspec.msgpack.decode(manifest, type=list[bytes])
             ranks = [msgspec.msgpack.decode(part, type=RankManifest) for part in parts]
             nearest = self._rank * len(ranks) // self._ranks
             self._workers[manifest] = [
-                Source(self._agent.add_remote_agent(ranks[rank].agent), ranks[rank], spans)
+                RemoteRank(self._agent.add_remote_agent(ranks[rank].agent), ranks[rank], spans)
                 for rank, spans in match(self._own.regions, [each.regions for each in ranks], nearest).items()
             ]
         return self._workers[manifest]
 
-    def _post(self, transfer: Transfer, source: Source, handles: list[Any]) -> None:
+    def _post(self, transfer: Transfer, source: RemoteRank, handles: list[Any]) -> None:
         ours, theirs = [], []
         for span in source.spans:
             moves = transfer.pages if span.ours.paged else transfer.snapshots

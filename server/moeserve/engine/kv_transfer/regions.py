@@ -21,7 +21,7 @@ class Region(Struct, array_like=True):
     size: int
 
 
-class Span(NamedTuple):
+class RegionPair(NamedTuple):
     ours: Region
     theirs: Region
     size: int  # it may run on into the regions that follow
@@ -48,13 +48,15 @@ def _regions(stack: Stack) -> Iterator[Region]:
             yield Region(name, form, paged, address + index * size, stride, size)
 
 
-def match(own: Sequence[Region], ranks: Sequence[Sequence[Region]], nearest: int) -> dict[int, list[Span]]:
+def match(
+    own: Sequence[Region], ranks: Sequence[Sequence[Region]], nearest: int
+) -> dict[int, list[RegionPair]]:
     """By their rank. What several of them have is read from `nearest`, which spreads the reads over links."""
     holders: defaultdict[str, dict[int, Region]] = defaultdict(dict)
     for rank, regions in enumerate(ranks):
         for region in regions:
             holders[region.name][rank] = region
-    spans: defaultdict[int, list[Span]] = defaultdict(list)
+    spans: defaultdict[int, list[RegionPair]] = defaultdict(list)
     for ours in own:
         if not (found := holders[ours.name]):
             raise Mismatch(f"it has no cache {ours.name}")
@@ -68,7 +70,7 @@ def match(own: Sequence[Region], ranks: Sequence[Sequence[Region]], nearest: int
         if last and _continues(last.ours, last.size, ours) and _continues(last.theirs, last.size, theirs):
             spans[rank][-1] = last._replace(size=last.size + ours.size)
         else:
-            spans[rank].append(Span(ours, theirs, ours.size))
+            spans[rank].append(RegionPair(ours, theirs, ours.size))
     return spans
 
 

@@ -17,8 +17,8 @@ from moeserve.scheduler.handover import Answer, Denied, Question
 
 logger = logging.getLogger(__name__)
 
-# Clients choose the ports, so the lines that they can make us open are bounded.
-MOST_LINES = 256
+# Clients choose the ports, so the connections that they can make us open are bounded.
+MAX_CONNECTIONS = 256
 QUESTION_BYTES = 1024
 ANSWER_BYTES = 2**26
 
@@ -38,7 +38,7 @@ class ZmqSideChannel:
         self._networks = [ip_network(each, strict=False) for each in (host, "127.0.0.1", *peers)]
         self._context = zmq.Context()
         self._context.linger = 0
-        self._lines: OrderedDict[tuple[str, int], zmq.Socket] = OrderedDict()
+        self._connections: OrderedDict[tuple[str, int], zmq.Socket] = OrderedDict()
         self._poller = zmq.Poller()
         self._answers = msgspec.msgpack.Decoder(Answer)
         self._listener: zmq.Socket | None = None
@@ -51,27 +51,27 @@ class ZmqSideChannel:
             return False
 
     def ask(self, ticket: Ticket, question: Question) -> None:
-        if (line := self._lines.get(address := (ticket.host, ticket.port))) is None:
-            if len(self._lines) == MOST_LINES:
-                self._close_line(next(iter(self._lines)))
-            line = self._lines[address] = self._socket(zmq.DEALER, ticket.host, ANSWER_BYTES)
-            line.reconnect_ivl_max = 5000
-            line.connect(_endpoint(*address))
-            self._poller.register(line, zmq.POLLIN)
-        self._lines.move_to_end(address)
+        if (connection := self._connections.get(address := (ticket.host, ticket.port))) is None:
+            if len(self._connections) == MAX_CONNECTIONS:
+                self._disconnect(next(iter(self._connections)))
+            connection = self._connections[address] = self._socket(zmq.DEALER, ticket.host, ANSWER_BYTES)
+            connection.reconnect_ivl_max = 5000
+            connection.connect(_endpoint(*address))
+            self._poller.register(connection, zmq.POLLIN)
+        self._connections.move_to_end(address)
         with suppress(zmq.Again):
-            line.send(msgspec.msgpack.encode(question), zmq.NOBLOCK)
+            connection.send(msgspec.msgpack.encode(question), zmq.NOBLOCK)
 
     def answers(self) -> list[Answer]:
         answers = []
-        for line, _ in self._poller.poll(0):
-            while line.poll(0):
+        for connection, _ in self._poller.poll(0):
+            while connection.poll(0):
                 with suppress(*_NOT_OURS):
-                    answers.append(self._answers.decode(line.recv()))
+                    answers.append(self._answers.decode(connection.recv()))
         return answers
 
     def hang_up(self, ticket: Ticket) -> None:
-        self._close_line((ticket.host, ticket.port))
+        self._disconnect((ticket.host, ticket.port))
 
     def listen(self, port: int) -> tuple[str, int]:
         """Returns the address that tickets must name."""
@@ -90,7 +90,7 @@ class ZmqSideChannel:
         threading.Thread(target=self._serve, args=(listener, answer), name="claims", daemon=True).start()
 
     def close(self) -> None:
-        for each in filter(None, (*self._lines.values(), self._listener)):
+        for each in filter(None, (*self._connections.values(), self._listener)):
             each.close()
         self._context.term()
 
@@ -118,10 +118,10 @@ class ZmqSideChannel:
         made.ipv6, made.maxmsgsize = ":" in host, largest
         return made
 
-    def _close_line(self, address: tuple[str, int]) -> None:
-        if line := self._lines.pop(address, None):
-            self._poller.unregister(line)
-            line.close()
+    def _disconnect(self, address: tuple[str, int]) -> None:
+        if connection := self._connections.pop(address, None):
+            self._poller.unregister(connection)
+            connection.close()
 
 
 def _endpoint(host: str, port: int) -> str:

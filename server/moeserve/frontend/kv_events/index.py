@@ -41,7 +41,7 @@ Event = BlockStored | BlockRemoved | AllBlocksCleared
 
 
 @dataclass(slots=True)
-class Block:
+class CachedBlock:
     parent: int | None
     tokens: "array[int]"
     salt: str | None
@@ -54,7 +54,7 @@ class Block:
 
 class BlockIndex:
     def __init__(self) -> None:
-        self._blocks: dict[int, Block] = {}
+        self._blocks: dict[int, CachedBlock] = {}
 
     def apply(self, rank: int, event: KvEvent) -> tuple[list[Event], list[Event]]:
         """What it changes for its rank, and for the server as a whole."""
@@ -62,7 +62,7 @@ class BlockIndex:
             size, parent = len(event.token_ids) // len(event.hashes), event.parent
             for index, name in enumerate(event.hashes):
                 tokens = array("I", event.token_ids[index * size : (index + 1) * size])
-                self._blocks.setdefault(name, Block(parent, tokens, event.salt))
+                self._blocks.setdefault(name, CachedBlock(parent, tokens, event.salt))
                 parent = name
             return self._add(event.hashes, rank, "GPU")
         if isinstance(event, PagesSaved):

@@ -21,7 +21,7 @@ from moeserve_kernels.ops.attention.mla import RowLists
 
 
 @dataclass(frozen=True)
-class BlockIndex:
+class BlockIndexShape:
     heads: int
     dim: int
     block: int  # tokens
@@ -35,7 +35,7 @@ def _equal_weights(batch: Batch, heads: int) -> Tensor:
 class BlockIndexer:
     """A block's key is the mean of its tokens'. Every tensor-parallel rank runs all of the heads."""
 
-    def __init__(self, build: Builder, index: BlockIndex, rope: Rope, eps: float) -> None:
+    def __init__(self, build: Builder, index: BlockIndexShape, rope: Rope, eps: float) -> None:
         query_norm, key_norm = (1 + build.tensor(f"{name}_layernorm.weight", index.dim) for name in "qk")
         self.keys = keys = EntryPool(
             build, RowShape(index.dim, rope, 0, "index-fp8"), index.block, key_norm, eps
@@ -56,7 +56,7 @@ class BlockIndexer:
 
 class BlockSparseAttention:
     def __init__(
-        self, build: Builder, hidden_size: int, index: BlockIndex, projections: GatedProjections
+        self, build: Builder, hidden_size: int, index: BlockIndexShape, projections: GatedProjections
     ) -> None:
         dense = projections.spec
         assert dense.rope is not None

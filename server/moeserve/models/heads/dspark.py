@@ -30,7 +30,7 @@ if TYPE_CHECKING:
     from moeserve.models.deepseek_v4 import DeepseekV4
 
 
-class BlockAttention(CompressedSparseAttention):
+class DsparkAttention(CompressedSparseAttention):
     """Its window is the model's and the block, and every token sees what the block's last one does."""
 
     def __call__(self, x: Activations, batch: Batch) -> Tensor:
@@ -70,7 +70,7 @@ class DsparkHead(BlockDraftHead):
         stages = [replace(build, max_drafts=0) / "mtp" / index for index in range(config.dspark_layers)]
         heads = replace(model.heads, window=config.sliding_window + build.max_drafts)
         row = model.row(config.head_dim, model.window_format, stretched=False)
-        self.attentions = [BlockAttention(at / "attn", hidden_size, heads, row, eps, None) for at in stages]
+        self.attentions = [DsparkAttention(at / "attn", hidden_size, heads, row, eps, None) for at in stages]
         stack = [
             model.around(at, attention, config.for_dspark)
             for at, attention in zip(stages, self.attentions, strict=True)

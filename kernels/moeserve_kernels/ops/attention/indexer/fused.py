@@ -176,13 +176,13 @@ class HopperIndexer(TritonIndexer):
         """`spare` is the room in shared memory for scores that may win but do not."""
         spec = self.spec
         named = spec.top_blocks * spec.names_blocks
-        picks = max(spec.top_k, named)
-        capacity = triton.cdiv(picks + spare, 8) * 8
+        most_ids = max(spec.top_k, named)
+        capacity = triton.cdiv(most_ids + spare, 8) * 8
         return _kernel(
             "ops/attention/indexer/top_k.cu", TOP_K=spec.top_k, TOP_BLOCKS=named, BLOCK=spec.block or 4,
             LISTED=spec.top_blocks * spec.narrowed, RATIO=spec.ratio, PAGE_ROWS=spec.page_rows,
             CAPACITY=capacity, THREADS=threads, RESIDENT=resident,
-            SHARED_BYTES=4 * (2 * capacity + picks + 2048 + 128),
+            SHARED_BYTES=4 * (2 * capacity + most_ids + 2048 + 128),
         )  # fmt: skip
 
     def _launch_scores(

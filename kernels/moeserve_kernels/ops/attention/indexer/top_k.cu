@@ -13,7 +13,7 @@ struct Shared {
   u32 ranks[CAPACITY];  // of the survivors
   int columns[CAPACITY];
   int histogram[BINS];
-  int picks[TOP_K > TOP_BLOCKS ? TOP_K : TOP_BLOCKS];
+  int top_ids[TOP_K > TOP_BLOCKS ? TOP_K : TOP_BLOCKS];
   int warp_totals[2][32];
   int bin, above, inside;
 };
@@ -144,7 +144,7 @@ struct Selection {
   }
 };
 
-// Leaves the columns of the best k of more than k scores in shared.picks.
+// Leaves the columns of the best k of more than k scores in shared.top_ids.
 DEVICE void select(Shared& shared, const ScoreRow& row, int count, int k) {
   for (int bin = threadIdx.x; bin < BINS; bin += THREADS) shared.histogram[bin] = 0;
   Selection selection{shared, k, count};
@@ -171,7 +171,7 @@ DEVICE void select(Shared& shared, const ScoreRow& row, int count, int k) {
   const Survivors survivors{shared.ranks};
   while (!selection.settled()) selection.refine(survivors, count);
   selection.compact(survivors, count, selection.wanted, [&](int place, int survivor, u32) {
-    shared.picks[place] = fits ? survivor : shared.columns[survivor];
+    shared.top_ids[place] = fits ? survivor : shared.columns[survivor];
   });
 }
 
@@ -193,7 +193,7 @@ DEVICE void name_blocks(Shared& shared, const float* scores, u32* peaks, int ent
     select(shared, ScoreRow{peaks, nullptr}, count, TOP_BLOCKS);
   }
   for (int i = threadIdx.x; i < TOP_BLOCKS; i += THREADS)
-    named[i] = count > TOP_BLOCKS ? shared.picks[i] : i < count ? i : -1;
+    named[i] = count > TOP_BLOCKS ? shared.top_ids[i] : i < count ? i : -1;
 }
 
 // Block (x, 0) chooses the rows of token first + x, and block (x, 1) names its candidate blocks.
@@ -220,7 +220,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
   for (int i = threadIdx.x; i < TOP_K; i += THREADS) {
     int row = -1;
     if (i < count) {
-      int entry = count > TOP_K ? shared.picks[i] : i;
+      int entry = count > TOP_K ? shared.top_ids[i] : i;
       if (LISTED) entry = blocks[entry / BLOCK] * BLOCK + entry % BLOCK;
       row = page_table[slot * table_stride + entry / PAGE_ROWS] * PAGE_ROWS + entry % PAGE_ROWS;
     }

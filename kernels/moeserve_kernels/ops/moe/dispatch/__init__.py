@@ -15,33 +15,33 @@ __all__ = ["EXPERT_MAP", "PERMUTE", "ExpertMap", "ExpertMapSpec", "Packed", "Per
 PROBE_TOKENS = 19
 
 
-def _probe_picks(choices: int, top_k: int, device: torch.device) -> Tensor:
+def _probe_topk_ids(choices: int, top_k: int, device: torch.device) -> Tensor:
     """Distinct top-k ids for each token. The second token goes nowhere."""
     ids = torch.rand(PROBE_TOKENS, choices, generator=torch.Generator().manual_seed(0)).topk(top_k).indices
     ids[1] = -1
     return ids.to(device, torch.int32)
 
 
-def _describe_locator(spec: ExpertMapSpec) -> str:
+def _describe_expert_map(spec: ExpertMapSpec) -> str:
     return f"top {spec.top_k} of {len(spec.table)}"
 
 
-def _probe_locator(locate: ExpertMap, spec: ExpertMapSpec) -> list[Tensor]:
+def _probe_expert_map(locate: ExpertMap, spec: ExpertMapSpec) -> list[Tensor]:
     counts = spec.table.new_zeros(int(spec.table.max()) + 1, dtype=torch.int64)
-    places = locate(_probe_picks(len(spec.table), spec.top_k, counts.device), counts)
+    places = locate(_probe_topk_ids(len(spec.table), spec.top_k, counts.device), counts)
     return [places.float(), counts.float()]
 
 
-def _describe_packer(spec: PermuteSpec) -> str:
+def _describe_permute(spec: PermuteSpec) -> str:
     return (
         f"{spec.channels} {spec.format or 'plain'}, top {spec.top_k} of {spec.ranks}x{spec.places_per_rank}"
     )
 
 
-def _probe_packer(permute: Permute, spec: PermuteSpec) -> list[Tensor]:
+def _probe_permute(permute: Permute, spec: PermuteSpec) -> list[Tensor]:
     target = permute.target
     x = probe_rows(target, PROBE_TOKENS, spec.channels)
-    places = _probe_picks(spec.ranks * spec.places_per_rank, spec.top_k, target.device)
+    places = _probe_topk_ids(spec.ranks * spec.places_per_rank, spec.top_k, target.device)
     routing = Routing(places, probe_rows(target, *places.shape).float())
     returned = probe_rows(target, spec.ranks * (PROBE_TOKENS + 2), spec.channels)
     results = []
@@ -59,5 +59,5 @@ def _probe_packer(permute: Permute, spec: PermuteSpec) -> list[Tensor]:
     return [result.float() for result in results]
 
 
-EXPERT_MAP = Operation("locator", (TritonExpertMap,), ExpertMap, _describe_locator, _probe_locator)
-PERMUTE = Operation("packer", (TritonPermute,), Permute, _describe_packer, _probe_packer)
+EXPERT_MAP = Operation("locator", (TritonExpertMap,), ExpertMap, _describe_expert_map, _probe_expert_map)
+PERMUTE = Operation("packer", (TritonPermute,), Permute, _describe_permute, _probe_permute)

@@ -51,12 +51,12 @@ class MessageUsage(Struct):
     output_tokens: int
 
 
-class Stop(Struct):
+class StopCause(Struct):
     stop_reason: StopReason | None = None
     stop_sequence: str | None = None
 
 
-class MessageReply(Stop, tag="message", kw_only=True):
+class MessageReply(StopCause, tag="message", kw_only=True):
     id: str
     role: Literal["assistant"]
     model: str
@@ -104,7 +104,7 @@ class _MessageReplier:
         self._blocks = ContentBlocks()
         self._heartbeat = Heartbeat()
 
-    def message(self, blocks: list[ContentBlock], stop: Stop) -> MessageReply:
+    def message(self, blocks: list[ContentBlock], stop: StopCause) -> MessageReply:
         content = [self._output_block(block) for block in blocks]
         return MessageReply(
             stop.stop_reason,
@@ -117,7 +117,7 @@ class _MessageReplier:
         )
 
     def encode(self, update: Update) -> bytes:
-        events = [MessageEvent("message_start", self.message([], Stop()))] if update.prompt else []
+        events = [MessageEvent("message_start", self.message([], StopCause()))] if update.prompt else []
         for change in self._blocks.feed(update.deltas, last=update.finish is not None):
             events += self._block_events(change)
         if update.finish:
@@ -139,13 +139,13 @@ class _MessageReplier:
             usage.prompt_tokens - usage.cached_tokens, usage.cached_tokens, usage.completion_tokens
         )
 
-    def stop(self, finish: Finish | None) -> Stop:
+    def stop(self, finish: Finish | None) -> StopCause:
         assert finish is not None
         if finish.reason == "stop" and isinstance(finish.matched, str):
-            return Stop("stop_sequence", finish.matched)
+            return StopCause("stop_sequence", finish.matched)
         if finish.reason == "length" and self.generation.usage.completion_tokens < self._max_tokens:
-            return Stop("model_context_window_exceeded")
-        return Stop(_STOP_REASONS[finish.reason])
+            return StopCause("model_context_window_exceeded")
+        return StopCause(_STOP_REASONS[finish.reason])
 
     def _block_events(self, change: Change) -> Iterator[MessageEvent]:
         what, block = change

@@ -7,7 +7,7 @@ from moeserve.frontend.chat.grammar.arguments import ArgumentsGrammar
 from moeserve.frontend.chat.grammar.lark import Lark
 from moeserve.frontend.chat.parsers.dialects import (
     NUMBERED_PREFIX,
-    Block,
+    CallBlock,
     CallEnvelope,
     Dialect,
     Marked,
@@ -60,7 +60,7 @@ class CallGrammar:
         marked = (self._from_opener(block, lark.text_through(opener)) for opener, block in by_opener.items())
         return lark.any_of([lark.any_text(), *marked])
 
-    def _from_opener(self, block: Block, opener: str) -> str:
+    def _from_opener(self, block: CallBlock, opener: str) -> str:
         lark = self._lark
         call = lark.any_of([self._call(block.call, tool) for tool in self._tools])
         between = block.separator

@@ -9,7 +9,7 @@ from moeserve.frontend.chat.parsers.arguments import WRAPPERS, Argument, Signatu
 from moeserve.frontend.chat.parsers.dialects import (
     FENCE,
     NUMBERED_PREFIX,
-    Block,
+    CallBlock,
     CallEnvelope,
     Marked,
     Parameters,
@@ -27,7 +27,7 @@ _STRING_RUNS = {'"': re.compile(r'[^"\\]*'), "'": re.compile(r"[^'\\]*")}
 _SPARE_BRACES = re.compile(r"[\s}]*")  # models often close a call once too often
 
 
-class Call(NamedTuple):
+class ParsedCall(NamedTuple):
     name: str
     arguments: str  # a JSON object
     id: str | None = None  # if the model gave one
@@ -51,7 +51,7 @@ class CallReader:
         self._text_parameters = text_parameters
         self._signatures: dict[str, Signature] = {}
 
-    def read(self, block: Block) -> Reading[Call]:
+    def read(self, block: CallBlock) -> Reading[ParsedCall]:
         yield from self._scanner.skip_space()
         if isinstance(block.call, CallEnvelope):
             call = yield from self._envelope(block)
@@ -68,12 +68,12 @@ class CallReader:
             self._signatures[name] = Signature(self._schemas.get(name, {}))
         return self._signatures[name]
 
-    def _json_call(self, name: str, arguments: str, call_id: str | None = None) -> Call:
+    def _json_call(self, name: str, arguments: str, call_id: str | None = None) -> ParsedCall:
         if name not in self._text_parameters:
             arguments = self._signature(name).conform_object("{}" if arguments == "null" else arguments)
-        return Call(name, arguments, call_id)
+        return ParsedCall(name, arguments, call_id)
 
-    def _envelope(self, block: Block) -> Reading[Call]:
+    def _envelope(self, block: CallBlock) -> Reading[ParsedCall]:
         scanner = self._scanner
         # Other JSON is given back at its first key, so that it streams.
         head = scanner.take((yield from scanner.peek()) == "{") + (yield from scanner.skip_space())
@@ -102,7 +102,7 @@ class CallReader:
             raise Malformed
         return self._json_call(name, join_members({key: members[key] for key in members if key in declared}))
 
-    def _marked(self, block: Block, form: Marked) -> Reading[Call]:
+    def _marked(self, block: CallBlock, form: Marked) -> Reading[ParsedCall]:
         scanner = self._scanner
         yield from scanner.expect(form.start)
         yield from scanner.skip_space()
@@ -135,7 +135,7 @@ class CallReader:
         yield from self._check_nothing_trails()
         return literals.as_json(text)
 
-    def _parameters(self, name: str, call: Marked, form: Parameters, block: Block) -> Reading[Call]:
+    def _parameters(self, name: str, call: Marked, form: Parameters, block: CallBlock) -> Reading[ParsedCall]:
         scanner, signature = self._scanner, self._signature(name)
         yield from scanner.skip_space()
         if (first := (yield from scanner.peek())) == "{":  # JSON in place of the tags
@@ -150,9 +150,11 @@ class CallReader:
         is_whole = body.rstrip().endswith(form.end) and signature.is_satisfied_by(parameters)
         if not has_end and not (is_whole and name in self._schemas):
             raise Malformed
-        return Call(name, signature.conform(parameters))
+        return ParsedCall(name, signature.conform(parameters))
 
-    def _enforced_parameters(self, name: str, call: Marked, form: Parameters, block: Block) -> Reading[Call]:
+    def _enforced_parameters(
+        self, name: str, call: Marked, form: Parameters, block: CallBlock
+    ) -> Reading[ParsedCall]:
         scanner = self._scanner
         arguments: dict[str, Argument] = {}
         while (yield from scanner.accept_phrase(form.start)):
@@ -166,7 +168,7 @@ class CallReader:
         yield from scanner.skip_space()
         if not (yield from scanner.sees(call.end.strip() or block.closer.strip())):
             raise Malformed
-        return Call(name, self._signature(name).conform(arguments))
+        return ParsedCall(name, self._signature(name).conform(arguments))
 
     def _bare_value(self, form: Parameters) -> Reading[Argument]:
         scanner = self._scanner
@@ -186,7 +188,7 @@ class CallReader:
             return literals.as_json((yield from self._brackets()))
         return literals.as_json((yield from self._string() if first == '"' else self._scanner.read(_SCALARS)))
 
-    def _pythonic(self, block: Block) -> Reading[Call]:
+    def _pythonic(self, block: CallBlock) -> Reading[ParsedCall]:
         name = yield from self._scanner.read(NAME)
         if not (yield from self._scanner.sees("(")) or not (block.opener or name in self._schemas):
             raise Malformed

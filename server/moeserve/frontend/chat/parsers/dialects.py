@@ -45,7 +45,7 @@ class Pythonic(Struct, frozen=True):
     """f(x=1)"""
 
 
-class Block(Struct, frozen=True, kw_only=True):
+class CallBlock(Struct, frozen=True, kw_only=True):
     """opener, lead, calls with a separator between them, closer.
 
     White space is as the model was trained to write it. The parser takes any.
@@ -72,7 +72,7 @@ class Block(Struct, frozen=True, kw_only=True):
 
 
 class Dialect(Struct, frozen=True):
-    blocks: tuple[Block, ...]  # all are understood; the first is the one we write and enforce
+    blocks: tuple[CallBlock, ...]  # all are understood; the first is the one we write and enforce
     text_gap: str = ""  # between a message's text and its calls
     sorts_tools: bool = False  # the model reads its tools with every object's keys in order
 
@@ -99,7 +99,7 @@ class Dialect(Struct, frozen=True):
 
 def _deepseek(call: Marked, separator: str) -> Dialect:
     opener, closer = "<｜tool▁calls▁begin｜>", "<｜tool▁calls▁end｜>"
-    return Dialect((Block(opener=opener, call=call, separator=separator, closer=closer),))
+    return Dialect((CallBlock(opener=opener, call=call, separator=separator, closer=closer),))
 
 
 def _dsml(prefix: str, block: str) -> Dialect:
@@ -107,23 +107,23 @@ def _dsml(prefix: str, block: str) -> Dialect:
         f'<{prefix}parameter name="', '" string="true">', '" string="false">', f"</{prefix}parameter>"
     )
     call = Marked(f'<{prefix}invoke name="', '">\n', f"\n</{prefix}invoke>", parameters)
-    blocks = (Block(opener=f"<{prefix}{block}>", lead="\n", call=call, closer=f"\n</{prefix}{block}>"),)
+    blocks = (CallBlock(opener=f"<{prefix}{block}>", lead="\n", call=call, closer=f"\n</{prefix}{block}>"),)
     return Dialect(blocks, text_gap="\n\n")
 
 
-def _qwen(call: CallEnvelope | Marked) -> Block:
-    return Block(opener="<tool_call>", lead="\n", call=call, closer="\n</tool_call>", one_call=True)
+def _qwen(call: CallEnvelope | Marked) -> CallBlock:
+    return CallBlock(opener="<tool_call>", lead="\n", call=call, closer="\n</tool_call>", one_call=True)
 
 
 def _glm(gap: str) -> Dialect:
     key_end = f"</arg_key>{gap}<arg_value>"
     call = Marked("", gap, gap, Parameters("<arg_key>", key_end, key_end, "</arg_value>", gap=gap))
-    block = Block(opener="<tool_call>", call=call, separator=gap, closer="</tool_call>", one_call=True)
+    block = CallBlock(opener="<tool_call>", call=call, separator=gap, closer="</tool_call>", one_call=True)
     return Dialect((block,), text_gap=gap)
 
 
-def _list(opener: str, call: CallEnvelope | Pythonic, closer: str = "") -> Block:
-    return Block(opener=opener, lead="[", call=call, separator=", ", closer="]" + closer)
+def _list(opener: str, call: CallEnvelope | Pythonic, closer: str = "") -> CallBlock:
+    return CallBlock(opener=opener, lead="[", call=call, separator=", ", closer="]" + closer)
 
 
 HERMES = Dialect((_qwen(CallEnvelope()),), text_gap="\n")
@@ -153,7 +153,7 @@ DEEPSEEK_V4 = _dsml("｜DSML｜", "tool_calls")
 DEEPSEEK_V41 = _dsml("｜DSML｜ ", "calls")
 KIMI_K2 = Dialect(
     (
-        Block(
+        CallBlock(
             opener="<|tool_calls_section_begin|>",
             call=Marked(
                 "<|tool_call_begin|>",
@@ -169,11 +169,11 @@ KIMI_K2 = Dialect(
 )
 LLAMA4 = Dialect(
     (
-        Block(opener="", call=CallEnvelope("parameters")),
+        CallBlock(opener="", call=CallEnvelope("parameters")),
         _list("", Pythonic()),
         _list("<|python_start|>", Pythonic(), "<|python_end|>"),
-        Block(opener="<|python_start|>", call=CallEnvelope("parameters"), closer="<|python_end|>"),
-        Block(opener="<|python_start|>", lead="<|python_end|>", call=CallEnvelope("parameters")),
+        CallBlock(opener="<|python_start|>", call=CallEnvelope("parameters"), closer="<|python_end|>"),
+        CallBlock(opener="<|python_start|>", lead="<|python_end|>", call=CallEnvelope("parameters")),
     )
 )
 
@@ -231,7 +231,7 @@ def write_calls(dialect: Dialect, calls: Sequence[ToolCall]) -> str:
     return block.separator.join(block.opener + block.lead + body + block.closer for body in bodies)
 
 
-def _write_call(block: Block, call: ToolCall, number: int) -> str:
+def _write_call(block: CallBlock, call: ToolCall, number: int) -> str:
     form = block.call
     if isinstance(form, CallEnvelope):
         return f'{{"name": {to_json(call.name)}, "{form.arguments_key}": {call.arguments}}}'

@@ -12,8 +12,8 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from moeserve.frontend.chat.conversation import ArgumentsDelta, CallStart, Delta, ReasoningDelta, TextDelta
-from moeserve.frontend.chat.parsers.calls import Call, CallReader
-from moeserve.frontend.chat.parsers.dialects import THINK_END, THINK_START, Block, Dialect
+from moeserve.frontend.chat.parsers.calls import CallReader, ParsedCall
+from moeserve.frontend.chat.parsers.dialects import THINK_END, THINK_START, CallBlock, Dialect
 from moeserve.frontend.chat.parsers.scanner import Malformed, Reading, Scanner
 
 # "open": the prompt opened a thought. "possible": the reply may open one.
@@ -129,10 +129,10 @@ class OutputParser:
             self.in_reasoning = False
             yield from scanner.read(_NEWLINES)
 
-    def _final_calls(self, opener: str) -> Reading[list[Call]]:
+    def _final_calls(self, opener: str) -> Reading[list[ParsedCall]]:
         """Calls in a thought are meant only if the reply ends with them. Any others are drafts."""
         scanner = self._scanner
-        calls: list[Call] = []
+        calls: list[ParsedCall] = []
         try:
             while (yield from scanner.sees(opener)):
                 yield from self._read_block(opener, calls.append)
@@ -151,7 +151,7 @@ class OutputParser:
         scanner = self._scanner
         scanner.record(self._text.take_held())
 
-        def emit(call: Call) -> None:
+        def emit(call: ParsedCall) -> None:
             if not trigger and call.name not in self._shape.schemas:
                 raise Malformed
             self._emit(call)
@@ -169,10 +169,10 @@ class OutputParser:
             scanner.stop_recording()
             yield from scanner.skip_space()
 
-    def _unopened_calls(self, trigger: str) -> Reading[list[Call]]:
+    def _unopened_calls(self, trigger: str) -> Reading[list[ParsedCall]]:
         """They must name known tools, and be followed by the closer or by the reply's end."""
         scanner, block = self._scanner, self._blocks[0]
-        calls: list[Call] = []
+        calls: list[ParsedCall] = []
         is_closed = yield from self._read_calls(block, calls.append)
         yield from scanner.skip_space()
         # Bare JSON may be an answer, even at the end.
@@ -181,7 +181,7 @@ class OutputParser:
             raise Malformed
         return calls
 
-    def _read_block(self, opener: str, on_call: Callable[[Call], None]) -> Reading[None]:
+    def _read_block(self, opener: str, on_call: Callable[[ParsedCall], None]) -> Reading[None]:
         scanner = self._scanner
         scanner.take(len(opener))
         yield from scanner.skip_space()
@@ -191,7 +191,7 @@ class OutputParser:
         yield from scanner.accept_phrase(block.lead)
         yield from self._read_calls(block, on_call)
 
-    def _read_calls(self, block: Block, on_call: Callable[[Call], None]) -> Reading[bool]:
+    def _read_calls(self, block: CallBlock, on_call: Callable[[ParsedCall], None]) -> Reading[bool]:
         """Whether the block's closer follows them."""
         scanner = self._scanner
         while True:
@@ -206,7 +206,7 @@ class OutputParser:
                 scanner.unread(space)
                 return False
 
-    def _emit(self, call: Call) -> None:
+    def _emit(self, call: ParsedCall) -> None:
         if self._shape.parallel_calls or not self.num_calls:
             call_id = call.id or f"call_{secrets.token_hex(12)}"
             self._deltas.append(CallStart(self.num_calls, call_id, call.name))

@@ -5,13 +5,15 @@ import re
 
 from moeserve.frontend.chat.parsers import literals
 from moeserve.frontend.chat.parsers.arguments import Argument
-from moeserve.frontend.chat.parsers.dialects import Block, Marked, Parameters, to_json
+from moeserve.frontend.chat.parsers.dialects import CallBlock, Marked, Parameters, to_json
 from moeserve.frontend.chat.parsers.scanner import Malformed, Reading, Scanner
 
 KEY = re.compile(r'[^\n"<>]*')
 
 
-def read_body(scanner: Scanner, block: Block, call: Marked, form: Parameters) -> Reading[tuple[str, bool]]:
+def read_body(
+    scanner: Scanner, block: CallBlock, call: Marked, form: Parameters
+) -> Reading[tuple[str, bool]]:
     """The text up to the call's end, and whether a tag marks that end."""
     ends = tuple(tag for tag in (call.end.strip(), block.closer.strip()) if tag)
     starts = tuple(tag for tag in (call.start, block.opener) if tag)
@@ -52,7 +54,7 @@ def read_body(scanner: Scanner, block: Block, call: Marked, form: Parameters) ->
     return "".join(pieces[:first_quoted_end]), True
 
 
-def split_body(body: str, block: Block, form: Parameters, declared: set[str]) -> dict[str, Argument]:
+def split_body(body: str, block: CallBlock, form: Parameters, declared: set[str]) -> dict[str, Argument]:
     tags = _Tags(body, form)
     if body[: tags.all[0].start() if tags.all else None].strip():
         raise Malformed
