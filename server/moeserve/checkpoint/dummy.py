@@ -92,7 +92,7 @@ class DummyWeights:
         return weight
 
     def _random(self, name: str, shape: Sequence[int]) -> Tensor:
-        """Uniform values that keep a product's outputs about as large as its inputs."""
+        """Uniform values that keep a GEMM's outputs about as large as its inputs."""
         values, bound = (
             torch.empty(tuple(shape), device=self._target.device),
             math.sqrt(3 / math.prod(shape[1:])),

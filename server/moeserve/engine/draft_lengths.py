@@ -26,7 +26,7 @@ class Acceptance:
         self._drafted = 0
 
     def note(self, num_drafts: int, decoding: Sequence[int], result: StepResult) -> None:
-        """A head drafts only as many as its step verifies, so further positions in the next say nothing."""
+        """Count one step's results, but only at the positions that the step before it drafted."""
         made, self._drafted = min(num_drafts, self._drafted), num_drafts
         yields = [len(tokens) for tokens in result.token_ids[: len(decoding)]] if made else []
         reached = [sum(count > position for count in yields) for position in range(made + 1)]
@@ -48,7 +48,7 @@ class Acceptance:
 
 
 class HindsightAcceptance(Acceptance):
-    """Lookups draft in every step, so their drafts are compared with what follows, verified or not."""
+    """For n-gram lookup, which drafts in every step: drafts count even if no step verified them."""
 
     decay = 0.9  # copying starts and stops within a reply
     first_prior = 0.0

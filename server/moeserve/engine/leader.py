@@ -1,4 +1,4 @@
-"""A rank that has a scheduler, joined to its sockets."""
+"""A tensor-parallel group's first rank: it has the scheduler, and talks to the API processes."""
 
 import logging
 

@@ -12,7 +12,7 @@ from moeserve.engine.startup.footprint import settle_layout
 from moeserve.ipc.child import Child
 from moeserve.parallel.startup import build_meshes
 
-# The loop makes few cycles, and a pass over young objects costs as much as a small step.
+# The loop makes few reference cycles, and one young-generation GC costs as much as a small step.
 YOUNG_OBJECTS_BEFORE_COLLECTION = 100_000
 
 

@@ -1,4 +1,4 @@
-"""Keeps from the scheduler every request that could end the rank.
+"""Rejects any request that could crash the rank, before the scheduler sees it.
 
 An API process has already checked all of this, so a failure here is a bug, or a node of another version.
 """

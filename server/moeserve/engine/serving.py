@@ -1,4 +1,4 @@
-"""Keeps a runner at work until the supervisor dismisses the rank."""
+"""Runs a rank's loop until the supervisor tells it to stop."""
 
 from contextlib import ExitStack, closing
 

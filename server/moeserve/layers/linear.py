@@ -37,7 +37,7 @@ def grouped_linear(
 
 
 def _folded(build: Builder, *weights: Weight) -> tuple[Weight, ...]:
-    """Only FP8 tensor cores gain from coarser scales."""
+    """Folds fine scales into 128x128 blocks, only where FP8 tensor cores gain from it."""
     return fold_scales(*weights) if build.target.is_gpu and build.target.quantize_activations else weights
 
 

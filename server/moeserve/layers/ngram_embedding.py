@@ -16,7 +16,7 @@ def primes_from(start: int) -> Iterator[int]:
 
 
 class NgramHash:
-    """Each head of each n from 2 on has a range of the table to itself, as many rows long as its prime."""
+    """Hashes n-grams (n >= 2) to rows. Each n and head has its own range of rows, of prime length."""
 
     def __init__(self, build: Builder, multipliers: Sequence[int] | Tensor, primes: Sequence[int]) -> None:
         """Multipliers go by token, newest first, and primes by n and then by head."""

@@ -10,7 +10,7 @@ _second_stream = cache(torch.cuda.Stream)
 
 
 def on_side_stream(work: Callable[[], Tensor], device: torch.device) -> Callable[[], Tensor]:
-    """Start `work` after all that has been launched. The result waits for it, and gives its output.
+    """Start `work` after all that has been launched. Returns a function that joins it and gives its output.
 
     The output must be used up before the next call, whose work may take its memory.
     """

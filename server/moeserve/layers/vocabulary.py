@@ -14,7 +14,7 @@ from moeserve_kernels.formats.quantize import quantize_fp8
 from moeserve_kernels.formats.weights import DenseWeight, Weight
 
 SCALE_BLOCK = 128
-QUANTIZED_ROWS = 32 * SCALE_BLOCK  # at once, since the rest of the model already fills the GPU
+QUANTIZED_ROWS = 32 * SCALE_BLOCK  # quantised at a time, since little GPU memory is free by then
 
 
 class Embedding:

@@ -83,7 +83,7 @@ class BlockDraftHead(ABC):
 
     @abstractmethod
     def bias(self, previous: Tensor) -> Tensor:
-        """What the token that was really drawn before it adds to them."""
+        """The logit bias for a position, given the token that was sampled just before it."""
 
 
 class Model(ABC):

@@ -95,7 +95,7 @@ class DeepseekV4Config(ModelConfig, frozen=True, kw_only=True):
 
     @property
     def ratios(self) -> list[int]:
-        """Each layer's tokens to an entry; 0 where it has only its window."""
+        """Each layer's compression ratio, in tokens for an entry; 0 where it has only its window."""
         rates = RATIOS | self.compress_rates
         ratios = [rates.get(kind, -1) for kind in self.layer_types] or list(self.compress_ratios)
         if len(ratios) < self.num_hidden_layers or min(ratios) < 0:
@@ -104,7 +104,7 @@ class DeepseekV4Config(ModelConfig, frozen=True, kw_only=True):
 
     @property
     def ropes(self) -> tuple[RopeConfig, RopeConfig]:
-        """For layers with only a window, and for the rest. Neither changes the size of what it turns."""
+        """For layers with only a window, and for the rest. Neither scales the vectors that it rotates."""
         given = self.rope_parameters
         stretched = replace(given, rope_theta=self.compress_rope_theta, attention_factor=1.0)
         return given.main or RopeConfig(given.rope_theta), given.compress or stretched

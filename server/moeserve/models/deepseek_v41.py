@@ -1,4 +1,4 @@
-"""DeepSeek V4.1: V4, with entries and choices shared between layers, and n-gram tables."""
+"""DeepSeek V4.1: V4, with compressed caches and top-k ids shared between layers, and n-gram tables."""
 
 import re
 from dataclasses import replace
@@ -74,7 +74,7 @@ class DeepseekV41Config(DeepseekV4Config, frozen=True, kw_only=True):
         return IndexHeads(*heads, self.candidate_block_size, self.candidate_topk_blocks, narrowed)
 
     def check_sharing(self) -> None:
-        """Each layer must find what it reuses: entries at its own ratio, and a choice among those."""
+        """Each layer must find what it reuses: entries at its own ratio, and a top-k among those."""
         ratios, source, named = self.ratios, None, self.candidate_source_layer_id
         for layer, ratio in enumerate(ratios):
             writes, chooses = layer in self.kv_source_layer_ids, layer in self.index_source_layer_ids

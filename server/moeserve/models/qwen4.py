@@ -92,7 +92,7 @@ class Qwen4(Model):
             build.source.skip(unused)
 
     def build_tower(self, build: Builder, settings: VisionSettings) -> Tower | None:
-        look_back = self.config.indexer_compress_ratio - 1  # a block's key turns as its first token does
+        look_back = self.config.indexer_compress_ratio - 1  # a block's key takes its first token's RoPE
         return qwen_tower(build, settings, self.rope, self.config.rope_parameters, look_back)
 
     def stack(self, build: Builder, layers: Sequence[DecoderLayer]) -> Decoder:

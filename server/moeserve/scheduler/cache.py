@@ -52,7 +52,7 @@ class CacheManager:
             pages.on_evict = partial(self.journal.evicted, "CPU")
 
     def usable_keys(self, sequence: Sequence) -> list[bytes]:
-        """Of the pages that a hit may cover. The last token must run, for its logits."""
+        """The keys of the pages that a hit may cover. The last token must run, for its logits."""
         keys = self._extend_keys(sequence)
         return [] if sequence.scores_prompt else keys[: (len(sequence.tokens) - 1) // self.page_size]
 
@@ -80,7 +80,7 @@ class CacheManager:
         )
 
     def last_snapshot(self, keys: list[bytes]) -> tuple[int, int | None]:
-        """The number of pages before it, and the snapshot."""
+        """The longest prefix of `keys` that has a snapshot: its length in pages, and the snapshot."""
         for count in range(len(keys), 0, -1):
             if (snapshot := self.snapshots.find(keys[count - 1])) is not None:
                 return count, snapshot
@@ -114,7 +114,7 @@ class CacheManager:
         if loads_snapshot and not self.snapshots.available:
             return False
         if self.host_pools and (wanted := needed + self.pages.count_saved(found)) > self.pages.expendable:
-            self.pages_wanted = wanted  # saving them takes a fraction of the time that this prompt will
+            self.pages_wanted = wanted  # wait for their copy to the host, which is quick beside a prefill
             return False
         self.pages.hold(found)
         sequence.pages = [self.pages.allocate() if page is None else page for page in hit.pages]
@@ -176,7 +176,7 @@ class CacheManager:
             self._promised_snapshots.discard(keys[end - 1])
 
     def distrust(self, sequence: Sequence) -> None:
-        """Its pages may hold NaN, so nobody else may find them."""
+        """Withdraw a sequence's pages from the prefix cache, since they may hold NaN."""
         for pool in (self.pages, self.snapshots, *self.host_pools):
             pool.forget(sequence.keys)
 
@@ -229,7 +229,7 @@ class CacheManager:
 
 
 def _images_within(images: list[Image], start: int, length: int) -> bytes:
-    """Those that begin there. The parent's key covers any that began earlier."""
+    """The keys of the images that begin in these tokens. The parent's key covers any that began earlier."""
     first, end = (bisect_left(images, edge, key=attrgetter("start")) for edge in (start, start + length))
     return b"".join(image.key + image.start.to_bytes(4) for image in images[first:end])
 

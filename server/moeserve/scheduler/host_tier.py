@@ -109,7 +109,7 @@ class HostTier:
         def ended(finished: Finished) -> None:
             for pool, items in read:
                 if finished.error:
-                    pool.forget(sequence.keys)  # or it would try them again
+                    pool.forget(sequence.keys)  # or the sequence would retry the same load
                 pool.release(reversed(items))
             then(not finished.error)
 

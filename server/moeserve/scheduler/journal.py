@@ -1,4 +1,4 @@
-"""Records what enters and leaves the prefix cache, as few events as possible."""
+"""Records what enters and leaves the prefix cache, merged into as few KV events as possible."""
 
 from moeserve.ipc.kv_events import KvEvent, Medium, PagesCleared, PagesComputed, PagesEvicted, PagesSaved
 from moeserve.scheduler.sequence import Sequence

@@ -1,4 +1,4 @@
-"""Numbered pieces of cache that sequences share, and that keep their content until the room is needed."""
+"""Reference-counted ids of pages or snapshots. Unused ones keep their content until LRU evicts them."""
 
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
@@ -77,7 +77,7 @@ class IdPool:
     def publish(self, item: int, key: bytes) -> bool:
         """Make a held item findable, and say whether the key is new.
 
-        It takes the key from an idle twin, which would otherwise be evicted first and leave a gap.
+        It replaces an idle item with the same key, which would be evicted first and leave a gap.
         """
         twin = self._item_of.get(key)
         if twin is not None:

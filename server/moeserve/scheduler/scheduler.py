@@ -320,7 +320,7 @@ class Scheduler:
             self.cache.snapshots.release([chunk.snapshot])
 
     def _settle_drafts(self, step: Step, result: StepResult) -> None:
-        """Planning assumed that every draft would be accepted."""
+        """Correct the planned length, which assumed that every draft would be accepted."""
         num_drafts, stats = step.plan.num_drafts, self._stats
         accepted_by_position = [0] * num_drafts
         for sequence, token_ids in zip(step.decoding, result.token_ids, strict=False):

@@ -35,7 +35,7 @@ class Finished(Struct, tag=True):
 
 
 class Tier(Protocol):
-    """Somewhere beyond the device that has prefixes."""
+    """A source of cached prefixes outside the device: host memory, or a prefill worker."""
 
     def fetch(self, sequence: Sequence, pages: Moves, snapshots: Moves, then: Callable[[bool], None]) -> None:
         """`then` is called once, with whether the targets are whole."""
@@ -62,7 +62,7 @@ class Transfers:
 
     @property
     def ends_soon(self) -> bool:
-        """Whether some transfer depends on this machine alone."""
+        """Whether a host copy is in flight. Unlike a pull from a peer, it is sure to end soon."""
         return any(transfer.kind != "pull" for transfer, _ in self._open.values())
 
     def plan(

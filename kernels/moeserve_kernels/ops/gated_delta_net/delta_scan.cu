@@ -1,8 +1,8 @@
 // Chunked gated delta net prefill, second pass: carries each head's matrix through its tiles, in order.
 //
-// A warpgroup keeps 64 value rows of the transposed matrix in its accumulators. Every product has that shape
+// A warpgroup keeps 64 value rows of the transposed matrix in its accumulators. Every GEMM has that shape
 // on the left, so results feed the next wgmma from registers, and another warp streams in the tiles by TMA.
-// The chain of five dependent products a tile bounds it, so with SMs to spare a head is split over two.
+// The chain of five dependent GEMMs a tile bounds it, so with SMs to spare a head is split over two.
 #include "ops/gated_delta_net/delta_tiles.cuh"
 
 constexpr int STAGES = 3;
@@ -26,7 +26,7 @@ DEVICE float2 pair_at(const float* row, int i) {
 
 // d (+)= a @ tile^T, where the tile's squares lie along the contracted axis.
 template <int STEPS>
-DEVICE void start_product(float (&d)[TILE / 2], u32 (&a)[STEPS][4], const u8* tile, bool accumulate) {
+DEVICE void start_gemm(float (&d)[TILE / 2], u32 (&a)[STEPS][4], const u8* tile, bool accumulate) {
   pin(d), pin(a);
   wgmma_begin();
 #pragma unroll
@@ -73,8 +73,8 @@ DEVICE void scan_tile(Matrix& matrix, const Stage& stage, u16* reads, int presen
 #pragma unroll
   for (int i = 0; i < DIM / 4; ++i)
     before[i / 4][i % 4] = to_f16_pair(matrix.cells[2 * i], matrix.cells[2 * i + 1]);
-  start_product(errors, before, stage.keys.keys[0], false);
-  start_product(read, before, stage.keys.queries[0], false);
+  start_gemm(errors, before, stage.keys.keys[0], false);
+  start_gemm(read, before, stage.keys.queries[0], false);
 
   wgmma_wait<1>();
   pin(errors);
@@ -92,7 +92,7 @@ DEVICE void scan_tile(Matrix& matrix, const Stage& stage, u16* reads, int presen
           to_f16_pair(fmaf(-fade.x, errors[2 * i], value.x), fmaf(-fade.y, errors[2 * i + 1], value.y));
     }
   }
-  start_product(corrections, operand, head.solver, false);
+  start_gemm(corrections, operand, head.solver, false);
   const float decay = head.from_start[TILE - 1];
 #pragma unroll
   for (float& cell : matrix.cells) cell *= decay;
@@ -110,7 +110,7 @@ DEVICE void scan_tile(Matrix& matrix, const Stage& stage, u16* reads, int presen
 #pragma unroll
   for (int i = 0; i < TILE / 4; ++i)
     operand[i / 4][i % 4] = to_f16_pair(corrections[2 * i], corrections[2 * i + 1]);
-  start_product(read, operand, head.matches, true);
+  start_gemm(read, operand, head.matches, true);
 #pragma unroll
   for (int i = 0; i < TILE / 4; ++i) {
     const float2 fade = pair_at(head.to_end, i);

@@ -4,7 +4,7 @@
 Within a tile, the corrections solve (I + A) C = strength * (V - decay * K S), where S is the matrix before
 the tile and A holds the products of its keys with earlier ones. So C = U - W S, and U and W need no S: all
 tiles find them at once, and only the scan that carries S runs in order. Operands are FP16, since keys have
-unit length and BF16's rounding would build up in S. The scan's chain of dependent products bounds it.
+unit length and BF16's rounding would build up in S. The scan's chain of dependent GEMMs bounds it.
 """
 
 import torch

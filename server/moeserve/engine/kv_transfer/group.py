@@ -12,7 +12,7 @@ from moeserve.scheduler.transfers import Finished, Transfer
 
 
 class GroupCopier:
-    """The leader's. Creating one waits until each follower has described its caches."""
+    """Runs on the group's leader. Creating one waits until each follower has described its caches."""
 
     def __init__(self, own: Copier, mailbox: Mailbox, followers: Sequence[str]) -> None:
         self._own, self._mailbox, self._followers = own, mailbox, followers

@@ -51,7 +51,7 @@ def _regions(stack: Stack) -> Iterator[Region]:
 def match(
     own: Sequence[Region], ranks: Sequence[Sequence[Region]], nearest: int
 ) -> dict[int, list[RegionPair]]:
-    """By their rank. What several of them have is read from `nearest`, which spreads the reads over links."""
+    """What to read from each remote rank. Replicated parts come from `nearest`, to spread the traffic."""
     holders: defaultdict[str, dict[int, Region]] = defaultdict(dict)
     for rank, regions in enumerate(ranks):
         for region in regions:

@@ -103,7 +103,7 @@ class ZmqSideChannel:
                     question = questions.decode(frame.buffer)
                 except _NOT_OURS:
                     continue
-                # A grant opens the whole cache to its reader, so a ticket alone does not earn one.
+                # A grant lets its holder read the whole cache, so a valid ticket alone is not enough.
                 if self.allows(host := str(frame.get("Peer-Address"))):
                     reply = answer(question)
                 else:

@@ -52,7 +52,7 @@ class HeadDrafter(Drafter):
         state.tables.history[state.ahead(slots, self._max_drafts)] = (slots[:, None] != 0).int() * token
 
     def _choose(self, logits: Tensor, slots: Tensor, positions: Tensor, state: SlotState) -> Tensor:
-        """A draft takes the noise that the model will take at its position, so the two tend to agree."""
+        """Sample a draft with the model's own random noise for that position, so that they tend to agree."""
         return self._sampler.choose(logits.contiguous(), SampledRows(slots, positions, state.knobs)).clamp(
             min=0
         )
@@ -128,7 +128,7 @@ class BlockDrafter(HeadDrafter):
 
 
 def _of_sampling_slots(step: ForwardOutput, query_len: int) -> Layout:
-    """A pass in which each of the step's sampling slots is a decode."""
+    """A layout for the draft head, with one decode for each sequence that this step samples."""
     layout, count = step.layout, len(step.sampling_slots)
     most_sequences = count if layout.fixed_shapes else layout.max_rank_tokens
     return Layout(count, query_len, most_sequences * query_len, layout.fixed_shapes)

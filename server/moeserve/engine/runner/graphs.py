@@ -15,12 +15,12 @@ from moeserve.scheduler.plan import Capacity
 
 T = TypeVar("T")
 
-# Sizes may lie far apart, since padding reaches no expert.
+# Captured sizes can be far apart, since padding tokens are routed to no expert and cost little.
 DECODES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 160, 192, 224, 256, 320)  # then in steps of 128
 # Steps with chunks: their decodes, and all their tokens.
 MIXED_DECODES = (32, 128, 256)
 MIXED_TOKENS = (128, 256, 512, 1024, 1280, 1536, 2048)
-# Only where launches outlast the GPU even so. Beside these, the most decodes are little padding.
+# Captured only while a step is still launch-bound, and only with the largest count of decodes.
 LARGE_MIXED_TOKENS = (2560, 3072, 3584, 4096, 5120, 6144, 7168, 8192)
 # Fewer sizes for most kinds of step with drafts, since each graph lengthens start-up.
 DRAFT_TOKENS = (512, 1280, 2048)
@@ -39,9 +39,8 @@ def decode_keys(capacity: Capacity) -> list[GraphKey]:
 def mixed_keys(capacity: Capacity, launch_bound_tokens: int) -> list[GraphKey]:
     """Largest first. Beyond `launch_bound_tokens`, the GPU outlasts a step's launches."""
     longest = capacity.max_drafts + 1
-    sizes: dict[tuple[int, int], tuple[int, ...]] = {
-        (0, longest): MIXED_TOKENS
-    }  # by decodes and query length
+    # By decodes and query length.
+    sizes: dict[tuple[int, int], tuple[int, ...]] = {(0, longest): MIXED_TOKENS}
     for num_drafts in capacity.draft_lengths:
         most = capacity.most_decodes(num_drafts)
         for decodes in {min(count, most) for count in MIXED_DECODES} - {0}:
@@ -88,7 +87,7 @@ class Graph(Generic[T]):
 
 @dataclass(frozen=True)
 class StepGraphs:
-    """They are apart so that grammar masks can be made while the model runs."""
+    """Forward and sampling are separate graphs, so that grammar masks can be made while the model runs."""
 
     forward: Graph[ForwardOutput]
     sample: Graph[Sampled]

@@ -110,7 +110,7 @@ class ImageRunner:
                 yield run.first + start - run.tokens.start, rows
 
     def _shift_rope(self, mrope: MRope, runs: Sequence[_Run]) -> None:
-        """Near an image, a run's shift leads to spare rows, which also cover its look back and its drafts."""
+        """Set each slot's RoPE shift. Near an image it points at spare table rows, written for this step."""
         shifts, positions, row = [], [np.empty((0, 3), np.int64)], mrope.first_spare_row
         for run in runs:
             images = self._unpassed[run.slot]

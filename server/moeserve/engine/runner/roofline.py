@@ -69,7 +69,7 @@ class Roofline:
 
 
 def _tokens_read(plan: StepPlan, limit: int | None) -> int:
-    """At best, a sequence's queries all choose the same `limit` tokens."""
+    """A lower bound: under sparse attention, all of a sequence's queries may share one top-k."""
     contexts = plan.decode_lengths + [chunk.start + chunk.length for chunk in plan.chunks]
     return sum(contexts) if limit is None else sum(min(context, limit) for context in contexts)
 

@@ -128,7 +128,7 @@ class Pools:
             for stack in self.pages + slots
             for pool, raw in stack.by_pool()
         }
-        # These two hold bytes, which any type can be copied as.
+        # Viewed as bytes, so that one copy serves every dtype.
         self._slots = [raw for stack in slots for _, raw in stack.by_pool()]
         self._snapshots = [raw for stack in self.snapshots for _, raw in stack.by_pool()]
 
@@ -155,7 +155,7 @@ class Pools:
 
 
 class _Writes:
-    """Runs of words on their way into views of one flat tensor."""
+    """Collects updates to the tables, to send them as one copy and one scatter."""
 
     def __init__(self) -> None:
         self._shifts: list[int] = []  # from a run's place among the values to its place on the device

@@ -16,7 +16,7 @@ CACHED_TOKENS = 32_768
 
 
 def capacity(tower: Tower, weights: WeighingSelector, meshes: Meshes) -> EncoderCapacity:
-    """Bytes of weights stand for arithmetic, since tensor cores are twice as fast on half the bits."""
+    """Weight bytes are a proxy for compute time, since tensor cores are twice as fast on half the bits."""
     shape, itemsize = tower.shape, weights.target.dtype.itemsize
     sharing_groups = max(meshes.expert.size // meshes.tensor.size, 1)
     decoder_token = weights.dense_bytes + weights.routed_share * weights.expert_bytes * sharing_groups

@@ -51,7 +51,7 @@ class ParallelLayout(msgspec.Struct, frozen=True):
 
 
 class RankMemory(msgspec.Struct):
-    """Of the rank that holds most."""
+    """The memory of the rank that needs the most."""
 
     layout: ParallelLayout
     weight_bytes: int
@@ -79,7 +79,7 @@ class Footprints:
         self.usable_bytes = int(card.memory_bytes * settings.cache.gpu_memory_utilization) - WORKING_BYTES
 
     def preview(self, layout: ParallelLayout) -> Preview:
-        """Of the last rank, which takes what an uneven split of the experts leaves over."""
+        """Previews the last rank, which takes what an uneven split of the experts leaves over."""
         sizes = layout.tensor_parallel_size, layout.expert_size
         if sizes not in self._previews:
             selector = Selector(self._target, forced_kernels(self._settings))

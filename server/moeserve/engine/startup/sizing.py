@@ -26,7 +26,7 @@ HOST_SNAPSHOT_SHARE = 0.5
 
 @dataclass(frozen=True)
 class Costs:
-    """Bytes for one of each."""
+    """The bytes that one page and one slot take."""
 
     page: int
     slot: int

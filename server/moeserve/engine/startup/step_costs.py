@@ -26,7 +26,7 @@ def time_steps(runner: ModelRunner) -> tuple[StepCost, ...]:
         most = capacity.most_decodes(max(num_drafts, 1))  # plain steps matter only where drafts are a choice
         for decodes in sorted({min(2**power, most) for power in range(most.bit_length() + 1)} - {0}):
             timed[num_drafts, decodes] = _seconds(runner, decodes, num_drafts, context)
-    # Interference only ever adds time, so a step costs no more than any larger one was seen to.
+    # Noise only adds time, so cap each size's cost at that of any larger size.
     return tuple(
         StepCost(
             drafts, decodes, min(t for (n, count), t in timed.items() if n >= drafts and count >= decodes)

@@ -3,8 +3,8 @@
 A bitmask is normally computed while the forward pass that needs it runs. A sequence with slow bitmasks is
 paused after each token instead, and rejoins the batch when the next is ready, so it delays nobody else.
 
-Memory is bounded by places. A sequence waits for one before it compiles a small matcher. If it outgrows
-that, it gives back all that it holds and waits for one of the few places for a large matcher.
+A fixed number of places bounds the memory. A sequence waits for a place before it compiles a small matcher.
+If it outgrows that, it frees it and waits for one of the few places for a large matcher.
 """
 
 from concurrent.futures import ThreadPoolExecutor
@@ -64,7 +64,7 @@ class _Constrained:
             self.start()
 
     def back_off(self) -> None:
-        """Each time that it holds up a step, it is kept out of the way for twice as long."""
+        """Exponential back-off: each step that it delays doubles how long it runs in the background."""
         if not self.paused_steps:
             self._backoff *= 2
         self.paused_steps = self._backoff
@@ -143,7 +143,7 @@ class StructuredOutputManager:
         self._fill_places()
 
     def bitmasks(self, step: Step) -> TokenMasks | None:
-        """For a launched step whose predecessor is committed."""
+        """A launched step's masks. The step before it must have been committed."""
         if not self._active:
             return None
         wanted, jobs, row = [], [], 0

@@ -137,7 +137,7 @@ class GrammarMatcher:
         raise self._failure(parser)
 
     def _sound_parser(self) -> LLMatcher:
-        """A lexer gathers states until it fails. A new one needs only those on the reply's own path."""
+        """The parser, rebuilt if its lexer ran out of states. A new one needs only the reply's own."""
         if self._parser is not None and self._parser.is_error():
             if self._small and len(self._matched) < self._renewed_at + _SHORTEST_LEXER_LIFE:
                 raise Outgrown

@@ -8,7 +8,7 @@ from typing import Any
 
 
 class Places:
-    """So many sequences hold a place, and the others wait for one. Sequences are known by their ids."""
+    """A counting semaphore with a priority queue, over sequence ids."""
 
     def __init__(self, size: int) -> None:
         self._free = threading.Semaphore(size)

@@ -37,9 +37,8 @@ class CompressedKv:
     entries: EntryPool
     # From the layer's input: writes any new entries and index keys, and gives the indexer's head weights.
     prepare: Callable[[Activations, Batch], Tensor | None] | None
-    indexer: LightningIndexer | None = (
-        None  # the latest, whose top-k it sees; without one it sees all entries
-    )
+    # The latest indexer, whose top-k this layer attends to. Without one, it attends to all entries.
+    indexer: LightningIndexer | None = None
     index_queries: Weight | None = None  # the indexer's projection, if it runs in this layer
 
     def keys(self, batch: Batch) -> Keys:

@@ -17,7 +17,7 @@ from moeserve_kernels.ops.attention.indexer import INDEXER, IndexerSpec
 from moeserve_kernels.ops.attention.mla import RowLists
 from moeserve_kernels.ops.attention.rotary import APPLY_ROPE, CACHE_WRITER, ApplyRopeSpec, CacheWriterSpec
 
-# In `Batch.carried`.
+# Keys of `Batch.carried`.
 TOP_K_ROWS, TOP_K_COUNTS, CANDIDATES = "top-k rows", "top-k counts", "candidate blocks"
 
 

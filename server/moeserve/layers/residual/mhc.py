@@ -49,7 +49,7 @@ class MhcRule:
         return DecoderBlock(connection, sublayer)
 
     def final(self, build: Builder) -> MhcConnection:
-        """It only reads the streams, so a lagging one has no weights."""
+        """The last connection only reads the streams, so under `lagging` it has no weights."""
         n = self.streams
         if self.lagging:
             nothing = torch.zeros(0, n * self.hidden_size, device=build.target.device)

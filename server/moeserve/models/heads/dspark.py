@@ -31,7 +31,7 @@ if TYPE_CHECKING:
 
 
 class DsparkAttention(CompressedSparseAttention):
-    """Its window is the model's and the block, and every token sees what the block's last one does."""
+    """Not causal within the block: each token sees the model's window and the whole block."""
 
     def __call__(self, x: Activations, batch: Batch) -> Tensor:
         plan, caches = batch.plan(_whole_block, self.planner), WindowCaches(batch.caches[self.rings], None)

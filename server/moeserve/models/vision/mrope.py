@@ -16,7 +16,7 @@ from moeserve_kernels.formats.rope import Rope
 
 class MRope:
     def __init__(self, rope: Rope, sections: Sequence[int], cell: int) -> None:
-        """The frequencies take the parts in turn, until a part has had its section of them."""
+        """Frequencies are interleaved among the three parts, until each has its section of them."""
         self._table, self._cell = rope.table, cell
         self.first_spare_row = len(rope.table)
         parts = [index % 3 if index < 3 * sections[index % 3] else 0 for index in range(rope.dims // 2)]

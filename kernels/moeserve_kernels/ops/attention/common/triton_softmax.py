@@ -2,7 +2,7 @@
 """FlashAttention's online softmax, and the split-KV merge of flash-decoding.
 
 A row's state is its `peak`, the highest base-2 score so far, and its `total`, the sum of exp2(score - peak).
-The caller owns the matrix products, so these serve any layout of keys and values.
+The caller owns the two GEMMs, so these serve any layout of keys and values.
 """
 
 import math

@@ -43,7 +43,7 @@ struct Softmax {
     }
   }
 
-  // Two sums, so that the products do not all wait for one another.
+  // Two sums, so that the MMAs do not all wait for one another.
   DEVICE void score(float (&sums)[2][4], const u8* keys) const {
 #pragma unroll
     for (int i = 0; i < ROW_BYTES / 32; ++i) {

@@ -153,7 +153,7 @@ def _weigh(scores, key, diagonal, position, scale, peak, mass):
 @gluon.jit
 def _store(sums, staging, result, stride, count):
     """Store the first `count` rows, whole, by way of shared memory."""
-    sync_group()  # every warp's last product has read the query that `staging` held
+    sync_group()  # every warp's last wgmma has read the query that `staging` held
     staging.store(sums.to(gl.bfloat16))
     sync_group()
     row = gl.arange(0, ROWS, gl.SliceLayout(1, COPIED))[:, None]

@@ -89,7 +89,7 @@ def _advance(streams, output, mix, halves, parts, tokens, CHANNELS: tl.constexpr
             tl.store(own + j * CHANNELS, total.to(tl.bfloat16), live)
         tl.debug_barrier()
     if parts is not None:
-        # Reading the streams back is cheaper than making them in the layout that a product needs.
+        # Reading the streams back is cheaper than making them in the layout that a GEMM needs.
         sums, squares = tl.zeros((TOKENS, PADDED), tl.float32), tl.zeros((TOKENS, STRIP), tl.float32)
         for k in tl.range(STREAMS, num_stages=1):
             stream = tl.load(own + k * CHANNELS, live, 0.0)

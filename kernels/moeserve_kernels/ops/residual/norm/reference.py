@@ -14,7 +14,7 @@ from moeserve_kernels.formats.activations import Activations, Fp8Format, in_form
 class NormSpec:
     weight: Tensor  # float32
     eps: float
-    output_format: Fp8Format | None = None  # what the next product takes
+    output_format: Fp8Format | None = None  # what the next GEMM takes
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
