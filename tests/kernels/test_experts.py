@@ -6,8 +6,10 @@ import torch
 from moeserve_kernels.core.operation import probe_rows
 from moeserve_kernels.core.selection import mismatch
 from moeserve_kernels.core.synthetic import random_weight
+from moeserve_kernels.ops.gemm.base import ExpertGroups
 from moeserve_kernels.ops.moe.experts import EXPERTS, Experts, ExpertsSpec
 from moeserve_kernels.ops.moe.experts.fused import TritonExperts
+from moeserve_kernels.ops.moe.experts.triton_grouping import group_by_expert
 from moeserve_kernels.ops.moe.routing import Routing
 from tests.kernels.test_gemm import fill_free_memory_with_nan
 from tests.support.matching import assert_matches
@@ -48,6 +50,14 @@ def run_on(tokens, spec, shared=False):
 def test_matches(target, format, tokens):
     spec = experts_spec(format, 5, 96, 128, 3, target.device)
     assert_matches(TritonExperts, Experts, spec, target, run_on(tokens, spec, shared=tokens == 21))
+
+
+@pytest.mark.parametrize(("top_k", "tokens"), [(6, 40), (9, 1100), (11, 40)])
+def test_rows_are_sorted_by_expert(target, top_k, tokens):
+    ids = skewed_routing(tokens, 13, top_k, target.device).experts
+    groups = group_by_expert(ExpertGroups(ids), 13, target)
+    for expert, (count, members) in enumerate(zip(groups.counts, groups.members, strict=True)):
+        assert members[:count].tolist() == (ids.flatten() == expert).nonzero().flatten().tolist()
 
 
 def test_no_tokens(target):

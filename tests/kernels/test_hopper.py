@@ -60,7 +60,9 @@ def test_experts(target, format, count, tokens):
     assert_matches(HopperExperts, Experts, spec, target, run_on(tokens, spec))
 
 
-@pytest.mark.parametrize("format", ["nvfp4", "mxfp4-ue8m0", pytest.param("fp8-channel", marks=SLOW)])
+@pytest.mark.parametrize(
+    "format", ["mxfp4-ue8m0", *(pytest.param(name, marks=SLOW) for name in ("nvfp4", "fp8-channel"))]
+)
 def test_the_down_gemv_sums_each_tokens_experts(target, monkeypatch, format):
     """Ten K blocks take two loads of the inputs."""
     force(monkeypatch, GemvTile(4, 1, 2, 4))
@@ -80,7 +82,7 @@ def force(monkeypatch, tile):
         pytest.param("fp8", GemvTile(4, 1, 2, 4, sorted=True), 3, 2, 3, marks=SLOW),
         pytest.param("nvfp4", GemvTile(4, 1, 2, 4, sorted=True), 40, 7, 40, marks=SLOW),
         ("nvfp4", PersistentTile(16, 128, 2, 2, by_warp=True), 35, 3, 32),
-        ("mxfp4-ue8m0", GemvTile(4, 1, 2, 4, sorted=True), 3, 2, 5),
+        pytest.param("mxfp4-ue8m0", GemvTile(4, 1, 2, 4, sorted=True), 3, 2, 5, marks=SLOW),
     ],
 )
 def test_blocks_sort_topk_ids_for_themselves(target, monkeypatch, format, tile, count, top_k, tokens):
@@ -130,7 +132,9 @@ def test_mlp_with_inputs_split_over_a_cluster(target, monkeypatch, format, tile,
 
 
 @pytest.mark.parametrize(
-    "tile", [SplitKTile(16, 2), PersistentTile(128, 128, 2, staged=True)], ids=["split-k", "persistent"]
+    "tile",
+    [SplitKTile(16, 2), pytest.param(PersistentTile(128, 128, 2, staged=True), marks=SLOW)],
+    ids=["split-k", "persistent"],
 )
 def test_grouped_linear_writes_the_next_input(target, monkeypatch, tile):
     force(monkeypatch, tile)
@@ -157,7 +161,7 @@ def test_mxfp4_is_widened_to_fp8_exactly_over_26_octaves(target):
     ("tile", "tokens", "float32"),
     [
         (Bf16Tile(1, 1, 1, 2, 3, 2), 3, False),
-        (Bf16Tile(2, 2, 2, 2, 1, 3), 13, True),
+        pytest.param(Bf16Tile(2, 2, 2, 2, 1, 3), 13, True, marks=SLOW),
         (SplitKTile(16, 3), 13, True),
     ],
 )
