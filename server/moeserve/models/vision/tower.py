@@ -1,6 +1,6 @@
 """What the families' towers share: patches, and a stack of blocks with unmasked attention and 2D RoPE.
 
-A tower runs one image at a time, in plain torch. Every tensor-parallel rank runs all of it.
+A tower runs one image at a time, mostly in plain torch. Every tensor-parallel rank runs all of it.
 """
 
 from abc import ABC, abstractmethod
@@ -11,20 +11,17 @@ from typing import Annotated, Any, ClassVar, NamedTuple, TypeVar
 import msgspec
 import torch
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.nn.functional import linear, scaled_dot_product_attention
+from torch.nn.functional import linear
 
 from moeserve.errors import StartupError
 from moeserve.ipc.images import ImageFormat
 from moeserve.layers.builder import Builder
 from moeserve.models.vision.mrope import MRope
+from moeserve_kernels.ops.attention.vision import VISION_ATTENTION, VisionAttentionSpec
 
 Size = Annotated[int, msgspec.Meta(gt=0)]
 Config = TypeVar("Config")
 Module = Callable[[Tensor], Tensor]
-
-# cuDNN's attention is left out, since it plans anew for each size of image.
-ATTENTION_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 class VisionSettings(NamedTuple):
@@ -58,19 +55,16 @@ class Dense:
 
 
 class Attention:
-    def __init__(self, qkv: Dense, out: Dense, heads: int) -> None:
-        """Checkpoints pair a head's halves. With each pair side by side, RoPE is one complex product."""
+    def __init__(self, build: Builder, qkv: Dense, out: Dense, heads: int) -> None:
+        """Checkpoints pair a head's halves for RoPE, and the kernel takes each pair side by side."""
         assert qkv.bias is not None
         order = torch.arange(len(qkv.bias), device=qkv.bias.device).view(3, heads, 2, -1)
         order = torch.cat((order[:2].mT.flatten(), order[2].flatten()))
-        self.qkv, self.out, self.heads = Dense(qkv.weight[order], qkv.bias[order]), out, heads
+        self.qkv, self.out = Dense(qkv.weight[order], qkv.bias[order]), out
+        self.attend = build.kernel(VISION_ATTENTION, VisionAttentionSpec(heads, len(out.weight) // heads))
 
     def __call__(self, x: Tensor, phases: Tensor) -> Tensor:
-        qkv = self.qkv(x).view(len(x), 3, self.heads, -1)
-        pairs = qkv[:, :2].unflatten(-1, (-1, 2))
-        pairs.copy_(torch.view_as_real(torch.view_as_complex(pairs.float()).mul_(phases)))
-        mixed = scaled_dot_product_attention(*qkv.permute(1, 2, 0, 3)[:, None])
-        return self.out(mixed[0].transpose(0, 1).flatten(1))
+        return self.out(self.attend(self.qkv(x), phases))
 
 
 class Block(NamedTuple):
@@ -111,10 +105,9 @@ class Tower(ABC):
     def run(self, x: Tensor, blocks: range) -> Tensor:
         """`x` is overwritten."""
         phases, flat = self._phases(x.shape[0], x.shape[1], x.device), x.flatten(0, 1)
-        with sdpa_kernel(ATTENTION_BACKENDS):
-            for block in self.blocks[blocks.start : blocks.stop]:
-                flat += block.attention(block.attention_norm(flat), phases)
-                flat += block.mlp(block.mlp_norm(flat))
+        for block in self.blocks[blocks.start : blocks.stop]:
+            flat += block.attention(block.attention_norm(flat), phases)
+            flat += block.mlp(block.mlp_norm(flat))
         return flat.view(x.shape)
 
     def _phases(self, rows: int, columns: int, device: torch.device) -> Tensor:
@@ -122,7 +115,7 @@ class Tower(ABC):
         dims = self.shape.width // self.shape.heads // 2
         frequencies = 1 / self.shape.rope_theta ** (torch.arange(0, dims, 2, device=device).float() / dims)
         grid = torch.meshgrid(*(torch.arange(n, device=device) for n in (rows, columns)), indexing="ij")
-        angles = (torch.stack(grid, dim=-1)[..., None] * frequencies).view(rows * columns, 1, 1, -1)
+        angles = (torch.stack(grid, dim=-1)[..., None] * frequencies).view(rows * columns, -1)
         return torch.complex(angles.cos(), angles.sin())
 
 
