@@ -26,6 +26,7 @@ from tests.support.vision import PROCESSOR, SeeingQwen, picture, random_tower, s
 pytestmark = pytest.mark.gpu
 
 DEVICE = "cuda"
+FLAGS = f"--max-model-len 2048 --max-num-batched-tokens 512 --kv-cache-memory-bytes {2**29}"
 SCREENSHOT = 1920, 1080
 V41 = {
     "num_hidden_layers": 32,
@@ -54,7 +55,7 @@ SPARSE = {"indexer_n_heads": 4, "indexer_head_dim": 128, "indexer_budget": 256, 
 def embeddings(make_tower, tensors, file, dtype):
     """Of a tower that is built from `tensors`, and the pixels that it was shown."""
     source = SimpleNamespace(tensor=lambda name, shape, dtype, rows: tensors[name].to(DEVICE, dtype))
-    tower = make_tower(Builder(source, Selector(Target(torch.device(DEVICE), dtype)), Meshes(), 64, 1))
+    tower = make_tower(Builder(source, Selector(Target.detect(DEVICE, dtype)), Meshes(), 64, 1))
     width, height = tower.format.fit(*SCREENSHOT)
     pixels = np.frombuffer(decode(file, (width, height), tower.format.pads(*SCREENSHOT)), np.uint8)
     pixels = torch.tensor(pixels, device=DEVICE).view(height, width, 3)
@@ -115,7 +116,7 @@ def test_deepseeks_tower_matches_its_reference():
 def test_the_kernels_and_graphs_follow_three_part_positions(tmp_path, family, more):
     processor = PROCESSOR | {"size": {"shortest_edge": 2**12, "longest_edge": 2**20}}
     write_seeing(tmp_path, family, processor, **WIDE | more)
-    runner = runner_for(tmp_path, "--max-model-len 2048 --max-num-batched-tokens 512", DEVICE)
+    runner = runner_for(tmp_path, FLAGS, DEVICE)
     question = Question(runner, text(5), picture(900, 700), text(40, 1), picture(300, 420, 1))
     params = replace(sampling(60, prompt_logprobs=20), logprobs=20)
 

@@ -73,7 +73,8 @@ def span(c, w, pixels):
             torch.cat((a * cos - b * sin, b * cos + a * sin), 2).to(x.dtype)
             for a, b in (q.chunk(2, 2), k.chunk(2, 2))
         )
-        x = x + linear(((q @ k.mT / dim**0.5).softmax(2) @ v).transpose(0, 1).flatten(1), f"{at}.attn.wo")
+        heads = [(q[h] @ k[h].T / dim**0.5).softmax(1) @ v[h] for h in range(len(q))]
+        x = x + linear(torch.cat(heads, 1), f"{at}.attn.wo")
         gate, up = linear(norm(x, f"{at}.norm2"), f"{at}.mlp.w1").chunk(2, 1)
         x = x + linear(silu(gate) * up, f"{at}.mlp.w2")
     grid = pad(norm(x, "vision.norm").T.reshape(1, -1, rows, columns), (0, -columns % r, 0, -rows % r))
