@@ -17,10 +17,12 @@ from moeserve.parallel.mesh import Meshes
 from moeserve_kernels.core.selection import ERROR_RATIO, Selector
 from moeserve_kernels.core.target import Target
 from tests.images.test_models import Question, sampling, text
+from tests.models.test_deepseek_full_width import FAMILIES
 from tests.support import deepseek_vision
+from tests.support.exposing import write_config
 from tests.support.graphs import counting_replays
 from tests.support.offline import Offline
-from tests.support.runners import assert_errors_near_the_references, runner_for
+from tests.support.runners import assert_errors_near_the_references, runner_for, values
 from tests.support.vision import PROCESSOR, SeeingQwen, picture, random_tower, saved, write_seeing
 
 pytestmark = pytest.mark.gpu
@@ -138,3 +140,22 @@ def test_the_kernels_and_graphs_follow_three_part_positions(tmp_path, family, mo
     assert sum(count for (_, phase), count in replays.items() if phase == "forward") > 50
     with patch.object(runner._parts.tower, "mrope", None), pytest.raises(AssertionError):
         check()
+
+
+def test_v41s_kernels_route_and_hash_images_as_their_references_do(tmp_path):
+    config, quantization = FAMILIES["V4.1"]
+    seeing = {"vision_config": V41 | {"num_hidden_layers": 1}, "image_token_id": 317, "n_routed_experts": 8}
+    write_config(tmp_path, config | seeing, quantization)
+    plain = Target(torch.device(DEVICE))
+
+    def logprobs(target, flags=""):
+        runner = runner_for(tmp_path, f"{FLAGS} --load-format dummy {flags}", DEVICE, target)
+        question = Question(runner, text(50), picture(700, 600), text(100, 1))
+        return values(
+            question.answer(
+                Offline(runner, max_step_tokens=200), sampling(1, prompt_logprobs=0)
+            ).prompt_logprobs
+        )
+
+    references = (logprobs(target, "--enforce-eager") for target in (plain, plain.exact()))
+    assert_errors_near_the_references(logprobs(None), *references)
