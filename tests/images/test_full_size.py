@@ -75,7 +75,7 @@ def test_qwens_tower_matches_transformers():
     from transformers import AutoModel, Qwen2VLImageProcessorPil, Qwen3_5MoeVisionConfig
 
     config, screenshot = Qwen3_5MoeVisionConfig(out_hidden_size=2048), picture(*SCREENSHOT)
-    tensors = random_tower(config, torch.Generator().manual_seed(0))
+    tensors = random_tower(config, torch.Generator(DEVICE).manual_seed(0))
     processor = PROCESSOR | {"size": {"shortest_edge": 2**16, "longest_edge": 2**24}}
     outer = {"vision_config": config.to_dict(), "vocab_size": 248320, "hidden_size": 2048}
     exact, rounded = (
@@ -101,7 +101,7 @@ def test_qwens_tower_matches_transformers():
 @torch.no_grad()
 def test_deepseeks_tower_matches_its_reference():
     config, file = SimpleNamespace(**V41), saved(picture(*SCREENSHOT))
-    tensors = deepseek_vision.random_tower(config, 5120)
+    tensors = deepseek_vision.random_tower(config, 5120, DEVICE)
     settings = VisionSettings({"vision_config": V41, "vocab_size": 129280, "hidden_size": 5120}, {}, {})
     (exact, pixels), (rounded, _) = (
         embeddings(lambda build: DeepseekTower(build, settings, 0), tensors, file, dtype)

@@ -39,10 +39,10 @@ def tower_shapes(c, hidden_size):
     return shapes | {f"image_{name}": [hidden_size] for name in ("start", "newline", "end")}
 
 
-def random_tower(c, hidden_size):
-    generator, tensors = torch.Generator().manual_seed(2), {}
+def random_tower(c, hidden_size, device="cpu"):
+    generator, tensors = torch.Generator(device).manual_seed(2), {}
     for name, shape in tower_shapes(c, hidden_size).items():
-        noise = torch.randn(shape, generator=generator)
+        noise = torch.randn(shape, generator=generator, device=device)
         value = name.endswith("weight") + 0.3 * noise if len(shape) == 1 else noise * shape[1] ** -0.5
         tensors[name] = value.bfloat16().float()
     return tensors

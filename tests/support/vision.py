@@ -64,7 +64,7 @@ def random_tower(config, generator):
         shapes = {name: value.shape for name, value in AutoModel.from_config(config).state_dict().items()}
     tensors = {}
     for name, shape in shapes.items():
-        noise = torch.randn(shape, generator=generator)
+        noise = torch.randn(shape, generator=generator, device=generator.device)
         flat = name.endswith("weight") + 0.2 * noise
         tensors[name] = (flat if len(shape) == 1 else noise * shape[1:].numel() ** -0.5).bfloat16()
     return tensors

@@ -18,7 +18,8 @@ from moeserve_kernels.runtime.triton_common import pdl_wait
 from moeserve_kernels.runtime.triton_launch import TritonKernel, launch
 
 MAIN, TAIL = tl.constexpr(64), tl.constexpr(16)
-TILES = {"QUERIES": 128, "KEYS": 64, "num_warps": 8, "num_stages": 3}
+# With 128 registers, two CTAs share an SM, and one multiplies while the other takes exponentials.
+TILES = {"QUERIES": 128, "KEYS": 64, "num_warps": 8, "num_stages": 3, "maxnreg": 128}
 
 
 @triton.jit
@@ -99,9 +100,11 @@ def attend_patches(
 class TritonVisionAttention(TritonKernel[VisionAttentionSpec], VisionAttention):
     @classmethod
     def refusal(cls, spec: VisionAttentionSpec, target: Target) -> str | None:
-        return super().refusal(spec, target) or (
-            None if spec.dim in (64, 72, 80) else "needs heads of 64, 72 or 80"
-        )
+        if reason := super().refusal(spec, target):
+            return reason
+        if target.capability != 90:
+            return "its tiles are for Hopper"
+        return None if spec.dim in (64, 72, 80) else "needs heads of 64, 72 or 80"
 
     def __call__(self, qkv: Tensor, phases: Tensor) -> Tensor:
         heads, dim, patches = self.spec.heads, self.spec.dim, len(qkv)
