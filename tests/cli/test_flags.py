@@ -68,6 +68,12 @@ def test_a_vllm_command_line():
             "--tool-call-parser hermes --reasoning-parser deepseek_r1",
         ),
         ("--max-model-len auto", "--max-model-len -1"),
+        ("m --quantization None", "m"),
+        ("-dp 4 -dpl 2 -dpr 2 --headless --api-server-count 0", "-dp 4 -n 2 -r 1"),
+        (
+            "--default-chat-template-kwargs.enable_thinking False",
+            '--default-chat-template-kwargs {"enable_thinking":false}',
+        ),
         ("--tp 8 --dp 4 --enable-dp-attention", "-dp 4 -tp 2 -ep"),
         ("--tp 8 --attn-dp-size 8 --max-running-requests 64", "-dp 8 -ep --max-num-seqs 8"),
         ("--tp 4 --ep 4", "-tp 4 -ep"),
@@ -129,6 +135,17 @@ def test_sizes(text, value):
         ('--speculative-config {"metod":"mtp"}', "metod"),
         ("--enforce-eager=maybe", "--enforce-eager"),
         ("a --model b", "more than one model"),
+        ("a --port 1 secret hidden", "^(?!.*secret).*without a flag after --port"),
+        ("--enable-prefix-caching False", "write --enable-prefix-caching=False"),
+        ("a --port 1 \N{EM DASH}enforce-eager", "after --port starts with a typographic dash"),
+        ("--disable-prefix-caching", "did you mean --no-enable-prefix-caching"),
+        ("--speculative-config {method:mtp}", "JSON object.*double quotes"),
+        ("--kv-offloading-size 1 --no-enable-prefix-caching", "needs prefix caching"),
+        ("--limit-mm-per-prompt.images 2", "unknown key 'images'"),
+        *(
+            (f"m --allowed-media-domains ::1 [::1] {host}", f"whole host names.*not '{re.escape(host)}'")
+            for host in ("localhost:9000", "http://localhost", "localhost,127.0.0.1", "*.test", "[::1]:80")
+        ),
         ("--nnodes 2", "1 ranks.*--nnodes 2"),
         ("--node-rank 1", "--node-rank 1"),
         ("--tp 8 --dp 3 --enable-dp-attention", "cannot make 3 groups"),
@@ -166,6 +183,11 @@ def test_a_mistake_is_named_in_one_line(line, words):
 def test_a_command_offers_its_own_flags_and_those_of_serve(capsys, command, typed, meant):
     assert main([command, typed, "1"]) != 0
     assert f"did you mean {meant}?" in capsys.readouterr().err
+
+
+def test_a_space_after_a_backslash_is_not_the_model():
+    with pytest.raises(StartupError, match="after --port: look for a space after a backslash"):
+        parse_settings(["--port", "1", " "])
 
 
 def test_a_refusal_lists_all_that_is_wrong():

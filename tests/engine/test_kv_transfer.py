@@ -169,7 +169,6 @@ def test_vllms_connectors_mean_a_host_tier_of_the_same_size(config):
         ("--kv-transfer-host 0.0.0.0", "--kv-transfer-host"),
         (f"{NIXL} --kv-transfer-peers 10.0.0.0/8", "--kv-transfer-host"),
         ("--kv-offloading-size 1000000", "GiB are free"),
-        ("--kv-offloading-size 1 --no-enable-prefix-caching", "needs prefix caching"),
     ],
 )
 def test_settings_that_cannot_work_are_named(flags, named):

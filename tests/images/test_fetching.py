@@ -148,6 +148,12 @@ async def test_local_files_come_only_from_the_folders_named(tmp_path):
             await fetch(f"{url}/{name}", **allowed)
 
 
+async def test_a_folder_may_start_at_home_as_in_a_config_file(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (tmp_path / "cat.png").write_bytes(FILE)
+    assert await fetch((tmp_path / "cat.png").as_uri(), allowed_local_media_path=("~",)) == FILE
+
+
 def test_data_urls_are_read_however_they_are_written():
     plain = base64.b64encode(FILE).decode()
     wrapped, safe = base64.encodebytes(FILE).decode(), base64.urlsafe_b64encode(FILE).decode()

@@ -195,7 +195,8 @@ def test_inspect_counts_the_tower(tmp_path, capsys):
 
 def test_qwens_settings_are_followed_or_refused_by_name(tmp_path):
     write_seeing(tmp_path, "qwen3_5_moe_text")
-    format = runner_for(tmp_path, '--mm-processor-kwargs {"max_pixels":9216}').capacity.encoder.format
+    flags = '--mm-processor-kwargs {"max_pixels":9216,"videos_kwargs":{"size":{"longest_edge":1}}}'
+    format = runner_for(tmp_path, flags).capacity.encoder.format
     assert format.fit(500, 500) == (96, 96)
     with pytest.raises(StartupError, match="do_convert_rgb"):
         runner_for(tmp_path, '--mm-processor-kwargs {"do_convert_rgb":false}')

@@ -142,6 +142,8 @@ def _nodes(line: Line) -> None:
         else:
             line.problems.append(f"{line.spelling('dist-init-addr')} must be HOST:PORT.")
     headless = given.pop("headless", False)
+    if headless and given.get("api-server-count") == "0":  # vLLM's count for a node without an API
+        del given["api-server-count"]
     if "data-parallel-start-rank" in given and not headless:  # as vLLM reads it
         given.setdefault("data-parallel-hybrid-lb", True)
     ranks = _count(line, "data-parallel-size", 1)

@@ -155,6 +155,10 @@ def _build_settings(line: Line) -> Settings:
 
         with noting(line.problems):
             check_parser_names(settings.chat)
+    if settings.kv.host_bytes(1) and not settings.scheduler.enable_prefix_caching:
+        line.problems.append(
+            "A cache in host memory needs prefix caching: remove --no-enable-prefix-caching."
+        )
     if "parallel" not in unreadable:
         line.problems += _layout_problems(settings)
     return settings

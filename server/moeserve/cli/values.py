@@ -48,7 +48,7 @@ def read_json(text: str) -> Any:
     try:
         return json.loads(text)
     except (ValueError, RecursionError) as error:
-        raise ValueError(f"this is not JSON ({error})") from None
+        raise ValueError(f"""this is not JSON, such as '{{"key": true}}' ({error})""") from None
 
 
 def read_truth(given: Any) -> bool:

@@ -9,9 +9,12 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from moeserve.cli.values import read_json, read_truth
+from moeserve.cli.values import TRUTH, read_json, read_truth
 
 Arity = Literal["switch", "one", "several"]
+
+# As text, `False` would be true to a chat template.
+PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
 
 
 @dataclass
@@ -28,12 +31,15 @@ class Line:
 
     def read_object(self, name: str) -> dict[str, Any]:
         """The JSON object that a flag holds so far. One that is not valid is noted and dropped."""
+        cause = ""
         try:
             if isinstance(found := read_json(self.given.get(name, "{}")), dict):
                 return found
-        except (ValueError, TypeError):
+        except ValueError as error:
+            cause = f": {error}"
+        except TypeError:
             pass
-        self.problems.append(f"{self.spelling(name)} must be a JSON object.")
+        self.problems.append(f"{self.spelling(name)} must be a JSON object{cause}.")
         del self.given[name]
         return {}
 
@@ -57,10 +63,10 @@ class KnownFlags:
     suggested: Sequence[str]  # the names offered for a typo
 
     def read_words(self, argv: Iterable[str], line: Line) -> None:
-        words, positional, keyed = deque(argv), [], []
+        words, positional, keyed, flag = deque(argv), {}, [], ""
         while words:
             if not _is_flag(word := words.popleft()):
-                positional.append(word)
+                positional[word] = flag
                 continue
             head, equals, attached = re.sub(r"^-O(?=\d)", "-O=", word).partition("=")
             flag, dot, keys = head.partition(".")
@@ -84,10 +90,11 @@ class KnownFlags:
                 self._set(name, flag, values[0] if values else "true", line)
         for name, text in keyed:
             self._set(name, f"--{name}", text, line)
-        if len(models := {*positional, *filter(None, [line.given.get("model")])}) > 1:
-            line.problems.append("The command line names more than one model, or has a value without a flag.")
-        elif models:
-            line.given["model"] = models.pop()
+        for word, flag in positional.items():
+            if problem := self._stray(word, flag, line.given.get("model")):
+                line.problems += [problem] * (problem not in line.problems)
+            else:
+                line.given["model"] = word
 
     def read_entries(self, entries: Mapping[str, Any], path: str, line: Line) -> None:
         """A file's entries. Each is text, a list of texts, or None where it is blank."""
@@ -100,10 +107,24 @@ class KnownFlags:
             else:
                 self._set(name, f"--{key}", value, line)
 
+    def _stray(self, word: str, flag: str, model: str | None) -> str | None:
+        """Why a word after `flag` cannot be MODEL. It is not quoted, since it may be a key."""
+        place = f" after {flag}" if flag else ""
+        if not word.strip():
+            return f"A blank word comes{place or ' before the flags'}: look for a space after a backslash."
+        if word[0] in "\N{EN DASH}\N{EM DASH}":
+            return f"A flag{place} starts with a typographic dash: type it again with --."
+        name = self._find(flag)
+        if name and self.arities.get(name, "switch") == "switch" and word.lower() in TRUTH:
+            return f"{flag} is a switch: write {flag}={word}, with no space."
+        if model and model != word:
+            return f"The command line names more than one model, or has a value without a flag{place}."
+        return None
+
     def _set(self, name: str, flag: str, value: Any, line: Line) -> None:
         if "." in name:
             with suppress(ValueError, TypeError):  # bare words need no quotes
-                value = read_json(value)
+                value = read_json(PYTHON_WORDS.get(value, value))
             line.set_key(name, value)
             return
         if self.arities.get(name, "switch") == "switch":
@@ -135,6 +156,8 @@ class KnownFlags:
 
     def _refuse(self, flag: str, place: str, line: Line) -> None:
         close = difflib.get_close_matches(flag.lstrip("-"), self.suggested, n=1, cutoff=0.75)
+        if close and close[0].startswith("enable-") and flag.startswith(("--disable-", "--no-")):
+            close = [f"no-{close[0]}"]
         advice = f"did you mean --{close[0]}?" if close else "see --help."
         line.problems.append(f"{place} has the unknown flag {flag}: {advice}")
 

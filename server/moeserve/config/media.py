@@ -1,5 +1,6 @@
 """Where a request's images may come from, and how large they may be."""
 
+import re
 from typing import Annotated
 
 from moeserve.config.section import Section, flag
@@ -23,3 +24,11 @@ class MediaSettings(Section, frozen=True):
     mm_processor_cache_gb: Annotated[
         float, flag("GiB of resized images that the API processes keep", ge=0, le=2**20)
     ] = 1
+
+    def __post_init__(self) -> None:
+        for host in self.allowed_media_domains:
+            if re.search(r"[/,*\s]|]:", host) or host.count(":") == 1:  # it could never match
+                raise ValueError(
+                    "--allowed-media-domains takes whole host names with spaces between them, "
+                    f"and no scheme, port or wildcard, not {host!r}"
+                )

@@ -6,6 +6,8 @@ from moeserve.config.section import Section, flag
 
 DEFAULT_MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 MAX_IMAGES = 999
+# vLLM's kinds of input. Limits on all but the first change nothing, since those are refused.
+MODALITIES = {"image", "video", "audio", "vision_chunk"}
 
 
 class ModelSettings(Section, frozen=True):
@@ -37,6 +39,8 @@ class ModelSettings(Section, frozen=True):
     ] = {}
 
     def __post_init__(self) -> None:
+        if unknown := self.limit_mm_per_prompt.keys() - MODALITIES:
+            raise ValueError(f"--limit-mm-per-prompt has the unknown key {min(unknown)!r}: write `image`")
         if type(self.max_images) is not int or self.max_images < 0:
             raise ValueError("--limit-mm-per-prompt must give a whole number of images")
 

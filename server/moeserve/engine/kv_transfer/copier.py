@@ -54,8 +54,6 @@ def check_host_budget(settings: Settings) -> None:
     """Before the weights load, when no rank of this node has pinned its share yet."""
     parallel = settings.parallel
     needed = settings.kv.host_bytes(parallel.tensor_parallel_size) * parallel.world_size // parallel.nnodes
-    if needed and not settings.scheduler.enable_prefix_caching:
-        raise StartupError("A cache in host memory needs prefix caching: remove --no-enable-prefix-caching.")
     if needed and needed > (free := host_available()):
         raise StartupError(
             f"The cache in host memory needs {needed / GIB:.1f} GiB on this node, but {free / GIB:.1f} GiB "

@@ -127,8 +127,9 @@ class Fetcher:
 
     def _read_file(self, url: URL) -> bytes:
         """Whether a file exists outside those folders is not revealed."""
-        folders = [Path(folder).resolve() for folder in self._settings.allowed_local_media_path if folder]
+        allowed = filter(None, self._settings.allowed_local_media_path)
         try:
+            folders = [Path(folder).expanduser().resolve() for folder in allowed]
             path = Path(url.path).resolve()
             if url.host not in (None, "localhost") or not any(map(path.is_relative_to, folders)):
                 raise BadImage("is a local file outside --allowed-local-media-path")
