@@ -66,7 +66,6 @@ def check(indexer, length):
     [
         (TritonIndexer, {"heads": 1}),  # half of its scores tie at zero
         (TritonIndexer, {"ratio": 4, "format": FP8.resized(16, 0)}),
-        (TritonIndexer, {"heads": 40, "format": FP8.resized(32, 0), "fp8_queries": True}),
         (TritonIndexer, {"block": 4, "top_blocks": 7}),
         (TritonIndexer, {"block": 4, "top_blocks": 7, "narrowed": True}),
         (HopperIndexer, {"block": 4, "top_blocks": 7}),
@@ -100,7 +99,8 @@ def check_top_k(indexer, length, copies=1):
 
 
 @pytest.mark.parametrize(
-    ("kernel", "length"), [(TritonIndexer, 67), (HopperIndexer, 29), (HopperIndexer, 1203)]
+    ("kernel", "length"),
+    [pytest.param(TritonIndexer, 67, marks=pytest.mark.slow), (HopperIndexer, 29), (HopperIndexer, 1203)],
 )
 def test_top_k_is_exact_on_ties_and_plateaus(build, kernel, length):
     check_top_k(build(kernel, SMALL), length)
@@ -146,7 +146,8 @@ def check_drafts(indexer, lengths, width, first_page=1):
 
 
 @pytest.mark.parametrize(
-    ("kernel", "options"), [(TritonIndexer, {"heads": 20}), (HopperIndexer, {"heads": 64} | FP8_HEADS)]
+    ("kernel", "options"),
+    [(TritonIndexer, {"heads": 20} | FP8_HEADS), (HopperIndexer, {"heads": 64} | FP8_HEADS)],
 )
 def test_draft_tokens_choose_for_themselves(build, kernel, options):
     check_drafts(build(kernel, replace(SMALL, **options)), (22, 70), width=5)

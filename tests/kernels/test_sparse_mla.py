@@ -93,7 +93,7 @@ def test_every_format_is_read(target, request, monkeypatch, kernel, name):
     if kernel is GluonSparseAttention:  # so few tokens go to its CUDA kernel, which needs no Gluon
         request.getfixturevalue("hopper")
         monkeypatch.setattr(kernel, "refusal", lambda *_: None)
-    spec, target = spec_for(target, [name], heads=3), replace(target, num_sms=8)
+    spec, target = spec_for(target, [name], heads=3), replace(target, num_sms=9)
     keys = Keys(random_cache(target, *spec.caches[0], 32), ints(target, [[63, -1, 32, 40, 41]]), None)
 
     def run(attention):

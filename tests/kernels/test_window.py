@@ -10,7 +10,6 @@ from moeserve_kernels.core.paging_probe import ScatteredPages
 from moeserve_kernels.core.selection import mismatch
 from moeserve_kernels.formats.activations import as_seen
 from moeserve_kernels.formats.latent_cache import FORMATS, LatentCache
-from moeserve_kernels.ops.attention.mla.mqa_decode import SPLITS
 from moeserve_kernels.ops.attention.mla.reference import cached_rows
 from moeserve_kernels.ops.attention.window import WINDOW_ATTENTION, WindowCaches, WindowSpec, spread_entries
 from moeserve_kernels.ops.attention.window.fused import HopperWindowAttention, TritonWindowAttention
@@ -70,18 +69,34 @@ def test_prompts_read_widened_rows(target, paged):
     assert_step_matches(TritonWindowAttention(spec, target), (41, 7, 2), step, top_k=6)
 
 
-@pytest.mark.parametrize(("model", "splits"), [("V4 all entries", 2), ("V4.1", 1)])
-def test_one_cuda_launch_does_it_all(target, hopper, model, splits):
+def force(attention, kernel, splits):
+    chosen = getattr(attention, kernel)
+    attention._kernel, chosen.splits = lambda *_: chosen, lambda _: splits
+
+
+@pytest.mark.parametrize(
+    ("model", "kernel", "splits"),
+    [
+        ("V4.1", "decode", 2),
+        ("V4 all entries", "wgmma", 1),
+        pytest.param("V4 all entries", "decode", 1, marks=pytest.mark.slow),
+        pytest.param("V4.1", "wgmma", 4, marks=pytest.mark.slow),
+        pytest.param("BF16", "wgmma", 1, marks=pytest.mark.slow),
+    ],
+)
+def test_one_cuda_launch_does_it_all(target, hopper, model, kernel, splits):
     spec = window_spec(target, **MODELS[model], heads=11, ring=70, positions=9000)
-    attention = HopperWindowAttention(spec, target)
-    attention.decode.splits = lambda _: splits
-    assert_step_matches(attention, (8500, 3), {"decodes": [(1, 8500), (0, 0), (2, 3)]}, top_k=300)
+    attention = HopperWindowAttention(spec, replace(target, num_sms=1))
+    force(attention, kernel, splits)
+    assert_step_matches(attention, (8500, 3), {"decodes": [(1, 8500), (0, 0), (2, 3)]}, top_k=200)
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("model", MODELS)
-def test_real_widths(target, hopper, model):
-    spec = window_spec(target, **MODELS[model], positions=40000)
+@pytest.mark.parametrize(
+    ("model", "heads"), [*((model, 64) for model in MODELS), ("V4.1", 16), ("V4 top-k", 128)]
+)
+def test_real_widths(target, hopper, model, heads):
+    spec = window_spec(target, **MODELS[model], heads=heads, positions=40000)
     attention = HopperWindowAttention(spec, target)
     assert mismatch(WINDOW_ATTENTION, attention, spec) is None
     lengths, first_page = (
@@ -89,10 +104,8 @@ def test_real_widths(target, hopper, model):
         2**31 // spec.core.formats[0].page_bytes(spec.core.caches[0][1]) + 1,
     )
     chunks = [(1, 32700, 33000), (2, 0, 700), (0, 0, 5), (0, 0, 0)]
-    assert_step_matches(attention, lengths, {"decodes": [(3, 90)], "chunks": chunks}, first_page=first_page)
-    for splits in SPLITS:
-        attention.decode.splits = lambda _, splits=splits: splits
-        step = {"decodes": [(1, 33000), (0, 0), (3, 90), (2, 700)], "width": 3}
+    drafts = {"decodes": [(1, 33000), (0, 0), (3, 90), (2, 700)], "width": 3}
+    for step in {"decodes": [(3, 90)], "chunks": chunks}, drafts:
         assert_step_matches(attention, lengths, step, first_page=first_page)
 
 

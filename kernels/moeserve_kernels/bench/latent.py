@@ -50,6 +50,7 @@ WINDOWS: dict[str, dict[str, Any]] = {
     "v4.1": {"entries": "v4.1-fp4", "window": "v4.1"},
     "v4.1, 16 heads": {"entries": "v4.1-fp4", "window": "v4.1", "heads": 16},
 }
+WINDOW_DECODES = (1, 8, 32, 256)
 V32_INDEXER = IndexerSpec(64, FORMATS["index-fp8"], PAGE, 1, 2048, 163840, fp8_queries=True)
 INDEXERS = {
     "v3.2": V32_INDEXER,
@@ -150,7 +151,7 @@ def window_cases(selector: Selector) -> Iterator[Case]:
         spec = window_spec(target, **options, ring=128, positions=CONTEXT + 1, page_size=PAGE)
         attend, (window, ring) = selector.build(WINDOW_ATTENTION, spec), spec.core.caches[1]
         for name, count, start in (
-            *((f"decode {n}", n, None) for n in (1, 8, 32, 256)),
+            *((f"decode {n}", n, None) for n in WINDOW_DECODES),
             ("prefill 8,192", 1, 0),
         ):
             batch, rows = _batch([CONTEXT] * count, start, target.device)
@@ -215,8 +216,8 @@ def _batch(lengths: Sequence[int], start: int | None, device: torch.device) -> t
 
 
 def _tiled_cache(target: Target, format: CacheFormat, page_rows: int, pages: int) -> LatentCache:
-    """Random pages, which repeat every 4,096 since the reference writer takes many times their memory."""
-    distinct = random_cache(target, format, page_rows, min(pages, 4096) * page_rows).pages[1:]
+    """Random pages, which repeat every 1,024 since the reference writer takes many times their memory."""
+    distinct = random_cache(target, format, page_rows, min(pages, 1024) * page_rows).pages[1:]
     return LatentCache(distinct.repeat(-(-pages // len(distinct)), 1)[:pages], format, page_rows)
 
 

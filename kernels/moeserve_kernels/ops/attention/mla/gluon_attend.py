@@ -26,12 +26,7 @@ from moeserve_kernels.ops.attention.mla.gluon_common import (
     barriers,
     publish,
     signal,
-)
-from moeserve_kernels.ops.attention.mla.gluon_fusions import (
-    find_angles,
-    query_gains,
-    rotate_query,
-    write_half,
+    sync_group,
 )
 from moeserve_kernels.ops.attention.mla.gluon_gather import (
     HALF,
@@ -64,10 +59,19 @@ def gluon_refusal(formats: Sequence[CacheFormat], value_dim: int, target: Target
 
 
 @gluon.jit
-def _score(
-    plan, outputs, query, tiles, handed, sinks, heads, scale, table, positions, eps, output_scales,
-    POWER_OF_TWO: gl.constexpr, HAS_TAIL: gl.constexpr,
-):  # fmt: skip
+def _write_half(sums, mass, staging, result, heads):
+    """Normalise half of the channels, and store them in whole rows by way of shared memory."""
+    ROWS: gl.constexpr = gl.BlockedLayout([1, 8], [1, 32], [4, 1], [1, 0])
+    sync_group()  # every warp's last GEMM has read the values that `staging` held
+    staging.store((sums * gl.where(mass == 0, 0.0, 1 / mass)[:, None]).to(gl.bfloat16))
+    sync_group()
+    head = gl.program_id(0) * SIZE + gl.arange(0, SIZE, gl.SliceLayout(1, ROWS))[:, None]
+    columns = gl.arange(0, HALF, gl.SliceLayout(0, ROWS))[None, :]
+    gl.store(gl.multiple_of(result, 16) + head * VALUE_DIM + columns, staging.load(ROWS), head < heads)
+
+
+@gluon.jit
+def _score(plan, outputs, query, tiles, handed, sinks, heads, scale, HAS_TAIL: gl.constexpr):
     by_token, by_program, _ = plan
     query_left, query_right, query_tail, query_free = query
     left, right, tail, bias, full, free = tiles
@@ -81,13 +85,6 @@ def _score(
         zeros = gl.zeros([SIZE], gl.float32, gl.SliceLayout(1, SCORES))
         sink = None if sinks is None else gl.load(sinks + head, (head < heads) & opens, float("-inf"))
         peak, mass = start_softmax(zeros, sink)
-        scales = zeros + scale
-        if table is not None:
-            angles = find_angles(table, positions, token)
-            mbarrier.wait(full.index(step % STAGES), step // STAGES & 1)  # the query came with the first tile
-            rotate_query(query_right, angles)
-            if eps is not None:
-                scales *= query_gains(query_left, query_right, eps, SCORES)
         sums = gl.zeros([SIZE, HALF], gl.float32, SUMS)
         for tile in range(first, end):
             stage = step % STAGES
@@ -101,7 +98,7 @@ def _score(
             if HAS_TAIL:
                 scores = warpgroup_mma(query_tail, tail.index(stage).permute((1, 0)), scores, is_async=True)
             hidden = bias.index(stage).load(gl.SliceLayout(0, SCORES))
-            scores = warpgroup_mma_wait(0, deps=[scores]) * scales[:, None] + hidden[None, :]
+            scores = warpgroup_mma_wait(0, deps=[scores]) * scale + hidden[None, :]
             if tile == end - 1:
                 signal(query_free)
             new_peak = gl.maximum(peak, gl.max(scores, axis=1))
@@ -123,23 +120,12 @@ def _score(
         gl.store(total + head, (peak + gl.log2(mass)) * (1 / LOG2_E), head < heads)
         last = (step - 1) % STAGES
         mass = gl.convert_layout(mass, gl.SliceLayout(1, SUMS), assert_trivial=True)
-        write_half(
-            sums,
-            mass,
-            left.index(last),
-            free.index(last),
-            result,
-            heads,
-            token,
-            None,
-            output_scales,
-            POWER_OF_TWO,
-            0,
-        )
+        _write_half(sums, mass, left.index(last), result, heads)
+        signal(free.index(last))
 
 
 @gluon.jit
-def _follow(plan, outputs, tiles, handed, heads, table, positions, output_scales, POWER_OF_TWO: gl.constexpr):
+def _follow(plan, outputs, tiles, handed, heads):
     by_token, by_program, _ = plan
     _left, right, _tail, _bias, full, free = tiles
     weights, factors, weights_full, weights_free = handed
@@ -163,31 +149,17 @@ def _follow(plan, outputs, tiles, handed, heads, table, positions, output_scales
             step += 1
         result, _total, _opens = token_output(by_token, token, heads, *outputs, VALUE_DIM)
         last = (step - 1) % STAGES
-        angles = None if table is None else table + gl.load(positions + token).to(gl.int64) * TAIL
-        write_half(
-            sums,
-            mass,
-            right.index(last),
-            free.index(last),
-            result,
-            heads,
-            token,
-            angles,
-            output_scales,
-            POWER_OF_TWO,
-            HALF,
-        )
+        _write_half(sums, mass, right.index(last), result + HALF, heads)
+        signal(free.index(last))
 
 
-@gluon.jit(do_not_specialize=[*VARYING, "positions"])
+@gluon.jit(do_not_specialize=VARYING)
 def _attend_hopper(
     queries, query_stride, sinks, output, totals, parts, part_totals, by_token, by_program, pages, index,
     index_stride, extra_pages, extra_index, extra_stride, extra_width, heads, scale, PAGE: gl.constexpr,
     EXTRA: gl.constexpr, PAGED: gl.constexpr, VALUE: gl.constexpr, HEADS: gl.constexpr, TILE: gl.constexpr,
-    PDL: gl.constexpr, table=None, positions=None, eps=None, output_scales=None,
-    POWER_OF_TWO: gl.constexpr = False,
+    PDL: gl.constexpr,
 ):  # fmt: skip
-    """If no token is cut, `table` adds RoPE, `eps` a query norm too, and `output_scales` the FP8 cast."""
     gl.static_assert(VALUE == VALUE_DIM and HEADS == SIZE and TILE == SIZE)
     query = (
         gl.allocate_shared_memory(gl.bfloat16, [SIZE, HALF], OPERAND),
@@ -218,21 +190,17 @@ def _attend_hopper(
     HAS_TAIL: gl.constexpr = PAGE.format.channels > VALUE_DIM
     # The scorer gets the registers that the others leave. Widening rows takes more than copying them.
     GATHER_REGISTERS: gl.constexpr = 120 if PAGE.format.body_type == "bfloat16" else 136
-    SPARE: gl.constexpr = 0 if table is None else 24  # the inverse RoPE needs these more than copying does
     gl.warp_specialize(
         [
-            (_score, (
-                plan, outputs, query, tiles, handed, sinks, heads, scale, table, positions, eps,
-                output_scales, POWER_OF_TWO, HAS_TAIL,
-            )),
-            (_follow, (plan, outputs, tiles, handed, heads, table, positions, output_scales, POWER_OF_TWO)),
+            (_score, (plan, outputs, query, tiles, handed, sinks, heads, scale, HAS_TAIL)),
+            (_follow, (plan, outputs, tiles, handed, heads)),
             (gather, (
                 plan, query, tiles, queries, query_stride, heads, pages, index, index_stride, extra_pages,
                 extra_index, extra_stride, extra_width, PAGE, EXTRA, PAGED,
             )),
         ],
         [4, 4],
-        [160 + SPARE, GATHER_REGISTERS - SPARE],
+        [160, GATHER_REGISTERS],
     )  # fmt: skip
 
 

@@ -2,14 +2,13 @@
 
 from collections.abc import Sequence
 
-import triton
 from torch import Tensor
 
 from moeserve_kernels.core.target import Target
 from moeserve_kernels.formats.latent_cache import CacheFormat
 from moeserve_kernels.ops.attention.mla.gluon_attend import GLUON_ATTENDER
 from moeserve_kernels.ops.attention.mla.keys import Keys
-from moeserve_kernels.ops.attention.mla.mqa_decode import HEADS, SPLITS, MqaDecode
+from moeserve_kernels.ops.attention.mla.mqa_decode import MqaDecode
 
 
 class HopperAttender:
@@ -23,8 +22,7 @@ class HopperAttender:
         sinks: Tensor | None = None, first_token: int = 0,
     ) -> None:  # fmt: skip
         tokens, heads, _ = queries.shape
-        few = tokens * triton.cdiv(heads, HEADS) * SPLITS[0] <= target.num_sms and not target.deterministic
-        if few and keys.cache.format == self.format and keys.width == 1:
+        if self.decode.is_quickest(tokens, heads) and keys.cache.format == self.format and keys.width == 1:
             own = keys.of_tokens(slice(first_token, first_token + tokens))
             self.decode(queries, own, scale, [output], lses=totals, sinks=sinks)
         else:

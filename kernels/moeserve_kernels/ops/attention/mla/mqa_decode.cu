@@ -1,4 +1,4 @@
-// Sparse MLA in MQA mode for few tokens or few heads, in one launch: query norm and RoPE, split-KV attention
+// Sparse MLA in MQA mode for few tokens, in one launch: query norm and RoPE, split-KV attention
 // over one or two caches, the merge, inverse RoPE and the FP8 cast.
 //
 // A block serves 16 heads of one token, and the SPLITS blocks of a cluster share its tiles of 64 keys and
@@ -6,18 +6,15 @@
 // straight into mma.sync fragments, where they serve as keys and, transposed, as values, so only scores pass
 // through shared memory. One token is bound by latency, and more by widening the rows once for every 16
 // heads.
-#include "formats/latent_cache.cuh"
+#include "ops/attention/mla/mqa.cuh"
 
-constexpr int HEADS = 16, KEYS = 64, VALUE_DIM = 512, ROTARY = 64;
-constexpr int WARPS = VALUE_DIM / 64;
+constexpr int HEADS = 16, WARPS = VALUE_DIM / 64;
 // Channels past the values only add to the scores. Each warp takes them for eight of a tile's keys.
 constexpr bool KEY_TAIL = CHANNELS > VALUE_DIM;
 static_assert(!KEY_TAIL || !(ROTATED || NORMED));
 constexpr int LOOKED_UP = 4;  // tiles whose rows are being looked up, each by 64 threads
-constexpr RowFormat MAIN = ROW_FORMAT(MAIN), EXTRA = ROW_FORMAT(EXTRA);
 constexpr int LONGEST_RECORD =
     MAIN_RECORD_BYTES > EXTRA_RECORD_BYTES ? MAIN_RECORD_BYTES : EXTRA_RECORD_BYTES;
-constexpr float LOG2_E = 1.44269504f, NO_PEAK = -1e30f;
 
 struct Shared {
   union {                                             // rows are padded against bank conflicts
@@ -31,57 +28,34 @@ struct Shared {
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES && THREADS == 32 * WARPS && THREADS == LOOKED_UP * KEYS);
 
-// One cache, and a token's list of its rows or, if `paged`, of its pages.
-struct Source {
-  const u8* pages;
-  i64 page_stride;
-  int page_rows, record_bytes, scale_offset, scale_stride;
-  const int* index;
-  int count;
-  bool paged;
-
-  DEVICE int look_up(int key) const { return key < count ? index[paged ? key / page_rows : key] : -1; }
-
-  DEVICE void locate(int key, int found, const u8*& record, const u8*& scales) const {
-    const u8* page = pages + (paged ? found : found / page_rows) * page_stride;
-    const int row = (paged ? key : found) % page_rows;
-    record = found < 0 ? zero_row() : page + row * record_bytes;
-    scales = found < 0 ? zero_row() : page + scale_offset + row * scale_stride;
-  }
-};
-
-// This thread's 16 channels of every eighth key, from `quad` on. Tiles of the extra cache come first.
+// This thread's 16 channels of every eighth key, from `quad` on.
 struct KeyStream {
   Shared& shared;
-  const Source main, extra;
-  const int extra_tiles, first, end, channel;
+  const Arguments& op;
+  const Share share;
+  const int first, end, channel;
   int found;
   StoredRun stored[8], stored_tail;
   u32 keys[8][8], tail[8];
 
-  DEVICE int key_of(int tile) const {
-    return (tile < extra_tiles ? tile : tile - extra_tiles) * KEYS + threadIdx.x % KEYS;
-  }
-
   DEVICE bool owns(int tile) const { return tile < end && threadIdx.x / KEYS == (tile - first) % LOOKED_UP; }
 
   DEVICE void look_up(int tile) {
-    if (owns(tile)) found = tile < extra_tiles ? extra.look_up(key_of(tile)) : main.look_up(key_of(tile));
+    if (owns(tile)) found = share.look_up(op, tile, threadIdx.x % KEYS);
   }
 
   // The tile's 64 threads share what they have looked up, and start those rows on their way to L1.
   DEVICE void publish(int tile) {
     if (!owns(tile)) return;
-    const u8 *record, *scales;
-    const Source source = tile < extra_tiles ? extra : main;
-    source.locate(key_of(tile), found, record, scales);
-    shared.records[threadIdx.x / KEYS][threadIdx.x % KEYS] = record;
-    shared.scales[threadIdx.x / KEYS][threadIdx.x % KEYS] = scales;
+    const Row row = locate(op, tile, threadIdx.x % KEYS, found);
+    shared.records[threadIdx.x / KEYS][threadIdx.x % KEYS] = row.record;
+    shared.scales[threadIdx.x / KEYS][threadIdx.x % KEYS] = row.scales;
     if (tile == first) return;
+    const int last_byte = (tile < Share::extra_tiles(op) ? EXTRA_RECORD_BYTES : MAIN_RECORD_BYTES) - 1;
 #pragma unroll
-    for (int byte = 0; byte < LONGEST_RECORD; byte += 128)
-      prefetch_to_l1(record + min(byte, source.record_bytes - 1));
-    prefetch_to_l1(record + source.record_bytes - 1), prefetch_to_l1(scales);
+    for (int byte = 0; byte < LONGEST_RECORD + 127; byte += 128)
+      prefetch_to_l1(row.record + min(byte, last_byte));
+    prefetch_to_l1(row.scales);
   }
 
   // Widens the fetched tile, or fetches the one whose rows are at `place`.
@@ -109,7 +83,7 @@ struct KeyStream {
   DEVICE void move_tile(int tile) {
     if (tile >= end) return;
     if constexpr (EXTRA != MAIN) {
-      if (tile < extra_tiles) return move<WIDEN, EXTRA>((tile - first) % LOOKED_UP);
+      if (tile < Share::extra_tiles(op)) return move<WIDEN, EXTRA>((tile - first) % LOOKED_UP);
     }
     move<WIDEN, MAIN>((tile - first) % LOOKED_UP);
   }
@@ -155,7 +129,7 @@ struct Query {
     for (int i = 0; i < 16; ++i) {
       const float cos = angles[first_pair + i % 8], sin = angles[ROTARY / 2 + first_pair + i % 8];
       const float a = first_of(pairs[i / 8][i % 8]), b = second_of(pairs[i / 8][i % 8]);
-      pairs[i / 8][i % 8] = to_bf16_pair(a * cos - b * sin, b * cos + a * sin);
+      pairs[i / 8][i % 8] = rotate_pair(a, b, cos, sin);
     }
   }
 };
@@ -223,14 +197,9 @@ DEVICE void add_values(const Shared& shared, const u32 (&values)[8][8], float (&
   }
 }
 
-DEVICE float4 read_split(int split, const void* shared) {
-  if constexpr (SPLITS == 1) return *static_cast<const float4*>(shared);
-  return read_from_block(split, static_cast<const float*>(shared));
-}
-
-// A warp finishes 128 channels of a head, which are one group of FP8 values. Returns the log-sum-exp.
-DEVICE float merge(const Shared& shared, int head, int channel, float sink, const float* angles, u8* output,
-                   float* output_scale) {
+// A warp finishes 128 channels of a head, which are one group of FP8 values.
+DEVICE void finish(const Shared& shared, const Arguments& op, int token, int head, int channel, float sink,
+                   const float* angles) {
   float4 states[SPLITS], parts[SPLITS];
   float peak = fmaxf(sink, NO_PEAK), x[4] = {};
 #pragma unroll
@@ -253,57 +222,31 @@ DEVICE float merge(const Shared& shared, int head, int channel, float sink, cons
     const int pair = (channel - (VALUE_DIM - ROTARY)) / 2 + i;
     const bool rotated = ROTATED && pair >= 0;
     const float cos = rotated ? angles[pair] : 1, sin = rotated ? angles[ROTARY / 2 + pair] : 0;
-    const float a = x[2 * i] * inverse, b = x[2 * i + 1] * inverse;
-    pairs[i] = to_bf16_pair(a * cos + b * sin, b * cos - a * sin);
+    pairs[i] = rotate_pair(x[2 * i] * inverse, x[2 * i + 1] * inverse, cos, -sin);
   }
-  if constexpr (FP8_OUTPUT) {
-    u16 quantized[2];
-    const float scale = quantize_group<POWER_OF_TWO>(pairs, quantized);
-    *reinterpret_cast<u32*>(output + channel) = quantized[0] | u32(quantized[1]) << 16;
-    if (lane_id() == 0) *output_scale = scale;
-  } else {
-    *reinterpret_cast<uint2*>(output + 2 * channel) = {pairs[0], pairs[1]};
-  }
-  return (peak + log2f(total)) / LOG2_E;
+  head += blockIdx.y * HEADS;
+  store_output(op, token, head, channel, pairs);
+  if (op.lses && channel == 0) op.lses[i64(token) * op.heads + head] = (peak + log2f(total)) / LOG2_E;
 }
 
-#define CACHE_PARAMETERS(P) \
-  const u8 *P##_pages, i64 P##_page_stride, int P##_page_rows, int P##_scale_offset, int P##_scale_stride
-#define CACHE_ARGUMENTS(P, RECORD_BYTES) \
-  P##_pages, P##_page_stride, P##_page_rows, RECORD_BYTES, P##_scale_offset, P##_scale_stride
-
-// The arguments mean what they do in `Keys`. With `early`, only the queries come from the previous kernel.
 extern "C" __global__ void __launch_bounds__(THREADS, 1) __cluster_dims__(SPLITS, 1, 1)
-    mqa_decode(const u16* queries, i64 query_stride, int heads, u32 scale_bits, const float* sinks,
-               const float* rope_table, const int* rope_positions, u8* output, float* output_scales,
-               float* lses, CACHE_PARAMETERS(main), const int* index, i64 index_stride, int list_width,
-               const int* counts, const int* slots, int width, CACHE_PARAMETERS(extra),
-               const int* extra_index, i64 extra_stride, int extra_width, int early) {
+    mqa_decode(MQA_PARAMETERS) {
   Shared& shared = *reinterpret_cast<Shared*>(shared_memory());
+  const Arguments op{MQA_ARGUMENTS};
   const int split = blockIdx.x % SPLITS, token = blockIdx.x / SPLITS, first_head = blockIdx.y * HEADS;
   const int warp = warp_id(), channel = 64 * warp + 16 * quad_lane();
   if (!early) pdl_wait();
-  const float* angles = ROTATED ? rope_table + i64(rope_positions[token]) * ROTARY : nullptr;
-  const int count = slots ? max(counts[token / width] - (width - 1 - token % width), 0)
-                          : min(max(counts ? counts[token] : list_width, 0), list_width);
-  index += (slots ? slots[token / width] : token) * index_stride;
-  const int extra_tiles = ceil_div(extra_width, KEYS), tiles = extra_tiles + ceil_div(count, KEYS);
-  const int first = split * tiles / SPLITS, end = (split + 1) * tiles / SPLITS;
-  KeyStream stream{
-      shared,
-      {CACHE_ARGUMENTS(main, MAIN_RECORD_BYTES), index, count, slots != nullptr},
-      {CACHE_ARGUMENTS(extra, EXTRA_RECORD_BYTES), extra_index + token * extra_stride, extra_width, false},
-      extra_tiles,
-      first,
-      end,
-      channel};
+  const float* angles = op.angles(token);
+  const Share share = Share::of(op, token);
+  const int first = share.first, end = share.end;
+  KeyStream stream{shared, op, share, first, end, channel};
   stream.look_up(first + threadIdx.x / KEYS);
   if (ROTATED && threadIdx.x < 2) prefetch_to_l1(angles + threadIdx.x * ROTARY / 2);
   if (threadIdx.x < 2 * KEYS) stream.publish(first + threadIdx.x / KEYS);
   __syncthreads();
 
   Query query, query_tail;
-  Softmax softmax{__uint_as_float(scale_bits) * LOG2_E};
+  Softmax softmax{op.scale};
   float sums[8][4] = {};
   // The first round only fetches. One loop keeps the code short, which a lone token must load cold.
 #pragma unroll 1
@@ -352,11 +295,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) __cluster_dims__(SPLITS
   for (int i = 0; i < ROUNDS; ++i) {
     const int head = own_head + 2 * i;
     if (first_head + head >= heads) break;
-    const i64 row = i64(token) * heads + first_head + head;
-    const float lse =
-        merge(shared, head, 128 * quarter + 4 * lane_id(), sink_scores[i], angles,
-              output + row * VALUE_DIM * (FP8_OUTPUT ? 1 : 2), output_scales + 4 * row + quarter);
-    if (lses && threadIdx.x % 128 == 0) lses[row] = lse;
+    finish(shared, op, token, head, 128 * quarter + 4 * lane_id(), sink_scores[i], angles);
   }
   if (SPLITS > 1) cluster_leave();
 }

@@ -22,7 +22,6 @@ from moeserve_kernels.ops.attention.common.triton_softmax import (
 )
 from moeserve_kernels.ops.attention.mla.keys import Keys
 from moeserve_kernels.ops.attention.mla.triton_split_kv import (
-    SplitKv,
     merge_parts,
     plan_split,
     program_tokens,
@@ -37,7 +36,6 @@ FIXED_TOKENS_AT_ONCE = 256
 VARYING = [
     "sinks",
     "totals",
-    "part_totals",
     "index",
     "index_stride",
     "extra_index",
@@ -64,42 +62,25 @@ class Attender:
         """Fill `output` [tokens, heads, value_dim] and the log-sum-exps `totals`. Both are contiguous."""
         step = FIXED_TOKENS_AT_ONCE if target.deterministic else max(len(queries), 1)
         _, heads, value_dim = output.shape
+        head_tiles, extra = triton.cdiv(heads, self.heads), keys.extra_cache
+        programs = max(self.resident * target.num_sms // head_tiles, 1)
         for start in range(0, len(queries), step):
             some, first = slice(start, start + step), first_token + start
-            split = self.plan(queries[some], keys, first, target)
+            split = plan_split(keys, range(first, first + len(queries[some])), programs, self.keys, target)
             # A program may cut its first token and its last.
-            parts = (
-                output.new_empty(2 * split.programs, heads, value_dim),
-                totals.new_empty(2 * split.programs, heads),
-            )
-            results = output[some], totals[some]
-            self.launch(split, queries[some], keys, scale, (*results, *parts), target, sinks, first)
-            merge_parts(split, *parts, *results, target)
-
-    def plan(
-        self, queries: Tensor, keys: Keys, first_token: int, target: Target, whole: bool = False
-    ) -> SplitKv:
-        programs = max(self.resident * target.num_sms // triton.cdiv(queries.shape[1], self.heads), 1)
-        return plan_split(
-            keys, range(first_token, first_token + len(queries)), programs, self.keys, target, whole
-        )
-
-    def launch(
-        self, split: SplitKv, queries: Tensor, keys: Keys, scale: float, results: tuple[Tensor, ...],
-        target: Target, sinks: Tensor | None, first_token: int = 0, **more: Any,
-    ) -> None:  # fmt: skip
-        """`results` are the outputs and log-sum-exps of whole tokens, and then those of parts."""
-        heads, extra = queries.shape[1], keys.extra_cache
-        extra_index = None if keys.extra_index is None else keys.extra_index[first_token:]
-        launch(
-            self.kernel, (triton.cdiv(heads, self.heads), split.programs), target, queries, queries.stride(0),
-            sinks, *results, split.by_token, split.by_program, keys.cache.pages, keys.index,
-            keys.index.stride(0), extra.pages if extra else None, extra_index,
-            0 if extra_index is None else extra_index.stride(0), keys.extra_width, heads,
-            scale * LOG2_E.value, PAGE=PageLayout.of(keys.cache),
-            EXTRA=PageLayout.of(extra) if extra else None, PAGED=keys.slots is not None,
-            VALUE=results[0].shape[2], HEADS=self.heads, TILE=self.keys, **self.options, **more,
-        )  # fmt: skip
+            parts = output.new_empty(2 * split.programs, heads, value_dim)
+            part_totals = totals.new_empty(2 * split.programs, heads)
+            extra_index = None if keys.extra_index is None else keys.extra_index[first:]
+            launch(
+                self.kernel, (head_tiles, split.programs), target, queries[some], queries.stride(0), sinks,
+                output[some], totals[some], parts, part_totals, split.by_token, split.by_program,
+                keys.cache.pages, keys.index, keys.index.stride(0), extra.pages if extra else None,
+                extra_index, 0 if extra_index is None else extra_index.stride(0), keys.extra_width, heads,
+                scale * LOG2_E.value, PAGE=PageLayout.of(keys.cache),
+                EXTRA=PageLayout.of(extra) if extra else None, PAGED=keys.slots is not None, VALUE=value_dim,
+                HEADS=self.heads, TILE=self.keys, **self.options,
+            )  # fmt: skip
+            merge_parts(split, parts, part_totals, output[some], totals[some], target)
 
 
 def triton_attender(heads: int, target: Target) -> Attender:

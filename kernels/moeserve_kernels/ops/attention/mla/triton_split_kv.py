@@ -35,23 +35,18 @@ class SplitKv:
         return len(self.by_program)
 
 
-def plan_split(
-    keys: Keys, tokens: range, programs: int, tile: int, target: Target, whole: bool = False
-) -> SplitKv:
-    """The plan for these `tokens` of `keys`, which is made only if `keys.plans` lacks it.
-
-    With `whole` it cuts no token, so nothing needs merging. That is not for deterministic mode.
-    """
+def plan_split(keys: Keys, tokens: range, programs: int, tile: int, target: Target) -> SplitKv:
+    """The plan for these `tokens` of `keys`, which is made only if `keys.plans` lacks it."""
     if target.deterministic:
         programs = len(tokens) * FIXED_PARTS
     plans = {} if keys.plans is None else keys.plans
-    if (name := (tokens, programs, tile, whole)) not in plans:
+    if (name := (tokens, programs, tile)) not in plans:
         plans[name] = split = SplitKv(keys.index.new_empty(len(tokens), 4), keys.index.new_empty(programs, 4))
         launch(
             _plan, (triton.cdiv(programs, PROGRAMS_AT_ONCE),), target, split.by_token, split.by_program,
             keys.counts, keys.slots, keys.width, keys.index.shape[1], triton.cdiv(keys.extra_width, tile),
             tokens.start, len(tokens), programs, TILE=tile, PARTS=FIXED_PARTS * target.deterministic,
-            BLOCK=PROGRAMS_AT_ONCE, WHOLE=whole,
+            BLOCK=PROGRAMS_AT_ONCE,
         )  # fmt: skip
     return plans[name]
 
@@ -71,7 +66,7 @@ def merge_parts(
 @triton.jit(do_not_specialize=range(2, 10))
 def _plan(
     by_token, by_program, counts, slots, width, list_width, extra_tiles, first_token, tokens, programs,
-    TILE: tl.constexpr, PARTS: tl.constexpr, BLOCK: tl.constexpr, WHOLE: tl.constexpr, PDL: tl.constexpr,
+    TILE: tl.constexpr, PARTS: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     pdl_wait(PDL)
     program = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
@@ -87,14 +82,14 @@ def _plan(
     else:
         _balance(
             by_token, by_program, program, counts, slots, width, list_width, extra_tiles, first_token, tokens,
-            programs, TILE, WHOLE,
+            programs, TILE,
         )  # fmt: skip
 
 
 @triton.jit
 def _balance(
     by_token, by_program, program, counts, slots, width, list_width, extra_tiles, first_token, tokens,
-    programs, TILE: tl.constexpr, WHOLE: tl.constexpr,
+    programs, TILE: tl.constexpr,
 ):  # fmt: skip
     STEP: tl.constexpr = 256
     total = _stretches(1, counts, slots, width, list_width, extra_tiles, first_token, tokens, TILE, STEP)
@@ -118,8 +113,6 @@ def _balance(
         ends = before + tl.cumsum(cost)
         starts = ends - cost
         before += tl.sum(cost)
-        if WHOLE:  # a token goes to the program in whose stretch it starts
-            ends = starts + 1
         done = live[None, :] & (ends[None, :] <= low[:, None])
         begun = live[None, :] & (starts[None, :] < high[:, None])
         first += tl.sum(done.to(tl.int32), axis=1)
@@ -129,8 +122,6 @@ def _balance(
         opening, closing = starts // span, tl.cdiv(ends, span)
         _store_four(by_token, token, live & (tl.program_id(0) == 0), count, row, opening, closing)
     first_tile, end_tile = tl.maximum(low - first_start - START_COST, 0), high - last_start - START_COST
-    if WHOLE:
-        first_tile, end_tile = 0, total
     _store_four(by_program, program, program < programs, first, end, first_tile, end_tile)
 
 

@@ -98,7 +98,10 @@ def _apply_rope(
     heads = tl.load(source, head[:, None] < HEADS, 0.0).to(tl.float32)
     if eps is not None:
         heads *= tl.rsqrt(tl.sum(heads * heads, axis=1) / DIM + eps)[:, None]
-    rotated = rotate(heads, table, tl.load(positions + token), INTERLEAVED, ROPE, FIRST, sign)
+    position = tl.load(positions + token)
+    if not INTERLEAVED:  # angles of the heads' own shape load in their layout, which spares three conversions
+        position = tl.broadcast_to(position, (BLOCK,))
+    rotated = rotate(heads, table, position, INTERLEAVED, ROPE, FIRST, sign)
     store_rows(rotated, output, token, head < HEADS, first_column, HEADS * DIM, GROUP, POWER_OF_TWO)
 
 
