@@ -62,7 +62,7 @@ INDEXERS = {
 
 
 def mla_cases(selector: Selector) -> Iterator[Case]:
-    """V3's whole operation: the append, the products around the latent, and the attention."""
+    """V3's whole operation: the append, the GEMMs around the latent, and the attention."""
     spec = mla_spec(selector.target, positions=32768, page_size=PAGE, output_format=Fp8Format())
     mla = selector.build(MLA, spec)
     for name, lengths in DECODES.items():
@@ -128,8 +128,8 @@ def sparse_mla_cases(selector: Selector) -> Iterator[Case]:
         tokens, format = sequences * each, FORMATS[name]
         attend = selector.build(SPARSE_MLA, SparseSpec(heads, 512, 0.1, ((format, PAGE),)))
         cache = _tiled_cache(target, format, PAGE, 1 + sequences * CONTEXT // PAGE)
-        picks = torch.rand(tokens, CONTEXT, device=target.device).topk(listed).indices.sort().values
-        rows = (PAGE + torch.arange(tokens, device=target.device)[:, None] // each * CONTEXT + picks).int()
+        topk_ids = torch.rand(tokens, CONTEXT, device=target.device).topk(listed).indices.sort().values
+        rows = (PAGE + torch.arange(tokens, device=target.device)[:, None] // each * CONTEXT + topk_ids).int()
         counts, queries = (
             torch.full_like(rows[:, 0], listed),
             probe_rows(target, tokens, heads, format.channels),
