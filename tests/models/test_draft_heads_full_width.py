@@ -5,6 +5,7 @@ from unittest.mock import patch
 
 import pytest
 import torch
+from msgspec.structs import replace
 
 from moeserve.checkpoint.dummy import DummyWeights
 from moeserve.engine.runner.drafts import HeadDrafter
@@ -48,11 +49,17 @@ def served(request, tmp_path_factory):
 
     weights = qwen.Remembering if config is qwen.FLASH_NEXT else DummyWeights
 
-    def build(flags, target=None):
+    def build(flags, target=None, timed=False):
         with patch("moeserve.loader.model_loader.DummyWeights", weights):
-            return runner_for(folder, f"{FLAGS} --kv-cache-dtype {cache} {flags}", "cuda", target, drafts)
+            return runner_for(
+                folder, f"{FLAGS} --kv-cache-dtype {cache} {flags}", "cuda", target, drafts, timed
+            )
 
-    return build("--max-num-batched-tokens 2048"), build
+    crowded = "--max-num-batched-tokens 2048 --max-num-seqs 200 --num-gpu-blocks-override 256"
+    runner = build(crowded, timed=True)
+    assert {cost.num_drafts for cost in runner.capacity.step_costs} == set(runner.capacity.draft_lengths)
+    runner.capacity = replace(runner.capacity, step_costs=())  # so that runs take the same steps
+    return runner, build
 
 
 def draft_logits(runner):
@@ -99,10 +106,11 @@ def test_graph_replay_equals_eager_mode(served):
     assert_graphs_equal_eager_steps(runner)
 
     def acceptance():
-        engine = Offline(runner)
-        for seed, length in enumerate((3, 200, 40)):
+        engine = Offline(runner, draft_token_budget=runner.capacity.draft_token_budget)
+        for seed, length in enumerate((3, 200, 40, *range(1, 98), *range(1, 98))):
             engine.submit(
-                random_prompt(length, seed, runner.vocab_size), SamplingParams(60, seed, temperature=3)
+                random_prompt(length, seed, runner.vocab_size),
+                SamplingParams(60 - seed // 4, seed, temperature=3),
             )
         while engine.busy:
             engine.loop.step()
@@ -110,6 +118,6 @@ def test_graph_replay_equals_eager_mode(served):
         return [stats.accepted_by_position for stats in engine.stats]
 
     replayed = acceptance()
-    assert sum(map(sum, replayed)) > 20
+    assert sum(map(sum, replayed)) > 200
     with patch.object(runner, "graphs", {}):
         assert acceptance() == replayed
