@@ -90,7 +90,7 @@ def test_qwens_tower_matches_transformers():
     inputs = Qwen2VLImageProcessorPil(**processor)([screenshot], return_tensors="pt").to(DEVICE)
 
     def oracle(dtype):
-        with torch.device(DEVICE), torch.backends.cudnn.flags(enabled=False):  # its convolution is TF32
+        with torch.device(DEVICE), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
             model = AutoModel.from_config(config, dtype=dtype)
             model.load_state_dict(tensors)
             return model(inputs["pixel_values"], inputs["image_grid_thw"]).pooler_output
