@@ -179,11 +179,6 @@ DEVICE void store_relaxed(u32* global, u32 v) {
 
 DEVICE void prefetch_to_l1(const void* global) { asm volatile("prefetch.global.L1 [%0];" ::"l"(global)); }
 
-// `bytes` is a multiple of 16.
-DEVICE void prefetch_to_l2(const void* global, int bytes) {
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(global), "r"(bytes));
-}
-
 // For constants that are read once. Volatile, so that it stays on its side of `pdl_wait`.
 DEVICE uint4 stream_16(const void* global) {
   uint4 v;

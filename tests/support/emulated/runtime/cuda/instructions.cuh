@@ -21,7 +21,6 @@ void give_up_registers() {}
 template <int>
 void take_registers() {}
 inline void prefetch_to_l1(const void*) {}
-inline void prefetch_to_l2(const void*, int) {}
 inline u32 load_relaxed(const u32* global) { return *global; }
 inline void store_relaxed(u32* global, u32 v) { *global = v; }
 inline int warp_max(int x) {
