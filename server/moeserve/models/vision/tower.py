@@ -54,7 +54,7 @@ class Dense:
         return linear(x, self.weight, self.bias)
 
 
-class Attention:
+class TowerAttention:
     def __init__(self, build: Builder, qkv: Dense, out: Dense, heads: int) -> None:
         """Checkpoints pair a head's halves for RoPE, and the kernel takes each pair side by side."""
         assert qkv.bias is not None
@@ -69,7 +69,7 @@ class Attention:
 
 class Block(NamedTuple):
     attention_norm: Module
-    attention: Attention
+    attention: TowerAttention
     mlp_norm: Module
     mlp: Module
 
