@@ -31,6 +31,7 @@ COMMANDS = {
     "bench report": Command(LOAD_TESTER, "make a page from saved results", ("report",)),
     "bench compare": Command(LOAD_TESTER, "set saved results side by side", ("compare",)),
     "bench kernels": Command("moeserve_kernels.bench.command:main", "time each kernel on this GPU"),
+    "bench links": Command("moeserve.cli.bench_links:main", "check and time the exchanges between GPUs"),
     "tune": Command("moeserve.cli.tune:main", "tune the experts' tiles for this GPU"),
 }
 

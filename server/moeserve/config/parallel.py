@@ -24,6 +24,9 @@ class ParallelSettings(Section, frozen=True):
     ] = False
     master_addr: Annotated[str, flag("the address of node 0")] = "127.0.0.1"
     master_port: Annotated[int, flag("the port at which nodes meet", ge=1, le=65535)] = 29501
+    disable_custom_all_reduce: Annotated[
+        bool, flag("send everything by NCCL, and nothing through other GPUs' memory")
+    ] = False
 
     def __post_init__(self) -> None:
         if self.expert_placement is not None and not self.enable_expert_parallel:

@@ -8,7 +8,7 @@ import msgspec
 import zmq
 from msgspec import Struct
 
-from moeserve.engine.interface import StepShape
+from moeserve.engine.interface import StepShape, Work
 from moeserve.ipc.protocol import ToRank
 from moeserve.ipc.wiring import Network, drain, open_context, open_inbox, open_outbox
 from moeserve.scheduler.plan import StepPlan, TokenMasks
@@ -26,6 +26,7 @@ class Offer(Struct, tag=True):
     decode_only: bool
     running: int
     next_drafts: int = 0  # the draft length that it would choose for the step after
+    work: Work | None = None  # none if it has no tokens
 
 
 class Forward(Struct, tag=True):

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from moeserve.engine.interface import Copier, PendingStep, Runner, StepShape
+from moeserve.engine.interface import Copier, PendingStep, Runner, StepShape, Work
 from moeserve.engine.mailbox import Forward, Mailbox, Manifest, Offer, Sample
 from moeserve.scheduler.plan import StepPlan, TokenMasks
 
@@ -50,14 +50,16 @@ class Peers:
         return self._awake or bool(self._mailbox.offers)
 
     def agree(self, plan: StepPlan, running: int, next_drafts: int) -> Agreement:
-        offers = [Offer(self._round, plan.width, not plan.chunks, running, next_drafts)]
+        work = Work.of(plan) if plan.num_tokens else None
+        offers = [Offer(self._round, plan.width, not plan.chunks, running, next_drafts, work)]
         agreed = plan.num_drafts  # it changes only in a round, or ranks would differ
         if offers[0].tokens or self.expects_round:
             offers += self._exchange(offers[0])
             _, agreed = max((offer.running, offer.next_drafts) for offer in offers)
         max_tokens = max(offer.tokens for offer in offers)
         self._awake = max_tokens > 0
-        shape = StepShape(max_tokens, all(offer.decode_only for offer in offers), plan.num_drafts)
+        others = tuple(offer.work for offer in offers[1:] if offer.work)
+        shape = StepShape(max_tokens, all(offer.decode_only for offer in offers), plan.num_drafts, others)
         return Agreement(shape, agreed)
 
     def share_plan(self, plan: StepPlan, shape: StepShape) -> None:

@@ -83,7 +83,9 @@ class Decoder:
         """
         residual, output, tail = self._start(embedded), None, batch.tail
         tapped: list[Tensor] = []
+        summed = True  # whether `output` is more than this rank's part
         for index, layer in enumerate(self.layers):
+            site = f"layer {index}"
             if tail and self.sliding and index == self.sliding.first:
                 assert output is not None
                 kept = partial(torch.index_select, dim=0, index=tail.tokens)
@@ -94,17 +96,20 @@ class Decoder:
                 output, tapped, batch = kept(output), list(map(kept, tapped)), tail.batch
             if layer.inject:
                 if output is not None:
+                    output = output if summed else self.group.all_reduce(output, site)
                     layer.attention.connection.add(residual, output)
                 layer.inject(residual.streams, batch)
                 output = None
             for connection, sublayer in layer.attention, layer.mlp:
-                output = self.group.all_reduce(sublayer(connection(residual, output), batch))
+                x = self._connect(connection, residual, output, summed, site)
+                output, summed = sublayer(x, batch), False
             if index in taps:
                 assert output is not None
+                output, summed = self.group.all_reduce(output, site), True
                 copy = Residual(residual.streams.clone(), residual.mix)
                 layer.mlp.connection.add(copy, output)
                 tapped.append(copy.streams.mean(dim=1) if self.streams else copy.streams)
-        hidden = plain(self.final(residual, output))
+        hidden = plain(self._connect(self.final, residual, output, summed, "the final norm"))
         if tail and batch is tail.batch:
             hidden = embedded.index_copy_(0, tail.tokens, hidden)
         return DecoderOutput(hidden, residual.streams, tapped)
@@ -113,6 +118,19 @@ class Decoder:
         """For a stack of one layer: write its caches, and skip what follows."""
         ((connection, attention),) = (layer.attention for layer in self.layers)
         attention(connection(self._start(embedded), None), batch)
+
+    def sum_and_connect(
+        self, connection: Connection, residual: Residual, part: Tensor, site: str
+    ) -> Activations:
+        """A residual rule may do both in one kernel."""
+        return connection(residual, self.group.all_reduce(part, site))
+
+    def _connect(
+        self, connection: Connection, residual: Residual, output: Tensor | None, summed: bool, site: str
+    ) -> Activations:
+        if summed or output is None:
+            return connection(residual, output)
+        return self.sum_and_connect(connection, residual, output, site)
 
     def _start(self, embedded: Tensor) -> Residual:
         """Each stream begins as the embedding, unless they are given apart."""

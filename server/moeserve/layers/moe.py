@@ -68,9 +68,10 @@ class MixtureOfExperts:
         self.locate = _locator(build, placement, top_k)
         self.dispatch = None
         if meshes.exchanges_tokens:
-            self.dispatch = Dispatcher(
-                meshes, _stages(build, placement, route, self.input_format), self.experts
-            )
+            packet = route.spec.rule.top_k, hidden_size, self.input_format
+            peers = meshes.links.all_to_all(meshes.expert, build.target, *packet) if meshes.links else None
+            stages = _stages(build, placement, route, self.input_format)
+            self.dispatch = Dispatcher(meshes, stages, self.experts, peers, build.path)
 
     def __call__(self, x: Activations, batch: Batch) -> Tensor:
         shared = self._start_shared(x, batch)

@@ -1,6 +1,6 @@
 """Takes tokens to the ranks that hold their experts, and brings the results back."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -12,9 +12,13 @@ from moeserve_kernels.formats.activations import Activations, Fp8Activations
 from moeserve_kernels.ops.moe.dispatch import Permute
 from moeserve_kernels.ops.moe.experts import Experts, Shared
 from moeserve_kernels.ops.moe.routing import Routing
+from moeserve_kernels.ops.peer.all_to_all import PeerAllToAll
 
 # The experts' scratch memory grows with their rows, and a rank may be sent every other rank's whole batch.
 EXPERT_ROWS_AT_ONCE = 16384
+
+# Serves the tokens that arrive, and gives the sum for this rank's own, with the shared expert's rows added.
+Finish = Callable[[Tensor | None], Tensor]
 
 
 @dataclass(frozen=True)
@@ -58,6 +62,8 @@ class Dispatcher:
     meshes: Meshes
     hops: Sequence[Stage]
     experts: Experts
+    peers: PeerAllToAll | None  # serves before the hops, for the steps that it holds
+    layer: str
 
     def __call__(
         self,
@@ -72,17 +78,36 @@ class Dispatcher:
         The ranks of a tensor group have the same tokens, so each sends only its share of them.
         """
         tensor, mode, tokens = self.meshes.tensor, self.meshes.dispatch, len(routing.experts)
-        fixed = mode == "low-latency" or (mode == "auto" and fixed_shapes)
-        capacity, share = -(-max_tokens // tensor.size) if fixed else None, tensor.shard(tokens)
-        trip = self.hops[0].send(*_rows_of(x, routing, share), capacity)
+        capacity, share = -(-max_tokens // tensor.size), tensor.shard(tokens)
+        if self.peers and capacity <= self.peers.layout.rows:
+            finish = self._send_to_peers(self.peers, *_rows_of(x, routing, share), capacity)
+        else:
+            fixed = mode == "low-latency" or (mode == "auto" and fixed_shapes)
+            finish = self._send_by_hops(*_rows_of(x, routing, share), capacity if fixed else None)
         output = shared() if shared else None  # while the tokens are in flight
-        results = self._serve(trip.arrival(), self.hops, fixed)
         if tensor.size == 1:
-            return trip.finish(results, output)
+            return finish(output)
+        own = finish(None if output is None else output[share])
         if output is None:
-            output = results.new_zeros(tokens, results.shape[1])
-        output[share] = trip.finish(results, output[share])
+            output = own.new_zeros(tokens, own.shape[1])
+        output[share] = own
         return output
+
+    def _send_to_peers(self, peers: PeerAllToAll, x: Activations, routing: Routing, capacity: int) -> Finish:
+        sent = peers.send(x, routing, self.hops[0].permute.spec.places_per_rank, capacity, self.layer)
+
+        def finish(shared: Tensor | None) -> Tensor:
+            rows, local = peers.receive(sent)
+            peers.reply(sent, self.experts(rows, local), local)
+            return peers.combine(sent, shared)
+
+        return finish
+
+    def _send_by_hops(self, x: Activations, routing: Routing, capacity: int | None) -> Finish:
+        trip = self.hops[0].send(x, routing, capacity)
+        return lambda shared: trip.finish(
+            self._serve(trip.arrival(), self.hops, capacity is not None), shared
+        )
 
     def _serve(self, packets: Tensor, hops: Sequence[Stage], fixed: bool) -> Tensor:
         """For each packet that came by the first hop, the weighted sum over the experts that it names."""

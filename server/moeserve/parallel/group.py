@@ -7,6 +7,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from moeserve_kernels.ops.peer.all_reduce import CHUNK_BYTES, PeerAllReduce
+
 # Waits for an exchange and gives what arrived. Under NCCL it is the stream that waits, not the host.
 AsyncResult = Callable[[], Tensor]
 
@@ -18,15 +20,23 @@ class Group:
     transport: dist.ProcessGroup | None = None  # none for a rank alone, or a layout that is only previewed
     through_host: bool = False  # gloo: a GPU's tensors travel by way of the CPU
     ordered: bool = False  # sums run in rank order, so that a row's result does not depend on the batch
+    peers: PeerAllReduce | None = None  # serves before `transport`, for all that it holds
+
+    @property
+    def capturable(self) -> bool:
+        """Whether a CUDA graph can hold its all-reduce and all-gather."""
+        return not self.through_host or self.peers is not None
 
     def shard(self, total: int, unit: int = 1) -> slice:
         """This rank's part of `total` things, such as heads, that are each `unit` wide."""
         return slice(total * self.rank // self.size * unit, total * (self.rank + 1) // self.size * unit)
 
-    def all_reduce(self, x: Tensor) -> Tensor:
-        """The sum over all ranks. `x` may be overwritten."""
+    def all_reduce(self, x: Tensor, site: str = "an all-reduce") -> Tensor:
+        """The sum over all ranks. `x` may be overwritten. An error names the `site`."""
         if self.transport is None or not x.numel():
             return x
+        if self.peers and x.dtype == torch.bfloat16 and self.peers.holds(x):
+            return self.peers.all_reduce(x, site)
         # gloo's own sum takes several hops, and rounds after each.
         if self.ordered or self.through_host:
             first, *rest = self.all_gather(x)
@@ -40,6 +50,8 @@ class Group:
         copies = x.expand(self.size, *x.shape)
         if self.transport is None or not x.numel():
             return copies
+        if self.peers and x.nbytes % CHUNK_BYTES == 0 and (self.through_host or self.peers.holds(x)):
+            return self.peers.all_gather(x, "an all-gather")
         if self.through_host:
             return self.all_to_all(copies.contiguous())()
         gathered = x.new_empty(self.size * x.numel())

@@ -9,6 +9,7 @@ import torch
 from moeserve.config.parallel import DispatchMode
 from moeserve.errors import StartupError
 from moeserve.parallel.group import Group
+from moeserve.parallel.links import Links
 from moeserve.parallel.load import ExpertLoad
 from moeserve.parallel.placement import Placement
 
@@ -29,6 +30,7 @@ class Meshes:
     dispatch: DispatchMode = "auto"
     placements: Mapping[str, Placement] | None = None  # by layer, if the user gave any
     load: ExpertLoad = field(default_factory=ExpertLoad)
+    links: Links | None = None  # between the GPUs of a node
 
     @property
     def exchanges_tokens(self) -> bool:
@@ -39,8 +41,13 @@ class Meshes:
     @property
     def capturable(self) -> bool:
         """Whether a CUDA graph can hold a decode step's collectives."""
-        reads_counts = self.exchanges_tokens and self.dispatch == "high-throughput"
-        return not (self.tensor.through_host or self.expert.through_host or reads_counts)
+        reads_on_host = self.expert.through_host or self.dispatch == "high-throughput"
+        return self.tensor.capturable and not (self.dispatches_by_collectives and reads_on_host)
+
+    @property
+    def dispatches_by_collectives(self) -> bool:
+        """Whether some layer's tokens travel by NCCL or gloo in every step. Ask once the model is built."""
+        return self.exchanges_tokens and not (self.links and self.links.carry_tokens)
 
     def placement(self, layer: str, experts: int) -> Placement:
         if self.placements is None:

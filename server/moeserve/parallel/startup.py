@@ -14,11 +14,13 @@ from moeserve.config import Settings
 from moeserve.config.parallel import ParallelSettings
 from moeserve.errors import StartupError
 from moeserve.parallel.group import Group
+from moeserve.parallel.links import Links
 from moeserve.parallel.load import ExpertLoad, Recorder
 from moeserve.parallel.mesh import Meshes
 from moeserve.parallel.network import why_nccl_uses_tcp
 from moeserve.parallel.records import given_placements
 from moeserve.parallel.rendezvous import meet
+from moeserve_kernels.core.target import Target
 
 log = logging.getLogger(__name__)
 
@@ -41,6 +43,8 @@ def build_meshes(settings: Settings, rank: int) -> Meshes:
     )
     if shares_experts or parallel.tensor_parallel_size > 1:
         meshes = _join(meshes, settings, rank, shares_experts)
+        if device.type == "cuda" and not parallel.disable_custom_all_reduce:
+            meshes = _link(meshes, settings, local_ranks)
     return replace(meshes, load=ExpertLoad(meshes.expert, recorder))
 
 
@@ -113,6 +117,15 @@ def _join(meshes: Meshes, settings: Settings, rank: int, shares_experts: bool) -
         hops = _subgroup(everyone, nodes.T, timeout), _subgroup(everyone, nodes, timeout)
         meshes = replace(meshes, across_and_within_nodes=hops)
     return meshes
+
+
+def _link(meshes: Meshes, settings: Settings, local_ranks: int) -> Meshes:
+    """Offers peer memory to the groups that lie within a node."""
+    tensor = meshes.tensor
+    links = Links(settings.supervisor, meshes.dispatch == "auto" and meshes.expert.size <= local_ranks)
+    if tensor.size > 1 and local_ranks % tensor.size == 0:
+        tensor = replace(tensor, peers=links.all_reduce(tensor, Target.detect(meshes.device)))
+    return replace(meshes, tensor=tensor, links=links)
 
 
 def _each_has_own_gpu(store: dist.Store, rank: int, ranks: int, device: torch.device) -> bool:

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from moeserve.engine.interface import StepShape
+from moeserve.engine.interface import StepShape, Work
 from moeserve.engine.runner.state import GRAPH_CHUNKS, SlotState
 from moeserve.engine.runner.transfer import ints, upload
 from moeserve.layers.batch import Batch, Tail
@@ -118,13 +118,17 @@ class BatchBuilder:
         query_len = 1 + shape.num_drafts
         if shape.decode_only and not plan.chunks:
             decodes = max(shape.max_tokens // query_len, 1)
-            key = self._smallest(plan, GraphKey(decodes, query_len))
+            key = self._smallest([], GraphKey(decodes, query_len))
             return self.padded(plan, key) if key else Layout(decodes, query_len, decodes * query_len, True)
+        ranks = Work.of(plan), *shape.others
+        if 0 < max(len(rank.chunks) for rank in ranks) < GRAPH_CHUNKS:
+            chunk_tokens = max(sum(chunk.length for chunk in rank.chunks) for rank in ranks)
+            wanted = GraphKey(max(rank.decodes for rank in ranks), query_len, chunk_tokens)
+            if key := self._smallest(ranks, wanted):
+                return self.padded(plan, key)
         decodes = len(plan.decode_slots)
-        wanted = GraphKey(decodes, query_len, plan.num_tokens - decodes * query_len)
-        if 0 < len(plan.chunks) < GRAPH_CHUNKS and (key := self._smallest(plan, wanted)):
-            return self.padded(plan, key)
-        prefill = self._prefill(plan, wanted) if plan.chunks else None
+        size = GraphKey(decodes, query_len, plan.num_tokens - decodes * query_len)
+        prefill = self._prefill(plan, size) if plan.chunks else None
         # No kernel ever sees an empty batch: an idle rank runs one decode of padding.
         decodes, most = decodes if plan.num_tokens else 1, max(shape.max_tokens, query_len)
         return self._with_tail(plan, Layout(decodes, query_len, most, shape.decode_only, prefill))
@@ -171,12 +175,14 @@ class BatchBuilder:
         prefill = self._prefill(StepPlan(decode_slots=plan.decode_slots, chunks=short), size)
         return replace(layout, tail=(replace(layout, prefill=prefill), tokens))
 
-    def _smallest(self, plan: StepPlan, wanted: GraphKey) -> GraphKey | None:
+    def _smallest(self, ranks: Sequence[Work], wanted: GraphKey) -> GraphKey | None:
+        """The first graph that holds every rank's work."""
         for key in self._keys[wanted.chunk_tokens > 0]:
             # With no decodes, a longer query only drafts further than the next step will verify.
             alike = key.query_len == wanted.query_len or not (wanted.decodes or key.decodes)
             fits = key.decodes >= wanted.decodes and key.chunk_tokens >= wanted.chunk_tokens
-            if alike and fits and _total_context(_with_padding(plan, key)) <= self._context_bound(key):
+            contexts = (_total_context(_with_padding(rank.chunks, key)) for rank in ranks)
+            if alike and fits and max(contexts, default=0) <= self._context_bound(key):
                 return key
         return None
 
@@ -190,7 +196,7 @@ class BatchBuilder:
         return min(bounds, default=GRAPH_CHUNKS * padded_context(self._max_context))
 
     def _prefill(self, plan: StepPlan, size: GraphKey, for_graph: bool = False) -> Prefill:
-        chunks = _with_padding(plan, size) if for_graph else plan.chunks
+        chunks = _with_padding(plan.chunks, size) if for_graph else plan.chunks
         first = size.decodes * size.query_len
         slots = [chunk.slot for chunk in chunks]
         lengths = [chunk.start + chunk.length for chunk in chunks]
@@ -216,12 +222,12 @@ class BatchBuilder:
         return Prefill(described, *sent[3:])
 
 
-def _with_padding(plan: StepPlan, key: GraphKey) -> list[Chunk]:
+def _with_padding(chunks: list[Chunk], key: GraphKey) -> list[Chunk]:
     if not key.chunk_tokens:
         return []
-    spare = key.chunk_tokens - sum(chunk.length for chunk in plan.chunks)
-    lengths = [spare] + [0] * (GRAPH_CHUNKS - len(plan.chunks) - 1)
-    return plan.chunks + [Chunk(NULL_SLOT, 0, length, samples=False) for length in lengths]
+    spare = key.chunk_tokens - sum(chunk.length for chunk in chunks)
+    lengths = [spare] + [0] * (GRAPH_CHUNKS - len(chunks) - 1)
+    return chunks + [Chunk(NULL_SLOT, 0, length, samples=False) for length in lengths]
 
 
 def _total_context(chunks: Sequence[Chunk]) -> int:

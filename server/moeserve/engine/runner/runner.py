@@ -23,6 +23,7 @@ from moeserve.engine.runner.transfer import CopyEvent, download
 from moeserve.layers.caches import Pool
 from moeserve.models.base import Model
 from moeserve.models.vision.tower import Tower
+from moeserve.parallel.links import Links
 from moeserve.parallel.load import ExpertLoad
 from moeserve.scheduler.plan import Capacity, StepPlan, TokenMasks
 from moeserve_kernels.core.operation import GraphLimit
@@ -49,6 +50,7 @@ class RunnerParts:
     load: ExpertLoad
     tower: Tower | None = None
     synthetic: SyntheticAcceptance | None = None
+    links: Links | None = None
 
 
 class ModelRunner:
@@ -104,6 +106,7 @@ class ModelRunner:
             drafts=drafts,
             floor_seconds=self._parts.roofline.seconds(plan),
             expert_imbalance=self._parts.load.imbalance,
+            faults=self._parts.links.faults() if self._parts.links else None,
             copied=CopyEvent(self.device),
         )
 

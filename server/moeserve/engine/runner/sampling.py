@@ -13,6 +13,7 @@ from moeserve.engine.runner.batch import Layout
 from moeserve.engine.runner.state import sampling_row
 from moeserve.engine.runner.transfer import CopyEvent, ints, upload
 from moeserve.ipc.protocol import Logprobs
+from moeserve.parallel.links import Faults
 from moeserve.scheduler.plan import Admission, StepPlan, StepResult, TokenMasks
 from moeserve_kernels.ops.step.sampling import FAILED, SampledRows, Sampler, Scores
 
@@ -156,6 +157,7 @@ class PendingResult:
     drafts: Tensor | None
     floor_seconds: float
     expert_imbalance: float | None
+    faults: Faults | None
     copied: CopyEvent
 
     def ready(self) -> bool:
@@ -163,6 +165,8 @@ class PendingResult:
 
     def result(self) -> StepResult:
         self.copied.wait()
+        if self.faults:
+            self.faults.check()
         slots, sequences = self.plan.sampling_slots, self.layout.sequences(self.plan)
         token_ids = self._token_ids(sequences)
         prompt_logprobs = {

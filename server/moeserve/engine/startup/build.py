@@ -29,6 +29,7 @@ from moeserve.engine.startup.memory import Memory, host_available
 from moeserve.errors import StartupError
 from moeserve.loader.model_loader import LoadedModel, load_model
 from moeserve.models.base import BlockDraftHead, DraftHead
+from moeserve.parallel.links import DISPATCH_ROWS
 from moeserve.parallel.mesh import Meshes
 from moeserve.scheduler.plan import Capacity, StepPlan
 from moeserve_kernels.core.target import Target
@@ -101,6 +102,8 @@ class _Startup:
                 encoder.warm_up(loaded.tower, self._device)
         runner.capacity = replace(runner.capacity, step_costs=step_costs.time_steps(runner))
         meshes.load.start()
+        if meshes.links:
+            meshes.links.start()
         self._log("%s.", sizing.describe(runner.capacity, costs))
         if self._on_gpu:
             self._log("Warmed up in %.1f s, with %d graphs.", time.monotonic() - began, len(runner.graphs))
@@ -156,6 +159,7 @@ class _Startup:
             meshes.load,
             loaded.tower,
             synthetic,
+            meshes.links,
         )
 
     def _graph_keys(self, parts: RunnerParts, limits: Capacity) -> Callable[[Capacity], list[GraphKey]]:
@@ -168,10 +172,12 @@ class _Startup:
             cause = f"the kernel for {' and '.join(readers)}" if readers else "a transport or another rank"
             logger.warning("No step has a CUDA graph, since %s reads the device on the host.", cause)
             return lambda _: []
-        if meshes.exchanges_tokens:
+        if meshes.dispatches_by_collectives:
             self._log("Steps with prompts have no CUDA graph, since all-to-all reads counts on the host.")
             return decode_keys
         (bound,) = meshes.minimum(warmup.launch_bound_tokens(ModelRunner(parts, limits)))
+        if meshes.exchanges_tokens:
+            bound = min(bound, DISPATCH_ROWS * meshes.tensor.size)
         largest = max((key.tokens for key in mixed_keys(limits, bound)), default=0)
         gaps = [f"more than {largest:,} tokens", f"{GRAPH_CHUNKS} or more prompts"]
         gaps += [

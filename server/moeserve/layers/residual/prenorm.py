@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from moeserve.layers.builder import Builder
-from moeserve.layers.decoder import Decoder, DecoderBlock, DecoderLayer, Residual, Sublayer
+from moeserve.layers.decoder import Connection, Decoder, DecoderBlock, DecoderLayer, Residual, Sublayer
 from moeserve.layers.norm import rms_norm
 from moeserve_kernels.formats.activations import Activations
 from moeserve_kernels.ops.residual.norm import Norm
@@ -26,6 +26,19 @@ class AddAndNorm:
         residual.streams.add_(output, alpha=self.scale)
 
 
+class PreNormDecoder(Decoder):
+    def sum_and_connect(
+        self, connection: Connection, residual: Residual, part: Tensor, site: str
+    ) -> Activations:
+        peers = self.group.peers
+        # The two norms sum in different orders, which would tie a row's result to the size of its batch.
+        if peers and not self.group.ordered and isinstance(connection, AddAndNorm):
+            norm, streams = connection.norm, residual.streams
+            if peers.fuses(part, norm) and streams.is_contiguous():
+                return peers.add_and_norm(part, streams, norm, connection.scale, site)
+        return super().sum_and_connect(connection, residual, part, site)
+
+
 @dataclass(frozen=True)
 class PreNorm:
     hidden_size: int
@@ -40,7 +53,7 @@ class PreNorm:
         )
 
     def decoder(self, final_norm: Builder, layers: Sequence[DecoderLayer]) -> Decoder:
-        return Decoder(layers, self._connection(final_norm, None), final_norm.meshes.tensor)
+        return PreNormDecoder(layers, self._connection(final_norm, None), final_norm.meshes.tensor)
 
     def _connection(self, build: Builder, reader: Sublayer | None) -> AddAndNorm:
         feeds = reader.input_format if reader else None

@@ -1,0 +1,91 @@
+"""Launches all_reduce.cu and all_gather.cu."""
+
+import struct
+from functools import cache
+
+import torch
+from torch import Tensor
+
+from moeserve_kernels.core.target import Target
+from moeserve_kernels.formats.activations import ActivationBuffer, Activations
+from moeserve_kernels.ops.peer.window import Window, window_bytes
+from moeserve_kernels.ops.residual.norm import Norm
+from moeserve_kernels.runtime.cuda.launch import CudaKernel
+
+THREADS = 1024
+CHUNK_BYTES = 16  # what a thread moves
+ROW_BYTES = THREADS * CHUNK_BYTES
+# A second trip pays once one shot would send this much more than two, which NVLink moves in about 8 µs.
+TWO_SHOT_SAVING_BYTES = 3 * 2**20
+
+
+class PeerAllReduce:
+    def __init__(self, window: Window, target: Target, rows: int) -> None:
+        self.window, self.rows, self._target = window, rows, target
+        self._reduce, self._gather = _kernels(window.ranks, rows)
+
+    @staticmethod
+    def window_bytes(ranks: int, rows: int) -> int:
+        slots = rows * THREADS // 32
+        return window_bytes(4 * slots, 2 * 8 * slots * ranks, 2 * rows * ranks * ROW_BYTES)
+
+    def holds(self, x: Tensor) -> bool:
+        """Whether one launch can exchange `x`."""
+        return x.nbytes % CHUNK_BYTES == 0 and x.nbytes <= self.rows * ROW_BYTES
+
+    def fuses(self, x: Tensor, norm: Norm) -> bool:
+        (tokens, channels), format = x.shape, norm.output_format
+        whole_groups = format is None or (format.group == 128 and channels % 128 == 0)
+        fits = tokens <= self.rows and channels % 8 == 0 and 2 * channels <= ROW_BYTES
+        return x.dtype == torch.bfloat16 and whole_groups and fits
+
+    def all_reduce(self, x: Tensor, site: str) -> Tensor:
+        """The sum of every rank's BF16 `x`, which it may overwrite."""
+        assert x.dtype == torch.bfloat16 and self.holds(x)
+        x = x.contiguous()
+        self._launch(x, THREADS, site, *[None] * 8)
+        return x
+
+    def add_and_norm(self, x: Tensor, residual: Tensor, norm: Norm, scale: float, site: str) -> Activations:
+        """`norm.after_adding` of that sum."""
+        assert self.fuses(x, norm) and residual.is_contiguous()
+        output = ActivationBuffer((len(x), x.shape[1]), x.device, norm.output_format)
+        self._launch(
+            x.contiguous(), x.shape[1] // 8, site, residual, norm.spec.weight, _bits(norm.spec.eps),
+            _bits(scale), output.plain, output.values, output.scales, output.constants["POWER_OF_TWO"],
+        )  # fmt: skip
+        return output.rows
+
+    def all_gather(self, x: Tensor, site: str) -> Tensor:
+        """Every rank's `x`, stacked in rank order, in as many launches as that takes."""
+        window = self.window
+        gathered = x.new_empty(window.ranks, *x.shape)
+        own, first = (
+            y.view(-1).view(torch.uint8).view(-1, CHUNK_BYTES) for y in (x.contiguous(), gathered[0])
+        )
+        for part, into in zip(own.split(self.rows * THREADS), first.split(self.rows * THREADS), strict=True):
+            grid = self._grid(-(-len(part) // THREADS))
+            self._gather(grid, window.table, window.site(site), part, len(part), into, len(own))
+        return gathered
+
+    def _launch(self, x: Tensor, width: int, site: str, *epilogue: Tensor | int | None) -> None:
+        window, chunks = self.window, x.nbytes // CHUNK_BYTES
+        saving = x.nbytes * (window.ranks - 1) * (window.ranks - 2) // window.ranks
+        self._reduce(
+            self._grid(-(-chunks // width)), window.table, window.site(site), x, chunks, width,
+            saving > TWO_SHOT_SAVING_BYTES, *epilogue,
+        )  # fmt: skip
+
+    def _grid(self, rows: int) -> tuple[int, int]:
+        return min(rows, self._target.num_sms), 1
+
+
+def _bits(value: float) -> int:
+    return int.from_bytes(struct.pack("<f", value), "little")
+
+
+@cache
+def _kernels(ranks: int, rows: int) -> list[CudaKernel]:
+    size = PeerAllReduce.window_bytes(ranks, rows)
+    constants = {"RANKS": ranks, "ROWS": rows, "WINDOW_BYTES": size, "THREADS": THREADS, "SHARED_BYTES": 256}
+    return [CudaKernel(f"ops/peer/{name}.cu", **constants) for name in ("all_reduce", "all_gather")]

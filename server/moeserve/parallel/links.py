@@ -1,0 +1,132 @@
+"""Chooses peer memory over NCCL where it proves itself on this node's links, and watches it for faults."""
+
+import logging
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+from moeserve.config.supervisor import SupervisorSettings
+from moeserve.parallel.group import Group
+from moeserve.parallel.link_checks import all_reduce_agrees, all_to_all_agrees
+from moeserve.parallel.peer_memory import LinkError, agreeing, map_window
+from moeserve_kernels.core.target import Target
+from moeserve_kernels.formats.activations import Fp8Format
+from moeserve_kernels.ops.peer.all_reduce import PeerAllReduce
+from moeserve_kernels.ops.peer.all_to_all import PeerAllToAll, TokenLayout
+from moeserve_kernels.ops.peer.window import MOST_RANKS, Window
+from moeserve_kernels.runtime.cuda.launch import hopper_refusal
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T", PeerAllReduce, PeerAllToAll)
+
+# Larger steps outlast their launches, and take NCCL.
+ALL_REDUCE_ROWS = 512
+DISPATCH_ROWS = 2048
+CHECK_PATIENCE_SECONDS = 30
+
+
+@dataclass(frozen=True)
+class Faults:
+    """Each window's fault word, on its way to the host."""
+
+    words: list[tuple[Window, Tensor]]
+
+    def check(self) -> None:
+        """Call it once the copies have passed, and before the step's results are used."""
+        for window, word in self.words:
+            if fault := int(word):
+                raise LinkError(
+                    f"In an exchange through peer memory, {window.explain(fault)}. `moeserve bench links` "
+                    "tests the links, and --disable-custom-all-reduce serves through NCCL."
+                )
+
+
+class Links:
+    """The ranks of a group must ask for the same things in the same order. None means: use NCCL."""
+
+    def __init__(self, deadlines: SupervisorSettings, dispatches: bool) -> None:
+        """`dispatches` says whether tokens may travel this way."""
+        self.fallbacks: dict[str, str] = {}  # why each exchange that takes NCCL does
+        self._deadlines, self._dispatches = deadlines, dispatches
+        self._windows: list[Window] = []
+        self._all_to_alls: dict[TokenLayout, PeerAllToAll | None] = {}
+
+    @property
+    def carry_tokens(self) -> bool:
+        """Whether every layer that was built dispatches through peer memory."""
+        return bool(self._all_to_alls) and all(self._all_to_alls.values())
+
+    def all_reduce(self, group: Group, target: Target) -> PeerAllReduce | None:
+        def build(window: Window) -> PeerAllReduce:
+            return PeerAllReduce(window, target, ALL_REDUCE_ROWS)
+
+        size = PeerAllReduce.window_bytes(group.size, ALL_REDUCE_ROWS)
+        return self._open("All-reduce", group, target, size, build, all_reduce_agrees)
+
+    def all_to_all(
+        self, group: Group, target: Target, top_k: int, channels: int, format: Fp8Format | None
+    ) -> PeerAllToAll | None:
+        layout = TokenLayout(group.size, DISPATCH_ROWS, top_k, channels, format)
+
+        def build(window: Window) -> PeerAllToAll:
+            return PeerAllToAll(window, target, layout)
+
+        if self._dispatches and layout not in self._all_to_alls:
+            self._all_to_alls[layout] = self._open(
+                "Dispatch", group, target, layout.window_bytes, build, all_to_all_agrees, layout.refusal
+            )
+        return self._all_to_alls.get(layout)
+
+    def start(self) -> None:
+        """From now on a wait ends well before the watchdog would, so that the error names the peer."""
+        for window in self._windows:
+            window.set_patience(self._deadlines.watchdog_timeout / 2)
+
+    def faults(self) -> Faults:
+        """As of the work queued so far. It does not wait."""
+        return Faults([(window, window.fault.to("cpu", non_blocking=True)) for window in self._windows])
+
+    def _open(
+        self,
+        name: str,
+        group: Group,
+        target: Target,
+        size: int,
+        build: Callable[[Window], T],
+        agrees: Callable[[T, Group, Target], bool],
+        refusal: str | None = None,
+    ) -> T | None:
+        group, level = replace(group, peers=None), logging.INFO
+        if group.size > MOST_RANKS:
+            refusal = f"takes {MOST_RANKS} ranks at most"
+        try:
+            with agreeing(group, target.device):
+                if refusal := refusal or hopper_refusal(target):
+                    raise LinkError(refusal)
+            level = logging.WARNING
+            with ExitStack() as held:
+                window = map_window(group, target.device, size, CHECK_PATIENCE_SECONDS, held)
+                peers = build(window)
+                with agreeing(group, target.device):
+                    same = agrees(peers, group, target)
+                    if fault := int(window.fault):
+                        raise LinkError(window.explain(fault))
+                    if not same:
+                        raise LinkError("its results differ from NCCL's")
+                held.pop_all()  # it lasts as long as the process
+        except LinkError as error:
+            self.fallbacks[name] = str(error)
+            log.log(level, "%s takes NCCL, and not peer memory: %s.", name, error)
+            return None
+        finally:
+            torch.cuda.empty_cache()
+        if group.rank == 0:
+            log.info("%s goes through peer memory, which matched NCCL on %d ranks.", name, group.size)
+        window.set_patience(self._deadlines.startup_timeout)  # a peer may still be compiling
+        self._windows.append(window)
+        return peers

@@ -1,0 +1,72 @@
+"""What the engine does around peer memory: all ranks take one graph, and a fault ends the step."""
+
+import random
+from dataclasses import replace
+
+import pytest
+import torch
+
+from moeserve.config import SupervisorSettings
+from moeserve.engine.interface import StepShape, Work
+from moeserve.engine.runner.graphs import decode_keys, mixed_keys
+from moeserve.ipc.protocol import SamplingParams
+from moeserve.parallel.links import Links
+from moeserve.parallel.peer_memory import LinkError, agreeing
+from moeserve.scheduler.plan import Chunk, StepPlan
+from moeserve_kernels.core.operation import GraphLimit
+from moeserve_kernels.ops.peer.window import LATE
+from tests.engine.runner.test_graphs import VOCAB, Summing
+from tests.support.offline import Offline
+from tests.support.peers import windows
+from tests.support.ranks import layout, run_ranks
+from tests.support.runners import toy_runner
+
+
+def random_plan(generator):
+    chunks = [
+        Chunk(30 + i, generator.choice([0, 0, 90]), generator.randint(1, 60), True)
+        for i in range(generator.choice([0, 0, 1, 3, 16]))
+    ]
+    return StepPlan(decode_slots=list(range(1, generator.choice([1, 2, 30]))), chunks=chunks)
+
+
+def test_ranks_with_unlike_work_take_the_same_graph_or_none(tmp_path):
+    runner, generator = toy_runner(tmp_path, Summing, VOCAB, "--max-num-seqs 48"), random.Random(0)
+    batches, kinds = runner._batches, set()
+    batches._limits = [GraphLimit(chunk_tokens=64, cached_tokens=400)]
+    batches.pad_to(decode_keys(runner.capacity) + mixed_keys(runner.capacity, 0))
+    for _ in range(200):
+        plans = [random_plan(generator) for _ in range(3)]
+        most, decode_only = max(plan.num_tokens for plan in plans), not any(plan.chunks for plan in plans)
+        layouts = [
+            batches.lay_out(
+                own, StepShape(most, decode_only, 0, tuple(Work.of(p) for p in plans if p is not own))
+            )
+            for own in plans
+        ]
+        ((key, capacity),) = {(each.key, each.max_rank_tokens) for each in layouts}
+        assert capacity >= most
+        kinds.add(key and key.chunk_tokens > 0)
+    assert kinds == {None, False, True}
+
+
+def test_a_fault_ends_the_step_before_it_gives_a_token(tmp_path):
+    runner, links = toy_runner(tmp_path, Summing, VOCAB), Links(SupervisorSettings(), True)
+    runner._parts = replace(runner._parts, links=links)
+    links._windows = window, _ = windows(2, 8, runner.device)
+    links.start()
+    assert Offline(runner).generate([[1, 2]], SamplingParams(1))[0].token_ids
+    window.fault.fill_(LATE << 48 | 1 << 32 | window.site("layer 3"))
+    with pytest.raises(LinkError, match="rank 0 waited 60 s for rank 1 in layer 3"):
+        Offline(runner).generate([[1, 2]], SamplingParams(1))
+
+
+def fail_on_rank_one(meshes, rank):
+    with pytest.raises(LinkError) as raised, agreeing(meshes.tensor, torch.device("cpu")):
+        if rank == 1:
+            raise LinkError("no access")
+    return str(raised.value)
+
+
+def test_one_ranks_failure_makes_all_fall_back():
+    assert run_ranks(layout(tp=2), fail_on_rank_one) == ["it failed on rank 1", "no access"]
