@@ -85,6 +85,7 @@ def _run_rank(rank: int, settings: Settings) -> None:
     torch.cuda.synchronize()
     faults.check()
     meshes.minimum(0)  # no rank leaves while another may still store into its memory
+    torch.distributed.destroy_process_group()
     if links.fallbacks:
         raise StartupError(
             " ".join(f"{name} would take NCCL: {why}." for name, why in links.fallbacks.items())

@@ -2,9 +2,19 @@
 
 from typing import Annotated, Literal
 
-from moeserve.config.section import Section, flag
+import msgspec
+
+from moeserve.config.section import Positive, Section, flag
 
 DispatchMode = Literal["auto", "high-throughput", "low-latency"]
+
+
+class RebalanceSettings(Section, frozen=True):
+    """vLLM's `--eplb-config`."""
+
+    window_size: Positive = 1000  # the steps whose load decides
+    step_interval: Positive = 3000
+    num_redundant_experts: Annotated[int, msgspec.Meta(ge=0)] = 0  # in each layer
 
 
 class ParallelSettings(Section, frozen=True):
@@ -27,6 +37,10 @@ class ParallelSettings(Section, frozen=True):
     disable_custom_all_reduce: Annotated[
         bool, flag("send everything by NCCL, and nothing through other GPUs' memory")
     ] = False
+    enable_eplb: Annotated[bool, flag("move experts between ranks while serving, to even their load")] = False
+    eplb_config: Annotated[
+        RebalanceSettings, flag("JSON: window_size, step_interval and num_redundant_experts")
+    ] = RebalanceSettings()
 
     def __post_init__(self) -> None:
         if self.expert_placement is not None and not self.enable_expert_parallel:

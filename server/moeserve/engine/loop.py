@@ -122,6 +122,7 @@ class Loop:
             if self._scheduler.host:
                 self._scheduler.host.token_seconds = self._pace.token_seconds
         stats.floor_seconds, stats.expert_imbalance = result.floor_seconds, result.expert_imbalance
+        stats.expert_moves = result.expert_moves
         self._report(stats)
 
     def _plan(self) -> Step:

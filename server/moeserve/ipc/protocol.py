@@ -126,6 +126,7 @@ class StepStats(Struct, omit_defaults=True):
     draft_tokens: int = 0
     accepted_by_position: list[int] = []
     expert_imbalance: float | None = None  # the busiest rank's expert load over the mean
+    expert_moves: int = 0
     host_hits: int = 0  # tokens, like prefix_hits
     peer_hits: int = 0  # pulled from a prefill worker
     handovers: dict[HandoverOutcome, int] = {}

@@ -14,11 +14,13 @@ from moeserve.layers.linear import MlpWeights, gated_mlp, mlp_weights
 from moeserve.layers.side_stream import on_side_stream
 from moeserve.parallel.dispatch import Dispatcher, Stage
 from moeserve.parallel.mesh import Meshes
-from moeserve.parallel.placement import Placement
+from moeserve.parallel.placement import LONGEST_ROUND, Placement
+from moeserve.parallel.rebalance import MovableLayer
 from moeserve_kernels.formats.activations import Activations, Fp8Format, plain
 from moeserve_kernels.formats.weights import append_expert
+from moeserve_kernels.ops.gemm.reference import fp4_input_scale
 from moeserve_kernels.ops.moe.dispatch import EXPERT_MAP, PERMUTE, ExpertMapSpec, PermuteSpec
-from moeserve_kernels.ops.moe.experts import EXPERTS, ExpertsSpec, Shared
+from moeserve_kernels.ops.moe.experts import EXPERTS, Experts, ExpertsSpec, Shared
 from moeserve_kernels.ops.moe.routing import ROUTER, Router, RouterSpec, Routing, RoutingRule
 from moeserve_kernels.ops.moe.shared_gate import SHARED_GATE, SharedGateSpec
 
@@ -61,11 +63,11 @@ class MixtureOfExperts:
         live_share = len(held) / count
         self.route, self.shared = route, shared
         self.route_images: Router | None = None  # for images' tokens, if they have a router of their own
-        self.experts = build.kernel(
-            EXPERTS, ExpertsSpec(*weights, limit, top_k, live_share, route.spec.shared_gate is not None)
-        )
+        shared_last, movable = route.spec.shared_gate is not None, meshes.load.rebalancer is not None
+        spec = ExpertsSpec(*weights, limit, top_k, live_share, shared_last, movable)
+        self.experts = build.kernel(EXPERTS, spec)
         self.input_format = self.experts.input_format
-        self.locate = _locator(build, placement, top_k)
+        self.locate = _locator(build, placement, spec, self.experts)
         self.dispatch = None
         if meshes.exchanges_tokens:
             packet = route.spec.rule.top_k, hidden_size, self.input_format
@@ -137,19 +139,27 @@ def _maps_experts(meshes: Meshes) -> bool:
     return bool(meshes.expert.size > 1 or meshes.exchanges_tokens or meshes.load.recorder)
 
 
-def _locator(build: Builder, placement: Placement, top_k: int) -> Callable[[Tensor], Tensor] | None:
+def _locator(
+    build: Builder, placement: Placement, spec: ExpertsSpec, experts: Experts
+) -> Callable[[Tensor], Tensor] | None:
     """Maps top-k ids to physical experts, and counts the load. Without an all-to-all they are local ones."""
     meshes, device, stride = build.meshes, build.target.device, placement.places_per_rank
     if not _maps_experts(meshes):
         return None
-    turns = placement.turns(first=meshes.expert.rank // meshes.tensor.size)
+    turns = placement.turns(meshes.expert.rank // meshes.tensor.size, LONGEST_ROUND if spec.movable else None)
     if build.target.deterministic:  # the copy that serves a token decides the order of its sum
         turns = [places[:1] for places in placement.places]
     window = range(meshes.expert.size * stride)
     if not meshes.exchanges_tokens:
         window = window[meshes.expert.shard(len(window))]
-    spec = ExpertMapSpec(torch.tensor(turns, dtype=torch.int32, device=device), top_k, window)
-    return partial(build.kernel(EXPERT_MAP, spec), counts=meshes.load.watch(build.path, placement, device))
+    table = torch.tensor(turns, dtype=torch.int32, device=device)
+    counts = meshes.load.watch(build.path, placement, device)
+    if rebalancer := meshes.load.rebalancer:
+        stored = [(w.format, fp4_input_scale(w, build.target)) for w in (spec.gate, spec.up, spec.down)]
+        rebalancer.layers.append(
+            MovableLayer(build.path, placement, experts, table, counts, f"{experts.name} {stored}")
+        )
+    return partial(build.kernel(EXPERT_MAP, ExpertMapSpec(table, spec.top_k, window)), counts=counts)
 
 
 def _stages(build: Builder, placement: Placement, route: Router, format: Fp8Format | None) -> list[Stage]:

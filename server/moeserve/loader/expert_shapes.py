@@ -47,5 +47,6 @@ def _unlike_ranks(parallel: ParallelSettings) -> list[Meshes]:
     if placements is not None:
         by_counts = {tuple(len(p.held[rank]) for p in placements.values()): rank for rank in range(world)}
         ranks.update(by_counts.values())
-    first = replace(layout_meshes(tensor_size, world), placements=placements)
+    redundant = parallel.eplb_config.num_redundant_experts if parallel.enable_eplb else 0
+    first = replace(layout_meshes(tensor_size, world), placements=placements, redundant=redundant)
     return [replace(first, expert=Group(rank, world)) for rank in sorted(ranks)]

@@ -13,6 +13,7 @@ from moeserve.errors import StartupError
 from moeserve.parallel import records
 from moeserve.parallel.group import Group
 from moeserve.parallel.placement import Placement, imbalance
+from moeserve.parallel.rebalance import Rebalancer
 
 log = logging.getLogger(__name__)
 
@@ -76,9 +77,15 @@ class Recorder:
 class ExpertLoad:
     """A counter for every physical expert of every layer. With no layer to watch, it costs nothing."""
 
-    def __init__(self, group: Group | None = None, recorder: Recorder | None = None) -> None:
+    def __init__(
+        self,
+        group: Group | None = None,
+        recorder: Recorder | None = None,
+        rebalancer: Rebalancer | None = None,
+    ) -> None:
         self.imbalance: float | None = None  # over the last window of steps
-        self.recorder = recorder
+        self.moves = 0  # experts that this tensor group took in after the last step
+        self.recorder, self.rebalancer = recorder, rebalancer
         self._group = group or Group()
         self._placements: dict[str, Placement] = {}
         self._counters: list[Tensor] = []
@@ -98,6 +105,8 @@ class ExpertLoad:
         """Steps and tokens before this call are the warm-up, and do not count."""
         if self._counters:
             self._warm_up = torch.cat(self._counters)
+        if self.rebalancer:
+            self.rebalancer.start()
 
     def end_step(self) -> None:
         """Every rank calls this once a step, since the last step of a window is a collective."""
@@ -110,6 +119,8 @@ class ExpertLoad:
             self.imbalance, self._window = imbalance(self.by_rank(self._window[0].numpy())), None
         if self.recorder:
             self.recorder.end_step(self)
+        if self.rebalancer:
+            self.moves = self.rebalancer.end_step()
 
     def idle(self) -> None:
         if self.recorder:

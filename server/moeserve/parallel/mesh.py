@@ -29,6 +29,7 @@ class Meshes:
     ranks_on_device: int = 1
     dispatch: DispatchMode = "auto"
     placements: Mapping[str, Placement] | None = None  # by layer, if the user gave any
+    redundant: int = 0  # spare copies in each other layer
     load: ExpertLoad = field(default_factory=ExpertLoad)
     links: Links | None = None  # between the GPUs of a node
 
@@ -50,11 +51,10 @@ class Meshes:
         return self.exchanges_tokens and not (self.links and self.links.carry_tokens)
 
     def placement(self, layer: str, experts: int) -> Placement:
-        if self.placements is None:
-            return Placement.even(experts, self.expert.size)
-        if layer not in self.placements:
-            log.warning("--expert-placement does not name %s, so its experts are spread evenly.", layer)
-            return Placement.even(experts, self.expert.size)
+        if self.placements is None or layer not in self.placements:
+            if self.placements is not None:
+                log.warning("--expert-placement does not name %s, so its experts are spread evenly.", layer)
+            return Placement.even(experts, self.expert.size).with_spares(self.redundant)
         if (placed := len(self.placements[layer].places)) != experts:
             raise StartupError(
                 f"--expert-placement has {placed} experts for {layer}, and the model {experts}."

@@ -58,10 +58,18 @@ class Placement:
                 places[expert].append(rank * self.places_per_rank + index)
         return places
 
-    def turns(self, first: int) -> list[list[int]]:
+    def with_spares(self, redundant: int) -> "Placement":
+        """More copies, of no expert in particular, on the ranks that hold the fewest."""
+        held, experts = [list(own) for own in self.held], len(self.places)
+        for _ in range(min(redundant, experts * len(held) - sum(map(len, held)))):
+            own = min(held, key=len)
+            own.append(next(e % experts for e in range(own[-1], own[-1] + experts) if e % experts not in own))
+        return Placement(held)
+
+    def turns(self, first: int, length: int | None = None) -> list[list[int]]:
         """For each expert, the place that serves each token of a round, starting from copy `first`."""
         counts = list(map(len, self.places))
-        length = min(lcm(*counts), max(LONGEST_ROUND, *counts))
+        length = length or min(lcm(*counts), max(LONGEST_ROUND, *counts))
         return [[places[(first + turn) % len(places)] for turn in range(length)] for places in self.places]
 
     def rank_loads(self, loads: Sequence[int]) -> list[float]:

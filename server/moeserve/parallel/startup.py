@@ -18,6 +18,7 @@ from moeserve.parallel.links import Links
 from moeserve.parallel.load import ExpertLoad, Recorder
 from moeserve.parallel.mesh import Meshes
 from moeserve.parallel.network import why_nccl_uses_tcp
+from moeserve.parallel.rebalance import Rebalancer
 from moeserve.parallel.records import given_placements
 from moeserve.parallel.rendezvous import meet
 from moeserve_kernels.core.target import Target
@@ -45,7 +46,26 @@ def build_meshes(settings: Settings, rank: int) -> Meshes:
         meshes = _join(meshes, settings, rank, shares_experts)
         if device.type == "cuda" and not parallel.disable_custom_all_reduce:
             meshes = _link(meshes, settings, local_ranks)
-    return replace(meshes, load=ExpertLoad(meshes.expert, recorder))
+    rebalancer = _rebalancer(settings, meshes, rank)
+    redundant = parallel.eplb_config.num_redundant_experts if rebalancer else 0
+    return replace(meshes, redundant=redundant, load=ExpertLoad(meshes.expert, recorder, rebalancer))
+
+
+def _rebalancer(settings: Settings, meshes: Meshes, rank: int) -> Rebalancer | None:
+    parallel = settings.parallel
+    if not parallel.enable_eplb:
+        return None
+    if meshes.expert.size == 1:
+        reason = "no ranks share experts"
+    elif settings.runner.deterministic:
+        reason = "a move would change the order of sums, which --deterministic forbids"
+    elif parallel.record_expert_load is not None:
+        reason = "--record-expert-load counts each rank's load under one placement"
+    else:
+        return Rebalancer(parallel.eplb_config, meshes.expert, meshes.tensor.size)
+    if rank == 0:
+        log.warning("--enable-eplb changes nothing, since %s.", reason)
+    return None
 
 
 def _recorder(parallel: ParallelSettings, rank: int) -> Recorder | None:

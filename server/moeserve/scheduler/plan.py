@@ -146,3 +146,4 @@ class StepResult(Struct):
     non_finite_slots: list[int] = []  # their logits held NaN or infinity
     floor_seconds: float = 0.0
     expert_imbalance: float | None = None
+    expert_moves: int = 0

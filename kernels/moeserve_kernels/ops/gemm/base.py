@@ -84,6 +84,10 @@ class Gemm(ABC, Generic[T]):
         """The result is in the format `feeds` if the kernel can fuse that. Rows of no expert are garbage."""
 
     @abstractmethod
+    def stored(self) -> list[Tensor]:
+        """The weights as they are laid out. In each, one expert's part follows another's."""
+
+    @abstractmethod
     def default_tile(self, load: GemmLoad) -> T:
         """The cost model's choice."""
 

@@ -91,6 +91,9 @@ class HopperGemm(Gemm[HopperTile]):
                 return "needs FP8 activations"
         return None
 
+    def stored(self) -> list[Tensor]:
+        return [part for part in self._weights if part is not None]
+
     def default_tile(self, load: GemmLoad) -> HopperTile:
         return choose_tile(self.shape, load, self.target)
 

@@ -105,6 +105,9 @@ class TritonGemm(Gemm[TritonTile]):
         self._launch(rows, groups, tile, output.tensors, output.constants)
         return output.rows
 
+    def stored(self) -> list[Tensor]:
+        return [*self._weight, *(self._up or ())]
+
     def default_tile(self, load: GemmLoad) -> TritonTile:
         tile = vector_tile(self.shape, load, self.target) or self._matrix_tile(load)
         if self.input_groups > 1:

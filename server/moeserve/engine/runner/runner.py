@@ -106,6 +106,7 @@ class ModelRunner:
             drafts=drafts,
             floor_seconds=self._parts.roofline.seconds(plan),
             expert_imbalance=self._parts.load.imbalance,
+            expert_moves=self._parts.load.moves,
             faults=self._parts.links.faults() if self._parts.links else None,
             copied=CopyEvent(self.device),
         )

@@ -157,6 +157,7 @@ class PendingResult:
     drafts: Tensor | None
     floor_seconds: float
     expert_imbalance: float | None
+    expert_moves: int
     faults: Faults | None
     copied: CopyEvent
 
@@ -188,6 +189,7 @@ class PendingResult:
             non_finite_slots=failed,
             floor_seconds=self.floor_seconds,
             expert_imbalance=self.expert_imbalance,
+            expert_moves=self.expert_moves,
         )
 
     def _token_ids(self, sequences: Sequence[int]) -> list[list[int]]:

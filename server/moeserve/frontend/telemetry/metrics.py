@@ -89,6 +89,7 @@ class Metrics:
         self._imbalance = series.histogram(
             "moeserve_expert_imbalance", "The busiest rank's expert load over the mean.", _IMBALANCE
         )
+        self._moves = series.counter("moeserve_expert_moves_total", "Experts copied to another rank.")
 
     def _declare_tiers(self, series: SeriesSet) -> None:
         self._external_queries, self._external_hits = (
@@ -157,6 +158,8 @@ class Metrics:
             self._handovers[outcome].add(count)
         if stats.expert_imbalance is not None:
             self._imbalance.observe(stats.expert_imbalance)
+        if stats.expert_moves:
+            self._moves.add(stats.expert_moves)
         if stats.drafts:
             self._drafts.add(stats.drafts)
             self._draft_tokens.add(stats.draft_tokens)

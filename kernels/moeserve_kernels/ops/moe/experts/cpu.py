@@ -25,7 +25,8 @@ class _SortingExperts(CpuKernel[ExpertsSpec], Experts, ABC):
     def __init__(self, spec: ExpertsSpec, target: Target) -> None:
         super().__init__(spec, target)
         self._channels = spec.down.shape[1]
-        del self.spec  # or the weights would be held twice
+        if not spec.movable:
+            del self.spec  # or the weights would be held twice
 
     @abstractmethod
     def _seen(self, rows: Activations) -> Tensor:
@@ -78,6 +79,11 @@ class CpuExperts(_SortingExperts):
     def refusal(cls, spec: ExpertsSpec, target: Target) -> str | None:
         return super().refusal(spec, target) or widening_refusal([spec.gate, spec.up, spec.down], target)
 
+    def reload(self, expert: int) -> None:
+        spec = self.spec
+        self._gate_up[expert] = prepare_matmul([spec.gate[expert], spec.up[expert]], self.target, False)
+        self._down[expert] = prepare_matmul([spec.down[expert]], self.target, True)
+
     def _seen(self, rows: Activations) -> Tensor:
         return as_seen(in_format(rows, self.input_format))
 
@@ -109,6 +115,9 @@ class CpuBf16Experts(_SortingExperts):
         if not stays_bfloat16([spec.gate, spec.up, spec.down], target):
             return "needs BF16 weights, activations and instructions"
         return None if spec.limit is None else "cannot clamp"
+
+    def reload(self, expert: int) -> None:
+        self._mlps[expert] = _fused_mlp(self.spec.gate[expert], self.spec.up[expert], self.spec.down[expert])
 
     def _seen(self, rows: Activations) -> Tensor:
         return plain(rows).bfloat16()

@@ -39,6 +39,10 @@ class FusedExperts(Experts):
         hidden = self.gate_up(rows, groups, feeds=self.down.input_format)
         return self._down_and_combine(hidden, groups, routing, shared)
 
+    def weights_of(self, expert: int) -> list[Tensor]:
+        distinct = {id(part): part for gemm in (self.gate_up, self.down) for part in gemm.stored()}
+        return [part.view(self.down.experts, -1)[expert] for part in distinct.values()]
+
     def _down_and_combine(
         self, hidden: Activations, groups: ExpertGroups, routing: Routing, shared: Shared | None
     ) -> Tensor:

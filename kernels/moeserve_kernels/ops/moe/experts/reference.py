@@ -21,6 +21,7 @@ class ExpertsSpec(MlpSpec):
     top_k: int = 1  # the width of the routing that calls will bring
     live_share: float = 1.0  # of top-k ids, on average; the rest belong to other ranks
     shared_last: bool = False  # the last expert is a shared one, and the last id of every token
+    movable: bool = False  # one expert may be replaced by another, through `weights_of`
 
     @property
     def routed_share(self) -> float:
@@ -45,6 +46,14 @@ class Experts(Kernel[ExpertsSpec]):
                 output = mlp(_take(rows, tokens), one, self.target).to(self.target.dtype)
                 total.index_add_(0, tokens, output * routing.weights[tokens, ranks, None])
         return (total if shared is None else total + shared()).to(self.target.dtype)
+
+    def weights_of(self, expert: int) -> list[Tensor]:
+        """Views of all that is stored for one expert. After writing to them, call `reload`."""
+        weights = self.spec.gate[expert], self.spec.up[expert], self.spec.down[expert]
+        return [part for weight in weights for part in vars(weight).values() if isinstance(part, Tensor)]
+
+    def reload(self, expert: int) -> None:
+        """Make anew whatever was derived from its weights."""
 
 
 def _take(rows: Activations, tokens: Tensor) -> Activations:
