@@ -191,7 +191,7 @@ def _help_parser() -> argparse.ArgumentParser:
     groups = {section: parser.add_argument_group(section) for section in SECTIONS}
     for name, flag in FLAGS.items():
         text, default = flag.meta.description.replace("%", "%%"), flag.field.default
-        if default and default is not msgspec.NODEFAULT:
+        if default and default is not msgspec.NODEFAULT and not isinstance(default, msgspec.Struct):
             text += f" (default: {' '.join(default) if isinstance(default, tuple) else default})"
         kind = kind_of(flag.field.type)
         choices = "|".join(map(str, kind.values)) if isinstance(kind, inspect.LiteralType) else "TEXT"

@@ -85,7 +85,8 @@ class Rebalancer:
                 )
 
     def _balance(self, layer: MovableLayer, loads: Sequence[int]) -> Iterator[int]:
-        trial, plan = layer.placement, []
+        trial = layer.placement
+        plan: list[list[Move]] = []
         mean, peaks = sum(loads) / self._group.size, [max(trial.rank_loads(loads))]
         while (
             peaks[-1] > EVEN_ENOUGH * mean and len(plan) < len(loads) and (moves := best_moves(trial, loads))
