@@ -70,6 +70,7 @@ async def test_coupled_ranks_agree_on_every_step_of_an_uneven_load(flags):
         # On a fast machine those seldom overlap, and only a crowd cuts the drafts.
         await asyncio.gather(*(ask(engine, [1, 2, 3], SamplingParams(60)) for _ in range(12)))
     assert all(runner.shapes == runners[0].shapes for runner in runners)
+    assert any(len(shape.work) > 1 for shape in runners[0].shapes) == ("-ep" in flags)
     for shape, *plans in zip(runners[0].shapes, *(runner.plans for runner in runners), strict=True):
         assert shape.max_tokens == max(plan.num_tokens for plan in plans) > 0
         assert shape.decode_only == all(not plan.chunks for plan in plans)

@@ -38,12 +38,8 @@ def test_ranks_with_unlike_work_take_the_same_graph_or_none(tmp_path):
     for _ in range(200):
         plans = [random_plan(generator) for _ in range(3)]
         most, decode_only = max(plan.num_tokens for plan in plans), not any(plan.chunks for plan in plans)
-        layouts = [
-            batches.lay_out(
-                own, StepShape(most, decode_only, 0, tuple(Work.of(p) for p in plans if p is not own))
-            )
-            for own in plans
-        ]
+        shape = StepShape(most, decode_only, 0, tuple(map(Work.of, plans)))
+        layouts = [batches.lay_out(own, shape) for own in plans]
         ((key, capacity),) = {(each.key, each.max_rank_tokens) for each in layouts}
         assert capacity >= most
         kinds.add(key and key.chunk_tokens > 0)

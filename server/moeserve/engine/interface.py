@@ -5,19 +5,19 @@ from typing import Protocol
 from msgspec import Struct
 
 from moeserve.scheduler.host_tier import HostCapacity
-from moeserve.scheduler.plan import Capacity, Chunk, StepPlan, StepResult, TokenMasks
+from moeserve.scheduler.plan import Capacity, StepPlan, StepResult, TokenMasks
 from moeserve.scheduler.transfers import Finished, Transfer
 
 
-class Work(Struct, frozen=True, array_like=True):
+class Work(Struct, frozen=True, array_like=True, order=True):
     """As much of a plan as decides which graph holds it."""
 
     decodes: int
-    chunks: list[Chunk]
+    chunks: tuple[tuple[int, int], ...]  # each one's start and length
 
     @classmethod
     def of(cls, plan: StepPlan) -> "Work":
-        return cls(len(plan.decode_slots), plan.chunks)
+        return cls(len(plan.decode_slots), tuple((chunk.start, chunk.length) for chunk in plan.chunks))
 
 
 class StepShape(Struct, frozen=True):
@@ -26,7 +26,7 @@ class StepShape(Struct, frozen=True):
     max_tokens: int  # on the busiest rank
     decode_only: bool  # on every rank
     num_drafts: int  # the same on every rank that decodes
-    others: tuple[Work, ...] = ()  # the other ranks', so that all choose the same graph
+    work: tuple[Work, ...] = ()  # of each rank that has any, so that all choose the same graph
 
 
 class PendingStep(Protocol):

@@ -58,8 +58,8 @@ class Peers:
             _, agreed = max((offer.running, offer.next_drafts) for offer in offers)
         max_tokens = max(offer.tokens for offer in offers)
         self._awake = max_tokens > 0
-        others = tuple(offer.work for offer in offers[1:] if offer.work)
-        shape = StepShape(max_tokens, all(offer.decode_only for offer in offers), plan.num_drafts, others)
+        everyones = tuple(sorted(offer.work for offer in offers if offer.work))
+        shape = StepShape(max_tokens, all(offer.decode_only for offer in offers), plan.num_drafts, everyones)
         return Agreement(shape, agreed)
 
     def share_plan(self, plan: StepPlan, shape: StepShape) -> None:

@@ -120,9 +120,9 @@ class BatchBuilder:
             decodes = max(shape.max_tokens // query_len, 1)
             key = self._smallest([], GraphKey(decodes, query_len))
             return self.padded(plan, key) if key else Layout(decodes, query_len, decodes * query_len, True)
-        ranks = Work.of(plan), *shape.others
+        ranks = shape.work or (Work.of(plan),)
         if 0 < max(len(rank.chunks) for rank in ranks) < GRAPH_CHUNKS:
-            chunk_tokens = max(sum(chunk.length for chunk in rank.chunks) for rank in ranks)
+            chunk_tokens = max(sum(length for _, length in rank.chunks) for rank in ranks)
             wanted = GraphKey(max(rank.decodes for rank in ranks), query_len, chunk_tokens)
             if key := self._smallest(ranks, wanted):
                 return self.padded(plan, key)
@@ -177,11 +177,12 @@ class BatchBuilder:
 
     def _smallest(self, ranks: Sequence[Work], wanted: GraphKey) -> GraphKey | None:
         """The first graph that holds every rank's work."""
+        chunks = [[Chunk(NULL_SLOT, *span, samples=False) for span in rank.chunks] for rank in ranks]
         for key in self._keys[wanted.chunk_tokens > 0]:
             # With no decodes, a longer query only drafts further than the next step will verify.
             alike = key.query_len == wanted.query_len or not (wanted.decodes or key.decodes)
             fits = key.decodes >= wanted.decodes and key.chunk_tokens >= wanted.chunk_tokens
-            contexts = (_total_context(_with_padding(rank.chunks, key)) for rank in ranks)
+            contexts = (_total_context(_with_padding(own, key)) for own in chunks)
             if alike and fits and max(contexts, default=0) <= self._context_bound(key):
                 return key
         return None
