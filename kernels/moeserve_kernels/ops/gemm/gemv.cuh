@@ -67,7 +67,7 @@ DEVICE Inputs read_inputs(const Operands& op, int token, bool live, int block) {
 }
 
 // The order of K is free, as long as a lane's weights and inputs agree. Scales of FP8 operands are left out.
-DEVICE void multiply(float (&sums)[2][4], const Fragment& w, const Inputs& x) {
+DEVICE void multiply(float (&first)[4], float (&second)[4], const Fragment& w, const Inputs& x) {
   u32 e5m2[2][4][2];  // row half, word, run
   if constexpr (W4A8) {
 #pragma unroll
@@ -81,10 +81,11 @@ DEVICE void multiply(float (&sums)[2][4], const Fragment& w, const Inputs& x) {
 #pragma unroll
   for (int j = 0; j < 8; ++j) {
     const int i = j / 2, run = j % 2;
+    float(&sums)[4] = run ? second : first;
     u32 a[4];
     if constexpr (BF16_MMA) {
       widen_fp4(word(w.chunks[run], i), fp4_scales(w.scales, run), a);
-      mma_bf16(sums[run], a, x.pairs[8 * run + i], x.pairs[8 * run + i + 4]);
+      mma_bf16(sums, a, x.pairs[8 * run + i], x.pairs[8 * run + i + 4]);
       continue;
     }
 #pragma unroll
@@ -93,7 +94,7 @@ DEVICE void multiply(float (&sums)[2][4], const Fragment& w, const Inputs& x) {
       a[r] = W4A8 ? permute_bytes(e5m2[r % 2][i][run], 0, r < 2 ? 0x1404 : 0x3424)
                   : fp8_to_f16_pair(word(w.chunks[run + r % 2 * (CHUNKS / 2)], i) >> r / 2 * 16);
     }
-    mma_f16(sums[run], a, x.pairs[8 * run + 2 * i], x.pairs[8 * run + 2 * i + 1]);
+    mma_f16(sums, a, x.pairs[8 * run + 2 * i], x.pairs[8 * run + 2 * i + 1]);
   }
 }
 
@@ -134,8 +135,13 @@ struct SliceStream {
         const Inputs x = read_inputs(op, token, live, first_block + (first + i) * WARPS);
 #pragma unroll
         for (int side = 0; side < SIDES; ++side) {
+          if constexpr (BF16_MMA) {
+            // Nothing is left to scale, and widening leaves no issue slots for separate adds.
+            multiply(sums[side], sums[side], fragments[i][side], x);
+            continue;
+          }
           float parts[2][4] = {};
-          multiply(parts, fragments[i][side], x);
+          multiply(parts[0], parts[1], fragments[i][side], x);
 #pragma unroll
           for (int j = 0; j < 4; ++j)
             sums[side][j] += (parts[0][j] + parts[1][j]) * scale_of(fragments[i][side], x, j % 2);
@@ -158,7 +164,7 @@ struct SliceStream {
       for (int side = 0; side < SIDES; ++side) {
         const Fragment& w = fragments[step % IN_FLIGHT][side];
         float parts[2][4] = {};
-        multiply(parts, w, x);
+        multiply(parts[0], parts[1], w, x);
 #pragma unroll
         for (int i = 0; i < 4; i += 2) {
           const float sum = parts[0][i + step % 2] + parts[1][i + step % 2];
