@@ -2,13 +2,15 @@
 
 import argparse
 import socket
+import subprocess
+import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from dataclasses import replace
 from functools import partial
 
 import torch
-from torch.multiprocessing.spawn import ProcessExitedException, ProcessRaisedException, spawn
 
 from moeserve.config import ParallelSettings, Settings, SupervisorSettings
 from moeserve.engine.runner.graphs import Graph, capturing
@@ -51,20 +53,25 @@ def main(argv: Sequence[str]) -> int:
     with socket.create_server((LOOPBACK, 0)) as probe:
         port = probe.getsockname()[1]
     ranks = ranks or min(gpus, MOST_RANKS)
+    command = [sys.executable, "-P", "-m", __name__, str(ranks), str(port)]
+    processes = [subprocess.Popen([*command, str(rank)]) for rank in range(ranks)]
+    with ThreadPoolExecutor(ranks) as pool:
+        exits = {pool.submit(process.wait): rank for rank, process in enumerate(processes)}
+        try:
+            for ended in as_completed(exits):
+                if status := ended.result():
+                    raise StartupError(f"Rank {exits[ended]} ended with status {status}.")
+        finally:
+            for process in processes:
+                process.kill()  # the others would wait for a lost rank until their deadline
+    return 0
+
+
+def _run_rank(ranks: int, port: int, rank: int) -> None:
     settings = Settings(
         parallel=ParallelSettings(tensor_parallel_size=ranks, enable_expert_parallel=True, master_port=port),
         supervisor=SupervisorSettings(join_timeout=DEADLINE_SECONDS, startup_timeout=DEADLINE_SECONDS),
     )
-    try:
-        spawn(_run_rank, (settings,), ranks)
-    except (ProcessRaisedException, ProcessExitedException) as error:
-        raise StartupError(
-            f"Rank {error.error_index} failed: {str(error).strip().splitlines()[-1]}"
-        ) from None
-    return 0
-
-
-def _run_rank(rank: int, settings: Settings) -> None:
     meshes = build_meshes(settings, rank)
     links, selector, shared = meshes.links, Selector(Target.detect(meshes.device)), meshes.tensor.through_host
     assert links is not None
@@ -151,3 +158,10 @@ def _microseconds(meshes: Meshes, work: Work) -> float:
         graph()
     torch.cuda.synchronize()
     return (time.perf_counter() - began) / (in_a_graph * replays) * 1e6
+
+
+if __name__ == "__main__":
+    try:
+        _run_rank(*map(int, sys.argv[1:]))
+    except StartupError as error:
+        sys.exit(str(error))
