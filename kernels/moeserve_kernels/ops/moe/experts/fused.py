@@ -33,15 +33,20 @@ class FusedExperts(Experts):
 
     def __call__(self, rows: Activations, routing: Routing, shared: Shared | None = None) -> Tensor:
         routing = Routing(routing.experts.contiguous(), routing.weights.contiguous())
-        groups = ExpertGroups(routing.experts, self._live_share)
-        if self.gate_up.needs_members(groups) or self.down.needs_members(groups):
-            groups = group_by_expert(groups, self.gate_up.experts, self.target)
-        hidden = self.gate_up(rows, groups, feeds=self.down.input_format)
-        return self._down_and_combine(hidden, groups, routing, shared)
+        return self._down_and_combine(*self._gate_up(rows, routing.experts), routing, shared)
+
+    def unweighted(self, rows: Activations, topk_ids: Tensor) -> Tensor:
+        return plain(self.down(*self._gate_up(rows, topk_ids.contiguous()))).unflatten(0, topk_ids.shape)
 
     def weights_of(self, expert: int) -> list[Tensor]:
         distinct = {id(part): part for gemm in (self.gate_up, self.down) for part in gemm.stored()}
         return [part.view(self.down.experts, -1)[expert] for part in distinct.values()]
+
+    def _gate_up(self, rows: Activations, topk_ids: Tensor) -> tuple[Activations, ExpertGroups]:
+        groups = ExpertGroups(topk_ids, self._live_share)
+        if self.gate_up.needs_members(groups) or self.down.needs_members(groups):
+            groups = group_by_expert(groups, self.gate_up.experts, self.target)
+        return self.gate_up(rows, groups, feeds=self.down.input_format), groups
 
     def _down_and_combine(
         self, hidden: Activations, groups: ExpertGroups, routing: Routing, shared: Shared | None

@@ -47,6 +47,11 @@ class Experts(Kernel[ExpertsSpec]):
                 total.index_add_(0, tokens, output * routing.weights[tokens, ranks, None])
         return (total if shared is None else total + shared()).to(self.target.dtype)
 
+    def unweighted(self, rows: Activations, topk_ids: Tensor) -> Tensor:
+        """[tokens, top_k, hidden_size]: each expert's own result. Those of no expert are undefined."""
+        ones = torch.ones(len(topk_ids), 1, device=topk_ids.device)
+        return torch.stack([self(rows, Routing(ids, ones)) for ids in topk_ids.split(1, dim=1)], dim=1)
+
     def weights_of(self, expert: int) -> list[Tensor]:
         """Views of all that is stored for one expert. After writing to them, call `reload`."""
         weights = self.spec.gate[expert], self.spec.up[expert], self.spec.down[expert]
