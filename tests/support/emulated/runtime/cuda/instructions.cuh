@@ -197,13 +197,17 @@ inline void mma_f16(float (&d)[4], const u32 (&a)[4], u32 b0, u32 b1) {
   multiply(d, 16, true, fragments.a(), fragments.b());
 }
 
-// Reads a tile with the 128-byte swizzle through its descriptor.
+// Reads a tile through its descriptor: one with the 128-byte swizzle, or 16-bit core matrices with none.
 template <int BYTES, bool TRANSPOSED = false, float (*WIDEN)(u16) = from_bf16>
 auto tile(u64 descriptor, int first_row = 0) {
   const u32 start = (descriptor & 0x3FFF) * 16, leading = (descriptor >> 16 & 0x3FFF) * 16,
             stride = (descriptor >> 32 & 0x3FFF) * 16;
   return [=](int row, int k) {
     row += first_row;
+    if (descriptor >> 62 == 0) {
+      const u8* core = shared_memory() + start + row / 8 * stride + k / 8 * leading;
+      return WIDEN(reinterpret_cast<const u16*>(core)[TRANSPOSED ? k % 8 * 8 + row % 8 : row % 8 * 8 + k % 8]);
+    }
     const u32 plain = start + (TRANSPOSED ? row / 64 * leading + row % 64 * 2 + k / 8 * stride + k % 8 * 128
                                           : row / 8 * stride + row % 8 * 128 + k * BYTES);
     const u8* element = shared_memory() + (plain ^ (plain >> 7 & 7) << 4);
