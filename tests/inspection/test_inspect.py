@@ -64,6 +64,14 @@ def test_a_config_is_enough(qwen, inspect):
     assert memory["fits"] and report["smallest"] == memory
 
 
+def test_the_portable_kernels_are_those_that_ada_gets(qwen, inspect):
+    def kernels(*flags):
+        report = inspect(qwen, "--hf-overrides.num_hidden_layers", "1", *flags)
+        return [choice["kernel"] for choice in report["kernels"]]
+
+    assert kernels("--kernel-backend", "portable") == kernels("--gpu", "L40S") != kernels()
+
+
 def test_the_text_names_the_flags_of_the_smallest_layout(qwen, capsys):
     assert main(["inspect", str(qwen), "--gpu", "rtx 4090"]) == 0
     text = capsys.readouterr().out

@@ -17,6 +17,7 @@ class Target:
     num_sms: int = 1
     quantize_activations: bool = True
     deterministic: bool = False  # a row's result may not depend on the rows beside it
+    portable: bool = False  # only kernels that every supported GPU can run
     widen_weights: bool = True  # a CPU has room for quantised weights at 16 bits or more
     tuning: Tuning = field(default_factory=Tuning, compare=False)
 
@@ -32,6 +33,10 @@ class Target:
     @property
     def is_gpu(self) -> bool:
         return self.capability > 0
+
+    @property
+    def runs_hopper_kernels(self) -> bool:
+        return self.capability == 90 and not self.portable
 
     @property
     def shared_memory(self) -> int:

@@ -55,7 +55,8 @@ def main(argv: Sequence[str]) -> int:
 
     path, table = _table_to_add_to(args.output, torch.cuda.get_device_name())
     quantize = settings.model.activation_quantization != "none"
-    target = replace(Target.detect("cuda"), quantize_activations=quantize, tuning=Tuning())
+    portable = settings.runner.kernel_backend == "portable"
+    target = replace(Target.detect("cuda"), quantize_activations=quantize, portable=portable, tuning=Tuning())
     console = Console(markup=False, highlight=False)
     selector = Selector(target, {"experts": settings.runner.moe_backend})
     if args.again:

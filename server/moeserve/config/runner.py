@@ -88,6 +88,9 @@ class RunnerSettings(Section, frozen=True):
     device: Annotated[Literal["auto", "cuda", "cpu"], flag("`auto` takes the GPU if there is one")] = "auto"
     enforce_eager: Annotated[bool, flag("run without CUDA graphs")] = False
     deterministic: Annotated[bool, flag("make each reply independent of what shares its batch")] = False
+    kernel_backend: Annotated[
+        Literal["auto", "portable"], flag("`portable` uses only the kernels that every supported GPU can run")
+    ] = "auto"
     moe_backend: Annotated[str, flag("force one implementation of the experts")] = "auto"
     attention_backend: Annotated[str, flag("force one implementation of attention")] = "auto"
     speculative_config: Annotated[DraftSettings | None, flag("JSON that turns drafts on")] = None

@@ -43,7 +43,7 @@ def input_format(weight: Weight, target: Target) -> Fp8Format | None:
     if isinstance(weight, Fp8Weight):
         return weight.input_format
     # Only the Hopper kernels multiply MXFP4 on the FP8 tensor cores.
-    w4a8 = weight.power_of_two_inputs and target.capability == 90 and weight.shape[-1] % 128 == 0
+    w4a8 = weight.power_of_two_inputs and target.runs_hopper_kernels and weight.shape[-1] % 128 == 0
     return Fp8Format(128, power_of_two=True) if w4a8 else None
 
 
@@ -55,7 +55,7 @@ def grouped_input_format(weight: Weight, target: Target) -> Fp8Format | None:
 
 def fp4_input_scale(weight: Weight, target: Target) -> float | None:
     """The static scale of NVFP4 activations, where the checkpoint has one and the tensor cores can use it."""
-    native = target.capability >= 100 and target.quantize_activations
+    native = target.capability >= 100 and target.quantize_activations and not target.portable
     return weight.input_scale if native and isinstance(weight, Fp4Weight) and weight.group == 16 else None
 
 

@@ -13,7 +13,7 @@ from moeserve_files import write_atomic
 from moeserve_kernels.runtime.cuda.wgmma import wgmma_header
 
 PACKAGE = Path(__file__).parents[2]
-OPTIONS = (b"--gpu-architecture=sm_90a", b"--std=c++20", b"--ptxas-options=-v")
+OPTIONS = (b"--std=c++20", b"--ptxas-options=-v")
 
 
 class CudaError(Exception):
@@ -36,6 +36,10 @@ def checked(result: tuple[Any, ...]) -> Any:
     return values[0] if values else None
 
 
+def capability_of(constants: Mapping[str, float]) -> int:
+    return int(constants.get("CAPABILITY", 90))
+
+
 def specialise(source: str, constants: Mapping[str, float]) -> str:
     """The text to compile: the constants, then the file. `source` is a path within this package."""
     literals = {name: f"{v!r}f" if isinstance(v, float) else str(v).lower() for name, v in constants.items()}
@@ -52,25 +56,26 @@ def _headers() -> dict[str, str]:
 def compile_binary(source: str, constants: Mapping[str, float]) -> Binary:
     from cuda.bindings import nvrtc
 
-    text = specialise(source, constants)
-    key = hashlib.sha256(repr((text, _headers(), OPTIONS, nvrtc.nvrtcVersion())).encode()).hexdigest()
+    text, capability = specialise(source, constants), capability_of(constants)
+    options = (b"--gpu-architecture=sm_%d%s" % (capability, b"a" if capability == 90 else b""), *OPTIONS)
+    key = hashlib.sha256(repr((text, _headers(), options, nvrtc.nvrtcVersion())).encode()).hexdigest()
     # Beside Triton's, so that one volume keeps all compiled kernels.
     stored = Path(triton.knobs.cache.dir, "moeserve", f"{key}.cubin")
     report = stored.with_suffix(".log")
     if not stored.exists():
-        cubin, log = _run_nvrtc(nvrtc, source, text)
+        cubin, log = _run_nvrtc(nvrtc, source, text, options)
         write_atomic(report, log)
         write_atomic(stored, cubin)
     return Binary(Path(source).stem, key, stored.read_bytes(), report.read_text())
 
 
-def _run_nvrtc(nvrtc: Any, source: str, text: str) -> tuple[bytes, bytes]:
+def _run_nvrtc(nvrtc: Any, source: str, text: str, options: tuple[bytes, ...]) -> tuple[bytes, bytes]:
     names, bodies = ([item.encode() for item in items] for items in (_headers(), _headers().values()))
     program = checked(
         nvrtc.nvrtcCreateProgram(text.encode(), Path(source).name.encode(), len(names), bodies, names)
     )
     try:
-        (status,) = nvrtc.nvrtcCompileProgram(program, len(OPTIONS), list(OPTIONS))
+        (status,) = nvrtc.nvrtcCompileProgram(program, len(options), list(options))
         log = b" " * checked(nvrtc.nvrtcGetProgramLogSize(program))
         checked(nvrtc.nvrtcGetProgramLog(program, log))
         if status.value:

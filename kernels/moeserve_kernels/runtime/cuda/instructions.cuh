@@ -22,11 +22,17 @@ DEVICE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_sh
 // Waits for the previous kernel, then lets the next one start. Earlier code may read what is two kernels old,
 // not counting those that call `pdl_trigger`.
 DEVICE void pdl_wait() {
+#if __CUDA_ARCH__ >= 900  // older cards run kernels one after another
   asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");
+#endif
 }
 
 // Lets the next kernel start before the previous one ends, and fetch its weights meanwhile.
-DEVICE void pdl_trigger() { asm volatile("griddepcontrol.launch_dependents;"); }
+DEVICE void pdl_trigger() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
 
 template <int COUNT>
 DEVICE void give_up_registers() {
@@ -127,6 +133,9 @@ DEVICE void copy_4(void* shared, const void* global) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(shared)), "l"(global)
                : "memory");
 }
+
+// Waits until this thread's `copy_16` and `copy_4` calls have landed.
+DEVICE void await_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 // L2 drops what is read once before anything else, and so keeps the code and the tables that every layer
 // uses.

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from moeserve_kernels.core.target import Target
-from moeserve_kernels.runtime.cuda.compiler import checked, compile_binary
+from moeserve_kernels.runtime.cuda.compiler import capability_of, checked, compile_binary
 from moeserve_kernels.runtime.cuda.tensor_map import TensorMap
 from moeserve_kernels.runtime.triton_launch import compilation, triton_refusal
 
@@ -20,12 +20,16 @@ RESERVED_BYTES = 1024
 SHARED_GRAIN = 128  # it is allotted in multiples of this
 
 
-def hopper_refusal(target: Target) -> str | None:
-    if target.is_gpu and target.capability != 90:
-        return "needs Hopper"
+def cuda_refusal(target: Target) -> str | None:
     if target.device.type == "cuda" and not (find_spec("cuda") and find_spec("cuda.bindings")):
         return "needs the cuda-bindings package"
     return triton_refusal(target)
+
+
+def hopper_refusal(target: Target) -> str | None:
+    if target.is_gpu and not target.runs_hopper_kernels:
+        return "is not portable" if target.portable else "needs Hopper"
+    return cuda_refusal(target)
 
 
 def shared_bytes_each(most: int, ctas: int) -> int:
@@ -37,6 +41,7 @@ class CudaKernel:
     """One specialisation of a source file, whose entry point has the file's name.
 
     Its CTA is THREADS wide and gets SHARED_BYTES. It must call `pdl_wait()`, as Triton kernels do.
+    It is built for Hopper, or for the CAPABILITY that a portable kernel gives.
     """
 
     def __init__(self, source: str, /, **constants: float) -> None:
@@ -69,7 +74,8 @@ class LoadedKernel:
         overlap.value.programmaticStreamSerializationAllowed = 1
         self._config = config = driver.CUlaunchConfig()
         config.blockDimX, config.blockDimY, config.blockDimZ, config.gridDimZ = constants["THREADS"], 1, 1, 1
-        config.sharedMemBytes, config.attrs, config.numAttrs = constants["SHARED_BYTES"], [overlap], 1
+        config.sharedMemBytes, config.attrs = constants["SHARED_BYTES"], [overlap]
+        config.numAttrs = int(capability_of(constants) >= 90)
 
         # Pointers and integers each fit one little-endian word.
         count = len(arguments)

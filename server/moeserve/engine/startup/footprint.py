@@ -73,6 +73,7 @@ class Footprints:
             card.num_sms,
             quantize_activations=settings.model.activation_quantization != "none",
             deterministic=settings.runner.deterministic,
+            portable=settings.runner.kernel_backend == "portable",
         )
         chosen = settings.model.max_model_len not in (None, -1)
         self.context = loader.max_length if chosen else min(loader.max_length, USUAL_CONTEXT)

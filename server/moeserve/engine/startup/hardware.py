@@ -29,6 +29,7 @@ def choose_target(settings: Settings, folder: Path, device: torch.device) -> Tar
         Target.detect(device, native if name == "auto" else getattr(torch, name)),
         quantize_activations=settings.model.activation_quantization != "none",
         deterministic=settings.runner.deterministic,
+        portable=settings.runner.kernel_backend == "portable",
         widen_weights=4 * stored < host_available(),  # widened, they may take four times their size
     )
 

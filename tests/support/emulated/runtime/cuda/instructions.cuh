@@ -75,6 +75,7 @@ inline void copy_4(void* shared, const void* global) { std::memcpy(shared, globa
 inline void copy_16(void* shared, const void* global, bool present = true) {
   *static_cast<uint4*>(shared) = present ? stream_16(global) : uint4{};
 }
+inline void await_copies() {}
 inline void copy_bulk(void* shared, const void* global, int bytes, u64* word, bool) {
   std::memcpy(shared, global, bytes);
   barrier_at(word).update(0, -bytes);
