@@ -54,6 +54,7 @@ class Offline:
         copier=None,
         worker=None,
         journal=None,
+        peers=None,
         **settings,
     ):
         capacity = runner.capacity
@@ -69,7 +70,8 @@ class Offline:
         compiler = GrammarCompiler(tokenizer_file, runner.vocab_size) if tokenizer_file else None
         grammars = StructuredOutputManager(compiler, self.scheduler)
         draft_budget = settings.draft_token_budget or capacity.max_step_tokens
-        self.loop = Loop(runner, self.scheduler, grammars, Alone(), self._take, 0, draft_budget, copier)
+        peers = peers or Alone()
+        self.loop = Loop(runner, self.scheduler, grammars, peers, self._take, 0, draft_budget, copier)
         self._open = {}
         self._ids = count()
 

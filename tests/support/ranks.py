@@ -5,8 +5,10 @@ import socket
 from concurrent.futures import ProcessPoolExecutor, as_completed
 
 import msgspec
+import torch.distributed as dist
 
 from moeserve.config import ParallelSettings, RunnerSettings, Settings, SupervisorSettings
+from moeserve.engine.peers import Peers
 from moeserve.parallel.startup import build_meshes
 
 # Forking from one process that has imported these spares each rank seconds.
@@ -40,3 +42,18 @@ def run_ranks(settings, work, *args, ranks=None):
 
 def _run(settings, rank, work, args):
     return work(build_meshes(settings, rank), rank, *args)
+
+
+class Gathering(Peers):
+    """Data-parallel ranks that meet in a collective at every turn of their loops, and need no sockets."""
+
+    expects_round = True
+
+    def __init__(self, meshes):
+        super().__init__(None, [], [])
+        self._host = meshes.host
+
+    def _exchange(self, own):
+        offers = [None] * self._host.size
+        dist.all_gather_object(offers, own, self._host.transport)
+        return offers[: self._host.rank] + offers[self._host.rank + 1 :]

@@ -133,7 +133,7 @@ def _dispatches(meshes: Meshes, selector: Selector) -> Iterator[Case]:
     def by_nccl(x: Activations, routing: Routing, tokens: int) -> None:
         trip = stage.send(x, routing, tokens)
         stage.permute.unpack(trip.arrival())
-        trip.finish(results[: group.size * tokens])
+        trip.reply(results[: group.size * tokens])(None)
 
     for tokens in TOKENS:
         batch = *random_tokens(spec, tokens, group.rank, target), tokens

@@ -37,6 +37,16 @@ class ParallelSettings(Section, frozen=True):
     disable_custom_all_reduce: Annotated[
         bool, flag("send everything by NCCL, and nothing through other GPUs' memory")
     ] = False
+    enable_dbo: Annotated[
+        bool | None,
+        flag(
+            "overlap one half of a long step's exchanges with the other's compute; by default, across nodes",
+            "--enable-two-batch-overlap",
+        ),
+    ] = None
+    dbo_prefill_token_threshold: Annotated[
+        int, flag("the prompt tokens on one rank from which a step runs as two halves", ge=0)
+    ] = 2048
     enable_eplb: Annotated[bool, flag("move experts between ranks while serving, to even their load")] = False
     eplb_config: Annotated[
         RebalanceSettings, flag("JSON: window_size, step_interval and num_redundant_experts")

@@ -19,6 +19,10 @@ class Work(Struct, frozen=True, array_like=True, order=True):
     def of(cls, plan: StepPlan) -> "Work":
         return cls(len(plan.decode_slots), tuple((chunk.start, chunk.length) for chunk in plan.chunks))
 
+    @property
+    def chunk_tokens(self) -> int:
+        return sum(length for _, length in self.chunks)
+
 
 class StepShape(Struct, frozen=True):
     """What ranks that share experts agree on before a step."""

@@ -1,7 +1,7 @@
 """Everything that a forward pass knows about its step."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import torch
@@ -20,6 +20,7 @@ class Batch(PagedBatch):
     max_rank_tokens: int  # no rank that shares experts with this one has more tokens in this step
     fixed_shapes: bool  # every such rank has exactly that many, and nothing may be read on the host
     tail: "Tail | None" = None
+    halves: "Halves | None" = None
     # [images, 3] int32: a slot, a first position and an end. Only in steps that hold or look back at one.
     image_spans: Tensor | None = None
     # What a layer leaves for later ones, such as an indexer's top-k. Each has a row for every token.
@@ -43,3 +44,40 @@ class Tail(NamedTuple):
 
     batch: Batch
     tokens: Tensor  # int64: where its tokens are in the whole step
+
+
+class Halves(NamedTuple):
+    """The same step as two, so that one can compute while the other's tokens cross the network.
+
+    The first has the decodes and stays ahead in every layer, so a chunk that is cut runs as two chunks in
+    consecutive steps would. A rank with nothing left for the second gives it one token of padding.
+    """
+
+    first: Batch
+    second: Batch
+
+    def of(self, whole: Batch, embedded: Tensor) -> list[tuple[Tensor, Batch]]:
+        """Each half's embeddings and batch. Callers set token ids and images on `whole`."""
+        cut = len(self.first.positions)
+        rest = slice(cut, None) if cut < len(embedded) else slice(1)
+        # Copies, since the padding shares a row, and Triton compiles anew for a pointer that is not aligned.
+        return [
+            (embedded[:cut], _given(self.first, whole.token_ids[:cut], whole.image_spans)),
+            (embedded[rest].clone(), _given(self.second, whole.token_ids[rest].clone(), whole.image_spans)),
+        ]
+
+    def joiner(self, whole: Batch) -> Callable[[Sequence[Tensor]], Tensor]:
+        """Joins the rows of the halves' tails into the whole's. With no tail, each token has a row."""
+        if whole.tail is None:
+            return lambda parts: torch.cat(tuple(parts))[: len(whole.positions)]
+        first, second = (
+            half.tail.tokens if half.tail else torch.arange(len(half.positions), device=half.positions.device)
+            for half in self
+        )
+        rows = torch.searchsorted(torch.cat((first, second + len(self.first.positions))), whole.tail.tokens)
+        return lambda parts: torch.cat(tuple(parts)).index_select(0, rows)
+
+
+def _given(half: Batch, token_ids: Tensor, image_spans: Tensor | None) -> Batch:
+    tail = half.tail and half.tail._replace(batch=replace(half.tail.batch, image_spans=image_spans))
+    return replace(half, token_ids=token_ids, image_spans=image_spans, tail=tail)

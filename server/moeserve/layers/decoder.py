@@ -1,5 +1,6 @@
 """The one decoder stack. Families differ in their sublayers and in the rule that joins them."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from moeserve.layers.batch import Batch
 from moeserve.parallel.mesh import Group
+from moeserve.parallel.overlap import Resumable, complete, take_turns
 from moeserve_kernels.formats.activations import Activations, Fp8Format, plain
 
 
@@ -23,10 +25,21 @@ class Sublayer(Protocol):
         """This tensor-parallel rank's part of the output. The stack sums the parts."""
 
 
+class ExchangingSublayer(ABC):
+    """A sublayer that may wait for other ranks. Meanwhile the stack can run the step's other half."""
+
+    @abstractmethod
+    def run(self, x: Activations, batch: Batch) -> Resumable[Tensor]: ...
+
+    def __call__(self, x: Activations, batch: Batch) -> Tensor:
+        return complete(self.run(x, batch))
+
+
 @dataclass
 class Residual:
     streams: Tensor  # [tokens, hidden size], or [tokens, streams, hidden size] under hyper-connections
     mix: Tensor | None = None  # how the running sublayer's output will be added, if the rule needs to know
+    join: Callable[[], object] = lambda: None  # waits for `mix`, which may be made beside the sublayer
 
 
 class Connection(Protocol):
@@ -81,6 +94,16 @@ class Decoder:
         If the batch has a tail, only the decodes and each chunk's last token get a result. The streams and
         taps then have the tail's rows, and a tap before the last layer holds for each chunk's last window.
         """
+        if batch.halves is None:
+            return complete(self._run(embedded, batch, taps))
+        halves = batch.halves.of(batch, embedded)
+        hidden, streams, tapped = zip(*take_turns([self._run(*half, taps) for half in halves]), strict=True)
+        join = batch.halves.joiner(batch)
+        return DecoderOutput(
+            torch.cat(hidden)[: len(embedded)], join(streams), list(map(join, zip(*tapped, strict=True)))
+        )
+
+    def _run(self, embedded: Tensor, batch: Batch, taps: Collection[int]) -> Resumable[DecoderOutput]:
         residual, output, tail = self._start(embedded), None, batch.tail
         tapped: list[Tensor] = []
         summed = True  # whether `output` is more than this rank's part
@@ -102,7 +125,12 @@ class Decoder:
                 output = None
             for connection, sublayer in layer.attention, layer.mlp:
                 x = self._connect(connection, residual, output, summed, site)
-                output, summed = sublayer(x, batch), False
+                if isinstance(sublayer, ExchangingSublayer):
+                    output = yield from sublayer.run(x, batch)
+                else:
+                    output = sublayer(x, batch)
+                residual.join()
+                summed = False
             if index in taps:
                 assert output is not None
                 output, summed = self.group.all_reduce(output, site), True
@@ -117,7 +145,9 @@ class Decoder:
     def fill(self, embedded: Tensor, batch: Batch) -> None:
         """For a stack of one layer: write its caches, and skip what follows."""
         ((connection, attention),) = (layer.attention for layer in self.layers)
-        attention(connection(self._start(embedded), None), batch)
+        residual = self._start(embedded)
+        attention(connection(residual, None), batch)
+        residual.join()
 
     def sum_and_connect(
         self, connection: Connection, residual: Residual, part: Tensor, site: str

@@ -10,10 +10,12 @@ from torch import Tensor
 from moeserve.checkpoint.source import ALL
 from moeserve.layers.batch import Batch, in_image
 from moeserve.layers.builder import Builder
+from moeserve.layers.decoder import ExchangingSublayer
 from moeserve.layers.linear import MlpWeights, gated_mlp, mlp_weights
 from moeserve.layers.side_stream import on_side_stream
 from moeserve.parallel.dispatch import Dispatcher, Stage
 from moeserve.parallel.mesh import Meshes
+from moeserve.parallel.overlap import Resumable
 from moeserve.parallel.placement import LONGEST_ROUND, Placement
 from moeserve.parallel.rebalance import MovableLayer
 from moeserve_kernels.formats.activations import Activations, Fp8Format, plain
@@ -44,7 +46,7 @@ def router(
     )
 
 
-class MixtureOfExperts:
+class MixtureOfExperts(ExchangingSublayer):
     def __init__(
         self,
         build: Builder,
@@ -75,13 +77,15 @@ class MixtureOfExperts:
             stages = _stages(build, placement, route, self.input_format)
             self.dispatch = Dispatcher(meshes, stages, self.experts, peers, build.path)
 
-    def __call__(self, x: Activations, batch: Batch) -> Tensor:
+    def run(self, x: Activations, batch: Batch) -> Resumable[Tensor]:
         shared = self._start_shared(x, batch)
         rows, routing = self.routed(x, batch)
         if self.locate:
             routing = Routing(self.locate(routing.experts), routing.weights)
         if self.dispatch:
-            return self.dispatch(rows, routing, shared, batch.max_rank_tokens, batch.fixed_shapes)
+            return (
+                yield from self.dispatch(rows, routing, shared, batch.max_rank_tokens, batch.fixed_shapes)
+            )
         return self.experts(rows, routing, shared)
 
     def routed(self, x: Activations, batch: Batch) -> tuple[Activations, Routing]:

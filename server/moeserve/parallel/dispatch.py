@@ -2,12 +2,14 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from moeserve.parallel.group import AsyncResult, Group
 from moeserve.parallel.mesh import Meshes
+from moeserve.parallel.overlap import Resumable
 from moeserve_kernels.formats.activations import Activations, Fp8Activations
 from moeserve_kernels.ops.moe.dispatch import Permute
 from moeserve_kernels.ops.moe.experts import Experts, Shared
@@ -17,7 +19,7 @@ from moeserve_kernels.ops.peer.all_to_all import PeerAllToAll
 # The experts' scratch memory grows with their rows, and a rank may be sent every other rank's whole batch.
 EXPERT_ROWS_AT_ONCE = 16384
 
-# Serves the tokens that arrive, and gives the sum for this rank's own, with the shared expert's rows added.
+# Waits for the results of this rank's tokens, and gives their sum with the shared expert's rows added.
 Finish = Callable[[Tensor | None], Tensor]
 
 
@@ -51,10 +53,10 @@ class DispatchHandle:
     sent: list[int] | None = None
     due: list[int] | None = None
 
-    def finish(self, results: Tensor, shared: Tensor | None = None) -> Tensor:
-        """Send back a row for each packet that arrived, and sum those that come back."""
-        returned = self.hop.group.all_to_all(results, self.due, self.sent)()
-        return self.hop.permute.combine(returned, self.slots, shared)
+    def reply(self, results: Tensor) -> Finish:
+        """Start to send back a row for each packet that arrived."""
+        returned = self.hop.group.all_to_all(results, self.due, self.sent)
+        return lambda shared: self.hop.permute.combine(returned(), self.slots, shared)
 
 
 @dataclass(frozen=True)
@@ -72,19 +74,29 @@ class Dispatcher:
         shared: Shared | None,
         max_tokens: int,
         fixed_shapes: bool,
-    ) -> Tensor:
+    ) -> Resumable[Tensor]:
         """This tensor-parallel rank's part of the layer's output. `routing` holds places.
 
         The ranks of a tensor group have the same tokens, so each sends only its share of them.
+        It yields only around the first hop's collectives, so peer memory never holds two halves of a step.
         """
         tensor, mode, tokens = self.meshes.tensor, self.meshes.dispatch, len(routing.experts)
         capacity, share = -(-max_tokens // tensor.size), tensor.shard(tokens)
-        if self.peers and capacity <= self.peers.layout.rows:
-            finish = self._send_to_peers(self.peers, *_rows_of(x, routing, share), capacity)
+        rows, routing = _rows_of(x, routing, share)
+        finish: Finish
+        if (peers := self.peers) and capacity <= peers.layout.rows:
+            sent = peers.send(rows, routing, self.hops[0].permute.spec.places_per_rank, capacity, self.layer)
+            output = shared() if shared else None  # while the tokens are in flight
+            arrived, local = peers.receive(sent)
+            peers.reply(sent, self.experts(arrived, local), local)
+            finish = partial(peers.combine, sent)
         else:
             fixed = mode == "low-latency" or (mode == "auto" and fixed_shapes)
-            finish = self._send_by_hops(*_rows_of(x, routing, share), capacity if fixed else None)
-        output = shared() if shared else None  # while the tokens are in flight
+            trip = self.hops[0].send(rows, routing, capacity if fixed else None)
+            output = shared() if shared else None
+            yield
+            finish = trip.reply(self._serve(trip.arrival(), self.hops, fixed))
+            yield
         if tensor.size == 1:
             return finish(output)
         own = finish(None if output is None else output[share])
@@ -93,28 +105,12 @@ class Dispatcher:
         output[share] = own
         return output
 
-    def _send_to_peers(self, peers: PeerAllToAll, x: Activations, routing: Routing, capacity: int) -> Finish:
-        sent = peers.send(x, routing, self.hops[0].permute.spec.places_per_rank, capacity, self.layer)
-
-        def finish(shared: Tensor | None) -> Tensor:
-            rows, local = peers.receive(sent)
-            peers.reply(sent, self.experts(rows, local), local)
-            return peers.combine(sent, shared)
-
-        return finish
-
-    def _send_by_hops(self, x: Activations, routing: Routing, capacity: int | None) -> Finish:
-        trip = self.hops[0].send(x, routing, capacity)
-        return lambda shared: trip.finish(
-            self._serve(trip.arrival(), self.hops, capacity is not None), shared
-        )
-
     def _serve(self, packets: Tensor, hops: Sequence[Stage], fixed: bool) -> Tensor:
         """For each packet that came by the first hop, the weighted sum over the experts that it names."""
         unpack, onward = hops[0].permute.unpack, hops[1:]
         if onward:
             trip = onward[0].send(*unpack(packets), len(packets) if fixed else None)
-            return trip.finish(self._serve(trip.arrival(), onward, fixed))
+            return trip.reply(self._serve(trip.arrival(), onward, fixed))(None)
         results = [self.experts(*unpack(part)) for part in packets.split(EXPERT_ROWS_AT_ONCE)]
         return torch.cat(results) if len(results) > 1 else results[0]
 

@@ -48,6 +48,7 @@ class Capacity(Struct, frozen=True):
     draft_token_budget: int = 0  # the most decode tokens in a step that verifies drafts
     rows_look_ahead: bool = False  # cache row p depends on token p + 1, as a draft head's does
     encoder: EncoderCapacity | None = None
+    overlap_tokens: int | None = None  # a step runs as two halves if some rank has this many prompt tokens
     always_drafts: bool = False  # the drafter makes `max_drafts` in every step, however few it verifies
     step_costs: tuple[StepCost, ...] = ()
 

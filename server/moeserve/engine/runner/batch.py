@@ -14,9 +14,10 @@ import torch
 from torch import Tensor
 
 from moeserve.engine.interface import StepShape, Work
+from moeserve.engine.runner.halves import cut_in_two, most_tokens
 from moeserve.engine.runner.state import GRAPH_CHUNKS, SlotState
 from moeserve.engine.runner.transfer import ints, upload
-from moeserve.layers.batch import Batch, Tail
+from moeserve.layers.batch import Batch, Halves, Tail
 from moeserve.scheduler.plan import NULL_SLOT, Capacity, Chunk, StepPlan
 from moeserve_kernels.core.operation import GraphLimit
 from moeserve_kernels.formats.paging import CONTEXT_TILE, Chunks, Decodes, padded_context
@@ -54,6 +55,7 @@ class Layout:
     prefill: Prefill | None = None
     key: GraphKey | None = None  # of the graph that it was padded for
     tail: "tuple[Layout, Tensor] | None" = None  # as `Tail` describes it
+    halves: "tuple[Layout, Layout] | None" = None  # as `Halves` describes them
 
     def sequences(self, plan: StepPlan) -> Sequence[int]:
         """Where each of the plan's sampling slots is among the padded ones."""
@@ -99,7 +101,7 @@ class BatchBuilder:
         reach: int | None,
     ) -> None:
         """`reach` is that of the decoder's sliding layers."""
-        self._reach = reach
+        self._reach, self._overlap_tokens = reach, capacity.overlap_tokens
         self._batcher, self._state, self._limits = batcher, state, limits
         self._max_context, self._device = capacity.max_model_len, state.decode_slots.device
         self._no_chunk_tokens = state.decode_slots.new_empty(0, 2)
@@ -122,16 +124,12 @@ class BatchBuilder:
             return self.padded(plan, key) if key else Layout(decodes, query_len, decodes * query_len, True)
         ranks = shape.work or (Work.of(plan),)
         if 0 < max(len(rank.chunks) for rank in ranks) < GRAPH_CHUNKS:
-            chunk_tokens = max(sum(length for _, length in rank.chunks) for rank in ranks)
+            chunk_tokens = max(rank.chunk_tokens for rank in ranks)
             wanted = GraphKey(max(rank.decodes for rank in ranks), query_len, chunk_tokens)
             if key := self._smallest(ranks, wanted):
                 return self.padded(plan, key)
-        decodes = len(plan.decode_slots)
-        size = GraphKey(decodes, query_len, plan.num_tokens - decodes * query_len)
-        prefill = self._prefill(plan, size) if plan.chunks else None
-        # No kernel ever sees an empty batch: an idle rank runs one decode of padding.
-        decodes, most = decodes if plan.num_tokens else 1, max(shape.max_tokens, query_len)
-        return self._with_tail(plan, Layout(decodes, query_len, most, shape.decode_only, prefill))
+        layout = self._with_tail(plan, self._unpadded(plan, query_len, shape.max_tokens, shape.decode_only))
+        return layout if shape.decode_only else self._with_halves(plan, layout, ranks)
 
     def padded(self, plan: StepPlan, key: GraphKey) -> Layout:
         prefill = self._prefill(plan, key, for_graph=True) if key.chunk_tokens else None
@@ -142,6 +140,11 @@ class BatchBuilder:
         prefill, tables, query_len = layout.prefill, self._state.tables, layout.query_len
         chunk_tokens = prefill.tokens if prefill else self._no_chunk_tokens
         tail = layout.tail and Tail(self.build(layout.tail[0], decode_slots), layout.tail[1])
+        halves = None
+        if layout.halves:
+            first, second = layout.halves
+            padding = decode_slots.new_zeros(second.decodes)
+            halves = Halves(self.build(first, decode_slots), self.build(second, padding))
         gathered = self._batcher.gather(tables, decode_slots, query_len, chunk_tokens, skip)
         return Batch(
             positions=gathered.positions,
@@ -157,7 +160,27 @@ class BatchBuilder:
             max_rank_tokens=layout.max_rank_tokens,
             fixed_shapes=layout.fixed_shapes,
             tail=tail,
+            halves=halves,
         )
+
+    def _unpadded(self, plan: StepPlan, query_len: int, max_rank_tokens: int, fixed_shapes: bool) -> Layout:
+        decodes = len(plan.decode_slots)
+        size = GraphKey(decodes, query_len, plan.num_tokens - decodes * query_len)
+        prefill = self._prefill(plan, size) if plan.chunks else None
+        # No kernel ever sees an empty batch: an idle rank runs one decode of padding.
+        decodes = decodes if plan.num_tokens else 1
+        return Layout(decodes, query_len, max(max_rank_tokens, query_len), fixed_shapes, prefill)
+
+    def _with_halves(self, plan: StepPlan, layout: Layout, ranks: Sequence[Work]) -> Layout:
+        """It goes by every rank's work, so all ranks cut the same steps."""
+        if self._overlap_tokens is None or all(rank.chunk_tokens < self._overlap_tokens for rank in ranks):
+            return layout
+        plans, most = cut_in_two(plan), most_tokens(ranks, layout.query_len)
+        first = self._unpadded(plans[0], layout.query_len, most[0], False)
+        second = self._unpadded(plans[1], 1, most[1], False)
+        if layout.tail:
+            first, second = self._with_tail(plans[0], first), self._with_tail(plans[1], second)
+        return replace(layout, halves=(first, second))
 
     def _with_tail(self, plan: StepPlan, layout: Layout) -> Layout:
         reach, chunks = self._reach, plan.chunks

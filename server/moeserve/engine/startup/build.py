@@ -205,9 +205,19 @@ class _Startup:
             max_drafts=self._max_drafts,
             draft_token_budget=settings.scheduler.draft_token_budget or draft_budget,
             encoder=encoder.capacity(loaded.tower, self._selector, self._meshes) if loaded.tower else None,
+            overlap_tokens=self._overlap_tokens(),
             always_drafts=bool(self._drafts and not (loaded.draft_head or self._drafts.forced_rates)),
             rows_look_ahead=isinstance(loaded.draft_head, DraftHead),
         )
+
+    def _overlap_tokens(self) -> int | None:
+        parallel = self._settings.parallel
+        wanted = parallel.nnodes > 1 if parallel.enable_dbo is None else parallel.enable_dbo
+        if not (wanted and self._meshes.dispatches_by_collectives):
+            return None
+        tokens = parallel.dbo_prefill_token_threshold
+        self._log("A step runs as two overlapping halves if a rank has %d prompt tokens or more.", tokens)
+        return tokens
 
     def _capacity(
         self,
