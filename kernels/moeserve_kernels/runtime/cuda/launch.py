@@ -1,7 +1,9 @@
 """Launches CUDA C++ kernels on torch's current stream."""
 
 import ctypes
+import struct
 from collections.abc import Sequence
+from functools import cache
 from importlib.util import find_spec
 from typing import Any
 
@@ -56,6 +58,15 @@ class CudaKernel:
             if self._loaded is None:
                 self._loaded = LoadedKernel(self.source, self.constants, arguments)
             self._loaded.launch(grid, [a.data_ptr() if isinstance(a, Tensor) else a or 0 for a in arguments])
+
+
+# Layers of one shape share their kernels.
+shared_kernel = cache(CudaKernel)
+
+
+def float_bits(value: float) -> int:
+    """Kernels take only integers. As a constant, each value of a float would need its own compile."""
+    return int.from_bytes(struct.pack("<f", value), "little")
 
 
 class LoadedKernel:

@@ -1,6 +1,5 @@
 """Launches router.cu for few tokens. More tokens take the Triton kernels."""
 
-from functools import cache
 from typing import get_args
 
 import torch
@@ -10,9 +9,9 @@ from moeserve_kernels.core.buckets import bucket
 from moeserve_kernels.core.target import Target
 from moeserve_kernels.formats.weights import DenseWeight
 from moeserve_kernels.ops.gemm.hopper_bf16 import BLOCK_K, Bf16Tile, aligned, bf16_refusal
-from moeserve_kernels.ops.moe.routing.reference import RouterSpec, Routing, RoutingRule, Scoring
+from moeserve_kernels.ops.moe.routing.reference import RouterSpec, Routing, Scoring
 from moeserve_kernels.ops.moe.routing.triton_router import TritonRouter
-from moeserve_kernels.runtime.cuda.launch import CudaKernel
+from moeserve_kernels.runtime.cuda.launch import shared_kernel
 
 MOST_TOKENS = 32
 LANES = 32
@@ -38,7 +37,7 @@ class HopperRouter(TritonRouter):
         return bf16_refusal(DenseWeight(spec.weight), target) or super().refusal(spec, target)
 
     def tile(self, tokens: int) -> Bf16Tile:
-        steps = self._rows.shape[1] // BLOCK_K
+        steps = self.rows.shape[1] // BLOCK_K
         splits = min(-(-steps // 8), MOST_SPLITS)
         in_flight = min(-(-steps // (8 * splits)), 4 if tokens <= 16 else 2)
         return Bf16Tile(-(-tokens // 8), 1, 1, 8, splits, in_flight)
@@ -49,14 +48,17 @@ class HopperRouter(TritonRouter):
         spec, x, tile = self.spec, aligned(x.to(self.target.dtype)), self.tile(bucket(len(x)))
         given = None if chosen is None else chosen.int().contiguous()
         routing = self.empty_routing(len(x))
-        ctas = -(-len(self._rows) // tile.block_n) * tile.splits + -(-len(x) // CHOOSING_WARPS)
-        kernel = _kernel(len(spec.weight), *self._rows.shape, spec.rule, spec.bias is not None, tile)
+        ctas = -(-len(self.rows) // tile.block_n) * tile.splits + -(-len(x) // CHOOSING_WARPS)
+        kernel = shared_kernel(
+            "ops/moe/routing/router.cu", **tile.constants(gated=False), **top_k_constants(spec),
+            N=len(self.rows), K=x.shape[1], CHOOSING_WARPS=CHOOSING_WARPS,
+        )  # fmt: skip
         kernel(
             (ctas, 1),
             x,
             2 * x.stride(0),
             len(x),
-            self._rows,
+            self.rows,
             spec.bias,
             live,
             given,
@@ -66,24 +68,19 @@ class HopperRouter(TritonRouter):
         return routing
 
 
-@cache
-def _kernel(
-    experts: int, rows: int, hidden_size: int, rule: RoutingRule, biased: bool, tile: Bf16Tile
-) -> CudaKernel:
+def top_k_constants(spec: RouterSpec) -> dict[str, float]:
+    """For top_k.cuh."""
+    rule = spec.rule
     grouped = rule.top_groups < rule.groups
-    return CudaKernel(
-        "ops/moe/routing/router.cu",
-        **tile.constants(gated=False),
-        EXPERTS=experts,
-        N=rows,
-        K=hidden_size,
-        TOP_K=rule.top_k,
-        SCORING=get_args(Scoring).index(rule.scoring),
-        RENORMALIZE=rule.renormalize,
-        SCALE=float(rule.scale),
-        GROUPS=rule.groups if grouped else 1,
-        TOP_GROUPS=rule.top_groups if grouped else 1,
-        TOP_TWO=rule.group_score == "top2",
-        BIASED=biased,
-        CHOOSING_WARPS=CHOOSING_WARPS,
-    )
+    return {
+        "EXPERTS": len(spec.weight),
+        "SHARED": spec.shared_gate is not None,
+        "TOP_K": rule.top_k,
+        "SCORING": get_args(Scoring).index(rule.scoring),
+        "RENORMALIZE": rule.renormalize,
+        "SCALE": float(rule.scale),
+        "GROUPS": rule.groups if grouped else 1,
+        "TOP_GROUPS": rule.top_groups if grouped else 1,
+        "TOP_TWO": rule.group_score == "top2",
+        "BIASED": spec.bias is not None,
+    }

@@ -122,10 +122,10 @@ class TritonRouter(TritonKernel[RouterSpec], Router):
 
     def __init__(self, spec: RouterSpec, target: Target) -> None:
         super().__init__(spec, target)
-        self._rows = spec.weight.to(target.dtype).contiguous()
+        self.rows = spec.weight.to(target.dtype).contiguous()
         if spec.shared_gate is not None:  # padded, so that the logits' rows stay aligned
-            self._rows = pad(torch.cat((self._rows, spec.shared_gate.to(target.dtype)[None])), (0, 0, 0, 15))
-        self._logits = TritonGemm(DenseWeight(self._rows), target)
+            self.rows = pad(torch.cat((self.rows, spec.shared_gate.to(target.dtype)[None])), (0, 0, 0, 15))
+        self._logits = TritonGemm(DenseWeight(self.rows), target)
         steps = triton.cdiv(spec.weight.shape[1], self._logits.shape.block_k)
         self._splits = math.gcd(steps, 4 if target.deterministic else 16)
 
@@ -148,6 +148,6 @@ class TritonRouter(TritonKernel[RouterSpec], Router):
             _choose, (tokens,), self.target,
             self._logits.partial_sums(x, splits), self.spec.bias, live, chosen, *routing, float(rule.scale),
             len(self.spec.weight), splits, rule.top_k, rule.scoring, rule.renormalize, rule.groups,
-            rule.top_groups, rule.group_score == "top2", len(self._rows), num_warps=1,
+            rule.top_groups, rule.group_score == "top2", len(self.rows), num_warps=1,
         )  # fmt: skip
         return routing
