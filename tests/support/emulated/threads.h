@@ -8,6 +8,7 @@
 #include <cmath>
 #include <cstring>
 #include <functional>
+#include <utility>
 #include <vector>
 
 #define __global__
@@ -176,6 +177,10 @@ inline unsigned __ballot_sync(unsigned, bool vote) {
 
 inline void atomicOr(unsigned* word, unsigned bits) { *word |= bits; }
 inline int atomicAdd(int* word, int x) { return (*word += x) - x; }
+inline unsigned atomicAdd(unsigned* word, unsigned x) { return (*word += x) - x; }
+inline unsigned atomicCAS(unsigned* word, unsigned expected, unsigned x) {
+  return *word == expected ? std::exchange(*word, x) : *word;
+}
 inline int __popc(unsigned bits) { return std::popcount(bits); }
 inline int __ffs(unsigned bits) { return __builtin_ffs(bits); }
 inline float __uint_as_float(unsigned bits) { return std::bit_cast<float>(bits); }

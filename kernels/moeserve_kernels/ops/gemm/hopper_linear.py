@@ -56,10 +56,10 @@ class HopperGemm(Gemm[HopperTile]):
         routed, fp4 = len(weight.shape) == 3, isinstance(weight, Fp4Weight)
         w4a8 = fp4 and self.input_format is not None
         blocks = lay_out(weight, w4a8)
-        self._weights = (*blocks, *(lay_out(up, w4a8) if up else blocks))
+        self.weights = (*blocks, *(lay_out(up, w4a8) if up else blocks))
         self.shape = HopperShape(self.outputs, self.inputs, self.experts * routed, fp4, self.gated, w4a8)
         self._slices = -(-self.outputs // BLOCK) * BLOCK // 16  # the GEMVs cover whole panels
-        self._constants = (
+        self.constants = (
             ("N", self.outputs),
             ("K", self.inputs),
             ("EXPERTS", self.experts),
@@ -92,7 +92,7 @@ class HopperGemm(Gemm[HopperTile]):
         return None
 
     def stored(self) -> list[Tensor]:
-        return [part for part in self._weights if part is not None]
+        return [part for part in self.weights if part is not None]
 
     def default_tile(self, load: GemmLoad) -> HopperTile:
         return choose_tile(self.shape, load, self.target)
@@ -122,11 +122,11 @@ class HopperGemm(Gemm[HopperTile]):
             ("TOP_K", groups.experts.shape[1] if groups else 1),
             ("OWN_SORT", isinstance(tile, PersistentTile) and groups is not None and load.tokens <= LANES),
         )
-        kernel = _kernel(self._constants + variant, tile, output.format, self.target.shared_memory)
+        kernel = _kernel(self.constants + variant, tile, output.format, self.target.shared_memory)
         kernel(
             self._grid(tile, output_rows), x, x_scales, x.stride(0) * x.itemsize, tokens,
             *((groups.experts, groups.counts, groups.members) if groups else (None, None, None)),
-            *self._weights, output.tensors[0], output.scales,
+            *self.weights, output.tensors[0], output.scales,
         )  # fmt: skip
         return output.rows
 
@@ -141,9 +141,9 @@ class HopperGemm(Gemm[HopperTile]):
         tokens, top_k = groups.experts.shape
         x, x_scales = self._inputs(rows, self.input_format if isinstance(rows, Fp8Activations) else None)
         output = torch.empty(tokens, self.outputs, dtype=self.target.dtype, device=x.device)
-        _combine_kernel((*self._constants, ("FP8_INPUT", x_scales is not None)), top_k, tile)(
+        _combine_kernel((*self.constants, ("FP8_INPUT", x_scales is not None)), top_k, tile)(
             (self._slices // tile.slices, tokens), x, x_scales, x.stride(0) * x.itemsize, tokens,
-            groups.experts, None, None, *self._weights, output, None, weights,
+            groups.experts, None, None, *self.weights, output, None, weights,
         )  # fmt: skip
         return output
 

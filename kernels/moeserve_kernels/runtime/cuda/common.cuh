@@ -40,6 +40,16 @@ DEVICE float quad_max(float x) { return max_over<4>(x); }
 
 DEVICE float quad_sum(float x) { return sum_over<4>(x); }
 
+// Of COUNT values that lie STRIDE apart. Adding them in pairs keeps the chain of additions short.
+template <int COUNT, int STRIDE = 1>
+DEVICE float tree_sum(const float* values) {
+  if constexpr (COUNT == 1) {
+    return *values;
+  } else {
+    return tree_sum<COUNT / 2, STRIDE>(values) + tree_sum<COUNT - COUNT / 2, STRIDE>(values + COUNT / 2 * STRIDE);
+  }
+}
+
 // The sum over this lane and those before it.
 DEVICE int running_sum(int x) {
 #pragma unroll

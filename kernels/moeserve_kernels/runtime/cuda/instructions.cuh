@@ -120,6 +120,25 @@ DEVICE void write_to_cta(int rank, float* shared, float value) {
                : "memory");
 }
 
+// The same place in the shared memory of another CTA of the cluster.
+DEVICE u32 address_in_cta(int rank, const void* shared) {
+  u32 address;
+  asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(address) : "r"(shared_address(shared)), "r"(rank));
+  return address;
+}
+
+DEVICE void barrier_arrive_in_cta(int rank, u64* barrier) {
+  asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(address_in_cta(rank, barrier)) : "memory");
+}
+
+// Stores 16 bytes in another CTA, whose `barrier` counts them when they land.
+DEVICE void send_16(int rank, void* shared, uint4 v, u64* barrier) {
+  asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [%0], {%1, %2, %3, %4}, [%5];" ::
+                   "r"(address_in_cta(rank, shared)),
+               "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w), "r"(address_in_cta(rank, barrier))
+               : "memory");
+}
+
 // Copies
 
 // Without `present` it writes zeros and reads nothing.
@@ -187,7 +206,18 @@ DEVICE void store_relaxed(u32* global, u32 v) {
   asm volatile("st.relaxed.gpu.global.u32 [%0], %1;" ::"l"(global), "r"(v) : "memory");
 }
 
+DEVICE uint4 load_relaxed(const uint4* global) {
+  uint4 v;
+  asm volatile("ld.relaxed.gpu.global.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
+               : "l"(global)
+               : "memory");
+  return v;
+}
+
 DEVICE void prefetch_to_l1(const void* global) { asm volatile("prefetch.global.L1 [%0];" ::"l"(global)); }
+
+DEVICE void prefetch_to_l2(const void* global) { asm volatile("prefetch.global.L2 [%0];" ::"l"(global)); }
 
 // For constants that are read once. Volatile, so that it stays on its side of `pdl_wait`.
 DEVICE uint4 stream_16(const void* global) {
@@ -195,6 +225,12 @@ DEVICE uint4 stream_16(const void* global) {
   asm volatile("ld.global.nc.L1::no_allocate.L2::cache_hint.v4.u32 {%0, %1, %2, %3}, [%4], %5;"
                : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
                : "l"(global), "l"(cache_policy(true)));
+  return v;
+}
+
+DEVICE uint2 stream_8(const void* global) {
+  uint2 v;
+  asm volatile("ld.global.nc.v2.u32 {%0, %1}, [%2];" : "=r"(v.x), "=r"(v.y) : "l"(global));
   return v;
 }
 
@@ -327,6 +363,11 @@ DEVICE u32 mask_or(u32 bits, u32 mask, u32 extra) {
   u32 result;
   asm("lop3.b32 %0, %1, %2, %3, 0xEA;" : "=r"(result) : "r"(bits), "r"(mask), "r"(extra));
   return result;
+}
+
+DEVICE float fast_inverse(float x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
 }
 
 DEVICE float fast_exp2(float x) {

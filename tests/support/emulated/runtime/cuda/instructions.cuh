@@ -21,7 +21,9 @@ void give_up_registers() {}
 template <int>
 void take_registers() {}
 inline void prefetch_to_l1(const void*) {}
+inline void prefetch_to_l2(const void*) {}
 inline u32 load_relaxed(const u32* global) { return *global; }
+inline uint4 load_relaxed(const uint4* global) { return *global; }
 inline void store_relaxed(u32* global, u32 v) { *global = v; }
 inline int warp_max(int x) {
   const auto lanes = cpu::exchange(x);
@@ -37,6 +39,7 @@ void wgmma_wait() {
 inline void pin(float&) {}
 inline void pin(u32&) {}
 inline u32 mask_or(u32 bits, u32 mask, u32 extra) { return bits & mask | extra; }
+inline float fast_inverse(float x) { return 1 / x; }
 inline float fast_exp2(float x) { return std::exp2(x); }
 
 struct Barrier {
@@ -69,7 +72,18 @@ inline void write_to_cta(int rank, float* shared, float value) {
   *reinterpret_cast<float*>(cpu::cluster[rank].shared + shared_address(shared)) = value;
 }
 
+template <typename T>
+T* in_cta(int rank, T* shared) {
+  return reinterpret_cast<T*>(cpu::cluster[rank].shared + shared_address(shared));
+}
+inline void barrier_arrive_in_cta(int rank, u64* word) { barrier_arrive(in_cta(rank, word)); }
+inline void send_16(int rank, void* shared, uint4 v, u64* word) {
+  *in_cta(rank, static_cast<uint4*>(shared)) = v;
+  barrier_at(in_cta(rank, word)).update(0, -16);
+}
+
 inline uint4 stream_16(const void* global) { return *static_cast<const uint4*>(global); }
+inline uint2 stream_8(const void* global) { return *static_cast<const uint2*>(global); }
 inline u32 stream_4(const void* global) { return *static_cast<const u32*>(global); }
 inline void copy_4(void* shared, const void* global) { std::memcpy(shared, global, 4); }
 inline void copy_16(void* shared, const void* global, bool present = true) {
@@ -83,17 +97,17 @@ inline void copy_bulk(void* shared, const void* global, int bytes, u64* word, bo
 
 struct TensorMap {
   const u8* start;
-  i64 rows, stride;
+  i64 rows, stride, box_rows;
 
   TensorMap(i64 described) { std::memcpy(this, reinterpret_cast<void*>(described), sizeof(*this)); }
 };
 inline void copy_box(void* shared, const void* map, int row, int byte, u64* word) {
   const TensorMap& matrix = *static_cast<const TensorMap*>(map);
-  for (int i = 0; i < 128 * 8; ++i) {
+  for (int i = 0; i < matrix.box_rows * 8; ++i) {
     const u8* source = matrix.start + (row + i / 8) * matrix.stride + byte + i % 8 * 16;
     copy_16(static_cast<uint4*>(shared) + (i ^ i / 8 % 8), source, row + i / 8 < matrix.rows);
   }
-  barrier_at(word).update(0, -128 * 128);
+  barrier_at(word).update(0, -128 * matrix.box_rows);
 }
 
 inline void publish_shared() {}
