@@ -6,10 +6,13 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
 from itertools import combinations
+from types import SimpleNamespace
+from unittest.mock import patch
 
 import numpy as np
 import pytest
 import torch
+import torch.distributed as dist
 
 from moeserve.config.parallel import RebalanceSettings
 from moeserve.parallel.load import WINDOW_STEPS
@@ -60,15 +63,24 @@ def test_an_even_or_empty_load_moves_nothing():
 def rebalance_between_passes(meshes, rank, folder):
     loaded = load(folder, meshes, Selector(Target.detect(meshes.device).exact()))
     meshes.load.start()
-    results, moves = [], 0
-    for _ in range(3 * WINDOW_STEPS):
-        results.append(logprobs(loaded, [7] * 59 + [rank], 60, meshes.device))
-        meshes.load.end_step()
-        moves += meshes.load.moves
+    results, moves, passes_in_flight, start = [], 0, [], dist.all_to_all_single
+
+    def all_to_all(*arguments, group, **options):
+        work, began = start(*arguments, group=group, **options), len(results)
+        if group is meshes.expert.transport:
+            return work
+        return SimpleNamespace(wait=lambda: (passes_in_flight.append(len(results) - began), work.wait()))
+
+    with patch.object(dist, "all_to_all_single", all_to_all):
+        for _ in range(4 * WINDOW_STEPS):
+            results.append(logprobs(loaded, [7] * 59 + [rank], 60, meshes.device))
+            meshes.load.end_step()
+            moves += meshes.load.moves
+    assert min(passes_in_flight) > 1
     return results, meshes.load.imbalance, moves
 
 
-def test_ranks_move_experts_at_the_same_step(device, tmp_path):
+def test_experts_travel_beside_the_steps_and_all_ranks_switch_at_once(device, tmp_path):
     checkpoint = write_checkpoint(tmp_path, "qwen3_moe", "fp8", num_experts=12, moe_intermediate_size=128)
     config = RebalanceSettings(window_size=2, step_interval=3, num_redundant_experts=4)
     settings = layout(2, 1, True, device, enable_eplb=True, eplb_config=config)
@@ -98,7 +110,7 @@ def test_graphs_serve_the_same_logprobs_after_moves(format, tmp_path):
     with running_server(tmp_path, *flags.split(), *small.split(), "--startup-timeout=300") as server:
         assert re.search(r"with [1-9]\d* graphs", server.log)
         prompt = [7] * 70 + list(range(100, 130))
-        first, *later = (np.array(logprobs_from(server, prompt)[:99]) for _ in range(10))
+        first, *later = (np.array(logprobs_from(server, prompt)[:99]) for _ in range(20))
         assert metric(server, "moeserve_expert_moves_total") > 0
     errors = abs(np.stack(later) - first).mean(axis=1)
     print("Mean differences:", errors)

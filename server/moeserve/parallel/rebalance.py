@@ -1,14 +1,15 @@
 """Moves experts between ranks while they serve: `--enable-eplb`.
 
-Every rank counts the same steps and sees the same loads, so all make the same move after the same step. A
-move overwrites weights and a table in place, on the steps' own stream, so graphs stay valid.
+Every rank counts the same steps and sees the same loads, so all make the same move after the same step. An
+expert travels into spare memory while steps go on, by a communicator that they do not use. A few steps later
+every rank switches: it overwrites the weights and the expert map in place, so graphs stay valid.
 """
 
 import logging
 import zlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import compress, repeat
+from itertools import chain, compress, repeat
 from math import sqrt
 
 import torch
@@ -27,6 +28,8 @@ LEAST_GAIN = 0.03
 NOISE_DEVIATIONS = 2
 EVEN_ENOUGH = 1.01
 STEPS_IN_FLIGHT = 2
+# An expert has this many steps to arrive. As many layers take turns, so each step can start or end a move.
+COPY_STEPS = 3
 
 
 @dataclass
@@ -40,18 +43,20 @@ class MovableLayer:
 
 
 class Rebalancer:
-    def __init__(self, settings: RebalanceSettings, group: Group, tensor_size: int) -> None:
+    def __init__(
+        self, settings: RebalanceSettings, group: Group, background: Group, tensor_size: int
+    ) -> None:
+        """`background` has the same ranks as `group`, and a transport of its own."""
         self.layers: list[MovableLayer] = []
-        self._settings, self._group, self._tensor_size = settings, group, tensor_size
+        self._settings, self._tensor_size = settings, tensor_size
+        self._group, self._background = group, background
         self._steps: Iterator[int] = repeat(0)
 
     def start(self) -> None:
         if not self.layers:
             return
         layouts = self.layers[0].counts.new_tensor([zlib.crc32(x.layout.encode()) for x in self.layers])
-        # An all-to-all, so that NCCL connects the ranks now and not in the first move.
-        theirs = self._group.all_to_all(layouts.repeat(self._group.size, 1))()
-        alike = (theirs == layouts).all(dim=0).tolist()
+        alike = (self._group.all_gather(layouts) == layouts).all(dim=0).tolist()
         if unlike := [layer.name for layer, same in zip(self.layers, alike, strict=True) if not same]:
             log.warning("Ranks store %s in different ways, so those do not move.", ", ".join(unlike))
         self.layers = list(compress(self.layers, alike))
@@ -76,15 +81,19 @@ class Rebalancer:
             yield from repeat(0, STEPS_IN_FLIGHT)
             if copied:
                 copied.synchronize()
-            for layer, part in zip(
-                self.layers, counts.split([len(x.counts) for x in self.layers]), strict=True
-            ):
-                by_place = part.tolist()
-                yield from self._balance(
-                    layer, [sum(by_place[p] for p in own) for own in layer.placement.places]
-                )
+            layers = list(map(self._balance, self.layers, counts.split([len(x.counts) for x in self.layers])))
+            lanes = [chain(*layers[first::COPY_STEPS]) for first in range(COPY_STEPS)]
+            busy = True
+            while busy:
+                busy = False
+                for lane in lanes:
+                    taken = next(lane, None)
+                    busy |= taken is not None
+                    yield taken or 0
 
-    def _balance(self, layer: MovableLayer, loads: Sequence[int]) -> Iterator[int]:
+    def _balance(self, layer: MovableLayer, counts: Tensor) -> Iterator[int]:
+        by_place = counts.tolist()
+        loads = [sum(by_place[place] for place in own) for own in layer.placement.places]
         trial = layer.placement
         plan: list[list[Move]] = []
         mean, peaks = sum(loads) / self._group.size, [max(trial.rank_loads(loads))]
@@ -97,27 +106,27 @@ class Rebalancer:
             yield 0
         if peaks[0] - min(peaks) > max(LEAST_GAIN * mean, NOISE_DEVIATIONS * sqrt(mean)):
             for moves in plan[: peaks.index(min(peaks))]:
-                yield self._move(layer, moves)
+                yield from self._move(layer, moves)
 
-    def _move(self, layer: MovableLayer, moves: Sequence[Move]) -> int:
-        """No rank sends or takes more than one expert."""
-        group, stride = self._group, layer.placement.places_per_rank
+    def _move(self, layer: MovableLayer, moves: Sequence[Move]) -> Iterator[int]:
+        """No rank sends or takes more than one expert. The one that is replaced serves until the switch."""
+        group, stride = self._background, layer.placement.places_per_rank
         sent, due = [0] * group.size, [0] * group.size
-        outgoing, slot = layer.table.new_empty(0, dtype=torch.uint8), None
-        sizes = [part.nbytes for part in layer.experts.weights_of(0)]
+        given = taken = None
         for source, destination in moves:
             if source // stride == group.rank:
-                parts = layer.experts.weights_of(source % stride)
-                outgoing = torch.cat([part.reshape(-1).view(torch.uint8) for part in parts])
-                sent[destination // stride] = sum(sizes)
+                given, sent[destination // stride] = source % stride, 1
             if destination // stride == group.rank:
-                slot, due[source // stride] = destination % stride, sum(sizes)
-        incoming = group.all_to_all(outgoing, sent, due)()
-        if slot is not None:
-            for part, data in zip(layer.experts.weights_of(slot), incoming.split(sizes), strict=True):
-                part.copy_(data.clone().view(part.dtype).view(part.shape))  # the clone is aligned
-            layer.experts.reload(slot)
+                taken, due[source // stride] = destination % stride, 1
+        rows = (part.reshape(1, -1).view(torch.uint8) for part in layer.experts.weights_of(given or 0))
+        arrivals = [group.all_to_all(row[: sum(sent)], sent, due) for row in rows]
+        yield 0
+        arrived = [arrival() for arrival in arrivals]  # a sender waits too, since it may overwrite its rows
+        if taken is not None:
+            for part, row in zip(layer.experts.weights_of(taken), arrived, strict=True):
+                part.copy_(row.view(part.dtype).view(part.shape))
+            layer.experts.reload(taken)
         layer.placement, replica = moved(layer.placement, moves), group.rank // self._tensor_size
         turns = layer.placement.turns(replica, LONGEST_ROUND)
         layer.table.copy_(torch.tensor(turns, dtype=torch.int32, pin_memory=layer.table.is_cuda), True)
-        return sum(move.destination // stride // self._tensor_size == replica for move in moves)
+        yield sum(move.destination // stride // self._tensor_size == replica for move in moves)

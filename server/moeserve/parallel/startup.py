@@ -46,26 +46,38 @@ def build_meshes(settings: Settings, rank: int) -> Meshes:
         meshes = _join(meshes, settings, rank, shares_experts)
         if device.type == "cuda" and not parallel.disable_custom_all_reduce:
             meshes = _link(meshes, settings, local_ranks)
-    rebalancer = _rebalancer(settings, meshes, rank)
-    redundant = parallel.eplb_config.num_redundant_experts if rebalancer else 0
-    return replace(meshes, redundant=redundant, load=ExpertLoad(meshes.expert, recorder, rebalancer))
+    load = ExpertLoad(meshes.expert, recorder, _rebalancer(settings, meshes, rank))
+    return replace(meshes, redundant=redundant_experts(settings, meshes.expert.size), load=load)
+
+
+def redundant_experts(settings: Settings, ranks: int) -> int:
+    """The spare copies in each layer, if so many ranks share the experts."""
+    rebalances = settings.parallel.enable_eplb and not _why_experts_stay(settings, ranks)
+    return settings.parallel.eplb_config.num_redundant_experts if rebalances else 0
+
+
+def _why_experts_stay(settings: Settings, ranks: int) -> str | None:
+    if ranks == 1:
+        return "no ranks share experts"
+    if settings.runner.deterministic:
+        return "a move would change the order of sums, which --deterministic forbids"
+    if settings.parallel.record_expert_load is not None:
+        return "--record-expert-load counts each rank's load under one placement"
+    return None
 
 
 def _rebalancer(settings: Settings, meshes: Meshes, rank: int) -> Rebalancer | None:
-    parallel = settings.parallel
-    if not parallel.enable_eplb:
+    if not settings.parallel.enable_eplb:
         return None
-    if meshes.expert.size == 1:
-        reason = "no ranks share experts"
-    elif settings.runner.deterministic:
-        reason = "a move would change the order of sums, which --deterministic forbids"
-    elif parallel.record_expert_load is not None:
-        reason = "--record-expert-load counts each rank's load under one placement"
-    else:
-        return Rebalancer(parallel.eplb_config, meshes.expert, meshes.tensor.size)
-    if rank == 0:
-        log.warning("--enable-eplb changes nothing, since %s.", reason)
-    return None
+    if reason := _why_experts_stay(settings, meshes.expert.size):
+        if rank == 0:
+            log.warning("--enable-eplb changes nothing, since %s.", reason)
+        return None
+    transport = dist.new_group(timeout=timedelta(seconds=settings.supervisor.startup_timeout))
+    background = replace(meshes.expert, transport=transport, peers=None)
+    # NCCL connects ranks on first use, and its buffers must be taken before the cache is sized.
+    background.all_to_all(torch.zeros(background.size, device=meshes.device))()
+    return Rebalancer(settings.parallel.eplb_config, meshes.expert, background, meshes.tensor.size)
 
 
 def _recorder(parallel: ParallelSettings, rank: int) -> Recorder | None:
