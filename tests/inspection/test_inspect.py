@@ -64,6 +64,20 @@ def test_a_config_is_enough(qwen, inspect):
     assert memory["fits"] and report["smallest"] == memory
 
 
+def test_redundant_experts_count_on_the_rank_that_holds_most(qwen, inspect):
+    def weights(flags=""):
+        line = f"-dp 4 -ep --hf-overrides.num_hidden_layers 1 {flags}"
+        return inspect(qwen, *line.split())["memory"]["weight_bytes"]
+
+    held = [[*range(32 * rank, 32 * rank + 32), *([0, 1, 2] if rank == 1 else [])] for rank in range(4)]
+    placement = qwen / "placement.json"
+    placement.write_text(json.dumps({"version": 1, "layers": {"model.layers.0.mlp.experts": held}}))
+    plain, expert, five = weights(), 3 * 768 * 2048, "--enable-eplb --eplb-config.num_redundant_experts 5"
+    assert weights(five) - plain == pytest.approx(2 * expert, rel=0.01)
+    assert weights(f"--expert-placement {placement}") - plain == pytest.approx(3 * expert, rel=0.01)
+    assert weights(f"{five} --record-expert-load {qwen}") == plain
+
+
 def test_the_portable_kernels_are_those_that_ada_gets(qwen, inspect):
     def kernels(*flags):
         report = inspect(qwen, "--hf-overrides.num_hidden_layers", "1", *flags)

@@ -1,5 +1,6 @@
 """What a layout would take of each GPU, found with no GPU and no weights, and the layout that follows."""
 
+import dataclasses
 from typing import NamedTuple
 
 import msgspec
@@ -13,6 +14,10 @@ from moeserve.engine.startup.sizing import Costs
 from moeserve.loader.model_loader import ModelLoader
 from moeserve.loader.preview import Preview, preview
 from moeserve.loader.splits import layout_meshes
+from moeserve.parallel.mesh import Group, Meshes
+from moeserve.parallel.placement import Placement
+from moeserve.parallel.records import given_placements
+from moeserve.parallel.startup import redundant_experts
 from moeserve_kernels.core.selection import Selector
 from moeserve_kernels.core.target import Target
 
@@ -80,12 +85,25 @@ class Footprints:
         self.usable_bytes = int(card.memory_bytes * settings.cache.gpu_memory_utilization) - WORKING_BYTES
 
     def preview(self, layout: ParallelLayout) -> Preview:
-        """Previews the last rank, which takes what an uneven split of the experts leaves over."""
         sizes = layout.tensor_parallel_size, layout.expert_size
         if sizes not in self._previews:
             selector = Selector(self._target, forced_kernels(self._settings))
-            self._previews[sizes] = preview(self._loader, selector, layout_meshes(*sizes, last=True))
+            self._previews[sizes] = preview(self._loader, selector, self._fullest_rank(*sizes))
         return self._previews[sizes]
+
+    def _fullest_rank(self, tensor_size: int, expert_size: int) -> Meshes:
+        """The rank with the most experts and copies, and the last share of whatever is split unevenly."""
+        meshes, parallel = layout_meshes(tensor_size, expert_size, last=True), self._settings.parallel
+        if expert_size == 1:
+            return meshes
+        redundant = redundant_experts(self._settings, expert_size)
+        placements = given_placements(parallel) if expert_size == parallel.world_size else None
+        even = Placement.even(self._loader.checkpoint.values["num_experts"], expert_size)
+        layers = placements.values() if placements else [even.with_spares(redundant)]
+        rank = max(range(expert_size), key=lambda rank: sum(len(layer.held[rank]) for layer in layers))
+        return dataclasses.replace(
+            meshes, expert=Group(rank, expert_size), placements=placements, redundant=redundant
+        )
 
     def memory(self, layout: ParallelLayout) -> RankMemory:
         rank = self.preview(layout)
