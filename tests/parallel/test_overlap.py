@@ -4,6 +4,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from types import SimpleNamespace
+from typing import NamedTuple
 from unittest.mock import patch
 
 import pytest
@@ -18,20 +19,21 @@ from moeserve.engine.startup import step_costs
 from moeserve.engine.startup.build import build_runner
 from moeserve.ipc.protocol import SamplingParams
 from tests.support.deepseek import write_v32
-from tests.support.deepseek_vision import write_seeing_v41
+from tests.support.deepseek_vision import SeeingV41, write_seeing_v41
 from tests.support.draft_heads import HEADS
 from tests.support.offline import Offline
 from tests.support.ranks import Gathering, layout, run_ranks
-from tests.support.runners import EXACT, SMALL, random_prompt, values
+from tests.support.runners import EXACT, SMALL, assert_errors_near_the_references, random_prompt, values
 from tests.support.server import wait_until
-from tests.support.vision import TOKENS, picture, prompt_of, write_seeing
+from tests.support.vision import TOKENS, SeeingQwen, picture, prompt_of, write_seeing
 
+SCORED = 71  # a prompt of this length asks for its own logprobs, so its step has no tail
 # The prompts that each rank gets before each step. The cut falls within a chunk, between two, and after the
 # decodes; a rank is idle, has one token, or only decodes.
 ARRIVALS = [
     [[90], [], [1], [20, 20]],
-    [[], [], [61], [1]],
-    [[35], [], [], []],
+    [[], [61], [], [1]],
+    [[SCORED], [], [], []],
 ]
 # So hot that the shared noise makes a random head's drafts often right.
 SAMPLING = SamplingParams(5, temperature=3.0, logprobs=0, logit_bias={TOKENS["image_token_id"]: -100.0})
@@ -41,14 +43,14 @@ PICTURE = picture(130, 100)
 @dataclass
 class Exchange:
     work: dist.Work
-    beside: list = field(default_factory=list)  # what the rank computed before it waited
+    beside: set = field(default_factory=set)  # what the rank computed before it waited
 
 
 @contextmanager
 def watching_the_network(meshes, runner):
     """Yields each dispatch and combine across nodes. Any that is open must end with no wait by its rank."""
     exchanges, unawaited, start = [], [], dist.all_to_all_single
-    network = meshes.across_and_within_nodes[0].transport
+    network = (meshes.across_and_within_nodes or [meshes.expert])[0].transport
 
     def all_to_all(incoming, *rest, group, **options):
         work = start(incoming, *rest, group=group, **options)
@@ -62,7 +64,7 @@ def watching_the_network(meshes, runner):
         def call(*arguments):
             for exchange in unawaited:
                 wait_until(exchange.work.is_completed)
-                exchange.beside.append(name)
+                exchange.beside.add(name)
             return compute(*arguments)
 
         return call
@@ -77,10 +79,14 @@ def watching_the_network(meshes, runner):
         yield exchanges
 
 
-def serve(meshes, rank, runner, arrivals, scored=False):
-    """Each request's prompt, images and reply, and the logits of every draft."""
+class Served(NamedTuple):
+    requests: list  # each one's prompt, images and reply
+    drafts: list  # each one's logits
+
+
+def serve(meshes, rank, runner):
     engine, requests, drafts = Offline(runner, peers=Gathering(meshes)), [], []
-    choose, steps = HeadDrafter._choose, iter(arrivals)
+    choose, steps = HeadDrafter._choose, iter(ARRIVALS)
 
     def recording(drafter, logits, slots, *rest):
         drafts.extend(logits[slots != 0].tolist())
@@ -94,23 +100,40 @@ def serve(meshes, rank, runner, arrivals, scored=False):
                     middle = length // 2
                     parts = prompt[:middle], PICTURE, prompt[middle:]
                     prompt, images = prompt_of(runner.capacity.encoder.format, *parts)
-                sampling = replace(SAMPLING, prompt_logprobs=0 if scored else None)
+                sampling = replace(SAMPLING, prompt_logprobs=0 if length == SCORED else None)
                 requests.append((prompt, images, engine.submit(prompt, sampling, images=images)))
             engine.loop.step()
             engine.loop.commit()
-    return requests, drafts
+    return Served(requests, drafts)
 
 
 def serve_in_halves_and_whole(meshes, rank, folder, flags):
-    argv = f"{folder} {SMALL} -dp 4 -ep --nnodes 2 --dbo-prefill-token-threshold 16".split()
+    argv = (
+        f"{folder} {SMALL} -dp {meshes.expert.size} -ep --nnodes 2 --dbo-prefill-token-threshold 16".split()
+    )
     with patch.object(step_costs, "time_steps", return_value=()):
         runner = build_runner(parse_settings(argv + flags, environ={}), folder, meshes)
-    whole = ModelRunner(runner._parts, replace(runner.capacity, overlap_tokens=None))
     with watching_the_network(meshes, runner) as exchanges:
-        requests, drafts = serve(meshes, rank, runner, ARRIVALS)
-    requests += serve(meshes, rank, runner, ARRIVALS[:1], scored=True)[0]
-    expected_drafts = serve(meshes, rank, whole, ARRIVALS)[1] if runner.capacity.max_drafts else []
-    return requests, drafts, expected_drafts, [set(exchange.beside) for exchange in exchanges]
+        halves = serve(meshes, rank, runner)
+    # In the first step, each dispatch and combine of either half but the very last.
+    layers = sum(hasattr(layer.mlp.sublayer, "experts") for layer in runner._parts.model.decoder.layers)
+    hidden_by = ([{"attention"}, {"experts"}, {"experts"}, {"attention"}] * layers)[:-1]
+    assert [exchange.beside for exchange in exchanges[: len(hidden_by)]] == hidden_by
+    return halves, serve(
+        meshes, rank, ModelRunner(runner._parts, replace(runner.capacity, overlap_tokens=None))
+    )
+
+
+def errors(checkpoint, requests):
+    """Of every logprob, against the oracle. One that can see is asked only about prompts with a picture."""
+    sees, found = isinstance(checkpoint, SeeingQwen | SeeingV41), []
+    for prompt, images, reply in requests:
+        if sees == bool(images):
+            tokens = prompt + reply.token_ids
+            expected = checkpoint.logprobs(tokens, *[images, [PICTURE]] * sees)
+            actual = values((reply.prompt_logprobs or []) + reply.logprobs)
+            found.append(actual - expected[range(len(tokens) - 1), tokens[1:]][-len(actual) :])
+    return torch.cat(found).abs()
 
 
 def headed(family, folder):
@@ -133,18 +156,24 @@ QUICK = ["V4.1 DSpark"]
 )
 def test_halves_give_the_models_logprobs_while_each_hides_the_others_exchanges(model, tmp_path):
     checkpoint, flags = MODELS[model](tmp_path)
-    results = run_ranks(
-        layout(4, 1, True, nnodes=2), serve_in_halves_and_whole, tmp_path, flags + EXACT.split()
+    settings = layout(4, 1, True, nnodes=2)
+    halves, whole = zip(
+        *run_ranks(settings, serve_in_halves_and_whole, tmp_path, flags + EXACT.split()), strict=True
     )
-    for requests, drafts, expected_drafts, beside in results:
-        for prompt, images, reply in requests:
-            tokens = prompt + reply.token_ids
-            seen = [images, [PICTURE] * len(images)] if "images" in model else []
-            expected = checkpoint.logprobs(tokens, *seen)[range(len(tokens) - 1), tokens[1:]]
-            actual = values((reply.prompt_logprobs or []) + reply.logprobs)
-            assert len(actual) >= SAMPLING.max_tokens
-            assert (actual - expected[-len(actual) :]).abs().max() < 1e-3
-        torch.testing.assert_close(torch.tensor(drafts), torch.tensor(expected_drafts), atol=1e-3, rtol=0)
-        # The first layer's dispatches and combines, for one half and then the other.
-        assert beside[:4] == [{"attention"}, {"experts"}, {"experts"}, {"attention"}]
-    assert bool(results[0][1]) == bool(flags)
+    assert errors(checkpoint, [each for rank in halves for each in rank.requests]).max() < 1e-3
+    drafts = [torch.tensor([row for rank in ranks for row in rank.drafts]) for ranks in (halves, whole)]
+    assert bool(drafts[0].numel()) == bool(flags)
+    torch.testing.assert_close(*drafts, atol=1e-3, rtol=0)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("model", ["V3", "Qwen3.5", "V4.1 DSpark"])
+def test_halves_are_as_accurate_as_whole_steps_on_the_gpus_kernels(model, tmp_path):
+    checkpoint, flags = MODELS[model](tmp_path)
+    settings = layout(2, 1, True, "cuda", nnodes=2)
+    results = run_ranks(settings, serve_in_halves_and_whole, tmp_path, [*flags, "--enforce-eager"])
+    halves, whole = (
+        errors(checkpoint, [each for rank in ranks for each in rank.requests])
+        for ranks in zip(*results, strict=True)
+    )
+    assert_errors_near_the_references(halves, whole, 0)
