@@ -1,16 +1,21 @@
 """Files as people save them look as they do in a viewer, and are resized as their publishers resize them."""
 
+import io
 import random
 import struct
 import subprocess
 import sys
 import zlib
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from PIL import ExifTags, Image
+from PIL import ExifTags, Image, ImageCms, ImageOps
 
+from moeserve.frontend.images import strips
+from moeserve.frontend.images.colours import as_srgb
 from moeserve.frontend.images.decoding import BadImage, decode, read_size
+from moeserve.frontend.images.resizing import resized
 from moeserve.ipc.images import DeepseekImageFormat, QwenImageFormat
 from tests.support.server import PYTHONPATH
 from tests.support.vision import picture, saved
@@ -20,6 +25,7 @@ DEEPSEEK = DeepseekImageFormat(0, 14, 3, 295936, 1024)
 COLOURS = np.array(
     [[[200, 30, 30], [30, 200, 30], [0, 0, 0]], [[30, 30, 200], [255] * 3, [90] * 3]], np.uint8
 )
+D50 = 0.9642, 1.0, 0.8249
 SCENE = COLOURS.repeat(16, axis=0).repeat(16, axis=1)
 
 
@@ -85,6 +91,77 @@ def test_cmyk_follows_its_profile():
     profile = header.ljust(128, b"\0") + struct.pack(">I4sII", 1, b"A2B0", 144, len(table)) + table
     file = saved(Image.fromarray(SCENE).convert("CMYK"), "JPEG", icc_profile=profile)
     assert np.abs(shown(file).astype(int) - 255).max() <= 2
+
+
+def icc_profile(space, **tags):
+    """A display's, with tags that are numbers (a colour), or a gamma."""
+
+    def fixed(*values):
+        return struct.pack(f">{len(values)}i", *(round(value * 2**16) for value in values))
+
+    start, table, data = 132 + 12 * len(tags), b"", b""
+    for name, value in tags.items():
+        body = (
+            b"XYZ \0\0\0\0" + fixed(*value) if isinstance(value, tuple) else b"para" + bytes(8) + fixed(value)
+        )
+        table += struct.pack(">4sII", name.encode(), start + len(data), len(body))
+        data += body
+    header = (
+        struct.pack(">I4xI", start + len(data), 0x04000000) + b"mntr" + space + b"XYZ " + bytes(12) + b"acsp"
+    )
+    return (
+        header.ljust(68, b"\0") + fixed(*D50).ljust(60, b"\0") + struct.pack(">I", len(tags)) + table + data
+    )
+
+
+def srgb_levels(light):
+    light = light.clip(0, 1)
+    return 255 * np.where(light <= 0.0031308, 12.92 * light, 1.055 * light ** (1 / 2.4) - 0.055)
+
+
+@pytest.mark.parametrize(("format", "mode"), [("PNG", "RGB"), ("PNG", "RGBA"), ("PNG", "P"), ("WEBP", "RGB")])
+def test_display_p3_is_converted(format, mode):
+    primaries = (0.51512, 0.24120, -0.00105), (0.29198, 0.69225, 0.04189), (0.15710, 0.06657, 0.78407)
+    tags = {f"{c}XYZ": xyz for c, xyz in zip("rgb", primaries, strict=True)} | {f"{c}TRC": 2.2 for c in "rgb"}
+    to_srgb = np.array([[1.2249, -0.2249, 0], [-0.0421, 1.0421, 0], [-0.0196, -0.0786, 1.0983]])
+    colours = np.array([[[200, 110, 90], [120, 180, 100], [60, 70, 200], [255, 0, 0], [40] * 3]], np.uint8)
+    expected = srgb_levels((colours / 255) ** 2.2 @ to_srgb.T)
+    image = Image.fromarray(colours).convert(mode, palette=Image.Palette.ADAPTIVE)
+    if mode == "RGBA":
+        image.putalpha(51)
+        expected = 204 + expected / 5
+    file = saved(image, format, icc_profile=icc_profile(b"RGB ", wtpt=D50, **tags), lossless=True)
+    assert np.abs(shown(file) - expected).max() < 1.5
+
+
+@pytest.mark.parametrize("mode", ["L", "LA", "I;16"])
+def test_grey_follows_its_profile(mode):
+    levels = np.array([[0, 40, 128, 255]], np.uint8)
+    image = (
+        Image.fromarray(levels * np.uint16(257)) if mode == "I;16" else Image.fromarray(levels).convert(mode)
+    )
+    file = saved(image, icc_profile=icc_profile(b"GRAY", wtpt=D50, kTRC=1.0))
+    assert np.abs(shown(file) - srgb_levels(levels / 255)[..., None]).max() < 1.5
+
+
+def test_a_profile_that_is_srgb_or_unusable_costs_no_conversion():
+    srgb = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
+    for profile in srgb, srgb[:200], icc_profile(b"GRAY", wtpt=D50, kTRC=1.0):
+        image = Image.open(io.BytesIO(saved(picture(8, 8), icc_profile=profile)))
+        assert as_srgb(image, map) is image
+
+
+def test_resizing_in_strips_is_pillows_to_the_last_bit(monkeypatch):
+    monkeypatch.setattr(strips, "STRIP_PIXELS", 300)
+    draws = random.Random(2)
+    cases = [[draws.choice((32, draws.randint(12, 90))) for _ in range(4)] for _ in range(150)]
+    with ThreadPoolExecutor(3) as pool:
+        for width, height, *size in [*cases, (8, 900, 4, 896)]:
+            image, size = picture(width, height), tuple(size)
+            assert resized(image, size, False, pool.map) == image.resize(size).tobytes()
+            if height < 100:
+                padded = ImageOps.pad(image, size, color=(127, 127, 127))
+                assert resized(image, size, True, pool.map) == padded.tobytes()
 
 
 def png(width, height, depth=8, colour_type=2, rows=b""):

@@ -1,7 +1,9 @@
 """Chooses the data-parallel rank for each sequence."""
 
 from collections import OrderedDict
+from collections.abc import Sequence
 
+from moeserve.ipc.images import Image
 from moeserve.ipc.protocol import RankLoad
 
 # What a sequence costs beyond its prompt, so that a burst of short prompts spreads out too.
@@ -40,11 +42,11 @@ class DpRouter:
         self._accounts = [RankAccount(tokens) for tokens in cache_tokens]
         self._turn = first_choice  # ties go round, so that light traffic uses every rank's cache
 
-    def assign(self, prompt: list[int], salt: str | None) -> int:
+    def assign(self, prompt: list[int], salt: str | None, images: Sequence[Image] = ()) -> int:
         """Pick a rank, and charge the prompt to it."""
         count, rank = len(self._accounts), 0
         if count > 1:
-            blocks = _block_hashes(prompt, salt)
+            blocks = _block_hashes(prompt, salt, images)
             candidates = ((self._turn + offset) % count for offset in range(count))
             rank = min(candidates, key=lambda candidate: self._accounts[candidate].cost(blocks))
             self._accounts[rank].remember(blocks)
@@ -66,8 +68,12 @@ class DpRouter:
             account.forget()
 
 
-def _block_hashes(prompt: list[int], salt: str | None) -> list[int]:
+def _block_hashes(prompt: list[int], salt: str | None, images: Sequence[Image]) -> list[int]:
     """Only a hint: a collision costs a cache miss, never a wrong answer."""
+    if images:  # their tokens are all alike
+        prompt = prompt[:]
+        for image in images:
+            prompt[image.start] = hash(image.key)
     hashes, parent = [], hash(salt)
     for end in range(BLOCK_TOKENS, len(prompt), BLOCK_TOKENS):
         parent = hash((parent, *prompt[end - BLOCK_TOKENS : end]))

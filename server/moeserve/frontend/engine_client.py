@@ -12,6 +12,7 @@ from itertools import count
 
 import msgspec
 import zmq
+from msgspec.structs import replace
 
 from moeserve.frontend.dp_router import DpRouter
 from moeserve.ipc.images import Image, PixelLink
@@ -130,14 +131,15 @@ class EngineClient:
         message = Submit(
             sequence_id, self._api_index, prompt, sampling, priority, cache_salt, shared_prefix, lends, ticket
         )
+        message.images = [replace(image, pixels=None) for image in images]
         # Encoded first, so that a value which cannot be sent leaves nothing behind.
         data = self._encoder.encode(message)
-        rank = self._router.assign(prompt, cache_salt)
-        if images:
-            message.images = self._pixels[rank].to_send(images)
-            data = self._encoder.encode(message)
+        rank = self._router.assign(prompt, cache_salt, images)
         self._open[sequence_id] = OpenSequence(rank, len(prompt), on_output)
-        self._outboxes[rank].send(data, 0, copy=not images)
+        if images:
+            self._outboxes[rank].send_multipart([data, *self._pixels[rank].to_send(images)], copy=False)
+        else:
+            self._outboxes[rank].send(data)
         return sequence_id
 
     def abort(self, sequence_ids: Iterable[int]) -> None:

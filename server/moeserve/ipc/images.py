@@ -9,6 +9,8 @@ from msgspec.structs import replace
 
 # What a rank keeps of recent images' pixels, over all API processes.
 KEPT_PIXEL_BYTES = 2**30
+# A rank works on a larger image in slices, so that other streams can go on between them.
+SLICE_TOKENS = 2048
 
 
 class Image(Struct, frozen=True, array_like=True):
@@ -19,7 +21,7 @@ class Image(Struct, frozen=True, array_like=True):
     height: int
     start: int  # the position of its first token
     tokens: int
-    pixels: bytes | None = None  # RGB, row by row
+    pixels: memoryview | None = None  # RGB, row by row
 
     @property
     def end(self) -> int:
@@ -28,6 +30,15 @@ class Image(Struct, frozen=True, array_like=True):
     @property
     def size_bytes(self) -> int:
         return 3 * self.width * self.height
+
+    @property
+    def slices(self) -> int:
+        """They depend on its size alone, so that scheduling changes no result."""
+        return math.ceil(self.tokens / SLICE_TOKENS)
+
+    def bytes_before(self, index: int) -> int:
+        """Where a slice's pixels start. Past the last slice, that is their end."""
+        return self.size_bytes * min(index, self.slices) // self.slices
 
 
 class QwenImageFormat(Struct, frozen=True, tag=True):
@@ -114,14 +125,14 @@ class PixelCache:
 
     def __init__(self, capacity_bytes: int) -> None:
         self._room = capacity_bytes
-        self._pixels: OrderedDict[bytes, bytes] = OrderedDict()
+        self._pixels: OrderedDict[bytes, memoryview] = OrderedDict()
 
-    def get(self, key: bytes) -> bytes | None:
+    def get(self, key: bytes) -> memoryview | None:
         if key in self._pixels:
             self._pixels.move_to_end(key)
         return self._pixels.get(key)
 
-    def put(self, key: bytes, pixels: bytes) -> None:
+    def put(self, key: bytes, pixels: memoryview) -> None:
         self._room += len(self._pixels.pop(key, b"")) - len(pixels)
         self._pixels[key] = pixels
         while self._room < 0:
@@ -137,13 +148,14 @@ class PixelLink:
     def __init__(self, api_count: int) -> None:
         self._cache = PixelCache(KEPT_PIXEL_BYTES // api_count)
 
-    def to_send(self, images: Sequence[Image]) -> list[Image]:
-        return [replace(image, pixels=None) if self._note(image) else image for image in images]
+    def to_send(self, images: Sequence[Image]) -> list[memoryview | bytes]:
+        """A ZeroMQ frame for each image, to follow its `Submit`. It is empty if the rank has the pixels."""
+        return [b"" if self._note(image) else image.pixels or b"" for image in images]
 
     def received(self, images: Sequence[Image]) -> list[Image]:
         return [replace(image, pixels=self._note(image) or image.pixels) for image in images]
 
-    def _note(self, image: Image) -> bytes | None:
+    def _note(self, image: Image) -> memoryview | None:
         """Its pixels, if they were known already."""
         if (known := self._cache.get(image.key)) is None and image.pixels:
             self._cache.put(image.key, image.pixels)

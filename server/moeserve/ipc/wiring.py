@@ -9,10 +9,12 @@ from typing import TypeVar
 
 import msgspec
 import zmq
+from msgspec.structs import replace
 from zmq.auth.thread import ThreadAuthenticator
 
 from moeserve.config import Settings
 from moeserve.errors import StartupError
+from moeserve.ipc.protocol import Submit
 
 logger = logging.getLogger(__name__)
 Message = TypeVar("Message")
@@ -130,8 +132,15 @@ def drain(inbox: zmq.Socket, decoder: "msgspec.msgpack.Decoder[Message]", limit:
     """Up to `limit` of the messages that have arrived, without waiting."""
     messages: list[Message] = []
     while len(messages) < limit and inbox.get(zmq.EVENTS):
+        data = inbox.recv()
+        # Pixels have frames of their own, since copying a large image would hold up the loop.
+        frames = inbox.recv_multipart(copy=False) if inbox.get(zmq.RCVMORE) else None
         try:
-            messages.append(decoder.decode(inbox.recv()))
+            message = decoder.decode(data)
+            if frames and isinstance(message, Submit):
+                pairs = zip(message.images, frames, strict=True)
+                message.images = [replace(image, pixels=frame.buffer or None) for image, frame in pairs]
+            messages.append(message)
         except (msgspec.DecodeError, ValueError, RecursionError) as error:
             logger.warning("Dropped a message that is not ours: %s", error)
     return messages

@@ -5,11 +5,13 @@ import io
 import warnings
 from collections.abc import Iterator
 
-import numpy as np
-from PIL import ExifTags, Image, ImageCms, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, UnidentifiedImageError
+
+from moeserve.frontend.images.colours import as_srgb
+from moeserve.frontend.images.resizing import resized
+from moeserve.frontend.images.strips import Size, Spread
 
 FORMATS = "PNG", "JPEG", "WEBP", "GIF"
-PADDING = 127, 127, 127
 _TURNS = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -27,7 +29,7 @@ class BadImage(Exception):
     """Its message completes "Image 2 …"."""
 
 
-def read_size(file: bytes, max_pixels: int) -> tuple[int, int]:
+def read_size(file: bytes, max_pixels: int) -> Size:
     """The width and height as shown, from the header alone."""
     too_large = f"has more than {max_pixels:,} pixels (--max-image-pixels)"
     with _opened(file, too_large) as image:
@@ -37,17 +39,13 @@ def read_size(file: bytes, max_pixels: int) -> tuple[int, int]:
         return (height, width) if _orientation(image) >= 5 else (width, height)
 
 
-def decode(file: bytes, size: tuple[int, int], pads: bool) -> bytes:
+def decode(file: bytes, size: Size, pads: bool, spread: Spread = map) -> memoryview:
     """Of an animation, the first frame. It is stretched to `size`, or else padded."""
-    with _opened(file, "has too many pixels") as opened:
-        turn = _TURNS.get(_orientation(opened))
-        image = _as_rgb(opened)
-        image = image if turn is None else image.transpose(turn)
-        if not pads:
-            return image.resize(size, Image.Resampling.BICUBIC).tobytes()
-        if max(image.size) > min(image.size) * max(size):  # its short side would round to nothing
-            image = image.resize((max(size), 1) if image.width > image.height else (1, max(size)))
-        return ImageOps.pad(image, size, Image.Resampling.BICUBIC, PADDING).tobytes()
+    with _opened(file, "has too many pixels") as image:
+        turn = _TURNS.get(_orientation(image))
+        image.load()
+        image = as_srgb(image, spread)
+        return resized(image if turn is None else image.transpose(turn), size, pads, spread)
 
 
 @contextlib.contextmanager
@@ -72,28 +70,3 @@ def _orientation(image: Image.Image) -> int:
     except Exception:
         return 1
     return value if isinstance(value, int) and value in _TURNS else 1
-
-
-def _as_rgb(image: Image.Image) -> Image.Image:
-    if image.mode in ("I", "I;16"):
-        image = _eight_bit_grey(image)
-    if image.mode == "CMYK" and (profile := image.info.get("icc_profile")):
-        image.load()
-        with contextlib.suppress(ImageCms.PyCMSError):  # viewers ignore a broken profile
-            srgb = ImageCms.createProfile("sRGB")
-            return ImageCms.profileToProfile(image, io.BytesIO(profile), srgb, outputMode="RGB") or image
-    if not image.has_transparency_data:
-        return image if image.mode == "RGB" else image.convert("RGB")
-    clear = image if image.mode == "RGBA" else image.convert("RGBA")
-    white = Image.new("RGB", image.size, "white")
-    white.paste(clear, mask=clear)
-    return white
-
-
-def _eight_bit_grey(image: Image.Image) -> Image.Image:
-    """Pillow's own conversion clips at 255."""
-    levels = np.asarray(image)
-    grey = (levels >> 8).astype(np.uint8)
-    if (clear := image.info.get("transparency")) is not None:
-        grey[levels == clear] = 255
-    return Image.fromarray(grey)

@@ -37,10 +37,9 @@ class ImageLoader:
         self._cache = PixelCache(
             int(settings.media.mm_processor_cache_gb * 2**30) // settings.api.api_server_count
         )
-        self._ordinary, self._large = (
-            ThreadPoolExecutor(THREADS, "images"),
-            ThreadPoolExecutor(2, "large images"),
-        )
+        self._ordinary = ThreadPoolExecutor(THREADS, "images")
+        self._strips = ThreadPoolExecutor(THREADS, "strips of images")
+        self._large = ThreadPoolExecutor(2, "large images")
 
     async def read(
         self, chat: Chat, format: ImageFormat | None, salt: str | None, charge: Callable[[int], None]
@@ -94,21 +93,22 @@ class ImageLoader:
         threads = asyncio.Semaphore(THREADS_FOR_ONE_REQUEST)
 
         async def decode_one(each: ImageFile) -> None:
-            image, pool = (
-                each.image,
-                self._large if each.size[0] * each.size[1] > ORDINARY_PIXELS else self._ordinary,
-            )
+            image, large = each.image, each.size[0] * each.size[1] > ORDINARY_PIXELS
             work = partial(decode, each.file, (image.width, image.height), images.format.pads(*each.size))
             with _naming(each.number, images.field_name):
                 async with threads:
-                    pixels[image.key] = decoded = await run_in(pool, work)
+                    pixels[image.key] = decoded = await (
+                        run_in(self._large, work)
+                        if large
+                        else run_in(self._ordinary, partial(work, self._strips.map))
+                    )
             self._cache.put(image.key, decoded)
 
         await _all(map(decode_one, missing.values()))
         return [replace(image, pixels=pixels[image.key]) for image in placed]
 
     def close(self) -> None:
-        for pool in (self._ordinary, self._large):
+        for pool in (self._ordinary, self._strips, self._large):
             pool.shutdown(wait=False, cancel_futures=True)
 
     def _header(self, number: int, source: str | bytes, format: ImageFormat, salt: str | None) -> ImageFile:
