@@ -8,12 +8,15 @@ import pytest
 import torch
 from msgspec.structs import replace
 
-from moeserve.frontend.images.decoding import decode
+from moeserve.engine.runner.encoder import ImageEncoder
+from moeserve.frontend.images.decoding import decode, read_size
+from moeserve.ipc.images import Image
 from moeserve.layers.builder import Builder
 from moeserve.models.vision.deepseek import DeepseekTower
 from moeserve.models.vision.qwen import QwenTower
 from moeserve.models.vision.tower import VisionSettings
 from moeserve.parallel.mesh import Meshes
+from moeserve.scheduler.plan import Encode
 from moeserve_kernels.core.selection import ERROR_RATIO, Selector
 from moeserve_kernels.core.target import Target
 from tests.images.test_models import Question, sampling, text
@@ -58,10 +61,13 @@ def embeddings(make_tower, tensors, file, dtype):
     """Of a tower that is built from `tensors`, and the pixels that it was shown."""
     source = SimpleNamespace(tensor=lambda name, shape, dtype, rows: tensors[name].to(DEVICE, dtype))
     tower = make_tower(Builder(source, Selector(Target.detect(DEVICE, dtype)), Meshes(), 64, 1))
-    width, height = tower.format.fit(*SCREENSHOT)
-    pixels = np.frombuffer(decode(file, (width, height), tower.format.pads(*SCREENSHOT)), np.uint8)
-    pixels = torch.tensor(pixels, device=DEVICE).view(height, width, 3)
-    return tower.project(tower.run(tower.embed(pixels), range(len(tower.blocks)))), pixels
+    own = read_size(file, 2**27)
+    size, encoder = tower.format.fit(*own), ImageEncoder(tower, torch.device(DEVICE))
+    image = Image(b"", *size, 0, tower.format.tokens(*size), decode(file, size, tower.format.pads(*own)))
+    encoder.capture_graphs()
+    with torch.inference_mode():
+        encoder.advance(Encode(image, 0, (1 + len(tower.blocks)) * image.slices, []))
+    return encoder.embeddings[b""], torch.tensor(np.array(image.pixels), device=DEVICE).view(*size[::-1], 3)
 
 
 def assert_matches(exact, rounded, truth, reference):
@@ -70,11 +76,12 @@ def assert_matches(exact, rounded, truth, reference):
     assert errors[0] < 1e-4 and errors[1] < ERROR_RATIO * errors[2]
 
 
+@pytest.mark.parametrize("size", [SCREENSHOT, (400, 400), (1920, 1200)], ids=["whole", "graphs", "slices"])
 @torch.no_grad()
-def test_qwens_tower_matches_transformers():
+def test_qwens_tower_matches_transformers(size):
     from transformers import AutoModel, Qwen2VLImageProcessorPil, Qwen3_5MoeVisionConfig
 
-    config, screenshot = Qwen3_5MoeVisionConfig(out_hidden_size=2048), picture(*SCREENSHOT)
+    config, screenshot = Qwen3_5MoeVisionConfig(out_hidden_size=2048), picture(*size)
     tensors = random_tower(config, torch.Generator(DEVICE).manual_seed(0))
     processor = PROCESSOR | {"size": {"shortest_edge": 2**16, "longest_edge": 2**24}}
     outer = {"vision_config": config.to_dict(), "vocab_size": 248320, "hidden_size": 2048}
@@ -137,8 +144,9 @@ def test_the_kernels_and_graphs_follow_three_part_positions(tmp_path, family, mo
     oracles = [SeeingQwen(tmp_path, dtype, DEVICE) for dtype in (torch.bfloat16, torch.float32)]
     with counting_replays(runner) as replays:
         check()
-    assert sum(count for (_, phase), count in replays.items() if phase == "forward") > 50
-    with patch.object(runner._parts.tower, "mrope", None), pytest.raises(AssertionError):
+    forwards = [key for key, phase in replays.elements() if phase == "forward"]
+    assert len(forwards) > 50 and sum(key.chunk_tokens for key in forwards) >= len(question.tokens)
+    with patch.object(runner._parts.encoder.tower, "mrope", None), pytest.raises(AssertionError):
         check()
 
 

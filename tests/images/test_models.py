@@ -1,7 +1,7 @@
 """Images through the whole engine, against transformers and V4.1's plain reference."""
 
 import json
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from unittest.mock import patch
 
 import pytest
@@ -9,12 +9,14 @@ import torch
 from msgspec.structs import replace
 
 from moeserve.cli import main
+from moeserve.engine.runner import encoder, graphs
 from moeserve.engine.runner.batch import GraphKey
 from moeserve.engine.runner.drafts import NgramDrafter
 from moeserve.errors import StartupError
+from moeserve.ipc import images as ipc
 from tests.support.deepseek import NGRAM_DRAFTS
 from tests.support.deepseek_vision import write_seeing_v41
-from tests.support.graphs import counting_replays, pretend_graphs
+from tests.support.graphs import PretendGraph, counting_replays, pretend_graphs
 from tests.support.offline import Offline
 from tests.support.qwen import HEAD_DRAFTS, publish_with_vision, write_hybrid
 from tests.support.runners import EXACT, greedy, random_prompt, runner_for, values
@@ -72,10 +74,21 @@ class Question:
 @contextmanager
 def encoded_images(runner):
     """The size of each image that enters the tower."""
-    tower, sizes = runner._parts.tower, []
+    tower, sizes = runner._parts.encoder.tower, []
     embed = tower.embed
     with patch.object(tower, "embed", lambda pixels: sizes.append(tuple(pixels.shape)) or embed(pixels)):
         yield sizes
+
+
+@contextmanager
+def pretend_tower_graphs(runner):
+    with (
+        patch.multiple(graphs, Graph=PretendGraph, capturing=nullcontext),
+        patch.object(encoder, "GRAPH_PATCHES", (24, 100)),
+        patch.dict(runner._parts.encoder._graphs),
+    ):
+        runner._parts.encoder.capture_graphs()
+        yield
 
 
 def test_it_equals_its_oracle_however_it_is_scheduled(checkpoint, runner):
@@ -100,11 +113,13 @@ def test_it_equals_its_oracle_however_it_is_scheduled(checkpoint, runner):
     replies["preempted"] = question.answer(cold, preempt_at=(3,))
     assert cold.preemptions
     keys = [GraphKey(3, 1), GraphKey(3, 1, 43)]
-    with pretend_graphs(runner, keys), counting_replays(runner) as replays:
+    with pretend_graphs(runner, keys), counting_replays(runner) as replays, pretend_tower_graphs(runner):
         padded = Offline(runner, max_step_tokens=40)
         padded.submit(text(4), sampling(30))
         replies["padded"] = question.answer(padded)
-    assert replays[keys[0], "forward"]
+    assert replays[keys[1], "forward"] >= len(question.tokens) / 40 and replays[keys[0], "forward"]
+    with patch.object(ipc, "SLICE_TOKENS", 11):
+        replies["sliced"] = question.answer(Offline(runner, max_step_tokens=50))
     question.check(checkpoint, replies)
     other.check(checkpoint, {"beside": beside})
 

@@ -7,22 +7,30 @@ from moeserve_kernels.ops.attention.vision import VISION_ATTENTION, VisionAttent
 from moeserve_kernels.ops.attention.vision.triton_vision import TritonVisionAttention
 
 
-@pytest.mark.parametrize("dim", [64, 72])
+@pytest.mark.parametrize("dim", [pytest.param(64, marks=pytest.mark.slow), 72])
 def test_the_self_check_passes(target, dim):
     spec = VisionAttentionSpec(2, dim)
     assert mismatch(VISION_ATTENTION, TritonVisionAttention(spec, target), spec) is None
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("dim", "patches"), [(72, 1), (72, 8160), (72, 20_001), (64, 8418)])
-def test_real_shapes_beside_memory_full_of_nan(target, dim, patches):
+@pytest.mark.parametrize("gain", [1, 2, 8])  # the last makes each row's peak leap from tile to tile
+@pytest.mark.parametrize(
+    ("dim", "patches", "first"), [(72, 1, 0), (72, 8160, 0), (72, 66_001, 60_008), (64, 8418, 0)]
+)
+def test_real_shapes_beside_memory_full_of_nan(target, dim, patches, first, gain):
     spec, angles = VisionAttentionSpec(16, dim), 3 * probe_rows(target, patches, dim // 2, seed=1).float()
-    qkv, phases = 2 * probe_rows(target, patches + 128, 48 * dim), torch.complex(angles.cos(), angles.sin())
+    qkv = gain * probe_rows(target, patches + 128, 48 * dim)
     qkv[patches:] = torch.nan
-    truth = VisionAttention(spec, target.exact())(qkv[:patches].float(), phases)
-    reference, ours, again = (
-        kind(spec, target)(qkv.clone()[:patches], phases)
-        for kind in (VisionAttention, TritonVisionAttention, TritonVisionAttention)
-    )
+
+    def run(attend):
+        own = qkv.to(attend.target.dtype, copy=True)
+        output = own.new_full((patches - first + 8, 16 * dim), torch.nan)
+        attend(attend.rotate(own, torch.complex(angles.cos(), angles.sin())), range(first, patches), output)
+        assert output[-8:].isnan().all()
+        return output[:-8]
+
+    truth, reference = (run(VisionAttention(spec, each)) for each in (target.exact(), target))
+    ours, again = (run(TritonVisionAttention(spec, target)) for _ in range(2))
     assert worst_row_error(ours, truth) <= ERROR_RATIO * worst_row_error(reference, truth)
     assert torch.equal(ours, again)

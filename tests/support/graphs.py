@@ -37,6 +37,7 @@ def pretend_graphs(runner, keys):
         yield
     finally:
         runner.graphs.clear()
+        runner.image_graphs.clear()
         runner._batches.pad_to([])
 
 
@@ -52,9 +53,11 @@ def counting_replays(runner):
 
         return graph and replay
 
-    wrapped = {
-        key: graphs.StepGraphs(*(counted(key, *named) for named in vars(step).items()))
-        for key, step in runner.graphs.items()
-    }
-    with patch.object(runner, "graphs", wrapped):
+    def wrapped(steps):
+        return {
+            key: graphs.StepGraphs(*(counted(key, *named) for named in vars(step).items()))
+            for key, step in steps.items()
+        }
+
+    with patch.multiple(runner, graphs=wrapped(runner.graphs), image_graphs=wrapped(runner.image_graphs)):
         yield counts

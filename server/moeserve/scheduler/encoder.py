@@ -1,6 +1,6 @@
 """Plans the vision tower's work, and keeps the accounts of the runner's cache of encoded images.
 
-The tower's blocks are paid for from the step's token budget, so a large image takes several steps. Nothing
+An image's parts are paid for from the step's token budget, so a large one takes several steps. Nothing
 is held between steps: older sequences are planned first, and what a step uses cannot be evicted in it.
 """
 
@@ -16,7 +16,7 @@ from moeserve.scheduler.plan import Encode, EncoderCapacity, StepPlan
 @dataclass(slots=True)
 class _Entry:
     tokens: int
-    blocks: int = 0  # of the tower, that it has passed
+    parts: int = 0  # that have been planned
 
 
 class EncoderPlanner:
@@ -43,22 +43,24 @@ class EncoderPlanner:
         return end, cost
 
     def _advance(self, plan: StepPlan, image: Image, budget: int, blocks_chunk: bool) -> tuple[int, bool]:
-        entry, last = self._entries.get(image.key) or _Entry(image.tokens), self._capacity.blocks
-        price = self._capacity.block_cost(image.tokens)
-        # A block cannot be split, so one that exceeds the budget gets a step with no other prompt's work.
+        entry = self._entries.get(image.key) or _Entry(image.tokens)
+        last, price = (1 + self._capacity.blocks) * image.slices, self._capacity.part_cost(image)
+        # A part cannot be split, so one that exceeds the budget gets a step with no other prompt's work.
         least = int(blocks_chunk and not (plan.chunks or plan.encodes))
-        count = min(max(budget // price, least), last - entry.blocks)
-        evicted = self._make_room(image.tokens) if count and not entry.blocks else []
-        if evicted is None or not (count or entry.blocks):
+        count = min(max(budget // price, least), last - entry.parts)
+        evicted = self._make_room(image.tokens) if count and not entry.parts else []
+        if evicted is None or not (count or entry.parts):
             return 0, False
         if count:
-            sent = replace(image, pixels=None) if entry.blocks else image
-            plan.encodes.append(Encode(sent, entry.blocks, entry.blocks + count, evicted))
-        entry.blocks += count
+            first, end = entry.parts, entry.parts + count
+            assert image.pixels is not None
+            pixels = image.pixels[image.bytes_before(first) : image.bytes_before(end)]
+            plan.encodes.append(Encode(replace(image, pixels=pixels), first, end, evicted))
+        entry.parts += count
         self._in_use.add(image.key)
         self._entries[image.key] = entry
         self._entries.move_to_end(image.key)
-        return count * price, entry.blocks == last
+        return count * price, entry.parts == last
 
     def _make_room(self, tokens: int) -> list[bytes] | None:
         """The images evicted, or None if this step needs too many of them."""

@@ -9,7 +9,7 @@ from moeserve.ipc.protocol import Logprobs, SamplingParams
 NULL_PAGE = 0
 NULL_SLOT = 0
 # Launching a block of the vision tower takes about as long as this many tokens, however small the image.
-LEAST_BLOCK_COST = 16
+LEAST_PART_COST = 16
 
 
 class EncoderCapacity(Struct, frozen=True):
@@ -21,9 +21,10 @@ class EncoderCapacity(Struct, frozen=True):
     linear_cost: float
     quadratic_cost: float
 
-    def block_cost(self, tokens: int) -> int:
-        """One block on an image of so many tokens, in the prompt tokens that would take as long."""
-        return max(round(tokens * (self.linear_cost + tokens * self.quadratic_cost)), LEAST_BLOCK_COST)
+    def part_cost(self, image: Image) -> int:
+        """One of an `Encode`'s parts, in the prompt tokens that would take as long."""
+        block = image.tokens * (self.linear_cost + image.tokens * self.quadratic_cost)
+        return max(round(block / image.slices), LEAST_PART_COST)
 
 
 class StepCost(Struct, frozen=True):
@@ -78,11 +79,14 @@ class Admission(Struct, array_like=True):
 
 
 class Encode(Struct, array_like=True):
-    """Some blocks of the vision tower, which run before the step's forward pass."""
+    """Some parts of the work on an image, which run before the step's forward pass.
 
-    image: Image  # with its pixels only for the first block
-    first_block: int
-    end_block: int
+    A part takes one of the image's slices through one stage: first the upload, and then each of the blocks.
+    """
+
+    image: Image  # with only the pixels that these parts upload
+    first_part: int
+    end_part: int
     evicts: list[bytes]  # the keys of images to drop first
 
 

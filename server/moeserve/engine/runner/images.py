@@ -1,7 +1,7 @@
-"""Runs the vision tower as the plan says, and puts images into the steps that reach them.
+"""Puts images into the steps that reach them.
 
-A step is special only if it holds an image's tokens, or the tower's `look_back` tokens after them. Such a
-step runs eagerly. Any other needs only its slots' RoPE shifts, which stay on the device.
+Their embeddings wait in a fixed buffer, so such a step replays the same graph as text does. Only a decoder
+that needs `Batch.image_spans` has graphs of its own for them.
 """
 
 from collections.abc import Iterator, Sequence
@@ -12,24 +12,28 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from moeserve.engine.runner.batch import Layout
+from moeserve.engine.runner.batch import GraphKey, Layout
+from moeserve.engine.runner.encoder import ImageEncoder
+from moeserve.engine.runner.graphs import MIXED_DECODES
 from moeserve.engine.runner.transfer import ints, upload
 from moeserve.ipc.images import Image
 from moeserve.layers.batch import Batch
 from moeserve.models.vision.mrope import MRope
 from moeserve.models.vision.tower import Tower
-from moeserve.scheduler.plan import Capacity, Encode, StepPlan
+from moeserve.scheduler.plan import NULL_SLOT, Capacity, StepPlan
+
+# A graph always has this many spans: the real ones, and then empty ones.
+GRAPH_SPANS = 32
 
 
-class StepImages(NamedTuple):
-    rows: list[tuple[int, Tensor]]  # embeddings, each with its place on the token axis
-    spans: Tensor  # as `Batch.image_spans`
+def needs_own_graph(tower: Tower, key: GraphKey) -> bool:
+    """Whether steps of this size get a graph with spans. Busier ones do not, to keep start-up short."""
+    return tower.needs_spans and key.chunk_tokens > 0 and key.decodes <= MIXED_DECODES[0]
 
-    def insert(self, embedded: Tensor, batch: Batch) -> Batch:
-        for first, rows in self.rows:
-            embedded[first : first + len(rows)] = rows
-        tail = batch.tail and batch.tail._replace(batch=replace(batch.tail.batch, image_spans=self.spans))
-        return replace(batch, image_spans=self.spans, tail=tail)
+
+def with_spans(batch: Batch, spans: Tensor) -> Batch:
+    tail = batch.tail and batch.tail._replace(batch=replace(batch.tail.batch, image_spans=spans))
+    return replace(batch, image_spans=spans, tail=tail)
 
 
 class _Run(NamedTuple):
@@ -41,55 +45,50 @@ class _Run(NamedTuple):
     near: list[Image]  # those that these tokens hold, or look back at
 
 
-class ImageRunner:
-    def __init__(self, tower: Tower, capacity: Capacity, rope_shifts: Tensor) -> None:
-        self._tower, self._rope_shifts, self._device = tower, rope_shifts, rope_shifts.device
-        self._max_drafts = capacity.max_drafts
-        # By key: an image's embeddings, or its activations while it is partway through the tower.
-        self._encoded: dict[bytes, Tensor] = {}
+class StepImages:
+    def __init__(self, encoder: ImageEncoder, capacity: Capacity, rope_shifts: Tensor, table: Tensor) -> None:
+        """`table` is the model's own embeddings."""
+        self._encoder, self.tower = encoder, encoder.tower
+        self._rope_shifts, self._device, self._max_drafts = rope_shifts, table.device, capacity.max_drafts
         self._unpassed: dict[int, list[Image]] = {}  # by slot, until its last image is out of sight
-        if tower.mrope:
-            margins = tower.look_back + 2 * capacity.max_drafts + 1
-            tower.mrope.reserve(capacity.max_step_tokens + capacity.num_slots * margins)
+        tokens = capacity.max_step_tokens
+        self._embeddings = table.new_zeros(tokens, table.shape[1])
+        self._is_image, self._holds_image = table.new_zeros(tokens, 1, dtype=torch.bool), False
+        self.graph_spans = rope_shifts.new_zeros(GRAPH_SPANS, 3)
+        if self.tower.mrope:
+            margins = self.tower.look_back + 2 * capacity.max_drafts + 1
+            self.tower.mrope.reserve(tokens + capacity.num_slots * margins)
 
-    def prepare(self, plan: StepPlan, layout: Layout) -> StepImages | None:
+    def prepare(self, plan: StepPlan, layout: Layout) -> Tensor | None:
+        """Returns the step's `Batch.image_spans`, if the decoder needs any."""
         for encode in plan.encodes:
-            self._encode(encode)
+            self._encoder.advance(encode)
         for admission in plan.admissions:
             self._unpassed.pop(admission.slot, None)
             if admission.images:
                 self._unpassed[admission.slot] = admission.images
+        if self._holds_image:
+            self._is_image.zero_()
+            self._holds_image = False
         if not self._unpassed or not (runs := list(self._runs(plan, layout))):
             return None
-        if self._tower.mrope:
-            self._shift_rope(self._tower.mrope, runs)
+        if self.tower.mrope:
+            self._shift_rope(self.tower.mrope, runs)
         for run in runs:
+            self._stage(run)
             if not run.near and self._unpassed[run.slot][-1].end <= run.tokens.start:
                 del self._unpassed[run.slot]
-        spans = [(run.slot, image.start, image.end) for run in runs for image in run.near]
-        if not spans:
-            return None
-        rows = [each for run in runs for each in self._rows(run)]
-        return StepImages(rows, *upload(self._device, np.array(spans, np.int32)))
+        return self._spans(runs) if self.tower.needs_spans else None
 
-    def _encode(self, encode: Encode) -> None:
-        tower, image = self._tower, encode.image
-        for key in encode.evicts:
-            del self._encoded[key]
-        x = self._encoded.pop(image.key) if encode.first_block else tower.embed(self._pixels(image))
-        x = tower.run(x, range(encode.first_block, encode.end_block))
-        self._encoded[image.key] = tower.project(x) if encode.end_block == len(tower.blocks) else x
-
-    def _pixels(self, image: Image) -> Tensor:
-        assert image.pixels is not None
-        shape = image.height, image.width, 3
-        staging = torch.empty(shape, dtype=torch.uint8, pin_memory=self._device.type == "cuda")
-        staging.numpy()[:] = np.frombuffer(image.pixels, np.uint8).reshape(shape)
-        return staging.to(self._device, non_blocking=True)
+    def insert(self, embedded: Tensor, layout: Layout) -> None:
+        """A graph with chunks cannot know whether they will hold an image, so it always looks."""
+        if layout.prefill and (layout.key or self._holds_image):
+            count = len(embedded)
+            torch.where(self._is_image[:count], self._embeddings[:count], embedded, out=embedded)
 
     def _runs(self, plan: StepPlan, layout: Layout) -> Iterator[_Run]:
         def run(slot: int, start: int, end: int, first: int | None) -> _Run:
-            behind = start - self._tower.look_back
+            behind = start - self.tower.look_back
             near = [image for image in self._unpassed[slot] if image.start < end and behind < image.end]
             return _Run(slot, range(start, end), first, near)
 
@@ -102,12 +101,21 @@ class ImageRunner:
                 yield run(chunk.slot, chunk.start, chunk.start + chunk.length, first)
             first += chunk.length
 
-    def _rows(self, run: _Run) -> Iterator[tuple[int, Tensor]]:
+    def _stage(self, run: _Run) -> None:
         for image in run.near:
             start, end = max(image.start, run.tokens.start), min(image.end, run.tokens.stop)
             if run.first is not None and start < end:
-                rows = self._encoded[image.key][start - image.start : end - image.start]
-                yield run.first + start - run.tokens.start, rows
+                rows = self._encoder.embeddings[image.key][start - image.start : end - image.start]
+                first = run.first + start - run.tokens.start
+                self._embeddings[first : first + len(rows)] = rows
+                self._is_image[first : first + len(rows)] = self._holds_image = True
+
+    def _spans(self, runs: Sequence[_Run]) -> Tensor | None:
+        if not (spans := [(run.slot, image.start, image.end) for run in runs for image in run.near]):
+            return None
+        spans += [(NULL_SLOT, 0, 0)] * (GRAPH_SPANS - len(spans))
+        (sent,) = upload(self._device, np.array(spans, np.int32))
+        return self.graph_spans.copy_(sent) if len(spans) == GRAPH_SPANS else sent
 
     def _shift_rope(self, mrope: MRope, runs: Sequence[_Run]) -> None:
         """Set each slot's RoPE shift. Near an image it points at spare table rows, written for this step."""
@@ -117,7 +125,7 @@ class ImageRunner:
             if not run.near:
                 shifts.append(mrope.shift(images, run.tokens.start))
                 continue
-            start = max(run.tokens.start - self._tower.look_back, 0)
+            start = max(run.tokens.start - self.tower.look_back, 0)
             tokens = range(start, min(run.tokens.stop + self._max_drafts, mrope.first_spare_row))
             shifts.append(row - start)
             positions.append(mrope.positions(images, tokens))

@@ -13,8 +13,9 @@ from moeserve.engine.interface import StepShape
 from moeserve.engine.runner import graphs
 from moeserve.engine.runner.batch import BatchBuilder, ForwardOutput, GraphKey, Layout
 from moeserve.engine.runner.drafts import Drafter
+from moeserve.engine.runner.encoder import ImageEncoder
 from moeserve.engine.runner.graphs import StepGraphs
-from moeserve.engine.runner.images import ImageRunner, StepImages
+from moeserve.engine.runner.images import GRAPH_SPANS, StepImages, needs_own_graph, with_spans
 from moeserve.engine.runner.roofline import Roofline
 from moeserve.engine.runner.sampling import PendingResult, Sampled, StepOptions, StepSampler
 from moeserve.engine.runner.state import SlotState
@@ -22,7 +23,6 @@ from moeserve.engine.runner.synthetic_acceptance import SyntheticAcceptance
 from moeserve.engine.runner.transfer import CopyEvent, download
 from moeserve.layers.caches import Pool
 from moeserve.models.base import Model
-from moeserve.models.vision.tower import Tower
 from moeserve.parallel.links import Links
 from moeserve.parallel.load import ExpertLoad
 from moeserve.scheduler.plan import Capacity, StepPlan, TokenMasks
@@ -48,7 +48,7 @@ class RunnerParts:
     processed_logprobs: bool
     roofline: Roofline
     load: ExpertLoad
-    tower: Tower | None = None
+    encoder: ImageEncoder | None = None
     synthetic: SyntheticAcceptance | None = None
     links: Links | None = None
 
@@ -61,10 +61,13 @@ class ModelRunner:
         self.state = SlotState(capacity, parts.pools, self.vocab_size, device)
         self.pools = self.state.pools
         self.graphs: dict[GraphKey, StepGraphs] = {}
+        self.image_graphs: dict[GraphKey, StepGraphs] = {}  # for steps with `Batch.image_spans`
         self._parts = parts
         self._batches = BatchBuilder(parts.batcher, self.state, capacity, parts.graph_limits, parts.reach)
         self._sampler = StepSampler(parts.sampler, parts.processed_logprobs)
-        self._images = parts.tower and ImageRunner(parts.tower, capacity, self.state.tables.rope_shifts)
+        self._images = parts.encoder and StepImages(
+            parts.encoder, capacity, self.state.tables.rope_shifts, parts.model.embed.table
+        )
         self._launched: tuple[StepPlan, ForwardOutput, StepGraphs | None] | None = None
         if parts.drafter:
             parts.drafter.allocate(capacity)
@@ -75,9 +78,10 @@ class ModelRunner:
         for admission in plan.admissions:
             self._sampler.admit(admission)
         layout = self._batches.lay_out(plan, shape)
-        images = self._images.prepare(plan, layout) if self._images else None
-        captured = self.graphs.get(layout.key) if layout.key and not images else None
-        self._launched = plan, captured.forward() if captured else self._forward(layout, images), captured
+        spans = self._images.prepare(plan, layout) if self._images else None
+        usable = self.graphs if spans is None else self.image_graphs if len(spans) == GRAPH_SPANS else {}
+        captured = usable.get(layout.key) if layout.key else None
+        self._launched = plan, captured.forward() if captured else self._forward(layout, spans), captured
 
     @torch.inference_mode()
     def sample(self, masks: TokenMasks | None) -> PendingResult:
@@ -130,14 +134,18 @@ class ModelRunner:
                     kinds.add(kind)  # libraries set up each stream when first used, which a capture forbids
                     self._run_eagerly(layout)
                 self.graphs[key] = self._capture(layout, pool)
+                if self._images and needs_own_graph(self._images.tower, key):
+                    self.image_graphs[key] = self._capture(layout, pool, self._images.graph_spans)
         self._batches.pad_to(keys)
 
-    def _forward(self, layout: Layout, images: StepImages | None = None) -> ForwardOutput:
+    def _forward(self, layout: Layout, spans: Tensor | None = None) -> ForwardOutput:
         model, decode_slots = self._parts.model, self.state.decode_slots[: layout.decodes]
         batch = self._batches.build(layout, decode_slots)
         embedded = model.embed(batch.token_ids)
-        if images:
-            batch = images.insert(embedded, batch)
+        if self._images:
+            self._images.insert(embedded, layout)
+        if spans is not None:
+            batch = with_spans(batch, spans)
         drafter = self._parts.drafter
         output = model.decoder(embedded, batch, drafter.taps if drafter else ())
         if drafter:
@@ -197,8 +205,8 @@ class ModelRunner:
         if self._parts.drafter:
             self._draft(step)
 
-    def _capture(self, layout: Layout, pool: Any) -> StepGraphs:
-        forward = graphs.Graph(partial(self._forward, layout), pool)
+    def _capture(self, layout: Layout, pool: Any, spans: Tensor | None = None) -> StepGraphs:
+        forward = graphs.Graph(partial(self._forward, layout, spans), pool)
         captured = StepGraphs(
             forward,
             graphs.Graph(partial(self._sample, forward.output, StepOptions()), pool),

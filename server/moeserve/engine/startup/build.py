@@ -13,7 +13,9 @@ from moeserve.checkpoint.hub import Progress
 from moeserve.config import Settings
 from moeserve.engine.runner.batch import GraphKey
 from moeserve.engine.runner.drafts import BlockDrafter, Drafter, MtpDrafter, NgramDrafter
+from moeserve.engine.runner.encoder import ImageEncoder
 from moeserve.engine.runner.graphs import decode_keys, mixed_keys
+from moeserve.engine.runner.images import needs_own_graph
 from moeserve.engine.runner.roofline import Roofline, WeighingSelector, measure_bandwidth
 from moeserve.engine.runner.runner import ModelRunner, RunnerParts
 from moeserve.engine.runner.state import GRAPH_CHUNKS
@@ -29,6 +31,7 @@ from moeserve.engine.startup.memory import Memory, host_available
 from moeserve.errors import StartupError
 from moeserve.loader.model_loader import LoadedModel, load_model
 from moeserve.models.base import BlockDraftHead, DraftHead
+from moeserve.models.vision.tower import Tower
 from moeserve.parallel.links import DISPATCH_ROWS
 from moeserve.parallel.mesh import Meshes
 from moeserve.scheduler.plan import Capacity, StepPlan
@@ -98,8 +101,8 @@ class _Startup:
         runner = ModelRunner(parts, self._capacity(loaded, parts, limits, costs, keys_of(limits)))
         if self._on_gpu:
             self._warm_up(runner, keys_of(runner.capacity))
-            if loaded.tower:
-                encoder.warm_up(loaded.tower, self._device)
+            if parts.encoder:
+                encoder.warm_up(parts.encoder)
         runner.capacity = replace(runner.capacity, step_costs=step_costs.time_steps(runner))
         meshes.load.start()
         if meshes.links:
@@ -157,10 +160,16 @@ class _Startup:
             processed,
             roofline,
             meshes.load,
-            loaded.tower,
+            self._encoder(loaded.tower) if loaded.tower else None,
             synthetic,
             meshes.links,
         )
+
+    def _encoder(self, tower: Tower) -> ImageEncoder:
+        made = ImageEncoder(tower, self._device)
+        if self._on_gpu and not self._settings.runner.enforce_eager:
+            made.capture_graphs()
+        return made
 
     def _graph_keys(self, parts: RunnerParts, limits: Capacity) -> Callable[[Capacity], list[GraphKey]]:
         """Settles which kinds of step get graphs, and logs those that get none."""
@@ -233,9 +242,10 @@ class _Startup:
         measured = self._on_gpu and not given and not settings.cache.num_gpu_blocks_override
         if measured:
             working = self._working_memory(ModelRunner(parts, limits), keys)
-            working += sum(GRAPH_BYTES + 2 * key.tokens * loaded.config.hidden_size for key in keys)
-            if loaded.tower:
-                working += encoder.memory(loaded.tower, limits, self._memory, loaded.model.embed.table)
+            captured = keys + [key for key in keys if loaded.tower and needs_own_graph(loaded.tower, key)]
+            working += sum(GRAPH_BYTES + 2 * key.tokens * loaded.config.hidden_size for key in captured)
+            if parts.encoder:
+                working += encoder.memory(parts.encoder, limits, self._memory, loaded.model.embed.table)
             budget = self._memory.spare() - working
         pages, snapshots = agree(*sizing.divide(settings, limits, costs, budget, pays_for_tables=measured))
         if not self._on_gpu and pages * costs.page > host_available():

@@ -1,18 +1,22 @@
 """What a vision tower costs: its blocks in the step's token budget, and its cache and work in memory."""
 
+import math
 from functools import partial
-from math import isqrt
 
 import torch
 from torch import Tensor
 
+from moeserve.engine.runner.encoder import ImageEncoder
 from moeserve.engine.runner.roofline import WeighingSelector
 from moeserve.engine.startup.memory import Memory
+from moeserve.ipc.images import SLICE_TOKENS, Image
 from moeserve.models.vision.tower import Tower
 from moeserve.parallel.mesh import Meshes
-from moeserve.scheduler.plan import Capacity, EncoderCapacity
+from moeserve.scheduler.plan import Capacity, Encode, EncoderCapacity
 
 CACHED_TOKENS = 32_768
+# Within a block, a patch has its activations and its padded query, key and value.
+PARTWAY_WIDTHS = 4.5
 
 
 def capacity(tower: Tower, weights: WeighingSelector, meshes: Meshes) -> EncoderCapacity:
@@ -30,24 +34,28 @@ def capacity(tower: Tower, weights: WeighingSelector, meshes: Meshes) -> Encoder
     )
 
 
-def memory(tower: Tower, limits: Capacity, meter: Memory, embeddings: Tensor) -> int:
-    """The largest image's work, and a cache full of images that may each be partway through the tower."""
+def memory(encoder: ImageEncoder, limits: Capacity, meter: Memory, embeddings: Tensor) -> int:
+    """The largest image's work, and a cache full of images that may each be partway through a block."""
     assert limits.encoder is not None
-    largest = min(tower.format.max_tokens, limits.max_model_len)
-    channels = max(embeddings.shape[1], tower.shape.merge**2 * tower.shape.width)
+    shape, largest = encoder.tower.shape, min(encoder.tower.format.max_tokens, limits.max_model_len)
+    channels = max(embeddings.shape[1], math.ceil(PARTWAY_WIDTHS * shape.merge**2 * shape.width))
     cache = limits.encoder.cache_tokens * channels * embeddings.element_size()
-    return cache + meter.peak(partial(_rehearse, tower, largest, embeddings.device))
+    return cache + meter.peak(partial(_rehearse, encoder, largest))
 
 
-def warm_up(tower: Tower, device: torch.device) -> None:
-    """cuBLAS loads each kernel when it is first used."""
-    for tokens in 64, 256, 1024, 2048:
-        _rehearse(tower, tokens, device)
+def warm_up(encoder: ImageEncoder) -> None:
+    """cuBLAS loads each kernel when it is first used, and the allocators grow as they are."""
+    for tokens in 3 * SLICE_TOKENS, SLICE_TOKENS, 1024, 512, 256, 64:
+        _rehearse(encoder, tokens)
 
 
 @torch.inference_mode()
-def _rehearse(tower: Tower, tokens: int, device: torch.device) -> None:
-    """One block needs as much memory as all of them."""
-    side = (isqrt(tokens - 1) + 1) * tower.shape.merge * tower.shape.patch
-    pixels = torch.zeros(side, side, 3, dtype=torch.uint8, device=device)
-    tower.project(tower.run(tower.embed(pixels), range(1)))
+def _rehearse(encoder: ImageEncoder, tokens: int) -> None:
+    """The first block and the last need as much memory as all of them."""
+    shape, blocks = encoder.tower.shape, len(encoder.tower.blocks)
+    cells = math.isqrt(tokens - 1) + 1
+    side = cells * shape.merge * shape.patch
+    image = Image(b"", side, side, 0, tokens, memoryview(bytes(3 * side**2)))
+    encoder.advance(Encode(image, 0, min(2, blocks) * image.slices, []))
+    encoder.advance(Encode(image, blocks * image.slices, (1 + blocks) * image.slices, []))
+    encoder.forget(image.key)

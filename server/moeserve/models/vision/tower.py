@@ -1,6 +1,6 @@
 """What the families' towers share: patches, and a stack of blocks with unmasked attention and 2D RoPE.
 
-A tower runs one image at a time, mostly in plain torch. Every tensor-parallel rank runs all of it.
+engine/runner/encoder.py runs it, one image at a time. Every tensor-parallel rank runs all of it.
 """
 
 from abc import ABC, abstractmethod
@@ -39,6 +39,12 @@ def typed(values: Any, kind: type[Config], what: str) -> Config:
         ) from None
 
 
+def check_head_size(width: int, heads: int) -> None:
+    """RoPE turns pairs of channels, half of them by the row and half by the column."""
+    if width % (4 * heads):
+        raise ValueError("each head's size must be a multiple of 4")
+
+
 @dataclass(frozen=True)
 class Dense:
     weight: Tensor
@@ -63,15 +69,24 @@ class TowerAttention:
         self.qkv, self.out = Dense(qkv.weight[order], qkv.bias[order]), out
         self.attend = build.kernel(VISION_ATTENTION, VisionAttentionSpec(heads, len(out.weight) // heads))
 
-    def __call__(self, x: Tensor, phases: Tensor) -> Tensor:
-        return self.out(self.attend(self.qkv(x), phases))
-
 
 class Block(NamedTuple):
+    """All but its attention works on each patch alone. That comes between `begin` and `finish`."""
+
     attention_norm: Module
     attention: TowerAttention
     mlp_norm: Module
     mlp: Module
+
+    def begin(self, x: Tensor, out: Tensor | None = None) -> Tensor:
+        """The queries, keys and values."""
+        qkv = self.attention.qkv
+        assert qkv.bias is not None
+        return torch.addmm(qkv.bias, self.attention_norm(x), qkv.weight.T, out=out)
+
+    def finish(self, x: Tensor, attended: Tensor) -> None:
+        x += self.attention.out(attended)
+        x += self.mlp(self.mlp_norm(x))
 
 
 @dataclass(frozen=True)
@@ -93,6 +108,7 @@ class Tower(ABC):
     blocks: Sequence[Block]
     mrope: MRope | None = None  # without it, an image's tokens have ordinary positions
     look_back: int = 0  # how many tokens after an image the decoder treats specially
+    needs_spans: bool = False  # the decoder's layers work differently, by `Batch.image_spans`
 
     @abstractmethod
     def embed(self, pixels: Tensor) -> Tensor:
@@ -102,15 +118,7 @@ class Tower(ABC):
     def project(self, x: Tensor) -> Tensor:
         """From the last block's output to [tokens, the decoder's hidden size]."""
 
-    def run(self, x: Tensor, blocks: range) -> Tensor:
-        """`x` is overwritten."""
-        phases, flat = self._phases(x.shape[0], x.shape[1], x.device), x.flatten(0, 1)
-        for block in self.blocks[blocks.start : blocks.stop]:
-            flat += block.attention(block.attention_norm(flat), phases)
-            flat += block.mlp(block.mlp_norm(flat))
-        return flat.view(x.shape)
-
-    def _phases(self, rows: int, columns: int, device: torch.device) -> Tensor:
+    def phases(self, rows: int, columns: int, device: torch.device) -> Tensor:
         """The first half of a head's pairs turn with the row, and the rest with the column."""
         dims = self.shape.width // self.shape.heads // 2
         frequencies = 1 / self.shape.rope_theta ** (torch.arange(0, dims, 2, device=device).float() / dims)

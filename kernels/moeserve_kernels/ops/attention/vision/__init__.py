@@ -4,19 +4,21 @@ import torch
 from torch import Tensor
 
 from moeserve_kernels.core.operation import Operation, probe_rows, worst_row_error
-from moeserve_kernels.ops.attention.vision.reference import VisionAttention, VisionAttentionSpec
+from moeserve_kernels.ops.attention.vision.reference import Patches, VisionAttention, VisionAttentionSpec
 from moeserve_kernels.ops.attention.vision.triton_vision import TritonVisionAttention
 
-__all__ = ["VISION_ATTENTION", "VisionAttention", "VisionAttentionSpec"]
+__all__ = ["VISION_ATTENTION", "Patches", "VisionAttention", "VisionAttentionSpec"]
 
 
 def _probe(attend: VisionAttention, spec: VisionAttentionSpec) -> list[Tensor]:
-    def run(patches: int) -> Tensor:
+    def run(patches: int, first: int) -> Tensor:
         angles = 3 * probe_rows(attend.target, patches, spec.dim // 2, seed=1).float()
         qkv = probe_rows(attend.target, patches, 3 * spec.heads * spec.dim)
-        return attend(qkv, torch.complex(angles.cos(), angles.sin())).float()
+        output = qkv.new_empty(patches - first, spec.heads * spec.dim)
+        attend(attend.rotate(qkv, torch.complex(angles.cos(), angles.sin())), range(first, patches), output)
+        return output.float()
 
-    return [run(patches) for patches in (4, 128, 300)]
+    return [run(4, 0), run(128, 0), run(700, 432)]
 
 
 VISION_ATTENTION = Operation(

@@ -13,7 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from moeserve_kernels.core.target import Target
-from moeserve_kernels.ops.attention.vision.reference import VisionAttention, VisionAttentionSpec
+from moeserve_kernels.ops.attention.vision.reference import Patches, VisionAttention, VisionAttentionSpec
 from moeserve_kernels.runtime.triton_common import pdl_wait
 from moeserve_kernels.runtime.triton_launch import TritonKernel, launch
 
@@ -68,15 +68,15 @@ def _attend_tile(
     return new_peak, total, mixed, mixed_tail
 
 
-@triton.jit(do_not_specialize=["patches"])
+@triton.jit(do_not_specialize=["patches", "first", "count"])
 def attend_patches(
-    qkv, output, patches, WIDTH: tl.constexpr, DIM: tl.constexpr, SCALE: tl.constexpr,
+    qkv, output, patches, first, count, WIDTH: tl.constexpr, DIM: tl.constexpr, SCALE: tl.constexpr,
     QUERIES: tl.constexpr, KEYS: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     pdl_wait(PDL)
     patch, head = tl.program_id(0) * QUERIES + tl.arange(0, QUERIES), tl.program_id(1) * DIM
-    live, places = patch < patches, patch.to(tl.int64) * WIDTH
-    query, query_tail = _load_head(qkv + head + 3 * places, live, DIM)
+    live, places = patch < count, patch.to(tl.int64) * WIDTH
+    query, query_tail = _load_head(qkv + head + 3 * (places + first * WIDTH), live, DIM)
     peak, total = tl.full((QUERIES,), -float("inf"), tl.float32), tl.zeros((QUERIES,), tl.float32)
     mixed, mixed_tail = tl.zeros((QUERIES, MAIN), tl.float32), tl.zeros((QUERIES, TAIL), tl.float32)
     keys, key, whole_tiles = qkv + WIDTH + head, tl.arange(0, KEYS), (patches - 1) // KEYS
@@ -106,15 +106,18 @@ class TritonVisionAttention(TritonKernel[VisionAttentionSpec], VisionAttention):
             return "its tiles are for Hopper"
         return None if spec.dim in (64, 72, 80) else "needs heads of 64, 72 or 80"
 
-    def __call__(self, qkv: Tensor, phases: Tensor) -> Tensor:
-        heads, dim, patches = self.spec.heads, self.spec.dim, len(qkv)
-        output = qkv.new_empty(patches, heads * dim)
+    def rotate(self, qkv: Tensor, phases: Tensor) -> Patches:
+        heads, dim = self.spec.heads, self.spec.dim
         launch(
-            rotate_patches, (patches,), self.target, qkv, torch.view_as_real(phases),
+            rotate_patches, (len(phases),), self.target, qkv, torch.view_as_real(phases),
             HEADS=heads, DIM=dim, PAIRS=triton.next_power_of_2(heads * dim),
         )  # fmt: skip
+        return Patches(qkv, len(phases))
+
+    def __call__(self, patches: Patches, queries: range, output: Tensor) -> None:
+        heads, dim = self.spec.heads, self.spec.dim
         launch(
-            attend_patches, (triton.cdiv(patches, TILES["QUERIES"]), heads), self.target, qkv, output,
-            patches, WIDTH=heads * dim, DIM=dim, SCALE=math.log2(math.e) / math.sqrt(dim), **TILES,
+            attend_patches, (triton.cdiv(len(queries), TILES["QUERIES"]), heads), self.target, patches.qkv,
+            output, patches.total, queries.start, len(queries), WIDTH=heads * dim, DIM=dim,
+            SCALE=math.log2(math.e) / math.sqrt(dim), **TILES,
         )  # fmt: skip
-        return output
