@@ -47,7 +47,7 @@ def test_ranks_with_unlike_work_take_the_same_graph_or_none(tmp_path):
 
 
 def test_a_fault_ends_the_step_before_it_gives_a_token(tmp_path):
-    runner, links = toy_runner(tmp_path, Summing, VOCAB), Links(SupervisorSettings(), True)
+    runner, links = toy_runner(tmp_path, Summing, VOCAB), Links(SupervisorSettings())
     runner._parts = replace(runner._parts, links=links)
     links._windows = window, _ = windows(2, 8, runner.device)
     links.start()

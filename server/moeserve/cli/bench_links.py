@@ -122,7 +122,7 @@ def _dispatches(meshes: Meshes, selector: Selector) -> Iterator[Case]:
     target, group = selector.target, meshes.expert
     spec = PermuteSpec(group.size, EXPERTS // group.size, TOP_K, CHANNELS, Fp8Format())
     stage = Stage(group, selector.build(PERMUTE, spec))
-    peers = meshes.links.all_to_all(group, target, TOP_K, CHANNELS, spec.format)
+    peers = meshes.links.all_to_all(target, TOP_K, CHANNELS, spec.format)
     results = probe_rows(target, group.size * max(TOKENS), CHANNELS)
 
     def by_peers(peers: PeerAllToAll, x: Activations, routing: Routing, tokens: int) -> None:

@@ -73,7 +73,7 @@ class MixtureOfExperts(ExchangingSublayer):
         self.dispatch = None
         if meshes.exchanges_tokens:
             packet = route.spec.rule.top_k, hidden_size, self.input_format
-            peers = meshes.links.all_to_all(meshes.expert, build.target, *packet) if meshes.links else None
+            peers = meshes.links.all_to_all(build.target, *packet) if meshes.links else None
             stages = _stages(build, placement, route, self.input_format)
             self.dispatch = Dispatcher(meshes, stages, self.experts, peers, build.path)
 

@@ -84,7 +84,7 @@ class Dispatcher:
         capacity, share = -(-max_tokens // tensor.size), tensor.shard(tokens)
         rows, routing = _rows_of(x, routing, share)
         finish: Finish
-        if (peers := self.peers) and capacity <= peers.layout.rows:
+        if (peers := self.peers) and len(self.hops) == 1 and capacity <= peers.layout.rows:
             sent = peers.send(rows, routing, self.hops[0].permute.spec.places_per_rank, capacity, self.layer)
             output = shared() if shared else None  # while the tokens are in flight
             arrived, local = peers.receive(sent)

@@ -49,10 +49,15 @@ class Faults:
 class Links:
     """The ranks of a group must ask for the same things in the same order. None means: use NCCL."""
 
-    def __init__(self, deadlines: SupervisorSettings, dispatches: bool) -> None:
-        """`dispatches` says whether tokens may travel this way."""
+    def __init__(
+        self,
+        deadlines: SupervisorSettings,
+        dispatch_group: Group | None = None,
+        most_tokens: int | None = None,
+    ) -> None:
+        """Tokens may travel this way within `dispatch_group`."""
         self.fallbacks: dict[str, str] = {}  # why each exchange that takes NCCL does
-        self._deadlines, self._dispatches = deadlines, dispatches
+        self._deadlines, self._dispatch_group, self._most_tokens = deadlines, dispatch_group, most_tokens
         self._windows: list[Window] = []
         self._all_to_alls: dict[TokenLayout, PeerAllToAll | None] = {}
 
@@ -69,14 +74,16 @@ class Links:
         return self._open("All-reduce", group, target, size, build, all_reduce_agrees)
 
     def all_to_all(
-        self, group: Group, target: Target, top_k: int, channels: int, format: Fp8Format | None
+        self, target: Target, top_k: int, channels: int, format: Fp8Format | None
     ) -> PeerAllToAll | None:
+        if (group := self._dispatch_group) is None:
+            return None
         layout = TokenLayout(group.size, DISPATCH_ROWS, top_k, channels, format)
 
         def build(window: Window) -> PeerAllToAll:
             return PeerAllToAll(window, target, layout)
 
-        if self._dispatches and layout not in self._all_to_alls:
+        if layout not in self._all_to_alls:
             self._all_to_alls[layout] = self._open(
                 "Dispatch", group, target, layout.window_bytes, build, all_to_all_agrees, layout.refusal
             )

@@ -48,7 +48,8 @@ class Meshes:
     @property
     def dispatches_by_collectives(self) -> bool:
         """Whether some layer's tokens travel by NCCL or gloo in every step. Ask once the model is built."""
-        return self.exchanges_tokens and not (self.links and self.links.carry_tokens)
+        by_peers = self.links and self.links.carry_tokens and not self.across_and_within_nodes
+        return self.exchanges_tokens and not by_peers
 
     def placement(self, layer: str, experts: int) -> Placement:
         if self.placements is None or layer not in self.placements:

@@ -153,8 +153,11 @@ def _join(meshes: Meshes, settings: Settings, rank: int, shares_experts: bool) -
 
 def _link(meshes: Meshes, settings: Settings, local_ranks: int) -> Meshes:
     """Offers peer memory to the groups that lie within a node."""
-    tensor = meshes.tensor
-    links = Links(settings.supervisor, meshes.dispatch == "auto" and meshes.expert.size <= local_ranks)
+    tensor, hops = meshes.tensor, meshes.across_and_within_nodes
+    node, nodes = (hops[1], hops[0].size) if hops else (meshes.expert, 1)
+    dispatches = meshes.dispatch == "auto" and node.size <= local_ranks
+    step = settings.scheduler.max_num_batched_tokens
+    links = Links(settings.supervisor, node if dispatches else None, step and nodes * -(-step // tensor.size))
     if tensor.size > 1 and local_ranks % tensor.size == 0:
         tensor = replace(tensor, peers=links.all_reduce(tensor, Target.detect(meshes.device)))
     return replace(meshes, tensor=tensor, links=links)
