@@ -73,9 +73,9 @@ class Server:
 
 
 @contextmanager
-def running_server(*flags, fake=False, wait=True, env=None, wrapper=()):
-    """`fake` puts a FakeRunner in each rank, and may be a dict of its arguments."""
-    command = ["tests.support.fake_rank"] if fake else ["moeserve", "serve"]
+def running_server(*flags, fake=False, wait=True, env=None, wrapper=(), module=None):
+    """`fake` puts a FakeRunner in each rank, and may be a dict of its arguments. `module` is another CLI."""
+    command = ["tests.support.fake_rank"] if fake else [module] if module else ["moeserve", "serve"]
     with tempfile.TemporaryDirectory() as scratch:
         environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"} | {
             "PYTHONPATH": PYTHONPATH,
