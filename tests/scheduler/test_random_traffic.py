@@ -133,11 +133,11 @@ def keep_stale_snapshots(monkeypatch):
     next_snapshot = CacheManager.next_snapshot
 
     def overwrite_the_first(self, sequence, end):
-        end, snapshot = next_snapshot(self, sequence, end)
+        end, snapshot, point = next_snapshot(self, sequence, end)
         if snapshot:
             self.snapshots.release([snapshot])
             self.snapshots.hold([snapshot := 0])
-        return end, snapshot
+        return end, snapshot, point
 
     monkeypatch.setattr(CacheManager, "next_snapshot", overwrite_the_first)
 

@@ -142,15 +142,15 @@ class CacheManager:
             if point - before >= self._worth_waiting * size and point < sequence.prefill_end:
                 self._promise_snapshot(sequence, point // size)
 
-    def next_snapshot(self, sequence: Sequence, end: int) -> tuple[int, int | None]:
-        """Where a chunk that could run to `end` must stop, and the snapshot to save there."""
+    def next_snapshot(self, sequence: Sequence, end: int) -> tuple[int, int | None, int]:
+        """Where a chunk that could run to `end` must stop, any snapshot that it saves, and its position."""
         points = sequence.snapshot_points
         while points and points[0] <= end:
             point = points.pop(0)
             if self.snapshots.available:
-                return point, self.snapshots.allocate()
+                return point, self.snapshots.allocate(), point
             self._promised_snapshots.discard(sequence.keys[point // self.page_size - 1])
-        return end, None
+        return end, None, sequence.planned
 
     def grow(self, sequence: Sequence, length: int) -> PageGrant | None:
         first = len(sequence.pages)

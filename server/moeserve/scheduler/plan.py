@@ -106,7 +106,8 @@ class Chunk(Struct, array_like=True):
     length: int
     samples: bool  # it reaches the last known token, so the step yields the next
     scores_prompt: bool = False  # report the logprob of each prompt token that these positions predict
-    snapshot: int | None = None  # save the slot's state here once the chunk has run
+    snapshot: int | None = None  # is to hold the slot's state after the chunk's first `cut` tokens
+    cut: int = 0
 
 
 class StepPlan(Struct):

@@ -300,11 +300,11 @@ class Scheduler:
             self._enter(step.plan, sequence)
         if sequence.snapshot_points:
             self.cache.serve_waiting(sequence, self.waiting[:MAX_DEFERRED])
-        end, snapshot = self.cache.next_snapshot(sequence, end)
+        end, snapshot, point = self.cache.next_snapshot(sequence, end)
         sequence.planned = end
         samples = end == sequence.prefill_end
         step.plan.chunks.append(
-            Chunk(sequence.slot, start, end - start, samples, sequence.scores_prompt, snapshot)
+            Chunk(sequence.slot, start, end - start, samples, sequence.scores_prompt, snapshot, point - start)
         )
         step.prefilling.append(sequence)
         return min(ceil((end - start) * cost) + encoding, budget)
@@ -322,7 +322,8 @@ class Scheduler:
 
     def _commit_chunk(self, sequence: Sequence, chunk: Chunk, result: StepResult) -> None:
         if sequence.slot != NULL_SLOT:
-            self.cache.publish(sequence, chunk.start + chunk.length, chunk.snapshot)
+            self.cache.publish(sequence, chunk.start + chunk.cut, chunk.snapshot)
+            self.cache.publish(sequence, chunk.start + chunk.length)
             sequence.decoding = chunk.samples
             if chunk.scores_prompt:
                 sequence.prompt_logprobs += result.prompt_logprobs.get(chunk.slot, [])
