@@ -115,6 +115,18 @@ async def test_an_image_that_must_not_shrink_is_refused_if_it_would():
     assert fits.status_code == 200 and "is 200x200, and would be shrunk to 64x64" in too_large.text
 
 
+async def test_low_detail_fits_an_image_into_512_pixels(server):
+    url = data_url(picture(1024, 256))
+    for detail in "low", "high":
+        await chat(server, user({"type": "image_url", "image_url": {"url": url, "detail": detail}}))
+    parts = [{"type": "input_image", "image_url": each, "detail": "low"} for each in (url, data_url(WIDE))]
+    async with openai.AsyncOpenAI(base_url=f"{server.url}/v1", api_key="none") as client:
+        first = await client.responses.create(model="m", input=[{"role": "user", "content": parts}])
+        await client.responses.create(model="m", input="More", previous_response_id=first.id)
+    sizes = [[(image.width, image.height) for image in each.images] for each in server.engine.submitted]
+    assert sizes == [[(512, 128)], [(1024, 256)], *[[(512, 128), (96, 32)]] * 2]
+
+
 async def test_grpcs_parts_make_the_same_prompt(server):
     parts = [{"text": "a"}, {"image": saved(WIDE)}, {"image_url": data_url(TALL)}]
     message = pb.Chat(messages=[{"role": "user", "parts": parts}])

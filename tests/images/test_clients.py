@@ -45,7 +45,7 @@ async def test_the_load_tester_sends_new_images_of_the_sizes_asked_for(tmp_path)
     images = [image for turn in turns for image in turn]
     assert len(turns) == 12 and set(map(len, turns)) == {1, 2, 3}
     assert {(image.width, image.height) for image in images} == {(96, 64), (32, 32)}
-    assert max(Counter(image.pixels for image in images).values()) == 1
+    assert max(Counter(bytes(image.pixels) for image in images).values()) == 1
     (result,) = tmp_path.glob("*.json")
     assert json.loads(result.read_text())["images"] == "1 to 3 images of 96×64 (50%) or 32×32 (50%)"
 

@@ -1,13 +1,59 @@
-"""A real server, from the SDK to the logprobs."""
+"""A real server, from the SDKs and gRPC to the logprobs."""
 
+from itertools import pairwise
+
+import anthropic
+import grpc
 import openai
 import pytest
 import torch
+from smg_grpc_proto.generated import vllm_engine_pb2
+from smg_grpc_proto.generated.vllm_engine_pb2_grpc import VllmEngineStub
 
-from tests.images.test_apis import user
+from moeserve.v1 import inference_pb2 as pb
+from moeserve.v1.inference_pb2_grpc import InferenceStub
+from tests.images.test_apis import data_url, encoded, user
+from tests.images.test_models import NO_IMAGE_TOKEN
 from tests.support.runners import EXACT, SMALL
 from tests.support.server import running_server
-from tests.support.vision import TOKENS, picture, write_seeing
+from tests.support.vision import TOKENS, picture, saved, write_seeing
+
+
+def assert_the_other_apis_agree(server, pictures, reply):
+    """With the chat completion `reply`, to the same question."""
+    choice, files = reply.choices[0], [saved(each) for each in pictures]
+    source = {"type": "base64", "media_type": "image/png"}
+    first, second = ({"type": "image", "source": source | {"data": encoded(file)}} for file in files)
+    message = anthropic.Anthropic(base_url=server.url, api_key="none").messages.create(
+        model=reply.model,
+        messages=[user("0?", first, "or", second)],
+        max_tokens=1,
+        extra_body={"temperature": 0},
+    )
+    assert (
+        message.usage.cache_read_input_tokens > reply.usage.prompt_tokens - 32
+    )  # so its images were the same
+
+    sampling = {"max_tokens": 6, "temperature": 0, "logit_bias": NO_IMAGE_TOKEN}
+    parts = [{"text": "0?"}, {"image": files[0]}, {"text": "or"}, {"image_url": data_url(files[1])}]
+    anchored = [
+        a for a, b in pairwise([*reply.prompt_token_ids, None]) if not a == b == TOKENS["image_token_id"]
+    ]
+    refs = {"items": [{"url": data_url(file)} for file in files]}
+    with grpc.insecure_channel(server.grpc_address) as channel:
+        native = InferenceStub(channel).Generate(
+            pb.GenerateRequest(
+                chat={"messages": [{"role": "user", "parts": parts}]},
+                sampling=sampling,
+                return_token_ids=True,
+            )
+        )
+        (routed,) = VllmEngineStub(channel).Generate(
+            vllm_engine_pb2.GenerateRequest(
+                tokenized={"input_ids": anchored}, media_refs=refs, sampling_params=sampling
+            )
+        )
+    assert native.choices[0].token_ids == routed.complete.output_ids == choice.token_ids
 
 
 @pytest.mark.parametrize(
@@ -22,7 +68,7 @@ def test_ranks_answer_about_images_as_transformers_does(tmp_path, layout):
         "max_tokens": 6,
         "temperature": 0,
         "logprobs": True,
-        "logit_bias": {TOKENS["image_token_id"]: -100},
+        "logit_bias": NO_IMAGE_TOKEN,
     }
     with running_server(tmp_path, *flags.split()) as server:
         client = openai.OpenAI(base_url=f"{server.url}/v1", api_key="none")
@@ -35,3 +81,5 @@ def test_ranks_answer_about_images_as_transformers_does(tmp_path, layout):
             expected = checkpoint.logprobs(prompt + choice.token_ids, None, pictures)[len(prompt) - 1 : -1]
             ours = torch.tensor([entry.logprob for entry in choice.logprobs.content])
             assert (ours - expected[range(len(ours)), choice.token_ids]).abs().max() < 1e-3
+            if attempt == 0 and "-dp" not in layout:  # another rank would have no prefix to find
+                assert_the_other_apis_agree(server, pictures, reply)

@@ -5,7 +5,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from moeserve.frontend.chat.conversation import Chat, Constraint
+from moeserve.frontend.chat.conversation import Chat, Constraint, ImageSource
 
 
 class Sampling(Struct, kw_only=True):
@@ -35,6 +35,7 @@ class GenerationRequest(Struct, kw_only=True):
     model: str | None = None  # None is whichever is served
     prompts: Sequence[str | list[int]] = ()
     chat: Chat | None = None
+    images: Sequence[ImageSource] = ()  # of one prompt of token ids, which has one placeholder for each
     add_special_tokens: bool | None = None  # None is true for a prompt and false for a chat
     truncate_prompt_tokens: int | None = None  # keeps the end; -1 keeps what fits
     cut_at_context_end: bool = False  # `max_tokens` may be more than the context has room for

@@ -153,12 +153,12 @@ class Frontend:
         self, request: GenerationRequest, model: ServedModel, pixels: BodyCharge
     ) -> list[preparation.PreparedPrompt]:
         with Encoder(model.tokenizer) as encoder, self.body_charge() as downloads:
-            images = None
+            images, reading = None, (model.image_format, request.cache_salt, downloads.raise_to)
             if request.chat:
-                chat, images = await self._images.read(
-                    request.chat, model.image_format, request.cache_salt, downloads.raise_to
-                )
+                chat, images = await self._images.read_chat(request.chat, *reading)
                 request = replace(request, chat=chat)
+            elif request.images:
+                images = await self._images.read(request.images, *reading)
             work = partial(preparation.prepare, request, model, self.settings.limits, encoder, images)
             prompts = await self._workers.prepare(request, work)
             if images:
@@ -181,7 +181,9 @@ class Frontend:
             images = None
             if isinstance(prompt, Chat):
                 check_chat(prompt, limits)
-                prompt, images = await self._images.read(prompt, model.image_format, None, downloads.raise_to)
+                prompt, images = await self._images.read_chat(
+                    prompt, model.image_format, None, downloads.raise_to
+                )
             work = partial(preparation.tokenize, prompt, add_special_tokens, model, limits, encoder, images)
             return await self._workers.run([prompt], work)
 

@@ -7,6 +7,7 @@ from smg_grpc_proto.generated import common_pb2
 from smg_grpc_proto.generated import vllm_engine_pb2 as pb
 
 from moeserve.ipc.protocol import RankLoad
+from tests.images.test_apis import FORMAT, TALL, WIDE, assert_saw, data_url
 from tests.support.scripted_api import EOS, MAX_MODEL_LEN, encode, until
 
 HELLO = [*encode("Hello."), EOS]
@@ -80,6 +81,29 @@ async def test_what_a_gateway_asks_at_registration(server):
     assert chunks[-1].sha256 == hashlib.sha256(data).hexdigest()
     on_disk = (server.frontend.model.folder / "tokenizer.json").read_bytes()
     assert zipfile.ZipFile(io.BytesIO(data)).read("tokenizer.json") == on_disk
+
+
+async def test_each_placeholder_grows_into_its_image(start, refused):
+    def asking(text, *urls, modality=common_pb2.IMAGE):
+        message = request(text)
+        message.media_refs.items.extend(pb.MediaRef(modality=modality, url=url) for url in urls)
+        return message
+
+    blind, seeing, wide = await start(), await start(image_format=FORMAT), data_url(WIDE)
+    await seeing.vllm.Generate(asking("a[#]b[#]", wide, data_url(TALL))).read()
+    assert seeing.engine.submitted[0].text == "a[###]b[##]"
+    assert_saw(seeing.engine.submitted[0], WIDE, TALL)
+    for server, message, words in (
+        (seeing, asking("##", wide), "has 1 images, but the prompt has 2"),
+        (seeing, asking("#", wide, modality=common_pb2.VIDEO), "video"),
+        (seeing, asking("#", "file:///cat.png"), "--allowed-local-media-path"),
+        (blind, asking("#", wide), "reads only text"),
+    ):
+        await refused(server.vllm.Generate(message), "INVALID_ARGUMENT", words)
+    for server, sees in (blind, False), (seeing, True):
+        assert (await server.vllm.GetModelInfo(pb.GetModelInfoRequest())).supports_vision == sees
+        info = await server.vllm.GetServerInfo(pb.GetServerInfoRequest())
+        assert bool(info.mm_processor) == (info.mm_media_ref_schemes == "http,https,data") == sees
 
 
 async def test_what_is_not_built_is_refused(server, refused):

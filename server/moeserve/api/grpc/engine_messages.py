@@ -3,20 +3,22 @@
 from typing import Any
 
 import msgspec
+from smg_grpc_proto.generated import common_pb2
 from smg_grpc_proto.generated import vllm_engine_pb2 as pb
 
 from moeserve.api.grpc.requests import constraint_of, given, token_controls, token_ids
 from moeserve.config.api import Limits
+from moeserve.frontend.chat.conversation import ImageSource
 from moeserve.frontend.errors import InvalidRequest
 from moeserve.frontend.events import Prompt, ScoredToken, Update, Usage
 from moeserve.frontend.generation import Generation
 from moeserve.frontend.request import GenerationRequest, Sampling
 
 _MAX_PARAMS_CHARS = 2**16
+_NO_TENSORS = "send images as media_refs (smg's --mm-processing worker), not as preprocessed tensors"
 _NOT_BUILT = {
-    "mm_inputs": "send images to moeserve.v1.Inference or over HTTP",
-    "extra_mm_inputs": "send images to moeserve.v1.Inference or over HTTP",
-    "media_refs": "this server takes text only",
+    "mm_inputs": _NO_TENSORS,
+    "extra_mm_inputs": _NO_TENSORS,
     "kv_transfer_params": "Mooncake is not supported: use NixlConnector and kv_transfer_params_json",
 }
 
@@ -30,6 +32,7 @@ def generation_request(request: Any, identity: dict[str, Any], limits: Limits) -
     return GenerationRequest(
         **identity,
         prompts=[request.text if request.HasField("text") else ids],
+        images=_images(request),
         truncate_prompt_tokens=given(params, "truncate_prompt_tokens"),
         n=params.n or 1,
         sampling=Sampling(
@@ -53,6 +56,15 @@ def generation_request(request: Any, identity: dict[str, Any], limits: Limits) -
         include_stop_str_in_output=params.include_stop_str_in_output,
         kv_transfer_params=_kv_transfer_params(request.kv_transfer_params_json),
     )
+
+
+def _images(request: Any) -> list[ImageSource]:
+    items = request.media_refs.items
+    if items and request.HasField("text"):
+        raise InvalidRequest("needs a `tokenized` prompt", "media_refs")
+    if any(item.modality not in (common_pb2.IMAGE, common_pb2.MODALITY_UNSPECIFIED) for item in items):
+        raise InvalidRequest("may hold only images, not video or audio", "media_refs")
+    return [ImageSource(index, item.url, field="media_refs") for index, item in enumerate(items)]
 
 
 def _kv_transfer_params(text: str) -> dict[str, Any] | None:

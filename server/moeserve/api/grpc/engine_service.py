@@ -21,6 +21,7 @@ from moeserve import __version__
 from moeserve.api.grpc import engine_messages
 from moeserve.api.grpc.kv_events import stream_kv_events
 from moeserve.api.grpc.requests import call_identity, given
+from moeserve.config import Settings
 from moeserve.frontend.events import Update
 from moeserve.frontend.generation import Generation
 from moeserve.frontend.service import Frontend
@@ -91,6 +92,7 @@ class EngineService(vllm_engine_pb2_grpc.VllmEngineServicer):
             served_model_name=self._frontend.model_names[0],
             tokenizer_path=str(model.folder.absolute()),
             is_generation=True,
+            supports_vision=model.image_format is not None,
             max_context_length=model.max_model_len,
             max_req_input_len=model.max_model_len - 1,
             vocab_size=model.vocab_size,
@@ -114,6 +116,7 @@ class EngineService(vllm_engine_pb2_grpc.VllmEngineServicer):
             block_size=ranks[0].page_size if ranks else 0,
             max_num_seqs=sum(rank.max_num_seqs for rank in ranks),
             constrained_decoding_start="after_reasoning",
+            **_media_labels(self._frontend.settings) if ranks and ranks[0].image_format else {},
         )
 
     async def GetLoads(self, request: Any, context: Context) -> Any:
@@ -170,6 +173,15 @@ async def _stream(generation: Generation, unsent: dict[int, Update], context: Co
             whole.extend(update)
             if whole.finish:
                 await context.write(engine_messages.complete(unsent.pop(update.index), generation))
+
+
+def _media_labels(settings: Settings) -> dict[str, str]:
+    """These tell a gateway to pass on images' URLs, instead of preprocessing them."""
+    return {
+        "mm_processor": "inprocess",
+        "mm_media_ref_schemes": "http,https,data" + ",file" * any(settings.media.allowed_local_media_path),
+        "mm_item_limits": f"image={settings.model.max_images},video=0",
+    }
 
 
 def _zip_tokenizer(folder: Path) -> bytes:

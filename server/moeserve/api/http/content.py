@@ -27,6 +27,7 @@ class Media(NamedTuple):
     type: str
     url: str | None = None
     may_shrink: bool = True
+    low_detail: bool = False
 
     @property
     def is_image(self) -> bool:
@@ -42,6 +43,7 @@ Part = str | Media
 
 class ImageUrl(Struct, omit_defaults=True):
     url: str | None = None
+    detail: str | None = None
 
 
 class ContentPart(Struct, omit_defaults=True):
@@ -49,11 +51,13 @@ class ContentPart(Struct, omit_defaults=True):
     text: str | None = None
     refusal: str | None = None
     image_url: str | ImageUrl | None = None
+    detail: str | None = None  # where Responses has it
 
     def read(self, field: str) -> Part:
         if self.type in _MEDIA_TYPES:
             image = self.image_url
-            return Media(self.type, image.url if isinstance(image, ImageUrl) else image)
+            image = image if isinstance(image, ImageUrl) else ImageUrl(image)
+            return Media(self.type, image.url, low_detail=(image.detail or self.detail) == "low")
         if self.type not in _TEXT_TYPES:
             raise unsupported_type(field, "a part", self.type)
         text = self.refusal if self.type == "refusal" else self.text
@@ -95,7 +99,7 @@ class Transcript:
         several = tuple(map(str, parts)) if len(parts) > 1 else ()
         media = {index: part for index, part in enumerate(parts) if isinstance(part, Media)}
         images = tuple(
-            ImageSource(index, part.url, part.type, self._field, required=False, may_shrink=part.may_shrink)
+            ImageSource(index, part.url, part.type, self._field, False, part.may_shrink, part.low_detail)
             for index, part in media.items()
             if part.is_image
         )

@@ -34,6 +34,7 @@ class ImageSource(Struct, frozen=True):
     field: str = "messages"
     required: bool = True  # a model that cannot see refuses the request
     may_shrink: bool = True
+    low_detail: bool = False
 
 
 class Message(Struct, frozen=True):

@@ -1,1 +1,1 @@
-"""A chat's images: fetched, decoded, resized, and placed among the prompt's tokens."""
+"""A request's images: fetched, decoded, resized, and placed among the prompt's tokens."""

@@ -1,16 +1,18 @@
-"""Where a chat's images go among its tokens.
+"""Where a prompt's images go among its tokens.
 
 Templates see a random mark in each image's place, so no text can pass for an image.
 """
 
 import re
 import secrets
+from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import count
 from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
-from moeserve.frontend.chat.conversation import Chat, ImageSource, Message
+from moeserve.frontend.chat.conversation import Chat, Message
 from moeserve.frontend.errors import InvalidRequest
 from moeserve.frontend.input.encoding import Encoder
 from moeserve.ipc.images import Image, ImageFormat, QwenImageFormat
@@ -26,18 +28,18 @@ class ImageFile(NamedTuple):
 
 
 @dataclass
-class ChatImages:
+class PromptImages:
     format: ImageFormat
-    field_name: str = "messages"
-    sources: list[ImageSource] = field(default_factory=list)
-    files: list[ImageFile] = field(default_factory=list)  # one for each source, once they are fetched
+    field_name: str
+    files: list[ImageFile]  # in the prompt's order
     _mark: str = field(default_factory=lambda: f"IMAGE{secrets.token_hex(12)}N")
 
     def mark(self, chat: Chat, default_variables: dict[str, Any]) -> Chat:
         """Takes the chat's images, and leaves marks."""
         variables = default_variables | chat.template_kwargs
-        numbers = isinstance(self.format, QwenImageFormat) and bool(variables.get("add_vision_id"))
-        messages = [self._marked(each, numbers) if each.images else each for each in chat.messages]
+        labels = isinstance(self.format, QwenImageFormat) and bool(variables.get("add_vision_id"))
+        indices = count()
+        messages = [self._marked(each, indices, labels) if each.images else each for each in chat.messages]
         return replace(chat, messages=messages)
 
     @property
@@ -57,14 +59,27 @@ class ChatImages:
             raise InvalidRequest("This model's chat template leaves out an image.", self.field_name)
         return token_ids, images
 
-    def _marked(self, message: Message, numbers: bool) -> Message:
+    def expand(self, prompt: list[int]) -> tuple[list[int], list[Image]]:
+        """As `place`, for token ids that hold one placeholder for each image."""
+        placeholder = self.format.token_id
+        if (found := prompt.count(placeholder)) != len(self.files):
+            message = f"has {len(self.files)} images, but the prompt has {found} of token {placeholder}."
+            raise InvalidRequest(f"{self.field_name} {message}", self.field_name)
+        token_ids: list[int] = []
+        images: list[Image] = []
+        for token in prompt:
+            if token == placeholder:
+                images.append(replace(self.files[len(images)].image, start=len(token_ids)))
+            token_ids += [token] * (images[-1].tokens if token == placeholder else 1)
+        return token_ids, images
+
+    def _marked(self, message: Message, indices: Iterator[int], labels: bool) -> Message:
         if message.role not in ("user", "tool", "assistant"):
             raise InvalidRequest(f"A {message.role} message cannot hold an image.", self.field_name)
         parts = list(message.parts or (message.content,))
-        for source in message.images:
-            label = f"Picture {len(self.sources) + 1}: " if numbers else ""
-            parts[source.part] = f"{label}{self._mark}{len(self.sources)}E"
-            self.sources.append(source)
+        for source, index in zip(message.images, indices, strict=False):
+            label = f"Picture {index + 1}: " if labels else ""
+            parts[source.part] = f"{label}{self._mark}{index}E"
         places = {source.part for source in message.images}
         # Qwen's templates put nothing around an image. DeepSeek's renderer joins `parts` its own way.
         content = "".join(

@@ -6,7 +6,7 @@ from moeserve.config.api import Limits
 from moeserve.frontend.chat.chat_format import ReplyFormat
 from moeserve.frontend.chat.conversation import Chat
 from moeserve.frontend.errors import ContextOverflow, InvalidRequest
-from moeserve.frontend.images.placing import ChatImages
+from moeserve.frontend.images.placing import PromptImages
 from moeserve.frontend.input.encoding import Encoder
 from moeserve.frontend.input.shared_prefix import shared_prefix
 from moeserve.frontend.input.validation import check_limit, check_prompt_logprobs, check_token_ids
@@ -35,18 +35,18 @@ def prepare(
     model: ServedModel,
     limits: Limits,
     encoder: Encoder,
-    images: ChatImages | None = None,
+    images: PromptImages | None = None,
 ) -> list[PreparedPrompt]:
-    """`images` are those whose marks the chat holds. They come back placed, but still without pixels."""
+    """`images` are the chat's or the prompt's. They come back placed, but still without pixels."""
     sampling = _with_defaults(request.sampling, model)
     prompts, placed = request.prompts, list[Image]()
     if request.chat:
         chat = msgspec.structs.replace(request.chat, constraint=request.constraint)
         text = model.chat_format.render(chat)
         prompts = [text]
-        if images:
-            token_ids, placed = _fit_with_images(text, images, request, model, limits, encoder)
-            prompts = [token_ids]
+    if images:
+        token_ids, placed = _fit_with_images(prompts[0], images, request, model, limits, encoder)
+        prompts = [token_ids]
     encoded = [_fit_to_context(prompt, request, model, limits, encoder) for prompt in prompts]
     check_prompt_logprobs(request, encoded, limits)
     budget = None if sampling.thinking_token_budget == -1 else sampling.thinking_token_budget
@@ -78,7 +78,7 @@ def tokenize(
     model: ServedModel,
     limits: Limits,
     encoder: Encoder,
-    images: ChatImages | None = None,
+    images: PromptImages | None = None,
 ) -> list[int]:
     """The tokens that `prepare` would make, whether or not they fit the context."""
     is_chat = isinstance(prompt, Chat)
@@ -130,8 +130,8 @@ def _fit_to_context(
 
 
 def _fit_with_images(
-    text: str,
-    images: ChatImages,
+    prompt: str | list[int],
+    images: PromptImages,
     request: GenerationRequest,
     model: ServedModel,
     limits: Limits,
@@ -140,9 +140,15 @@ def _fit_with_images(
     reply = None if request.cut_at_context_end else request.sampling.max_tokens
     longest = max(model.max_model_len * limits.max_chars_per_token, _CHEAP_CHARS)
     most = model.max_model_len
-    if images.tokens > most or len(text) > longest or encoder.overflowing_end(text, most):
-        raise _too_long("at least as many", reply, model, "messages")
-    token_ids, placed = images.place(text, encoder, bool(request.add_special_tokens))
+    too_long = _too_long("at least as many", reply, model, _prompt_field(request.chat is not None))
+    if images.tokens > most or len(prompt) > longest:
+        raise too_long
+    if isinstance(prompt, list):
+        token_ids, placed = images.expand(prompt)
+    elif encoder.overflowing_end(prompt, most):
+        raise too_long
+    else:
+        token_ids, placed = images.place(prompt, encoder, bool(request.add_special_tokens))
     keep = most - (reply or 1) if request.truncate_prompt_tokens == -1 else request.truncate_prompt_tokens
     if keep is not None and len(token_ids) > keep:
         raise InvalidRequest(
