@@ -4,16 +4,18 @@ import random
 from collections import deque
 from itertools import accumulate, takewhile
 from operator import mul
+from unittest.mock import patch
 
 import pytest
 import torch
 from msgspec.structs import replace
 from torch.nn.functional import one_hot
 
-from moeserve.engine.draft_lengths import DraftLengths
+from moeserve.engine.draft_lengths import DraftLengths, StepCosts
+from moeserve.engine.interface import StepShape
 from moeserve.layers.decoder import DecoderOutput
 from moeserve.models.base import Model, ModelConfig
-from moeserve.scheduler.plan import Capacity, StepCost, StepResult
+from moeserve.scheduler.plan import Capacity, StepCost, StepPlan, StepResult
 from tests.support.offline import Offline
 from tests.support.runners import greedy, toy_runner
 
@@ -25,23 +27,31 @@ def seconds(running, length, draft_cost):
     return (1 + running / 64) * (1 + draft_cost * length)
 
 
-def lengths_for(draft_cost, budget=4096):
+def lengths_for(draft_cost, budget=4096, inflated=None):
+    """Start-up found steps with `inflated` drafts to take three times what they do."""
     sizes = [(length, running) for length in (0, 1, 3, 7) for running in (1, 16, 256)]
-    costs = tuple(StepCost(n, running, seconds(running, n, draft_cost)) for n, running in sizes)
+    costs = tuple(
+        StepCost(n, running, seconds(running, n, draft_cost) * (3 if n == inflated else 1))
+        for n, running in sizes
+    )
     return DraftLengths(Capacity(16, 1, 256, 4096, 4096, max_drafts=MOST, step_costs=costs), budget)
 
 
-def speedup(lengths, running, draft_cost, chances, steps):
+def speedup(lengths, running, draft_cost, chances, steps, slowdown=1):
     """As with a head, a step can accept only as many drafts as the step before it verified."""
     rng, results, made, tokens, clock = random.Random(0), deque(), 0, 0, 0.0
     for _ in range(steps):
         length = lengths.choose(running)
         offered, made = chances[: min(length, made)], length
         runs = [len(list(takewhile(lambda chance: rng.random() < chance, offered))) for _ in range(running)]
-        results.append((length, range(running), StepResult([[0] * (1 + run) for run in runs])))
+        plan = StepPlan(decode_slots=list(range(running)), num_drafts=length)
+        taken = seconds(running, length, draft_cost) * slowdown
+        measured = taken * (10 if rng.random() < 0.02 else rng.uniform(0.97, 1.03))
+        result = StepResult([[0] * (1 + run) for run in runs])
+        results.append((plan, StepShape(plan.num_tokens, True, length), result, measured))
         if len(results) > LAG:
-            lengths.acceptance.note(*results.popleft())
-        tokens, clock = tokens + running + sum(runs), clock + seconds(running, length, draft_cost)
+            lengths.note(*results.popleft())
+        tokens, clock = tokens + running + sum(runs), clock + taken / slowdown
     return tokens / clock / (running / seconds(running, 0, draft_cost))
 
 
@@ -65,6 +75,26 @@ def test_it_finds_out_when_drafts_become_good(running):
     lengths, good = lengths_for(0.15), [0.9] * MOST
     speedup(lengths, running, 0.15, [0] * MOST, 500)
     assert speedup(lengths, running, 0.15, good, 1000) > 0.8 * best_speedup(0.15, good)
+
+
+@pytest.mark.parametrize(
+    ("chance", "draft_cost", "inflated"), [(0.95, 0.1, 7), (0.6, 0.25, 1), (0.2, 0.6, 0)]
+)
+def test_the_best_length_is_found_though_start_up_mistimed_it(chance, draft_cost, inflated):
+    lengths, chances = lengths_for(draft_cost, inflated=inflated), [chance] * MOST
+    speedup(lengths, 40, draft_cost, chances, 3000)
+    assert speedup(lengths, 40, draft_cost, chances, 1000) > 0.95 * best_speedup(draft_cost, chances)
+
+
+@pytest.mark.parametrize("costs", [(0.05, 0.9), (0.9, 0.05)], ids=["drafts get dearer", "drafts get cheaper"])
+def test_it_follows_contexts_that_grow_and_shrink(costs):
+    """Each draft of sparse attention reads its own keys, while dense attention's share them."""
+    (short, long), chances = costs, [0.7] * MOST
+    lengths = lengths_for(short)
+    for draft_cost, slowdown in (long, 4), (short, 1):
+        speedup(lengths, 40, draft_cost, chances, 5000, slowdown)
+        reached = speedup(lengths, 40, draft_cost, chances, 1000, slowdown)
+        assert reached > 0.95 * best_speedup(draft_cost, chances)
 
 
 def test_the_budget_caps_it():
@@ -99,7 +129,8 @@ def test_lookup_is_verified_only_while_the_reply_copies(tmp_path):
     costs = tuple(StepCost(length, 1, seconds(1, length, 0.2)) for length in (0, 1, 3, 7))
     runner.capacity = replace(runner.capacity, step_costs=costs)
     engine = Offline(runner)
-    (reply,) = engine.generate([[0]], greedy(250))
+    with patch.object(StepCosts, "note"), patch("moeserve.engine.draft_lengths.TRIAL_SHARE", 0):  # no clock
+        (reply,) = engine.generate([[0]], greedy(250))
     assert reply.token_ids[98:106] == [99, 95, 96, 97, 98, 99, 95, 96]
     lengths = [stats.draft_tokens for stats in engine.stats]
     assert not any(lengths[:100] + lengths[-25:]) and max(lengths) == 7

@@ -1,15 +1,33 @@
 """Chooses how many drafts a step verifies: the number that yields the most tokens a second."""
 
+from collections import defaultdict, deque
 from collections.abc import Sequence
 from itertools import accumulate, islice
 from operator import mul
+from statistics import median_low
+from typing import NamedTuple, Self
 
 import numpy as np
 
-from moeserve.scheduler.plan import Capacity, StepResult
+from moeserve.engine.interface import StepShape
+from moeserve.scheduler.plan import Capacity, StepPlan, StepResult
 
 # A longer draft must promise this much more, since costs are only estimates.
 MARGIN = 1.03
+# A length that seems worse is tried for a few steps now and then, at the cost of this share of the time.
+TRIAL_STEPS = 4
+TRIAL_SHARE = 0.004
+
+
+class Kind(NamedTuple):
+    """Steps that are compared: those of one draft length, within a factor of two in their decodes."""
+
+    length: int
+    size: int
+
+    @classmethod
+    def of(cls, length: int, decodes: int) -> Self:
+        return cls(length, (decodes - 1).bit_length())
 
 
 class Acceptance:
@@ -73,30 +91,80 @@ class HindsightAcceptance(Acceptance):
         self._add(tried, right)
 
 
+class StepCosts:
+    """Start-up's timings, each scaled by how the latest steps of that size and draft length compared with it.
+
+    That follows long contexts, pruned drafts and a slow host, and mends a timing taken on a busy GPU.
+    """
+
+    remembered = 5  # steps, so that the three that a trial times are a majority
+
+    def __init__(self, capacity: Capacity) -> None:
+        self._timed: dict[int, list[float]] = {}  # by draft length, then by decodes
+        for length in sorted({cost.num_drafts for cost in capacity.step_costs}):
+            timed = sorted((c.decodes, c.seconds) for c in capacity.step_costs if c.num_drafts == length)
+            self._timed[length] = np.interp(range(capacity.num_slots + 1), *np.array(timed).T).tolist()
+        self.lengths = list(self._timed)
+        self._ratios: defaultdict[Kind, deque[float]] = defaultdict(lambda: deque(maxlen=self.remembered))
+        self._scales: dict[Kind, float] = {}
+
+    def note(self, length: int, decodes: int, seconds: float) -> None:
+        kind = Kind.of(length, decodes)
+        self._ratios[kind].append(seconds / self._timed[length][decodes])
+        self._scales[kind] = median_low(self._ratios[kind])
+
+    def seconds(self, length: int, decodes: int) -> float:
+        return self._timed[length][decodes] * self._scales.get(Kind.of(length, decodes), 1.0)
+
+
 class DraftLengths:
     """Without the capacity's `step_costs`, it takes the longest draft that the budget allows."""
 
     def __init__(self, capacity: Capacity, token_budget: int) -> None:
-        self.acceptance = (HindsightAcceptance if capacity.always_drafts else Acceptance)(capacity.max_drafts)
+        self._acceptance = (HindsightAcceptance if capacity.always_drafts else Acceptance)(
+            capacity.max_drafts
+        )
+        self._costs = StepCosts(capacity)
         self._budget = min(token_budget, capacity.max_step_tokens)
         self._lengths = capacity.draft_lengths
-        self._seconds: dict[int, list[float]] = {}  # by draft length, then by running sequences
-        for length in {cost.num_drafts for cost in capacity.step_costs}:
-            timed = sorted((c.decodes, c.seconds) for c in capacity.step_costs if c.num_drafts == length)
-            self._seconds[length] = np.interp(range(capacity.num_slots + 1), *np.array(timed).T).tolist()
+        self._waited: defaultdict[Kind, float] = defaultdict(float)  # seconds of other lengths since it ran
+        self._last_length = self._trial_length = self._trial_steps = 0
 
     def longest(self, running: int) -> int:
         return max(n for n in self._lengths if not n or max(running, 1) * (1 + n) <= self._budget)
 
+    def note(self, plan: StepPlan, shape: StepShape, result: StepResult, seconds: float) -> None:
+        if not self._costs.lengths:
+            return
+        length, earlier, self._last_length = plan.num_drafts, self._last_length, plan.num_drafts
+        self._acceptance.note(length, plan.decode_slots, result)
+        self._trial_steps = max(self._trial_steps - 1, 0)
+        # Only a step that is as long as its own decodes make it, with every draft made, shows their cost.
+        alone = shape.decode_only and not plan.encodes and plan.num_tokens == shape.max_tokens
+        if alone and length == earlier and length in self._costs.lengths and seconds > 0:
+            decodes = len(plan.decode_slots)
+            self._costs.note(length, decodes, seconds)
+            for other in self._costs.lengths:
+                self._waited[Kind.of(other, decodes)] += seconds
+            self._waited[Kind.of(length, decodes)] = 0
+
     def choose(self, running: int) -> int:
         longest = self.longest(running)
-        if not (longest and self._seconds):
+        if not (longest and self._costs.lengths):
             return longest
-        tokens = list(accumulate(accumulate(self.acceptance.chances(), mul), initial=1.0))
+        if self._trial_steps and self._trial_length <= longest:
+            return self._trial_length
+        tokens = list(accumulate(accumulate(self._acceptance.chances(), mul), initial=1.0))
+        seconds = {n: self._costs.seconds(n, running) for n in self._costs.lengths if n <= longest}
         best, best_rate = 0, 0.0
-        for length in self._lengths:
-            if length <= longest and length in self._seconds:
-                rate = tokens[length] / self._seconds[length][running]
-                if rate > best_rate * MARGIN:
-                    best, best_rate = length, rate
+        for length, cost in seconds.items():
+            if tokens[length] / cost > best_rate * MARGIN:
+                best, best_rate = length, tokens[length] / cost
+        for length, estimate in seconds.items():
+            cost = min(estimate, seconds[best] * max((1 + length) / (1 + best), 1))  # it may be out of date
+            # Changing lengths wastes about one more step, whose drafts were not made or not verified.
+            loss = TRIAL_STEPS * max(cost - tokens[length] / best_rate, 0) + seconds[best]
+            if length != best and TRIAL_SHARE * self._waited[kind := Kind.of(length, running)] >= loss:
+                self._waited[kind], self._trial_length, self._trial_steps = 0, length, TRIAL_STEPS
+                return length
         return best

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import NamedTuple, assert_never
 
 from moeserve.engine.draft_lengths import DraftLengths
-from moeserve.engine.interface import Copier, PendingStep, Runner
+from moeserve.engine.interface import Copier, PendingStep, Runner, StepShape
 from moeserve.engine.peers import Alone, Peers
 from moeserve.engine.step_time import StepTimeEstimator
 from moeserve.engine.structured_output.manager import StructuredOutputManager
@@ -21,6 +21,7 @@ PREFILL_DELAY_POLL_SECONDS = 0.001
 
 class InFlight(NamedTuple):
     step: Step
+    shape: StepShape
     pending: PendingStep
     launched_at: float
 
@@ -100,7 +101,7 @@ class Loop:
         self.commit()
         masks = self._grammars.bitmasks(step)
         self._peers.share_masks(masks)
-        self._in_flight = InFlight(step, self._runner.sample(masks), launched_at)
+        self._in_flight = InFlight(step, shape, self._runner.sample(masks), launched_at)
         half = self._pace.least_seconds(step.plan.num_tokens) / 2 if step.plan.chunks else 0
         if half >= SHORTEST_PREFILL_DELAY_SECONDS:
             self._delay_until = max(launched_at, self._committed_at) + half
@@ -109,14 +110,14 @@ class Loop:
         """Wait for the step in flight, if there is one, and report it."""
         if self._in_flight is None:
             return
-        (step, pending, launched_at), self._in_flight = self._in_flight, None
+        (step, shape, pending, launched_at), self._in_flight = self._in_flight, None
         result, self._delay_until = pending.result(), 0.0
         began_at, self._committed_at = max(launched_at, self._committed_at), time.monotonic()
         self._scheduler.commit(step, result)
         self._grammars.after_commit(step, result)
         stats = self._scheduler.take_stats()
         stats.seconds = self._committed_at - began_at
-        self._draft_lengths.acceptance.note(step.plan.num_drafts, step.plan.decode_slots, result)
+        self._draft_lengths.note(step.plan, shape, result, stats.seconds)
         if step.plan.chunks and not step.plan.encodes:
             self._pace.note(step.plan.num_tokens, stats.seconds)
             if self._scheduler.host:
