@@ -4,6 +4,8 @@ import torch
 from moeserve_kernels.core.selection import mismatch
 from moeserve_kernels.ops.step.batching import BATCHER, NO_DRAFT, Batcher, BatcherSpec, SlotTables
 from moeserve_kernels.ops.step.batching.triton_batching import TritonBatcher
+from moeserve_kernels.ops.step.draft_pruning import PRUNER, DraftedStep, DraftRecord, Pruner, PrunerSpec
+from moeserve_kernels.ops.step.draft_pruning.triton_pruner import TritonPruner
 from moeserve_kernels.ops.step.ngram_draft import NGRAM_DRAFT, NgramDraft, NgramDraftSpec
 from moeserve_kernels.ops.step.ngram_draft.triton_lookup import TritonNgramDraft
 from moeserve_kernels.ops.step.sampling import FAILED
@@ -27,7 +29,12 @@ def batcher(request, target):
 
 
 @pytest.mark.parametrize(
-    ("operation", "spec"), [(BATCHER, BatcherSpec(64)), (NGRAM_DRAFT, NgramDraftSpec(2, 4, 3))]
+    ("operation", "spec"),
+    [
+        (BATCHER, BatcherSpec(64)),
+        (NGRAM_DRAFT, NgramDraftSpec(2, 4, 3)),
+        *((PRUNER, PrunerSpec(n, 0.1)) for n in (1, 5, 15)),
+    ],
 )
 def test_the_self_checks_pass(target, operation, spec):
     assert mismatch(operation, operation.kernels[0](spec, target), spec) is None
@@ -77,6 +84,50 @@ def test_the_last_slot_of_a_table_past_32_bit_offsets(target, ints):
     batcher.accept(tables, slots, 1, 1, ints([8]), ints([0]))
     TritonNgramDraft(NgramDraftSpec(2, 2, 1), target)(tables, slots)
     assert batcher.gather(tables, slots, 2, ints([]).view(0, 2)).token_ids.tolist() == [8, 7]
+    record, step = DraftRecord.empty(2100, 1, target.device), DraftedStep(slots, 1, ints([0]), 1, None)
+    assert TritonPruner(PrunerSpec(1, 0.9), target)(tables, record, step).tolist() == [[7]]
+    assert history[-1, :5].tolist() == [7, 8, 7, 8, NO_DRAFT]
+
+
+@pytest.fixture(params=[Pruner, TritonPruner])
+def pruner(request, target):
+    return request.param(PrunerSpec(max_drafts=3, least_chance=0.1), target)
+
+
+def test_a_draft_is_pruned_by_the_product_of_the_confidences_up_to_it(pruner, target, ints):
+    history = ints([[0] * 5, [1, 11, 12, 13, 9], [2, 21, 22, 23, 9], [3, 31, 32, 33, 9]])
+    tables = SlotTables(history, ints([0, 1, 1, 1]), history, ints([0] * 4))
+    chances = torch.tensor([[0.3, 0.5, 0.09, torch.nan], [0.3, 0.5, 0.99, 0.4]], device=target.device)
+    step = DraftedStep(ints([1, 0, 2, 3]), 0, ints([0] * 4), 2, chances.logit())
+    unpruned = pruner(tables, DraftRecord.empty(4, 3, target.device), step)
+    assert unpruned.tolist() == [[11, 12, 0], [0, 0, 0], [21, 22, 0], [31, 32, 0]]
+    assert history.tolist() == [[0] * 5, [1, 11, -1, -1, 9], [2, -1, -1, -1, 9], [3, 31, 32, -1, 9]]
+
+
+def test_pruning_follows_each_sequences_acceptance(pruner, target, ints):
+    """The text is all sevens. One sequence guesses them, and the other only from its 20th step on."""
+    history, slots = ints([[0] * 200] * 3), ints([1, 2])
+    tables = SlotTables(history, ints([0, 1, 1]), history, ints([0] * 3))
+    record, batcher = DraftRecord.empty(3, 3, target.device), Batcher(BatcherSpec(4), target)
+
+    def drafts_kept(guess, decodes=2):
+        accepted = ints([0, 0])
+        batcher.accept(tables, slots, decodes, 4, ints([7] * (2 + 3 * decodes)), accepted)
+        ahead = slots[:, None], tables.lengths[slots][:, None] + ints([0, 1, 2])
+        history[ahead] = ints([[7], [guess]])
+        pruner(tables, record, DraftedStep(slots, decodes, accepted, 3, None))
+        return (history[ahead] != NO_DRAFT).sum(dim=1).tolist()
+
+    kept = [drafts_kept(8 if step < 20 else 7) for step in range(26)]
+    assert (
+        kept[0] == kept[-1] == [3, 3]
+        and kept[6] == [3, 1]
+        and kept[19] == [3, 0]
+        and all(first == 3 for first, _ in kept)
+    )
+    for tally, value in (record.tried, 20), (record.right, 0), (record.expected, 16):
+        tally.fill_(value)
+    assert drafts_kept(7, decodes=1) == [0, 3]  # a slot's new owner starts afresh
 
 
 @pytest.mark.parametrize("kind", [NgramDraft, TritonNgramDraft])

@@ -109,11 +109,11 @@ class Drafting:
         return token_ids
 
     def decoder(self, _, batch):
-        following = replace(batch, token_ids=batch.token_ids.roll(-1))
+        following = self.loaded.model.embed(batch.token_ids.roll(-1))
         head, hidden = self.loaded.draft_head, hidden_states(self.loaded.model, batch)
         filled = {name: cache.clone() for name, cache in batch.caches.items()}
-        head.fill(hidden, replace(following, caches=filled))
-        drafted = head(hidden, following)
+        head.fill(hidden, following, replace(batch, caches=filled))
+        drafted = head(hidden, following, batch)
         assert all(torch.equal(cache, filled[name]) for name, cache in batch.caches.items())
         return DecoderOutput(drafted, drafted, ())
 

@@ -277,7 +277,8 @@ class Dspark(Headed):
             weight, scale, base = (self.tensors[f"{self.last}.hc_head_{x}"] for x in ("fn", "scale", "base"))
             logits = rms(streams.flatten(1), self.config.rms_norm_eps) @ weight.T
             earlier = (logits * scale + base).sigmoid() + self.config.hc_eps
-        hidden = r.norm(torch.einsum("ti,tic->tc", earlier, streams), f"{self.last}.norm")
+        self.merged = torch.einsum("ti,tic->tc", earlier, streams)
+        hidden = r.norm(self.merged, f"{self.last}.norm")
         return self.trunk.output(hidden).view(len(anchors), DRAFTS, -1)
 
     def attend(self, x, context, anchors, at):
@@ -303,9 +304,11 @@ class Dspark(Headed):
 
     @torch.no_grad()
     def draft(self, tokens, choose):
-        previous, anchor = tokens[-1], len(tokens) - 1
+        previous, anchor, self.confidences = tokens[-1], len(tokens) - 1, []
         for depth, base in enumerate(self.base_logits(self.trunk(tokens[:-1])[1], tokens, [anchor])[0]):
             logits = base + self.bias(previous)
+            features = torch.cat((self.merged[depth], self.tensors[f"{self.markov[0]}.weight"][previous]))
+            self.confidences += self.parts.linear(features, f"{self.last}.confidence_head.proj").sigmoid()
             yield logits
             previous = choose(logits, anchor + depth)
 

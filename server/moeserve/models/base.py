@@ -51,16 +51,16 @@ class DraftHead(ABC):
     reads_streams: ClassVar[bool] = False  # its hidden state is the unmerged residual, and not the final norm
 
     @abstractmethod
-    def __call__(self, hidden: Tensor, batch: Batch) -> Tensor:
-        """From the hidden state at each position and the *next* token in `batch`, the next hidden state."""
+    def __call__(self, hidden: Tensor, embedded: Tensor, batch: Batch) -> Tensor:
+        """From the hidden state at each position and the *next* token's embedding, the next hidden state."""
 
     @abstractmethod
     def logits(self, hidden: Tensor) -> Tensor:
         """Float32 scores for the token after that one."""
 
-    def fill(self, hidden: Tensor, batch: Batch) -> None:
+    def fill(self, hidden: Tensor, embedded: Tensor, batch: Batch) -> None:
         """Write its caches as a call would, for a step after which nothing is drafted."""
-        self(hidden, batch)
+        self(hidden, embedded, batch)
 
 
 class BlockDraftHead(ABC):
@@ -84,6 +84,10 @@ class BlockDraftHead(ABC):
     @abstractmethod
     def bias(self, previous: Tensor) -> Tensor:
         """The logit bias for a position, given the token that was sampled just before it."""
+
+    @abstractmethod
+    def confidence(self, hidden: Tensor, previous: Tensor) -> Tensor | None:
+        """The logit of each draft's being right if all before it are. None if the head cannot say."""
 
 
 class Model(ABC):

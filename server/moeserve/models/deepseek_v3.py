@@ -135,23 +135,23 @@ class DeepseekMtpHead(DraftHead):
         config = model.config
         hidden_size, eps = config.hidden_size, config.rms_norm_eps
         build = root / "model.layers" / config.num_hidden_layers
-        self.model, self.output = model, model.head.for_drafts(root)
+        self.output = model.head.for_drafts(root)
         self.token_norm = rms_norm(build / "enorm", hidden_size, eps)
         self.hidden_norm = rms_norm(build / "hnorm", hidden_size, eps)
         self.join = linear(build, build.weight("eh_proj", hidden_size, 2 * hidden_size))
         layer = model.layer(root, config.num_hidden_layers)
         self.decoder = config.prenorm.decoder(build / "shared_head.norm", [layer])
 
-    def __call__(self, hidden: Tensor, batch: Batch) -> Tensor:
-        return self.decoder(self._joined(hidden, batch), batch).hidden
+    def __call__(self, hidden: Tensor, embedded: Tensor, batch: Batch) -> Tensor:
+        return self.decoder(self._joined(hidden, embedded), batch).hidden
 
-    def fill(self, hidden: Tensor, batch: Batch) -> None:
+    def fill(self, hidden: Tensor, embedded: Tensor, batch: Batch) -> None:
         connection, attention = self.decoder.layers[0].attention
         assert isinstance(attention, LatentAttention)
-        attention.fill(connection(Residual(self._joined(hidden, batch)), None), batch)
+        attention.fill(connection(Residual(self._joined(hidden, embedded)), None), batch)
 
-    def _joined(self, hidden: Tensor, batch: Batch) -> Tensor:
-        parts = self.token_norm(self.model.embed(batch.token_ids)), self.hidden_norm(hidden)
+    def _joined(self, hidden: Tensor, embedded: Tensor) -> Tensor:
+        parts = self.token_norm(embedded), self.hidden_norm(hidden)
         return self.join(torch.cat([plain(part) for part in parts], dim=1))
 
     def logits(self, hidden: Tensor) -> Tensor:

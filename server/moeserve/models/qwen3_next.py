@@ -155,21 +155,20 @@ class QwenMtpHead(DraftHead):
 
     def __init__(self, model: Qwen3Next, root: Builder) -> None:
         hidden_size, build = model.config.hidden_size, root / "mtp"
-        self.model, self.output = model, model.head.for_drafts(root)
+        self.output = model.head.for_drafts(root)
         self.norms = model.norm(build / "pre_fc_norm_embedding"), model.norm(build / "pre_fc_norm_hidden")
         self.fc = linear(build, build.weight("fc", hidden_size, 2 * hidden_size))
         layer = model.layer(build / "layers.0", None)
         self.decoder = model.config.prenorm.decoder(build / "norm", [layer])
 
-    def __call__(self, hidden: Tensor, batch: Batch) -> Tensor:
-        return self.decoder(self._joined(hidden, batch), batch).hidden
+    def __call__(self, hidden: Tensor, embedded: Tensor, batch: Batch) -> Tensor:
+        return self.decoder(self._joined(hidden, embedded), batch).hidden
 
-    def fill(self, hidden: Tensor, batch: Batch) -> None:
-        self.decoder.fill(self._joined(hidden, batch), batch)
+    def fill(self, hidden: Tensor, embedded: Tensor, batch: Batch) -> None:
+        self.decoder.fill(self._joined(hidden, embedded), batch)
 
-    def _joined(self, hidden: Tensor, batch: Batch) -> Tensor:
-        inputs = self.model.embed(batch.token_ids), hidden
-        normed = [plain(norm(x)) for norm, x in zip(self.norms, inputs, strict=True)]
+    def _joined(self, hidden: Tensor, embedded: Tensor) -> Tensor:
+        normed = [plain(norm(x)) for norm, x in zip(self.norms, (embedded, hidden), strict=True)]
         return self.fc(torch.cat(normed, dim=1))
 
     def logits(self, hidden: Tensor) -> Tensor:

@@ -20,8 +20,9 @@ class _Entry:
 
 
 class EncoderPlanner:
-    def __init__(self, capacity: EncoderCapacity) -> None:
-        self._capacity = capacity
+    def __init__(self, capacity: EncoderCapacity, look_ahead: bool = False) -> None:
+        """With `look_ahead`, the token before an image needs it too, for a draft head."""
+        self._capacity, self._look_ahead = capacity, int(look_ahead)
         self._entries: OrderedDict[bytes, _Entry] = OrderedDict()  # least recently used first
         self._room = capacity.cache_tokens
         self._in_use: set[bytes] = set()  # by the step being planned
@@ -33,8 +34,8 @@ class EncoderPlanner:
         """Encode what a chunk from `start` to `end` needs. Returns where it can end, and the cost."""
         cost = 0
         for image in images:
-            if image.start < end and start < image.end:
-                first = max(image.start, start)
+            if image.start - self._look_ahead < end and start < image.end:
+                first = max(image.start - self._look_ahead, start)
                 spent, ready = self._advance(plan, image, budget - cost - (first - start), first == start)
                 cost += spent
                 if not ready:

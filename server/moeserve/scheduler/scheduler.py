@@ -63,7 +63,7 @@ class Scheduler:
         self.host = HostTier(cache, transfers, host) if host else None
         self.lender = Lender(cache, worker) if worker else None
         self.borrower = Borrower(cache, transfers, worker, self.resume, self._count) if worker else None
-        self._encoder = capacity.encoder and EncoderPlanner(capacity.encoder)
+        self._encoder = capacity.encoder and EncoderPlanner(capacity.encoder, capacity.rows_look_ahead)
         # One sequence must fit the pool alone, with its drafts: then the oldest always advances.
         pool_tokens = capacity.num_pages * capacity.page_size - 2 * capacity.max_drafts
         self.max_model_len = min(capacity.max_model_len, pool_tokens)

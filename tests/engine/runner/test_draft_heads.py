@@ -13,6 +13,7 @@ import pytest
 import torch
 
 from moeserve.engine.runner.drafts import HeadDrafter
+from moeserve.engine.startup import build
 from moeserve.errors import StartupError
 from moeserve.ipc.protocol import SamplingParams
 from moeserve_kernels.ops.step.sampling.reference import gumbel_noise
@@ -35,6 +36,11 @@ def saved(tmp_path_factory):
     return cache(lambda family: HEADS[family]().save(tmp_path_factory.mktemp("headed")))
 
 
+def unpruned_runner(headed):
+    with patch.object(build, "LEAST_DRAFT_CHANCE", 0):
+        return runner_for(headed.folder, drafts=headed.speculative_config)
+
+
 def drawing(sampling):
     def choose(logits, position):
         return int(
@@ -55,7 +61,7 @@ def accepted_by_position(engine):
 def test_served_drafts_are_the_references(saved, family):
     """After chunks, a prefix hit, steps that only filled the head's cache, and any number of rejections."""
     headed, seen, choose = saved(family), [], HeadDrafter._choose
-    runner = runner_for(headed.folder, drafts=headed.speculative_config)
+    runner = unpruned_runner(headed)
     for pool in runner.pools.by_name.values():
         pool.view(torch.uint8).fill_(255)
     engine = Offline(runner, long_prefill_token_threshold=70, draft_token_budget=1 + DRAFTS)
@@ -81,6 +87,11 @@ def test_served_drafts_are_the_references(saved, family):
                 if len(seen) == DRAFTS and reply.token_ids and not reply.finish_reason:
                     expected = torch.stack(list(headed.draft(prompt + reply.token_ids, drawing(sampling))))
                     torch.testing.assert_close(torch.cat(seen), expected, atol=1e-3, rtol=0)
+                    if headed.method == "dspark":
+                        promised = runner._draft_record.promised[engine.scheduler.running[0].slot]
+                        torch.testing.assert_close(
+                            promised, torch.stack(headed.confidences), atol=1e-3, rtol=0
+                        )
             assert bool(reply.cached_tokens) == cached
     first, _, last = accepted_by_position(engine)
     assert 0 < last < first < sum(stats.drafts for stats in engine.stats)
@@ -118,19 +129,19 @@ INSPECT_STRICTLY = """
 from moeserve.cli import main
 from moeserve.models import deepseek_v4
 
-for unused in ("mtp.2.confidence_head.*",), ():
-    deepseek_v4.UNUSED_TENSORS = unused
-    print("exit", main(["inspect", "us/v4", "--gpu", "H200", "--speculative-config.method", "dspark"]))
+deepseek_v4.UNUSED_TENSORS = ()
+for drafts in ["--speculative-config.method", "dspark"], []:
+    print("exit", main(["inspect", "us/v4", "--gpu", "H200", *drafts]))
 """
 
 
 @pytest.mark.slow
 @pytest.mark.skipif(not V4_TENSORS.exists(), reason="needs the published tensor list")
-def test_dspark_reads_every_published_tensor_but_its_confidence_head(tmp_path):
+def test_dspark_reads_every_published_tensor(tmp_path):
     published = json.loads(gzip.decompress(V4_TENSORS.read_bytes()))
     with mock_hub({"us/v4": headers_only(published["config"], published["tensors"], 46)}, tmp_path) as hub:
         done = hub.python("-c", INSPECT_STRICTLY)
-    assert done.stdout.endswith("exit 0\nexit 1\n") and "confidence_head" in done.stderr, done.stderr
+    assert done.stdout.endswith("exit 0\nexit 1\n") and "mtp." in done.stderr, done.stderr
 
 
 def made_up_text(length, rng):
@@ -175,7 +186,7 @@ def test_a_trained_head_is_accepted_as_often_as_its_reference(tmp_path, family):
     """Replies are the same with a head that is wired wrongly, and only its acceptance would show it."""
     headed, rng = HEADS[family](), random.Random(0)
     train(headed, rng)
-    engine = Offline(runner_for(headed.save(tmp_path).folder, drafts=headed.speculative_config))
+    engine = Offline(unpruned_runner(headed.save(tmp_path)))
     prompts = [made_up_text(length, rng) for length in (9, 30)]
     samplings = [SamplingParams(40, seed=seed, temperature=0.7) for seed in range(2)]
     engine.generate(prompts, samplings)

@@ -4,6 +4,7 @@ import copy
 import json
 import math
 from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import patch
 
 import httpx
 import pytest
@@ -12,6 +13,7 @@ from safetensors.torch import load_file, save_file
 from transformers.modeling_layers import MtpLayer
 
 from moeserve.ipc.protocol import SamplingParams
+from moeserve.layers.moe import MixtureOfExperts
 from tests.support.checkpoints import write_checkpoint
 from tests.support.offline import Offline, every_way
 from tests.support.runners import EXACT, assert_replies_match, greedy, random_prompt, runner_for, values
@@ -116,6 +118,26 @@ def test_every_kind_of_request_gets_the_reply_it_would_without_drafts(plain, dra
     assert all(accepted_by_position(engine)[:2])
 
 
+def test_only_the_guessable_reply_sends_its_drafts_to_the_experts(headed):
+    """A random head never guesses a greedy token, and shared noise decides a very hot one."""
+    samplings, prompts = [SamplingParams(120, seed=1, temperature=100), greedy(30)], [[4], [5]]
+    flags = f'{EXACT} --load-format dummy --hf-overrides {{"vocab_size":320}}'
+    plain, drafting = (
+        Offline(runner_for(headed.folder, flags, drafts=each)) for each in (None, DRAFTS["mtp"])
+    )
+    routed, route = [], MixtureOfExperts.routed
+
+    def counting(experts, x, batch):
+        rows, routing = route(experts, x, batch)
+        if len(batch.token_slots) == 8:
+            routed.append((routing.experts >= 0).any(dim=1).view(2, 4).sum(dim=1).tolist())
+        return rows, routing
+
+    with patch.object(MixtureOfExperts, "routed", counting):
+        assert drafting.generate(prompts, samplings) == plain.generate(prompts, samplings)
+    assert routed[0] == [4, 4] and [4, 1] in routed
+
+
 def test_a_slots_last_owner_leaves_no_drafts_behind(headed):
     """When the load falls, a step verifies more drafts than the one before it made."""
     runner = runner_for(headed.folder, drafts=DRAFTS["mtp"])
@@ -150,7 +172,7 @@ def test_the_heads_drafts_are_those_of_transformers_own_layer(headed, monkeypatc
     engine, seen = Offline(runner, long_prefill_token_threshold=7, draft_token_budget=4), []
     monkeypatch.setattr(
         "moeserve.models.deepseek_v3.DeepseekMtpHead.logits",
-        lambda head, hidden: seen.append(head.model.logits(hidden)) or seen[-1],
+        lambda head, hidden: seen.append(head.output(hidden)) or seen[-1],
     )
     # The second shares two pages with the first, but not the token that the head's last row in them looks at.
     for prompt, cached in (PROMPT, 0), ([*PROMPT[:32], 0, 1], 16):

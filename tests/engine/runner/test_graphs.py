@@ -52,10 +52,10 @@ class Summing(Model, DraftHead):
         return token_ids
 
     def decoder(self, embedded, batch, taps):
-        return DecoderOutput(self(embedded, batch), embedded, taps)
+        return DecoderOutput(self(None, embedded, batch), embedded, taps)
 
-    def __call__(self, hidden, batch):
-        return mix(batch, batch.caches[self.cache], batch.token_ids.float(), self.page_size)
+    def __call__(self, hidden, embedded, batch):
+        return mix(batch, batch.caches[self.cache], embedded.float(), self.page_size)
 
     decoder.sliding = None
 

@@ -2,22 +2,22 @@
 
 A draft is accepted if the model samples that very token, so a drafter can change speed but never output.
 A head drafts as many tokens as its step verified. If that is none, it only keeps its cache current.
+The runner then prunes those that are unlikely to be accepted.
 """
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from moeserve.engine.runner.batch import BatchBuilder, ForwardOutput, Layout
+from moeserve.engine.runner.images import StepImages
 from moeserve.engine.runner.state import SlotState
 from moeserve.layers.batch import Batch
 from moeserve.layers.decoder import DecoderOutput
 from moeserve.models.base import BlockDraftHead, DraftHead, Model
 from moeserve.scheduler.plan import Capacity
-from moeserve_kernels.ops.step.batching import NO_DRAFT
 from moeserve_kernels.ops.step.ngram_draft import NgramDraft
 from moeserve_kernels.ops.step.sampling import SampledRows, Sampler
 
@@ -25,15 +25,18 @@ from moeserve_kernels.ops.step.sampling import SampledRows, Sampler
 class Drafter(ABC):
     taps: Sequence[int] = ()  # for the model's decoder
 
-    def allocate(self, capacity: Capacity) -> None:  # noqa: B027
+    def allocate(self, capacity: Capacity, images: StepImages | None) -> None:  # noqa: B027
         """Make any buffers, before the first step."""
 
     def read(self, output: DecoderOutput, batch: Batch) -> None:  # noqa: B027
         """Ends each forward pass. Only the hidden state outlives it, since every graph keeps its outputs."""
 
     @abstractmethod
-    def __call__(self, step: ForwardOutput, state: SlotState, batches: BatchBuilder) -> None:
-        """Draft for the step's sampling slots, whose new tokens have been accepted."""
+    def __call__(self, step: ForwardOutput, state: SlotState, batches: BatchBuilder) -> Tensor | None:
+        """Draft for the step's sampling slots, whose new tokens have been accepted.
+
+        Returns its confidences, if it has any, as `DraftedStep` takes them.
+        """
 
 
 class NgramDrafter(Drafter):
@@ -48,14 +51,10 @@ class HeadDrafter(Drafter):
     def __init__(self, sampler: Sampler, max_drafts: int) -> None:
         self._sampler, self._max_drafts = sampler, max_drafts
 
-    def _write_ahead(self, token: int, slots: Tensor, state: SlotState) -> None:
-        state.tables.history[state.ahead(slots, self._max_drafts)] = (slots[:, None] != 0).int() * token
-
     def _choose(self, logits: Tensor, slots: Tensor, positions: Tensor, state: SlotState) -> Tensor:
         """Sample a draft with the model's own random noise for that position, so that they tend to agree."""
-        return self._sampler.choose(logits.contiguous(), SampledRows(slots, positions, state.knobs)).clamp(
-            min=0
-        )
+        rows = SampledRows(slots, positions, state.knobs)
+        return self._sampler.choose(logits.contiguous(), rows).clamp(min=0)
 
 
 class MtpDrafter(HeadDrafter):
@@ -66,7 +65,8 @@ class MtpDrafter(HeadDrafter):
         self._model, self._head = model, head
         self._streams: Tensor | None = None
 
-    def allocate(self, capacity: Capacity) -> None:
+    def allocate(self, capacity: Capacity, images: StepImages | None) -> None:
+        self._images = images
         if self._head.reads_streams:
             table, tokens = self._model.embed.table, max(capacity.max_step_tokens, 1 + self._max_drafts)
             self._streams = table.new_zeros(tokens, self._model.decoder.streams or 1, table.shape[1])
@@ -77,17 +77,17 @@ class MtpDrafter(HeadDrafter):
 
     def __call__(self, step: ForwardOutput, state: SlotState, batches: BatchBuilder) -> None:
         layout, slots = step.layout, step.sampling_slots
-        if layout.query_len <= self._max_drafts:  # the next step may verify more than are drafted now
-            self._write_ahead(NO_DRAFT, slots, state)
         hidden = step.hidden if self._streams is None else self._streams[: len(step.hidden)]
         next_tokens = step.batch.history[step.batch.token_slots, step.batch.positions + 1].clamp(min=0)
-        batch = replace(step.batch, token_ids=next_tokens)
+        embedded = self._model.embed(next_tokens)
+        if self._images:
+            self._images.insert(embedded, layout, skip=1)
         if layout.query_len == 1:
-            self._head.fill(hidden, batch)
+            self._head.fill(hidden, embedded, step.batch)
             return
         sequences = torch.arange(len(slots), dtype=torch.int32, device=slots.device)
         first_rows = sequences + sequences.clamp(max=layout.decodes) * (layout.query_len - 1)
-        hidden = step.sampled(self._head(hidden, batch))
+        hidden = step.sampled(self._head(hidden, embedded, step.batch))
         hidden = hidden.index_select(0, first_rows + state.accepted[: len(slots)])
         positions, one_each = state.tables.lengths[slots] - 1, _of_sampling_slots(step, 1)
         for depth in range(layout.query_len - 1):
@@ -95,7 +95,7 @@ class MtpDrafter(HeadDrafter):
             positions = positions + 1
             state.tables.history[slots, positions] = draft
             if depth < layout.query_len - 2:
-                hidden = self._head(hidden, replace(batches.build(one_each, slots, depth), token_ids=draft))
+                hidden = self._head(hidden, self._model.embed(draft), batches.build(one_each, slots, depth))
 
 
 class BlockDrafter(HeadDrafter):
@@ -108,23 +108,26 @@ class BlockDrafter(HeadDrafter):
     def read(self, output: DecoderOutput, batch: Batch) -> None:
         self._head.fill(output.taps, batch.tail.batch if batch.tail else batch)
 
-    def __call__(self, step: ForwardOutput, state: SlotState, batches: BatchBuilder) -> None:
+    def __call__(self, step: ForwardOutput, state: SlotState, batches: BatchBuilder) -> Tensor | None:
         slots, count, width = step.sampling_slots, step.layout.query_len - 1, self._max_drafts
         if not count:
-            self._write_ahead(NO_DRAFT, slots, state)
-            return
-        self._write_ahead(self._head.placeholder, slots, state)
+            return None
+        ahead = state.ahead(slots, width)
+        state.tables.history[ahead] = (slots[:, None] != 0).int() * self._head.placeholder
         block = batches.build(_of_sampling_slots(step, width), slots)
-        hidden = self._head(block).unflatten(0, (-1, width)).transpose(0, 1)[:count]
-        logits = self._head.logits(hidden.contiguous().flatten(0, 1)).unflatten(0, (count, -1))
+        hidden = (
+            self._head(block).unflatten(0, (-1, width)).transpose(0, 1)[:count].contiguous().flatten(0, 1)
+        )
+        logits = self._head.logits(hidden).unflatten(0, (count, -1))
         positions = block.positions.view(-1, width).T.contiguous()
         drafts = [block.token_ids[::width]]
         for depth in range(count):
             biased = self._head.bias(drafts[-1]).add_(logits[depth])
             drafts.append(self._choose(biased, slots, positions[depth].clone(), state))
-        if count < width:
-            self._write_ahead(NO_DRAFT, slots, state)
-        state.tables.history[state.ahead(slots, count)] = torch.stack(drafts[1:], dim=1)
+        tokens = torch.stack(drafts)
+        state.tables.history[ahead[0], ahead[1][:, :count]] = tokens[1:].T
+        confidences = self._head.confidence(hidden, tokens[:-1].flatten())
+        return None if confidences is None else confidences.view(count, -1)
 
 
 def _of_sampling_slots(step: ForwardOutput, query_len: int) -> Layout:

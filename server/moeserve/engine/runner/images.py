@@ -42,7 +42,7 @@ class _Run(NamedTuple):
     slot: int
     tokens: range
     first: int | None  # on the token axis; None for a decode
-    near: list[Image]  # those that these tokens hold, or look back at
+    near: list[Image]  # those that these tokens hold, or look back or ahead at
 
 
 class StepImages:
@@ -51,9 +51,10 @@ class StepImages:
         self._encoder, self.tower = encoder, encoder.tower
         self._rope_shifts, self._device, self._max_drafts = rope_shifts, table.device, capacity.max_drafts
         self._unpassed: dict[int, list[Image]] = {}  # by slot, until its last image is out of sight
-        tokens = capacity.max_step_tokens
-        self._embeddings = table.new_zeros(tokens, table.shape[1])
-        self._is_image, self._holds_image = table.new_zeros(tokens, 1, dtype=torch.bool), False
+        tokens, self._look_ahead = capacity.max_step_tokens, int(capacity.rows_look_ahead)
+        shape = 1 + self._look_ahead, tokens  # each token's own row, and for a draft head the next token's
+        self._embeddings = table.new_zeros(*shape, table.shape[1])
+        self._is_image, self._holds_image = table.new_zeros(*shape, 1, dtype=torch.bool), False
         self.graph_spans = rope_shifts.new_zeros(GRAPH_SPANS, 3)
         if self.tower.mrope:
             margins = self.tower.look_back + 2 * capacity.max_drafts + 1
@@ -75,21 +76,22 @@ class StepImages:
         if self.tower.mrope:
             self._shift_rope(self.tower.mrope, runs)
         for run in runs:
-            self._stage(run)
+            for skip in range(1 + self._look_ahead):
+                self._stage(run, skip)
             if not run.near and self._unpassed[run.slot][-1].end <= run.tokens.start:
                 del self._unpassed[run.slot]
         return self._spans(runs) if self.tower.needs_spans else None
 
-    def insert(self, embedded: Tensor, layout: Layout) -> None:
+    def insert(self, embedded: Tensor, layout: Layout, skip: int = 0) -> None:
         """A graph with chunks cannot know whether they will hold an image, so it always looks."""
         if layout.prefill and (layout.key or self._holds_image):
             count = len(embedded)
-            torch.where(self._is_image[:count], self._embeddings[:count], embedded, out=embedded)
+            torch.where(self._is_image[skip, :count], self._embeddings[skip, :count], embedded, out=embedded)
 
     def _runs(self, plan: StepPlan, layout: Layout) -> Iterator[_Run]:
         def run(slot: int, start: int, end: int, first: int | None) -> _Run:
-            behind = start - self.tower.look_back
-            near = [image for image in self._unpassed[slot] if image.start < end and behind < image.end]
+            behind, ahead = start - self.tower.look_back, end + self._look_ahead
+            near = [image for image in self._unpassed[slot] if image.start < ahead and behind < image.end]
             return _Run(slot, range(start, end), first, near)
 
         for slot, length in zip(plan.decode_slots, plan.decode_lengths, strict=True):
@@ -101,14 +103,14 @@ class StepImages:
                 yield run(chunk.slot, chunk.start, chunk.start + chunk.length, first)
             first += chunk.length
 
-    def _stage(self, run: _Run) -> None:
+    def _stage(self, run: _Run, skip: int) -> None:
         for image in run.near:
-            start, end = max(image.start, run.tokens.start), min(image.end, run.tokens.stop)
+            start, end = max(image.start, run.tokens.start + skip), min(image.end, run.tokens.stop + skip)
             if run.first is not None and start < end:
                 rows = self._encoder.embeddings[image.key][start - image.start : end - image.start]
-                first = run.first + start - run.tokens.start
-                self._embeddings[first : first + len(rows)] = rows
-                self._is_image[first : first + len(rows)] = self._holds_image = True
+                first = run.first + start - run.tokens.start - skip
+                self._embeddings[skip, first : first + len(rows)] = rows
+                self._is_image[skip, first : first + len(rows)] = self._holds_image = True
 
     def _spans(self, runs: Sequence[_Run]) -> Tensor | None:
         if not (spans := [(run.slot, image.start, image.end) for run in runs for image in run.near]):

@@ -28,6 +28,7 @@ from moeserve.parallel.load import ExpertLoad
 from moeserve.scheduler.plan import Capacity, StepPlan, TokenMasks
 from moeserve_kernels.core.operation import GraphLimit
 from moeserve_kernels.ops.step.batching import Batcher
+from moeserve_kernels.ops.step.draft_pruning import DraftedStep, DraftRecord, Pruner
 from moeserve_kernels.ops.step.sampling import SampledRows, Sampler, Scores
 
 # A prompt is scored this many positions at a time, which bounds the memory for its logits.
@@ -43,6 +44,7 @@ class RunnerParts:
     batcher: Batcher
     sampler: Sampler
     drafter: Drafter | None
+    pruner: Pruner | None
     graph_limits: Sequence[GraphLimit]
     reach: int | None  # how much of a chunk the last layers need, if not all
     processed_logprobs: bool
@@ -69,8 +71,9 @@ class ModelRunner:
             parts.encoder, capacity, self.state.tables.rope_shifts, parts.model.embed.table
         )
         self._launched: tuple[StepPlan, ForwardOutput, StepGraphs | None] | None = None
+        self._draft_record = DraftRecord.empty(1 + capacity.num_slots, capacity.max_drafts, device)
         if parts.drafter:
-            parts.drafter.allocate(capacity)
+            parts.drafter.allocate(capacity, self._images)
 
     @torch.inference_mode()
     def forward(self, plan: StepPlan, shape: StepShape) -> None:
@@ -159,7 +162,7 @@ class ModelRunner:
         rows = SampledRows(step.row_slots(), step.sampled(step.batch.positions), state.knobs)
         sampled = self._sampler(self._logits(step.sampled(step.hidden)), rows, state.tables.history, options)
         if self._parts.synthetic and layout.decodes and layout.query_len > 1:
-            self._parts.synthetic.decide(step, state, sampled.tokens)
+            self._parts.synthetic.decide(step, state, self._draft_record, sampled.tokens)
         self._parts.batcher.accept(
             state.tables,
             step.sampling_slots,
@@ -172,12 +175,15 @@ class ModelRunner:
 
     def _draft(self, step: ForwardOutput) -> Tensor:
         """The drafts that each sampling slot holds for its next step."""
-        assert self._parts.drafter is not None
-        self._parts.drafter(step, self.state, self._batches)
-        if self._parts.synthetic and step.layout.query_len > 1:
-            self._parts.synthetic.replace_drafts(step, self.state)
-        ahead = self.state.ahead(step.sampling_slots, self.capacity.max_drafts)
-        return self.state.tables.history[ahead].clamp(min=0)
+        parts, state, layout = self._parts, self.state, step.layout
+        assert parts.drafter is not None and parts.pruner is not None
+        confidences = parts.drafter(step, state, self._batches)
+        count = self.capacity.max_drafts if self.capacity.always_drafts else layout.query_len - 1
+        if parts.synthetic and count:
+            parts.synthetic.replace_drafts(step, state)
+            confidences = None  # they were for other drafts
+        drafted = DraftedStep(step.sampling_slots, layout.decodes, state.accepted, count, confidences)
+        return parts.pruner(state.tables, self._draft_record, drafted)
 
     def _score_prompts(self, plan: StepPlan, step: ForwardOutput) -> dict[int, list[Scores]]:
         scores: dict[int, list[Scores]] = {}

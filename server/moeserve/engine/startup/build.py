@@ -37,6 +37,7 @@ from moeserve.parallel.mesh import Meshes
 from moeserve.scheduler.plan import Capacity, StepPlan
 from moeserve_kernels.core.target import Target
 from moeserve_kernels.ops.step.batching import BATCHER, BatcherSpec
+from moeserve_kernels.ops.step.draft_pruning import PRUNER, PrunerSpec
 from moeserve_kernels.ops.step.ngram_draft import NGRAM_DRAFT, NgramDraftSpec
 from moeserve_kernels.ops.step.sampling import SAMPLER, SamplerSpec
 
@@ -47,6 +48,8 @@ GRAPH_BYTES = 4 * 2**20
 # The most decode tokens in a step that verifies drafts. More would seldom pay, and their logits take memory.
 GPU_DRAFT_BUDGET = 1024
 CPU_DRAFT_BUDGET = 16
+# A draft that is less likely to be accepted is not worth its experts.
+LEAST_DRAFT_CHANCE = 0.1
 
 
 def build_runner(
@@ -138,6 +141,7 @@ class _Startup:
             drafter = NgramDrafter(
                 selector.build(NGRAM_DRAFT, NgramDraftSpec(*drafts.ngram_sizes, self._max_drafts))
             )
+        pruner = selector.build(PRUNER, PrunerSpec(self._max_drafts, LEAST_DRAFT_CHANCE)) if drafts else None
         synthetic = None
         if drafts and (rates := drafts.forced_rates):
             logger.warning("REPLIES ARE MEANINGLESS: drafts are accepted at synthetic rates, for benchmarks.")
@@ -155,6 +159,7 @@ class _Startup:
             batcher,
             sampler,
             drafter,
+            pruner,
             limits,
             reach,
             processed,

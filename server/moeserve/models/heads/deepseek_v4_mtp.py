@@ -5,7 +5,6 @@ from typing import TYPE_CHECKING
 from torch import Tensor
 
 from moeserve.layers.attention.compressed_sparse import CompressedSparseAttention
-from moeserve.layers.batch import Batch
 from moeserve.layers.builder import Builder
 from moeserve.layers.decoder import Decoder
 from moeserve.layers.linear import linear
@@ -22,7 +21,7 @@ class DeepseekV4MtpHead(StreamsMtpHead):
     def __init__(self, model: "DeepseekV4", root: Builder) -> None:
         config, build = model.config, root / "mtp.0"
         hidden_size, eps = config.hidden_size, config.rms_norm_eps
-        self.embed, self.output = model.embed, model.head.for_drafts(root)
+        self.output = model.head.for_drafts(root)
         self.e_proj, self.h_proj = (
             linear(build, build.weight(name, hidden_size, hidden_size)) for name in ("e_proj", "h_proj")
         )
@@ -33,6 +32,6 @@ class DeepseekV4MtpHead(StreamsMtpHead):
         layer = model.around(build, attention, config)
         self.decoder = Decoder([layer], model.mhc.final(build), build.meshes.tensor, config.hc_mult)
 
-    def joined(self, streams: Tensor, batch: Batch) -> Tensor:
-        token = self.e_proj(self.enorm(self.embed(batch.token_ids)))
+    def joined(self, streams: Tensor, embedded: Tensor) -> Tensor:
+        token = self.e_proj(self.enorm(embedded))
         return self.h_proj(self.hnorm(streams.flatten(0, 1))).view(streams.shape) + token[:, None]

@@ -5,7 +5,7 @@ the newest token and then placeholders, and each of them sees the last window of
 """
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 import torch
@@ -16,11 +16,12 @@ from moeserve.errors import StartupError
 from moeserve.layers.attention.compressed_sparse import CompressedSparseAttention
 from moeserve.layers.batch import Batch
 from moeserve.layers.builder import Builder
-from moeserve.layers.decoder import Decoder
+from moeserve.layers.decoder import Decoder, Residual
 from moeserve.layers.linear import linear
 from moeserve.layers.norm import rms_norm
+from moeserve.layers.residual.mhc import MhcConnection
 from moeserve.models.base import BlockDraftHead
-from moeserve_kernels.formats.activations import Activations
+from moeserve_kernels.formats.activations import Activations, plain
 from moeserve_kernels.formats.weights import DenseWeight
 from moeserve_kernels.ops.attention.mla import RowLists
 from moeserve_kernels.ops.attention.rotary import CACHE_WRITER
@@ -52,13 +53,34 @@ def _whole_block(batch: Batch, planner: WindowPlanner) -> WindowPlan:
     return plan._replace(lists=RowLists(of_the_last(rows), of_the_last(counts)))
 
 
+@dataclass(frozen=True)
+class _Merge:
+    """The last connection without its norm, since the confidence head reads what comes before that."""
+
+    final: MhcConnection
+    lagging: bool
+
+    def __call__(self, residual: Residual, output: Tensor | None) -> Activations:
+        assert output is not None
+        if self.lagging:
+            self.add(residual, output)
+        else:
+            self.final(residual, output)  # for the mix that it makes
+            residual.join()
+        assert residual.mix is not None
+        return torch.bmm(residual.mix[:, :1].to(output.dtype), residual.streams)[:, 0]
+
+    def add(self, residual: Residual, output: Tensor) -> None:
+        self.final.add(residual, output)
+
+
 class DsparkHead(BlockDraftHead):
-    """Stored as `mtp.0` and on. Its confidence head is left unread: draft lengths follow real acceptance."""
+    """Stored as `mtp.0` and on."""
 
     def __init__(self, model: "DeepseekV4", build: Builder) -> None:
         config, dtype = model.config, build.target.dtype
         hidden_size, eps, rank = config.hidden_size, config.rms_norm_eps, config.dspark_markov_rank
-        self.model, self.placeholder = model, config.dspark_noise_token_id
+        self.embed, self.placeholder = model.embed, config.dspark_noise_token_id
         self.taps = [layer - model.taps_are_inputs for layer in config.dspark_target_layer_ids]
         layers = range(config.num_hidden_layers - model.taps_are_inputs)
         if sorted(set(self.taps) & set(layers)) != self.taps:
@@ -76,7 +98,9 @@ class DsparkHead(BlockDraftHead):
             for at, attention in zip(stages, self.attentions, strict=True)
         ]
         first, last = stages[0], stages[-1]
-        self.decoder = Decoder(stack, model.mhc.final(last), build.meshes.tensor, config.hc_mult)
+        merge = _Merge(model.mhc.final(last), model.lagging_mixes)
+        self.decoder = Decoder(stack, merge, build.meshes.tensor, config.hc_mult)
+        self.norm, self.output = rms_norm(last / "norm", hidden_size, eps), model.head.for_drafts(build)
 
         self.main_proj = linear(first, first.weight("main_proj", hidden_size, len(self.taps) * hidden_size))
         self.wkv = linear(first, *(at.weight("attn.wkv", row.dim, hidden_size) for at in stages))
@@ -89,6 +113,11 @@ class DsparkHead(BlockDraftHead):
         )
         self.markov_head = linear(last, DenseWeight(markov_head), float32_output=True)
 
+        self.confidence_weights: tuple[Tensor, Tensor] | None = None  # for the hidden state, and by token
+        if build.source.has(last.name("confidence_head.proj.weight")):
+            (weight,) = last.tensor("confidence_head.proj.weight", 1, hidden_size + rank)
+            self.confidence_weights = weight[:hidden_size], self.markov_embed.float() @ weight[hidden_size:]
+
     def fill(self, taps: Sequence[Tensor], batch: Batch) -> None:
         rows = self.wkv(self.main_norm(self.main_proj(torch.cat(tuple(taps), dim=1))))
         places = batch.plan(self.attentions[0].planner).ring_rows
@@ -97,10 +126,16 @@ class DsparkHead(BlockDraftHead):
             write(own, batch.caches[attention.rings], places, batch.rope_positions)
 
     def __call__(self, batch: Batch) -> Tensor:
-        return self.decoder(self.model.embed(batch.token_ids), batch).hidden
+        return self.decoder(self.embed(batch.token_ids), batch).hidden
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return self.model.logits(hidden)
+        return self.output(plain(self.norm(hidden)))
 
     def bias(self, previous: Tensor) -> Tensor:
         return self.markov_head(embedding(previous, self.markov_embed))
+
+    def confidence(self, hidden: Tensor, previous: Tensor) -> Tensor | None:
+        if self.confidence_weights is None:
+            return None
+        weight, by_token = self.confidence_weights
+        return by_token.index_select(0, previous).addmv_(hidden.float(), weight)

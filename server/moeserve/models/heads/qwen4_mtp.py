@@ -4,7 +4,6 @@ from typing import TYPE_CHECKING
 
 from torch import Tensor
 
-from moeserve.layers.batch import Batch
 from moeserve.layers.builder import Builder
 from moeserve.layers.decoder import DecoderLayer
 from moeserve.layers.linear import linear
@@ -22,7 +21,7 @@ class Qwen4MtpHead(StreamsMtpHead):
     def __init__(self, model: "Qwen4", root: Builder, layer: DecoderLayer) -> None:
         config, build = model.config, root / "mtp"
         hidden_size, eps = config.hidden_size, config.rms_norm_eps
-        self.embed, self.output = model.embed, model.head.for_drafts(root)
+        self.output = model.head.for_drafts(root)
         self.fc_embedding, self.fc_hidden = (
             linear(build, build.weight(name, hidden_size, hidden_size))
             for name in ("fc_embedding", "fc_hidden")
@@ -33,7 +32,7 @@ class Qwen4MtpHead(StreamsMtpHead):
         )
         self.decoder = model.stack(build, [layer])
 
-    def joined(self, streams: Tensor, batch: Batch) -> Tensor:
-        token = self.fc_embedding(self.token_norm(self.embed(batch.token_ids)))
+    def joined(self, streams: Tensor, embedded: Tensor) -> Tensor:
+        token = self.fc_embedding(self.token_norm(embedded))
         normed = plain(self.hidden_norm(streams.flatten(1))).view(-1, streams.shape[2])
         return self.fc_hidden(normed).view(streams.shape) + token[:, None]

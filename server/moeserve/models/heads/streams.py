@@ -19,14 +19,14 @@ class StreamsMtpHead(DraftHead):
     output: OutputHead
 
     @abstractmethod
-    def joined(self, streams: Tensor, batch: Batch) -> Tensor:
+    def joined(self, streams: Tensor, embedded: Tensor) -> Tensor:
         """The layer's input: the streams, each with the next token added."""
 
-    def __call__(self, hidden: Tensor, batch: Batch) -> Tensor:
-        return self.decoder(self.joined(hidden, batch), batch).streams
+    def __call__(self, hidden: Tensor, embedded: Tensor, batch: Batch) -> Tensor:
+        return self.decoder(self.joined(hidden, embedded), batch).streams
 
-    def fill(self, hidden: Tensor, batch: Batch) -> None:
-        self.decoder.fill(self.joined(hidden, batch), batch)
+    def fill(self, hidden: Tensor, embedded: Tensor, batch: Batch) -> None:
+        self.decoder.fill(self.joined(hidden, embedded), batch)
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self.output(plain(self.decoder.final(Residual(hidden), None)))
