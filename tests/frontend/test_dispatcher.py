@@ -32,6 +32,7 @@ def test_a_prefix_is_forgotten_once_the_cache_must_have_turned_over():
     for first in range(4):
         dispatcher.release(dispatcher.assign([first] * 1025, None), 1025)
     dispatcher.observe(0, RankLoad(running=1))
+    dispatcher.observe(1, RankLoad())
     assert dispatcher.assign([0] * 1025, None) == 1
 
 
@@ -41,3 +42,12 @@ def test_work_from_other_api_processes_counts_and_our_own_counts_once():
     dispatcher.observe(0, RankLoad(running=1, tokens=1000))
     dispatcher.observe(1, RankLoad(running=1, tokens=1100))
     assert dispatcher.assign([2], None) == 0
+
+
+def test_a_prompt_avoids_a_rank_that_is_computing_others_unless_they_share_its_prefix():
+    dispatcher = DpRouter(CACHE_TOKENS[:2])
+    dispatcher.observe(1, RankLoad(running=1, tokens=5000))
+    assert [dispatcher.assign([1] * 2000 + [last], None) for last in (2, 3)] == [0, 0]
+    assert dispatcher.assign([4], None) == 1
+    dispatcher.observe(0, RankLoad(running=2, tokens=4002))
+    assert dispatcher.assign([5], None) == 0

@@ -1,5 +1,6 @@
 """Steps that run as two halves, on ranks that are laid out as two nodes."""
 
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
@@ -18,13 +19,14 @@ from moeserve.engine.runner.runner import ModelRunner
 from moeserve.engine.startup import step_costs
 from moeserve.engine.startup.build import build_runner
 from moeserve.ipc.protocol import SamplingParams
+from tests.parallel.test_serving import BURST, logprobs_from, logprobs_of
 from tests.support.deepseek import write_v32
 from tests.support.deepseek_vision import SeeingV41, write_seeing_v41
 from tests.support.draft_heads import HEADS
 from tests.support.offline import Offline
 from tests.support.ranks import Gathering, layout, run_ranks
 from tests.support.runners import EXACT, SMALL, assert_errors_near_the_references, random_prompt, values
-from tests.support.server import wait_until
+from tests.support.server import running_server, wait_until
 from tests.support.vision import TOKENS, SeeingQwen, picture, prompt_of, write_seeing
 
 SCORED = 71  # a prompt of this length asks for its own logprobs, so its step has no tail
@@ -177,3 +179,17 @@ def test_halves_are_as_accurate_as_whole_steps_on_the_gpus_kernels(model, tmp_pa
         for ranks in zip(*results, strict=True)
     )
     assert_errors_near_the_references(halves, whole, 0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("mode", ["auto", "low-latency"])
+def test_a_server_with_tensor_groups_cuts_the_same_steps_on_every_rank(mode, checkpoints):
+    checkpoint, prompts = checkpoints["deepseek_v3 fp8"], [random_prompt(length, length) for length in BURST]
+    flags = f"-dp 2 -tp 2 -ep --enable-dbo --dbo-prefill-token-threshold 8 --expert-dispatch {mode}"
+    with (
+        running_server(checkpoint.folder, *f"{flags} {EXACT} {SMALL} --device cpu".split()) as server,
+        ThreadPoolExecutor() as pool,
+    ):
+        assert "two overlapping halves" in server.log
+        replies = list(pool.map(partial(logprobs_from, server), prompts))
+    assert replies == [logprobs_of(checkpoint.oracle, prompt) for prompt in prompts]

@@ -50,7 +50,7 @@ class Gathering(Peers):
     expects_round = True
 
     def __init__(self, meshes):
-        super().__init__(None, [], [])
+        super().__init__(None, [], [], max_delay_steps=0)
         self._host = meshes.host
 
     def _exchange(self, own):

@@ -130,4 +130,6 @@ def _find_peers(mailbox: Mailbox, settings: Settings, wiring: Wiring, followers:
     size = settings.parallel.tensor_parallel_size
     leaders = wiring.ranks[::size] if settings.parallel.enable_expert_parallel else []
     schedulers = [address for address in leaders if address != mailbox.address]
-    return Peers(mailbox, schedulers, followers) if schedulers or followers else Alone()
+    if not (schedulers or followers):
+        return Alone()
+    return Peers(mailbox, schedulers, followers, settings.scheduler.max_prefill_delay_steps)

@@ -47,6 +47,7 @@ class Loop:
         self._rank = rank
         self._draft_lengths = DraftLengths(runner.capacity, draft_budget)
         self._num_drafts = self._draft_lengths.longest(0)  # for the next step
+        self._prompt_budget: int | None = None  # likewise
         self._in_flight: InFlight | None = None
         self._committed_at = 0.0
         self._reported_at = 0.0
@@ -87,7 +88,9 @@ class Loop:
             return
         step = self._plan()
         running = len(self._scheduler.running)  # these may decode in the next step, and no others can
-        shape, self._num_drafts = self._peers.agree(step.plan, running, self._draft_lengths.choose(running))
+        shape, self._num_drafts, self._prompt_budget = self._peers.agree(
+            step.plan, running, self._draft_lengths.choose(running), step.backlog
+        )
         self._last_plan_empty = not (shape.max_tokens or self._in_flight)
         if not shape.max_tokens:
             self.commit()
@@ -131,7 +134,7 @@ class Loop:
         copier, transfers = self._copier, self._scheduler.transfers
         for finished in copier.finished() if copier and transfers else ():
             transfers.finish(finished)
-        step = self._scheduler.plan(self._num_drafts)
+        step = self._scheduler.plan(self._num_drafts, self._prompt_budget)
         if copier:
             for transfer in transfers.take_planned():
                 copier.start(transfer)

@@ -9,6 +9,7 @@ import zmq
 from msgspec import Struct
 
 from moeserve.engine.interface import StepShape, Work
+from moeserve.engine.prompt_balance import Backlog
 from moeserve.ipc.protocol import ToRank
 from moeserve.ipc.wiring import Network, drain, open_context, open_inbox, open_outbox
 from moeserve.scheduler.plan import StepPlan, TokenMasks
@@ -27,6 +28,7 @@ class Offer(Struct, tag=True):
     running: int
     next_drafts: int = 0  # the draft length that it would choose for the step after
     work: Work | None = None  # none if it has no tokens
+    backlog: Backlog = Backlog()
 
 
 class Forward(Struct, tag=True):

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from moeserve.engine.interface import Copier, PendingStep, Runner, StepShape, Work
 from moeserve.engine.mailbox import Forward, Mailbox, Manifest, Offer, Sample
+from moeserve.engine.prompt_balance import BacklogWatch, prompt_budget
 from moeserve.scheduler.plan import StepPlan, TokenMasks
 
 POLL_SECONDS = 0.25
@@ -14,6 +15,7 @@ TRANSFER_POLL_SECONDS = 0.001
 class Agreement(NamedTuple):
     shape: StepShape  # no step is taken if it has no tokens
     next_drafts: int  # the draft length of the step after: the busiest rank's choice
+    prompt_budget: int | None = None  # the most prompt tokens that the step after may take from a rank
 
 
 class Alone:
@@ -21,7 +23,7 @@ class Alone:
 
     expects_round = False
 
-    def agree(self, plan: StepPlan, running: int, next_drafts: int) -> Agreement:
+    def agree(self, plan: StepPlan, running: int, next_drafts: int, backlog: int) -> Agreement:
         return Agreement(StepShape(plan.width, not plan.chunks, plan.num_drafts), next_drafts)
 
     def share_plan(self, plan: StepPlan, shape: StepShape) -> None:
@@ -38,10 +40,13 @@ class Peers:
     offer wakes the rest. Rounds follow each other until one in which nobody has work; then all sleep.
     """
 
-    def __init__(self, mailbox: Mailbox, schedulers: Sequence[str], followers: Sequence[str]) -> None:
+    def __init__(
+        self, mailbox: Mailbox, schedulers: Sequence[str], followers: Sequence[str], max_delay_steps: int
+    ) -> None:
         self._mailbox = mailbox
         self._schedulers = schedulers
         self._followers = followers
+        self._backlog = BacklogWatch(max_delay_steps)
         self._round = 0
         self._awake = False
 
@@ -49,18 +54,22 @@ class Peers:
     def expects_round(self) -> bool:
         return self._awake or bool(self._mailbox.offers)
 
-    def agree(self, plan: StepPlan, running: int, next_drafts: int) -> Agreement:
+    def agree(self, plan: StepPlan, running: int, next_drafts: int, backlog: int) -> Agreement:
         work = Work.of(plan) if plan.num_tokens else None
-        offers = [Offer(self._round, plan.width, not plan.chunks, running, next_drafts, work)]
+        behind = self._backlog.after_step(bool(plan.chunks), backlog)
+        offers = [Offer(self._round, plan.width, not plan.chunks, running, next_drafts, work, behind)]
         agreed = plan.num_drafts  # it changes only in a round, or ranks would differ
         if offers[0].tokens or self.expects_round:
             offers += self._exchange(offers[0])
             _, agreed = max((offer.running, offer.next_drafts) for offer in offers)
         max_tokens = max(offer.tokens for offer in offers)
         self._awake = max_tokens > 0
+        if not self._awake:
+            self._backlog.sleep()
         everyones = tuple(sorted(offer.work for offer in offers if offer.work))
         shape = StepShape(max_tokens, all(offer.decode_only for offer in offers), plan.num_drafts, everyones)
-        return Agreement(shape, agreed)
+        budget = prompt_budget([offer.backlog for offer in offers], sum(work.decodes for work in everyones))
+        return Agreement(shape, agreed, budget)
 
     def share_plan(self, plan: StepPlan, shape: StepShape) -> None:
         if self._followers:

@@ -10,6 +10,8 @@ from moeserve.ipc.protocol import RankLoad
 SEQUENCE_TOKENS = 256
 # Computing a token again costs several times what holding one does.
 PREFIX_WEIGHT = 4
+# So does waiting for one of an earlier prompt. This also gives many ranks a prompt at the same time.
+QUEUE_WEIGHT = 4
 BLOCK_TOKENS = 128
 
 
@@ -19,12 +21,18 @@ class RankAccount:
     def __init__(self, cache_tokens: int) -> None:
         self.charged = 0  # for our own open sequences, from the moment of dispatch
         self.other = 0  # the rest of its last report: generated tokens, and other API processes' work
+        self.queued = 0  # prompt tokens that it has yet to compute
         self._blocks: OrderedDict[int, None] = OrderedDict()  # of prompts sent there, oldest first
         self._max_blocks = cache_tokens // BLOCK_TOKENS
 
-    def cost(self, blocks: list[int]) -> int:
+    def cached_tokens(self, blocks: list[int]) -> int:
         held = next((index for index, block in enumerate(blocks) if block not in self._blocks), len(blocks))
-        return self.charged + self.other - PREFIX_WEIGHT * BLOCK_TOKENS * held
+        return BLOCK_TOKENS * held
+
+    def cost(self, blocks: list[int]) -> int:
+        cached = self.cached_tokens(blocks)
+        ahead = max(self.queued - cached, 0)  # what is queued may be this prompt's own prefix
+        return self.charged + self.other + QUEUE_WEIGHT * ahead - PREFIX_WEIGHT * cached
 
     def remember(self, blocks: list[int]) -> None:
         for block in reversed(blocks):  # as in the cache, a prefix outlives what follows it
@@ -49,7 +57,9 @@ class DpRouter:
             blocks = _block_hashes(prompt, salt, images)
             candidates = ((self._turn + offset) % count for offset in range(count))
             rank = min(candidates, key=lambda candidate: self._accounts[candidate].cost(blocks))
-            self._accounts[rank].remember(blocks)
+            account = self._accounts[rank]
+            account.queued += len(prompt) - account.cached_tokens(blocks)
+            account.remember(blocks)
             self._turn = rank + 1
         self._accounts[rank].charged += len(prompt) + SEQUENCE_TOKENS
         return rank
@@ -59,6 +69,7 @@ class DpRouter:
 
     def observe(self, rank: int, load: RankLoad) -> None:
         account = self._accounts[rank]
+        account.queued = load.prompt_tokens
         account.other = max(
             0, load.tokens + SEQUENCE_TOKENS * (load.running + load.waiting) - account.charged
         )

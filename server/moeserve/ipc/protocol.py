@@ -111,6 +111,7 @@ class RankLoad(Struct):
     waiting: int = 0
     tokens: int = 0  # held by running and waiting sequences
     cache_usage: float = 0.0  # 0 to 1; pages that only the prefix cache holds count as free
+    prompt_tokens: int = 0  # not yet in any step
 
 
 class StepStats(Struct, omit_defaults=True):

@@ -8,6 +8,7 @@ Transfers run beside the steps, so they hold their pages themselves.
 
 import time
 from bisect import bisect_left, insort
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from itertools import count
 from math import ceil, inf
@@ -41,6 +42,7 @@ class Step:
     plan: StepPlan
     decoding: list[Sequence] = field(default_factory=list)
     prefilling: list[Sequence] = field(default_factory=list)  # one for each chunk
+    backlog: int = 0  # about how many more prompt tokens a larger budget would have taken
 
     @property
     def sampling(self) -> list[Sequence]:
@@ -119,7 +121,7 @@ class Scheduler:
         if sequence.slot == NULL_SLOT:
             self._enqueue(sequence)
 
-    def plan(self, num_drafts: int = 0) -> Step:
+    def plan(self, num_drafts: int = 0, prompt_budget: int | None = None) -> Step:
         """Decodes go first, then prompts that have begun, then new ones."""
         step = Step(StepPlan(num_drafts=num_drafts))
         if self.lender and self.lender.leases:
@@ -130,12 +132,15 @@ class Scheduler:
             self._encoder.begin_step()
         num_running = len(self.running)
         unfinished_prompts = self._plan_decodes(step)
-        budget = self._step_tokens - step.plan.num_tokens
+        budget = min(self._step_tokens - step.plan.num_tokens, prompt_budget or self._step_tokens)
         for sequence in unfinished_prompts:
             if budget and not sequence.loading:
                 budget -= self._plan_chunk(step, sequence, budget)
         if len(self.running) == num_running:  # a step that preempts admits nothing
-            self._plan_admissions(step, budget)
+            budget = self._plan_admissions(step, budget)
+        step.backlog = _unplanned({*unfinished_prompts, *step.prefilling})
+        if self._free_slots and not budget:  # otherwise the waiting lack more than budget
+            step.backlog += self._waiting_tokens
         # A load in this plan would have overwritten these before the step restored them.
         self.cache.snapshots.release(
             each.snapshot for each in step.plan.admissions if each.snapshot is not None
@@ -160,8 +165,7 @@ class Scheduler:
 
     @property
     def prompts_fill_a_step(self) -> bool:
-        begun = sum(max(sequence.prefill_end - sequence.planned, 0) for sequence in self.running)
-        return begun + self._waiting_tokens >= self._step_tokens
+        return _unplanned(self.running) + self._waiting_tokens >= self._step_tokens
 
     @property
     def awaits_transfers(self) -> bool:
@@ -185,7 +189,8 @@ class Scheduler:
     def load(self) -> RankLoad:
         tokens = self._waiting_tokens + sum([len(sequence.tokens) for sequence in self.running])
         usage = 1 - self.cache.pages.available / self.cache.pages.size
-        return RankLoad(len(self.running), len(self._sequences) - len(self.running), tokens, usage)
+        running, prompt_tokens = len(self.running), _unplanned(self.running) + self._waiting_tokens
+        return RankLoad(running, len(self._sequences) - running, tokens, usage, prompt_tokens)
 
     def _plan_decodes(self, step: Step) -> list[Sequence]:
         """Returns the running sequences that are not decoding yet."""
@@ -219,7 +224,8 @@ class Scheduler:
         plan.grants.append(grant)
         return True
 
-    def _plan_admissions(self, step: Step, budget: int) -> None:
+    def _plan_admissions(self, step: Step, budget: int) -> int:
+        """Returns what is left of the budget."""
         deferred = 0
         while budget and self._free_slots and deferred < min(len(self.waiting), MAX_DEFERRED):
             sequence = self.waiting[deferred]
@@ -235,6 +241,7 @@ class Scheduler:
                     budget -= self._plan_chunk(step, sequence, budget)
             else:
                 break
+        return budget
 
     def _find(self, sequence: Sequence) -> Hit | None:
         """The longest hit in any tier, and the nearest of equal ones."""
@@ -395,6 +402,10 @@ class Scheduler:
     def _dequeue(self, sequence: Sequence) -> None:
         del self.waiting[bisect_left(self.waiting, sequence.order, key=_order)]
         self._waiting_tokens -= len(sequence.tokens)
+
+
+def _unplanned(sequences: Iterable[Sequence]) -> int:
+    return sum([each.prefill_end - each.planned for each in sequences if each.planned < each.prefill_end])
 
 
 def _cut_at_end(output: SequenceOutput, sequence: Sequence) -> None:
