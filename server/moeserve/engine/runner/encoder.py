@@ -96,7 +96,7 @@ class ImageEncoder:
 
     def _run_blocks(self, state: _Partway, parts: range, slices: int) -> None:
         """`parts` counts each block's slices, from the first block on."""
-        x, phases = state.x.flatten(0, 1), self.tower.phases(*state.x.shape[:2], self._device)
+        x, phases = state.x.flatten(0, 1), self.tower.phases(state.x)
         if slices == 1 and (padded := [rows for rows in self._graphs if rows >= len(x)]):
             self._graphs[min(padded)].run(x, phases, parts)
             return

@@ -118,8 +118,9 @@ class Tower(ABC):
     def project(self, x: Tensor) -> Tensor:
         """From the last block's output to [tokens, the decoder's hidden size]."""
 
-    def phases(self, rows: int, columns: int, device: torch.device) -> Tensor:
+    def phases(self, x: Tensor) -> Tensor:
         """The first half of a head's pairs turn with the row, and the rest with the column."""
+        (rows, columns, _), device = x.shape, x.device
         dims = self.shape.width // self.shape.heads // 2
         frequencies = 1 / self.shape.rope_theta ** (torch.arange(0, dims, 2, device=device).float() / dims)
         grid = torch.meshgrid(*(torch.arange(n, device=device) for n in (rows, columns)), indexing="ij")
