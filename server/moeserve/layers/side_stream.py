@@ -1,26 +1,39 @@
-"""Runs a piece of a layer on a second CUDA stream."""
+"""Runs a piece of a layer on another CUDA stream."""
 
 from collections.abc import Callable
 from functools import cache
+from typing import TypeVar
 
 import torch
-from torch import Tensor
 
-_second_stream = cache(torch.cuda.Stream)
+T = TypeVar("T")
 
 
-def on_side_stream(work: Callable[[], Tensor], device: torch.device) -> Callable[[], Tensor]:
-    """Start `work` after all that has been launched. Returns a function that joins it and gives its output.
+@cache
+def _stream(device: torch.device, name: str) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)
 
-    The output must be used up before the next call, whose work may take its memory.
+
+def start_beside(
+    work: Callable[[], T], device: torch.device, stream: str = "side"
+) -> tuple[T, Callable[[], T]]:
+    """Start `work` after all that has been launched. Returns its output, and a function that joins it.
+
+    Until the join, only later work on the same stream may use the output. It must be used up before the next
+    call, whose work may take its memory.
     """
-    main, second = torch.cuda.current_stream(device), _second_stream(device)
+    main, second = torch.cuda.current_stream(device), _stream(device, stream)
     second.wait_stream(main)
     with torch.cuda.stream(second):
         output = work()
 
-    def join(work: object = work) -> Tensor:  # holding `work` keeps its inputs alive
+    def join(work: object = work) -> T:  # holding `work` keeps its inputs alive
         main.wait_stream(second)
         return output
 
-    return join
+    return output, join
+
+
+def on_side_stream(work: Callable[[], T], device: torch.device) -> Callable[[], T]:
+    """As `start_beside`, for an output that is needed only after the join."""
+    return start_beside(work, device)[1]

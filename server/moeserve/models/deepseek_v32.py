@@ -70,35 +70,38 @@ class GlmConfig(DeepseekV32Config, frozen=True, kw_only=True):
 class IndexedAttention(LatentAttention):
     def __init__(self, build: Builder, config: DeepseekV32Config, rope: Rope) -> None:
         hidden_size, dim, indexer = config.hidden_size, config.index_head_dim, build / "indexer"
-        super().__init__(build, hidden_size, config.heads, rope, config.softmax_scale, config.index_topk)
-        self.wk = linear(indexer, indexer.weight("wk", dim, hidden_size))
+        heads = IndexHeads(config.index_n_heads, config.index_topk, config.q_lora_rank)
+        projections = indexer.weight("wk", dim, hidden_size), index_queries(indexer, heads, dim)
+        super().__init__(
+            build, hidden_size, config.heads, rope, config.softmax_scale, config.index_topk, projections
+        )
+        self.index_width = heads.count * dim
         # Unlike the layer, its indexer rotates the first channels, and may pair them differently.
         shape = RowShape(dim, Rope(rope.table, config.indexer_rope_interleave), 0, "index-fp8")
         weight, bias = indexer.tensor("k_norm.weight", dim), indexer.tensor("k_norm.bias", dim)
         self.keys = CompressedCache(indexer, shape, 1, weight, LATENT_EPS, bias)
-        heads = IndexHeads(config.index_n_heads, config.index_topk, config.q_lora_rank)
         self.weights_proj = linear(indexer, head_weights(indexer, hidden_size, heads), float32_output=True)
-        self.wq_b = linear(indexer, index_queries(indexer, heads, dim))
         self.indexer = LightningIndexer(indexer, heads, self.keys)
 
     def __call__(self, x: Activations, batch: Batch) -> Tensor:
-        """The indexer runs beside the GEMMs that make the queries."""
+        """The index key and the heads' weights are made beside the GEMM that makes the queries."""
+        self.keys.plan(batch)  # plans are made on the main stream
+        query_latent, key, latent = self.project(x)
 
         def prepare() -> Tensor:
-            self.keys.write(self.wk(x), batch)
+            self.keys.write(key, batch)
             return self.weights_proj(x)
 
-        self.keys.plan(batch)  # plans are made on the main stream
-        weights, _ = beside(prepare, batch)
-        query_latent, latent = self.project(x)
-        _, join = beside(lambda: self.indexer(self.wq_b(query_latent), weights, batch), batch)
-        queries = self.q_b_proj(query_latent)
+        weights, join = beside(prepare, batch)
+        queries, index = self.q_b_proj(self.q_norm(query_latent)).tensor_split([-self.index_width], dim=1)
         join()
+        self.indexer(index, weights, batch)
         return self.output(queries, latent, batch, carried_top_k(batch))
 
     def fill(self, x: Activations, batch: Batch) -> None:
-        super().fill(x, batch)
-        self.keys.write(self.wk(x), batch)
+        _, key, latent = self.project(x)
+        self.attend.append(latent, batch.caches[self.cache], batch)
+        self.keys.write(key, batch)
 
 
 class SharedIndexAttention(LatentAttention):
@@ -112,7 +115,7 @@ class SharedIndexAttention(LatentAttention):
 
     def __call__(self, x: Activations, batch: Batch) -> Tensor:
         query_latent, latent = self.project(x)
-        return self.output(self.q_b_proj(query_latent), latent, batch, carried_top_k(batch))
+        return self.output(self.q_b_proj(self.q_norm(query_latent)), latent, batch, carried_top_k(batch))
 
 
 class DeepseekV32(DeepseekV3):

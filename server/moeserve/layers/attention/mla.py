@@ -1,6 +1,6 @@
 """Multi-head latent attention with its projections and its cache."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -13,10 +13,11 @@ from moeserve.layers.builder import Builder
 from moeserve.layers.caches import PagedPool
 from moeserve.layers.linear import linear
 from moeserve.layers.norm import rms_norm
-from moeserve.layers.side_stream import on_side_stream
+from moeserve.layers.side_stream import start_beside
 from moeserve.parallel.mesh import Group
 from moeserve_kernels.formats.activations import Activations
 from moeserve_kernels.formats.rope import Rope
+from moeserve_kernels.formats.weights import Weight
 from moeserve_kernels.ops.attention.mla import MLA, MlaSpec, RowLists
 
 # The two inner norms use this, whatever the config gives the others.
@@ -54,9 +55,7 @@ def beside(work: Callable[[], T], batch: Batch) -> tuple[T, Callable[[], object]
     device = batch.positions.device
     if device.type != "cuda" or not batch.fixed_shapes or len(batch.positions) > FEW_TOKENS:
         return work(), lambda: None
-    results: list[T] = []
-    join = on_side_stream(lambda: results.append(work()), device)  # type: ignore[arg-type, return-value]
-    return results[0], join
+    return start_beside(work, device)
 
 
 class LatentAttention:
@@ -70,10 +69,12 @@ class LatentAttention:
         rope: Rope,
         scale: float,
         selected: int = 0,
+        index_weights: tuple[Weight, Weight] | None = None,
     ) -> None:
+        """An indexer's projections of keys and of queries join the GEMMs that have the same inputs."""
         self.group = build.meshes.tensor
         count = local_count(heads.count, "attention heads", self.group)
-        self._build_inputs(build, hidden_size, heads, rope.dims)
+        self._build_inputs(build, hidden_size, heads, rope.dims, index_weights)
         values = self.group.shard(heads.count, heads.value_dim)
         self.o_proj = linear(
             build, build.weight("o_proj", hidden_size, heads.count * heads.value_dim, columns=values)
@@ -102,8 +103,12 @@ class LatentAttention:
         )
         self.input_format = self.in_proj.input_format
 
-    def _build_inputs(self, build: Builder, hidden_size: int, heads: LatentHeads, rope_dims: int) -> None:
-        """One GEMM gives the query, or its latent, and then the latent of the keys and values."""
+    def _build_inputs(
+        self, build: Builder, hidden_size: int, heads: LatentHeads, rope_dims: int,
+        index_weights: tuple[Weight, Weight] | None,
+    ) -> None:  # fmt: skip
+        """One GEMM gives the query or its latent, any index key, and the latent of the keys and values."""
+        index_key, index_queries = ([index_weights[0]], [index_weights[1]]) if index_weights else ([], [])
         width, rank = heads.key_dim + rope_dims, heads.query_rank
         share = self.group.shard(heads.count, width)
         self.q_norm: Callable[[Tensor], Activations] = _unchanged
@@ -112,30 +117,31 @@ class LatentAttention:
             first = build.weight("q_proj", heads.count * width, hidden_size, rows=share)
         else:
             first = build.weight("q_a_proj", rank, hidden_size)
-            self.q_b_proj = up = linear(
-                build, build.weight("q_b_proj", heads.count * width, rank, rows=share)
-            )
+            queries = build.weight("q_b_proj", heads.count * width, rank, rows=share)
+            self.q_b_proj = up = linear(build, queries, *index_queries)
             self.q_norm = rms_norm(build / "q_a_layernorm", rank, LATENT_EPS, up.input_format)
         # The latent goes last, since its rows may end in a partial block of scales.
-        second = build.weight("kv_a_proj_with_mqa", heads.latent_rank + rope_dims, hidden_size)
-        self.widths = [first.shape[0], second.shape[0]]
-        self.in_proj = linear(build, first, second)
+        parts = (
+            first,
+            *index_key,
+            build.weight("kv_a_proj_with_mqa", heads.latent_rank + rope_dims, hidden_size),
+        )
+        self.widths = [part.shape[0] for part in parts]
+        self.in_proj = linear(build, *parts)
 
     def __call__(self, x: Activations, batch: Batch) -> Tensor:
         query_latent, latent = self.project(x)
-        return self.output(self.q_b_proj(query_latent), latent, batch)
+        return self.output(self.q_b_proj(self.q_norm(query_latent)), latent, batch)
 
-    def project(self, x: Activations) -> tuple[Activations, Tensor]:
-        """The normalised latent of the query, and the latent of the keys and values."""
-        query_latent, latent = self.in_proj(x).split_with_sizes(self.widths, dim=1)
-        return self.q_norm(query_latent), latent
+    def project(self, x: Activations) -> Sequence[Tensor]:
+        return self.in_proj(x).split_with_sizes(self.widths, dim=1)
 
     def output(self, queries: Tensor, latent: Tensor, batch: Batch, lists: RowLists | None = None) -> Tensor:
         return self.o_proj(self.attend(queries, latent, batch.caches[self.cache], batch, lists))
 
     def fill(self, x: Activations, batch: Batch) -> None:
         """Only write the cache, for a layer whose output nobody needs."""
-        self.attend.append(self.in_proj(x)[:, self.widths[0] :], batch.caches[self.cache], batch)
+        self.attend.append(self.project(x)[-1], batch.caches[self.cache], batch)
 
 
 def _unchanged(x: Tensor) -> Tensor:
