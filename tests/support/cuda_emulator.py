@@ -27,7 +27,7 @@ class EmulatedKernel:
     """Stands in for `LoadedKernel`."""
 
     def __init__(self, source, constants, arguments):
-        constants = constants | {"CLUSTER": constants.get("SPLITS", 1)}
+        constants = {"CLUSTER": constants.get("SPLITS", 1)} | constants
         text = specialise(source, constants) + ENTRY.format(name=Path(source).stem)
         includes = [f"-I{Path(__file__).with_name('emulated')}", f"-I{PACKAGE}"]
         with tempfile.NamedTemporaryFile(suffix=".so") as library:

@@ -8,9 +8,10 @@ import torch
 
 from moeserve_kernels.bench.attention import attention_cases
 from moeserve_kernels.bench.case import Case
+from moeserve_kernels.bench.compressed import compressor_cases, mhc_cases, prologue_cases, window_cases
 from moeserve_kernels.bench.gemm import experts_cases, linear_cases, router_cases
 from moeserve_kernels.bench.hybrid import block_attention_cases, delta_cases
-from moeserve_kernels.bench.latent import indexer_cases, mla_cases, sparse_mla_cases, window_cases
+from moeserve_kernels.bench.latent import indexer_cases, mla_cases, sparse_mla_cases
 from moeserve_kernels.bench.timing import CardLimits, median_seconds
 from moeserve_kernels.core.selection import Selector
 from moeserve_kernels.core.target import Target
@@ -23,7 +24,10 @@ OPERATIONS = {
     "mla": mla_cases,
     "sparse-mla": sparse_mla_cases,
     "window-attention": window_cases,
+    "window-prologue": prologue_cases,
+    "compressor": compressor_cases,
     "indexer": indexer_cases,
+    "mhc": mhc_cases,
     "delta-net": delta_cases,
     "block-attention": block_attention_cases,
 }

@@ -3,19 +3,16 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import torch
-from torch import Tensor
 
 from moeserve_kernels.bench.attention import DECODES, PROMPTS
+from moeserve_kernels.bench.caches import CONTEXT, PAGE, copies_of, step_of, tiled_cache
 from moeserve_kernels.bench.case import Case, rotations
 from moeserve_kernels.core.operation import probe_rows
-from moeserve_kernels.core.paging_probe import ScatteredPages
 from moeserve_kernels.core.selection import Selector
-from moeserve_kernels.core.target import Target
 from moeserve_kernels.formats.activations import Fp8Format, in_format
-from moeserve_kernels.formats.latent_cache import FORMATS, CacheFormat, LatentCache, plain_format
+from moeserve_kernels.formats.latent_cache import FORMATS, plain_format
 from moeserve_kernels.formats.paging import PagedBatch
 from moeserve_kernels.formats.runs import Runs
 from moeserve_kernels.ops.attention.indexer import INDEXER, IndexerSpec
@@ -23,34 +20,25 @@ from moeserve_kernels.ops.attention.mla import MLA, Mla
 from moeserve_kernels.ops.attention.mla.fused import TritonMla
 from moeserve_kernels.ops.attention.mla.keys import Keys
 from moeserve_kernels.ops.attention.mla.synthetic import mla_spec
-from moeserve_kernels.ops.attention.sparse_mla import SPARSE_MLA, random_cache
+from moeserve_kernels.ops.attention.sparse_mla import SPARSE_MLA
 from moeserve_kernels.ops.attention.sparse_mla.reference import SparseSpec
-from moeserve_kernels.ops.attention.window import WINDOW_ATTENTION, WindowCaches, WindowSpec, spread_entries
-from moeserve_kernels.ops.attention.window.reference import WindowPlanner
-from moeserve_kernels.ops.attention.window.synthetic import window_spec
 
-PAGE = 64
-CONTEXT = 8192  # that a sparse query lists its rows from
 # A format, heads, rows listed, sequences, and queries of each.
 LISTS = (
     ("v3.2", 128, 2048, 128, 2),
     ("bf16", 128, 2048, 128, 2),
     ("v3.2-nvfp4", 128, 2048, 128, 2),
     ("v3.2", 128, 2048, 1, 1),
+    ("v3.2", 128, 2048, 32, 1),
     ("bf16", 128, 2048, 1, 4096),
     ("v3.2", 128, 2048, 1, 4096),
     ("bf16-512", 64, 640, 128, 2),
     ("v4", 64, 640, 128, 2),
     ("v4.1", 64, 640, 128, 2),
     ("v3.2", 16, 2048, 128, 2),
+    ("v3.2", 16, 2048, 32, 1),
     ("v3.2", 16, 2048, 1, 1),
 )
-WINDOWS: dict[str, dict[str, Any]] = {
-    "v4": {"entries": "v4", "window": "v4", "ratio": 4, "query_eps": 1e-6},
-    "v4.1": {"entries": "v4.1-fp4", "window": "v4.1"},
-    "v4.1, 16 heads": {"entries": "v4.1-fp4", "window": "v4.1", "heads": 16},
-}
-WINDOW_DECODES = (1, 8, 32, 256)
 V32_INDEXER = IndexerSpec(64, FORMATS["index-fp8"], PAGE, 1, 2048, 163840, fp8_queries=True)
 INDEXERS = {
     "v3.2": V32_INDEXER,
@@ -85,11 +73,13 @@ def mla_cases(selector: Selector) -> Iterator[Case]:
 def _mla_case(name: str, mla: Mla, lengths: Sequence[int], start: int | None) -> Case:
     """Operations are counted for the cheaper form: absorbed in decode, and expanded in prefill."""
     spec, target, format = mla.spec, mla.target, mla.cache_format
-    batch, rows = _batch(lengths, start, target.device)
+    batch, rows = step_of(lengths, start, target.device)
     queries = probe_rows(target, len(batch.positions), spec.heads * (spec.key_dim + spec.rope.dims))
     latents = probe_rows(target, len(batch.positions), format.channels)
     nbytes = sum(lengths) * format.row_bytes + spec.expansion.nbytes
-    copies = _copies(random_cache(target, format, PAGE, rows), rotations(nbytes) if start is None else 1)
+    copies = copies_of(
+        tiled_cache(target, format, PAGE, rows // PAGE), rotations(nbytes) if start is None else 1
+    )
     layers = (type(mla)(replace(spec, expansion=spec.expansion.clone()), target) for _ in copies)
     calls = [
         partial(layer, queries, latents, pages, batch) for layer, pages in zip(layers, copies, strict=True)
@@ -101,9 +91,9 @@ def _mla_case(name: str, mla: Mla, lengths: Sequence[int], start: int | None) ->
 def _attention_alone(mla: TritonMla, count: int, length: int) -> Case:
     """On queries that are absorbed already, which is what attention libraries publish."""
     spec, target, format = mla.spec, mla.target, mla.cache_format
-    batch, rows = _batch([length] * count, None, target.device)
+    batch, rows = step_of([length] * count, None, target.device)
     assert batch.decodes
-    cache, nbytes = random_cache(target, format, PAGE, rows), count * length * format.row_bytes
+    cache, nbytes = tiled_cache(target, format, PAGE, rows // PAGE), count * length * format.row_bytes
     keys = Keys(cache, batch.page_table, batch.decodes.lengths, batch.decodes.slots)
     queries = probe_rows(target, count, spec.heads, format.channels)
     results = queries.new_empty(count, spec.heads, spec.rank), queries[..., 0].float()
@@ -116,7 +106,7 @@ def _attention_alone(mla: TritonMla, count: int, length: int) -> Case:
             *results,
             target,
         )
-        for pages in _copies(cache, rotations(nbytes))
+        for pages in copies_of(cache, rotations(nbytes))
     ]
     flops = 2 * spec.heads * (format.channels + spec.rank) * count * length
     return Case(f"decode {count} x {length:,}, attention alone", mla.name, calls, nbytes, flops)
@@ -127,7 +117,7 @@ def sparse_mla_cases(selector: Selector) -> Iterator[Case]:
     for name, heads, listed, sequences, each in LISTS:
         tokens, format = sequences * each, FORMATS[name]
         attend = selector.build(SPARSE_MLA, SparseSpec(heads, 512, 0.1, ((format, PAGE),)))
-        cache = _tiled_cache(target, format, PAGE, 1 + sequences * CONTEXT // PAGE)
+        cache = tiled_cache(target, format, PAGE, 1 + sequences * CONTEXT // PAGE)
         topk_ids = torch.rand(tokens, CONTEXT, device=target.device).topk(listed).indices.sort().values
         rows = (PAGE + torch.arange(tokens, device=target.device)[:, None] // each * CONTEXT + topk_ids).int()
         counts, queries = (
@@ -138,50 +128,10 @@ def sparse_mla_cases(selector: Selector) -> Iterator[Case]:
         output = queries.new_empty(tokens, heads, 512)
         calls = [
             partial(attend, queries, Keys(replace(cache, pages=pages), rows, counts), output)
-            for pages in _copies(cache, rotations(nbytes))
+            for pages in copies_of(cache, rotations(nbytes) if sequences > 1 or each == 1 else 1)
         ]
         title = f"{name}, {heads} heads, {listed:,} rows, {sequences} x {each:,} queries"
         yield Case(title, attend.name, calls, nbytes, 2 * tokens * heads * listed * (format.channels + 512))
-
-
-def window_cases(selector: Selector) -> Iterator[Case]:
-    """V4's and V4.1's attention, with the RoPE on either side and the FP8 cast, in contexts of 8,192."""
-    target = selector.target
-    for model, options in WINDOWS.items():
-        spec = window_spec(target, **options, ring=128, positions=CONTEXT + 1, page_size=PAGE)
-        attend, (window, ring) = selector.build(WINDOW_ATTENTION, spec), spec.core.caches[1]
-        for name, count, start in (
-            *((f"decode {n}", n, None) for n in WINDOW_DECODES),
-            ("prefill 8,192", 1, 0),
-        ):
-            batch, rows = _batch([CONTEXT] * count, start, target.device)
-            format, page_rows = spec.core.caches[0]
-            cache = _tiled_cache(target, format, page_rows, rows // PAGE)
-            plan, keys = (
-                WindowPlanner(WindowSpec(ring, ring), target)(batch),
-                spread_entries(cache, spec, batch, 512),
-            )
-            caches = WindowCaches.of(random_cache(target, window, ring, count * ring).pages, ring, batch)
-            if caches.scratch is not None:
-                LatentCache(caches.scratch, window, ring).write(
-                    plan.scratch_rows, probe_rows(target, CONTEXT, 512)
-                )
-            queries = probe_rows(target, len(batch.positions), spec.core.heads * 512)
-            nbytes = count * (512 * format.row_bytes + ring * window.row_bytes) + 1.5 * queries.nbytes
-            calls = [
-                partial(
-                    attend,
-                    queries,
-                    caches,
-                    plan,
-                    replace(keys, cache=replace(cache, pages=pages)),
-                    batch,
-                    True,
-                )
-                for pages in _copies(cache, rotations(max(nbytes, cache.pages.nbytes / 4)))
-            ]
-            pairs = int((keys.index >= 0).sum() + (plan.lists.rows >= 0).sum())
-            yield Case(f"{model}, {name}", attend.name, calls, nbytes, 4 * spec.core.heads * 512 * pairs)
 
 
 def indexer_cases(selector: Selector) -> Iterator[Case]:
@@ -189,41 +139,24 @@ def indexer_cases(selector: Selector) -> Iterator[Case]:
     target, length = selector.target, 32000
     for model, spec in INDEXERS.items():
         choose, format = selector.build(INDEXER, spec), spec.format
-        for name, count, start in (
-            ("decode 1", 1, None),
-            ("decode 64", 64, None),
-            ("prefill 4,096", 1, length - 4096),
+        for name, count, start, width in (
+            ("decode 1", 1, None, 1),
+            ("decode 64", 64, None, 1),
+            ("decode 64 of 6 tokens", 64, None, 6),
+            ("prefill 4,096", 1, length - 4096, 1),
         ):
-            batch, rows = _batch([length] * count, start, target.device)
+            batch, rows = step_of([length] * count, start, target.device, width)
             tokens, nbytes = len(batch.positions), count * length // spec.ratio * format.row_bytes
             queries = in_format(probe_rows(target, tokens, spec.heads * format.channels), choose.input_format)
             weights, slots = probe_rows(target, tokens, spec.heads).float(), Runs.of(batch).slots
-            cache = _tiled_cache(target, format, spec.page_rows, rows // PAGE)
+            cache = tiled_cache(target, format, spec.page_rows, rows // PAGE)
             calls = [
                 partial(choose, queries, weights, pages, batch, slots)
-                for pages in _copies(cache, rotations(nbytes) if start is None else 1)
+                for pages in copies_of(cache, rotations(nbytes) if start is None else 1)
             ]
             flops = 2 * spec.heads * format.channels * _pairs(batch) / spec.ratio
             yield Case(f"{model}, {name}", choose.name, calls, nbytes, flops, choose.input_format is not None)
 
 
-def _batch(lengths: Sequence[int], start: int | None, device: torch.device) -> tuple[PagedBatch, int]:
-    """Decodes, or chunks from `start` on, and the rows of cache that they need."""
-    pages, slots = ScatteredPages(lengths, PAGE, device), list(enumerate(lengths, start=1))
-    if start is None:
-        return pages.batch(decodes=slots), pages.num_pages * PAGE
-    return pages.batch(chunks=[(slot, start, end) for slot, end in slots]), pages.num_pages * PAGE
-
-
-def _tiled_cache(target: Target, format: CacheFormat, page_rows: int, pages: int) -> LatentCache:
-    """Random pages, which repeat every 1,024 since the reference writer takes many times their memory."""
-    distinct = random_cache(target, format, page_rows, min(pages, 1024) * page_rows).pages[1:]
-    return LatentCache(distinct.repeat(-(-pages // len(distinct)), 1)[:pages], format, page_rows)
-
-
 def _pairs(batch: PagedBatch) -> int:
     return int((batch.positions + 1).sum())
-
-
-def _copies(cache: LatentCache, count: int) -> list[Tensor]:
-    return [cache.pages.clone() for _ in range(count)]

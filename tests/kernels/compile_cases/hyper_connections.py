@@ -1,14 +1,12 @@
 from moeserve_kernels.formats.activations import Fp8Format
-from moeserve_kernels.ops.residual.gated_hc import GATED_HC
 from moeserve_kernels.ops.residual.mhc import MHC
-from tests.support.hyper_connections import gated_spec, mhc_spec
+from moeserve_kernels.ops.residual.mhc.synthetic import mhc_spec
 
 
 def launch_all(target):
     cases = [
         (MHC, mhc_spec(target, 4096, False, Fp8Format())),
         (MHC, mhc_spec(target, 5120, True, Fp8Format())),
-        (GATED_HC, gated_spec(target, 4, 2560, 320)),
     ]
     for operation, spec in cases:
         kernel = next(kernel for kernel in operation.kernels if not kernel.refusal(spec, target))

@@ -1,5 +1,6 @@
 """Manifold-constrained hyper-connections in plain torch."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -54,6 +55,13 @@ class Mhc(Kernel[MhcSpec]):
         mix = self._mix(streams.flatten(1).float())
         weights = (earlier if self.spec.lagging else mix)[:, 0, :, None]
         return self._norm((weights * streams.float()).sum(dim=1).to(streams.dtype)), mix
+
+    def read(
+        self, streams: Tensor, output: Tensor | None, earlier: Tensor
+    ) -> tuple[Activations, Callable[[], Tensor]]:
+        """The same, but the mix is left to a function, which must be called before `streams` change."""
+        normed, mix = self(streams, output, earlier)
+        return normed, lambda: mix
 
     def add(self, streams: Tensor, output: Tensor, mix: Tensor) -> None:
         streams.copy_(mix[:, 1, :, None] * output[:, None].float() + mix[:, 2:].mT @ streams.float())
