@@ -36,6 +36,10 @@ def saved(tmp_path_factory):
     return cache(lambda family: HEADS[family]().save(tmp_path_factory.mktemp("headed")))
 
 
+def slowly(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
 def unpruned_runner(headed):
     with patch.object(build, "LEAST_DRAFT_CHANCE", 0):
         return runner_for(headed.folder, drafts=headed.speculative_config)
@@ -180,8 +184,7 @@ def reference_acceptance(headed, prompt, sampling):
     return steps, counts
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("family", HEADS)
+@pytest.mark.parametrize("family", ["V3", *(slowly(family) for family in HEADS if family != "V3")])
 def test_a_trained_head_is_accepted_as_often_as_its_reference(tmp_path, family):
     """Replies are the same with a head that is wired wrongly, and only its acceptance would show it."""
     headed, rng = HEADS[family](), random.Random(0)
@@ -205,9 +208,11 @@ call: %json {"properties": {"n": {"enum": [1, 22, 333]}}, "required": ["n"], "ad
 "type": "object", "x-guidance": {"whitespace_flexible": false}}"""
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("family", ["Qwen3.5", "Flash-Next", "V4.1 DSpark"])
-def test_long_conversations_with_drafts_get_the_tokens_of_a_plain_run(saved, family):
+@pytest.mark.parametrize(
+    ("family", "turns"),
+    [("Qwen3.5", 6), *(slowly(family, 20) for family in ("Qwen3.5", "Flash-Next", "V4.1 DSpark"))],
+)
+def test_long_conversations_with_drafts_get_the_tokens_of_a_plain_run(saved, family, turns):
     """Prefix hits restore a slot's state, which drafts, grammars and preemption must all have left right."""
     headed, flags = saved(family), f"{EXACT} --max-model-len 1024 --num-gpu-blocks-override 256"
     tokenizer = headed.folder / "tokenizer.json"
@@ -216,7 +221,7 @@ def test_long_conversations_with_drafts_get_the_tokens_of_a_plain_run(saved, fam
     )
     plain = Offline(runner_for(headed.folder, flags), prefix_caching=False, tokenizer_file=tokenizer)
     conversations, hits = [[], []], 0
-    for turn in range(20):
+    for turn in range(turns):
         samplings = []
         for index, tokens in enumerate(conversations):
             tokens += random_prompt(3 + turn % 5, seed=2 * turn + index)
@@ -231,7 +236,7 @@ def test_long_conversations_with_drafts_get_the_tokens_of_a_plain_run(saved, fam
             torch.testing.assert_close(values(reply.logprobs), values(right.logprobs), atol=1e-3, rtol=0)
             tokens += reply.token_ids
             hits += reply.cached_tokens > 0
-    assert hits > 25 and drafting.preemptions > 5 and all(accepted_by_position(drafting))
+    assert hits > 1.25 * turns and drafting.preemptions > turns / 4 and all(accepted_by_position(drafting))
 
 
 @pytest.mark.slow
