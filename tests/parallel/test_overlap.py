@@ -30,12 +30,13 @@ from tests.support.server import running_server, wait_until
 from tests.support.vision import TOKENS, SeeingQwen, picture, prompt_of, write_seeing
 
 SCORED = 71  # a prompt of this length asks for its own logprobs, so its step has no tail
-# The prompts that each rank gets before each step. The cut falls within a chunk, between two, and after the
+# The prompts that each rank gets before each step. The cut falls within a chunk, or right after the
 # decodes; a rank is idle, has one token, or only decodes.
 ARRIVALS = [
-    [[90], [], [1], [20, 20]],
+    [[90], [], [1], [100, 40]],
     [[], [61], [], [1]],
-    [[SCORED], [], [], []],
+    [[SCORED], [], [20, 21], []],
+    [[90], [], [], [100]],  # prefix hits, whose snapshots were saved by a second half and by a first
 ]
 # So hot that the shared noise makes a random head's drafts often right.
 SAMPLING = SamplingParams(5, temperature=3.0, logprobs=0, logit_bias={TOKENS["image_token_id"]: -100.0})
@@ -97,13 +98,14 @@ def serve(meshes, rank, runner):
     with patch.object(HeadDrafter, "_choose", recording):
         while (new := next(steps, None)) or not meshes.minimum(all(r.finish_reason for *_, r in requests))[0]:
             for length in new[rank] if new else ():
-                prompt, images = random_prompt(length, 10 * length + len(requests), 317), []
+                prompt, images = random_prompt(length, length, 317), []
                 if runner.capacity.encoder and length > 50:  # the cut falls within the image
                     middle = length // 2
                     parts = prompt[:middle], PICTURE, prompt[middle:]
                     prompt, images = prompt_of(runner.capacity.encoder.format, *parts)
                 sampling = replace(SAMPLING, prompt_logprobs=0 if length == SCORED else None)
-                requests.append((prompt, images, engine.submit(prompt, sampling, images=images)))
+                reply = engine.submit(prompt, sampling, images=images)
+                requests.append((prompt, [replace(image, pixels=None) for image in images], reply))
             engine.loop.step()
             engine.loop.commit()
     return Served(requests, drafts)
@@ -150,35 +152,45 @@ MODELS = {
     "Qwen3.5 with images": lambda folder: (write_seeing(folder, "qwen3_5_moe_text"), []),
     "Flash-Next with images": lambda folder: (write_seeing(folder, "qwen4_exp_text"), []),
 }
-QUICK = ["V4.1 DSpark"]
 
 
 @pytest.mark.parametrize(
-    "model", [name if name in QUICK else pytest.param(name, marks=pytest.mark.slow) for name in MODELS]
+    ("model", "ranks"),
+    [("V4.1 DSpark", 2), *(pytest.param(name, 4, marks=pytest.mark.slow) for name in MODELS)],
 )
-def test_halves_give_the_models_logprobs_while_each_hides_the_others_exchanges(model, tmp_path):
+def test_halves_give_the_models_logprobs_while_each_hides_the_others_exchanges(model, ranks, tmp_path):
     checkpoint, flags = MODELS[model](tmp_path)
-    settings = layout(4, 1, True, nnodes=2)
+    settings = layout(ranks, 1, True, nnodes=2)
     halves, whole = zip(
         *run_ranks(settings, serve_in_halves_and_whole, tmp_path, flags + EXACT.split()), strict=True
     )
     assert errors(checkpoint, [each for rank in halves for each in rank.requests]).max() < 1e-3
+    assert all(rank.requests[-1][2].cached_tokens for rank in halves[::3])
     drafts = [torch.tensor([row for rank in ranks for row in rank.drafts]) for ranks in (halves, whole)]
     assert bool(drafts[0].numel()) == bool(flags)
     torch.testing.assert_close(*drafts, atol=1e-3, rtol=0)
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("model", ["V3", "Qwen3.5", "V4.1 DSpark"])
-def test_halves_are_as_accurate_as_whole_steps_on_the_gpus_kernels(model, tmp_path):
-    checkpoint, flags = MODELS[model](tmp_path)
+def errors_on_the_gpu(model, folder, *options):
+    """Of steps in halves, and of whole ones. Two ranks share one GPU if they must."""
+    checkpoint, flags = MODELS[model](folder)
     settings = layout(2, 1, True, "cuda", nnodes=2)
-    results = run_ranks(settings, serve_in_halves_and_whole, tmp_path, [*flags, "--enforce-eager"])
-    halves, whole = (
+    results = run_ranks(settings, serve_in_halves_and_whole, folder, [*flags, "--enforce-eager", *options])
+    return [
         errors(checkpoint, [each for rank in ranks for each in rank.requests])
         for ranks in zip(*results, strict=True)
-    )
-    assert_errors_near_the_references(halves, whole, 0)
+    ]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("model", ["Qwen3.5", "V4.1 DSpark"])
+def test_halves_are_as_accurate_as_whole_steps_on_the_gpus_kernels(model, tmp_path):
+    assert_errors_near_the_references(*errors_on_the_gpu(model, tmp_path), 0)
+
+
+@pytest.mark.gpu
+def test_halves_change_no_bit_under_deterministic(tmp_path):
+    assert torch.equal(*errors_on_the_gpu("V3", tmp_path, "--deterministic"))
 
 
 @pytest.mark.slow
