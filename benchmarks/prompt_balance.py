@@ -116,18 +116,23 @@ class Simulation:
                     self._router.release(rank, request.prompt_tokens)
                     self._done.append(request)
             self._router.observe(rank, scheduler.load())
+        if len(self._done) == len(self._requests):
+            self._budget = None
+            for watch in self._watches:
+                watch.sleep()
         for _ in self._done[finished:] if self._traffic.clients else ():
             self._send(self._now)
 
 
 def main() -> None:
     loads = {
-        "1 client": Traffic(1, reply_tokens=50, requests=150),
+        "1 client": Traffic(1, reply_tokens=5, requests=300),
         "1 request/s": Traffic(0, 1, requests=300),
         "5 requests/s": Traffic(0, 5),
         "256 clients": Traffic(256),
         "256 clients, 8k prompts": Traffic(256, prompt_tokens=8000),
         "32 clients, 20-token replies": Traffic(32, reply_tokens=20),
+        "16 requests/s, 2-token replies": Traffic(0, 16, reply_tokens=1),
     }
     print(f"{'':30}{'delay':>6}{'tokens/s':>10}{'TTFT p50':>10}{'TTFT p99':>10}{'TPOT':>8}")
     for name, traffic in loads.items():

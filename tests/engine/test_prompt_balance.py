@@ -45,7 +45,7 @@ def serve(requests, delay, **capacity):
     last_arrival = max(request.step for request in requests)
 
     def rank_loop(rank):
-        runner = FakeRunner(checks=False, max_step_tokens=STEP_TOKENS, max_model_len=20_000, **capacity)
+        runner = FakeRunner(checks=False, max_model_len=20_000, **{"max_step_tokens": STEP_TOKENS} | capacity)
         peers, replies = Lockstep(rank, barrier, offers, delay), {}
         engine = Offline(runner, peers=peers, prefix_caching=False)
         for step in count():
@@ -92,11 +92,17 @@ def test_a_short_prompt_never_waits():
     assert serve([*replies_on_every_rank(), Request(3, 0, LEAST_PROMPT_BUDGET)], DELAY)[0][-1] == 1
 
 
-def test_a_prompt_does_not_wait_if_few_replies_would_stall_or_prompts_are_rare():
-    few = [*replies_on_every_rank(1), Request(0, 1, 6, 60), Request(3, 0, 2000)]
-    rare = [*replies_on_every_rank(), Request(2 * DELAY + 1, 0, 2000)]
-    after_a_pause = [*replies_on_every_rank(3), Request(4, 0, 2000)]
-    assert [serve(requests, DELAY)[0][-1] for requests in (few, rare, after_a_pause)] == [1, 1, 1]
+def test_a_prompt_is_not_slowed_if_it_is_alone_or_prompts_are_rare():
+    rare = [*replies_on_every_rank(), Request(2 * DELAY + 1, 0, 6000)]
+    one_client = [Request(3 * index, index % RANKS, 6000, 2) for index in range(8)]
+    for requests in rare, one_client:
+        assert set(serve(requests, DELAY, max_step_tokens=8192)[0]) == {1}
+
+
+def test_with_few_replies_running_a_later_prompt_still_joins_a_long_one():
+    requests = [*replies_on_every_rank(1), Request(1, 0, 6000), Request(2, 1, 4000)]
+    waits, stalled = serve(requests, DELAY, max_step_tokens=8192)
+    assert waits[-2:] == [3, 2] and stalled < 6100
 
 
 def test_prompts_that_wait_for_pages_do_not_pass_for_ready_ones():

@@ -12,6 +12,8 @@ from msgspec import Struct
 
 # Every rank may always run this many, so a short prompt never waits and a long one never stops.
 LEAST_PROMPT_BUDGET = 256
+# With few replies running, as on a prefill worker, the prompts alone must pay for reading the weights.
+LEAST_BUDGET_WITHOUT_REPLIES = 2048
 
 
 class Backlog(Struct, frozen=True, array_like=True):
@@ -42,10 +44,11 @@ class BacklogWatch:
 def prompt_budget(backlogs: Sequence[Backlog], decodes: int) -> int | None:
     """The most prompt tokens that each rank may put in the next step, if there is a limit.
 
-    There is none if few replies would stall, or if most ranks are unlikely to get a prompt in time.
+    There is none if most ranks are unlikely to get a prompt in time, so a lone request is never slowed.
     """
     majority = len(backlogs) // 2 + 1
-    worthwhile = decodes >= len(backlogs) > 1 and sum(backlog.recent for backlog in backlogs) >= majority
-    if not worthwhile or any(backlog.overdue for backlog in backlogs):
+    frequent = len(backlogs) > 1 and sum(backlog.recent for backlog in backlogs) >= majority
+    if not frequent or any(backlog.overdue for backlog in backlogs):
         return None
-    return max(sorted(backlog.tokens for backlog in backlogs)[-majority], LEAST_PROMPT_BUDGET)
+    least = LEAST_PROMPT_BUDGET if decodes >= len(backlogs) else LEAST_BUDGET_WITHOUT_REPLIES
+    return max(sorted(backlog.tokens for backlog in backlogs)[-majority], least)
