@@ -117,9 +117,8 @@ def assert_as_close_as_one_rank(outputs, folder):
 def test_experts_receive_the_bytes_and_scales_that_they_get_on_one_rank(dp, tp, nnodes, folder, device):
     expected, _ = one_rank(folder, dp, Target.detect("cpu"))
     assert expected.total() == sum(TOKENS[:dp]) * TOP_K
-    for mode in zip(
-        *run_ranks(layout(dp, tp, True, device, nnodes=nnodes), run_both_modes, folder), strict=True
-    ):
+    settings = layout(dp, tp, True, device, nnodes=nnodes, disable_custom_all_reduce=True)
+    for mode in zip(*run_ranks(settings, run_both_modes, folder), strict=True):
         received, outputs = zip(*mode, strict=True)
         assert sum(received, Counter()) == expected
         assert_as_close_as_one_rank(outputs[::tp], folder)

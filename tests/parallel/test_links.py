@@ -2,6 +2,7 @@
 
 import random
 from dataclasses import replace
+from unittest.mock import MagicMock
 
 import pytest
 import torch
@@ -10,10 +11,18 @@ from moeserve.config import SupervisorSettings
 from moeserve.engine.interface import StepShape, Work
 from moeserve.engine.runner.graphs import decode_keys, mixed_keys
 from moeserve.ipc.protocol import SamplingParams
+from moeserve.parallel import link_speeds
+from moeserve.parallel.dispatch import Dispatcher
 from moeserve.parallel.links import Links
+from moeserve.parallel.mesh import Group, Meshes
+from moeserve.parallel.overlap import complete
 from moeserve.parallel.peer_memory import LinkError, agreeing
 from moeserve.scheduler.plan import Chunk, StepPlan
 from moeserve_kernels.core.operation import GraphLimit
+from moeserve_kernels.core.target import Target
+from moeserve_kernels.ops.moe.routing import Routing
+from moeserve_kernels.ops.peer.all_reduce import PeerAllReduce
+from moeserve_kernels.ops.peer.all_to_all import TokenLayout
 from moeserve_kernels.ops.peer.window import LATE
 from tests.engine.runner.test_graphs import VOCAB, Summing
 from tests.support.offline import Offline
@@ -55,6 +64,38 @@ def test_a_fault_ends_the_step_before_it_gives_a_token(tmp_path):
     window.fault.fill_(LATE << 48 | 1 << 32 | window.site("layer 3"))
     with pytest.raises(LinkError, match="rank 0 waited 60 s for rank 1 in layer 3"):
         Offline(runner).generate([[1, 2]], SamplingParams(1))
+
+
+@pytest.mark.parametrize(
+    ("start", "bandwidth", "served"),
+    [(5e-6, 400e9, [1, 128, 512, 8192]), (5e-6, 100e9, [1, 128]), (30e-6, 20e9, [])],
+    ids=["always faster", "quicker to start", "always slower"],
+)
+def test_peer_memory_takes_the_sums_at_which_it_is_no_slower(start, bandwidth, served, monkeypatch):
+    def modelled(exchange, group):
+        size = exchange.args[0].nbytes
+        return 20e-6 + size / 300e9 if exchange.func == group.all_reduce else start + size / bandwidth
+
+    monkeypatch.setattr(link_speeds, "seconds", modelled)
+    target = Target(torch.device("meta"))
+    peers = PeerAllReduce(windows(2, 8, "cpu")[0], target, 4)
+    peers.most_bytes = link_speeds.most_bytes_to_sum(peers, Group(), target)
+    sums = [torch.empty(n, 7168, dtype=torch.bfloat16, device="meta") for n in (1, 128, 512, 8192)]
+    assert [len(x) for x in sums if peers.serves(x)] == served
+
+
+def test_the_shared_expert_runs_while_the_first_round_is_in_flight():
+    calls, stage = MagicMock(), MagicMock()
+    peers, x = calls.peers, torch.arange(5.0)[:, None]
+    peers.layout, peers.receive.return_value = TokenLayout(2, 4, 1, 1, None), (x, Routing(x, x))
+    dispatcher = Dispatcher(Meshes(), [stage], calls.experts, peers, "")
+    calls.shared.return_value = x
+    complete(dispatcher(x, Routing(x, x), calls.shared, 9, False))
+    rest = ["peers.receive", "experts.unweighted", "peers.reply", "peers.combine"]
+    named = [name for name, *_ in calls.mock_calls if "__" not in name]
+    assert named == ["peers.send", "shared", *rest, *["peers.send", *rest] * 2]
+    sent = [(call.args[0].flatten().tolist(), call.args[3]) for call in peers.send.call_args_list]
+    assert sent == [([0, 1, 2], 3), ([3, 4], 3), ([], 3)]
 
 
 def fail_on_rank_one(meshes, rank):

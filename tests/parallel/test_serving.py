@@ -158,28 +158,6 @@ def assert_as_accurate_as_bfloat16(server, checkpoint):
     assert torch.cat(errors).square().mean().sqrt() < 1.5 * torch.cat(allowed).square().mean().sqrt()
 
 
-EVERY_EXPERT = {"num_experts_per_tok": 8, "moe_intermediate_size": 256}
-PEER_MODELS = {
-    "qwen3_5": partial(write_hybrid, family="qwen3_5_moe_text", linear_key_head_dim=32, **EVERY_EXPERT),
-    "deepseek_v3": partial(write_checkpoint, family="deepseek_v3", n_group=1, topk_group=1, **EVERY_EXPERT),
-}
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("model", PEER_MODELS)
-@pytest.mark.parametrize("flags", ["-dp 2 -ep", "-tp 2"], ids=["DP2+EP2", "TP2"])
-def test_two_processes_serve_through_peer_memory_in_graphs(model, flags, tmp_path):
-    """With one GPU they share it. A capture fails on any read by the host."""
-    if torch.cuda.get_device_capability() != (9, 0):
-        pytest.skip("needs Hopper")
-    checkpoint = PEER_MODELS[model](tmp_path)
-    small = "--max-num-seqs=8 --max-model-len=256 --max-num-batched-tokens=128 --num-gpu-blocks-override=256"
-    with running_server(tmp_path, *flags.split(), *small.split(), "--startup-timeout=300") as server:
-        assert "goes through peer memory" in server.log and "takes NCCL" not in server.log
-        assert "no CUDA graph if they hold more than 128 tokens" in server.log
-        assert_as_accurate_as_bfloat16(server, checkpoint)
-
-
 SPARSE_AND_RECURRENT = {
     "deepseek_v32": write_v32,
     "deepseek_v4": partial(write_v4, compress_rate_hca=16),

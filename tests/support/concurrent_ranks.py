@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import torch
 
-from moeserve.parallel.link_checks import random_tokens, stand_in_experts
+from moeserve.parallel.link_checks import random_tokens, stand_in_experts, stand_in_replies
 from moeserve_kernels.core.operation import probe_rows
 from moeserve_kernels.core.target import Target
 from moeserve_kernels.formats.activations import Fp8Format, as_seen, plain
@@ -75,7 +75,7 @@ class Tokens:
 
     layout = TokenLayout(RANKS, ROWS, SPEC.top_k, CHANNELS, SPEC.format)
     size = layout.window_bytes
-    payload_bytes = RANKS * ROWS * (7552 + 2 * CHANNELS)
+    payload_bytes = sum(layout.arrays[-4:])
 
     def __init__(self, target):
         self.target = target
@@ -94,8 +94,8 @@ class Tokens:
         x, routing = self.inputs[i][peers.window.rank]
         sent = peers.send(x, routing, SPEC.places_per_rank, TOKENS[i], f"layer {i}")
         rows, local = peers.receive(sent)
-        peers.reply(sent, stand_in_experts(rows, local), local)
-        return peers.combine(sent, plain(x))
+        peers.reply(sent, stand_in_experts(rows, local.experts), local)
+        return peers.combine(sent, torch.empty_like(plain(x)), plain(x))
 
     def refresh(self):
         for x, routing in (batch for ranks in self.inputs for batch in ranks):
@@ -111,7 +111,7 @@ class Tokens:
         for rank in range(RANKS):
             here = places // SPEC.places_per_rank == rank
             local = Routing(torch.where(here, places % SPEC.places_per_rank, -1), weights * here)
-            total += stand_in_experts(rows, local)
+            total += stand_in_replies(rows, local)
         yield (torch.cat(results) != (total + shared).bfloat16()).any()
 
 

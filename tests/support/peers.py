@@ -10,8 +10,6 @@ import torch
 from moeserve_kernels.ops.peer.window import Window
 from moeserve_kernels.runtime.cuda.compiler import checked
 
-IGNORE_SM_COSCHEDULING = 1  # keeping room for large clusters may leave too few groups
-
 
 def windows(ranks, size, device, patience=20):
     memory = [torch.zeros(size, dtype=torch.uint8, device=device) for _ in range(ranks)]
@@ -30,8 +28,10 @@ def green_streams(count):
     torch.zeros(1, device="cuda")
     device = checked(driver.cuDeviceGet(torch.cuda.current_device()))
     whole = checked(driver.cuDeviceGetDevResource(device, driver.CUdevResourceType.CU_DEV_RESOURCE_TYPE_SM))
-    each = torch.cuda.get_device_properties().multi_processor_count // count // 8 * 8
-    status, parts, made, _ = driver.cuDevSmResourceSplitByCount(count, whole, IGNORE_SM_COSCHEDULING, each)
+    for each in 16, 8:  # a group must lie within a GPC to launch clusters, and GPCs differ in size
+        status, parts, made, _ = driver.cuDevSmResourceSplitByCount(count, whole, 0, each)
+        if made == count:
+            break
     assert (status.value, made) == (0, count)
     streams = []
     for part in parts:

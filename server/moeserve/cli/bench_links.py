@@ -1,13 +1,13 @@
 """`moeserve bench links`: checks and times the exchanges between this node's GPUs, at DeepSeek-V3's sizes."""
 
 import argparse
+import math
 import socket
 import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
-from dataclasses import replace
 from functools import partial
 
 import torch
@@ -16,7 +16,10 @@ from moeserve.config import ParallelSettings, Settings, SupervisorSettings
 from moeserve.engine.runner.graphs import Graph, capturing
 from moeserve.errors import StartupError
 from moeserve.parallel.dispatch import Stage
+from moeserve.parallel.group import Group
 from moeserve.parallel.link_checks import random_tokens
+from moeserve.parallel.link_speeds import dispatch_is_faster, most_bytes_to_sum
+from moeserve.parallel.links import Links
 from moeserve.parallel.mesh import Meshes
 from moeserve.parallel.network import LOOPBACK
 from moeserve.parallel.startup import build_meshes
@@ -25,14 +28,16 @@ from moeserve_kernels.core.selection import Selector
 from moeserve_kernels.core.target import Target
 from moeserve_kernels.formats.activations import Activations, Fp8Format
 from moeserve_kernels.ops.moe.dispatch import PERMUTE, PermuteSpec
+from moeserve_kernels.ops.moe.experts.triton_grouping import combine
 from moeserve_kernels.ops.moe.routing import Routing
+from moeserve_kernels.ops.peer.all_reduce import PeerAllReduce
 from moeserve_kernels.ops.peer.all_to_all import PeerAllToAll
 from moeserve_kernels.ops.peer.window import MOST_RANKS
 from moeserve_kernels.ops.residual.norm import NORM, NormSpec
 
 CHANNELS, EXPERTS, TOP_K, VOCABULARY = 7168, 256, 8, 129280
-TOKENS = (1, 32, 128, 512)
-IN_A_GRAPH, REPLAYS = 20, 50
+TOKENS = (1, 32, 128, 512, 2048)
+IN_A_GRAPH, REPLAYS = 10, 30
 DEADLINE_SECONDS = 120
 SITE = "the benchmark"
 
@@ -68,26 +73,35 @@ def main(argv: Sequence[str]) -> int:
 
 
 def _run_rank(ranks: int, port: int, rank: int) -> None:
-    settings = Settings(
-        parallel=ParallelSettings(tensor_parallel_size=ranks, enable_expert_parallel=True, master_port=port),
-        supervisor=SupervisorSettings(join_timeout=DEADLINE_SECONDS, startup_timeout=DEADLINE_SECONDS),
+    parallel = ParallelSettings(
+        tensor_parallel_size=ranks,
+        enable_expert_parallel=True,
+        master_port=port,
+        disable_custom_all_reduce=True,
     )
-    meshes = build_meshes(settings, rank)
-    links, selector, shared = meshes.links, Selector(Target.detect(meshes.device)), meshes.tensor.through_host
-    assert links is not None
+    deadlines = SupervisorSettings(join_timeout=DEADLINE_SECONDS, startup_timeout=DEADLINE_SECONDS)
+    meshes = build_meshes(Settings(parallel=parallel, supervisor=deadlines), rank)
+    group, target, shared = meshes.tensor, Target.detect(meshes.device), meshes.tensor.through_host
+    links, selector = Links(deadlines, group, max(TOKENS), races=False), Selector(target)
+    sums, tokens = links.all_reduce(group, target), links.all_to_all(target, TOP_K, CHANNELS, Fp8Format())
     say = partial(print, flush=True) if rank == 0 else lambda _: None
-    cases = [*_sums(meshes, selector), *_dispatches(meshes, selector)]
+    cases = [*_sums(sums, group, selector), *_dispatches(tokens, group, selector)]
     card, nccl = torch.cuda.get_device_name(), ".".join(map(str, torch.cuda.nccl.version()))
     say(f"{meshes.tensor.size} ranks on {card}, with torch {torch.__version__} and NCCL {nccl}.")
     if shared:
         say("Ranks share a GPU, so gloo stands in for NCCL and the times say nothing of a link.")
     say("\n| Exchange | Tokens on a rank | Peer memory, µs | NCCL, µs |\n|---|--:|--:|--:|")
-    for name, tokens, by_peers, by_nccl in cases:
+    for name, count, by_peers, by_nccl in cases:
         times = (
             f"{_microseconds(meshes, work):,.1f}" if work else ""
             for work in (by_peers, None if shared else by_nccl)
         )
-        say(f"| {name} | {tokens} | {' | '.join(times)} |")
+        say(f"| {name} | {count} | {' | '.join(times)} |")
+    if sums and tokens and not shared:
+        most = most_bytes_to_sum(sums, group, target)
+        summed = "every sum" if most == math.inf else f"sums of up to {most / 2**20:.2f} MiB"
+        dispatch = "and" if dispatch_is_faster(tokens, group, target) else "but not"
+        say(f"\nStart-up would take peer memory for {summed}, {dispatch} for dispatch.")
     faults = links.faults()
     torch.cuda.synchronize()
     faults.check()
@@ -100,8 +114,8 @@ def _run_rank(ranks: int, port: int, rank: int) -> None:
     say("\nEvery result that was compared matched, and so did every packet's checksum.")
 
 
-def _sums(meshes: Meshes, selector: Selector) -> Iterator[Case]:
-    target, peers, nccl = selector.target, meshes.tensor.peers, replace(meshes.tensor, peers=None)
+def _sums(peers: PeerAllReduce | None, nccl: Group, selector: Selector) -> Iterator[Case]:
+    target = selector.target
     norm = selector.build(NORM, NormSpec(torch.ones(CHANNELS, device=target.device), 1e-6, Fp8Format()))
 
     def apart(x: torch.Tensor, residual: torch.Tensor) -> None:
@@ -117,32 +131,27 @@ def _sums(meshes: Meshes, selector: Selector) -> Iterator[Case]:
         yield "All-gather of logits", tokens, gather, partial(nccl.all_gather, logits)
 
 
-def _dispatches(meshes: Meshes, selector: Selector) -> Iterator[Case]:
-    assert meshes.links is not None
-    target, group = selector.target, meshes.expert
+def _dispatches(peers: PeerAllToAll | None, group: Group, selector: Selector) -> Iterator[Case]:
+    """Both include the weighted sum of the experts' results. NCCL sends room for every token."""
+    target = selector.target
     spec = PermuteSpec(group.size, EXPERTS // group.size, TOP_K, CHANNELS, Fp8Format())
     stage = Stage(group, selector.build(PERMUTE, spec))
-    peers = meshes.links.all_to_all(target, TOP_K, CHANNELS, spec.format)
-    results = probe_rows(target, group.size * max(TOKENS), CHANNELS)
+    results = probe_rows(target, 1, TOP_K, CHANNELS).repeat(group.size * max(TOKENS), 1, 1)
 
     def by_peers(peers: PeerAllToAll, x: Activations, routing: Routing, tokens: int) -> None:
         sent = peers.send(x, routing, spec.places_per_rank, tokens, SITE)
         peers.reply(sent, results[: group.size * tokens], peers.receive(sent)[1])
-        peers.combine(sent)
+        peers.combine(sent, results.new_empty(tokens, CHANNELS))
 
     def by_nccl(x: Activations, routing: Routing, tokens: int) -> None:
         trip = stage.send(x, routing, tokens)
-        stage.permute.unpack(trip.arrival())
-        trip.reply(results[: group.size * tokens])(None)
+        _, local = stage.permute.unpack(trip.arrival())
+        trip.reply(combine(results.flatten(0, 1), local, None, target))(None)
 
     for tokens in TOKENS:
         batch = *random_tokens(spec, tokens, group.rank, target), tokens
-        yield (
-            "Dispatch and combine",
-            tokens,
-            partial(by_peers, peers, *batch) if peers else None,
-            partial(by_nccl, *batch),
-        )
+        by_peer_memory = partial(by_peers, peers, *batch) if peers else None
+        yield "Dispatch and combine", tokens, by_peer_memory, partial(by_nccl, *batch)
 
 
 def _microseconds(meshes: Meshes, work: Work) -> float:

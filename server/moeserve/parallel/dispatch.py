@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
+from itertools import chain
 
 import torch
 from torch import Tensor
@@ -16,7 +16,7 @@ from moeserve_kernels.ops.moe.experts import Experts, Shared
 from moeserve_kernels.ops.moe.routing import Routing
 from moeserve_kernels.ops.peer.all_to_all import PeerAllToAll
 
-# The experts' scratch memory grows with their rows, and a rank may be sent every other rank's whole batch.
+# The experts' scratch memory grows with their rows, and NCCL may bring every other rank's whole batch.
 EXPERT_ROWS_AT_ONCE = 16384
 
 # Waits for the results of this rank's tokens, and gives their sum with the shared expert's rows added.
@@ -64,7 +64,7 @@ class Dispatcher:
     meshes: Meshes
     hops: Sequence[Stage]
     experts: Experts
-    peers: PeerAllToAll | None  # serves before the hops, for the steps that it holds
+    peers: PeerAllToAll | None  # takes the place of the last hop, which lies within a node
     layer: str
 
     def __call__(
@@ -83,19 +83,15 @@ class Dispatcher:
         tensor, mode, tokens = self.meshes.tensor, self.meshes.dispatch, len(routing.experts)
         capacity, share = -(-max_tokens // tensor.size), tensor.shard(tokens)
         rows, routing = _rows_of(x, routing, share)
-        finish: Finish
-        if (peers := self.peers) and len(self.hops) == 1 and capacity <= peers.layout.rows:
-            sent = peers.send(rows, routing, self.hops[0].permute.spec.places_per_rank, capacity, self.layer)
+        if self.peers and len(self.hops) == 1:
+            finish = self._send_to_peers(self.peers, rows, routing, capacity)
             output = shared() if shared else None  # while the tokens are in flight
-            arrived, local = peers.receive(sent)
-            peers.reply(sent, self.experts(arrived, local), local)
-            finish = partial(peers.combine, sent)
         else:
             fixed = mode == "low-latency" or (mode == "auto" and fixed_shapes)
             trip = self.hops[0].send(rows, routing, capacity if fixed else None)
             output = shared() if shared else None
             yield
-            finish = trip.reply(self._serve(trip.arrival(), self.hops, fixed))
+            finish = trip.reply(self._serve(trip.arrival(), self.hops, capacity, fixed))
             yield
         if tensor.size == 1:
             return finish(output)
@@ -105,18 +101,43 @@ class Dispatcher:
         output[share] = own
         return output
 
-    def _serve(self, packets: Tensor, hops: Sequence[Stage], fixed: bool) -> Tensor:
-        """For each packet that came by the first hop, the weighted sum over the experts that it names."""
-        unpack, onward = hops[0].permute.unpack, hops[1:]
+    def _send_to_peers(self, peers: PeerAllToAll, x: Activations, routing: Routing, capacity: int) -> Finish:
+        """More tokens than the window holds go in equal rounds, each after the last has come back."""
+        places, rounds = self.hops[-1].permute.spec.places_per_rank, -(-capacity // peers.layout.rows)
+        each = -(-capacity // rounds)
+        parts = [slice(first, first + each) for first in range(0, capacity, each)]
+        sends = (peers.send(*_rows_of(x, routing, part), places, each, self.layer) for part in parts)
+        first = next(sends)
+
+        def finish(shared: Tensor | None) -> Tensor:
+            output = routing.weights.new_empty(
+                len(routing.experts), peers.layout.channels, dtype=torch.bfloat16
+            )
+            for part, sent in zip(parts, chain([first], sends), strict=True):
+                rows, local = peers.receive(sent)
+                peers.reply(sent, self.experts.unweighted(rows, local.experts), local)
+                peers.combine(sent, output[part], None if shared is None else shared[part])
+            return output
+
+        return finish
+
+    def _serve(self, packets: Tensor, hops: Sequence[Stage], capacity: int, fixed: bool) -> Tensor:
+        """For each packet that came by the first hop, the weighted sum over the experts that it names.
+
+        No rank sent more than `capacity` tokens.
+        """
+        unpack, onward, most = hops[0].permute.unpack, hops[1:], capacity * hops[0].group.size
+        if onward and self.peers:
+            return self._send_to_peers(self.peers, *unpack(packets), most)(None)
         if onward:
-            trip = onward[0].send(*unpack(packets), len(packets) if fixed else None)
-            return trip.reply(self._serve(trip.arrival(), onward, fixed))(None)
+            trip = onward[0].send(*unpack(packets), most if fixed else None)
+            return trip.reply(self._serve(trip.arrival(), onward, most, fixed))(None)
         results = [self.experts(*unpack(part)) for part in packets.split(EXPERT_ROWS_AT_ONCE)]
         return torch.cat(results) if len(results) > 1 else results[0]
 
 
 def _rows_of(x: Activations, routing: Routing, rows: slice) -> tuple[Activations, Routing]:
-    if rows == slice(0, len(routing.experts)):
+    if rows.start == 0 and rows.stop >= len(routing.experts):
         return x, routing
     if isinstance(x, Tensor):
         x = x[rows]

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from moeserve_kernels.ops.peer.all_reduce import CHUNK_BYTES, PeerAllReduce
+from moeserve_kernels.ops.peer.all_reduce import PeerAllReduce
 
 # Waits for an exchange and gives what arrived. Under NCCL it is the stream that waits, not the host.
 AsyncResult = Callable[[], Tensor]
@@ -20,7 +20,7 @@ class Group:
     transport: dist.ProcessGroup | None = None  # none for a rank alone, or a layout that is only previewed
     through_host: bool = False  # gloo: a GPU's tensors travel by way of the CPU
     ordered: bool = False  # sums run in rank order, so that a row's result does not depend on the batch
-    peers: PeerAllReduce | None = None  # serves before `transport`, for all that it holds
+    peers: PeerAllReduce | None = None  # serves before `transport`, where it is no slower
 
     @property
     def capturable(self) -> bool:
@@ -35,7 +35,7 @@ class Group:
         """The sum over all ranks. `x` may be overwritten. An error names the `site`."""
         if self.transport is None or not x.numel():
             return x
-        if self.peers and x.dtype == torch.bfloat16 and self.peers.holds(x):
+        if self.peers and x.dtype == torch.bfloat16 and self.peers.serves(x):
             return self.peers.all_reduce(x, site)
         # gloo's own sum takes several hops, and rounds after each.
         if self.ordered or self.through_host:
@@ -50,7 +50,7 @@ class Group:
         copies = x.expand(self.size, *x.shape)
         if self.transport is None or not x.numel():
             return copies
-        if self.peers and x.nbytes % CHUNK_BYTES == 0 and (self.through_host or self.peers.holds(x)):
+        if self.peers and self.peers.serves(x):
             return self.peers.all_gather(x, "an all-gather")
         if self.through_host:
             return self.all_to_all(copies.contiguous())()

@@ -13,7 +13,7 @@ from moeserve_kernels.formats.activations import Activations, Fp8Format, as_seen
 from moeserve_kernels.ops.moe.dispatch import Permute, PermuteSpec
 from moeserve_kernels.ops.moe.routing import Routing
 from moeserve_kernels.ops.peer.all_reduce import PeerAllReduce
-from moeserve_kernels.ops.peer.all_to_all import PeerAllToAll
+from moeserve_kernels.ops.peer.all_to_all import PeerAllToAll, TokenLayout
 from moeserve_kernels.ops.residual.norm import Norm, NormSpec
 
 TOKENS = (1, 1, 2, 7, 1, 32, 3, 130) * 3
@@ -46,9 +46,7 @@ def all_reduce_agrees(peers: PeerAllReduce, group: Group, target: Target) -> boo
 
 def all_to_all_agrees(peers: PeerAllToAll, group: Group, target: Target) -> bool:
     layout, exchanges = peers.layout, []
-    permute = Permute(
-        PermuteSpec(group.size, PLACES_PER_RANK, layout.top_k, layout.channels, layout.format), target
-    )
+    permute = Permute(permute_spec(layout), target)
     capacities = [min(tokens, layout.rows) for tokens in TOKENS]
     batches = [
         random_tokens(
@@ -59,15 +57,20 @@ def all_to_all_agrees(peers: PeerAllToAll, group: Group, target: Target) -> bool
     for capacity, (x, routing) in zip(capacities, batches, strict=True):
         sent = peers.send(x, routing, PLACES_PER_RANK, capacity, SITE)
         rows, local = peers.receive(sent)
-        peers.reply(sent, stand_in_experts(rows, local), local)
-        exchanges.append((local, peers.combine(sent, plain(x))))
+        peers.reply(sent, stand_in_experts(rows, local.experts), local)
+        exchanges.append((local, peers.combine(sent, torch.empty_like(plain(x)), plain(x))))
     agrees = True
     for capacity, (x, routing), (local, output) in zip(capacities, batches, exchanges, strict=True):
         packets, slots, _ = permute.pack(x, routing, capacity)
         rows, expected = permute.unpack(group.all_to_all(packets)())
-        combined = permute.combine(group.all_to_all(stand_in_experts(rows, expected))(), slots, plain(x))
-        agrees &= all(map(torch.equal, (*local, output), (*expected, combined)))
+        combined = permute.combine(group.all_to_all(stand_in_replies(rows, expected))(), slots, plain(x))
+        by_sender = (y.unflatten(0, (capacity, -1)).transpose(0, 1).flatten(0, 1) for y in local)
+        agrees &= all(map(torch.equal, (*by_sender, output), (*expected, combined)))
     return agrees
+
+
+def permute_spec(layout: TokenLayout) -> PermuteSpec:
+    return PermuteSpec(layout.ranks, PLACES_PER_RANK, layout.top_k, layout.channels, layout.format)
 
 
 def random_tokens(spec: PermuteSpec, tokens: int, seed: int, target: Target) -> tuple[Activations, Routing]:
@@ -77,6 +80,14 @@ def random_tokens(spec: PermuteSpec, tokens: int, seed: int, target: Target) -> 
     return in_format(x, spec.format), Routing(places.int(), weights)
 
 
-def stand_in_experts(rows: Activations, routing: Routing) -> Tensor:
-    """A result that depends on all of its packet, and on nothing else."""
-    return (as_seen(rows) * (routing.weights * (routing.experts + 1)).amax(dim=1, keepdim=True)).bfloat16()
+def stand_in_experts(rows: Activations, topk_ids: Tensor) -> Tensor:
+    """In place of `Experts.unweighted`: results that depend on all of their packet, and on nothing else."""
+    return as_seen(rows).bfloat16()[:, None] * (topk_ids + 1).bfloat16()[..., None]
+
+
+def stand_in_replies(rows: Activations, routing: Routing) -> Tensor:
+    """Their weighted sum. The weights of `random_tokens` fit BF16, so the products are exact."""
+    total = torch.zeros_like(as_seen(rows))
+    for ids, weights in zip(*(y.split(1, dim=1) for y in routing), strict=True):
+        total += stand_in_experts(rows, ids)[:, 0] * weights
+    return total.bfloat16()

@@ -1,6 +1,7 @@
 """Chooses peer memory over NCCL where it proves itself on this node's links, and watches it for faults."""
 
 import logging
+import math
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
@@ -12,6 +13,7 @@ from torch import Tensor
 from moeserve.config.supervisor import SupervisorSettings
 from moeserve.parallel.group import Group
 from moeserve.parallel.link_checks import all_reduce_agrees, all_to_all_agrees
+from moeserve.parallel.link_speeds import dispatch_is_faster, most_bytes_to_sum
 from moeserve.parallel.peer_memory import LinkError, agreeing, map_window
 from moeserve_kernels.core.target import Target
 from moeserve_kernels.formats.activations import Fp8Format
@@ -24,10 +26,17 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T", PeerAllReduce, PeerAllToAll)
 
-# Larger steps outlast their launches, and take NCCL.
+# What the windows hold at once. Larger steps take several rounds.
 ALL_REDUCE_ROWS = 512
-DISPATCH_ROWS = 2048
+# The experts' scratch memory grows with the slots, and with fewer they would fill their tiles less well.
+DISPATCH_SLOTS = 32768
+DISPATCH_ROWS = 8192  # the default step
 CHECK_PATIENCE_SECONDS = 30
+
+
+def dispatch_rows(ranks: int, most_tokens: int | None) -> int:
+    """How many tokens each of a node's ranks sends in one round, if none has more than `most_tokens`."""
+    return min(DISPATCH_SLOTS // ranks, most_tokens or DISPATCH_ROWS, DISPATCH_ROWS)
 
 
 @dataclass(frozen=True)
@@ -54,40 +63,55 @@ class Links:
         deadlines: SupervisorSettings,
         dispatch_group: Group | None = None,
         most_tokens: int | None = None,
+        races: bool = True,
     ) -> None:
-        """Tokens may travel this way within `dispatch_group`."""
+        """Tokens may travel this way within `dispatch_group`. With `races`, NCCL serves if it is faster."""
         self.fallbacks: dict[str, str] = {}  # why each exchange that takes NCCL does
-        self._deadlines, self._dispatch_group, self._most_tokens = deadlines, dispatch_group, most_tokens
+        self._deadlines, self._races = deadlines, races
+        self._dispatch_group, self._most_tokens = dispatch_group, most_tokens
         self._windows: list[Window] = []
         self._all_to_alls: dict[TokenLayout, PeerAllToAll | None] = {}
 
     @property
     def carry_tokens(self) -> bool:
-        """Whether every layer that was built dispatches through peer memory."""
+        """Whether every layer that was built dispatches through peer memory within its node."""
         return bool(self._all_to_alls) and all(self._all_to_alls.values())
+
+    @property
+    def held_bytes(self) -> int:
+        return sum(window.memory.nbytes for window in self._windows)
 
     def all_reduce(self, group: Group, target: Target) -> PeerAllReduce | None:
         def build(window: Window) -> PeerAllReduce:
             return PeerAllReduce(window, target, ALL_REDUCE_ROWS)
 
+        def wins(peers: PeerAllReduce, group: Group, target: Target) -> bool:
+            peers.most_bytes = most = most_bytes_to_sum(peers, group, target)
+            if 0 < most < math.inf and group.rank == 0:
+                log.info("NCCL is faster at sums of more than %.1f MiB, and takes those.", most / 2**20)
+            return most > 0
+
         size = PeerAllReduce.window_bytes(group.size, ALL_REDUCE_ROWS)
-        return self._open("All-reduce", group, target, size, build, all_reduce_agrees)
+        return self._open("All-reduce", group, target, size, build, all_reduce_agrees, wins)
 
     def all_to_all(
         self, target: Target, top_k: int, channels: int, format: Fp8Format | None
     ) -> PeerAllToAll | None:
         if (group := self._dispatch_group) is None:
             return None
-        layout = TokenLayout(group.size, DISPATCH_ROWS, top_k, channels, format)
+        layout = TokenLayout(
+            group.size, dispatch_rows(group.size, self._most_tokens), top_k, channels, format
+        )
 
         def build(window: Window) -> PeerAllToAll:
             return PeerAllToAll(window, target, layout)
 
         if layout not in self._all_to_alls:
             self._all_to_alls[layout] = self._open(
-                "Dispatch", group, target, layout.window_bytes, build, all_to_all_agrees, layout.refusal
-            )
-        return self._all_to_alls.get(layout)
+                "Dispatch", group, target, layout.window_bytes, build, all_to_all_agrees, dispatch_is_faster,
+                layout.refusal,
+            )  # fmt: skip
+        return self._all_to_alls[layout]
 
     def start(self) -> None:
         """From now on a wait ends well before the watchdog would, so that the error names the peer."""
@@ -106,6 +130,7 @@ class Links:
         size: int,
         build: Callable[[Window], T],
         agrees: Callable[[T, Group, Target], bool],
+        wins: Callable[[T, Group, Target], bool],
         refusal: str | None = None,
     ) -> T | None:
         group, level = replace(group, peers=None), logging.INFO
@@ -121,10 +146,16 @@ class Links:
                 peers = build(window)
                 with agreeing(group, target.device):
                     same = agrees(peers, group, target)
+                    # A race's winner could change between runs, and with it the order of a sum.
+                    races = self._races and not (group.through_host or group.ordered)
+                    slower = races and not wins(peers, group, target)
                     if fault := int(window.fault):
                         raise LinkError(window.explain(fault))
                     if not same:
                         raise LinkError("its results differ from NCCL's")
+                if slower:
+                    level = logging.INFO
+                    raise LinkError("it is slower on these links")
                 held.pop_all()  # it lasts as long as the process
         except LinkError as error:
             self.fallbacks[name] = str(error)

@@ -1,6 +1,7 @@
 """Maps a block of each rank's GPU memory into every rank of a node, by CUDA's IPC handles.
 
-Unlike a collective rendezvous, each call here fails on its own rank, so all can agree to fall back.
+torch's symmetric memory maps a block in one collective call, so a rank that failed inside it would leave the
+others waiting there. Each call here fails on its own rank, and all can then agree to fall back.
 """
 
 import ctypes

@@ -12,11 +12,11 @@ from moeserve_kernels.ops.peer.window import Window
 def launch_all(target):
     if target.capability != 90:
         return
-    window, x = Window(0, torch.zeros(8, dtype=torch.uint8), [0] * 8, 1), torch.zeros(1, 7168).bfloat16()
+    window, x = Window(0, torch.empty(2**23, dtype=torch.uint8), [0] * 8, 1), torch.zeros(1, 7168).bfloat16()
     sums = PeerAllReduce(window, target, 512)
     sums.all_gather(sums.all_reduce(x, ""), "")
     for format in (Fp8Format(), None):
-        tokens = PeerAllToAll(window, target, TokenLayout(8, 2048, 8, 7168, format))
+        tokens = PeerAllToAll(window, target, TokenLayout(8, 32, 8, 7168, format))
         sent = tokens.send(x, Routing(torch.zeros(1, 8, dtype=torch.int32), torch.zeros(1, 8)), 32, 1, "")
-        tokens.reply(sent, x, tokens.receive(sent)[1])
-        tokens.combine(sent)
+        tokens.reply(sent, x.expand(8, 8, -1), tokens.receive(sent)[1])
+        tokens.combine(sent, x)

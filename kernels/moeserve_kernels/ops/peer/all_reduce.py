@@ -1,5 +1,6 @@
 """Launches all_reduce.cu and all_gather.cu."""
 
+import math
 import struct
 from functools import cache
 
@@ -12,59 +13,66 @@ from moeserve_kernels.ops.peer.window import Window, window_bytes
 from moeserve_kernels.ops.residual.norm import Norm
 from moeserve_kernels.runtime.cuda.launch import CudaKernel
 
-THREADS = 1024
+SPLITS = 8  # CTAs that share a row
+COLUMNS = 1024  # of a row, each a chunk
 CHUNK_BYTES = 16  # what a thread moves
-ROW_BYTES = THREADS * CHUNK_BYTES
+ROW_BYTES = COLUMNS * CHUNK_BYTES
 # A second trip pays once one shot would send this much more than two, which NVLink moves in about 8 µs.
 TWO_SHOT_SAVING_BYTES = 3 * 2**20
 
 
 class PeerAllReduce:
+    """The window holds `rows` rows. More take several launches."""
+
     def __init__(self, window: Window, target: Target, rows: int) -> None:
         self.window, self.rows, self._target = window, rows, target
+        self.most_bytes = math.inf  # beyond which another transport is faster
         self._reduce, self._gather = _kernels(window.ranks, rows)
 
     @staticmethod
     def window_bytes(ranks: int, rows: int) -> int:
-        slots = rows * THREADS // 32
+        slots = rows * COLUMNS // 32
         return window_bytes(4 * slots, 2 * 8 * slots * ranks, 2 * rows * ranks * ROW_BYTES)
 
-    def holds(self, x: Tensor) -> bool:
-        """Whether one launch can exchange `x`."""
-        return x.nbytes % CHUNK_BYTES == 0 and x.nbytes <= self.rows * ROW_BYTES
+    def serves(self, x: Tensor) -> bool:
+        return x.nbytes % CHUNK_BYTES == 0 and x.nbytes <= self.most_bytes
 
     def fuses(self, x: Tensor, norm: Norm) -> bool:
-        (tokens, channels), format = x.shape, norm.output_format
+        channels, format = x.shape[1], norm.output_format
         whole_groups = format is None or (format.group == 128 and channels % 128 == 0)
-        fits = tokens <= self.rows and channels % 8 == 0 and 2 * channels <= ROW_BYTES
-        return x.dtype == torch.bfloat16 and whole_groups and fits
+        fits = channels % 8 == 0 and 2 * channels <= ROW_BYTES
+        return x.dtype == torch.bfloat16 and whole_groups and fits and self.serves(x)
 
     def all_reduce(self, x: Tensor, site: str) -> Tensor:
         """The sum of every rank's BF16 `x`, which it may overwrite."""
-        assert x.dtype == torch.bfloat16 and self.holds(x)
+        assert x.dtype == torch.bfloat16
         x = x.contiguous()
-        self._launch(x, THREADS, site, *[None] * 8)
+        for part in _chunks(x).split(self.rows * COLUMNS):
+            self._launch(part, COLUMNS, site, *[None] * 8)
         return x
 
     def add_and_norm(self, x: Tensor, residual: Tensor, norm: Norm, scale: float, site: str) -> Activations:
         """`norm.after_adding` of that sum."""
         assert self.fuses(x, norm) and residual.is_contiguous()
-        output = ActivationBuffer((len(x), x.shape[1]), x.device, norm.output_format)
-        self._launch(
-            x.contiguous(), x.shape[1] // 8, site, residual, norm.spec.weight, _bits(norm.spec.eps),
-            _bits(scale), output.plain, output.values, output.scales, output.constants["POWER_OF_TWO"],
-        )  # fmt: skip
+        (tokens, channels), spec = x.shape, norm.spec
+        output = ActivationBuffer((tokens, channels), x.device, norm.output_format)
+        wholes = x.contiguous(), residual, output.plain, output.values, output.scales
+        for first in range(0, tokens, self.rows):
+            part, stream, *outputs = (y if y is None else y[first : first + self.rows] for y in wholes)
+            assert part is not None
+            self._launch(
+                part, channels // 8, site, stream, spec.weight, _bits(spec.eps), _bits(scale), *outputs,
+                output.constants["POWER_OF_TWO"],
+            )  # fmt: skip
         return output.rows
 
     def all_gather(self, x: Tensor, site: str) -> Tensor:
-        """Every rank's `x`, stacked in rank order, in as many launches as that takes."""
-        window = self.window
+        """Every rank's `x`, stacked in rank order."""
+        window, most = self.window, self.rows * COLUMNS
         gathered = x.new_empty(window.ranks, *x.shape)
-        own, first = (
-            y.view(-1).view(torch.uint8).view(-1, CHUNK_BYTES) for y in (x.contiguous(), gathered[0])
-        )
-        for part, into in zip(own.split(self.rows * THREADS), first.split(self.rows * THREADS), strict=True):
-            grid = self._grid(-(-len(part) // THREADS))
+        own, first = _chunks(x.contiguous()), _chunks(gathered[0])
+        for part, into in zip(own.split(most), first.split(most), strict=True):
+            grid = self._grid(-(-len(part) // COLUMNS))
             self._gather(grid, window.table, window.site(site), part, len(part), into, len(own))
         return gathered
 
@@ -77,7 +85,12 @@ class PeerAllReduce:
         )  # fmt: skip
 
     def _grid(self, rows: int) -> tuple[int, int]:
-        return min(rows, self._target.num_sms), 1
+        """Two SMs hold a row's threads, so the whole grid is resident."""
+        return SPLITS * min(rows, self._target.num_sms // 2), 1
+
+
+def _chunks(x: Tensor) -> Tensor:
+    return x.view(-1).view(torch.uint8).view(-1, CHUNK_BYTES)
 
 
 def _bits(value: float) -> int:
@@ -87,5 +100,6 @@ def _bits(value: float) -> int:
 @cache
 def _kernels(ranks: int, rows: int) -> list[CudaKernel]:
     size = PeerAllReduce.window_bytes(ranks, rows)
-    constants = {"RANKS": ranks, "ROWS": rows, "WINDOW_BYTES": size, "THREADS": THREADS, "SHARED_BYTES": 256}
+    constants = {"RANKS": ranks, "ROWS": rows, "WINDOW_BYTES": size}
+    constants |= {"SPLITS": SPLITS, "THREADS": COLUMNS // SPLITS, "SHARED_BYTES": 256}
     return [CudaKernel(f"ops/peer/{name}.cu", **constants) for name in ("all_reduce", "all_gather")]

@@ -8,14 +8,16 @@ import torch
 from torch import Tensor
 
 from moeserve_kernels.core.target import Target
-from moeserve_kernels.formats.activations import ActivationBuffer, Activations, Fp8Format
+from moeserve_kernels.formats.activations import FP8, Activations, Fp8Activations, Fp8Format
 from moeserve_kernels.formats.triton_quantize import to_format
 from moeserve_kernels.ops.moe.routing import Routing
 from moeserve_kernels.ops.peer.window import Window, window_bytes
 from moeserve_kernels.runtime.cuda.launch import CudaKernel
 
-WARPS = 4
+WARPS = {"dispatch_send": 1, "dispatch_receive": 4, "combine_send": 4, "combine_receive": 4}  # in a CTA
 REPLY_CHUNKS = 4
+# combine_send gives each warp more slots, rather than start more warps than this on each SM.
+WARPS_ON_AN_SM = 64
 
 
 @dataclass(frozen=True)
@@ -42,10 +44,15 @@ class TokenLayout:
         return -(-self.channels // (8 * 32 * REPLY_CHUNKS))
 
     @property
+    def arrays(self) -> list[int]:
+        """The bytes of each array in `TokenWindow`. The last three hold scales, values and replies."""
+        bookkeeping = 4, 2 * 8, 8 * self.segments, 8 * self.top_k
+        each_slot = *bookkeeping, 4 * max(self.scales, 1), self.value_bytes, 2 * self.channels
+        return [4 * self.rows, *(self.ranks * self.rows * size for size in each_slot)]
+
+    @property
     def window_bytes(self) -> int:
-        packet = -(-(self.value_bytes + 4 * (self.scales + 2 * self.top_k)) // 128) * 128
-        each_slot = 4, 2 * 8, 8 * self.segments, packet, 2 * self.channels
-        return window_bytes(*(self.ranks * self.rows * size for size in each_slot))
+        return window_bytes(*self.arrays)
 
     @property
     def refusal(self) -> str | None:
@@ -68,6 +75,10 @@ class PeerAllToAll:
 
     def __init__(self, window: Window, target: Target, layout: TokenLayout) -> None:
         self.window, self.layout, self._target = window, layout, target
+        sizes, slots = layout.arrays, layout.ranks * layout.rows
+        scales, values = (window.memory[window_bytes(*sizes[:i]) :][: sizes[i]] for i in (-3, -2))
+        self._scales = scales.view(torch.float32).view(slots, -1)
+        self._values = values.view(FP8 if layout.format else torch.bfloat16).view(slots, -1)
 
     def send(self, x: Activations, routing: Routing, places_per_rank: int, capacity: int, site: str) -> Sent:
         """`routing` holds places. `capacity` is the same on every rank, and none has more tokens."""
@@ -75,37 +86,48 @@ class PeerAllToAll:
         assert len(places) <= capacity <= self.layout.rows
         sent = Sent(self.window.site(site), capacity, places, places_per_rank)
         self._launch(
-            "dispatch_send", self.layout.ranks * capacity, sent,
+            "dispatch_send", capacity, sent, places_per_rank,
             *_parts(to_format(x, self.layout.format, self._target)), places, routing.weights.contiguous(),
-            len(places), places_per_rank,
+            len(places),
         )  # fmt: skip
         return sent
 
     def receive(self, sent: Sent) -> tuple[Activations, Routing]:
-        """`capacity` rows from each rank, for the local experts. A row that names none is undefined."""
-        layout, count = self.layout, self.layout.ranks * sent.capacity
-        rows = ActivationBuffer((count, layout.channels), sent.places.device, layout.format, False).rows
-        experts = sent.places.new_empty(count, layout.top_k)
+        """`capacity` rows from each rank, for the local experts. A row that names none is undefined.
+
+        The rows lie in the window, and last until `reply`.
+        """
+        format, slots = self.layout.format, self.layout.ranks * sent.capacity
+        experts = sent.places.new_empty(slots, self.layout.top_k)
         routing = Routing(experts, torch.empty_like(experts, dtype=torch.float32))
-        self._launch("dispatch_receive", count, sent, *_parts(rows), *routing)
-        return rows, routing
+        self._launch("dispatch_receive", slots, sent, sent.places_per_rank, *routing)
+        values = self._values[:slots]
+        return Fp8Activations(values, self._scales[:slots], format) if format else values, routing
 
     def reply(self, sent: Sent, results: Tensor, received: Routing) -> None:
-        warps = len(results) * self.layout.segments
-        self._launch("combine_send", warps, sent, results.contiguous(), received.experts)
-
-    def combine(self, sent: Sent, shared: Tensor | None = None) -> Tensor:
-        """Each token's sum over its replies, in rank order, plus `shared`."""
-        tokens = len(sent.places)
-        output = sent.places.new_empty(tokens, self.layout.channels, dtype=torch.bfloat16)
+        """Sends each token the weighted sum of its `results`, as `Experts.unweighted` gives them."""
+        slots, segments = len(results), self.layout.segments
+        assert results.shape == (*received.experts.shape, self.layout.channels)
+        batch = min(-(-slots * segments // (WARPS_ON_AN_SM * self._target.num_sms)), 32)
         self._launch(
-            "combine_receive", tokens * self.layout.segments, sent, sent.places, tokens, sent.places_per_rank,
-            None if shared is None else shared.contiguous(), output,
+            "combine_send", -(-slots // batch) * segments, sent, results.contiguous(), *received, batch
+        )
+
+    def combine(self, sent: Sent, output: Tensor, shared: Tensor | None = None) -> Tensor:
+        """Fills `output` with each token's sum over its replies, in rank order, plus `shared`.
+
+        That must have been computed before `reply` was called.
+        """
+        tokens = len(sent.places)
+        assert all(y is None or (y.is_contiguous() and len(y) == tokens) for y in (output, shared))
+        self._launch(
+            "combine_receive", tokens * self.layout.segments, sent, sent.places_per_rank, sent.places, tokens,
+            shared, output,
         )  # fmt: skip
         return output
 
     def _launch(self, name: str, warps: int, sent: Sent, *arguments: Tensor | int | None) -> None:
-        grid = -(-warps // WARPS), 1
+        grid = -(-warps // WARPS[name]), 1
         _kernel(name, self.layout)(grid, self.window.table, sent.site, sent.capacity, *arguments)
 
 
@@ -127,6 +149,6 @@ def _kernel(name: str, layout: TokenLayout) -> CudaKernel:
         CHANNELS=layout.channels,
         REPLY_CHUNKS=REPLY_CHUNKS,
         WINDOW_BYTES=layout.window_bytes,
-        THREADS=32 * WARPS,
+        THREADS=32 * WARPS[name],
         SHARED_BYTES=0,
     )

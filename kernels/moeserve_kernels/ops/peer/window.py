@@ -13,7 +13,7 @@ ALIGNMENT = 256  # of each array in a window
 
 
 def window_bytes(*arrays: int) -> int:
-    """For the fault word and arrays of these sizes."""
+    """For the fault word and arrays of these sizes. It is also where one more array would start."""
     return sum(-(-size // ALIGNMENT) * ALIGNMENT for size in (8, *arrays))
 
 
