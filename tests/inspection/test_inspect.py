@@ -78,6 +78,17 @@ def test_redundant_experts_count_on_the_rank_that_holds_most(qwen, inspect):
     assert weights(f"{five} --record-expert-load {qwen}") == plain
 
 
+def test_exchanges_take_their_memory_from_the_cache(qwen, inspect):
+    def memory(flags):
+        return inspect(qwen, "--gpu=H200", "--hf-overrides.num_hidden_layers=1", *flags.split())["memory"]
+
+    lone, long, short = map(memory, ("", "-dp 8 -ep", "-dp 8 -ep --max-num-batched-tokens 512"))
+    assert not lone["exchange_bytes"]
+    # Each of a round's 32,768 slots has a packet, a reply, and a result from each of eight experts.
+    assert long["exchange_bytes"] > 32768 * 2048 * (1 + 2 + 8 * 2) > 3 * short["exchange_bytes"]
+    assert short["cache_bytes"] - long["cache_bytes"] == long["exchange_bytes"] - short["exchange_bytes"]
+
+
 def test_the_portable_kernels_are_those_that_ada_gets(qwen, inspect):
     def kernels(*flags):
         report = inspect(qwen, "--hf-overrides.num_hidden_layers", "1", *flags)

@@ -81,6 +81,7 @@ def _memory(memory: RankMemory) -> list[tuple[str, ...]]:
         ("layout", _flags(memory.layout) + " (does not fit)" * (not memory.fits)),
         ("weights", _size(memory.weight_bytes)),
         ("working memory", f"{_size(WORKING_BYTES)}, as an allowance"),
+        *([("exchanges between ranks", _size(memory.exchange_bytes))] if memory.exchange_bytes else []),
         ("cache", cache),
         ("room for it", room if memory.cache_bytes else "none"),
     ]

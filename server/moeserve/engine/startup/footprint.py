@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from moeserve.checkpoint.cuts import SplitBlockError
 from moeserve.config import Settings
+from moeserve.engine.startup.exchanges import ExchangeSelector
 from moeserve.engine.startup.hardware import forced_kernels
 from moeserve.engine.startup.sizing import Costs
 from moeserve.loader.model_loader import ModelLoader
@@ -60,6 +61,7 @@ class RankMemory(msgspec.Struct):
 
     layout: ParallelLayout
     weight_bytes: int
+    exchange_bytes: int  # for the tokens and sums that travel between ranks
     cache_bytes_per_token: float
     state_bytes_per_sequence: int
     cache_bytes: int  # what is left of the GPU
@@ -87,7 +89,7 @@ class Footprints:
     def preview(self, layout: ParallelLayout) -> Preview:
         sizes = layout.tensor_parallel_size, layout.expert_size
         if sizes not in self._previews:
-            selector = Selector(self._target, forced_kernels(self._settings))
+            selector = ExchangeSelector(self._target, forced_kernels(self._settings))
             self._previews[sizes] = preview(self._loader, selector, self._fullest_rank(*sizes))
         return self._previews[sizes]
 
@@ -109,9 +111,15 @@ class Footprints:
         rank = self.preview(layout)
         costs, weights = Costs.of(rank.loaded.pools), rank.weight_bytes
         per_token = costs.page / rank.loaded.page_size
-        left = max(self.usable_bytes - weights, 0)
+        assert isinstance(rank.selector, ExchangeSelector)
+        exchanges = rank.selector.exchange_bytes(
+            self._settings, layout.tensor_parallel_size, layout.expert_size
+        )
+        left = max(self.usable_bytes - weights - exchanges, 0)
         tokens = int(max(left - costs.slot, 0) / max(per_token, 1))
-        return RankMemory(layout, weights, per_token, costs.slot, left, tokens, tokens >= self.context)
+        return RankMemory(
+            layout, weights, exchanges, per_token, costs.slot, left, tokens, tokens >= self.context
+        )
 
 
 def choose_layout(settings: Settings, loader: ModelLoader, footprints: Footprints | None) -> ParallelLayout:

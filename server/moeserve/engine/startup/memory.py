@@ -17,9 +17,12 @@ GPU_MARGIN = GIB // 2
 class Memory:
     """Create it before the weights are loaded."""
 
-    def __init__(self, device: torch.device, utilization: float, ranks_on_device: int) -> None:
+    def __init__(self, device: torch.device, utilization: float, ranks_on_device: int, held: int = 0) -> None:
+        """The rank has `held` bytes already."""
         self._device, self._utilization, self._ranks = device, utilization, ranks_on_device
-        self._free_at_start = self._gpu_free_and_total()[0] if device.type == "cuda" else 0
+        self._free_at_start = (
+            self._gpu_free_and_total()[0] + held * ranks_on_device if device.type == "cuda" else 0
+        )
 
     def spare(self) -> int:
         if self._device.type != "cuda":
