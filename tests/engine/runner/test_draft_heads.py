@@ -61,7 +61,7 @@ def accepted_by_position(engine):
     return [sum(each[position] for each in counts if len(each) > position) for position in range(DRAFTS)]
 
 
-@pytest.mark.parametrize("family", NEWEST)
+@pytest.mark.parametrize("family", [*NEWEST, "Qwen3.5"])
 def test_served_drafts_are_the_references(saved, family):
     """After chunks, a prefix hit, steps that only filled the head's cache, and any number of rejections."""
     headed, seen, choose = saved(family), [], HeadDrafter._choose
@@ -69,7 +69,7 @@ def test_served_drafts_are_the_references(saved, family):
     for pool in runner.pools.by_name.values():
         pool.view(torch.uint8).fill_(255)
     engine = Offline(runner, long_prefill_token_threshold=70, draft_token_budget=1 + DRAFTS)
-    start, sampling = random_prompt(133), SamplingParams(14, seed=1, temperature=HOT)
+    start, sampling = random_prompt(133), SamplingParams(14, seed=1, temperature=HOT + 1)
 
     def step():
         engine.loop.step()

@@ -44,3 +44,7 @@ class GatedAttention:
 
     def __call__(self, x: Activations, batch: Batch) -> Tensor:
         return self.o_proj(self.attend(self.qkvg_proj(x), batch.caches[self.cache], batch))
+
+    def fill(self, x: Activations, batch: Batch) -> None:
+        """Only write the cache, for a layer whose output nobody needs."""
+        self.attend.append(self.qkvg_proj(x), batch.caches[self.cache], batch)

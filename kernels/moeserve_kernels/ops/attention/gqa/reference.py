@@ -80,6 +80,10 @@ class Attention(Kernel[AttentionSpec]):
             output[span.tokens] = self._attend(queries[span.tokens], *self._read(cache, batch, span))
         return self._finish(output.flatten(1), qkv)
 
+    def append(self, qkv: Tensor, cache: Tensor, batch: PagedBatch) -> None:
+        """Only write the cache."""
+        self._append(qkv, cache, batch)
+
     def _finish(self, output: Tensor, qkv: Tensor) -> Activations:
         if self.spec.gated:
             output = (output * qkv[:, self.spec.qkv_channels :].float().sigmoid()).to(output.dtype)

@@ -94,6 +94,9 @@ class TritonAttention(TritonKernel[AttentionSpec], Attention):
             self._attend_runs(step, HeadRuns(batch.chunks), self.prefill_tile)
         return step.output.rows
 
+    def append(self, qkv: Tensor, cache: Tensor, batch: PagedBatch) -> None:
+        append(qkv, 0, cache, batch, self.spec, self._norms, self.target)
+
     def _new_output(self, qkv: Tensor) -> ActivationBuffer:
         shape = len(qkv), self.spec.heads * self.spec.head_dim
         return ActivationBuffer(shape, qkv.device, self.output_format, keep_plain=False)
