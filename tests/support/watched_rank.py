@@ -12,6 +12,18 @@ def steps_in(log):
     return [json.loads(line.partition(MARK)[2]) for line in log.splitlines() if MARK in line]
 
 
+def host_reads(work):
+    """Where `work` waits for the GPU."""
+    import torch
+
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        torch.cuda.set_sync_debug_mode("warn")
+        work()
+        torch.cuda.set_sync_debug_mode("default")
+    return [f"{w.filename}:{w.lineno}" for w in caught if "called a synchronizing" in str(w.message)]
+
+
 def serve(child):
     import torch
 
@@ -22,22 +34,12 @@ def serve(child):
 
     def take_watched_steps(runner, *arguments):
         forward = runner.forward
+        assert host_reads(torch.ones(1, device=runner.device).item)
 
         def watched(plan, shape):
             replays.clear()
-            with warnings.catch_warnings(record=True) as caught:
-                warnings.simplefilter("always")
-                torch.cuda.set_sync_debug_mode("warn")
-                forward(plan, shape)
-                torch.cuda.set_sync_debug_mode("default")
-            step = {
-                "rank": child.index,
-                "mixed": bool(plan.chunks and plan.decode_slots),
-                "replays": replays.total(),
-                "reads": [
-                    f"{w.filename}:{w.lineno}" for w in caught if "called a synchronizing" in str(w.message)
-                ],
-            }
+            reads, mixed = host_reads(lambda: forward(plan, shape)), bool(plan.chunks and plan.decode_slots)
+            step = {"rank": child.index, "mixed": mixed, "replays": replays.total(), "reads": reads}
             os.write(2, f"{MARK}{json.dumps(step)}\n".encode())
 
         runner.forward = watched

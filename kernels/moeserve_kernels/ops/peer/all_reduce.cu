@@ -19,9 +19,9 @@ DEVICE uint4 sum_of_ranks(const Slot& slot) {
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, SPLITS / 2) __cluster_dims__(SPLITS, 1, 1)
-    all_reduce(const Windows* windows, i64 site, uint4* x, i64 chunks, i64 width, i64 two_shots, uint4* residual,
-               const float4* gains, i64 eps_bits, i64 scale_bits, uint4* plain, uint2* values, float* scales,
-               i64 power_of_two) {
+    all_reduce(const Windows* windows, i64 site, uint4* x, i64 chunks, i64 width, i64 two_shots,
+               uint4* residual, const float4* gains, i64 eps_bits, i64 scale_bits, uint4* plain,
+               uint2* values, float* scales, i64 power_of_two) {
   const Link<RowWindow> link(windows, site, chunks);
   const int rows = ceil_div(chunks, width);
   const auto index = [&](int row) { return row * int(width) + column(); };
@@ -82,7 +82,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, SPLITS / 2) __cluster_dims
     cluster_sync();  // it would wait for any stores ahead of it
     if (warp_is_live(row)) slot.finish();
     if (live) residual[at] = after;
-    const float unit = rsqrtf(sum_over<32>(by_warp[lane_id()]) / (8 * int(width)) + __uint_as_float(eps_bits));
+    const float unit =
+        rsqrtf(sum_over<32>(by_warp[lane_id()]) / (8 * int(width)) + __uint_as_float(eps_bits));
 #pragma unroll
     for (int p = 0; p < 4; ++p) {
       const float4 g = gain[p / 2];
@@ -92,7 +93,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, SPLITS / 2) __cluster_dims
     if (live) plain[at] = {pairs[0], pairs[1], pairs[2], pairs[3]};
     if (!values) continue;
     u16 bytes[4];
-    const float scale = power_of_two ? quantize_group<true>(pairs, bytes) : quantize_group<false>(pairs, bytes);
+    const float scale =
+        power_of_two ? quantize_group<true>(pairs, bytes) : quantize_group<false>(pairs, bytes);
     if (live) values[at] = {bytes[0] | u32(bytes[1]) << 16, bytes[2] | u32(bytes[3]) << 16};
     if (live && lane_id() % 16 == 0) scales[at / 16] = scale;
   }

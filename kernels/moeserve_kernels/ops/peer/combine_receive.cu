@@ -37,8 +37,8 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     for (int n = 0; n < AT_ONCE; ++n) {
       if (senders[n] < 0) continue;
       u32 digests = 0;
-      each_reply_chunk(segment,
-                       [&](int i, int at) { sums[i].add(chunks[n][i]), digests += digest(chunks[n][i], at); });
+      each_reply_chunk(
+          segment, [&](int i, int at) { sums[i].add(chunks[n][i]), digests += digest(chunks[n][i], at); });
       const u64 flag = link.flag(epoch, senders[n], row, digests);
       if (lane == senders[n]) expected = flag;
     }

@@ -1,6 +1,6 @@
-// Combine, first half: for each slot that named an expert, a warp takes one segment of its [TOP_K, CHANNELS] BF16
-// `results`, and stores their weighted sum on the token's own rank. It never waits. Bound by reading the results,
-// or by the links.
+// Combine, first half: for each slot that named an expert, a warp takes one segment of its [TOP_K, CHANNELS]
+// BF16 `results`, and stores their weighted sum on the token's own rank. It never waits. Bound by reading the
+// results, or by the links.
 //
 // A warp serves `batch` slots, 32 at most, and then releases all their flags with one fence.
 #include "ops/peer/sum.cuh"

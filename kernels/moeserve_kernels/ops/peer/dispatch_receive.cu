@@ -1,5 +1,5 @@
-// Dispatch, second half: a warp for each slot waits for its token, checks it, and writes its routing among the
-// local experts. An empty slot names no expert. Bound by reading the rows once.
+// Dispatch, second half: a warp for each slot waits for its token, checks it, and writes its routing among
+// the local experts. An empty slot names no expert. Bound by reading the rows once.
 //
 // Only the routing waits for the previous kernel, so the rest hides behind the shared expert.
 #include "ops/peer/tokens.cuh"

@@ -1,5 +1,5 @@
-// Dispatch, first half: a warp reads a token once, and stores it on each rank that has one of its `places`. Tokens
-// from `tokens` up to `capacity` go nowhere. It never waits, and is bound by the links.
+// Dispatch, first half: a warp reads a token once, and stores it on each rank that has one of its `places`.
+// Tokens from `tokens` up to `capacity` go nowhere. It never waits, and is bound by the links.
 #include "ops/peer/tokens.cuh"
 
 extern "C" __global__ void __launch_bounds__(THREADS)

@@ -1,9 +1,9 @@
-// How a packet crosses to a peer. One warp stores it into the peer's window and then releases a flag beside it.
-// One warp of the peer acquires the flag, reads the packet and checks it.
+// How a packet crosses to a peer. One warp stores it into the peer's window and then releases a flag beside
+// it. One warp of the peer acquires the flag, reads the packet and checks it.
 //
 // A flag is [epoch: 31, has a payload: 1, checksum: 32]. Every slot counts its own epochs, on the device, so
-// graphs replay and no CTA waits for another of its grid. The checksum also covers the epoch, the call site and
-// the exchange's size, so ranks that have fallen out of step fail instead of mixing two layers.
+// graphs replay and no CTA waits for another of its grid. The checksum also covers the epoch, the call site
+// and the exchange's size, so ranks that have fallen out of step fail instead of mixing two layers.
 //
 // Constants: RANKS.
 #pragma once
@@ -29,7 +29,9 @@ DEVICE u32 mix(u32 state, u32 word) {
 
 DEVICE u32 digest(u32 word, u32 position) { return mix(mix(1, position), word); }
 
-DEVICE u32 digest(const uint4& v, u32 position) { return mix(mix(mix(digest(v.x, position), v.y), v.z), v.w); }
+DEVICE u32 digest(const uint4& v, u32 position) {
+  return mix(mix(mix(digest(v.x, position), v.y), v.z), v.w);
+}
 
 template <typename Layout>
 struct Link {

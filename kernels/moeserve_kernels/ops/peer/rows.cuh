@@ -58,7 +58,8 @@ struct Slot {
     if (lane_id() < COUNT) seen = link.await(&link.own->flags[epoch % 2][row][warp][sender], epoch, sender);
     __syncwarp();
 #pragma unroll
-    for (int i = 0; i < COUNT; ++i) chunks[i] = load_system(&link.own->rows[epoch % 2][row][first + i][column()]);
+    for (int i = 0; i < COUNT; ++i)
+      chunks[i] = load_system(&link.own->rows[epoch % 2][row][first + i][column()]);
 #pragma unroll
     for (int i = 0; i < COUNT; ++i) {
       const u64 flag = link.flag(epoch, first + i, row, digest(chunks[i], column()));

@@ -1,12 +1,12 @@
-// The window of dispatch and combine. Token t of sender s has slot t * RANKS + s on every rank, so senders ask for
-// nothing and nothing is counted. A rank that has none of the token's experts gets only a flag. The experts read
-// their rows where they arrive.
+// The window of dispatch and combine. Token t of sender s has slot t * RANKS + s on every rank, so senders
+// ask for nothing and nothing is counted. A rank that has none of the token's experts gets only a flag. The
+// experts read their rows where they arrive.
 //
 // Payloads need one buffer, since the reply shows that one was read. A bare flag gets no reply, so the
 // dispatch's flags alternate between two.
 //
-// Constants: RANKS, ROWS, TOP_K, VALUES (16-byte chunks in a token's row), SCALES, CHANNELS, REPLY_CHUNKS (for
-// each lane, in one packet of a reply), THREADS and WINDOW_BYTES.
+// Constants: RANKS, ROWS, TOP_K, VALUES (16-byte chunks in a token's row), SCALES, CHANNELS, REPLY_CHUNKS
+// (for each lane, in one packet of a reply), THREADS and WINDOW_BYTES.
 #pragma once
 #include "ops/peer/link.cuh"
 
