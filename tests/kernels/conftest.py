@@ -19,10 +19,14 @@ def target(device):
 
 
 @pytest.fixture
-def hopper(target, monkeypatch):
-    """For the CUDA kernels, which run in the emulator where there is no GPU."""
+def hopper(target, cuda_kernels):
     if target.capability != 90:
         pytest.skip("needs Hopper")
+
+
+@pytest.fixture
+def cuda_kernels(target, monkeypatch):
+    """They run in the emulator where there is no GPU."""
     if target.device.type == "cpu":
         if not shutil.which("g++"):
             pytest.skip("the emulation needs g++")

@@ -27,6 +27,7 @@ class ScatteredPages:
         chunks: Sequence[tuple[int, int, int]] = (),
         width: int = 1,
         rope_offset: int = 0,
+        cuts: Sequence[tuple[int, int]] = (),
     ) -> PagedBatch:
         """`decodes` are (slot, length) and `chunks` (slot, start, end). A decode of (0, 0) is padding."""
         runs = [(slot, length - width, length) for slot, length in decodes] + list(chunks)
@@ -46,7 +47,8 @@ class ScatteredPages:
                 accumulate((end - start for _, start, end in chunks), initial=len(decodes) * width)
             )
             bounds = range(starts[0], starts[-1]), max(ends), sum(map(padded_context, ends))
-            chunking = Chunks(self._ints(chunk_slots), self._ints(ends), self._ints(starts), *bounds)
+            tensors = self._ints(chunk_slots), self._ints(ends), self._ints(starts)
+            chunking = Chunks(*tensors, *bounds, self._ints(cuts) if cuts else None)
         own, rotary = self._ints(positions), self._ints(positions + rope_offset)
         return PagedBatch(own, rotary, self._ints(rows), self._ints(self._table), decoding, chunking)
 

@@ -43,6 +43,8 @@ class Chunks:
     tokens: range  # all of theirs, on that axis
     max_context: int  # no length is greater
     total_context: int  # nor is the sum of their `padded_context`
+    # [sequences, 2] int32: a snapshot, and how many of the chunk's tokens it is to cover; 0 for no snapshot.
+    cuts: Tensor | None = None
 
 
 @dataclass(frozen=True)

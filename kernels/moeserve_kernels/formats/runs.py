@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from moeserve_kernels.formats.paging import PagedBatch
 
@@ -37,3 +38,13 @@ class Runs:
         """Each token's row in rings of `size`, one for each slot; -1 where this step would overwrite it."""
         kept = (self.slots != 0) & (self.after < size)
         return torch.where(kept, self.slots * size + self.positions % size, -1)
+
+
+def snapshot_rows(batch: PagedBatch, size: int) -> Tensor:
+    """As `Runs.ring_rows`, in the rings of the snapshots that the step's chunks are cut for."""
+    chunks, runs = batch.chunks, batch.plan(Runs.of)
+    assert chunks is not None and chunks.cuts is not None
+    by_sequence = pad(chunks.cuts, (0, 0, len(batch.decodes.slots) if batch.decodes else 0, 0))
+    snapshots, cuts = by_sequence[runs.sequences].unbind(dim=1)
+    kept = (runs.before < cuts) & (runs.before >= cuts - size)
+    return torch.where(kept, snapshots * size + runs.positions % size, -1)

@@ -3,26 +3,32 @@
 // A CTA holds one head's 128 x 128 FP32 matrix in registers, for one sequence's 1 + DRAFTS tokens at most.
 // Reading the matrix bounds it, so writes are deferred: a token only logs its rank-1 update, every step
 // replays the log, and the matrix is stored once in FLUSH_EVERY tokens. Rejected drafts are not replayed.
-// All of that is older than the previous kernel, so it is done before that one has finished.
+// One FP16 GEMM multiplies the matrix by the keys and queries of four tokens, as in prefill, and the products
+// of those vectors with each other then account for the updates between them.
 #include "ops/gated_delta_net/delta_state.cuh"
 
-// Before the recurrence warps 0 to 2 convolve the query, key and value, and the next one takes the gates.
-constexpr int GATE_WARP = 3;
+constexpr int WARPS = THREADS / 32, AT_ONCE = 4;
+constexpr int QUERY = 0, KEY = 1, VALUE = 2;
 
+// Rows are padded against bank conflicts.
 struct Shared {
-  Update log[MOST_UPDATES];
-  float inputs[3][DIM], read[DIM];
-  float decay, strength;
-  u64 log_loaded;
+  Update log[MOST_UPDATES + AT_ONCE];
+  float taps[TAPS][3][DIM], norm[DIM];
+  u16 inputs[BEFORE + AT_ONCE][3][DIM], output_gates[AT_ONCE][DIM];
+  u16 vectors[AT_ONCE][2][DIM + 16];  // FP16 queries and keys
+  float values[AT_ONCE][DIM + 8], reads[AT_ONCE][DIM + 8];
+  float decays[AT_ONCE], strengths[AT_ONCE];
 };
-
-DEVICE float at(const float4& x, int i) { return i == 0 ? x.x : i == 1 ? x.y : i == 2 ? x.z : x.w; }
 
 DEVICE float4& four(float* x, int index) { return reinterpret_cast<float4*>(x)[index]; }
 
 DEVICE float4 four(const float* x, int index) { return reinterpret_cast<const float4*>(x)[index]; }
 
+DEVICE uint2& four(u16* x, int index) { return reinterpret_cast<uint2*>(x)[index]; }
+
 DEVICE float4 widen(uint2 x) { return {first_of(x.x), second_of(x.x), first_of(x.y), second_of(x.y)}; }
+
+DEVICE uint2 to_f16(float4 x) { return {to_f16_pair(x.x, x.y), to_f16_pair(x.z, x.w)}; }
 
 DEVICE float4 multiply_add(float4 a, float4 b, float4 c) {
   return {fmaf(a.x, b.x, c.x), fmaf(a.y, b.y, c.y), fmaf(a.z, b.z, c.z), fmaf(a.w, b.w, c.w)};
@@ -30,94 +36,144 @@ DEVICE float4 multiply_add(float4 a, float4 b, float4 c) {
 
 DEVICE float4 times(float4 a, float b) { return {a.x * b, a.y * b, a.z * b, a.w * b}; }
 
-DEVICE float dot(float4 a, float4 b, float sum = 0) {
-  return fmaf(a.x, b.x, fmaf(a.y, b.y, fmaf(a.z, b.z, fmaf(a.w, b.w, sum))));
-}
+DEVICE float squares(float4 x) { return sum_over<32>(x.x * x.x + x.y * x.y + x.z * x.z + x.w * x.w); }
 
-// A thread's four rows by 16 keys. Eight neighbouring lanes share the rows.
+// A warp's 16 rows, as the left side of mma.sync. The order of keys is free, so a lane takes four neighbours.
 struct Matrix {
-  float4 cells[4][4];
+  float4 cells[2][DIM / 16];
 
-  DEVICE static int rows() { return threadIdx.x / 8; }
+  DEVICE static int row(int i) { return threadIdx.x / 32 * 16 + 8 * i + quad(); }
 
-  DEVICE static int keys(int j) { return 8 * j + threadIdx.x % 8; }
+  DEVICE static int keys(int j) { return 4 * j + quad_lane(); }
+
+  template <typename Visit>
+  DEVICE void for_each(Visit visit) {
+#pragma unroll
+    for (int i = 0; i < DIM / 8; ++i) visit(cells[i / 8][i % 8], row(i / 8), keys(i % 8));
+  }
 
   DEVICE void load(const HeadState& state) {
-#pragma unroll
-    for (int i = 0; i < 16; ++i) {
-      const uint4 bits = stream_16(state.matrix[4 * rows() + i / 4] + 4 * keys(i % 4));
-      cells[i / 4][i % 4] = {__uint_as_float(bits.x), __uint_as_float(bits.y), __uint_as_float(bits.z),
-                             __uint_as_float(bits.w)};
-    }
+    for_each([&](float4& cell, int row, int keys) {
+      const uint4 bits = stream_16(state.matrix[row] + 4 * keys);
+      cell = {__uint_as_float(bits.x), __uint_as_float(bits.y), __uint_as_float(bits.z),
+              __uint_as_float(bits.w)};
+    });
   }
 
-  DEVICE void store(HeadState& state) const {
-#pragma unroll
-    for (int i = 0; i < 16; ++i) four(state.matrix[4 * rows() + i / 4], keys(i % 4)) = cells[i / 4][i % 4];
-  }
-
-  DEVICE void scale(float factor) {
-#pragma unroll
-    for (int i = 0; i < 16; ++i) cells[i / 4][i % 4] = times(cells[i / 4][i % 4], factor);
-  }
-
-  DEVICE void add(float4 correction, const float* key) {
-#pragma unroll
-    for (int j = 0; j < 4; ++j) {
-      const float4 k = four(key, keys(j));
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        const float c = at(correction, i);
-        cells[i][j] = multiply_add({c, c, c, c}, k, cells[i][j]);
-      }
-    }
+  DEVICE void store(HeadState& state) {
+    for_each([&](float4& cell, int row, int keys) { four(state.matrix[row], keys) = cell; });
   }
 
   // Decays are folded into the corrections, which leaves one FMA for each cell and update.
   DEVICE void replay(const Update* log, int count) {
     float decay = 1;
     for (int i = 0; i < count; ++i) decay *= log[i].decay;
-    scale(decay);
+    for_each([&](float4& cell, int, int) { cell = times(cell, decay); });
     decay = 1;
 #pragma unroll 1
-    for (int i = count - 1; i >= 0; decay *= log[i--].decay)
-      add(times(four(log[i].correction, rows()), decay), log[i].key);
-  }
-
-  DEVICE float4 times_vector(const float* x) const {
-    float sums[4] = {};
-#pragma unroll
-    for (int j = 0; j < 4; ++j) {
-      const float4 part = four(x, keys(j));
-#pragma unroll
-      for (int i = 0; i < 4; ++i) sums[i] = dot(cells[i][j], part, sums[i]);
+    for (int i = count - 1; i >= 0; decay *= log[i--].decay) {
+      for_each([&](float4& cell, int row, int keys) {
+        const float c = log[i].correction[row] * decay;
+        cell = multiply_add({c, c, c, c}, four(log[i].key, keys), cell);
+      });
     }
-    return {sum_over<8>(sums[0]), sum_over<8>(sums[1]), sum_over<8>(sums[2]), sum_over<8>(sums[3])};
   }
 };
 
-// A lane's four channels of the query, the key or the value.
-struct Convolution {
-  const u16* inputs;  // of the step's first token
-  int stride, channel, position;
-  const float* taps;
+// One head of one sequence, and the tokens that are taken at once.
+struct Pass {
   Slot& slot;
+  int head, position, count;
+  i64 token;
+  Update *log, *shared_log;  // where their updates go
 
-  DEVICE float4 tap(int index) const { return four(taps + index * CHANNELS + channel, 0); }
+  DEVICE void advance() { position += count, token += count, log += count; }
 
-  DEVICE uint2 input(int step) const {
-    const u16* row = step < 0 ? slot.input(position + step) : inputs + i64(step) * stride;
-    return *reinterpret_cast<const uint2*>(row + channel);
-  }
-
-  DEVICE float4 of_earlier_tokens(int step) const {
-    float4 sum = {};
-#pragma unroll
-    for (int back = 1; back < TAPS; ++back)
-      sum = multiply_add(widen(input(step - back)), tap(TAPS - 1 - back), sum);
-    return sum;
+  template <typename Write>
+  DEVICE void log_both(int step, Write write) const {
+    write(log[step]);
+    if (DRAFTS >= AT_ONCE) write(shared_log[step]);
   }
 };
+
+// Starts to copy rows of the query's, key's and value's channels.
+template <typename T, typename Source>
+DEVICE void fetch_rows(T (*rows)[3][DIM], int count, int head, Source source) {
+  constexpr int WIDTH = 16 / sizeof(T), CHUNKS = DIM / WIDTH;
+#pragma unroll 1
+  for (int i = threadIdx.x; i < count * 3 * CHUNKS; i += THREADS) {
+    const int row = i / (3 * CHUNKS), part = i / CHUNKS % 3, channel = i % CHUNKS * WIDTH;
+    copy_16(rows[row][part] + channel, source(row) + first_channel(head, part) + channel);
+  }
+}
+
+// A warp takes one token's query, key or value.
+DEVICE void convolve(Shared& shared, const Pass& pass, int step, int part) {
+  float4 x = {};
+#pragma unroll
+  for (int tap = 0; tap < TAPS; ++tap) {
+    x = multiply_add(widen(four(shared.inputs[step + tap][part], lane_id())),
+                     four(shared.taps[tap][part], lane_id()), x);
+  }
+  x = {x.x * sigmoid(x.x), x.y * sigmoid(x.y), x.z * sigmoid(x.z), x.w * sigmoid(x.w)};
+  if (part == VALUE) {
+    four(shared.values[step], lane_id()) = x;
+  } else {
+    x = times(x, rsqrtf(squares(x) + LENGTH_EPS));
+    four(shared.vectors[step][part], lane_id()) = to_f16(x);
+  }
+  if (part == KEY) pass.log_both(step, [&](Update& update) { four(update.key, lane_id()) = x; });
+  if (part == VALUE || pass.head % SHARING == 0) {
+    four(pass.slot.input(pass.position + step) + first_channel(pass.head, part), lane_id()) =
+        four(shared.inputs[BEFORE + step][part], lane_id());
+  }
+}
+
+// Each lane of a quad follows one token, for two rows of the matrix.
+DEVICE void recur(Shared& shared, const Pass& pass, const Matrix& matrix) {
+  float products[4] = {}, matches[4] = {};  // of those rows, and of vector `quad`, with its query and key
+#pragma unroll
+  for (int j = 0; j < DIM / 16; ++j) {
+    const uint2 upper = to_f16(matrix.cells[0][j]), lower = to_f16(matrix.cells[1][j]);
+    const uint2 vector = four(shared.vectors[quad() / 2][quad() % 2], Matrix::keys(j));
+    mma_f16(products, {upper.x, lower.x, upper.y, lower.y}, vector.x, vector.y);
+    mma_f16(matches, {vector.x, 0, vector.y, 0}, vector.x, vector.y);
+  }
+  const int own = quad_lane();
+  const float strength = shared.strengths[own];
+  const float values[2] = {shared.values[own][Matrix::row(0)], shared.values[own][Matrix::row(1)]};
+  float corrections[2] = {};
+#pragma unroll
+  for (int step = 0; step < min(AT_ONCE, 1 + DRAFTS); ++step) {
+    if (step == pass.count) break;
+    const int with_key = 4 * (2 * step + KEY) + own;
+    const float query_match = __shfl_sync(ALL_LANES, matches[QUERY], with_key);
+    const float key_match = __shfl_sync(ALL_LANES, matches[KEY], with_key), decay = shared.decays[step];
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      float &read = products[2 * i + QUERY], &known = products[2 * i + KEY];
+      if (step == own) corrections[i] = strength * (values[i] - decay * known);
+      const float correction = __shfl_sync(ALL_LANES, corrections[i], 4 * quad() + step);
+      if (step > own) continue;
+      read = fmaf(correction, query_match, decay * read), known = fmaf(correction, key_match, decay * known);
+    }
+  }
+  if (own >= pass.count) return;
+#pragma unroll
+  for (int i = 0; i < 2; ++i) {
+    shared.reads[own][Matrix::row(i)] = products[2 * i + QUERY];
+    pass.log_both(own, [&](Update& update) { update.correction[Matrix::row(i)] = corrections[i]; });
+  }
+}
+
+DEVICE float4 gated_norm(Shared& shared, int step) {
+  const auto gate = output_gate<SILU>;
+  const float4 read = four(shared.reads[step], lane_id()), weights = four(shared.norm, lane_id());
+  const float4 z = widen(four(shared.output_gates[step], lane_id()));
+  const float4 gains = {gate(z.x) * weights.x, gate(z.y) * weights.y, gate(z.z) * weights.z,
+                        gate(z.w) * weights.w};
+  return multiply_add(times(read, inverse_rms(squares(read), EPS)), gains, {});
+}
 
 // Takes the row of `output` for one token and head.
 DEVICE void store_head(u8* output, float* scales, i64 row, float4 x) {
@@ -136,95 +192,67 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2)
     delta_decode(const u16* qkvz, int stride, const u16* ba, int ba_stride, Slot* pool, const int* slots,
                  const int* lengths, int width, const float* taps, const float* rates, const float* biases,
                  const float* norm, u8* output, float* output_scales) {
-  static_assert(THREADS == 256 && sizeof(Shared) <= SHARED_BYTES);
+  static_assert(THREADS == 256 && BEFORE <= AT_ONCE && sizeof(Shared) <= SHARED_BYTES);
   Shared& shared = *reinterpret_cast<Shared*>(shared_memory());
   const int sequence = blockIdx.x / HEADS, head = blockIdx.x % HEADS, warp = warp_id();
   const int slot = slots[sequence], position = lengths[sequence] - width;
   const i64 first_token = i64(sequence) * width;
   if (slot == 0) {
     pdl_wait();
-    for (int step = warp; step < width; step += THREADS / 32)
+    for (int step = warp; step < width; step += WARPS)
       store_head(output, output_scales, (first_token + step) * HEADS + head, {});
     return;
   }
 
   HeadState& state = pool[slot].heads[head];
-  int logged = state.pending(position);
+  const int pending = state.pending(position), kept = pending < FLUSH_EVERY ? pending : 0;
   Matrix matrix;
   matrix.load(state);
-  const int column = warp < 2 ? warp * KEY_HEADS + head / SHARING : 2 * KEY_HEADS + (warp - 2) * HEADS + head;
-  const Convolution conv = {
-      qkvz + first_token * stride, stride, column * DIM + 4 * lane_id(), position, taps, pool[slot]};
-  float4 earlier = {}, weights = {};  // the newest tap's, or the norm's
-  float rate = 0, bias = 0;
-  if (warp < GATE_WARP) earlier = conv.of_earlier_tokens(0), weights = conv.tap(TAPS - 1);
-  if (warp == GATE_WARP) weights = four(norm, lane_id()), rate = rates[head], bias = biases[head];
-  if (threadIdx.x == 4 * 32) {
-    barrier_init(&shared.log_loaded, 1);
-    barrier_arrive_expecting(&shared.log_loaded, logged * sizeof(Update));
-    if (logged) copy_bulk(shared.log, state.log, logged * sizeof(Update), &shared.log_loaded, true);
-  }
-  if (blockIdx.x >= FIRST_WAVE) {  // the previous kernel ended before this CTA could start
-    pdl_wait();
-    if (warp <= GATE_WARP) prefetch_to_l1(conv.inputs + conv.channel);
-    if (warp == GATE_WARP) prefetch_to_l1(ba + first_token * ba_stride + head + lane_id() % 2 * HEADS);
-  }
-  __syncthreads();
-  barrier_wait(&shared.log_loaded, 0);
-  matrix.replay(shared.log, logged);
-  if (logged >= FLUSH_EVERY) {
-    matrix.store(state), logged = 0;
-    if (threadIdx.x < 2) state.applied[threadIdx.x] = position;
-  }
+  const float rate = rates[head], bias = biases[head];
+  fetch_rows(shared.taps, TAPS, head, [&](int tap) { return taps + tap * CHANNELS; });
+  fetch_rows(shared.inputs, BEFORE, head, [&](int row) { return pool[slot].input(position - BEFORE + row); });
+  if (threadIdx.x < DIM / 4) copy_16(shared.norm + 4 * threadIdx.x, norm + 4 * threadIdx.x);
+#pragma unroll 1
+  for (int i = threadIdx.x; i < pending * int(sizeof(Update) / 16); i += THREADS)
+    copy_16(reinterpret_cast<uint4*>(shared.log) + i, reinterpret_cast<const uint4*>(state.log) + i);
   pdl_wait();
 
+  Pass pass = {pool[slot], head, position, 0, first_token, state.log + kept, shared.log + MOST_UPDATES};
 #pragma unroll 1
-  for (int step = 0;;) {
-    Update& update = state.log[logged + step];
-    const uint2 raw = warp <= GATE_WARP ? conv.input(step) : uint2{};
-    float4 x = widen(raw);
-    if (warp < GATE_WARP) {
-      x = multiply_add(x, weights, earlier);
-      x = {x.x * sigmoid(x.x), x.y * sigmoid(x.y), x.z * sigmoid(x.z), x.w * sigmoid(x.w)};
-      if (warp < 2) x = times(x, rsqrtf(sum_over<32>(dot(x, x)) + LENGTH_EPS));
-      four(shared.inputs[warp], lane_id()) = x;
-      if (warp == 1) four(update.key, lane_id()) = x;
-      if (warp == 2 || head % SHARING == 0)
-        *reinterpret_cast<uint2*>(conv.slot.input(position + step) + conv.channel) = raw;
-    } else if (warp == GATE_WARP) {
-      const u16* own = ba + (first_token + step) * ba_stride + head;
+  for (int done = 0;; done += AT_ONCE) {
+    pass.count = min(width - done, AT_ONCE);
+    const int again = done ? BEFORE : 0;  // the last pass's tokens that the convolution reaches
+    const u16* rows = qkvz + pass.token * stride;
+    fetch_rows(shared.inputs + BEFORE - again, again + pass.count, head,
+               [&](int row) { return rows + i64(row - again) * stride; });
+    if (const int step = threadIdx.x / 16, channel = threadIdx.x % 16 * 8; step < pass.count)
+      copy_16(shared.output_gates[step] + channel, rows + i64(step) * stride + CHANNELS + head * DIM + channel);
+    const int gated_step = THREADS - 1 - threadIdx.x;
+    if (gated_step < pass.count) {
+      const u16* own = ba + (pass.token + gated_step) * ba_stride + head;
       const Gates gates = gates_of(first_of(own[HEADS]), first_of(own[0]), rate, bias);
-      if (lane_id() == 0)
-        update.decay = shared.decay = fast_exp2(gates.log2_decay), shared.strength = gates.strength;
+      shared.decays[gated_step] = fast_exp2(gates.log2_decay), shared.strengths[gated_step] = gates.strength;
     }
+    await_copies();
     __syncthreads();
 
-    // The output is the updated matrix times the query, found without waiting for the update.
-    const float *query = shared.inputs[0], *key = shared.inputs[1];
-    const float decay = shared.decay, match = sum_over<32>(dot(four(query, lane_id()), four(key, lane_id())));
-    const float4 known = matrix.times_vector(key), seen = times(matrix.times_vector(query), decay);
-    const float4 error =
-        multiply_add(known, {-decay, -decay, -decay, -decay}, four(shared.inputs[2], Matrix::rows()));
-    const float4 correction = times(error, shared.strength);
-    if (threadIdx.x % 8 == 0) {
-      four(shared.read, Matrix::rows()) = multiply_add(correction, {match, match, match, match}, seen);
-      four(update.correction, Matrix::rows()) = correction;
-    }
-    const bool more = DRAFTS && step + 1 < width;
-    if (more) matrix.scale(decay), matrix.add(correction, key);
-    if (warp == GATE_WARP) {
-      const auto gate = output_gate<SILU>;
-      x = {gate(x.x) * weights.x, gate(x.y) * weights.y, gate(x.z) * weights.z, gate(x.w) * weights.w};
+    if (gated_step < pass.count)
+      pass.log_both(gated_step, [&](Update& update) { update.decay = shared.decays[gated_step]; });
+#pragma unroll 1
+    for (int i = warp; i < 3 * pass.count; i += WARPS) convolve(shared, pass, i / 3, i % 3);
+    if (done == 0) matrix.replay(shared.log, pending);
+    if (done == 0 && kept < pending) {
+      matrix.store(state);
+      if (threadIdx.x < 2) state.applied[threadIdx.x] = position;
     }
     __syncthreads();
-
-    if (warp == GATE_WARP) {
-      const float4 read = four(shared.read, lane_id());
-      const float4 normed = times(read, inverse_rms(sum_over<32>(dot(read, read)), EPS));
-      store_head(output, output_scales, (first_token + step) * HEADS + head, multiply_add(normed, x, {}));
-    }
-    if (!more) return;
-    ++step;
-    if (warp < GATE_WARP) earlier = conv.of_earlier_tokens(step);
+    recur(shared, pass, matrix);
+    __syncthreads();
+    if (warp < pass.count)
+      store_head(output, output_scales, (pass.token + warp) * HEADS + head, gated_norm(shared, warp));
+    if (DRAFTS < AT_ONCE || done + AT_ONCE >= width) return;
+    matrix.replay(pass.shared_log, AT_ONCE);
+    pass.advance();
+    __syncthreads();
   }
 }

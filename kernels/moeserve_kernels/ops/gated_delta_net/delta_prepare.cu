@@ -13,19 +13,18 @@ struct Shared {
 struct Tile {
   const u16* inputs;  // of the chunk's first token
   int stride;
-  int past, count, begin;  // tokens before the chunk, in it, and in it before this tile
+  int past, begin, end;  // tokens before the chunk, and the range of its tokens that the tile may hold
   Slot& slot;
 };
 
 // Sixteen neighbouring lanes take eight tokens of one head. `emit` gets a token's index and eight channels.
 template <typename Emit>
 DEVICE void convolve(const Tile& tile, const float* taps, int head, Emit emit) {
-  constexpr int BEFORE = TAPS - 1;
   const int channel = head * DIM + threadIdx.x % 16 * 8, first = tile.begin + threadIdx.x / 16 * 8;
-  const auto input = [&](int step, bool may_be_earlier = false) {
+  const auto input = [&](int step, bool may_be_earlier) {
     const u16* row = may_be_earlier && step < 0 ? tile.slot.input(tile.past + step)
                                                 : tile.inputs + i64(step) * tile.stride;
-    return step < tile.count ? *reinterpret_cast<const uint4*>(row + channel) : uint4{};
+    return step < tile.end ? *reinterpret_cast<const uint4*>(row + channel) : uint4{};
   };
   uint4 rows[BEFORE + 8];
 #pragma unroll
@@ -49,10 +48,6 @@ DEVICE void convolve(const Tile& tile, const float* taps, int head, Emit emit) {
       x[i] *= sigmoid(x[i]);
     }
     emit(threadIdx.x / 16 * 8 + row, x);
-  }
-  if (first == 0) {  // no other thread reads these channels of the ring
-    for (int step = max(tile.count - BEFORE, 0); step < tile.count; ++step)
-      *reinterpret_cast<uint4*>(tile.slot.input(tile.past + step) + channel) = input(step);
   }
 }
 
@@ -95,11 +90,6 @@ struct Block {
     mma_f16(sums[1], {left.x, left.y, left.z, left.w}, right.z, right.w);
   }
 };
-
-// Where this lane points `load_matrices` for the block at these multiples of 16.
-DEVICE const u8* block_at(const Square& square, int rows, int columns) {
-  return square + swizzled(16 * rows + lane_id() % 16, 2 * columns + lane_id() / 16);
-}
 
 DEVICE void put_block(Square& square, int rows, int columns, uint4 pairs) {
 #pragma unroll
@@ -161,6 +151,7 @@ DEVICE void solve(Shared& shared, int index, int warp, Block (&key_products)[4],
   }
   __syncwarp();
   const Block diagonal = invert(load_matrices_transposed(block_at(system, warp, warp)));
+  __syncwarp();
   put_block(system, warp, warp, Block(diagonal).rounded());
   __syncthreads();
 
@@ -212,44 +203,47 @@ DEVICE void prepare_gates(Shared& shared, int index, const u16* ba, int ba_strid
 
 extern "C" __global__ void __launch_bounds__(THREADS, 3)
     delta_prepare(const u16* qkvz, int stride, const u16* ba, int ba_stride, Slot* pool, const int* slots,
-                  const int* lengths, const int* starts, int sequences, const float* taps, const float* rates,
+                  const int* lengths, const int* starts, const int* cuts, int sequences, const float* taps, const float* rates,
                   const float* biases, KeyTile* key_tiles, HeadTile* head_tiles, u16* reads) {
   static_assert(THREADS == 128 && sizeof(Shared) <= SHARED_BYTES && TAPS <= 9);
   static_assert(sizeof(KeyTile) == KEY_TILE_BYTES && sizeof(HeadTile) == HEAD_TILE_BYTES);
   Shared& shared = *reinterpret_cast<Shared*>(shared_memory());
-  const Chunks chunks = {slots, lengths, starts, sequences};
+  const Chunks chunks = {slots, lengths, starts, cuts};
   const int key_head = blockIdx.x % KEY_HEADS, first_head = key_head * SHARING, warp = warp_id();
-  int chunk = -1;
-  for (int begun = 32; begun == 32; chunk += begun) {
-    const int next = chunk + 1 + lane_id();
+  int index = -1;
+  for (int begun = 32; begun == 32; index += begun) {
+    const int next = index + 1 + lane_id();
     begun = __popc(__ballot_sync(ALL_LANES, next < sequences && chunks.first_tile(next) <= int(blockIdx.y)));
   }
-  const int start = starts[chunk], count = starts[chunk + 1] - start, slot = slots[chunk];
-  const Tile tile = {qkvz + i64(start) * stride,
-                     stride,
-                     lengths[chunk] - count,
-                     count,
-                     (int(blockIdx.y) - chunks.first_tile(chunk)) * TILE,
-                     pool[slot]};
+  const Chunk chunk = chunks[index];
+  const int number = blockIdx.y - chunk.first_tile, start = chunk.start, end = chunk.end(number);
+  const Tile tile = {qkvz + i64(start) * stride, stride, chunk.past, chunk.begin(number), end, pool[chunk.slot]};
   HeadTile* results = head_tiles + i64(blockIdx.y) * HEADS + first_head;
   pdl_wait();
-  if (tile.begin >= count) return;
-  if (slot == 0) {  // the scan skips padding
-    for (int token = tile.begin + blockIdx.x; token < min(tile.begin + TILE, count); token += gridDim.x) {
+  if (tile.begin >= end) return;
+  if (chunk.slot == 0) {  // the scan skips padding
+    for (int token = tile.begin + blockIdx.x; token < min(tile.begin + TILE, end); token += gridDim.x) {
       for (int i = threadIdx.x; i < HEADS * DIM / 8; i += THREADS)
         reinterpret_cast<uint4*>(reads + i64(start + token) * HEADS * DIM)[i] = {};
     }
     return;
   }
+  // Heads are convolved one after another, so ask for all of their rows now.
+  const u16* line = tile.inputs + i64(min(tile.begin + int(threadIdx.x) / 2, end - 1)) * stride;
+  const auto ask_for = [&](int head, int part) {
+    prefetch_to_l2(line + first_channel(head, part) + threadIdx.x % 2 * DIM / 2);
+  };
   if (blockIdx.x >= KEY_HEADS) {
+    for (int i = 1; i < SHARING; ++i) ask_for(first_head + i, 2);
 #pragma unroll 1
     for (int i = 0; i < SHARING; ++i) prepare_values(tile, taps, first_head + i, results[i]);
     return;
   }
 
+  ask_for(first_head, 0), ask_for(first_head, 1);
   for (int i = warp; i < SHARING; i += 4) {
     prepare_gates(shared, i, ba + i64(start + tile.begin) * ba_stride + first_head + i, ba_stride,
-                  count - tile.begin, rates[first_head + i], biases[first_head + i], results[i]);
+                  end - tile.begin, rates[first_head + i], biases[first_head + i], results[i]);
   }
   KeyTile& result = key_tiles[i64(blockIdx.y) * KEY_HEADS + key_head];
 #pragma unroll 1

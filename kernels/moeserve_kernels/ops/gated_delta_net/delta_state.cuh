@@ -1,10 +1,11 @@
-// A sequence's state, as the Hopper delta-net kernels lay it out, and the gates that they share.
+// A sequence's state, as the CUDA delta-net kernels lay it out, and the gates that they share.
 #pragma once
 #include "runtime/cuda/common.cuh"
 
 constexpr int DIM = 128, SHARING = HEADS / KEY_HEADS, CHANNELS = (2 * KEY_HEADS + HEADS) * DIM;
-constexpr int RING =
-    TAPS + DRAFTS;  // a decode overwrites no row that it, or a rejected draft's successor, reads
+constexpr int BEFORE = TAPS - 1;
+// With this many rows, a decode overwrites none that it reads, or that a rejected draft leaves needed.
+constexpr int RING = TAPS + DRAFTS;
 constexpr int MOST_UPDATES = FLUSH_EVERY + DRAFTS;
 constexpr float LOG2_E = 1.44269504f, LENGTH_EPS = 1e-6f;
 
@@ -34,6 +35,11 @@ struct Slot {
 };
 
 static_assert(sizeof(Slot) == SLOT_BYTES);
+
+// Of a head's query (part 0), key (1) or value (2), among the convolution's channels.
+DEVICE int first_channel(int head, int part) {
+  return (part * KEY_HEADS + (part < 2 ? head / SHARING : head)) * DIM;
+}
 
 DEVICE float sigmoid(float x) { return __fdividef(1, 1 + fast_exp2(-LOG2_E * x)); }
 

@@ -1,4 +1,4 @@
-// What delta_prepare.cu leaves for delta_scan.cu: FP16 operands for each tile of 64 tokens, already swizzled.
+// What delta_prepare.cu leaves for the scan: FP16 operands for each tile of 64 tokens, already swizzled.
 //
 // With S the matrix before a tile, and g the logarithm of the decay from there up to each token:
 //   C = T (V - exp(g) K S)      O = exp(g) Q S + P C      S' = exp(g_last) S + K^T (exp(g_last - g) C)
@@ -22,10 +22,36 @@ struct HeadTile {
   float from_start[TILE], to_end[TILE];  // exp(g) and exp(g_last - g)
 };
 
-struct Chunks {
-  const int *slots, *lengths, *starts;
-  int count;
+// Where this lane points `load_matrices` for a square's block at these multiples of 16.
+DEVICE const u8* block_at(const u8* square, int rows, int columns) {
+  return square + swizzled(16 * rows + lane_id() % 16, 2 * columns + lane_id() / 16);
+}
 
-  // Leaves room for each chunk's partial tile, so some numbers are unused.
-  DEVICE int first_tile(int chunk) const { return (starts[chunk] - starts[0]) / TILE + chunk; }
+// Tiles begin anew after the `cut` tokens that a snapshot covers, as they will for a prompt that restores it.
+struct Chunk {
+  int slot, past, start, count, snapshot, cut, first_tile;
+
+  DEVICE int tiles_before_cut() const { return ceil_div(cut, TILE); }
+
+  DEVICE int tiles() const { return tiles_before_cut() + ceil_div(count - cut, TILE); }
+
+  DEVICE int begin(int tile) const {
+    return tile < tiles_before_cut() ? tile * TILE : cut + (tile - tiles_before_cut()) * TILE;
+  }
+
+  // The tile holds no token from this one on.
+  DEVICE int end(int tile) const { return tile < tiles_before_cut() ? cut : count; }
+};
+
+struct Chunks {
+  const int *slots, *lengths, *starts, *cuts;
+
+  // Leaves room for each chunk's partial tiles, so some numbers are unused.
+  DEVICE int first_tile(int i) const { return (starts[i] - starts[0]) / TILE + (cuts ? 2 : 1) * i; }
+
+  DEVICE Chunk operator[](int i) const {
+    const int count = starts[i + 1] - starts[i];
+    const int snapshot = cuts ? cuts[2 * i] : 0, cut = cuts ? cuts[2 * i + 1] : 0;
+    return {slots[i], lengths[i] - count, starts[i], count, snapshot, cut, first_tile(i)};
+  }
 };

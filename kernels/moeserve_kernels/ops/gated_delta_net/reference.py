@@ -11,7 +11,7 @@ from moeserve_kernels.core.operation import Kernel
 from moeserve_kernels.core.target import Target
 from moeserve_kernels.formats.activations import Activations, Fp8Format, in_format
 from moeserve_kernels.formats.paging import PagedBatch
-from moeserve_kernels.formats.runs import Runs
+from moeserve_kernels.formats.runs import Runs, snapshot_rows
 from moeserve_kernels.ops.residual.causal_conv import convolve, ring_size
 from moeserve_kernels.ops.residual.norm.reference import rms_norm
 
@@ -74,18 +74,31 @@ class DeltaNet(Kernel[DeltaNetSpec]):
         self.output_format = spec.output_format if target.quantize_activations else None
         self.slot_size = spec.slot_size  # in float32 words; a kernel may lay a slot out in its own way
 
-    def __call__(self, qkvz: Tensor, ba: Tensor, pool: Tensor, batch: PagedBatch) -> Activations:
+    def __call__(
+        self, qkvz: Tensor, ba: Tensor, pool: Tensor, batch: PagedBatch, snapshots: Tensor | None = None
+    ) -> Activations:
         """Convolve, update each head's matrix and read it, then normalise and gate. Padding gives zeros.
 
         `qkvz` is [tokens, queries + keys + values + gates], `ba` [tokens, 2 * heads], and `pool` float32
         [slots, slot_size]. A matrix cannot be rolled back, so a decode stores it as its first token left it,
         with a note of each draft's update. The next decode applies the notes that lie before it.
+
+        `snapshots` is laid out as `pool`. One that a chunk is cut for holds the slot as it was before the
+        step, and is brought up to the cut.
         """
         spec, state, channels = self.spec, self.spec.state(pool), self.spec.taps.shape[1]
         mixed = silu(convolve(qkvz[:, :channels], spec.taps, state.rings, Runs.of(batch)))
         inputs = self._inputs(mixed, ba.float())
         output = mixed.new_zeros(len(qkvz), spec.heads, spec.value_dim)
         decoded = batch.decodes.num_tokens if batch.decodes else 0
+        cuts = {}  # by the last token before each
+        if batch.chunks and batch.chunks.cuts is not None:
+            assert snapshots is not None
+            saved, size = spec.state(snapshots), spec.shapes[1][0]
+            rows = snapshot_rows(batch, size)
+            saved.rings[rows[rows >= 0] // size, rows[rows >= 0] % size] = qkvz[rows >= 0, :channels].float()
+            by_chunk = zip(batch.chunks.starts.tolist(), batch.chunks.cuts.tolist(), strict=False)
+            cuts = {start + cut - 1: saved.matrices[index] for start, (index, cut) in by_chunk if cut}
         for span in (span for span in batch.spans() if span.slot):
             count = span.tokens.stop - span.tokens.start
             matrix, notes = state.matrices[span.slot], state.notes[span.slot]
@@ -97,6 +110,8 @@ class DeltaNet(Kernel[DeltaNetSpec]):
                     matrix = matrix.clone()
                 correction = strength * (v - _read(matrix.mul_(decay[..., None]), k))
                 output[token] = _read(matrix.addcmul_(k[..., None], correction[:, None]), q)
+                if token in cuts:
+                    cuts[token].copy_(matrix)
                 if step >= certain:
                     note = (k, correction, decay, torch.full_like(decay, span.length - count + step))
                     notes[:, step - certain, : 2 - NOTE_TAIL] = torch.cat(note, dim=1)

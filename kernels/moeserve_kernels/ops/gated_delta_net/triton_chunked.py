@@ -14,7 +14,7 @@ from torch import Tensor
 
 from moeserve_kernels.core.target import Target
 from moeserve_kernels.formats.activations import ActivationBuffer
-from moeserve_kernels.formats.paging import Chunks
+from moeserve_kernels.formats.paging import PagedBatch
 from moeserve_kernels.ops.gated_delta_net.reference import DeltaNetSpec
 from moeserve_kernels.ops.gated_delta_net.triton_parts import (
     convolved,
@@ -23,7 +23,7 @@ from moeserve_kernels.ops.gated_delta_net.triton_parts import (
     store_normed,
     unit_length,
 )
-from moeserve_kernels.ops.gated_delta_net.triton_recurrent import RecurrentDeltaNet
+from moeserve_kernels.ops.gated_delta_net.triton_recurrent import RecurrentDeltaNet, Saved, cuts_of
 from moeserve_kernels.runtime.triton_common import pdl_wait
 from moeserve_kernels.runtime.triton_launch import launch
 
@@ -31,6 +31,14 @@ LEVELS = tl.constexpr(6)
 TILE = tl.constexpr(2**LEVELS.value)
 SCAN_COLUMNS = 32
 ELEMENTWISE_ROWS = 16
+
+
+def _pieces(batch: PagedBatch) -> Tensor:
+    """Each chunk's start and its cut, and then the end. Tiles begin anew at each."""
+    assert batch.chunks is not None
+    starts = batch.chunks.starts
+    cuts = starts[:-1] + batch.plan(cuts_of)[:, 1]
+    return torch.cat((torch.stack((starts[:-1], cuts), dim=1).flatten(), starts[-1:]))
 
 
 class ChunkedDeltaNet(RecurrentDeltaNet):
@@ -42,8 +50,16 @@ class ChunkedDeltaNet(RecurrentDeltaNet):
         return super().refusal(spec, target) or reason
 
     def _prefill(
-        self, qkvz: Tensor, ba: Tensor, pool: Tensor, chunks: Chunks, output: ActivationBuffer
+        self,
+        qkvz: Tensor,
+        ba: Tensor,
+        pool: Tensor,
+        batch: PagedBatch,
+        saved: Saved,
+        output: ActivationBuffer,
     ) -> None:
+        chunks, pieces = batch.chunks, batch.plan(_pieces)
+        assert chunks is not None
         spec, target, sequences = self.spec, self.target, len(chunks.slots)
         channels, dim, tokens, end = spec.taps.shape[1], spec.key_dim, len(chunks.tokens), chunks.tokens.stop
         runs = chunks.slots, chunks.lengths, chunks.starts
@@ -56,13 +72,13 @@ class ChunkedDeltaNet(RecurrentDeltaNet):
             TAPS=len(spec.taps), ROWS=ELEMENTWISE_ROWS,
         )  # fmt: skip
         launch(
-            _solve, ((tokens // TILE.value + sequences) * spec.heads,), target,
-            mixed, ba, ba.stride(0), chunks.starts, sequences, spec.rates, spec.biases, w, u, matches,
+            _solve, ((tokens // TILE.value + 2 * sequences) * spec.heads,), target,
+            mixed, ba, ba.stride(0), pieces, 2 * sequences, spec.rates, spec.biases, w, u, matches,
             log_decays, **self.heads,
         )  # fmt: skip
         launch(
             _scan, (sequences * spec.heads * dim // SCAN_COLUMNS,), target,
-            mixed, w, u, matches, log_decays, pool, chunks.slots, chunks.starts, **self.heads,
+            mixed, w, u, matches, log_decays, pool, *saved, chunks.slots, pieces, **self.heads,
             SLOT=spec.slot_size, COLUMNS=SCAN_COLUMNS, num_stages=3 if target.shared_memory > 200_000 else 2,
         )  # fmt: skip
         launch(
@@ -153,10 +169,10 @@ def _solve(
     tl.store(w + results * DIM + columns, tl.dot(solver.to(tl.float16), k).to(tl.float16), live)
 
 
-@triton.jit(do_not_specialize=["slots", "starts"])
+@triton.jit(do_not_specialize=["cuts", "slots"])
 def _scan(
-    mixed, w, u, matches, log_decays, pool, slots, starts, KEY_HEADS: tl.constexpr, HEADS: tl.constexpr,
-    DIM: tl.constexpr, SLOT: tl.constexpr, COLUMNS: tl.constexpr, PDL: tl.constexpr,
+    mixed, w, u, matches, log_decays, pool, snapshots, cuts, slots, pieces, KEY_HEADS: tl.constexpr,
+    HEADS: tl.constexpr, DIM: tl.constexpr, SLOT: tl.constexpr, COLUMNS: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """Carries some columns of one matrix through a chunk. What the queries read replaces the values."""
     CHANNELS: tl.constexpr = (2 * KEY_HEADS + HEADS) * DIM
@@ -165,27 +181,33 @@ def _scan(
     lanes, keys, key_head = tl.arange(0, TILE), tl.arange(0, DIM), head // (HEADS // KEY_HEADS)
     columns = tl.program_id(0) % PARTS * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     pdl_wait(PDL)
-    slot, first = tl.load(slots + sequence).to(tl.int64), tl.load(starts + sequence)
-    end = tl.where(slot != 0, tl.load(starts + sequence + 1), first)  # padding's values are zeros already
-    cells = pool + slot * SLOT + head * DIM * DIM + keys[:, None] * DIM + columns
-    matrix = tl.load(cells, end > first, 0.0)
-    for begin in range(first, end, TILE):
-        tokens = (begin + lanes).to(tl.int64)
-        log_decay = tl.load(log_decays + tokens * HEADS + head, tokens < end, 0.0)[:, None]
-        last = tl.load(log_decays + (tl.minimum(begin + TILE, end) - 1).to(tl.int64) * HEADS + head)
-        tokens = tokens[:, None]
-        live, results, rows = tokens < end, tokens * HEADS + head, mixed + tokens * CHANNELS
-        before = matrix.to(tl.float16)
-        corrections = tl.load(u + results * DIM + columns, live, 0.0).to(tl.float32)
-        corrections -= tl.dot(tl.load(w + results * DIM + keys[None, :], live, 0.0), before)
-        read = tl.dot(tl.load(rows + key_head * DIM + keys[None, :], live, 0.0), before) * tl.exp(log_decay)
-        within = tl.load(matches + results * TILE + lanes[None, :], live, 0.0)
-        read = tl.dot(within, corrections.to(tl.float16), read)
-        tl.store(rows + (2 * KEY_HEADS + head) * DIM + columns, read.to(tl.float16), live)
-        k = tl.load(rows + (KEY_HEADS + key_head) * DIM + keys[None, :], live, 0.0)
-        lasting = corrections * tl.exp(tl.minimum(last - log_decay, 0.0))
-        matrix = tl.dot(k.T, lasting.to(tl.float16), matrix * tl.exp(last))
-    tl.store(cells, matrix, end > first)
+    slot, cells = tl.load(slots + sequence).to(tl.int64), head * DIM * DIM + keys[:, None] * DIM + columns
+    if slot == 0:  # padding's values are zeros already
+        return
+    matrix = tl.load(pool + slot * SLOT + cells)
+    for piece in range(2 * sequence, 2 * sequence + 2):
+        first, end = tl.load(pieces + piece), tl.load(pieces + piece + 1)
+        for begin in range(first, end, TILE):
+            tokens = (begin + lanes).to(tl.int64)
+            log_decay = tl.load(log_decays + tokens * HEADS + head, tokens < end, 0.0)[:, None]
+            last = tl.load(log_decays + (tl.minimum(begin + TILE, end) - 1).to(tl.int64) * HEADS + head)
+            tokens = tokens[:, None]
+            live, results, rows = tokens < end, tokens * HEADS + head, mixed + tokens * CHANNELS
+            before = matrix.to(tl.float16)
+            corrections = tl.load(u + results * DIM + columns, live, 0.0).to(tl.float32)
+            corrections -= tl.dot(tl.load(w + results * DIM + keys[None, :], live, 0.0), before)
+            read = tl.dot(tl.load(rows + key_head * DIM + keys[None, :], live, 0.0), before) * tl.exp(
+                log_decay
+            )
+            within = tl.load(matches + results * TILE + lanes[None, :], live, 0.0)
+            read = tl.dot(within, corrections.to(tl.float16), read)
+            tl.store(rows + (2 * KEY_HEADS + head) * DIM + columns, read.to(tl.float16), live)
+            k = tl.load(rows + (KEY_HEADS + key_head) * DIM + keys[None, :], live, 0.0)
+            lasting = corrections * tl.exp(tl.minimum(last - log_decay, 0.0))
+            matrix = tl.dot(k.T, lasting.to(tl.float16), matrix * tl.exp(last))
+        if (piece % 2 == 0) & (end > first):
+            tl.store(snapshots + tl.load(cuts + piece).to(tl.int64) * SLOT + cells, matrix)
+    tl.store(pool + slot * SLOT + cells, matrix)
 
 
 @triton.jit(do_not_specialize=["first", "end"])

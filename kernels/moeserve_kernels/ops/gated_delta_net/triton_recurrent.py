@@ -27,6 +27,15 @@ from moeserve_kernels.runtime.triton_launch import TritonKernel, launch
 NOTE_TAIL = tl.constexpr(reference.NOTE_TAIL)
 TAIL_COLUMNS = 1024
 
+Saved = tuple[Tensor, Tensor]  # the snapshots, and the chunks' cuts
+
+
+def cuts_of(batch: PagedBatch) -> Tensor:
+    """Zeros stand for no cuts, which saves compiling each kernel twice."""
+    chunks = batch.chunks
+    assert chunks is not None
+    return chunks.slots.new_zeros(len(chunks.slots), 2) if chunks.cuts is None else chunks.cuts
+
 
 class RecurrentDeltaNet(TritonKernel[DeltaNetSpec], DeltaNet):
     """Prompts and decodes share one compiled kernel, so a token's result is the same in any chunking."""
@@ -46,37 +55,48 @@ class RecurrentDeltaNet(TritonKernel[DeltaNetSpec], DeltaNet):
             return "needs keys and values that both have 32, 64 or 128 channels"
         return super().refusal(spec, target)
 
-    def __call__(self, qkvz: Tensor, ba: Tensor, pool: Tensor, batch: PagedBatch) -> Activations:
+    def __call__(
+        self, qkvz: Tensor, ba: Tensor, pool: Tensor, batch: PagedBatch, snapshots: Tensor | None = None
+    ) -> Activations:
         spec = self.spec
         shape = len(qkvz), spec.heads * spec.value_dim
         output = ActivationBuffer(shape, qkvz.device, self.output_format, keep_plain=False)
-        if batch.decodes:
-            self._step_through(qkvz, ba, pool, batch.decodes, output)
+        if decodes := batch.decodes:
+            self._step_through(qkvz, ba, pool, decodes, (pool, decodes.slots), output)
         if chunks := batch.chunks:
-            self._prefill(qkvz, ba, pool, chunks, output)
+            saved = pool if snapshots is None else snapshots, batch.plan(cuts_of)
+            self._prefill(qkvz, ba, pool, batch, saved, output)
             # Only now may the rings' old rows go.
             grid = len(chunks.slots), self.layout["RING"], triton.cdiv(spec.taps.shape[1], TAIL_COLUMNS)
             launch(
-                _keep_tail, grid, self.target, qkvz, qkvz.stride(0), pool, chunks.slots, chunks.lengths,
-                chunks.starts, **self.layout, BLOCK=TAIL_COLUMNS,
+                _keep_tail, grid, self.target, qkvz, qkvz.stride(0), pool, *saved, chunks.slots,
+                chunks.lengths, chunks.starts, **self.layout, BLOCK=TAIL_COLUMNS,
             )  # fmt: skip
         return output.rows
 
     def _prefill(
-        self, qkvz: Tensor, ba: Tensor, pool: Tensor, chunks: Chunks, output: ActivationBuffer
+        self,
+        qkvz: Tensor,
+        ba: Tensor,
+        pool: Tensor,
+        batch: PagedBatch,
+        saved: Saved,
+        output: ActivationBuffer,
     ) -> None:
-        self._step_through(qkvz, ba, pool, chunks, output)
+        assert batch.chunks is not None
+        self._step_through(qkvz, ba, pool, batch.chunks, saved, output)
 
     def _step_through(
-        self, qkvz: Tensor, ba: Tensor, pool: Tensor, runs: Chunks | Decodes, output: ActivationBuffer
-    ) -> None:
+        self, qkvz: Tensor, ba: Tensor, pool: Tensor, runs: Chunks | Decodes, saved: Saved,
+        output: ActivationBuffer,
+    ) -> None:  # fmt: skip
         spec = self.spec
         starts, width = (runs.starts, 0) if isinstance(runs, Chunks) else (runs.slots, runs.width)
         launch(
             _steps, (len(runs.slots) * spec.heads,), self.target,
-            qkvz, qkvz.stride(0), ba, ba.stride(0), pool, runs.slots, runs.lengths, starts, width, spec.taps,
-            spec.rates, spec.biases, spec.norm, spec.eps, output.tensors, **self.layout, TAPS=len(spec.taps),
-            DRAFTS=spec.drafts, SILU=spec.gate == "silu", **output.constants,
+            qkvz, qkvz.stride(0), ba, ba.stride(0), pool, *saved, runs.slots, runs.lengths, starts, width,
+            spec.taps, spec.rates, spec.biases, spec.norm, spec.eps, output.tensors, **self.layout,
+            TAPS=len(spec.taps), DRAFTS=spec.drafts, SILU=spec.gate == "silu", **output.constants,
             num_warps=max(spec.key_dim // 16, 4), num_stages=1,
             maxnreg=128,  # so that two programs fit an SM, and one computes while the other loads
         )  # fmt: skip
@@ -128,11 +148,11 @@ def _inputs(
     return mixed, tl.exp(log_decay), strength
 
 
-@triton.jit(do_not_specialize=["ba_stride", "slots", "lengths", "starts", "width"])
+@triton.jit(do_not_specialize=["ba_stride", "cuts", "slots", "lengths", "starts", "width"])
 def _steps(
-    qkvz, stride, ba, ba_stride, pool, slots, lengths, starts, width, taps, rates, biases, norm, eps, output,
-    KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, DIM: tl.constexpr, RING: tl.constexpr, SLOT: tl.constexpr,
-    TAPS: tl.constexpr, DRAFTS: tl.constexpr, SILU: tl.constexpr, GROUP: tl.constexpr,
+    qkvz, stride, ba, ba_stride, pool, snapshots, cuts, slots, lengths, starts, width, taps, rates, biases,
+    norm, eps, output, KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, DIM: tl.constexpr, RING: tl.constexpr,
+    SLOT: tl.constexpr, TAPS: tl.constexpr, DRAFTS: tl.constexpr, SILU: tl.constexpr, GROUP: tl.constexpr,
     POWER_OF_TWO: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """Runs decodes of `width` tokens, or with a width of 0 the chunks that `starts` bounds."""
@@ -144,7 +164,8 @@ def _steps(
     certain, position = tl.where(decoding, 1, count), tl.load(lengths + sequence) - count
 
     columns, state, real = tl.arange(0, DIM), pool + slot.to(tl.int64) * SLOT, slot != 0
-    cells = state + head * DIM * DIM + columns[:, None] * DIM + columns[None, :]
+    cells = head * DIM * DIM + columns[:, None] * DIM + columns[None, :]
+    cut = tl.load(cuts + 2 * sequence + 1, width == 0, 0)
     ring = state + HEADS * DIM * DIM
     notes = ring + RING * CHANNELS + head * DRAFTS * (2 * DIM + NOTE_TAIL)
     first_row, ba = qkvz + first.to(tl.int64) * stride, ba + first.to(tl.int64) * ba_stride
@@ -157,7 +178,7 @@ def _steps(
         first_row, stride, ba, ring, taps, rates, biases, 0, position, head, real, decoding, KEY_HEADS, HEADS,
         DIM, RING, TAPS,
     )  # fmt: skip
-    matrix = tl.load(cells, real, 0.0)
+    matrix = tl.load(state + cells, real, 0.0)
     if DRAFTS:
         matrix = _accept(matrix, notes, tl.where(real, position, 0), DIM, DRAFTS)
 
@@ -173,7 +194,9 @@ def _steps(
         correction = strength * (v - tl.sum(matrix * k[:, None], axis=0))
         matrix = _updated(matrix, k, correction)
         if real & (step == certain - 1):
-            tl.store(cells, matrix)
+            tl.store(state + cells, matrix)
+        if step == cut - 1:
+            tl.store(snapshots + tl.load(cuts + 2 * sequence).to(tl.int64) * SLOT + cells, matrix)
         if DRAFTS:  # noqa: SIM102
             if real & (step >= certain):
                 note = notes + (step - certain) * (2 * DIM + NOTE_TAIL)
@@ -191,17 +214,21 @@ def _steps(
             )  # fmt: skip
 
 
-@triton.jit(do_not_specialize=["slots", "lengths", "starts"])
+@triton.jit(do_not_specialize=["cuts", "slots", "lengths", "starts"])
 def _keep_tail(
-    qkvz, stride, pool, slots, lengths, starts, KEY_HEADS: tl.constexpr, HEADS: tl.constexpr,
+    qkvz, stride, pool, snapshots, cuts, slots, lengths, starts, KEY_HEADS: tl.constexpr, HEADS: tl.constexpr,
     DIM: tl.constexpr, RING: tl.constexpr, SLOT: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     CHANNELS: tl.constexpr = (2 * KEY_HEADS + HEADS) * DIM
     sequence, back = tl.program_id(0), 1 + tl.program_id(1)
     channels = tl.program_id(2) * BLOCK + tl.arange(0, BLOCK)
     pdl_wait(PDL)
-    slot, token = tl.load(slots + sequence).to(tl.int64), tl.load(starts + sequence + 1) - back
-    if (slot != 0) & (token >= tl.load(starts + sequence)):
-        row = pool + slot * SLOT + HEADS * DIM * DIM + (tl.load(lengths + sequence) - back) % RING * CHANNELS
-        x = tl.load(qkvz + token.to(tl.int64) * stride + channels, channels < CHANNELS)
-        tl.store(row + channels, x.to(tl.float32), channels < CHANNELS)
+    slot, first = tl.load(slots + sequence).to(tl.int64), tl.load(starts + sequence)
+    count, snapshot = tl.load(starts + sequence + 1) - first, tl.load(cuts + 2 * sequence).to(tl.int64)
+    for at_cut in tl.static_range(2):
+        step = (tl.load(cuts + 2 * sequence + 1) if at_cut else count) - back
+        if (slot != 0) & (step >= 0):
+            ring = (snapshots + snapshot * SLOT if at_cut else pool + slot * SLOT) + HEADS * DIM * DIM
+            row = ring + (tl.load(lengths + sequence) - count + step) % RING * CHANNELS
+            x = tl.load(qkvz + (first + step).to(tl.int64) * stride + channels, channels < CHANNELS)
+            tl.store(row + channels, x.to(tl.float32), channels < CHANNELS)

@@ -1,4 +1,4 @@
-"""Launches the CUDA delta-net kernels on Hopper, which lay out a sequence's state in a way of their own."""
+"""Launches the CUDA delta-net kernels, which lay out a sequence's state in a way of their own."""
 
 from functools import cache, partial
 
@@ -10,13 +10,13 @@ from moeserve_kernels.core.target import Target
 from moeserve_kernels.formats.activations import ActivationBuffer, Activations
 from moeserve_kernels.formats.paging import Chunks, PagedBatch
 from moeserve_kernels.ops.gated_delta_net.reference import DeltaNet, DeltaNetSpec
-from moeserve_kernels.runtime.cuda.launch import CudaKernel, hopper_refusal
+from moeserve_kernels.runtime.cuda.launch import CudaKernel, cuda_refusal, hopper_refusal
 
 DIM, TILE = 128, 64
 # A decode stores the matrix once in this many tokens. More would cost as much in replaying the log.
 FLUSH_EVERY = 8
-MOST_DRAFTS, MOST_TAPS = 64, 9
-# However short, a chunk takes a whole tile of scratch memory, so this bounds what a step of many needs.
+MOST_DRAFTS, MOST_TAPS = 64, 5
+# However short, a chunk takes up to two tiles of scratch memory, so this bounds what a step of many needs.
 CHUNKS_AT_ONCE = 32
 # The sizes of the structs in delta_state.cuh and delta_tiles.cuh, which the kernels assert.
 UPDATE_BYTES, KEY_TILE_BYTES, HEAD_TILE_BYTES = 1040, 32768, 33280
@@ -25,8 +25,8 @@ UPDATE_BYTES, KEY_TILE_BYTES, HEAD_TILE_BYTES = 1040, 32768, 33280
 _kernel = cache(CudaKernel)
 
 
-class HopperDeltaNet(DeltaNet):
-    name = "hopper"
+class CudaDeltaNet(DeltaNet):
+    name = "cuda"
     capturable = True
 
     def __init__(self, spec: DeltaNetSpec, target: Target) -> None:
@@ -37,9 +37,9 @@ class HopperDeltaNet(DeltaNet):
         log_bytes = (FLUSH_EVERY + spec.drafts) * UPDATE_BYTES
         head_bytes = 4 * DIM * DIM + 128 * triton.cdiv(16 + log_bytes, 128)
         self.slot_size = (spec.heads * head_bytes + 2 * (taps + spec.drafts) * channels) // 4
-        kernel = partial(
+        self._kernel = kernel = partial(
             _kernel, KEY_HEADS=spec.key_heads, HEADS=spec.heads, TAPS=taps, DRAFTS=spec.drafts,
-            FLUSH_EVERY=FLUSH_EVERY, SLOT_BYTES=4 * self.slot_size,
+            FLUSH_EVERY=FLUSH_EVERY, SLOT_BYTES=4 * self.slot_size, CAPABILITY=target.capability,
         )  # fmt: skip
         gated_norm = partial(
             kernel, EPS=float(spec.eps), SILU=spec.gate == "silu", FP8_OUTPUT=self.output_format is not None,
@@ -47,8 +47,7 @@ class HopperDeltaNet(DeltaNet):
         )  # fmt: skip
         self._decode = gated_norm(
             "ops/gated_delta_net/delta_decode.cu",
-            FIRST_WAVE=2 * target.num_sms,
-            SHARED_BYTES=log_bytes + 2176,
+            SHARED_BYTES=log_bytes + 4 * UPDATE_BYTES + 2304 * taps + 10528,
         )
         self._finish = gated_norm("ops/gated_delta_net/delta_finish.cu", SHARED_BYTES=0)
         self._prepare = kernel(
@@ -56,11 +55,15 @@ class HopperDeltaNet(DeltaNet):
             HEAD_TILE_BYTES=HEAD_TILE_BYTES, THREADS=128,
             SHARED_BYTES=48 * 1024 + 512 * spec.heads // spec.key_heads,
         )  # fmt: skip
-        self._scan = kernel("ops/gated_delta_net/delta_scan.cu", THREADS=384, SHARED_BYTES=196 * 1024)
+        self._scan = kernel(
+            "ops/gated_delta_net/delta_scan_mma.cu",
+            THREADS=128,
+            SHARED_BYTES=2 * KEY_TILE_BYTES + HEAD_TILE_BYTES,
+        )
 
     @classmethod
     def refusal(cls, spec: DeltaNetSpec, target: Target) -> str | None:
-        if reason := hopper_refusal(target):
+        if reason := cuda_refusal(target):
             return reason
         if spec.key_dim != DIM or spec.value_dim != DIM:
             return f"needs keys and values of {DIM} channels"
@@ -68,7 +71,9 @@ class HopperDeltaNet(DeltaNet):
             return f"takes at most {MOST_DRAFTS} drafts and {MOST_TAPS} taps"
         return "rounds by where a chunk begins" if target.deterministic else None
 
-    def __call__(self, qkvz: Tensor, ba: Tensor, pool: Tensor, batch: PagedBatch) -> Activations:
+    def __call__(
+        self, qkvz: Tensor, ba: Tensor, pool: Tensor, batch: PagedBatch, snapshots: Tensor | None = None
+    ) -> Activations:
         spec = self.spec
         output = ActivationBuffer((len(qkvz), spec.heads * DIM), qkvz.device, self.output_format, False)
         if decodes := batch.decodes:
@@ -78,29 +83,57 @@ class HopperDeltaNet(DeltaNet):
                 output.tensors[0], output.scales,
             )  # fmt: skip
         if batch.chunks:
-            self._prefill(qkvz, ba, pool, batch.chunks, output)
+            self._prefill(qkvz, ba, pool, batch.chunks, snapshots, output)
         return output.rows
 
     def _prefill(
-        self, qkvz: Tensor, ba: Tensor, pool: Tensor, chunks: Chunks, output: ActivationBuffer
+        self,
+        qkvz: Tensor,
+        ba: Tensor,
+        pool: Tensor,
+        chunks: Chunks,
+        snapshots: Tensor | None,
+        output: ActivationBuffer,
     ) -> None:
-        spec, sms = self.spec, self.target.num_sms
-        tiles = len(chunks.tokens) // TILE + min(len(chunks.slots), CHUNKS_AT_ONCE)
+        spec, cuts = self.spec, chunks.cuts
+        tiles = len(chunks.tokens) // TILE + (1 + (cuts is not None)) * min(len(chunks.slots), CHUNKS_AT_ONCE)
         key_tiles = qkvz.new_empty(tiles, spec.key_heads, KEY_TILE_BYTES, dtype=torch.uint8)
         head_tiles = qkvz.new_empty(tiles, spec.heads, HEAD_TILE_BYTES, dtype=torch.uint8)
         reads = qkvz.new_empty(len(qkvz), spec.heads * DIM, dtype=torch.float16)
         for chunk in range(0, len(chunks.slots), CHUNKS_AT_ONCE):
             slots = chunks.slots[chunk : chunk + CHUNKS_AT_ONCE]
-            runs = pool, slots, chunks.lengths[chunk:], chunks.starts[chunk:], len(slots)
+            own_cuts = None if cuts is None else cuts[chunk:]
+            runs = pool, slots, chunks.lengths[chunk:], chunks.starts[chunk:], own_cuts, len(slots)
             self._prepare(
                 (2 * spec.key_heads, tiles), qkvz, qkvz.stride(0), ba, ba.stride(0), *runs, spec.taps,
                 spec.rates, spec.biases, key_tiles, head_tiles, reads,
             )  # fmt: skip
-            whole = len(slots) * spec.heads
-            self._scan((max(whole, min(2 * whole, sms)), 1), *runs, key_tiles, head_tiles, reads, sms)
+            grid = self._scan_ctas(len(slots) * spec.heads), 1
+            self._scan(grid, qkvz, qkvz.stride(0), *runs, snapshots, key_tiles, head_tiles, reads)
         first, tokens = chunks.tokens.start, len(chunks.tokens)
         self._finish(
             (triton.cdiv(tokens * spec.heads, 32), 1), reads[first:], qkvz[first:, spec.taps.shape[1] :],
             qkvz.stride(0), tokens, spec.norm, output.tensors[0][first:],
             None if output.scales is None else output.scales[first:],
         )  # fmt: skip
+
+    def _scan_ctas(self, heads: int) -> int:
+        return 2 * heads
+
+
+class HopperDeltaNet(CudaDeltaNet):
+    name = "hopper"
+
+    def __init__(self, spec: DeltaNetSpec, target: Target) -> None:
+        super().__init__(spec, target)
+        self._scan = self._kernel(
+            "ops/gated_delta_net/delta_scan_wgmma.cu", NUM_SMS=target.num_sms, THREADS=384,
+            SHARED_BYTES=196 * 1024,
+        )  # fmt: skip
+
+    @classmethod
+    def refusal(cls, spec: DeltaNetSpec, target: Target) -> str | None:
+        return hopper_refusal(target) or super().refusal(spec, target)
+
+    def _scan_ctas(self, heads: int) -> int:
+        return max(heads, min(2 * heads, self.target.num_sms))

@@ -1,0 +1,147 @@
+// Chunked gated delta net prefill, second pass: carries each head's matrix through its tiles, in order.
+//
+// Four warps keep 64 value rows of the transposed matrix in their accumulators. Every GEMM has that shape
+// on the left, so results feed the next one from registers. The chain of five dependent GEMMs a tile bounds it.
+// `Cores` runs them: by wgmma in delta_scan_wgmma.cu, and by mma.sync in delta_scan_mma.cu.
+#pragma once
+#include "ops/gated_delta_net/delta_tiles.cuh"
+
+// Accumulator pair i is in row `quad + 8 * (i % 2)` of the warp's 16, and begins at this column.
+DEVICE int pair_column(int i) { return i / 2 * 8 + 2 * quad_lane(); }
+
+DEVICE float2 pair_at(const float* row, int i) {
+  return *reinterpret_cast<const float2*>(row + pair_column(i));
+}
+
+struct Matrix {
+  float cells[DIM / 2];
+  int first_value;  // of the warp's 16
+
+  DEVICE int value(int i) const { return first_value + quad() / 2 * 4 + i % 2 * 2 + quad() % 2; }
+
+  // With the updates that decodes left in the log.
+  DEVICE void load(const HeadState& state, int pending) {
+#pragma unroll
+    for (int i = 0; i < DIM / 4; ++i) {
+      const float2 pair = pair_at(state.matrix[value(i)], i);
+      cells[2 * i] = pair.x, cells[2 * i + 1] = pair.y;
+    }
+#pragma unroll 1
+    for (const Update* update = state.log; update < state.log + pending; ++update) {
+#pragma unroll
+      for (int i = 0; i < DIM / 2; ++i) {
+        cells[i] = fmaf(update->correction[value(i / 2)], update->key[pair_column(i / 2) + i % 2],
+                        cells[i] * update->decay);
+      }
+    }
+  }
+
+  // `applied` may be written only after every warp of this half has loaded.
+  DEVICE void store(HeadState& state, int applied) const {
+#pragma unroll
+    for (int i = 0; i < DIM / 4; ++i)
+      *reinterpret_cast<float2*>(state.matrix[value(i)] + pair_column(i)) = {cells[2 * i], cells[2 * i + 1]};
+    if (threadIdx.x % WARPGROUP == 0) state.applied[first_value / 64] = applied;
+  }
+};
+
+// `reads` is the tile's first row, at this warp's channels. `head` is not read before `await_head` is called.
+template <typename Cores, typename Wait>
+DEVICE void scan_tile(Matrix& matrix, const KeyTile& keys, const HeadTile& head, u16* reads, int present,
+                      Wait await_head) {
+  float errors[TILE / 2], read[TILE / 2], corrections[TILE / 2];
+  u32 before[DIM / 16][4], operand[TILE / 16][4], lasting[TILE / 16][4];
+#pragma unroll
+  for (int i = 0; i < DIM / 4; ++i)
+    before[i / 4][i % 4] = to_f16_pair(matrix.cells[2 * i], matrix.cells[2 * i + 1]);
+  Cores::start(errors, before, keys.keys[0], false);
+  Cores::start(read, before, keys.queries[0], false);
+  await_head();
+
+  Cores::template wait<1>();
+  pin(errors);
+#pragma unroll
+  for (int step = 0; step < TILE / 16; ++step) {
+    const int token = 16 * step + lane_id() / 16 * 8 + lane_id() % 8;
+    const uint4 values =
+        load_matrices_transposed(head.values[matrix.first_value / 64] +
+                                 swizzled(token, matrix.first_value % 64 / 8 + lane_id() / 8 % 2));
+#pragma unroll
+    for (int m = 0; m < 4; ++m) {
+      const int i = 4 * step + m;
+      const float2 value = from_f16_pair(word(values, m)), fade = pair_at(head.from_start, i);
+      operand[step][m] =
+          to_f16_pair(fmaf(-fade.x, errors[2 * i], value.x), fmaf(-fade.y, errors[2 * i + 1], value.y));
+    }
+  }
+  Cores::start(corrections, operand, head.solver, false);
+  const float decay = head.from_start[TILE - 1];
+#pragma unroll
+  for (float& cell : matrix.cells) cell *= decay;
+
+  Cores::template wait<1>();
+  pin(read), pin(before);
+#pragma unroll
+  for (int i = 0; i < TILE / 4; ++i) {
+    const float2 fade = pair_at(head.from_start, i);
+    read[2 * i] *= fade.x, read[2 * i + 1] *= fade.y;
+  }
+
+  Cores::template wait<0>();
+  pin(corrections), pin(operand);
+#pragma unroll
+  for (int i = 0; i < TILE / 4; ++i)
+    operand[i / 4][i % 4] = to_f16_pair(corrections[2 * i], corrections[2 * i + 1]);
+  Cores::start(read, operand, head.matches, true);
+#pragma unroll
+  for (int i = 0; i < TILE / 4; ++i) {
+    const float2 fade = pair_at(head.to_end, i);
+    lasting[i / 4][i % 4] = to_f16_pair(corrections[2 * i] * fade.x, corrections[2 * i + 1] * fade.y);
+  }
+  Cores::start_update(matrix.cells, lasting, keys.keys);
+
+  Cores::template wait<1>();
+  pin(read), pin(operand);
+#pragma unroll
+  for (int i = 0; i < TILE / 8; ++i) {
+    const uint2 channels = {transpose_8x8(to_f16_pair(read[4 * i], read[4 * i + 1])),
+                            transpose_8x8(to_f16_pair(read[4 * i + 2], read[4 * i + 3]))};
+    const int token = 8 * i + quad();
+    if (token < present) reinterpret_cast<uint2*>(reads + token * HEADS * DIM)[quad_lane()] = channels;
+  }
+  Cores::template wait<0>();
+  pin(matrix.cells), pin(lasting);
+}
+
+// Puts a head's inputs before the chunk's token `end` in the convolution's ring.
+DEVICE void keep_inputs(Slot& slot, const Chunk& chunk, int end, int head, const u16* qkvz, int stride) {
+  for (int i = threadIdx.x % WARPGROUP; i < min(BEFORE, end) * 3 * 16; i += WARPGROUP) {
+    const int step = end - 1 - i / 48, part = i / 16 % 3, channel = first_channel(head, part) + i % 16 * 8;
+    if (part < 2 && head % SHARING) continue;
+    *reinterpret_cast<uint4*>(slot.input(chunk.past + step) + channel) =
+        *reinterpret_cast<const uint4*>(qkvz + i64(chunk.start + step) * stride + channel);
+  }
+}
+
+// A warp's whole work. `take_tile(matrix, tile, reads, present)` is to call `scan_tile`.
+template <typename Take>
+DEVICE void scan_chunk(const Chunk& chunk, int head, int first_value, Slot* pool, Slot* snapshots,
+                       const u16* qkvz, int stride, u16* reads, Take take_tile) {
+  const int half = first_value / 64;
+  HeadState& state = pool[chunk.slot].heads[head];
+  Matrix matrix;
+  matrix.first_value = first_value;
+  matrix.load(state, state.pending(chunk.past, half));
+  if (half == 0) keep_inputs(pool[chunk.slot], chunk, chunk.count, head, qkvz, stride);
+  if (half == 1) keep_inputs(snapshots[chunk.snapshot], chunk, chunk.cut, head, qkvz, stride);
+  named_wait(1 + half, WARPGROUP);
+  reads += (i64(chunk.start) * HEADS + head) * DIM + first_value;
+#pragma unroll 1
+  for (int tile = 0; tile < chunk.tiles(); ++tile) {
+    const int begin = chunk.begin(tile);
+    take_tile(matrix, tile, reads + i64(begin) * HEADS * DIM, chunk.end(tile) - begin);
+    if (tile + 1 == chunk.tiles_before_cut())
+      matrix.store(snapshots[chunk.snapshot].heads[head], chunk.past + chunk.cut);
+  }
+  matrix.store(state, chunk.past + chunk.count);
+}
