@@ -13,6 +13,7 @@ from moeserve_kernels.formats.rope import Rope
 from moeserve_kernels.ops.attention.block_sparse import BlockAttentionSpec
 from moeserve_kernels.ops.attention.gqa import AttentionSpec
 from moeserve_kernels.ops.gated_delta_net import DeltaNetSpec
+from moeserve_kernels.ops.residual.gated_hc import GatedHcSpec
 from tests.support.checkpoints import write_checkpoint
 from tests.support.deepseek import NGRAM_DRAFTS
 from tests.support.formats import quantize_checkpoint
@@ -127,3 +128,10 @@ def block_attention_spec(target, heads, kv_heads, dim, top_k, length, kv_scales=
         heads, kv_heads, dim, dim**-0.5, 64, rope, tuple(norms.float()), kv_scales=kv_scales, **options
     )
     return BlockAttentionSpec(dense, 4, top_k, length)
+
+
+def gated_spec(target, channels, rank, format=None):
+    up = probe_rows(target, 4 * channels, rank, seed=4) * rank**-0.5
+    down = probe_rows(target, rank + 8, 4 * channels, seed=6) * (4 * channels) ** -0.5
+    gains = 1 + 0.3 * probe_rows(target, 4, channels, seed=5).float()
+    return GatedHcSpec(gains, 1e-6, down.bfloat16(), up.bfloat16(), format)

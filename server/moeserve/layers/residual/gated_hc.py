@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from moeserve.layers.builder import Builder
@@ -32,27 +33,24 @@ class GatedConnection:
     def __init__(
         self, build: Builder, shape: GatedHcShape, feeds: Fp8Format | None = None, writes: bool = True
     ) -> None:
-        self.shape, width, dtype = shape, shape.count * shape.hidden_size, build.target.dtype
+        width, dtype = shape.count * shape.hidden_size, build.target.dtype
         # Everything that reads the norm divides by the number of streams, so the norm does it.
         gains = shape.gains(build, "hc_norm") / shape.count
         up = build.weight("input_mix_weight_up", width, shape.rank).dequantize().to(dtype)
-        spec = GatedHcSpec(gains, shape.eps, up, feeds)
-        self.kernel = build.kernel(GATED_HC, spec)
         down = [build.tensor("input_mix_weight_down.weight", shape.rank, width, dtype=dtype)]
         if writes:
             down.append(build.tensor("block_inject_weight.weight", shape.count, width, dtype=dtype))
         down.append(down[0].new_zeros(-sum(map(len, down)) % ALIGNED_ROWS, width))
-        self.down = linear(build, *map(DenseWeight, down))
+        spec = GatedHcSpec(gains, shape.eps, torch.cat(down), up, feeds)
+        self.kernel, self.down = build.kernel(GATED_HC, spec), linear(build, DenseWeight(spec.down))
 
     def __call__(self, residual: Residual, output: Tensor | None) -> Activations:
         update = None if output is None else _update(residual, output)
-        rank, normed = self.shape.rank, self.kernel.normalize(residual.streams, update)
-        low = self.down(normed)
-        residual.mix = low[:, rank : rank + self.shape.count]
-        return self.kernel.merge(normed, low[:, :rank])
+        residual.streams, merged, residual.mix = self.kernel(residual.streams, update, self.down)
+        return merged
 
     def add(self, residual: Residual, output: Tensor) -> None:
-        _update(residual, output).add_to(residual.streams)
+        self.kernel.normalize(residual.streams, _update(residual, output))  # for its fused sum
 
 
 def _update(residual: Residual, output: Tensor) -> GatedUpdate:

@@ -1,10 +1,11 @@
-"""Qwen4's hyper-connections around their down projection: the sum and norm, and the gated merge."""
+"""Qwen4's hyper-connections: the residual sum, the norm, and a low-rank gate over the streams."""
 
+import torch
 from torch import Tensor
 
 from moeserve_kernels.core.operation import Operation, probe_rows
 from moeserve_kernels.formats.activations import as_seen
-from moeserve_kernels.ops.residual.gated_hc.hopper_gated_hc import FEW_TOKENS, HopperGatedHc
+from moeserve_kernels.ops.residual.gated_hc.cuda_gated_hc import FEW_TOKENS, CudaGatedHc
 from moeserve_kernels.ops.residual.gated_hc.reference import GatedHc, GatedHcSpec, GatedUpdate
 from moeserve_kernels.ops.residual.gated_hc.triton_gated_hc import TritonGatedHc
 
@@ -12,20 +13,21 @@ __all__ = ["GATED_HC", "GatedHc", "GatedHcSpec", "GatedUpdate"]
 
 
 def _describe(spec: GatedHcSpec) -> str:
-    return "x".join(map(str, (*spec.weight.shape, spec.up.shape[1]))) + (
+    return "x".join(map(str, (*spec.weight.shape, len(spec.down)))) + (
         f" to {spec.output_format}" if spec.output_format else ""
     )
 
 
 def _probe(kernel: GatedHc, spec: GatedHcSpec) -> list[Tensor]:
-    count, channels = spec.weight.shape
-    streams, other = probe_rows(kernel.target, 2, 4, count, channels)
-    normed = probe_rows(kernel.target, FEW_TOKENS + 3, count * channels, seed=1)
-    low = probe_rows(kernel.target, len(normed), spec.up.shape[1] + 8, seed=2)[:, :-8]
-    merged = [kernel.merge(normed[:tokens], low[:tokens]) for tokens in (19, len(normed))]
-    alone = kernel.normalize(streams)
-    added = kernel.normalize(streams, GatedUpdate(other[:, 0].contiguous(), other[:, :, 1].contiguous()))
-    return [as_seen(rows) for rows in (*merged, alone, added, streams)]
+    target, (count, channels), results = kernel.target, spec.weight.shape, []
+    weight = spec.down.to(target.dtype).T
+    for tokens, updated in (3, False), (7, True), (19, False), (FEW_TOKENS + 3, True):
+        streams, other = probe_rows(target, 2, tokens, count, channels)
+        update = GatedUpdate(other[:, 0].contiguous(), other[:, :, 1].contiguous()) if updated else None
+        read = kernel(streams, update, lambda normed: normed @ weight)
+        # Alone, the logits would be too few for their error to be measured.
+        results += [read.streams.float(), torch.cat((as_seen(read.merged), read.logits.float()), dim=1)]
+    return results
 
 
-GATED_HC = Operation("gated hc", (HopperGatedHc, TritonGatedHc), GatedHc, _describe, _probe)
+GATED_HC = Operation("gated hc", (CudaGatedHc, TritonGatedHc), GatedHc, _describe, _probe)

@@ -40,7 +40,7 @@ class TritonGatedHc(TritonKernel[GatedHcSpec], GatedHc):
         return normed
 
     def merge(self, normed: Tensor, low: Tensor) -> Activations:
-        (count, channels), logits = self.spec.weight.shape, self._up(silu(low))
+        (count, channels), logits = self.spec.weight.shape, self._up(silu(low[:, : self.spec.rank]))
         output = ActivationBuffer((len(normed), channels), normed.device, self.output_format)
         launch(
             _merge, (len(normed), triton.cdiv(channels, MERGED_COLUMNS)), self.target, normed, logits,
