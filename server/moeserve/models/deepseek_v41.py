@@ -25,7 +25,7 @@ from moeserve.layers.builder import Builder
 from moeserve.layers.decoder import DecoderLayer, SlidingLayers
 from moeserve.layers.linear import linear
 from moeserve.layers.moe import MixtureOfExperts
-from moeserve.layers.ngram_embedding import NgramHash, primes_from, recent_tokens
+from moeserve.layers.ngram_embedding import NgramRows, primes_from
 from moeserve.layers.norm import rms_norm
 from moeserve.models.deepseek_v3 import Size
 from moeserve.models.deepseek_v4 import DeepseekV4, DeepseekV4Config
@@ -133,8 +133,9 @@ class Engram:
         # Odd, and small enough that a product with any class fits 63 bits.
         bound = max((2**63 - 1) // config.engram_compressed_vocab_size // 2, 1)
         drawn = np.random.default_rng(SEED_STEP * layer).integers(bound, size=self.length, dtype=np.int64)
-        self.hash = NgramHash(build, (2 * drawn + 1).tolist(), primes)
-        self.classes, self.missing = classes, config.engram_pad_token_id
+        self.hash = NgramRows(
+            build, (2 * drawn + 1).tolist(), primes, config.engram_pad_token_id, classes=classes
+        )
         self.look_up = build.kernel(
             NGRAM_LOOKUP, build.source.host_table(build.name("embed"), (rows, config.engram_head_dim))
         )
@@ -147,12 +148,9 @@ class Engram:
         self.gate = build.kernel(NGRAM_GATE, NgramGateSpec(weight, config.rms_norm_eps))
 
     def __call__(self, streams: Tensor, batch: Batch) -> None:
-        recent = recent_tokens(batch, self.length, self.missing)
         images = None if batch.image_spans is None else batch.plan(in_image, self.length)
-        if images is not None:  # an n-gram stops at an image
-            recent = recent.masked_fill(images.cumsum(dim=1) > 0, self.missing)
-        found = self.wkv(self.look_up(self.hash(self.classes[recent])))
-        if images is not None:  # whose own tokens get a value of zero
+        found = self.wkv(self.look_up(self.hash(batch, barred=images)))
+        if images is not None:  # an image's own tokens get a value of zero
             found[:, -streams.shape[-1] :].masked_fill_(images[:, :1], 0)
         self.gate(streams, found)
 

@@ -4,11 +4,45 @@ import torch
 from torch import Tensor
 
 from moeserve_kernels.core.operation import Operation, probe_rows
-from moeserve_kernels.ops.residual.ngram_embedding.reference import NgramGate, NgramGateSpec, NgramLookup
+from moeserve_kernels.ops.attention.common.planner import count_differences
+from moeserve_kernels.ops.residual.ngram_embedding.reference import (
+    NgramGate,
+    NgramGateSpec,
+    NgramHash,
+    NgramHashSpec,
+    NgramLookup,
+)
 from moeserve_kernels.ops.residual.ngram_embedding.table import HostTable
-from moeserve_kernels.ops.residual.ngram_embedding.triton_ngrams import TritonNgramGate, TritonNgramLookup
+from moeserve_kernels.ops.residual.ngram_embedding.triton_ngrams import (
+    TritonNgramGate,
+    TritonNgramHash,
+    TritonNgramLookup,
+)
 
-__all__ = ["NGRAM_GATE", "NGRAM_LOOKUP", "HostTable", "NgramGate", "NgramGateSpec", "NgramLookup"]
+__all__ = [
+    "NGRAM_GATE",
+    "NGRAM_HASH",
+    "NGRAM_LOOKUP",
+    "HostTable",
+    "NgramGate",
+    "NgramGateSpec",
+    "NgramHashSpec",
+    "NgramLookup",
+]
+
+
+def _describe_hash(spec: NgramHashSpec) -> str:
+    return f"{spec.primes.shape[1]} heads, up to {len(spec.multipliers)} tokens"
+
+
+def _probe_hash(hash: NgramHash, spec: NgramHashSpec) -> list[Tensor]:
+    """Two texts with an end token in each, and tokens of every reach."""
+    tokens = torch.arange(24, dtype=torch.int32, device=hash.target.device)
+    history = (tokens * 7919 % (200_000 if spec.classes is None else len(spec.classes))).view(2, 12)
+    history[:, 5] = spec.missing
+    positions = tokens % 12
+    rows = hash(history, tokens // 12, positions, torch.where(tokens > 19, tokens - 21, positions))
+    return [rows]
 
 
 def _describe_table(table: HostTable) -> str:
@@ -27,6 +61,9 @@ def _probe_gate(gate: NgramGate, spec: NgramGateSpec) -> list[Tensor]:
     return [streams.float()]
 
 
+NGRAM_HASH = Operation(
+    "n-gram hash", (TritonNgramHash,), NgramHash, _describe_hash, _probe_hash, count_differences
+)
 NGRAM_LOOKUP = Operation("n-gram lookup", (TritonNgramLookup,), NgramLookup, _describe_table, _probe_lookup)
 NGRAM_GATE = Operation(
     "n-gram gate",

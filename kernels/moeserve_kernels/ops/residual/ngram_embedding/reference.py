@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 
 import torch
 from torch import Tensor
@@ -15,9 +16,44 @@ SMALLEST_MATCH = 1e-6
 
 
 @dataclass(frozen=True)
+class NgramHashSpec:
+    """Each n from 2 on, and each head, has its own range of the table's rows, of prime length."""
+
+    multipliers: Tensor  # [longest n] int64: by token, newest first
+    primes: Tensor  # [longest n - 1, heads] int64
+    missing: int  # the token that stands for those out of reach
+    ends_text: bool = False  # `missing` is an end token, and no n-gram reaches past one
+    classes: Tensor | None = None  # [vocabulary] int64: what is hashed in each token's place
+
+
+@dataclass(frozen=True)
 class NgramGateSpec:
     weight: Tensor  # [streams, channels] float32: the product of the two norms' weights
     eps: float
+
+
+class NgramHash(Kernel[NgramHashSpec]):
+    capturable = True
+
+    def __init__(self, spec: NgramHashSpec, target: Target) -> None:
+        super().__init__(spec, target)
+        self.spec = spec
+        self.offsets = spec.primes.flatten().cumsum(dim=0).view_as(spec.primes) - spec.primes
+
+    def __call__(self, history: Tensor, slots: Tensor, positions: Tensor, reach: Tensor) -> Tensor:
+        """Int64 [tokens, primes]: the rows of the n-grams that end at each token.
+
+        `history` is [slots, positions]. A token's n-grams use at most `reach` of the tokens before it.
+        """
+        spec, back = self.spec, torch.arange(len(self.spec.multipliers), device=slots.device)
+        recent = history[slots[:, None], (positions[:, None] - back).clamp(min=0)].long().clamp(min=0)
+        recent.masked_fill_(back > reach[:, None], spec.missing)
+        if spec.ends_text:
+            earlier = recent[:, 1:]
+            earlier.masked_fill_((earlier == spec.missing).cumsum(dim=1) > 0, spec.missing)
+        hashed = recent if spec.classes is None else spec.classes[recent]
+        mixed = list(accumulate((hashed * spec.multipliers).unbind(dim=1), torch.bitwise_xor))
+        return (torch.stack(mixed[1:], dim=1)[..., None] % spec.primes + self.offsets).flatten(1)
 
 
 class NgramLookup(Kernel[HostTable]):

@@ -1,6 +1,7 @@
 # mypy: allow-untyped-defs
-"""N-gram tables in Triton: a zero-copy gather of rows from pinned host memory, and their gate.
+"""N-gram tables in Triton: the hash, a zero-copy gather of rows from pinned host memory, and their gate.
 
+The hash takes one warp for each token, and is bound by latency.
 The gather dequantises [tokens, heads] rows of FP4, FP8 or BF16, and is bound by PCIe's latency.
 The gate takes one program for each token and stream, and is bound by memory.
 """
@@ -16,13 +17,31 @@ from moeserve_kernels.core.target import Target
 from moeserve_kernels.formats.latent_cache import plain_format
 from moeserve_kernels.formats.triton_latent_cache import pointer_to, powers_of_two
 from moeserve_kernels.ops.residual.ngram_embedding import reference
-from moeserve_kernels.ops.residual.ngram_embedding.reference import NgramGate, NgramGateSpec, NgramLookup
+from moeserve_kernels.ops.residual.ngram_embedding.reference import (
+    NgramGate,
+    NgramGateSpec,
+    NgramHash,
+    NgramHashSpec,
+    NgramLookup,
+)
 from moeserve_kernels.ops.residual.ngram_embedding.table import HostTable
 from moeserve_kernels.runtime.triton_common import pdl_wait
 from moeserve_kernels.runtime.triton_launch import TritonKernel, launch
 
 ROWS = 8
 SMALLEST_MATCH = tl.constexpr(reference.SMALLEST_MATCH)
+
+
+class TritonNgramHash(TritonKernel[NgramHashSpec], NgramHash):
+    def __call__(self, history: Tensor, slots: Tensor, positions: Tensor, reach: Tensor) -> Tensor:
+        spec, (kinds, heads) = self.spec, self.spec.primes.shape
+        rows = spec.primes.new_empty(len(slots), kinds * heads)
+        launch(
+            _hash, (len(slots),), self.target, history, history.stride(0), slots, positions, reach,
+            spec.classes, spec.multipliers, spec.primes, self.offsets, rows, spec.missing, spec.ends_text,
+            kinds, heads, triton.next_power_of_2(kinds * heads), num_warps=1,
+        )  # fmt: skip
+        return rows
 
 
 class TritonNgramLookup(TritonKernel[HostTable], NgramLookup):
@@ -63,6 +82,30 @@ class TritonNgramGate(TritonKernel[NgramGateSpec], NgramGate):
             projected.stride(0), self.spec.weight, self.spec.eps, CHANNELS=channels,
             BLOCK=triton.next_power_of_2(channels), num_warps=8,
         )  # fmt: skip
+
+
+@triton.jit(do_not_specialize=["history", "stride", "slots", "positions", "reach"])
+def _hash(
+    history, stride, slots, positions, reach, classes, multipliers, primes, offsets, rows,
+    MISSING: tl.constexpr, ENDS_TEXT: tl.constexpr, KINDS: tl.constexpr, HEADS: tl.constexpr,
+    BLOCK: tl.constexpr, PDL: tl.constexpr,
+):  # fmt: skip
+    token, columns = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
+    inside = columns < KINDS * HEADS
+    prime, offset = tl.load(primes + columns, inside, 1), tl.load(offsets + columns, inside, 0)
+    pdl_wait(PDL)
+    newest = history + tl.load(slots + token).to(tl.int64) * stride + tl.load(positions + token)
+    usable, mixed, ended = tl.load(reach + token), tl.zeros((BLOCK,), tl.int64), token < 0
+    for back in tl.static_range(KINDS + 1):
+        own = tl.maximum(tl.load(newest - back, back <= usable, MISSING), 0)
+        if ENDS_TEXT and back > 0:
+            ended |= own == MISSING
+            own = tl.where(ended, MISSING, own)
+        hashed = own.to(tl.int64) if classes is None else tl.load(classes + own)
+        mixed ^= tl.where(back <= columns // HEADS + 1, hashed * tl.load(multipliers + back), 0)
+    remainder = mixed % prime  # takes the dividend's sign, where torch's takes the divisor's
+    remainder += tl.where(remainder < 0, prime, 0)
+    tl.store(rows + token * (KINDS * HEADS) + columns, remainder + offset, inside)
 
 
 @triton.jit(do_not_specialize=["shard_rows", "count"])
