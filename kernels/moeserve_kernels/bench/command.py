@@ -9,8 +9,9 @@ import torch
 from moeserve_kernels.bench.attention import attention_cases
 from moeserve_kernels.bench.case import Case
 from moeserve_kernels.bench.compressed import compressor_cases, mhc_cases, prologue_cases, window_cases
+from moeserve_kernels.bench.gated_streams import gated_hc_cases, ngram_cases
 from moeserve_kernels.bench.gemm import experts_cases, linear_cases, router_cases
-from moeserve_kernels.bench.hybrid import block_attention_cases, delta_cases
+from moeserve_kernels.bench.hybrid import block_attention_cases, block_index_cases, delta_cases
 from moeserve_kernels.bench.latent import indexer_cases, mla_cases, sparse_mla_cases
 from moeserve_kernels.bench.timing import CardLimits, median_seconds
 from moeserve_kernels.core.selection import Selector
@@ -30,6 +31,9 @@ OPERATIONS = {
     "mhc": mhc_cases,
     "delta-net": delta_cases,
     "block-attention": block_attention_cases,
+    "block-index": block_index_cases,
+    "gated-hc": gated_hc_cases,
+    "n-gram": ngram_cases,
 }
 
 

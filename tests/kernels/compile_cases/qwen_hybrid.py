@@ -1,17 +1,21 @@
+from dataclasses import replace
+
 import torch
 
 from moeserve_kernels.formats.activations import Fp8Format
 from moeserve_kernels.ops.attention.block_sparse import BLOCK_ATTENTION
 from moeserve_kernels.ops.gated_delta_net import DELTA_NET
 from moeserve_kernels.ops.moe.shared_gate import SHARED_GATE, SharedGateSpec
-from tests.support.qwen import block_attention_spec, delta_spec
+from moeserve_kernels.ops.residual.gated_hc import GATED_HC
+from tests.support.qwen import block_attention_spec, delta_spec, gated_spec
 
 
 def launch_all(target):
     cases = [
         (DELTA_NET, delta_spec(target, 2, 4, 128, drafts=2, output_format=Fp8Format())),
         (SHARED_GATE, SharedGateSpec(torch.ones(2048))),
-        (BLOCK_ATTENTION, block_attention_spec(target, 24, 2, 256, 512, 64, gated=True)),
+        (BLOCK_ATTENTION, replace(block_attention_spec(target, 24, 2, 256, 512, 64, gated=True), drafts=3)),
+        (GATED_HC, gated_spec(target, 2560, 320)),
     ]
     for operation, spec in cases:
         kernel = next(kernel for kernel in operation.kernels if not kernel.refusal(spec, target))

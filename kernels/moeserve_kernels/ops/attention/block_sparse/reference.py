@@ -18,6 +18,7 @@ class BlockAttentionSpec:
     block: int  # tokens; block b is the cache's rows from b * block on
     top_k: int  # the most blocks in a list
     max_positions: int
+    drafts: int = 0  # the most that a decode carries
 
 
 class BlockAttention(Attention):
