@@ -73,16 +73,24 @@ def test_a_burst_whose_first_request_is_already_running(declared, times):
 
 
 @pytest.mark.parametrize("page_size", [16, 64])
-def test_prompts_that_share_nothing_take_two_steps(page_size):
+def test_prompts_that_share_nothing_take_one_step(page_size):
     runner, engine = stateful(page_size=page_size)
     engine.generate([text(1024, first) for first in range(4)], ONCE)
+    assert runner.steps == 1
+    assert hit(engine, text(1024, 3)) == 1024 - 2 * page_size
+
+
+def test_a_second_snapshot_takes_a_second_step():
+    runner, engine = stateful()
+    hit(engine, text(200) + [1] * 200, shared_prefix=200)
     assert runner.steps == 2
+    assert [hit(engine, text(200) + [tail] * 200) for tail in (1, 2)] == [368, 192]
 
 
 def test_a_branch_beside_the_end_shares_its_snapshot():
     runner, engine = stateful()
     hit(engine, text(200) + [1] * 10, shared_prefix=200)
-    assert runner.steps == 2
+    assert runner.steps == 1
     assert hit(engine, text(200) + [2] * 10, shared_prefix=200) == 192
 
 

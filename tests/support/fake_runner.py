@@ -160,8 +160,9 @@ class FakeRunner:
         else:
             self._write(state, end, end)
         if chunk.snapshot is not None:
-            assert 0 <= chunk.snapshot < self.capacity.num_snapshots
-            self.snapshots[chunk.snapshot] = state.state
+            assert 0 <= chunk.snapshot < self.capacity.num_snapshots and 0 < chunk.cut <= chunk.length
+            assert (chunk.start + chunk.cut) % self.capacity.page_size == 0
+            self.snapshots[chunk.snapshot] = state.chain[chunk.start + chunk.cut - 1]
 
     def _yield(self, slot, drafts, allowed, row, result):
         state = self._slots[slot]

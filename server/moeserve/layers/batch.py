@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from moeserve_kernels.formats.paging import PagedBatch
-from moeserve_kernels.formats.runs import Runs
+from moeserve_kernels.formats.runs import snapshot_rows
 
 
 @dataclass(frozen=True)
@@ -19,6 +19,7 @@ class Batch(PagedBatch):
     caches: Mapping[str, Tensor]  # the pools that the model declared, by name
     max_rank_tokens: int  # no rank that shares experts with this one has more tokens in this step
     fixed_shapes: bool  # every such rank has exactly that many, and nothing may be read on the host
+    snapshots: Mapping[str, Tensor] = field(default_factory=dict)  # of the slot pools, by the same names
     tail: "Tail | None" = None
     halves: "Halves | None" = None
     # [images, 3] int32: a slot, a first position and an end. Only in steps that hold or look back at one.
@@ -26,9 +27,9 @@ class Batch(PagedBatch):
     # What a layer leaves for later ones, such as an indexer's top-k. Each has a row for every token.
     carried: dict[str, Tensor] = field(default_factory=dict, init=False)
 
-    @property
-    def runs(self) -> Runs:
-        return self.plan(Runs.of)
+    def snapshot_rows(self, ring: int) -> Tensor | None:
+        """[tokens] int32: each token's row in snapshots of rings of this size, or -1. None with no cuts."""
+        return self.plan(snapshot_rows, ring) if self.chunks and self.chunks.cuts is not None else None
 
 
 def in_image(batch: Batch, length: int) -> Tensor:

@@ -19,7 +19,11 @@ class PagedPool:
 
 @dataclass(frozen=True)
 class SlotPool:
-    """One entry for each running sequence, zeroed or restored on admission. Allocated as [slots, *shape]."""
+    """One entry for each running sequence, zeroed or restored on admission. Allocated as [slots, *shape].
+
+    Its layer must also write snapshots. Where `Chunks.cuts` names one, that entry of `Batch.snapshots` holds
+    the slot as it was before the step, and must be brought up to the cut. Hits resume only at a page's edge.
+    """
 
     name: str
     shape: tuple[int, ...]

@@ -16,8 +16,9 @@ from moeserve.layers.builder import Builder
 from moeserve.layers.caches import SlotPool
 from moeserve.layers.decoder import Decoder, DecoderBlock, DecoderLayer, Sublayer
 from moeserve.layers.linear import linear
-from moeserve.layers.ngram_embedding import NgramHash, primes_from, recent_tokens
+from moeserve.layers.ngram_embedding import NgramRows, primes_from
 from moeserve.layers.residual.gated_hc import GatedConnection, GatedHcShape
+from moeserve.layers.rings import RingSnapshots
 from moeserve.layers.vocabulary import Embedding, OutputHead
 from moeserve.models.base import DraftHead, Model
 from moeserve.models.heads.qwen4_mtp import Qwen4MtpHead
@@ -26,6 +27,7 @@ from moeserve.models.vision.qwen import qwen_tower
 from moeserve.models.vision.tower import Tower, VisionSettings
 from moeserve_kernels.formats.activations import plain
 from moeserve_kernels.formats.rope import Rope
+from moeserve_kernels.ops.attention.compressor import COMPRESSION_PLANNER
 from moeserve_kernels.ops.residual.causal_conv import CAUSAL_CONV, CausalConvSpec, ring_size
 from moeserve_kernels.ops.residual.ngram_embedding import NGRAM_GATE, NGRAM_LOOKUP, NgramGateSpec
 from moeserve_kernels.ops.residual.norm import NORM, NormSpec
@@ -131,7 +133,7 @@ class Ngrams:
 
     def __init__(self, config: Qwen4Config, build: Builder, table_number: int) -> None:
         shape, self.length, ends = config.streams, config.ngram_size, config.eos_token_id
-        self.end_token = ends if isinstance(ends, int) else ends[0]
+        end_token = ends if isinstance(ends, int) else ends[0]
         heads, dim = (self.length - 1) * config.heads_per_ngram, config.ple_embed_dim or shape.hidden_size
         primes = list(islice(primes_from(config.ngram_vocab_size_base), (table_number + 1) * heads))[-heads:]
         rows = sum(primes) + -sum(primes) % config.make_ngram_vocab_size_divisible_by
@@ -140,9 +142,8 @@ class Ngrams:
             shape.count * shape.hidden_size,
             config.ple_conv_kernel_size,
         )
-        self.hash = NgramHash(
-            build, table.tensor("layer_multipliers", self.length, dtype=torch.int64), primes
-        )
+        multipliers = table.tensor("layer_multipliers", self.length, dtype=torch.int64)
+        self.hash = NgramRows(build, multipliers, primes, end_token, ends_text=True)
         build.source.skip(table.name("ngram_heads_*"))  # the primes and their sums
         self.lookup = build.kernel(
             NGRAM_LOOKUP, build.source.host_table(table.name("ngram_embedding"), (rows, dim // heads))
@@ -159,15 +160,15 @@ class Ngrams:
         )
         spec = CausalConvSpec(by_channel.T.contiguous(), self.length, build.max_drafts)
         self.conv = build.kernel(CAUSAL_CONV, spec)
+        self.planner = build.kernel(COMPRESSION_PLANNER, config.index.block)  # shared with the indexers
         ring = ring_size(taps, build.max_drafts, dilation=self.length), width
-        self.rings = build.declare(SlotPool(build.name("recent"), ring, build.target.dtype))
+        pool = SlotPool(build.name("recent"), ring, build.target.dtype)
+        self.rings, self.save = build.declare(pool), RingSnapshots(build, pool, shape.count)
 
     def __call__(self, streams: Tensor, batch: Batch) -> None:
-        recent = recent_tokens(batch, self.length, missing=self.end_token).long()
-        earlier = recent[:, 1:]  # an n-gram does not reach past the end of the previous text
-        earlier.masked_fill_((earlier == self.end_token).cumsum(dim=1) > 0, self.end_token)
         gated = torch.zeros_like(streams)
-        self.gate(streams, self.project(self.lookup(self.hash(recent))), into=gated)
+        self.gate(streams, self.project(self.lookup(self.hash(batch))), into=gated)
         rings = batch.caches[self.rings]
         normed = plain(self.norm(gated.flatten(0, 1))).view(len(gated), -1)
-        self.conv(streams.flatten(1), gated.flatten(1), normed, rings, batch.runs)
+        self.conv(streams.flatten(1), gated.flatten(1), normed, rings, batch.plan(self.planner).runs)
+        self.save(normed, batch)

@@ -1,6 +1,6 @@
 """Where a prompt's recurrent state or window is saved, so that later prompts can start from it.
 
-A snapshot is taken at the end of a chunk, so each one splits the prompt and costs it a step. All positions
+Each snapshot takes as much memory as a slot, and a chunk saves at most one, so they are few. All positions
 here are counted in whole pages.
 """
 

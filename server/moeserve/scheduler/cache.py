@@ -143,12 +143,15 @@ class CacheManager:
                 self._promise_snapshot(sequence, point // size)
 
     def next_snapshot(self, sequence: Sequence, end: int) -> tuple[int, int | None, int]:
-        """Where a chunk that could run to `end` must stop, any snapshot that it saves, and its position."""
+        """Where a chunk that could run to `end` must stop, any snapshot that it saves, and at what position.
+
+        A chunk saves at most one, so it stops at the first if it could reach another.
+        """
         points = sequence.snapshot_points
         while points and points[0] <= end:
             point = points.pop(0)
             if self.snapshots.available:
-                return point, self.snapshots.allocate(), point
+                return point if points and points[0] <= end else end, self.snapshots.allocate(), point
             self._promised_snapshots.discard(sequence.keys[point // self.page_size - 1])
         return end, None, sequence.planned
 

@@ -70,7 +70,7 @@ class Sequence:
         self.planned = 0  # positions computed once every launched step is done; with drafts, a bound
         self.decoding = False  # its last chunk is committed
         self.published = 0  # pages offered to the prefix cache
-        self.snapshot_points: list[int] = []  # positions ahead at which a chunk must end, in order
+        self.snapshot_points: list[int] = []  # positions ahead at which to save a snapshot, in order
 
         self.started = False  # its first output has gone out
         self.arrived_at = time.monotonic()

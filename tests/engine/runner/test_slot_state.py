@@ -40,6 +40,10 @@ class Recurrent(Model):
 
     def decoder(self, embedded, batch, taps):
         states, hidden = batch.caches[self.state], torch.zeros(len(batch.token_ids), 1)
+        cuts = {}  # snapshots, by the last token that they cover
+        if (chunks := batch.chunks) and chunks.cuts is not None:
+            by_chunk = zip(chunks.starts.tolist(), chunks.cuts.tolist(), strict=False)
+            cuts = {start + cut - 1: snapshot for start, (snapshot, cut) in by_chunk if cut}
         for span in batch.spans():
             for index in range(span.tokens.start, span.tokens.stop):
                 position = int(batch.positions[index])
@@ -47,6 +51,8 @@ class Recurrent(Model):
                     int(states[span.slot, (position - 1) % self.versions]), int(batch.token_ids[index])
                 )
                 states[span.slot, position % self.versions] = hidden[index] = state
+                if index in cuts:
+                    batch.snapshots[self.state][cuts[index]] = states[span.slot]
         return DecoderOutput(hidden, hidden, taps)
 
     decoder.sliding = None

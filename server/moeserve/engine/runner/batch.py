@@ -102,6 +102,7 @@ class BatchBuilder:
     ) -> None:
         """`reach` is that of the decoder's sliding layers."""
         self._reach, self._overlap_tokens = reach, capacity.overlap_tokens
+        self._has_slot_state = capacity.has_slot_state
         self._batcher, self._state, self._limits = batcher, state, limits
         self._max_context, self._device = capacity.max_model_len, state.decode_slots.device
         self._no_chunk_tokens = state.decode_slots.new_empty(0, 2)
@@ -159,6 +160,7 @@ class BatchBuilder:
             caches=self._state.pools.by_name,
             max_rank_tokens=layout.max_rank_tokens,
             fixed_shapes=layout.fixed_shapes,
+            snapshots=self._state.pools.snapshots_by_name,
             tail=tail,
             halves=halves,
         )
@@ -188,11 +190,12 @@ class BatchBuilder:
             return layout
         first = layout.decodes * layout.query_len
         ends = list(accumulate((chunk.length for chunk in chunks), initial=first))[1:]
-        lengths = [min(chunk.length, reach) for chunk in chunks]
+        lengths = [min(c.length, reach + (c.length - c.cut if c.cut else 0)) for c in chunks]
         kept = [np.arange(end - length, end) for end, length in zip(ends, lengths, strict=True)]
         (tokens,) = upload(self._device, np.concatenate([np.arange(first), *kept]))
         short = [
-            Chunk(c.slot, c.start + c.length - n, n, False) for c, n in zip(chunks, lengths, strict=True)
+            Chunk(c.slot, c.start + c.length - n, n, False, False, c.snapshot, c.cut and c.cut - c.length + n)
+            for c, n in zip(chunks, lengths, strict=True)
         ]
         size = GraphKey(layout.decodes, layout.query_len, sum(lengths))
         prefill = self._prefill(StepPlan(decode_slots=plan.decode_slots, chunks=short), size)
@@ -236,14 +239,17 @@ class BatchBuilder:
         sampling_slots = ints(decode_slots + [slot for slot, _ in ends])
         sampled_tokens = ints([*range(first), *(token for _, token in ends)])
 
-        arrays = ints(slots), ints(lengths), ints(starts), tokens, sampling_slots, sampled_tokens
+        cuts = np.array([(chunk.snapshot or 0, chunk.cut) for chunk in chunks], np.int32)
+        arrays = ints(slots), ints(lengths), ints(starts), cuts, tokens, sampling_slots, sampled_tokens
         sent = upload(self._device, *arrays, into=self._graph_inputs if for_graph else None)
         axis = range(first, size.tokens)
         described = Chunks(sent[0], sent[1], sent[2], axis, max(lengths), _total_context(chunks))
+        if self._has_slot_state:  # even with no snapshot to save, so that warming up runs all that saves one
+            described = replace(described, cuts=sent[3])
         if for_graph:
             total = self._context_bound(size)
             described = replace(described, max_context=min(total, self._max_context), total_context=total)
-        return Prefill(described, *sent[3:])
+        return Prefill(described, *sent[4:])
 
 
 def _with_padding(chunks: list[Chunk], key: GraphKey) -> list[Chunk]:

@@ -9,14 +9,15 @@ from moeserve.scheduler.plan import StepPlan
 
 
 def cut_in_two(plan: StepPlan) -> tuple[StepPlan, StepPlan]:
-    """The halves serve only the forward pass. Sampling, scoring and snapshots follow the whole plan."""
+    """The halves serve only the forward pass. Sampling and scoring follow the whole plan."""
     first, second = StepPlan(decode_slots=plan.decode_slots, num_drafts=plan.num_drafts), StepPlan()
     room = _sizes(first.num_tokens, plan.num_tokens)[0] - first.num_tokens
     for chunk in plan.chunks:
         if taken := min(chunk.length, room):
-            first.chunks.append(replace(chunk, length=taken))
+            first.chunks.append(replace(chunk, length=taken, cut=min(chunk.cut, taken)))
         if taken < chunk.length:
-            second.chunks.append(replace(chunk, start=chunk.start + taken, length=chunk.length - taken))
+            rest, cut = chunk.length - taken, max(chunk.cut - taken, 0)
+            second.chunks.append(replace(chunk, start=chunk.start + taken, length=rest, cut=cut))
         room -= taken
     return first, second
 

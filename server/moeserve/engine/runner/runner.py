@@ -99,7 +99,6 @@ class ModelRunner:
         drafts = None
         if self._parts.drafter:
             drafts = download(captured.draft() if captured and captured.draft else self._draft(step))
-        self.pools.save_snapshots(plan.chunks)
         self._parts.load.end_step()
         verified = step.layout.decodes and step.layout.query_len > 1
         return PendingResult(

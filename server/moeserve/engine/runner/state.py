@@ -23,6 +23,8 @@ GRAPH_CHUNKS = 16
 COLDEST = 1e-5
 EXTREME = 1e6
 
+_WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
 
 def sampling_row(admission: Admission, vocab_size: int) -> SamplingRow:
     sampling = admission.sampling
@@ -85,6 +87,7 @@ class SlotState:
             self._sent_slots = list(plan.decode_slots)
         writes.send(self._words)
         self.pools.admit(plan.admissions)
+        self.pools.begin_snapshots(plan.chunks)
 
     def ahead(self, slots: Tensor, count: int) -> tuple[Tensor, Tensor]:
         """Indexes, in the history, the `count` drafts that follow each slot's known tokens."""
@@ -102,6 +105,8 @@ class Stack:
             ALIGNMENT // math.gcd(width, ALIGNMENT)
         )  # so each pool is aligned
         self.rows = zeros((len(pools) * self.entries, width), torch.uint8, device)
+        words = self.rows.view(_WORDS[math.gcd(width, 8)])
+        self.by_entry = words.unflatten(0, (len(pools), self.entries)).transpose(0, 1)  # for quick copies
 
     def by_pool(self) -> Iterator[tuple[Pool, Tensor]]:
         for index, pool in enumerate(self.pools):
@@ -122,15 +127,8 @@ class Pools:
         self.num_pages, self._device = capacity.num_pages, device
         self.pages = _stacks(paged, 1 + capacity.num_pages, device)
         self.snapshots = _stacks(slotted, capacity.num_snapshots, device)
-        slots = _stacks(slotted, 1 + capacity.num_slots, device)
-        self.by_name = {
-            pool.name: raw.view(pool.dtype).view(len(raw), *pool.shape)
-            for stack in self.pages + slots
-            for pool, raw in stack.by_pool()
-        }
-        # Viewed as bytes, so that one copy serves every dtype.
-        self._slots = [raw for stack in slots for _, raw in stack.by_pool()]
-        self._snapshots = [raw for stack in self.snapshots for _, raw in stack.by_pool()]
+        self._slots = _stacks(slotted, 1 + capacity.num_slots, device)
+        self.by_name, self.snapshots_by_name = _named(self.pages + self._slots), _named(self.snapshots)
 
     def admit(self, admissions: Sequence[Admission]) -> None:
         """Clear each newcomer's slot, or restore it from its snapshot."""
@@ -138,20 +136,30 @@ class Pools:
             return
         if fresh := [each.slot for each in admissions if each.snapshot is None]:
             (slots,) = upload(self._device, np.array(fresh, np.int64))
-            for pool in self._slots:
-                pool.index_fill_(0, slots, 0)
-        restored = [(each.snapshot, each.slot) for each in admissions if each.snapshot is not None]
-        self._copy(self._snapshots, self._slots, restored)
+            for stack in self._slots:
+                stack.by_entry.index_fill_(0, slots, 0)
+        for each in admissions:
+            if each.snapshot is not None:
+                _copy(self.snapshots, each.snapshot, self._slots, each.slot)
 
-    def save_snapshots(self, chunks: Sequence[Chunk]) -> None:
-        saved = [(chunk.slot, chunk.snapshot) for chunk in chunks if chunk.snapshot is not None]
-        self._copy(self._slots, self._snapshots, saved)
+    def begin_snapshots(self, chunks: Sequence[Chunk]) -> None:
+        """Each starts as its slot before the step. The layers then bring it up to the chunk's cut."""
+        for chunk in chunks:
+            if chunk.snapshot is not None:
+                _copy(self._slots, chunk.slot, self.snapshots, chunk.snapshot)
 
-    def _copy(self, sources: list[Tensor], targets: list[Tensor], pairs: list[tuple[int, int]]) -> None:
-        if pairs:
-            read, written = upload(self._device, *np.array(pairs, np.int64).T)
-            for source, target in zip(sources, targets, strict=True):
-                target.index_copy_(0, written, source.index_select(0, read))
+
+def _named(stacks: list[Stack]) -> dict[str, Tensor]:
+    return {
+        pool.name: raw.view(pool.dtype).view(len(raw), *pool.shape)
+        for stack in stacks
+        for pool, raw in stack.by_pool()
+    }
+
+
+def _copy(sources: list[Stack], read: int, targets: list[Stack], written: int) -> None:
+    for source, target in zip(sources, targets, strict=True):
+        target.by_entry[written].copy_(source.by_entry[read])
 
 
 class _Writes:

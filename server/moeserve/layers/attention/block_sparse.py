@@ -42,6 +42,7 @@ class BlockIndexer:
         )
         inputs = BlockIndexSpec(index.heads, index.block, query_norm, keys.writer_spec, build.max_drafts)
         self.inputs = build.kernel(BLOCK_INDEX, inputs)
+        # No block is open at a page's edge, so snapshots need nothing from these.
         self.rings = build.declare(SlotPool(build.name("open_blocks"), inputs.ring_shape, torch.float32))
         spec = IndexerSpec(
             index.heads, keys.format, keys.page_rows, index.block, index.top_k, build.max_positions
@@ -65,7 +66,7 @@ class BlockSparseAttention:
         self.in_proj, self.o_proj = JointLinear(build, projections.qkvg, [index_qk]), projections.o_proj
         self.input_format = self.in_proj.input_format
         self.indexer = BlockIndexer(build / "indexer", index, dense.rope, dense.eps)
-        spec = BlockAttentionSpec(dense, index.block, index.top_k, build.max_positions)
+        spec = BlockAttentionSpec(dense, index.block, index.top_k, build.max_positions, build.max_drafts)
         self.attend = build.kernel(BLOCK_ATTENTION, spec)
         pool = PagedPool(
             build.name("kv"), dense.page_shape, self.attend.cache_dtype, index.block * index.top_k

@@ -113,11 +113,17 @@ class CompressedSparseAttention:
         """The compressors run beside the GEMMs that make the queries."""
         compressed, plan = self.compressed, batch.plan(self.planner)
         caches = WindowCaches.of(batch.caches[self.rings], self.planner.spec.ring, batch)
+        saved_rows = batch.snapshot_rows(self.planner.spec.ring)
         join, head_weights = None, None
         if compressed and compressed.prepare:
             compressed.entries.plan(batch)  # plans are made on the main stream
             head_weights, join = beside(partial(compressed.prepare, x, batch), batch)
-        latent = self.prologue(self.in_proj(x), caches, plan, batch.rope_positions)
+        projected = self.in_proj(x)
+        if saved_rows is not None:
+            # By the same kernel, so that the rows have the same bits.
+            snapshots = caches._replace(rings=batch.snapshots[self.rings])
+            self.prologue(projected, snapshots, plan._replace(ring_rows=saved_rows), batch.rope_positions)
+        latent = self.prologue(projected, caches, plan, batch.rope_positions)
         queries, index_queries = self.wq_b(latent).tensor_split([self.query_width], dim=1)
         if join:
             join()

@@ -7,6 +7,7 @@ from moeserve.layers.attention.indexer import EntryPool
 from moeserve.layers.batch import Batch
 from moeserve.layers.builder import Builder
 from moeserve.layers.caches import SlotPool
+from moeserve.layers.rings import RingSnapshots
 from moeserve_kernels.formats.weights import Weight
 from moeserve_kernels.ops.attention.compressor import COMPRESS, CompressSpec
 
@@ -33,13 +34,22 @@ class Compressor:
             ratio, dim, overlap, build.max_drafts, bias, entries.writer_spec if writes else None
         )
         self.pool = build.kernel(COMPRESS, spec)
-        self.rings = build.declare(SlotPool(build.name("open_groups"), spec.ring_shape, torch.float32))
+        pool = SlotPool(build.name("open_groups"), spec.ring_shape, torch.float32)
+        self.rings = build.declare(pool)
+        # No group is open at a page's edge, so snapshots need only one that overlaps the next.
+        self._snapshots = RingSnapshots(build, pool) if overlap else None
         self.input_width = 2 * spec.width
 
     def __call__(self, projected: Tensor, batch: Batch) -> Tensor:
         """[tokens, dim], before any norm. Only the rows of tokens that close a group mean anything."""
+        self._save(projected, batch)
         return self.pool(projected, batch.caches[self.rings], self.entries.plan(batch))
 
     def write(self, projected: Tensor, batch: Batch) -> None:
+        self._save(projected, batch)
         pages = self.entries.cache(batch).pages
         self.pool.write(projected, batch.caches[self.rings], self.entries.plan(batch), pages)
+
+    def _save(self, projected: Tensor, batch: Batch) -> None:
+        if self._snapshots:
+            self._snapshots(projected, batch)

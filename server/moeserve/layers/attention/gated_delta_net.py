@@ -76,7 +76,7 @@ class GatedDeltaNet:
 
     def __call__(self, x: Activations, batch: Batch) -> Tensor:
         qkvz, ba = self.in_proj(x)
-        mixed = self.net(qkvz, ba, batch.caches[self.state], batch)
+        mixed = self.net(qkvz, ba, batch.caches[self.state], batch, batch.snapshots.get(self.state))
         return self.out_proj(mixed)
 
 

@@ -120,10 +120,13 @@ class DsparkHead(BlockDraftHead):
 
     def fill(self, taps: Sequence[Tensor], batch: Batch) -> None:
         rows = self.wkv(self.main_norm(self.main_proj(torch.cat(tuple(taps), dim=1))))
-        places = batch.plan(self.attentions[0].planner).ring_rows
+        planner = self.attentions[0].planner
+        places, saved = batch.plan(planner).ring_rows, batch.snapshot_rows(planner.spec.ring)
         by_layer = rows.tensor_split(len(self.writers), dim=1)
         for write, attention, own in zip(self.writers, self.attentions, by_layer, strict=True):
             write(own, batch.caches[attention.rings], places, batch.rope_positions)
+            if saved is not None:
+                write(own, batch.snapshots[attention.rings], saved, batch.rope_positions)
 
     def __call__(self, batch: Batch) -> Tensor:
         return self.decoder(self.embed(batch.token_ids), batch).hidden
