@@ -158,7 +158,19 @@ DEVICE void await_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 // L2 drops what is read once before anything else, and so keeps the code and the tables that every layer
 // uses.
-DEVICE u64 cache_policy(bool read_once) { return read_once ? 0x12F0000000000000 : 0x1000000000000000; }
+DEVICE u64 cache_policy(bool read_once) {
+#if __CUDA_ARCH__ == 900
+  return read_once ? 0x12F0000000000000 : 0x1000000000000000;  // what `createpolicy` gives, as constants
+#else
+  u64 policy;
+  if (read_once) {
+    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+  } else {
+    asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(policy));
+  }
+  return policy;
+#endif
+}
 
 DEVICE void copy_bulk(void* shared, const void* global, int bytes, u64* barrier, bool read_once) {
   asm volatile(
@@ -219,10 +231,11 @@ DEVICE void prefetch_to_l1(const void* global) { asm volatile("prefetch.global.L
 
 DEVICE void prefetch_to_l2(const void* global) { asm volatile("prefetch.global.L2 [%0];" ::"l"(global)); }
 
-// For constants that are read once. Volatile, so that it stays on its side of `pdl_wait`.
+// For what is read once. These stay on their side of `pdl_wait`, whereas the assembler moves `ld.global.nc`
+// and `__ldg` past it.
 DEVICE uint4 stream_16(const void* global) {
   uint4 v;
-  asm volatile("ld.global.nc.L1::no_allocate.L2::cache_hint.v4.u32 {%0, %1, %2, %3}, [%4], %5;"
+  asm volatile("ld.global.L1::no_allocate.L2::cache_hint.v4.u32 {%0, %1, %2, %3}, [%4], %5;"
                : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
                : "l"(global), "l"(cache_policy(true)));
   return v;
@@ -230,13 +243,13 @@ DEVICE uint4 stream_16(const void* global) {
 
 DEVICE uint2 stream_8(const void* global) {
   uint2 v;
-  asm volatile("ld.global.nc.v2.u32 {%0, %1}, [%2];" : "=r"(v.x), "=r"(v.y) : "l"(global));
+  asm volatile("ld.global.v2.u32 {%0, %1}, [%2];" : "=r"(v.x), "=r"(v.y) : "l"(global));
   return v;
 }
 
 DEVICE u32 stream_4(const void* global) {
   u32 v;
-  asm volatile("ld.global.nc.u32 %0, [%1];" : "=r"(v) : "l"(global));
+  asm volatile("ld.global.u32 %0, [%1];" : "=r"(v) : "l"(global));
   return v;
 }
 
@@ -326,6 +339,15 @@ DEVICE u16 to_fp8_pair(float first, float second) {
 DEVICE u32 fp8_to_f16_pair(u16 pair) {
   u32 wide;
   asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(wide) : "h"(pair));
+  return wide;
+}
+
+// Both pairs of a word, which spares a shift.
+DEVICE uint2 fp8_to_f16_pairs(u32 bytes) {
+  uint2 wide;
+  asm("{.reg .b16 a, b; mov.b32 {a, b}, %2; cvt.rn.f16x2.e4m3x2 %0, a; cvt.rn.f16x2.e4m3x2 %1, b;}"
+      : "=r"(wide.x), "=r"(wide.y)
+      : "r"(bytes));
   return wide;
 }
 

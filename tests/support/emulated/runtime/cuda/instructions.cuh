@@ -137,6 +137,7 @@ inline u32 fp8_to_f16_pair(u16 pair) {
   return std::bit_cast<u16>(_Float16(from_fp8(pair))) | u32(std::bit_cast<u16>(_Float16(from_fp8(pair >> 8))))
                                                             << 16;
 }
+inline uint2 fp8_to_f16_pairs(u32 bytes) { return {fp8_to_f16_pair(bytes), fp8_to_f16_pair(bytes >> 16)}; }
 template <bool SECOND>
 u32 scale_bf16_pair(u32 pair, u32 factors) {
   const float factor = from_bf16(factors >> 16 * SECOND);
