@@ -52,13 +52,14 @@ def penalize_logits(
             tokens = history + slot.to(tl.int64) * history_stride
             row_logits = logits + tl.cast(row, tl.int64) * VOCAB
             prompt_len, length = integer_knob(knobs, slot, PROMPT_LEN), tl.load(positions + row) + 1
-            for start in range(0, length, BLOCK):
+            first = tl.where(repetition != 1, 0, prompt_len)  # the other penalties skip the prompt
+            for start in range(first, length, BLOCK):
                 index = start + tl.arange(0, BLOCK)
                 token = tl.load(tokens + index, mask=index < length, other=0)
                 tl.atomic_or(tally + token, 1, mask=(index < length) & (index < prompt_len), sem="relaxed")
                 tl.atomic_add(tally + token, 2, mask=(index < length) & (index >= prompt_len), sem="relaxed")
             tl.debug_barrier()
-            for start in range(0, length, BLOCK):
+            for start in range(first, length, BLOCK):
                 index = start + tl.arange(0, BLOCK)
                 token = tl.load(tokens + index, mask=index < length, other=0)
                 # Of a token's occurrences, exactly one takes its tally and so changes its logit.

@@ -48,7 +48,8 @@ def survey_logits(
         peak = tl.max(x, axis=1)
         noisy_peak = peak
         temperature = real_knob(knobs, slot, TEMPERATURE)
-        if temperature > 0:
+        # The noise costs most, and under top-k only a few tiles need it.
+        if (temperature > 0) & (integer_knob(knobs, slot, TOP_K) <= 0):
             first_key, second_key = noise_keys(knobs, slot, tl.load(positions + row))
             noisy_peak = tl.max(x + temperature * gumbel_noise(ids, first_key, second_key), axis=1)
         tl.store(peaks + row * TILES + tiles, peak, mask=tiles < TILES)
@@ -134,7 +135,7 @@ def _masses(logits, listed, count, floor, level, peak, temperature, VOCAB: tl.co
 def _truncated_choice(
     logits, listed, peaks, token, knobs, slot, first_key, second_key, VOCAB: tl.constexpr, GROUP: tl.constexpr
 ):
-    """`token` is the winner of the whole row, and stands if it survives."""
+    """Without top-k, `token` is the winner of the whole row, and stands if it survives."""
     temperature, top_k = real_knob(knobs, slot, TEMPERATURE), integer_knob(knobs, slot, TOP_K)
     top_p, min_p = real_knob(knobs, slot, TOP_P), real_knob(knobs, slot, MIN_P)
     if (top_k > 0) | (top_p < 1) | (min_p > 0):
@@ -148,7 +149,7 @@ def _truncated_choice(
         settled = tl.full((), 0, tl.int1)
         while not settled:
             count = _list_tiles(listed, peak_levels, floor)
-            if _level(tl.load(logits + token)) < floor:
+            if (top_k > 0) | (_level(tl.load(logits + token)) < floor):
                 token = _winner(
                     logits, listed, count, floor, temperature, first_key, second_key, VOCAB, GROUP
                 )
