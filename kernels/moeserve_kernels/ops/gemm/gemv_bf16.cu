@@ -9,11 +9,34 @@ struct Shared {
   alignas(16) Sums of_ctas[SPLITS];
 };
 
+// What turns the sum over a PACKED row into the true one. A thread needs it for only one row.
+struct Unpacking {
+  float scale;
+  int first, last;  // of the escapes
+  const int* columns;
+  const float* differences;
+
+  DEVICE float operator()(float sum, const u16* x) const {
+    sum *= scale;
+#pragma unroll 1
+    for (int i = first; i < last; ++i) sum = fmaf(differences[i], first_of(x[columns[i]]), sum);
+    return sum;
+  }
+};
+
 extern "C" __global__ void __launch_bounds__(THREADS, 1) __cluster_dims__(SPLITS, 1, 1)
-    gemv_bf16(const u8* x, int x_stride, int tokens, const u8* w0, const u8* w1, u8* output) {
-  static_assert(sizeof(Shared) <= SHARED_BYTES);
+    gemv_bf16(const u8* x, int x_stride, int tokens, const u8* w0, const u8* w1, u8* output,
+              const float* scales, const int* starts, const int* columns, const float* differences) {
+  static_assert(sizeof(Shared) <= SHARED_BYTES && THREADS % BLOCK_N == 0);
   Shared& shared = *reinterpret_cast<Shared*>(shared_memory());
-  sum_by_warp(shared.of_warps, x, x_stride, tokens, w0, w1, [] {
+  Unpacking unpack;
+  sum_by_warp(shared.of_warps, x, x_stride, tokens, w0, w1, [&] {
+    if (PACKED && threadIdx.x < tokens * BLOCK_N) {
+      const int row = min(first_output() + int(threadIdx.x % BLOCK_N), N - 1);
+      unpack = {scales[row], starts[row], starts[row + 1], columns, differences};
+      if (unpack.first < unpack.last)
+        prefetch_to_l1(columns + unpack.first), prefetch_to_l1(differences + unpack.first);
+    }
     if (SPLITS > 1) cluster_leave();  // a CTA's shared memory may be written only once it has started
     pdl_wait();
   });
@@ -33,7 +56,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) __cluster_dims__(SPLITS
       return SPLITS > 1 ? total_of(shared.of_ctas, side, token, row)
                         : total_of(shared.of_warps, side, token, row);
     };
-    const float result = GATED ? swiglu(total(0), total(SIDES - 1)) : total(0);
+    float result = GATED ? swiglu(total(0), total(SIDES - 1)) : total(0);
+    if constexpr (PACKED) result = unpack(result, reinterpret_cast<const u16*>(x + token * x_stride));
     const int place = token * N + first_output() + row;
     if (first_output() + row >= N) continue;
     if (FLOAT_OUTPUT) {

@@ -1,6 +1,6 @@
-// The K loop of the BF16 GEMVs, for up to 8 * OCTETS tokens. Weights are row-major [N, K], and are fetched
-// ahead of `pdl_wait`. A warp streams SLICES runs of 16 rows into mma.sync fragments. K is split over the
-// K_WARPS warps of a CTA, and over SPLITS neighbouring CTAs.
+// The K loop of the BF16 GEMVs, for up to 8 * OCTETS tokens. Weights are row-major [N, K] or PACKED, and are
+// fetched ahead of `pdl_wait`. A warp streams SLICES runs of 16 rows into mma.sync fragments. K is split over
+// the K_WARPS warps of a CTA, and over SPLITS neighbouring CTAs.
 #pragma once
 #include "runtime/cuda/common.cuh"
 
@@ -10,28 +10,45 @@ constexpr int ROW_WARPS = THREADS / 32 / K_WARPS;
 constexpr int BLOCK_N = ROW_WARPS * SLICES * 16;
 constexpr int STEPS = K / 64, STRIDE = K_WARPS * SPLITS;
 
-// A lane's share of 16 rows by 64 inputs. The order of K is free, as long as x is read in the same one.
+// A lane's share of 16 rows by 64 inputs: two runs of eight from an upper row, and two from a lower one. The
+// order of K is free, as long as x is read in the same one.
 struct Fragment {
-  uint4 upper[2], lower[2];
+  uint4 chunks[PACKED ? 3 : 4];
+
+  DEVICE u32 pair(int lower, int run, int i) const {
+    if constexpr (PACKED) {  // see formats/packed_bf16.py; the exponents come out as -15 to 0
+      const u32 nibbles = word(chunks[2], 2 * lower + run);
+      const u32 high = mask_or(i < 2 ? nibbles : nibbles >> 4 | nibbles << 28, 0x87878787, 0x38383838);
+      return permute_bytes(word(chunks[lower], 2 * run + i / 2), high, i % 2 ? 0x7362 : 0x5140);
+    } else {
+      return word(chunks[2 * lower + run], i);
+    }
+  }
 };
 
 // By token and row, padded against bank conflicts.
 using Sums = float[SIDES][8 * OCTETS][BLOCK_N + 4];
 
 DEVICE Fragment fetch(const u8* weights, int first_row, int step) {
-  const auto chunk = [&](int row, int i) {
-    return stream_16(weights + i64(min(row, N - 1)) * (2 * K) + step * 128 + i * 64 + quad_lane() * 16);
-  };
-  const int row = first_row + quad();
-  return {{chunk(row, 0), chunk(row, 1)}, {chunk(row + 8, 0), chunk(row + 8, 1)}};
+  Fragment fragment;
+#pragma unroll
+  for (int i = 0; i < sizeof(Fragment) / 16; ++i) {
+    const i64 tile = min(first_row, N - 1) / 16, row = min(first_row + i / 2 * 8 + quad(), N - 1);
+    fragment.chunks[i] =
+        stream_16(weights + (PACKED ? ((tile * STEPS + step) * 3 + i) * 512 + lane_id() * 16
+                                    : row * (2 * K) + step * 128 + i % 2 * 64 + quad_lane() * 16));
+  }
+  return fragment;
 }
 
-DEVICE void accumulate(float (&sums)[4], const Fragment& w, const uint4 (&x)[2]) {
+DEVICE void accumulate(float (&sums)[OCTETS][4], const Fragment& w, const uint4 (&x)[OCTETS][2]) {
 #pragma unroll
-  for (int i = 0; i < 8; i += 2) {
-    const uint4 &upper = w.upper[i / 4], &lower = w.lower[i / 4];
-    const u32 a[4] = {word(upper, i % 4), word(lower, i % 4), word(upper, i % 4 + 1), word(lower, i % 4 + 1)};
-    mma_bf16(sums, a, word(x[i / 4], i % 4), word(x[i / 4], i % 4 + 1));
+  for (int step = 0; step < 4; ++step) {
+    const int run = step / 2, i = step % 2 * 2;
+    const u32 a[4] = {w.pair(0, run, i), w.pair(1, run, i), w.pair(0, run, i + 1), w.pair(1, run, i + 1)};
+#pragma unroll
+    for (int octet = 0; octet < OCTETS; ++octet)
+      mma_bf16(sums[octet], a, word(x[octet][run], i), word(x[octet][run], i + 1));
   }
 }
 
@@ -81,8 +98,7 @@ DEVICE void sum_by_warp(Sums (&of_warps)[K_WARPS], const u8* x, int x_stride, in
     for (int i = 0; i < IN_FLIGHT; ++i) {
       if (first + i * STRIDE >= STEPS) break;
 #pragma unroll
-      for (int j = 0; j < PARTS * OCTETS; ++j)
-        accumulate(sums[j / OCTETS][j % OCTETS], fragments[i][j / OCTETS], inputs[i][j % OCTETS]);
+      for (int part = 0; part < PARTS; ++part) accumulate(sums[part], fragments[i][part], inputs[i]);
       if (STEPS > IN_FLIGHT * STRIDE) refill(i, first + (i + IN_FLIGHT) * STRIDE);
     }
   }

@@ -9,18 +9,22 @@ from torch import Tensor
 from moeserve_kernels.core.buckets import bucket
 from moeserve_kernels.core.target import Target
 from moeserve_kernels.formats.activations import Activations, plain
+from moeserve_kernels.formats.packed_bf16 import PackedBf16, pack, packed_bytes
 from moeserve_kernels.formats.weights import DenseWeight, Weight
 from moeserve_kernels.ops.gemm.cublas import CublasLinear
 from moeserve_kernels.ops.gemm.hopper_tiles import SplitKTile, lone_splits
 from moeserve_kernels.ops.gemm.reference import LinearSpec, MlpSpec
 from moeserve_kernels.ops.gemm.triton_linear import TritonMlp
-from moeserve_kernels.runtime.cuda.launch import CudaKernel, hopper_refusal
+from moeserve_kernels.runtime.cuda.launch import Argument, CudaKernel, hopper_refusal
 from moeserve_kernels.runtime.cuda.tensor_map import TensorMap
 
 BLOCK_K = 64
 MOST_TOKENS = 64
 # By octets of tokens. Every 16 rows of weights read the inputs again, so more tokens need fewer weights.
 LARGEST_GEMV_BYTES = {1: 12e6, 2: 8e6, 4: 8e6}
+# A smaller matrix is bound by latency, so packing it gains nothing.
+SMALLEST_PACKED_BYTES = 16e6
+MOST_PACKED_TOKENS = 8
 FEWEST_TILES = 5  # of 128 outputs; with fewer, split-K leaves most of the card idle
 
 
@@ -37,11 +41,12 @@ class Bf16Tile:
     def block_n(self) -> int:
         return 16 * self.slices * self.row_warps
 
-    def constants(self, gated: bool) -> dict[str, int]:
+    def constants(self, gated: bool, packed: bool = False) -> dict[str, int]:
         """For gemv_bf16.cuh."""
         sums = (1 + gated) * 8 * self.octets * (self.block_n + 4)
         return {
             "GATED": gated,
+            "PACKED": packed,
             "OCTETS": self.octets,
             "SLICES": self.slices,
             "K_WARPS": self.k_warps,
@@ -90,6 +95,11 @@ def _gemv_tile(outputs: int, inputs: int, sides: int, tokens: int, target: Targe
     return Bf16Tile(octets, 1, 1, k_warps, splits, min(-(-steps // (k_warps * splits)), 2))
 
 
+def packed_tile(outputs: int, inputs: int, tokens: int, target: Target) -> Bf16Tile:
+    octets = -(-tokens // 8)
+    return Bf16Tile(octets, min(octets, 2), 1, 8, 1, 2)
+
+
 class FewTokenGemm:
     """x @ weight.T, or with `up` the SwiGLU of two. It shares the weights with the GEMM that backs it."""
 
@@ -101,6 +111,7 @@ class FewTokenGemm:
         self._outputs, self._inputs = weight.shape
         self._maps = TensorMap(weight), TensorMap(weight if up is None else up)
         self._sides = 1 if up is None else 2
+        self.packed: PackedBf16 | None = None
         self._constants = (
             ("N", self._outputs),
             ("K", self._inputs),
@@ -109,24 +120,54 @@ class FewTokenGemm:
         )
 
     def tile(self, tokens: int) -> Bf16Tile | SplitKTile | None:
+        if self._reads_packed(tokens):
+            return packed_tile(self._outputs, self._inputs, bucket(tokens), self._target)
         return choose_tile(self._outputs, self._inputs, self._sides, bucket(tokens), self._target)
 
     def __call__(self, x: Tensor, tile: Bf16Tile | SplitKTile) -> Tensor:
         x = aligned(x)
         output = torch.empty(len(x), self._outputs, dtype=self._output_dtype, device=x.device)
-        kernel = _kernel(self._constants, self._sides, tile, self._target.shared_memory)
-        block_n, weights = (tile.block_n, self._weights) if isinstance(tile, Bf16Tile) else (128, self._maps)
-        grid = -(-self._outputs // block_n) * tile.splits, min(len(x), 1)
-        kernel(grid, x, 2 * x.stride(0), len(x), *weights, output)
+        packed = self.packed if self._reads_packed(len(x)) else None
+        kernel = _kernel(self._constants, self._sides, tile, packed is not None, self._target.shared_memory)
+        operands: tuple[Argument, ...]
+        if isinstance(tile, SplitKTile):
+            operands = *self._maps, output
+        elif packed:
+            operands = (
+                packed.fragments,
+                None,
+                output,
+                packed.scales,
+                packed.starts,
+                packed.columns,
+                packed.differences,
+            )
+        else:
+            operands = *self._weights, output, None, None, None, None
+        block_n = tile.block_n if isinstance(tile, Bf16Tile) else 128
+        kernel(
+            (-(-self._outputs // block_n) * tile.splits, min(len(x), 1)),
+            x,
+            2 * x.stride(0),
+            len(x),
+            *operands,
+        )
         return output
+
+    def _reads_packed(self, tokens: int) -> bool:
+        return self.packed is not None and tokens <= MOST_PACKED_TOKENS
 
 
 @cache
 def _kernel(
-    constants: tuple[tuple[str, float], ...], sides: int, tile: Bf16Tile | SplitKTile, shared_memory: int
+    constants: tuple[tuple[str, float], ...],
+    sides: int,
+    tile: Bf16Tile | SplitKTile,
+    packed: bool,
+    shared_memory: int,
 ) -> CudaKernel:
     if isinstance(tile, Bf16Tile):
-        return CudaKernel("ops/gemm/gemv_bf16.cu", **dict(constants), **tile.constants(gated=sides == 2))
+        return CudaKernel("ops/gemm/gemv_bf16.cu", **dict(constants), **tile.constants(sides == 2, packed))
     unused = "ROUTED OWN_SORT FP4 W4A8 ROW_SCALED FP8_INPUT FP8_OUTPUT OUTPUT_POWER_OF_TWO"
     return CudaKernel(
         "ops/gemm/split_k_bf16.cu",
@@ -150,6 +191,19 @@ class HopperBf16Linear(CublasLinear):
     @classmethod
     def refusal(cls, spec: LinearSpec, target: Target) -> str | None:
         return bf16_refusal(spec.weight, target)
+
+    @property
+    def packed_bytes(self) -> int:
+        """What `pack` takes, or 0 if it would gain nothing."""
+        return packed_bytes(self.weight) if self.weight.nbytes >= SMALLEST_PACKED_BYTES else 0
+
+    def pack(self) -> bool:
+        """Adds a smaller copy of the weights for few tokens to read, if their values allow one."""
+        self.few_tokens.packed = pack(self.weight)
+        return self.few_tokens.packed is not None
+
+    def unpack(self) -> None:
+        self.few_tokens.packed = None
 
     def __call__(self, rows: Activations) -> Tensor:
         x = plain(rows).to(self.target.dtype)

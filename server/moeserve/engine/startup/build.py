@@ -16,7 +16,7 @@ from moeserve.engine.runner.drafts import BlockDrafter, Drafter, MtpDrafter, Ngr
 from moeserve.engine.runner.encoder import ImageEncoder
 from moeserve.engine.runner.graphs import decode_keys, mixed_keys
 from moeserve.engine.runner.images import needs_own_graph
-from moeserve.engine.runner.roofline import Roofline, WeighingSelector, measure_bandwidth
+from moeserve.engine.runner.roofline import Roofline, measure_bandwidth
 from moeserve.engine.runner.runner import ModelRunner, RunnerParts
 from moeserve.engine.runner.state import GRAPH_CHUNKS
 from moeserve.engine.runner.synthetic_acceptance import SyntheticAcceptance
@@ -27,7 +27,8 @@ from moeserve.engine.startup.hardware import (
     kernel_table,
     warn_of_shortfalls,
 )
-from moeserve.engine.startup.memory import Memory, host_available
+from moeserve.engine.startup.memory import GIB, Memory, host_available
+from moeserve.engine.startup.packing import PackingSelector
 from moeserve.errors import StartupError
 from moeserve.loader.model_loader import LoadedModel, load_model
 from moeserve.models.base import BlockDraftHead, DraftHead
@@ -81,7 +82,7 @@ class _Startup:
         self._settings, self._meshes, self._device = settings, meshes, target.device
         self._on_gpu = target.device.type == "cuda"
         self._memory = Memory(target.device, settings.cache.gpu_memory_utilization, meshes.ranks_on_device)
-        self._selector = WeighingSelector(target, forced_kernels(settings))
+        self._selector = PackingSelector(target, forced_kernels(settings))
         self._drafts = settings.runner.speculative_config
         self._max_drafts = self._drafts.num_speculative_tokens if self._drafts else 0
         self._log = logger.info if meshes.host.rank == 0 else logger.debug
@@ -99,6 +100,7 @@ class _Startup:
         warn_of_shortfalls(self._selector)
 
         began, costs = time.monotonic(), sizing.Costs.of(loaded.pools)
+        self._pack_weights(loaded, costs)
         limits = self._limits(loaded, costs)
         keys_of = self._graph_keys(parts, limits)
         runner = ModelRunner(parts, self._capacity(loaded, parts, limits, costs, keys_of(limits)))
@@ -175,6 +177,14 @@ class _Startup:
         if self._on_gpu and not self._settings.runner.enforce_eager:
             made.capture_graphs()
         return made
+
+    def _pack_weights(self, loaded: LoadedModel, costs: sizing.Costs) -> None:
+        """Ranks pack the same layers, so that those which they all hold give them the same bits."""
+        longest = loaded.max_length * costs.page // loaded.page_size + costs.slot
+        needed = self._settings.cache.kv_cache_memory_bytes or longest
+        (spare,) = self._meshes.minimum(self._memory.spare() - needed)
+        if spent := self._selector.pack(spare):
+            self._log("Packed copies of BF16 weights take %.1f GiB, for faster decodes.", spent / GIB)
 
     def _graph_keys(self, parts: RunnerParts, limits: Capacity) -> Callable[[Capacity], list[GraphKey]]:
         """Settles which kinds of step get graphs, and logs those that get none."""
