@@ -32,7 +32,7 @@ from moeserve.engine.startup.build import build_runner
 from moeserve.engine.structured_output.compiler import GrammarCompiler
 from moeserve.ipc.child import Child
 from moeserve.layers.batch import Batch
-from moeserve.layers.moe import MixtureOfExperts
+from moeserve.loader.model_loader import LoadedModel, load_model
 from moeserve.parallel.startup import build_meshes
 from moeserve.scheduler.plan import StepResult
 from moeserve.scheduler.scheduler import Step
@@ -102,7 +102,7 @@ def sharing_caches() -> Iterator[list[Tensor]]:
 
         def take(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
             size = torch.Size(shape).numel() * dtype.itemsize
-            fitting = next((i for i, block in enumerate(free) if size <= len(block) <= 2 * size), None)
+            fitting = next((i for i, block in enumerate(free) if size <= len(block) < 8 * size), None)
             if fitting is None:
                 blocks.append(zeros((size,), torch.uint8, device))
             return (
@@ -120,24 +120,29 @@ class Census:
     """Counts what the timed steps did. Graphs keep their routing, so that counting adds nothing to them."""
 
     def __init__(self) -> None:
-        self._routing: defaultdict[object, dict[tuple[int, int], Tensor]] = defaultdict(dict)  # by layer
+        self._routing: defaultdict[object, dict[tuple[int, int], Tensor]] = defaultdict(dict)  # by model
         self._steps: list[tuple[int, int, int]] = []  # decodes, drafts and tokens
         self._samples: list[tuple[int, Tensor]] = []
 
-    def keeping_routes(self) -> Any:
-        routed = MixtureOfExperts.routed
+    def load_model(self, *args: Any, **options: Any) -> LoadedModel:
+        """Loads a model whose middle layer keeps the routing of each size of decode step."""
+        loaded = load_model(*args, **options)
+        layers, routes = loaded.model.decoder.layers, self._routing[loaded.model]
+        layer: Any = layers[len(layers) // 2].mlp.sublayer
+        routed = layer.routed
 
-        def keeping(layer: MixtureOfExperts, x: Any, batch: Batch) -> Any:
-            rows, routing = routed(layer, x, batch)
+        def keeping(x: Any, batch: Batch) -> Any:
+            rows, routing = routed(x, batch)
             if batch.decodes and not batch.chunks:
-                self._routing[layer][batch.decodes.width, len(batch.decodes.slots)] = routing.experts
+                routes[batch.decodes.width, len(batch.decodes.slots)] = routing.experts
             return rows, routing
 
-        return patch.object(MixtureOfExperts, "routed", keeping)
+        layer.routed = keeping
+        layer.persistent = None  # in that kernel the routing never reaches memory
+        return loaded
 
     def watch(self, leader: Leader, runner: ModelRunner) -> None:
-        layers, commit = runner._parts.model.decoder.layers, leader.scheduler.commit
-        routing = self._routing[layers[len(layers) // 2].mlp.sublayer]
+        routing, commit = self._routing[runner._parts.model], leader.scheduler.commit
 
         def counting(step: Step, result: StepResult) -> None:
             commit(step, result)
@@ -167,10 +172,10 @@ class Rank:
         rates = drafts and drafts.forced_rates
         assert rates
         self._rates = {DRAFTS: rates, NONE_ACCEPTED: (0.0,) * len(rates)}
-        self._census.keeping_routes().start()
         began, meshes = time.monotonic(), build_meshes(drafting, 0)
         with (
             patch("moeserve.loader.model_loader.DummyWeights", TokenRouted),
+            patch("moeserve.engine.startup.build.load_model", self._census.load_model),
             patch.object(step_costs, "time_steps", return_value=()),  # other servers may be starting
             sharing_weights(int(self._file(WEIGHT_SETS).read_text())),
             sharing_caches() as self._caches,

@@ -67,9 +67,10 @@ class ModelRunner:
         self._parts = parts
         self._batches = BatchBuilder(parts.batcher, self.state, capacity, parts.graph_limits, parts.reach)
         self._sampler = StepSampler(parts.sampler, parts.processed_logprobs)
-        self._images = parts.encoder and StepImages(
-            parts.encoder, capacity, self.state.tables.rope_shifts, parts.model.embed.table
-        )
+        self._images: StepImages | None = None
+        if parts.encoder:
+            shifts = self.state.tables.rope_shifts
+            self._images = StepImages(parts.encoder, capacity, shifts, parts.model.embed.table)
         self._launched: tuple[StepPlan, ForwardOutput, StepGraphs | None] | None = None
         self._draft_record = DraftRecord.empty(1 + capacity.num_slots, capacity.max_drafts, device)
         if parts.drafter:

@@ -45,8 +45,8 @@ class DraftedStep(NamedTuple):
     slots: Tensor  # those that it sampled: its decodes, and then newcomers
     decodes: int
     accepted: Tensor  # for each of them, the drafts that it confirmed
-    count: int  # of new drafts, which follow each one's history
-    confidences: Tensor | None  # float32 [count, slots]: logits
+    drafts: int  # how many new ones follow each one's history
+    confidences: Tensor | None  # float32 [drafts, slots]: logits
 
 
 def _shift(tried: Tensor, right: Tensor, expected: Tensor) -> Tensor:
@@ -78,16 +78,16 @@ class Pruner(Kernel[PrunerSpec]):
         matches = drafts == tables.history[slots, (ahead - 1 - accepted).clamp(min=0)]
         tallies = [
             torch.where(judged, DECAY * tally + outcome, tally) * (decoding & live)
-            for tally, outcome in zip(tallies, (1, matches, promised), strict=True)
+            for tally, outcome in zip(tallies, (judged, matches, promised), strict=True)
         ]
         pooled = _shift(*(tally.sum(dim=1, keepdim=True) for tally in tallies))
         shifts = pooled.lerp(_shift(*tallies), tallies[0] / (tallies[0] + POOLED_TRIES))
 
         logits = torch.full_like(promised, DEFAULT_LOGIT)
         if step.confidences is not None:
-            logits[:, : step.count] = step.confidences.T.nan_to_num(DEFAULT_LOGIT)
+            logits[:, : step.drafts] = step.confidences.T.nan_to_num(DEFAULT_LOGIT)
         likely = (logits + shifts).sigmoid().cumprod(dim=1) >= self.spec.least_chance
-        drafts = torch.where(live & (depths < step.count), tables.history[slots, ahead], NO_DRAFT)
+        drafts = torch.where(live & (depths < step.drafts), tables.history[slots, ahead], NO_DRAFT)
         tables.history[slots, ahead] = torch.where(likely, drafts, NO_DRAFT) * live
         for table, new in zip(record, (drafts, logits.sigmoid() * live, *tallies), strict=True):
             table[slots, depths] = new

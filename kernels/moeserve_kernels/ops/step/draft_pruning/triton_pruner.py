@@ -72,11 +72,11 @@ class TritonPruner(TritonKernel[PrunerSpec], Pruner):
     def __call__(self, tables: SlotTables, record: DraftRecord, step: DraftedStep) -> Tensor:
         most, given = self.spec.max_drafts, step.confidences
         unpruned = step.slots.new_empty(len(step.slots), most)
-        confidences, confident = (record.promised, 0) if given is None else (given, step.count)
+        confidences, confident = (record.promised, 0) if given is None else (given, step.drafts)
         launch(
             prune_drafts, (len(step.slots),), self.target,
             tables.history, tables.lengths, step.slots, step.accepted, confidences, unpruned, *record,
-            tables.history.stride(0), step.decodes, step.count, confident, float(self.spec.least_chance),
+            tables.history.stride(0), step.decodes, step.drafts, confident, float(self.spec.least_chance),
             DRAFTS=most, PADDED_DRAFTS=max(triton.next_power_of_2(most), 2), num_warps=1,
         )  # fmt: skip
         return unpruned
