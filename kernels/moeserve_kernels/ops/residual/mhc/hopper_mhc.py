@@ -1,6 +1,8 @@
-"""Launches an mHC boundary's two CUDA kernels."""
+"""Launches an mHC boundary's three CUDA kernels, of which a sublayer waits only for those that it must."""
 
-from functools import cache
+import math
+from collections.abc import Callable
+from functools import cache, partial
 
 import torch
 from torch import Tensor
@@ -14,6 +16,8 @@ from moeserve_kernels.runtime.cuda.launch import CudaKernel, hopper_refusal
 FEW_TOKENS = 64
 TOKEN_GROUP = 8
 RESIDENT_THREADS = 256  # that an SM's registers hold
+MOST_SPLITS = 4  # of a token's channels among the blocks that read the streams
+MIXED_AT_ONCE = 4  # tokens of a block
 
 _kernel = cache(CudaKernel)
 
@@ -28,12 +32,17 @@ class HopperMhc(Mhc):
         # In the order of the tensor cores' fragments, for each 32 channels.
         halves = bfloat16_halves(spec.weight).view(2, 3, 8, 4, -1, 4, 2, 2, 2)
         self._weights = halves.permute(4, 3, 6, 1, 2, 5, 7, 0, 8).contiguous()
-        self._constants = spec.scale.contiguous(), spec.bias.contiguous(), spec.norm.weight.clone()
-        threads = spec.channels // 8 + 32
-        self._finish = _kernel(
-            "ops/residual/mhc/mhc_finish.cu", CHANNELS=spec.channels, LAGGING=spec.lagging,
-            ROUNDS=spec.rounds, NORM_EPS=float(spec.norm.eps), EPS=float(spec.eps), THREADS=threads,
-            SHARED_BYTES=4 * (threads + 32), POWER_OF_TWO=bool(format and format.power_of_two),
+        self._scale, self._bias, self._gains = spec.scale.clone(), spec.bias.clone(), spec.norm.weight.clone()
+        self._splits = math.gcd(spec.channels // 256, MOST_SPLITS)
+        constants = {"CHANNELS": spec.channels, "NORM_EPS": float(spec.norm.eps), "EPS": float(spec.eps)}
+        self._read = _kernel(
+            "ops/residual/mhc/mhc_read.cu", **constants, LAGGING=spec.lagging, SPLITS=self._splits,
+            POWER_OF_TWO=bool(format and format.power_of_two), THREADS=spec.channels // 8 // self._splits,
+            SHARED_BYTES=128,
+        )  # fmt: skip
+        self._balance = _kernel(
+            "ops/residual/mhc/mhc_mix.cu", **constants, ROUNDS=spec.rounds, THREADS=32 * MIXED_AT_ONCE,
+            SHARED_BYTES=0,
         )  # fmt: skip
 
     @classmethod
@@ -43,29 +52,42 @@ class HopperMhc(Mhc):
         return hopper_refusal(target)
 
     def __call__(self, streams: Tensor, output: Tensor | None, earlier: Tensor) -> tuple[Activations, Tensor]:
-        (parts, merged), mix = self._update(streams, output, earlier), torch.empty_like(earlier)
+        normed, make_mix = self.read(streams, output, earlier)
+        return normed, make_mix()
+
+    def read(
+        self, streams: Tensor, output: Tensor | None, earlier: Tensor
+    ) -> tuple[Activations, Callable[[], Tensor]]:
+        output = None if output is None else output.contiguous()
+        parts = None if self.lagging else self._project(streams, output, earlier)
         normed = ActivationBuffer((len(streams), self.channels), streams.device, self.output_format)
-        self._finish(
-            (len(streams), 1), parts, parts.shape[1], *self._constants, streams, merged, mix, normed.plain,
+        self._read(
+            (len(streams) * self._splits, 1), streams, output, earlier, parts,
+            0 if parts is None else parts.shape[1], self._scale, self._bias, self._gains, normed.plain,
             normed.values, normed.scales,
         )  # fmt: skip
-        return normed.rows, mix
+        return normed.rows, partial(self._mix, streams, parts)
 
     def add(self, streams: Tensor, output: Tensor, mix: Tensor) -> None:
-        self._update(streams, output, mix)
+        (self.read if self.lagging else self._project)(streams, output.contiguous(), mix)
 
-    def _update(self, streams: Tensor, output: Tensor | None, mix: Tensor) -> tuple[Tensor, Tensor | None]:
+    def _mix(self, streams: Tensor, parts: Tensor | None) -> Tensor:
+        parts = self._project(streams, None, None) if parts is None else parts
+        tokens, count, _ = parts.shape
+        mix = parts.new_empty(tokens, 6, 4)
+        self._balance((-(-tokens // MIXED_AT_ONCE), 1), parts, count, self._scale, self._bias, mix, tokens)
+        return mix
+
+    def _project(self, streams: Tensor, output: Tensor | None, mix: Tensor | None) -> Tensor:
         tokens = len(streams)
         threads = 64 if tokens <= FEW_TOKENS or self.target.deterministic else 256
         splits = self.channels // threads
-        parts = mix.new_empty(tokens, splits, 32)
-        merged = streams.new_empty(tokens, self.channels) if self.lagging else None
+        parts = streams.new_empty(tokens, splits, 32, dtype=torch.float32)
         resident = max(self.target.num_sms * RESIDENT_THREADS // self.channels, 1)
-        update = _kernel(
-            "ops/residual/mhc/mhc_update.cu", CHANNELS=self.channels, LAGGING=self.lagging, THREADS=threads,
+        project = _kernel(
+            "ops/residual/mhc/mhc_project.cu", CHANNELS=self.channels, ADDS=not self.lagging, THREADS=threads,
             SHARED_BYTES=72 * threads,
         )  # fmt: skip
         grid = splits, min(-(-tokens // TOKEN_GROUP), resident)
-        added = None if output is None else output.contiguous()
-        update(grid, streams, added, mix, self._weights, parts, merged, tokens)
-        return parts, merged
+        project(grid, streams, output, mix, self._weights, parts, tokens)
+        return parts
