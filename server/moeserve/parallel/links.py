@@ -30,13 +30,13 @@ T = TypeVar("T", PeerAllReduce, PeerAllToAll)
 ALL_REDUCE_ROWS = 512
 # The experts' scratch memory grows with the slots, and with fewer they would fill their tiles less well.
 DISPATCH_SLOTS = 32768
-DISPATCH_ROWS = 8192  # the default step
+MOST_DISPATCH_ROWS = 8192  # the default step
 CHECK_PATIENCE_SECONDS = 30
 
 
 def dispatch_rows(ranks: int, most_tokens: int | None) -> int:
     """How many tokens each of a node's ranks sends in one round, if none has more than `most_tokens`."""
-    return min(DISPATCH_SLOTS // ranks, most_tokens or DISPATCH_ROWS, DISPATCH_ROWS)
+    return min(DISPATCH_SLOTS // ranks, most_tokens or MOST_DISPATCH_ROWS, MOST_DISPATCH_ROWS)
 
 
 @dataclass(frozen=True)

@@ -33,7 +33,6 @@ from moeserve.errors import StartupError
 from moeserve.loader.model_loader import LoadedModel, load_model
 from moeserve.models.base import BlockDraftHead, DraftHead
 from moeserve.models.vision.tower import Tower
-from moeserve.parallel.links import DISPATCH_ROWS
 from moeserve.parallel.mesh import Meshes
 from moeserve.scheduler.plan import Capacity, StepPlan
 from moeserve_kernels.core.target import Target
@@ -81,7 +80,10 @@ class _Startup:
     def __init__(self, settings: Settings, meshes: Meshes, target: Target) -> None:
         self._settings, self._meshes, self._device = settings, meshes, target.device
         self._on_gpu = target.device.type == "cuda"
-        self._memory = Memory(target.device, settings.cache.gpu_memory_utilization, meshes.ranks_on_device)
+        held = meshes.links.held_bytes if meshes.links else 0
+        self._memory = Memory(
+            target.device, settings.cache.gpu_memory_utilization, meshes.ranks_on_device, held
+        )
         self._selector = PackingSelector(target, forced_kernels(settings))
         self._drafts = settings.runner.speculative_config
         self._max_drafts = self._drafts.num_speculative_tokens if self._drafts else 0
@@ -200,8 +202,6 @@ class _Startup:
             self._log("Steps with prompts have no CUDA graph, since all-to-all reads counts on the host.")
             return decode_keys
         (bound,) = meshes.minimum(warmup.launch_bound_tokens(ModelRunner(parts, limits)))
-        if meshes.exchanges_tokens:
-            bound = min(bound, DISPATCH_ROWS * meshes.tensor.size)
         largest = max((key.tokens for key in mixed_keys(limits, bound)), default=0)
         gaps = [f"more than {largest:,} tokens", f"{GRAPH_CHUNKS} or more prompts"]
         gaps += [
@@ -283,10 +283,14 @@ class _Startup:
         )
         if not keys:
             return eager
+        largest = max(key.tokens for key in keys)
         pool = max(
             peak(warmup.decode_step(decodes, query_len - 1, warmup.PLAIN)),
-            eager * max(key.tokens for key in keys) // capacity.max_step_tokens,
+            eager * largest // capacity.max_step_tokens,
         )
+        if self._meshes.exchanges_tokens and any(key.chunk_tokens for key in keys):
+            # A long step goes in rounds, so a shorter one needs more than its share.
+            pool = max(pool, peak(warmup.mixed_step(capacity, largest)))
         return eager + pool
 
     def _warm_up(self, runner: ModelRunner, keys: list[GraphKey]) -> None:
