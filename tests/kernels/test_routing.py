@@ -6,7 +6,7 @@ import torch
 from moeserve_kernels.core.operation import probe_rows
 from moeserve_kernels.core.selection import mismatch
 from moeserve_kernels.ops.moe.routing import ROUTER, Router, RouterSpec, RoutingRule
-from moeserve_kernels.ops.moe.routing.hopper_router import HopperRouter
+from moeserve_kernels.ops.moe.routing.cuda_router import CudaRouter
 from moeserve_kernels.ops.moe.routing.triton_router import TritonRouter
 from moeserve_kernels.ops.moe.shared_gate import SHARED_GATE, SharedGateSpec
 
@@ -26,10 +26,10 @@ def router_spec(target, family, channels=128):
     return RouterSpec(weight, rule, probe_rows(target, experts, seed=2).float() / 4 - 1 if biased else None)
 
 
-@pytest.fixture(params=[TritonRouter, HopperRouter], ids=lambda kernel: kernel.name)
+@pytest.fixture(params=[TritonRouter, CudaRouter], ids=lambda kernel: kernel.name)
 def kernel(request):
-    if request.param is HopperRouter:
-        request.getfixturevalue("hopper")
+    if request.param is CudaRouter:
+        request.getfixturevalue("cuda_kernels")
     return request.param
 
 

@@ -1,7 +1,5 @@
 """The CUDA kernels, at Qwen3-30B-A3B's widths."""
 
-import torch
-
 from moeserve_kernels.core.operation import probe_rows
 from moeserve_kernels.core.synthetic import random_weight
 from moeserve_kernels.ops.attention.gqa.hopper_attention import HopperAttention
@@ -9,10 +7,8 @@ from moeserve_kernels.ops.gemm import LinearSpec, MlpSpec
 from moeserve_kernels.ops.gemm.hopper_bf16 import HopperBf16Linear
 from moeserve_kernels.ops.gemm.hopper_linear import HopperMlp
 from moeserve_kernels.ops.moe.experts.fused import HopperExperts
-from moeserve_kernels.ops.moe.routing.hopper_router import HopperRouter
 from tests.kernels.test_attention import QWEN3_30B, attention_spec, run_steps
 from tests.kernels.test_experts import experts_spec, run_on
-from tests.kernels.test_routing import router_spec
 
 
 def launch_all(target):
@@ -32,5 +28,3 @@ def launch_all(target):
     unquantized = HopperBf16Linear(LinearSpec(random_weight("bf16", 768, 2048)), target)
     for tokens in (1, 64):
         unquantized(probe_rows(target, tokens, 2048))
-    router = HopperRouter(router_spec(target, "deepseek-v3", 2048), target)
-    router(probe_rows(target, 1, 2048), torch.ones(1, dtype=torch.int32))

@@ -9,6 +9,7 @@ from moeserve_kernels.ops.attention.gqa.triton_attention import TritonAttention
 from moeserve_kernels.ops.gemm import LinearSpec
 from moeserve_kernels.ops.gemm.triton_linear import TritonLinear
 from moeserve_kernels.ops.moe.experts.fused import NativeFp4Experts, TritonExperts
+from moeserve_kernels.ops.moe.routing.cuda_router import CudaRouter
 from moeserve_kernels.ops.moe.routing.triton_router import TritonRouter
 from moeserve_kernels.ops.residual.norm.triton_norm import TritonNorm
 from tests.kernels.test_attention import QWEN3_30B, attention_spec, run_steps
@@ -20,7 +21,8 @@ from tests.kernels.test_routing import router_spec
 def launch_all(target):
     x = probe_rows(target, 2, 2048)
     TritonNorm(norm_spec(target, 2048, Fp8Format()), target).after_adding(x, x)
-    TritonRouter(router_spec(target, "deepseek-v3", 2048), target)(x, torch.ones(2, dtype=torch.int32))
+    for router in CudaRouter, TritonRouter:
+        router(router_spec(target, "deepseek-v3", 2048), target)(x, torch.ones(2, dtype=torch.int32))
     linear = TritonLinear(LinearSpec(random_weight("fp8", 2048, 2048)), target)
     linear(x[:1])  # the GEMV
     linear(x)  # split-K

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from moeserve_kernels.core.operation import DISTINCT_ROWS, Operation, probe_buckets, probe_rows
-from moeserve_kernels.ops.moe.routing.hopper_router import HopperRouter
+from moeserve_kernels.ops.moe.routing.cuda_router import CudaRouter
 from moeserve_kernels.ops.moe.routing.reference import Router, RouterSpec, Routing, RoutingRule
 from moeserve_kernels.ops.moe.routing.triton_router import TritonRouter
 
@@ -31,4 +31,4 @@ def _probe(router: Router, spec: RouterSpec) -> list[Tensor]:
     return probe_buckets(router, weights_by_expert)
 
 
-ROUTER = Operation("router", (HopperRouter, TritonRouter), Router, _describe, _probe)
+ROUTER = Operation("router", (CudaRouter, TritonRouter), Router, _describe, _probe)

@@ -7,11 +7,10 @@ from torch import Tensor
 
 from moeserve_kernels.core.buckets import bucket
 from moeserve_kernels.core.target import Target
-from moeserve_kernels.formats.weights import DenseWeight
-from moeserve_kernels.ops.gemm.hopper_bf16 import BLOCK_K, Bf16Tile, aligned, bf16_refusal
+from moeserve_kernels.ops.gemm.hopper_bf16 import BLOCK_K, Bf16Tile, aligned
 from moeserve_kernels.ops.moe.routing.reference import RouterSpec, Routing, Scoring
 from moeserve_kernels.ops.moe.routing.triton_router import TritonRouter
-from moeserve_kernels.runtime.cuda.launch import shared_kernel
+from moeserve_kernels.runtime.cuda.launch import cuda_refusal, shared_kernel
 
 MOST_TOKENS = 32
 LANES = 32
@@ -19,10 +18,10 @@ CHOOSING_WARPS = 4  # in a CTA, so that each has a scheduler to itself
 MOST_SPLITS = 4
 
 
-class HopperRouter(TritonRouter):
+class CudaRouter(TritonRouter):
     """Two calls of one instance may not overlap, since they share its mailbox."""
 
-    name = "hopper"
+    name = "cuda"
 
     def __init__(self, spec: RouterSpec, target: Target) -> None:
         super().__init__(spec, target)
@@ -34,7 +33,11 @@ class HopperRouter(TritonRouter):
         rule, experts = spec.rule, len(spec.weight)
         if spec.width > LANES or (rule.top_groups < rule.groups and (experts % LANES or LANES % rule.groups)):
             return "needs top-k and groups that fit a warp's lanes"
-        return bf16_refusal(DenseWeight(spec.weight), target) or super().refusal(spec, target)
+        if spec.weight.shape[1] % BLOCK_K:
+            return f"needs inputs in multiples of {BLOCK_K}"
+        if target.deterministic:
+            return "orders its sums by the batch's size"
+        return cuda_refusal(target) or super().refusal(spec, target)
 
     def tile(self, tokens: int) -> Bf16Tile:
         steps = self.rows.shape[1] // BLOCK_K
@@ -51,7 +54,7 @@ class HopperRouter(TritonRouter):
         ctas = -(-len(self.rows) // tile.block_n) * tile.splits + -(-len(x) // CHOOSING_WARPS)
         kernel = shared_kernel(
             "ops/moe/routing/router.cu", **tile.constants(gated=False), **top_k_constants(spec),
-            N=len(self.rows), K=x.shape[1], CHOOSING_WARPS=CHOOSING_WARPS,
+            N=len(self.rows), K=x.shape[1], CHOOSING_WARPS=CHOOSING_WARPS, CAPABILITY=self.target.capability,
         )  # fmt: skip
         kernel(
             (ctas, 1),
