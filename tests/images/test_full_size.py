@@ -159,11 +159,11 @@ def test_v41s_kernels_route_and_hash_images_as_their_references_do(tmp_path):
     def logprobs(target, flags=""):
         runner = runner_for(tmp_path, f"{FLAGS} --load-format dummy {flags}", DEVICE, target)
         question = Question(runner, text(50), picture(700, 600), text(100, 1))
-        return values(
-            question.answer(
-                Offline(runner, max_step_tokens=200), sampling(1, prompt_logprobs=0)
-            ).prompt_logprobs
-        )
+        with counting_replays(runner) as replays:
+            reply = question.answer(Offline(runner, max_step_tokens=200), sampling(1, prompt_logprobs=0))
+        replayed = sum(key.chunk_tokens for key, phase in replays.elements() if phase == "forward")
+        assert flags or replayed >= len(question.tokens)
+        return values(reply.prompt_logprobs)
 
     references = (logprobs(target, "--enforce-eager") for target in (plain, plain.exact()))
     assert_errors_near_the_references(logprobs(None), *references)

@@ -4,13 +4,15 @@ import torch
 from moeserve_kernels.core.operation import probe_rows, worst_row_error
 from moeserve_kernels.core.selection import ERROR_RATIO, mismatch
 from moeserve_kernels.ops.attention.vision import VISION_ATTENTION, VisionAttention, VisionAttentionSpec
-from moeserve_kernels.ops.attention.vision.triton_vision import TritonVisionAttention
+from moeserve_kernels.ops.attention.vision.hopper_vision import HopperVisionAttention
+
+pytestmark = pytest.mark.usefixtures("hopper")
 
 
 @pytest.mark.parametrize("dim", [pytest.param(64, marks=pytest.mark.slow), 72])
 def test_the_self_check_passes(target, dim):
     spec = VisionAttentionSpec(2, dim)
-    assert mismatch(VISION_ATTENTION, TritonVisionAttention(spec, target), spec) is None
+    assert mismatch(VISION_ATTENTION, HopperVisionAttention(spec, target), spec) is None
 
 
 @pytest.mark.gpu
@@ -31,6 +33,6 @@ def test_real_shapes_beside_memory_full_of_nan(target, dim, patches, first, gain
         return output[:-8]
 
     truth, reference = (run(VisionAttention(spec, each)) for each in (target.exact(), target))
-    ours, again = (run(TritonVisionAttention(spec, target)) for _ in range(2))
+    ours, again = (run(HopperVisionAttention(spec, target)) for _ in range(2))
     assert worst_row_error(ours, truth) <= ERROR_RATIO * worst_row_error(reference, truth)
     assert torch.equal(ours, again)

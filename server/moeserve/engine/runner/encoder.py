@@ -14,7 +14,7 @@ from moeserve.scheduler.plan import Encode
 from moeserve_kernels.ops.attention.vision import Patches
 
 # With at most this many patches, a block takes longer to launch than to run.
-GRAPH_PATCHES = 512, 1024, 1536
+GRAPH_PATCHES = 512, 1024
 SLICE_MULTIPLE = 8  # as the attention needs
 
 

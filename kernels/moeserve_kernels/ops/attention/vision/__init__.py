@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from moeserve_kernels.core.operation import Operation, probe_rows, worst_row_error
+from moeserve_kernels.ops.attention.vision.hopper_vision import HopperVisionAttention
 from moeserve_kernels.ops.attention.vision.reference import Patches, VisionAttention, VisionAttentionSpec
-from moeserve_kernels.ops.attention.vision.triton_vision import TritonVisionAttention
 
 __all__ = ["VISION_ATTENTION", "Patches", "VisionAttention", "VisionAttentionSpec"]
 
@@ -23,7 +23,7 @@ def _probe(attend: VisionAttention, spec: VisionAttentionSpec) -> list[Tensor]:
 
 VISION_ATTENTION = Operation(
     "vision attention",
-    (TritonVisionAttention,),
+    (HopperVisionAttention,),
     VisionAttention,
     lambda spec: f"{spec.heads}x{spec.dim}",
     _probe,

@@ -4,5 +4,7 @@ from moeserve_kernels.ops.attention.vision import VISION_ATTENTION, VisionAttent
 
 
 def launch_all(target):
+    if target.capability != 90:
+        return
     for spec in VisionAttentionSpec(16, 72), VisionAttentionSpec(16, 64):
         VISION_ATTENTION.probe(VISION_ATTENTION.kernels[0](spec, target), spec)
