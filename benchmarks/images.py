@@ -9,6 +9,7 @@ import json
 import random
 import secrets
 import statistics
+import string
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -78,7 +79,8 @@ def requests() -> tuple[dict[str, list[bytes]], dict[str, bytes]]:
         "256x256 PNG": [body(shot.resize((256, 256))) for shot in shots],
     }
     large = shots[0].resize((4096, 4096))
-    return timed, {"a long prompt": body(text=secrets.token_hex(8192)), "4096x4096": body(large, "JPEG")}
+    digits = "".join(random.choices(string.digits, k=128 * 128))  # as many tokens as Qwen makes of that image
+    return timed, {"a long prompt": body(text=digits), "4096x4096": body(large, "JPEG")}
 
 
 def measure(url: str, timed: dict[str, list[bytes]], stalling: dict[str, bytes]) -> None:
