@@ -132,10 +132,10 @@ def test_a_token_gives_the_same_bits_in_any_chunk_and_after_any_rejected_drafts(
 def test_logged_updates_reach_later_decodes_and_chunks(target, cuda_kernels, heads, slot):
     """The log fills and is stored twice, drafts are rejected, and a chunk finds updates still pending."""
     runs = [(0, 2), (2, 70), (70, 73), (71, 74), (74, 75), (75, 78), (78, 81), (80, 83), (83, 86), (86, 89)]
-    runs += [(89, 90), (90, 91), (91, 100), (100, 101)]
+    runs += [(start, start + 3) for start in range(89, 107, 3)] + [(107, 108), (108, 120), (120, 121)]
 
     def run(net):
-        pages, outputs = ScatteredPages([101] * slot, 128, target.device), []
+        pages, outputs = ScatteredPages([121] * slot, 128, target.device), []
         pool = torch.full((slot + 1, net.slot_size), torch.nan, device=target.device)
         pool[slot] = 0
         for start, end in runs:

@@ -28,7 +28,7 @@ from moeserve_kernels.ops.attention.block_sparse import (
 from moeserve_kernels.ops.attention.indexer import INDEXER, Indexer, IndexerSpec
 from moeserve_kernels.ops.attention.rotary import CacheWriterSpec
 from moeserve_kernels.ops.gated_delta_net import DELTA_NET, DeltaNet, DeltaNetSpec
-from moeserve_kernels.ops.gated_delta_net.cuda_delta import FLUSH_EVERY
+from moeserve_kernels.ops.gated_delta_net.cuda_delta import LOG_LENGTH
 
 CONTEXT, DRAFTS = 8192, 3
 BLOCK, TOP_K = 4, 512
@@ -91,7 +91,7 @@ def _delta_case(net: DeltaNet, step: Step) -> Case:
     if decodes := batch.decodes:
         # A kernel may defer its writes, so sequences accept every token, for a whole cycle of them.
         calls[-1] = lambda: (net(qkvz, ba, pools[-1], batch), decodes.lengths.add_(step.tokens))
-        calls *= FLUSH_EVERY // step.tokens
+        calls *= LOG_LENGTH // step.tokens
     return Case(step.name, net.name, calls, nbytes, 6 * len(qkvz) * spec.shapes[0].numel())
 
 

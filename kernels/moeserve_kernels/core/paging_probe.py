@@ -52,5 +52,5 @@ class ScatteredPages:
         own, rotary = self._ints(positions), self._ints(positions + rope_offset)
         return PagedBatch(own, rotary, self._ints(rows), self._ints(self._table), decoding, chunking)
 
-    def _ints(self, values: Sequence[int] | Tensor) -> Tensor:
+    def _ints(self, values: Sequence[int | tuple[int, int]] | Tensor) -> Tensor:
         return torch.as_tensor(values).to(self._device, torch.int32)

@@ -1,6 +1,6 @@
 """Launches the CUDA delta-net kernels, which lay out a sequence's state in a way of their own."""
 
-from functools import cache, partial
+from functools import partial
 
 import torch
 import triton
@@ -10,19 +10,16 @@ from moeserve_kernels.core.target import Target
 from moeserve_kernels.formats.activations import ActivationBuffer, Activations
 from moeserve_kernels.formats.paging import Chunks, PagedBatch
 from moeserve_kernels.ops.gated_delta_net.reference import DeltaNet, DeltaNetSpec
-from moeserve_kernels.runtime.cuda.launch import CudaKernel, cuda_refusal, hopper_refusal
+from moeserve_kernels.runtime.cuda.launch import cuda_refusal, hopper_refusal, shared_kernel
 
 DIM, TILE = 128, 64
-# A decode stores the matrix once in this many tokens. More would cost as much in replaying the log.
-FLUSH_EVERY = 8
+# A decode stores the matrix about once in this many tokens. A longer log would cost as much to read.
+LOG_LENGTH = 16
 MOST_DRAFTS, MOST_TAPS = 64, 5
 # However short, a chunk takes up to two tiles of scratch memory, so this bounds what a step of many needs.
 CHUNKS_AT_ONCE = 32
 # The sizes of the structs in delta_state.cuh and delta_tiles.cuh, which the kernels assert.
-UPDATE_BYTES, KEY_TILE_BYTES, HEAD_TILE_BYTES = 1040, 32768, 33280
-
-# Layers of one shape share their kernels.
-_kernel = cache(CudaKernel)
+UPDATE_BYTES, KEY_TILE_BYTES, HEAD_TILE_BYTES = 528, 32768, 33280
 
 
 class CudaDeltaNet(DeltaNet):
@@ -34,12 +31,13 @@ class CudaDeltaNet(DeltaNet):
         if self.output_format and self.output_format.group != DIM:
             self.output_format = None
         taps, channels = spec.taps.shape
-        log_bytes = (FLUSH_EVERY + spec.drafts) * UPDATE_BYTES
+        most_updates = max(LOG_LENGTH, 2 * (1 + spec.drafts))
+        log_bytes = most_updates * UPDATE_BYTES
         head_bytes = 4 * DIM * DIM + 128 * triton.cdiv(16 + log_bytes, 128)
         self.slot_size = (spec.heads * head_bytes + 2 * (taps + spec.drafts) * channels) // 4
         self._kernel = kernel = partial(
-            _kernel, KEY_HEADS=spec.key_heads, HEADS=spec.heads, TAPS=taps, DRAFTS=spec.drafts,
-            FLUSH_EVERY=FLUSH_EVERY, SLOT_BYTES=4 * self.slot_size, CAPABILITY=target.capability,
+            shared_kernel, KEY_HEADS=spec.key_heads, HEADS=spec.heads, TAPS=taps, DRAFTS=spec.drafts,
+            MOST_UPDATES=most_updates, SLOT_BYTES=4 * self.slot_size, CAPABILITY=target.capability,
         )  # fmt: skip
         gated_norm = partial(
             kernel, EPS=float(spec.eps), SILU=spec.gate == "silu", FP8_OUTPUT=self.output_format is not None,
@@ -47,7 +45,7 @@ class CudaDeltaNet(DeltaNet):
         )  # fmt: skip
         self._decode = gated_norm(
             "ops/gated_delta_net/delta_decode.cu",
-            SHARED_BYTES=log_bytes + 4 * UPDATE_BYTES + 2304 * taps + 10528,
+            SHARED_BYTES=log_bytes + 4 * UPDATE_BYTES + 2304 * taps + 10400,
         )
         self._finish = gated_norm("ops/gated_delta_net/delta_finish.cu", SHARED_BYTES=0)
         self._prepare = kernel(
@@ -87,14 +85,9 @@ class CudaDeltaNet(DeltaNet):
         return output.rows
 
     def _prefill(
-        self,
-        qkvz: Tensor,
-        ba: Tensor,
-        pool: Tensor,
-        chunks: Chunks,
-        snapshots: Tensor | None,
+        self, qkvz: Tensor, ba: Tensor, pool: Tensor, chunks: Chunks, snapshots: Tensor | None,
         output: ActivationBuffer,
-    ) -> None:
+    ) -> None:  # fmt: skip
         spec, cuts = self.spec, chunks.cuts
         tiles = len(chunks.tokens) // TILE + (1 + (cuts is not None)) * min(len(chunks.slots), CHUNKS_AT_ONCE)
         key_tiles = qkvz.new_empty(tiles, spec.key_heads, KEY_TILE_BYTES, dtype=torch.uint8)

@@ -2,9 +2,9 @@
 //
 // A CTA holds one head's 128 x 128 FP32 matrix in registers, for one sequence's 1 + DRAFTS tokens at most.
 // Reading the matrix bounds it, so writes are deferred: a token only logs its rank-1 update, every step
-// replays the log, and the matrix is stored once in FLUSH_EVERY tokens. Rejected drafts are not replayed.
-// One FP16 GEMM multiplies the matrix by the keys and queries of four tokens, as in prefill, and the products
-// of those vectors with each other then account for the updates between them.
+// replays the log in one FP16 GEMM, and the matrix is stored only when the log could overflow. Rejected drafts
+// are not replayed. Another GEMM multiplies the matrix by the keys and queries of four tokens, and the
+// products of those vectors with each other then account for the updates between them.
 #include "ops/gated_delta_net/delta_state.cuh"
 
 constexpr int WARPS = THREADS / 32, AT_ONCE = 4;
@@ -15,7 +15,7 @@ struct Shared {
   Update log[MOST_UPDATES + AT_ONCE];
   float taps[TAPS][3][DIM], norm[DIM];
   u16 inputs[BEFORE + AT_ONCE][3][DIM], output_gates[AT_ONCE][DIM];
-  u16 vectors[AT_ONCE][2][DIM + 16];  // FP16 queries and keys
+  u16 vectors[AT_ONCE][2][DIM + 8];  // FP16 queries and keys
   float values[AT_ONCE][DIM + 8], reads[AT_ONCE][DIM + 8];
   float decays[AT_ONCE], strengths[AT_ONCE];
 };
@@ -38,45 +38,61 @@ DEVICE float4 times(float4 a, float b) { return {a.x * b, a.y * b, a.z * b, a.w 
 
 DEVICE float squares(float4 x) { return sum_over<32>(x.x * x.x + x.y * x.y + x.z * x.z + x.w * x.w); }
 
-// A warp's 16 rows, as the left side of mma.sync. The order of keys is free, so a lane takes four neighbours.
+// A warp's 16 rows.
 struct Matrix {
-  float4 cells[2][DIM / 16];
-
-  DEVICE static int row(int i) { return threadIdx.x / 32 * 16 + 8 * i + quad(); }
-
-  DEVICE static int keys(int j) { return 4 * j + quad_lane(); }
-
-  template <typename Visit>
-  DEVICE void for_each(Visit visit) {
-#pragma unroll
-    for (int i = 0; i < DIM / 8; ++i) visit(cells[i / 8][i % 8], row(i / 8), keys(i % 8));
-  }
+  float cells[DIM / 8][4];
 
   DEVICE void load(const HeadState& state) {
-    for_each([&](float4& cell, int row, int keys) {
-      const uint4 bits = stream_16(state.matrix[row] + 4 * keys);
-      cell = {__uint_as_float(bits.x), __uint_as_float(bits.y), __uint_as_float(bits.z),
-              __uint_as_float(bits.w)};
-    });
-  }
-
-  DEVICE void store(HeadState& state) {
-    for_each([&](float4& cell, int row, int keys) { four(state.matrix[row], keys) = cell; });
-  }
-
-  // Decays are folded into the corrections, which leaves one FMA for each cell and update.
-  DEVICE void replay(const Update* log, int count) {
-    float decay = 1;
-    for (int i = 0; i < count; ++i) decay *= log[i].decay;
-    for_each([&](float4& cell, int, int) { cell = times(cell, decay); });
-    decay = 1;
-#pragma unroll 1
-    for (int i = count - 1; i >= 0; decay *= log[i--].decay) {
-      for_each([&](float4& cell, int row, int keys) {
-        const float c = log[i].correction[row] * decay;
-        cell = multiply_add({c, c, c, c}, four(log[i].key, keys), cell);
-      });
+#pragma unroll
+    for (int i = 0; i < DIM / 8; ++i) {
+      const uint4 bits = stream_16(state.matrix[threadIdx.x / 32][i] + lane_id());
+#pragma unroll
+      for (int j = 0; j < 4; ++j) cells[i][j] = __uint_as_float(word(bits, j));
     }
+  }
+
+  DEVICE void store(HeadState& state) const {
+#pragma unroll
+    for (int i = 0; i < DIM / 8; ++i)
+      state.matrix[threadIdx.x / 32][i][lane_id()] = {cells[i][0], cells[i][1], cells[i][2], cells[i][3]};
+  }
+
+  // Takes 1 to 16 updates. The decays after each are folded into its correction.
+  DEVICE void replay(const Update* log, int count) {
+    float decay = lane_id() < count ? log[lane_id()].decay : 1;  // then from this update to the last
+#pragma unroll
+    for (int distance = 1; distance < 16; distance *= 2)
+      decay *= __shfl_sync(ALL_LANES, decay, min(lane_id() + distance, 31));
+    const auto weight = [&](int update) {
+      const float later = __shfl_sync(ALL_LANES, decay, update + 1);
+      return update < count ? later : 0;
+    };
+    // The last stands in for absent ones, which may hold NaN.
+    const auto entry = [&](int update) -> const Update& { return log[min(update, count - 1)]; };
+    const uint4 pairs = load_matrices_transposed(entry(lane_id() / 16 * 8 + lane_id() % 8).correction +
+                                                 threadIdx.x / 32 * 16 + lane_id() / 8 % 2 * 8);
+    u32 corrections[4];
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const float2 pair = from_f16_pair(word(pairs, i));
+      const int first = i / 2 * 8 + 2 * quad_lane();
+      corrections[i] = to_f16_pair(pair.x * weight(first), pair.y * weight(first + 1));
+    }
+    decay = __shfl_sync(ALL_LANES, decay, 0);
+#pragma unroll
+    for (int i = 0; i < DIM / 8; i += 2) {
+      const uint4 keys = load_matrices_transposed(entry(lane_id() % 16).key + 8 * (i + lane_id() / 16));
+#pragma unroll
+      for (int j = 0; j < 8; ++j) cells[i + j / 4][j % 4] *= decay;
+      mma_f16(cells[i], corrections, keys.x, keys.y), mma_f16(cells[i + 1], corrections, keys.z, keys.w);
+    }
+  }
+
+  // Sixteen keys of it, as the left side of a GEMM.
+  DEVICE void round(u32 (&pairs)[4], int step) const {
+#pragma unroll
+    for (int i = 0; i < 4; ++i)
+      pairs[i] = to_f16_pair(cells[2 * step + i / 2][i % 2 * 2], cells[2 * step + i / 2][i % 2 * 2 + 1]);
   }
 };
 
@@ -122,7 +138,7 @@ DEVICE void convolve(Shared& shared, const Pass& pass, int step, int part) {
     x = times(x, rsqrtf(squares(x) + LENGTH_EPS));
     four(shared.vectors[step][part], lane_id()) = to_f16(x);
   }
-  if (part == KEY) pass.log_both(step, [&](Update& update) { four(update.key, lane_id()) = x; });
+  if (part == KEY) pass.log_both(step, [&](Update& update) { four(update.key, lane_id()) = to_f16(x); });
   if (part == VALUE || pass.head % SHARING == 0) {
     four(pass.slot.input(pass.position + step) + first_channel(pass.head, part), lane_id()) =
         four(shared.inputs[BEFORE + step][part], lane_id());
@@ -133,15 +149,20 @@ DEVICE void convolve(Shared& shared, const Pass& pass, int step, int part) {
 DEVICE void recur(Shared& shared, const Pass& pass, const Matrix& matrix) {
   float products[4] = {}, matches[4] = {};  // of those rows, and of vector `quad`, with its query and key
 #pragma unroll
-  for (int j = 0; j < DIM / 16; ++j) {
-    const uint2 upper = to_f16(matrix.cells[0][j]), lower = to_f16(matrix.cells[1][j]);
-    const uint2 vector = four(shared.vectors[quad() / 2][quad() % 2], Matrix::keys(j));
-    mma_f16(products, {upper.x, lower.x, upper.y, lower.y}, vector.x, vector.y);
-    mma_f16(matches, {vector.x, 0, vector.y, 0}, vector.x, vector.y);
+  for (int step = 0; step < DIM / 16; step += 2) {
+    const u16* row = shared.vectors[lane_id() % 8 / 2][lane_id() % 2];
+    const uint4 vectors = load_matrices(row + 16 * step + lane_id() / 8 * 8);
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      const u32 first = word(vectors, 2 * i), second = word(vectors, 2 * i + 1);
+      u32 rows[4];
+      matrix.round(rows, step + i);
+      mma_f16(products, rows, first, second), mma_f16(matches, {first, 0, second, 0}, first, second);
+    }
   }
-  const int own = quad_lane();
+  const int own = quad_lane(), warp = threadIdx.x / 32;
   const float strength = shared.strengths[own];
-  const float values[2] = {shared.values[own][Matrix::row(0)], shared.values[own][Matrix::row(1)]};
+  const float values[2] = {shared.values[own][value_of(warp, 0)], shared.values[own][value_of(warp, 1)]};
   float corrections[2] = {};
 #pragma unroll
   for (int step = 0; step < min(AT_ONCE, 1 + DRAFTS); ++step) {
@@ -161,8 +182,9 @@ DEVICE void recur(Shared& shared, const Pass& pass, const Matrix& matrix) {
   if (own >= pass.count) return;
 #pragma unroll
   for (int i = 0; i < 2; ++i) {
-    shared.reads[own][Matrix::row(i)] = products[2 * i + QUERY];
-    pass.log_both(own, [&](Update& update) { update.correction[Matrix::row(i)] = corrections[i]; });
+    shared.reads[own][value_of(warp, i)] = products[2 * i + QUERY];
+    const u16 rounded = to_f16_pair(corrections[i], 0);
+    pass.log_both(own, [&](Update& update) { update.correction[16 * warp + 8 * i + quad()] = rounded; });
   }
 }
 
@@ -205,7 +227,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2)
   }
 
   HeadState& state = pool[slot].heads[head];
-  const int pending = state.pending(position), kept = pending < FLUSH_EVERY ? pending : 0;
+  const int pending = state.pending(position), kept = pending + width <= MOST_UPDATES ? pending : 0;
   Matrix matrix;
   matrix.load(state);
   const float rate = rates[head], bias = biases[head];
@@ -240,7 +262,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2)
       pass.log_both(gated_step, [&](Update& update) { update.decay = shared.decays[gated_step]; });
 #pragma unroll 1
     for (int i = warp; i < 3 * pass.count; i += WARPS) convolve(shared, pass, i / 3, i % 3);
-    if (done == 0) matrix.replay(shared.log, pending);
+#pragma unroll 1
+    for (int i = 0; i < pending && done == 0; i += 16) matrix.replay(shared.log + i, min(pending - i, 16));
     if (done == 0 && kept < pending) {
       matrix.store(state);
       if (threadIdx.x < 2) state.applied[threadIdx.x] = position;

@@ -17,21 +17,21 @@ struct Matrix {
   float cells[DIM / 2];
   int first_value;  // of the warp's 16
 
-  DEVICE int value(int i) const { return first_value + quad() / 2 * 4 + i % 2 * 2 + quad() % 2; }
-
   // With the updates that decodes left in the log.
   DEVICE void load(const HeadState& state, int pending) {
 #pragma unroll
-    for (int i = 0; i < DIM / 4; ++i) {
-      const float2 pair = pair_at(state.matrix[value(i)], i);
-      cells[2 * i] = pair.x, cells[2 * i + 1] = pair.y;
+    for (int i = 0; i < DIM / 8; ++i) {
+      const float4 x = state.matrix[first_value / 16][i][lane_id()];
+      cells[4 * i] = x.x, cells[4 * i + 1] = x.y, cells[4 * i + 2] = x.z, cells[4 * i + 3] = x.w;
     }
 #pragma unroll 1
     for (const Update* update = state.log; update < state.log + pending; ++update) {
 #pragma unroll
-      for (int i = 0; i < DIM / 2; ++i) {
-        cells[i] = fmaf(update->correction[value(i / 2)], update->key[pair_column(i / 2) + i % 2],
-                        cells[i] * update->decay);
+      for (int i = 0; i < DIM / 4; ++i) {
+        const float correction = from_f16_pair(update->correction[first_value + i % 2 * 8 + quad()]).x;
+        const float2 key = from_f16_pair(*reinterpret_cast<const u32*>(update->key + pair_column(i)));
+        cells[2 * i] = fmaf(correction, key.x, cells[2 * i] * update->decay);
+        cells[2 * i + 1] = fmaf(correction, key.y, cells[2 * i + 1] * update->decay);
       }
     }
   }
@@ -39,8 +39,10 @@ struct Matrix {
   // `applied` may be written only after every warp of this half has loaded.
   DEVICE void store(HeadState& state, int applied) const {
 #pragma unroll
-    for (int i = 0; i < DIM / 4; ++i)
-      *reinterpret_cast<float2*>(state.matrix[value(i)] + pair_column(i)) = {cells[2 * i], cells[2 * i + 1]};
+    for (int i = 0; i < DIM / 8; ++i) {
+      state.matrix[first_value / 16][i][lane_id()] = {cells[4 * i], cells[4 * i + 1], cells[4 * i + 2],
+                                                      cells[4 * i + 3]};
+    }
     if (threadIdx.x % WARPGROUP == 0) state.applied[first_value / 64] = applied;
   }
 };

@@ -6,18 +6,22 @@ constexpr int DIM = 128, SHARING = HEADS / KEY_HEADS, CHANNELS = (2 * KEY_HEADS 
 constexpr int BEFORE = TAPS - 1;
 // With this many rows, a decode overwrites none that it reads, or that a rejected draft leaves needed.
 constexpr int RING = TAPS + DRAFTS;
-constexpr int MOST_UPDATES = FLUSH_EVERY + DRAFTS;
 constexpr float LOG2_E = 1.44269504f, LENGTH_EPS = 1e-6f;
 
-// What one token does: matrix = decay * matrix + correction * key^T.
+// Warp w of 8 holds 16 value rows of a head's matrix, as the accumulators of mma.sync or wgmma. This is the
+// value channel of a lane's upper (0) or lower (1) row. In that order the scan gets four neighbours to store.
+DEVICE int value_of(int warp, int row) { return 16 * warp + quad() / 2 * 4 + 2 * row + quad() % 2; }
+
+// What one token does: matrix = decay * matrix + correction * key^T. The vectors are FP16, as in prefill.
 struct alignas(16) Update {
-  float key[DIM], correction[DIM], decay;
+  u16 key[DIM], correction[DIM];  // the correction by row of the accumulators
+  float decay;
 };
 
 // `matrix` has seen the sequence's first `applied` tokens, and `log` holds the updates of those after them.
 // Entries at or past the next token's position are rejected drafts.
 struct alignas(128) HeadState {
-  float matrix[DIM][DIM];  // [value, key]
+  float4 matrix[DIM / 16][DIM / 8][32];  // by warp, by eight keys, and by lane
   int applied[2];          // for each half of the rows, since two CTAs may scan a head
   Update log[MOST_UPDATES];
 

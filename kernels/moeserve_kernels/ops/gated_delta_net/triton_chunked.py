@@ -50,14 +50,9 @@ class ChunkedDeltaNet(RecurrentDeltaNet):
         return super().refusal(spec, target) or reason
 
     def _prefill(
-        self,
-        qkvz: Tensor,
-        ba: Tensor,
-        pool: Tensor,
-        batch: PagedBatch,
-        saved: Saved,
+        self, qkvz: Tensor, ba: Tensor, pool: Tensor, batch: PagedBatch, saved: Saved,
         output: ActivationBuffer,
-    ) -> None:
+    ) -> None:  # fmt: skip
         chunks, pieces = batch.chunks, batch.plan(_pieces)
         assert chunks is not None
         spec, target, sequences = self.spec, self.target, len(chunks.slots)

@@ -75,14 +75,9 @@ class RecurrentDeltaNet(TritonKernel[DeltaNetSpec], DeltaNet):
         return output.rows
 
     def _prefill(
-        self,
-        qkvz: Tensor,
-        ba: Tensor,
-        pool: Tensor,
-        batch: PagedBatch,
-        saved: Saved,
+        self, qkvz: Tensor, ba: Tensor, pool: Tensor, batch: PagedBatch, saved: Saved,
         output: ActivationBuffer,
-    ) -> None:
+    ) -> None:  # fmt: skip
         assert batch.chunks is not None
         self._step_through(qkvz, ba, pool, batch.chunks, saved, output)
 

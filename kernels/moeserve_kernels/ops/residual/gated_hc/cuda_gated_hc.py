@@ -1,6 +1,6 @@
 """Gated hyper-connections for few tokens in CUDA: two launches up to 8 tokens, and three up to 64."""
 
-from functools import cache, partial
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -9,14 +9,11 @@ from moeserve_kernels.core.target import Target
 from moeserve_kernels.formats.activations import Activations
 from moeserve_kernels.ops.residual.gated_hc.reference import GatedHcSpec, GatedRead, GatedUpdate, Projection
 from moeserve_kernels.ops.residual.gated_hc.triton_gated_hc import TritonGatedHc
-from moeserve_kernels.runtime.cuda.launch import CudaKernel, cuda_refusal
+from moeserve_kernels.runtime.cuda.launch import cuda_refusal, shared_kernel
 
 STREAMS = 4
 FUSED_TOKENS, FEW_TOKENS = 8, 64
 MERGED_AT_ONCE = 32
-
-# Layers of one shape share their kernels.
-_kernel = cache(CudaKernel)
 
 
 class CudaGatedHc(TritonGatedHc):
@@ -25,7 +22,9 @@ class CudaGatedHc(TritonGatedHc):
     def __init__(self, spec: GatedHcSpec, target: Target) -> None:
         super().__init__(spec, target)
         channels, rank = spec.weight.shape[1], spec.rank
-        kernel = partial(_kernel, CHANNELS=channels, OUTPUTS=len(spec.down), CAPABILITY=target.capability)
+        kernel = partial(
+            shared_kernel, CHANNELS=channels, OUTPUTS=len(spec.down), CAPABILITY=target.capability
+        )
         self._down = kernel(
             "ops/residual/gated_hc/gated_down.cu", EPS=float(spec.eps), THREADS=channels // 8,
             SHARED_BYTES=19 * channels + 512,

@@ -95,7 +95,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     float squares = 0;
 #pragma unroll
     for (float part : shared.squares[token]) squares += part;
-    return rsqrtf(squares / CHANNELS + EPS);
+    return rsqrtf(squares * (1.0f / CHANNELS) + EPS);
   };
   for (int i = threadIdx.x; i < 16 * tokens; i += THREADS) {
     float total = 0;
