@@ -45,6 +45,7 @@ def test_it_passes_the_self_check(target, request, kernel, shape, length, option
     if kernel.name == "hopper":
         request.getfixturevalue("hopper")
     spec = block_attention_spec(target, *shape, length, gated=True, **options)
+    spec = replace(spec, drafts=int(kernel is HopperBlockAttention))
     operation = replace(BLOCK_ATTENTION, probe=lambda kernel, spec: probe_at(kernel, spec, length))
     assert mismatch(operation, kernel(spec, target), spec) is None
 
@@ -69,10 +70,38 @@ def test_tokens_that_share_a_gather_see_only_their_own_blocks(target, hopper, sh
 
     def run(attention):
         qkv = probe_rows(attention.target, len(slots), spec.attention.channels)
-        return attention.over(lists, slots, qkv, filled_cache(attention, pages, (length - tokens, 3)), batch)
+        cache = filled_cache(attention, pages, (length - tokens, 3))
+        return attention.over(lists, slots, qkv, cache, replace(batch))  # the copy has no plans
 
     assert_matches(HopperBlockAttention, BlockAttention, spec, target, run)
     assert not as_seen(run(HopperBlockAttention(spec, target)))[-2:].any()
+
+
+@pytest.mark.parametrize(
+    ("shape", "lengths", "width", "options"),
+    [
+        pytest.param((12, 1, 64, 8), (301, 6), 4, {}, id="small"),
+        pytest.param(FLASH_NEXT, (2300, 4, *range(2046, 2060), 70_000), 4, {}, marks=gpu, id="split"),
+        pytest.param(FLASH_NEXT, range(2, 5000, 71), 2, FP8, marks=gpu, id="whole, fp8"),
+        pytest.param(FLASH_NEXT, range(5, 9000, 401), 5, {}, marks=gpu, id="four drafts"),
+    ],
+)
+def test_drafts_that_share_a_gather_see_only_their_own_blocks(target, hopper, shape, lengths, width, options):
+    spec = block_attention_spec(target, *shape, max(lengths), gated=True, **options)
+    page = torch.Size(spec.attention.page_shape).numel()
+    pages = ScatteredPages(lengths, 64, target.device, 2**31 // page if lengths[0] == 2300 else 1)
+    batch = pages.batch([*enumerate(lengths, start=1), (0, 0)], width=width)
+    slots = Runs.of(batch).slots
+    slots[width - 1] = 0  # a draft that was not made
+    lists = random_lists(spec, batch, slots, alike=0.5)
+
+    def run(attention):
+        qkv = probe_rows(attention.target, len(slots), spec.attention.channels)
+        cache = filled_cache(attention, pages, [length - width for length in lengths])
+        return attention.over(lists, slots, qkv, cache, replace(batch))  # the copy has no plans
+
+    assert_matches(HopperBlockAttention, BlockAttention, spec, target, run)
+    assert not as_seen(run(HopperBlockAttention(spec, target)))[slots == 0].any()
 
 
 @gpu

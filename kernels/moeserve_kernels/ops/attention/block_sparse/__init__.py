@@ -42,11 +42,16 @@ def probe_at(attention: BlockAttention, spec: BlockAttentionSpec, length: int) -
     start = max(length - 25, 0)
     cache = filled_cache(attention, pages, (start, 0))
     padding = [(0, 0)] * (target.num_sms // dense.kv_heads + 1)
-    steps = (
+    steps = [
         pages.batch(padding * 2, [(1, start, length - 2), (2, 0, 6), (0, 0, 2), (0, 0, 0)]),
         pages.batch([(1, length - 1), (2, 7), *padding[: len(padding) // 2]]),
         pages.batch([(1, length)]),
-    )
+    ]
+    if spec.drafts:  # with their keys split among SMs, and whole
+        steps += [
+            pages.batch([(1, length), (2, 7), *padding[:count]], width=2)
+            for count in (len(padding) // 3, None)
+        ]
     for seed, step in enumerate(steps):
         qkv, slots = probe_rows(target, len(step.positions), dense.channels, seed=seed), Runs.of(step).slots
         results.append(as_seen(attention.over(random_lists(spec, step, slots), slots, qkv, cache, step)))

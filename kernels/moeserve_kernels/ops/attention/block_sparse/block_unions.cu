@@ -1,4 +1,4 @@
-// Plans block-sparse prefill: the union of the blocks that an item's tokens chose, and who chose which.
+// Plans block-sparse prefill and drafts: the union of the blocks that an item's tokens chose, and who chose which.
 //
 // Neighbouring tokens choose much alike, so gathering the union once shares each load among 128 query rows,
 // and masking by membership keeps the result exact. A CTA takes one item: it marks the blocks in a bitmap by
@@ -65,13 +65,13 @@ DEVICE int rank_marks(Shared& shared, int words) {
 
 extern "C" __global__ void __launch_bounds__(THREADS)
     block_unions(const int* page_table, int table_stride, const int* slots, const int* lengths,
-                 const int* starts, int sequences, const int* list_rows, const int* list_counts,
+                 const int* starts, int sequences, int width, const int* list_rows, const int* list_counts,
                  const int* page_order, int* keys, int* blocks, u32* members, int capacity) {
   static_assert(sizeof(Shared) <= SHARED_BYTES && TOP_K % 4 == 0);
   Shared& shared = *reinterpret_cast<Shared*>(shared_memory());
   const Unions unions = {keys, blocks, members, capacity};
   const Lists lists = {list_rows, list_counts, page_order};
-  const Item item = find_item({slots, lengths, starts, sequences}, blockIdx.x, 0);
+  const Item item = find_item({slots, lengths, starts, sequences, width}, blockIdx.x, 0);
   const int slot = slots[item.sequence], last_block = (item.keys - 1) / BLOCK, words = last_block / 32 + 1;
   pdl_wait();
   if (item.rows <= 0 || slot == 0) {

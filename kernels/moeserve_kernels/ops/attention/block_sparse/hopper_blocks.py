@@ -1,35 +1,38 @@
-"""Block-sparse attention on Hopper: neighbouring tokens share one gather, in the wgmma kernel."""
+"""Block-sparse attention on Hopper: neighbouring tokens of a prompt, or drafts, share one gather."""
 
-import torch
 import triton
 from torch import Tensor
 
 from moeserve_kernels.core.target import Target
 from moeserve_kernels.formats.activations import Activations
-from moeserve_kernels.formats.paging import Chunks, PagedBatch
+from moeserve_kernels.formats.paging import Decodes, PagedBatch
 from moeserve_kernels.ops.attention.block_sparse.reference import BlockAttentionSpec
 from moeserve_kernels.ops.attention.block_sparse.triton_blocks import TritonBlockAttention
+from moeserve_kernels.ops.attention.block_sparse.triton_unions import attend_unions, order_pages
 from moeserve_kernels.ops.attention.gqa.hopper_attention import (
     PREFILL_ROWS,
     HopperAttention,
     HopperPrefill,
     shared_kernel,
 )
-from moeserve_kernels.ops.attention.gqa.triton_attention import HeadRuns, StepTensors
+from moeserve_kernels.ops.attention.gqa.triton_attention import AttentionTile, HeadRuns, StepTensors
 from moeserve_kernels.ops.attention.mla.reference import RowLists
+from moeserve_kernels.runtime.triton_launch import launch
 
 BLOCK = 4
 THREADS = 256
+DRAFT_ROWS = 64  # of a decode's tokens times the query heads that share a key head
+
+Unions = tuple[Tensor, Tensor, Tensor, int]  # as in prefill_items.cuh
 
 
-def _page_order(batch: PagedBatch, num_pages: int, page_size: int) -> Tensor:
-    """For each page of the step's chunks, its index in their page tables. Sequences that share it agree."""
-    chunks = batch.chunks
-    assert chunks is not None
-    tables = batch.page_table[chunks.slots, : triton.cdiv(chunks.max_context, page_size)]
-    order = torch.arange(tables.shape[1], dtype=torch.int32, device=tables.device).expand_as(tables)
-    pages = torch.where(order * page_size < chunks.lengths[:, None], tables, 0)
-    return tables.new_empty(num_pages).scatter_(0, pages.flatten().long(), order.flatten())
+def _page_order(batch: PagedBatch, num_pages: int, page_size: int, target: Target) -> Tensor:
+    table, order = batch.page_table, batch.page_table.new_empty(num_pages)
+    for runs in batch.decodes, batch.chunks:
+        if runs is not None:
+            arguments = table, table.stride(0), runs.slots, runs.lengths, order, page_size
+            launch(order_pages, (len(runs.slots),), target, *arguments)
+    return order
 
 
 class UnionBounds:
@@ -44,6 +47,7 @@ class UnionBounds:
 
 class HopperBlockAttention(TritonBlockAttention):
     name = "hopper"
+    draft_tile = AttentionTile(DRAFT_ROWS, keys=32, warps=4, stages=3)
 
     def __init__(self, spec: BlockAttentionSpec, target: Target) -> None:
         super().__init__(spec, target)
@@ -70,22 +74,46 @@ class HopperBlockAttention(TritonBlockAttention):
     def over(
         self, lists: RowLists, slots: Tensor, qkv: Tensor, cache: Tensor, batch: PagedBatch
     ) -> Activations:
+        decodes, chunks, sharing = batch.decodes, batch.chunks, self.spec.sharing
+        unions = None
+        if decodes and 1 < decodes.width <= DRAFT_ROWS // sharing and self._worth_uniting(decodes):
+            most_blocks = decodes.width * (self.top_k + 2)
+            unions = self._unions(HeadRuns(decodes), most_blocks, lists, len(cache), batch)
         step = self._begin(qkv, cache, batch, self._new_output(qkv))
-        if batch.decodes:
-            self._gather(step, lists, slots, batch, batch.decodes.num_tokens)
-        if batch.chunks:
-            self._attend_unions(step, lists, batch, batch.chunks)
+        if decodes and unions:
+            self._attend_drafts(step, unions, slots, decodes)
+        elif decodes:
+            self._gather(step, lists, slots, batch, decodes.num_tokens)
+        if chunks:
+            runs, most_blocks = HeadRuns(chunks), triton.cdiv(chunks.max_context, BLOCK)
+            self._prefill(step, runs, self._unions(runs, most_blocks, lists, len(cache), batch))
         return step.output.rows
 
-    def _attend_unions(self, step: StepTensors, lists: RowLists, batch: PagedBatch, chunks: Chunks) -> None:
-        runs, table = HeadRuns(chunks), step.table
-        items = runs.blocks(self.spec.sharing, PREFILL_ROWS)
-        capacity = min(self._bounds.blocks, 32 * triton.cdiv(chunks.max_context, 32 * BLOCK))
+    def _worth_uniting(self, decodes: Decodes) -> bool:
+        """With fewer tokens, latency bounds the gather, and L2 serves the blocks that they share."""
+        return 2 * decodes.num_tokens * self.spec.kv_heads > self.target.num_sms
+
+    def _unions(
+        self, runs: HeadRuns, most_blocks: int, lists: RowLists, num_pages: int, batch: PagedBatch
+    ) -> Unions:
+        table, items = batch.page_table, runs.blocks(self.spec.sharing, PREFILL_ROWS)
+        capacity = min(self._bounds.blocks, 32 * triton.cdiv(most_blocks, 32))
         members = table.new_empty(items, capacity // 32, self._bounds.tokens)
         unions = table.new_empty(items), table.new_empty(items, capacity), members, capacity
-        order = batch.plan(_page_order, len(step.cache), self.spec.page_size)
-        self._unite(
-            (items, 1), table, table.stride(0), chunks.slots, chunks.lengths, chunks.starts,
-            len(chunks.slots), lists.rows, lists.counts, order, *unions,
+        order = batch.plan(_page_order, num_pages, self.spec.page_size, self.target)
+        self._unite((items, 1), table, table.stride(0), *runs.arguments, *lists, order, *unions)
+        return unions
+
+    def _attend_drafts(self, step: StepTensors, unions: Unions, slots: Tensor, decodes: Decodes) -> None:
+        spec, tile, programs = self.spec, self.draft_tile, len(decodes.slots) * self.spec.kv_heads
+        splits = max(self.ctas_per_sm * self.target.num_sms // programs, 1)
+        partial, lses = self._new_splits(step, decodes.num_tokens, splits) if splits > 1 else (None, None)
+        launch(
+            attend_unions, (programs, splits), self.target,
+            step.queries, step.cache, *unions, slots, decodes.width, partial, lses, *step.gate_arguments,
+            step.output.tensors, spec.score_scale, spec.value_scale, spec.heads, spec.kv_heads, spec.head_dim,
+            spec.page_size, BLOCK, self._bounds.tokens, tile.rows, tile.keys, **step.output.constants,
+            num_warps=tile.warps, num_stages=tile.stages,
         )  # fmt: skip
-        self._prefill(step, runs, unions)
+        if partial is not None and lses is not None:
+            self._merge_splits(step, partial, lses)

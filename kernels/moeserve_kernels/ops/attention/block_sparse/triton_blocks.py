@@ -61,6 +61,31 @@ class TritonBlockAttention(BlockAttention, TritonAttention):
             self._merge_splits(step, partial, lses)
 
 
+@triton.jit
+def key_starts(
+    blocks, keys, kv_head, KV_HEADS: tl.constexpr, DIM: tl.constexpr, PAGE: tl.constexpr, BLOCK: tl.constexpr
+):
+    """Where each key of a list of `blocks` lies in the cache."""
+    rows = blocks * BLOCK + keys % BLOCK
+    return (rows // PAGE).to(tl.int64) * (2 * KV_HEADS * PAGE * DIM) + (kv_head * PAGE + rows % PAGE) * DIM
+
+
+@triton.jit
+def store_result(
+    state, partial, lses, gates, gate_stride, output, v_scale, tokens, heads, live, HEADS: tl.constexpr,
+    GROUP: tl.constexpr, POWER_OF_TWO: tl.constexpr,
+):  # fmt: skip
+    """As one of the grid's splits, or without `partial` as the output."""
+    if partial is not None:
+        splits = (tokens * HEADS + heads) * tl.num_programs(1) + tl.program_id(1)
+        store_split(state, partial, lses, splits, live)
+    else:
+        mixed, peak, total = state
+        factor, _ = finish_softmax(peak, total)
+        mixed *= (v_scale * factor)[:, None]
+        store_heads(mixed, gates, gate_stride, output, tokens, heads, live, HEADS, GROUP, POWER_OF_TWO)
+
+
 @triton.jit(do_not_specialize=["lists", "list_stride", "counts", "slots", "positions", "cache_rows"])
 def _attend(
     queries, cache, lists, list_stride, counts, slots, positions, cache_rows, partial, lses, gates,
@@ -77,6 +102,7 @@ def _attend(
     length = tl.where(tl.load(slots + token) != 0, listed + (tl.load(positions + token) + 1) % BLOCK, 0)
     size = tl.cdiv(length, splits * KEYS) * KEYS
     end = tl.minimum((split + 1) * size, length)
+    lists += token * list_stride
     pdl_wait(PDL)
 
     live, channels = tl.arange(0, ROWS) < SHARING, tl.arange(0, DIM)[None, :]
@@ -85,22 +111,15 @@ def _attend(
     state = start_rows(ROWS, DIM)
     for first in range(split * size, end, KEYS):
         keys = first + tl.arange(0, KEYS)
-        blocks = tl.load(lists + token * list_stride + keys // BLOCK, keys < listed, 0)
-        rows = tl.where(keys < listed, blocks, own_block) * BLOCK + keys % BLOCK
-        starts = (rows // PAGE).to(tl.int64) * (2 * HALF_PAGE) + (kv_head * PAGE + rows % PAGE) * DIM
-        tile = cache + starts[:, None] + channels
+        blocks = tl.where(keys < listed, tl.load(lists + keys // BLOCK, keys < listed, 0), own_block)
+        tile = cache + key_starts(blocks, keys, kv_head, KV_HEADS, DIM, PAGE, BLOCK)[:, None] + channels
         k, v = (
             tl.load(tile, (keys < end)[:, None], 0.0),
             tl.load(tile + HALF_PAGE, (keys < end)[:, None], 0.0),
         )
         scores = tl.where((keys < end)[None, :], tl.dot(q, k.to(q.dtype).T), -float("inf"))
         state = take_tile(state, scores, v, scale, q.dtype)
-    if partial is not None:
-        store_split(state, partial, lses, (token * HEADS + heads) * splits + split, live)
-    else:
-        mixed, peak, total = state
-        factor, _ = finish_softmax(peak, total)
-        store_heads(
-            mixed * (v_scale * factor)[:, None], gates, gate_stride, output, token + tl.zeros_like(heads),
-            heads, live, HEADS, GROUP, POWER_OF_TWO,
-        )  # fmt: skip
+    store_result(
+        state, partial, lses, gates, gate_stride, output, v_scale, token + tl.zeros_like(heads), heads,
+        live, HEADS, GROUP, POWER_OF_TWO,
+    )  # fmt: skip
