@@ -102,13 +102,16 @@ def test_it_matches_its_references(served):
     assert_near(short.prompt_logprobs, 0, oracles)
 
 
-def test_it_matches_them_after_a_long_prompt(served):
+def test_it_matches_them_after_a_long_prompt_and_from_the_cache(served):
     runner, oracles_for = served
     poison(runner)
     prompt = random_prompt(LONG_PROMPT, 0, LONG["vocab_size"])
-    (reply,) = Offline(runner).generate([prompt], greedy(100, logprobs=20))
-    oracles = oracles_for(prompt + reply.token_ids)
-    assert_near(reply.logprobs, len(prompt) - 1, oracles)
+    engine = Offline(runner)
+    # The second resumes two tokens before its end, from a snapshot that the first saved inside a chunk.
+    for own, cached in (prompt, 0), (prompt[:11778], 11776):
+        (reply,) = engine.generate([own], greedy(100, logprobs=20))
+        assert reply.cached_tokens == cached
+        assert_near(reply.logprobs, len(own) - 1, oracles_for(own + reply.token_ids))
 
 
 def test_graph_replay_equals_eager_mode(served):
