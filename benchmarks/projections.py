@@ -19,7 +19,7 @@ import torch
 from benchmarks.checkpoints.__main__ import write_config
 from benchmarks.checkpoints.presets import PRESETS
 from benchmarks.dispatch import CHANNELS, EXPERTS, RULE
-from benchmarks.drafts import TokenRouted
+from benchmarks.drafts.rank import TokenRouted
 from benchmarks.ready_peers import RANKS, ReadyPeers, ReadySums, ReadyTokens
 from moeserve.cli.flags import parse_settings
 from moeserve.config import SupervisorSettings
