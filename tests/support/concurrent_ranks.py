@@ -8,12 +8,11 @@ from dataclasses import replace
 
 import torch
 
-from moeserve.parallel.link_checks import random_tokens, stand_in_experts, stand_in_replies
+from moeserve.parallel.link_checks import random_tokens, stand_in_experts
 from moeserve_kernels.core.operation import probe_rows
 from moeserve_kernels.core.target import Target
 from moeserve_kernels.formats.activations import Fp8Format, as_seen, plain
 from moeserve_kernels.ops.moe.dispatch import PermuteSpec
-from moeserve_kernels.ops.moe.routing import Routing
 from moeserve_kernels.ops.peer.all_reduce import ROW_BYTES, PeerAllReduce
 from moeserve_kernels.ops.peer.all_to_all import PeerAllToAll, TokenLayout
 from moeserve_kernels.ops.residual.norm import NormSpec
@@ -107,11 +106,10 @@ class Tokens:
         batches = self.inputs[i]
         rows, shared = (torch.cat([read(x) for x, _ in batches]) for read in (as_seen, plain))
         places, weights = map(torch.cat, zip(*(routing for _, routing in batches), strict=True))
-        total = torch.zeros_like(rows)
+        terms = stand_in_experts(rows, places % SPEC.places_per_rank) * weights[..., None]
+        total, homes = torch.zeros_like(rows), places[..., None] // SPEC.places_per_rank
         for rank in range(RANKS):
-            here = places // SPEC.places_per_rank == rank
-            local = Routing(torch.where(here, places % SPEC.places_per_rank, -1), weights * here)
-            total += stand_in_replies(rows, local)
+            total += (terms * (homes == rank)).cumsum(dim=1)[:, -1].bfloat16()  # a scan adds in order
         yield (torch.cat(results) != (total + shared).bfloat16()).any()
 
 
@@ -137,22 +135,30 @@ def run(kind, exchanges, release="st.release.sys"):
         with torch.cuda.stream(stream):
             graph.replay()  # uploads it, which could wait for a running kernel
         stream.synchronize()  # synchronising the device leaves out green contexts
-    for window in ranks:
-        window.memory.zero_()
-        window.set_patience(20)
     wrong = torch.zeros((), dtype=torch.int64, device="cuda")
-    for _ in range(exchanges // len(TOKENS)):
+
+    def check_and_refresh():
+        for i, by_rank in enumerate(zip(*results, strict=True)):
+            wrong.add_(torch.stack(list(case.errors(i, by_rank))).any())
         case.refresh()
         for window in ranks:
-            window.memory[-case.payload_bytes :] = 0xFF
+            window.memory[-case.payload_bytes :].fill_(0xFF)
+
+    check_and_refresh()
+    with torch.cuda.graph(between := torch.cuda.CUDAGraph()):  # thousands of small kernels
+        check_and_refresh()
+    wrong.zero_()
+    for window in ranks:
+        window.memory[: -case.payload_bytes] = 0
+        window.set_patience(20)
+    for _ in range(exchanges // len(TOKENS)):
         torch.cuda.synchronize()
         for rank in generator.sample(range(RANKS), RANKS):
             with torch.cuda.stream(streams[rank]):
                 graphs[rank].replay()
         for stream in streams:
             stream.synchronize()
-        for i, by_rank in enumerate(zip(*results, strict=True)):
-            wrong += torch.stack(list(case.errors(i, by_rank))).any()
+        between.replay()
         if int(ranks[0].fault):
             break
     return int(wrong), [window.explain(int(window.fault)) for window in ranks if int(window.fault)]
