@@ -1,5 +1,6 @@
 """A rank that dies or freezes while the others run the real layers and wait for its tokens."""
 
+import copy
 import json
 import re
 import signal
@@ -9,7 +10,7 @@ import httpx
 import pytest
 import torch
 
-from tests.parallel.test_serving import EVERY_EXPERT, request
+from tests.parallel.test_serving import request
 from tests.support.checkpoints import write_checkpoint
 from tests.support.runners import EXACT
 from tests.support.server import has_ended, running_server, wait_until
@@ -31,8 +32,11 @@ def stream(url, prompt, said):
     raise AssertionError("the reply ended with no error")
 
 
-def lose_a_rank(server, checkpoint, fault, words, tolerance):
-    """The deadlines here are a minute, and the server's own watchdog waits two unless told otherwise."""
+def lose_a_rank(server, checkpoint, fault, words, rounded=None):
+    """`rounded` is the oracle in the server's precision, if that is below float32.
+
+    The deadlines here are a minute, and the server's own watchdog waits two unless told otherwise.
+    """
     children, replies = server.children(), [[] for _ in PROMPTS]
     with ThreadPoolExecutor() as pool:
         errors = [pool.submit(stream, server.url, *pair) for pair in zip(PROMPTS, replies, strict=True)]
@@ -43,7 +47,10 @@ def lose_a_rank(server, checkpoint, fault, words, tolerance):
     wait_until(lambda: all(map(has_ended, children.values())))
     for prompt, said in zip(PROMPTS, replies, strict=True):
         tokens, logprobs = zip(*said, strict=True)
-        expected = checkpoint.logprobs([*prompt, *tokens])[len(prompt) - 1 : -1]
+        expected, tolerance = checkpoint.logprobs([*prompt, *tokens])[len(prompt) - 1 : -1], 1e-3
+        if rounded:
+            logits = rounded(torch.tensor([[*prompt, *tokens]])).logits[0, len(prompt) - 1 : -1]
+            tolerance = 1.5 * (logits.float().log_softmax(dim=-1) - expected).abs().max()
         assert (expected[range(len(tokens)), tokens] - torch.tensor(logprobs)).abs().max() < tolerance
         assert (expected.amax(dim=1) - torch.tensor(logprobs)).abs().max() < tolerance
 
@@ -52,7 +59,7 @@ def lose_a_rank(server, checkpoint, fault, words, tolerance):
 def test_a_killed_rank_ends_every_reply_with_its_name_and_no_wrong_token(flags, tmp_path):
     checkpoint = write_checkpoint(tmp_path, "qwen3_moe")
     with running_server(tmp_path, *f"{flags} {SMALL} {EXACT} --device=cpu".split()) as server:
-        lose_a_rank(server, checkpoint, signal.SIGKILL, "Rank 1 was killed", 1e-3)
+        lose_a_rank(server, checkpoint, signal.SIGKILL, "Rank 1 was killed")
 
 
 @pytest.mark.gpu
@@ -70,7 +77,9 @@ def test_a_rank_that_is_lost_in_peer_memory_is_named_and_no_wrong_token_is_sent(
 ):
     if torch.cuda.get_device_capability() != (9, 0):
         pytest.skip("needs Hopper")
-    checkpoint = write_checkpoint(tmp_path, "qwen3_moe", num_experts=8, **EVERY_EXPERT)
+    # Every expert serves every token, so rounding reroutes none.
+    sizes = {"num_experts": 8, "num_experts_per_tok": 8, "moe_intermediate_size": 256}
+    checkpoint = write_checkpoint(tmp_path, "qwen3_moe", **sizes)
     with running_server(tmp_path, *f"{flags} {SMALL} --startup-timeout=300".split()) as server:
         assert "goes through peer memory" in server.log and "takes NCCL" not in server.log
-        lose_a_rank(server, checkpoint, fault, words, 0.1)  # BF16 against float32
+        lose_a_rank(server, checkpoint, fault, words, copy.deepcopy(checkpoint.oracle).bfloat16())

@@ -27,6 +27,10 @@ class Batch(PagedBatch):
     # What a layer leaves for later ones, such as an indexer's top-k. Each has a row for every token.
     carried: dict[str, Tensor] = field(default_factory=dict, init=False)
 
+    def with_spans(self, spans: Tensor | None) -> "Batch":
+        tail = self.tail and self.tail._replace(batch=self.tail.batch.with_spans(spans))
+        return replace(self, image_spans=spans, tail=tail)
+
     def snapshot_rows(self, ring: int) -> Tensor | None:
         """[tokens] int32: each token's row in snapshots of rings of this size, or -1. None with no cuts."""
         return self.plan(snapshot_rows, ring) if self.chunks and self.chunks.cuts is not None else None
@@ -62,13 +66,15 @@ class Halves(NamedTuple):
         cut = len(self.first.positions)
         rest = slice(cut, None) if cut < len(embedded) else slice(1)
         # Copies, since the padding shares a row, and Triton compiles anew for a pointer that is not aligned.
-        return [
-            (embedded[:cut], _given(self.first, whole.token_ids[:cut], whole.image_spans)),
-            (embedded[rest].clone(), _given(self.second, whole.token_ids[rest].clone(), whole.image_spans)),
-        ]
+        first = replace(self.first, token_ids=whole.token_ids[:cut]).with_spans(whole.image_spans)
+        second = replace(self.second, token_ids=whole.token_ids[rest].clone()).with_spans(whole.image_spans)
+        return [(embedded[:cut], first), (embedded[rest].clone(), second)]
 
     def joiner(self, whole: Batch) -> Callable[[Sequence[Tensor]], Tensor]:
-        """Joins the rows of the halves' tails into the whole's. With no tail, each token has a row."""
+        """Joins the rows of the halves' tails into the whole's. With no tail, each token has a row.
+
+        The halves hold every row that a chunk's end or its snapshot needs. Rows between those are arbitrary.
+        """
         if whole.tail is None:
             return lambda parts: torch.cat(tuple(parts))[: len(whole.positions)]
         first, second = (
@@ -77,8 +83,3 @@ class Halves(NamedTuple):
         )
         rows = torch.searchsorted(torch.cat((first, second + len(self.first.positions))), whole.tail.tokens)
         return lambda parts: torch.cat(tuple(parts)).index_select(0, rows)
-
-
-def _given(half: Batch, token_ids: Tensor, image_spans: Tensor | None) -> Batch:
-    tail = half.tail and half.tail._replace(batch=replace(half.tail.batch, image_spans=image_spans))
-    return replace(half, token_ids=token_ids, image_spans=image_spans, tail=tail)

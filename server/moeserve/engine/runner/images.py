@@ -5,7 +5,6 @@ that needs `Batch.image_spans` has graphs of its own for them.
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -17,7 +16,6 @@ from moeserve.engine.runner.encoder import ImageEncoder
 from moeserve.engine.runner.graphs import MIXED_DECODES
 from moeserve.engine.runner.transfer import ints, upload
 from moeserve.ipc.images import Image
-from moeserve.layers.batch import Batch
 from moeserve.models.vision.mrope import MRope
 from moeserve.models.vision.tower import Tower
 from moeserve.scheduler.plan import NULL_SLOT, Capacity, StepPlan
@@ -29,11 +27,6 @@ GRAPH_SPANS = 32
 def needs_own_graph(tower: Tower, key: GraphKey) -> bool:
     """Whether steps of this size get a graph with spans. Busier ones do not, to keep start-up short."""
     return tower.needs_spans and key.chunk_tokens > 0 and key.decodes <= MIXED_DECODES[0]
-
-
-def with_spans(batch: Batch, spans: Tensor) -> Batch:
-    tail = batch.tail and batch.tail._replace(batch=replace(batch.tail.batch, image_spans=spans))
-    return replace(batch, image_spans=spans, tail=tail)
 
 
 class _Run(NamedTuple):

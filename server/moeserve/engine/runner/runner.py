@@ -15,7 +15,7 @@ from moeserve.engine.runner.batch import BatchBuilder, ForwardOutput, GraphKey, 
 from moeserve.engine.runner.drafts import Drafter
 from moeserve.engine.runner.encoder import ImageEncoder
 from moeserve.engine.runner.graphs import StepGraphs
-from moeserve.engine.runner.images import GRAPH_SPANS, StepImages, needs_own_graph, with_spans
+from moeserve.engine.runner.images import GRAPH_SPANS, StepImages, needs_own_graph
 from moeserve.engine.runner.roofline import Roofline
 from moeserve.engine.runner.sampling import PendingResult, Sampled, StepOptions, StepSampler
 from moeserve.engine.runner.state import SlotState
@@ -148,7 +148,7 @@ class ModelRunner:
         if self._images:
             self._images.insert(embedded, layout)
         if spans is not None:
-            batch = with_spans(batch, spans)
+            batch = batch.with_spans(spans)
         drafter = self._parts.drafter
         output = model.decoder(embedded, batch, drafter.taps if drafter else ())
         if drafter:
