@@ -2,6 +2,7 @@
 
 import asyncio
 import base64
+import contextlib
 import ipaddress
 import socket
 from collections.abc import Callable
@@ -10,6 +11,7 @@ from typing import Any
 from urllib.parse import unquote_to_bytes
 
 import aiohttp
+import msgspec
 from yarl import URL
 
 from moeserve.config.media import MediaSettings
@@ -28,6 +30,8 @@ def read_data_url(url: str) -> bytes:
     try:
         if not header.lower().endswith(";base64"):
             return unquote_to_bytes(data)
+        with contextlib.suppress(msgspec.ValidationError):  # many times faster, but it takes no variant
+            return msgspec.convert(data, bytes)
         encoded = unquote_to_bytes(data) if "%" in data else data.encode()
         return base64.b64decode(encoded + b"==", altchars=b"-_")  # padding is optional
     except ValueError:
