@@ -109,7 +109,7 @@ class _Startup:
         if self._on_gpu:
             self._warm_up(runner, keys_of(runner.capacity))
             if parts.encoder:
-                encoder.warm_up(parts.encoder)
+                encoder.warm_up(parts.encoder, runner.capacity)
         runner.capacity = replace(runner.capacity, step_costs=step_costs.time_steps(runner))
         meshes.load.start()
         if meshes.links:

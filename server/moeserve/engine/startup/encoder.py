@@ -37,16 +37,20 @@ def capacity(tower: Tower, weights: WeighingSelector, meshes: Meshes) -> Encoder
 def memory(encoder: ImageEncoder, limits: Capacity, meter: Memory, embeddings: Tensor) -> int:
     """The largest image's work, and a cache full of images that may each be partway through a block."""
     assert limits.encoder is not None
-    shape, largest = encoder.tower.shape, min(encoder.tower.format.max_tokens, limits.max_model_len)
+    shape = encoder.tower.shape
     channels = max(embeddings.shape[1], math.ceil(PARTWAY_WIDTHS * shape.merge**2 * shape.width))
     cache = limits.encoder.cache_tokens * channels * embeddings.element_size()
-    return cache + meter.peak(partial(_rehearse, encoder, largest))
+    return cache + meter.peak(partial(_rehearse, encoder, _largest(encoder, limits)))
 
 
-def warm_up(encoder: ImageEncoder) -> None:
+def warm_up(encoder: ImageEncoder, limits: Capacity) -> None:
     """cuBLAS loads each kernel when it is first used, and the allocators grow as they are."""
-    for tokens in 3 * SLICE_TOKENS, SLICE_TOKENS, 1024, 512, 256, 64:
+    for tokens in _largest(encoder, limits), SLICE_TOKENS, 1024, 512, 256, 64:
         _rehearse(encoder, tokens)
+
+
+def _largest(encoder: ImageEncoder, limits: Capacity) -> int:
+    return min(encoder.tower.format.max_tokens, limits.max_model_len)
 
 
 @torch.inference_mode()
