@@ -176,6 +176,10 @@ inline unsigned __ballot_sync(unsigned, bool vote) {
 }
 
 inline void atomicOr(unsigned* word, unsigned bits) { *word |= bits; }
+inline unsigned atomicInc(unsigned* word, unsigned last) {
+  const unsigned old = *word;
+  return *word = old >= last ? 0 : old + 1, old;
+}
 inline int atomicAdd(int* word, int x) { return (*word += x) - x; }
 inline unsigned atomicAdd(unsigned* word, unsigned x) { return (*word += x) - x; }
 inline unsigned atomicCAS(unsigned* word, unsigned expected, unsigned x) {

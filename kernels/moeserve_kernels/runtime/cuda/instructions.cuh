@@ -185,12 +185,12 @@ struct alignas(64) TensorMap {
   u8 opaque[128];
 };
 
-// Copies the box at this row and byte of a `TensorMap`, as data that is read once.
-DEVICE void copy_box(void* shared, const void* map, int row, int byte, u64* barrier) {
+// Copies the box at this row and byte of a `TensorMap`.
+DEVICE void copy_box(void* shared, const void* map, int row, int byte, u64* barrier, bool read_once = true) {
   asm volatile(
       "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1, {%2, %3}], [%4], %5;" ::
           "r"(shared_address(shared)),
-      "l"(map), "r"(byte), "r"(row), "r"(shared_address(barrier)), "l"(cache_policy(true))
+      "l"(map), "r"(byte), "r"(row), "r"(shared_address(barrier)), "l"(cache_policy(read_once))
       : "memory");
 }
 

@@ -101,7 +101,7 @@ struct TensorMap {
 
   TensorMap(i64 described) { std::memcpy(this, reinterpret_cast<void*>(described), sizeof(*this)); }
 };
-inline void copy_box(void* shared, const void* map, int row, int byte, u64* word) {
+inline void copy_box(void* shared, const void* map, int row, int byte, u64* word, bool = true) {
   const TensorMap& matrix = *static_cast<const TensorMap*>(map);
   for (int i = 0; i < matrix.box_rows * 8; ++i) {
     const u8* source = matrix.start + (row + i / 8) * matrix.stride + byte + i % 8 * 16;
