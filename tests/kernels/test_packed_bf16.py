@@ -38,9 +38,9 @@ def test_every_weight_comes_back_exactly(target):
     ("outputs", "inputs", "counts"),
     [
         (40, 1216, [3]),
-        pytest.param(16480, 2560, [1, 8, 9, 32], marks=gpu),
-        pytest.param(2560, 6144, [1, 8, 9, 32], marks=gpu),
-        pytest.param(300_001, 5120, [1, 32], marks=gpu, id="past 2^31"),
+        pytest.param(16480, 2560, [1, 8, 9, 16], marks=gpu),
+        pytest.param(2560, 6144, [1, 8, 9, 16], marks=gpu),
+        pytest.param(300_001, 5120, [1, 16], marks=gpu, id="past 2^31"),
     ],
 )
 def test_it_matches(target, outputs, inputs, counts):

@@ -24,7 +24,7 @@ MOST_TOKENS = 64
 LARGEST_GEMV_BYTES = {1: 12e6, 2: 8e6, 4: 8e6}
 # A smaller matrix is bound by latency, so packing it gains nothing.
 SMALLEST_PACKED_BYTES = 16e6
-MOST_PACKED_TOKENS = 8
+MOST_PACKED_TOKENS = 16
 FEWEST_TILES = 5  # of 128 outputs; with fewer, split-K leaves most of the card idle
 
 
@@ -95,9 +95,12 @@ def _gemv_tile(outputs: int, inputs: int, sides: int, tokens: int, target: Targe
     return Bf16Tile(octets, 1, 1, k_warps, splits, min(-(-steps // (k_warps * splits)), 2))
 
 
-def packed_tile(outputs: int, inputs: int, tokens: int, target: Target) -> Bf16Tile:
+def packed_tile(outputs: int, tokens: int, target: Target) -> Bf16Tile:
+    """Few outputs make few CTAs, so each needs more loads in flight."""
     octets = -(-tokens // 8)
-    return Bf16Tile(octets, min(octets, 2), 1, 8, 1, 2)
+    if outputs < 64 * target.num_sms:
+        return Bf16Tile(octets, 1, 1, 8, 1, 4 // octets)
+    return Bf16Tile(octets, 2, 1, 4, 1, 2 // octets)
 
 
 class FewTokenGemm:
@@ -121,7 +124,7 @@ class FewTokenGemm:
 
     def tile(self, tokens: int) -> Bf16Tile | SplitKTile | None:
         if self._reads_packed(tokens):
-            return packed_tile(self._outputs, self._inputs, bucket(tokens), self._target)
+            return packed_tile(self._outputs, bucket(tokens), self._target)
         return choose_tile(self._outputs, self._inputs, self._sides, bucket(tokens), self._target)
 
     def __call__(self, x: Tensor, tile: Bf16Tile | SplitKTile) -> Tensor:
