@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from functools import partial
+from itertools import product
 
 import torch
 
@@ -14,10 +15,13 @@ from moeserve_kernels.formats.weights import Weight
 from moeserve_kernels.ops.gemm import (
     GROUPED_LINEAR,
     LINEAR,
+    MLP,
     GroupedLinear,
     GroupedLinearSpec,
     Linear,
     LinearSpec,
+    Mlp,
+    MlpSpec,
 )
 from moeserve_kernels.ops.moe.experts import EXPERTS, ExpertsSpec
 from moeserve_kernels.ops.moe.routing import ROUTER, RouterSpec, Routing, RoutingRule
@@ -29,24 +33,32 @@ FP8_AND_NVFP4 = "fp8", "nvfp4"
 DENSE = {
     "qwen3-30b qkv": (5120, 2048, 1, FP8_AND_NVFP4),
     "qwen3-30b out": (2048, 4096, 1, FP8_AND_NVFP4),
+    "qwen3.5-35b qkvz": (12288, 2048, 1, ("fp8",)),
     "deepseek-v3 out": (7168, 16384, 1, FP8_AND_NVFP4),
+    "deepseek-v4.1 wq_a and wkv": (1792, 5120, 1, ("fp8-ue8m0",)),
     "deepseek-v4.1 wq_b": (32768, 1280, 1, ("fp8-ue8m0",)),
     "deepseek-v4.1 wo_a, 8 groups,": (8192, 4096, 8, ("fp8-ue8m0",)),
+    "deepseek-v4.1 wo_b": (5120, 8192, 1, ("fp8-ue8m0",)),
     "flash-next qkvz": (16384, 2560, 1, ("bf16",)),
     "flash-next out": (2560, 6144, 1, ("bf16",)),
     "deepseek-v4 compressor": (1024, 4096, 1, ("bf16",)),
 }
-# Experts, their width, hidden size, top-k and formats. DeepSeek's have only 32 of their experts.
+# Width, hidden size and format.
+SHARED_EXPERTS = {"deepseek-v4.1": (2304, 5120, "fp8-ue8m0"), "flash-next": (640, 2560, "bf16")}
+DENSE_TOKENS = 1, 32, 256, 1024, 8192
+# Experts, their width, hidden size, top-k and formats. DeepSeek's and Flash-Next's are one rank's experts.
 ROUTED = {
     "qwen3-30b": (128, 768, 2048, 8, FP8_AND_NVFP4),
-    "deepseek-v3": (32, 2048, 7168, 8, FP8_AND_NVFP4),
+    "qwen3.5-35b": (256, 512, 2048, 8, ("fp8",)),
+    "flash-next": (64, 640, 2560, 10, ("fp8",)),
+    "deepseek-v3": (32, 2048, 7168, 8, (*FP8_AND_NVFP4, "mxfp4-ue8m0")),
     "deepseek-v4.1": (32, 2304, 5120, 6, ("mxfp4-ue8m0",)),
 }
 ROUTERS = {
     "qwen3-30b": (128, 2048, RoutingRule(8)),
     "deepseek-v3": (256, 7168, RoutingRule(8, "sigmoid", groups=8, top_groups=4)),
 }
-EXPERT_LOADS = (1, False), (8, False), (32, False), (32, True), (256, False), (8192, False), (8192, True)
+EXPERT_LOADS = (1, False), *product((8, 32, 256, 1024, 8192), (False, True))  # tokens, and whether skewed
 
 
 def _tokens(count: int) -> str:
@@ -59,23 +71,50 @@ def _dense(selector: Selector, weight: Weight, groups: int) -> Linear | GroupedL
     return selector.build(GROUPED_LINEAR, GroupedLinearSpec(weight, groups, Fp8Format(power_of_two=True)))
 
 
+def _dense_cases(
+    name: str, layers: Sequence[Linear | GroupedLinear | Mlp], channels: int, values: int, format: str
+) -> Iterator[Case]:
+    """Each of `layers` reads `channels` inputs, and has `values` weights."""
+    first = layers[0]
+    for tokens in DENSE_TOKENS:
+        x = in_format(probe_rows(first.target, tokens, channels), first.input_format)
+        yield Case(
+            f"{name} {format}, {_tokens(tokens)}",
+            first.name,
+            [partial(layer, x) for layer in layers[: 4 if tokens > 1024 else None]],
+            values * BYTES_A_WEIGHT[format],
+            2 * tokens * values,
+            fp8=first.input_format is not None,
+        )
+
+
+def _mlp_weights(
+    format: str, *stack: int, width: int, hidden_size: int, device: torch.device
+) -> tuple[Weight, Weight, Weight]:
+    shapes = (width, hidden_size), (width, hidden_size), (hidden_size, width)
+    gate, up, down = (random_weight(format, *stack, *shape, device=device) for shape in shapes)
+    return gate, up, down
+
+
 def linear_cases(selector: Selector) -> Iterator[Case]:
-    target = selector.target
+    device = selector.target.device
     for name, (outputs, inputs, groups, formats) in DENSE.items():
         for format in formats:
-            nbytes = outputs * inputs * BYTES_A_WEIGHT[format]
-            weights = (
-                random_weight(format, outputs, inputs, device=target.device) for _ in range(rotations(nbytes))
+            copies = range(rotations(outputs * inputs * BYTES_A_WEIGHT[format]))
+            linears = [
+                _dense(selector, random_weight(format, outputs, inputs, device=device), groups)
+                for _ in copies
+            ]
+            yield from _dense_cases(name, linears, groups * inputs, outputs * inputs, format)
+    for name, (width, hidden_size, format) in SHARED_EXPERTS.items():
+        values = 3 * width * hidden_size
+        mlps = [
+            selector.build(
+                MLP, MlpSpec(*_mlp_weights(format, width=width, hidden_size=hidden_size, device=device))
             )
-            linears = [_dense(selector, weight, groups) for weight in weights]
-            kernel, input_format = linears[0].name, linears[0].input_format
-            for tokens in (1, 32, 8192):
-                x = in_format(probe_rows(target, tokens, groups * inputs), input_format)
-                calls = [partial(linear, x) for linear in linears[: 4 if tokens > 1024 else None]]
-                flops = 2 * tokens * outputs * inputs
-                yield Case(
-                    f"{name} {format}, {_tokens(tokens)}", kernel, calls, nbytes, flops, bool(input_format)
-                )
+            for _ in range(rotations(values * BYTES_A_WEIGHT[format]))
+        ]
+        yield from _dense_cases(f"{name} shared expert", mlps, hidden_size, values, format)
 
 
 def router_cases(selector: Selector) -> Iterator[Case]:
@@ -101,9 +140,8 @@ def experts_cases(selector: Selector) -> Iterator[Case]:
     target = selector.target
     for name, (count, width, hidden_size, top_k, formats) in ROUTED.items():
         for format in formats:
-            shapes = (width, hidden_size), (width, hidden_size), (hidden_size, width)
-            gate, up, down = (random_weight(format, count, *shape, device=target.device) for shape in shapes)
-            experts = selector.build(EXPERTS, ExpertsSpec(gate, up, down, top_k=top_k))
+            weights = _mlp_weights(format, count, width=width, hidden_size=hidden_size, device=target.device)
+            experts = selector.build(EXPERTS, ExpertsSpec(*weights, top_k=top_k))
             values, size = 3 * width * hidden_size, BYTES_A_WEIGHT[format]
             for tokens, skewed in EXPERT_LOADS:
                 x = in_format(probe_rows(target, tokens, hidden_size), experts.input_format)
