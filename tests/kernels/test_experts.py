@@ -57,7 +57,7 @@ def test_rows_are_sorted_by_expert(target, top_k, tokens):
     ids = skewed_routing(tokens, 13, top_k, target.device).experts
     groups = group_by_expert(ExpertGroups(ids), 13, target)
     for expert, (count, members) in enumerate(zip(groups.counts, groups.members, strict=True)):
-        assert members[:count].tolist() == (ids.flatten() == expert).nonzero().flatten().tolist()
+        assert sorted(members[:count].tolist()) == (ids.flatten() == expert).nonzero().flatten().tolist()
 
 
 def test_no_tokens(target):

@@ -10,31 +10,43 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from moeserve_kernels.core.buckets import bucket
 from moeserve_kernels.core.target import Target
 from moeserve_kernels.ops.gemm.base import ExpertGroups
 from moeserve_kernels.ops.moe.routing.reference import Routing
 from moeserve_kernels.runtime.triton_common import pdl_trigger, pdl_wait
 from moeserve_kernels.runtime.triton_launch import launch
 
-SCANNED_TOKENS = 1024
 COMBINED_CHANNELS = 256
 
 
-@triton.jit(do_not_specialize=["tokens"])
-def _group(topk_ids, tokens, counts, members, TOP_K: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr):
-    """Each CTA scans every id for its own expert, so nothing is zeroed first and nothing is atomic."""
+@triton.jit(do_not_specialize=["topk_ids", "tokens"])
+def _group(
+    topk_ids, tokens, counts, members, TOP_K: tl.constexpr, DEPTH: tl.constexpr, THREADS: tl.constexpr,
+    PDL: tl.constexpr,
+):  # fmt: skip
+    """Each CTA scans every id for its own expert, so nothing is zeroed first and nothing is atomic.
+
+    A thread lists its DEPTH ids together, which leaves one running sum across the CTA for all of them.
+    """
     pdl_wait(PDL)
     expert = tl.program_id(0)
-    ranks = tl.arange(0, triton.next_power_of_2(TOP_K))[None, :]
+    own_members = members + expert * tokens
     count = 0
-    for first in range(0, tokens, BLOCK):
-        token = first + tl.arange(0, BLOCK)[:, None]
-        rows = token * TOP_K + ranks
-        mine = tl.load(topk_ids + rows, (token < tokens) & (ranks < TOP_K), -1) == expert
-        row = tl.max(tl.where(mine, rows, -1), axis=1)
-        found = (row >= 0).to(tl.int32)
-        tl.store(members + expert * tokens + count + tl.cumsum(found) - 1, row, row >= 0)
+    for first in range(0, tokens * TOP_K, DEPTH * THREADS):
+        rows = first + tl.arange(0, THREADS)
+        mine = tl.zeros((THREADS,), tl.int32)  # a bit for each id
+        found = tl.zeros((THREADS,), tl.int32)
+        for i in tl.static_range(DEPTH):
+            same = tl.load(topk_ids + rows + i * THREADS, rows < tokens * TOP_K - i * THREADS, -1) == expert
+            mine |= same.to(tl.int32) << i
+            found += same.to(tl.int32)
+        slots = count + tl.cumsum(found) - found
         count += tl.sum(found)
+        for nth in range(tl.max(found)):
+            lowest = ((mine & -mine).to(tl.float32).to(tl.int32, bitcast=True) >> 23 & 255) - 127
+            tl.store(own_members + slots + nth, rows + lowest * THREADS, mine != 0)
+            mine &= mine - 1
     tl.store(counts + expert, count)
 
 
@@ -63,7 +75,11 @@ def group_by_expert(groups: ExpertGroups, experts: int, target: Target) -> Exper
     topk_ids = groups.experts
     tokens, top_k = topk_ids.shape
     counts, members = topk_ids.new_empty(experts), topk_ids.new_empty(experts, tokens)
-    launch(_group, (experts,), target, topk_ids, tokens, counts, members, top_k, SCANNED_TOKENS, num_warps=8)
+    depth, threads = (8, 256) if bucket(tokens) <= 256 else (32, 512)
+    launch(
+        _group, (experts,), target, topk_ids, tokens, counts, members, top_k, depth, threads,
+        num_warps=threads // 32,
+    )  # fmt: skip
     return groups._replace(counts=counts, members=members)
 
 
