@@ -64,6 +64,8 @@ def vector_tile(shape: GemmShape, load: GemmLoad, target: Target) -> VectorTile 
         return None
     if shape.experts and shape.input_bytes == 1:  # FP8 experts have tiles enough for the tensor cores
         return None
+    if shape.outputs > 512 * target.num_sms:  # and so has an output head
+        return None
     count = next_power_of_2(shape.inputs // shape.run)
     runs = max(min(count, 128), count // MOST_GEMV_STEPS)
     return VectorTile(4 if runs >= 128 else 16, runs, 4)
