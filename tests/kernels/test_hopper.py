@@ -52,6 +52,23 @@ def test_linear_with_a_partial_panel(target, format, tokens):
 
 
 @pytest.mark.parametrize(
+    ("format", "tile"),
+    [
+        ("fp8-channel", PersistentTile(128, 128, 2, staged=True)),
+        pytest.param("fp8", PersistentTile(16, 128, 1, ctas_per_sm=2), marks=SLOW),
+        pytest.param("nvfp4", PersistentTile(32, 128, 2), marks=SLOW),
+        pytest.param("fp8", SplitKTile(16, 2), marks=SLOW),
+    ],
+)
+def test_float32_results_are_the_bfloat16_ones_before_rounding(target, monkeypatch, format, tile):
+    force(monkeypatch, tile)
+    weight, x = random_weight(format, 328, 256, device=target.device), with_outliers(target, 37, 256)
+    wide, narrow = (HopperLinear(LinearSpec(weight, float32), target)(x) for float32 in (True, False))
+    assert torch.equal(wide.bfloat16(), narrow)
+    assert not torch.equal(wide, narrow.float())
+
+
+@pytest.mark.parametrize(
     ("format", "count", "tokens"),
     [("fp8", 3, 1), ("fp8", 3, 80), ("nvfp4", 4, 20), pytest.param("nvfp4", 3, 80, marks=SLOW)],
 )
@@ -105,6 +122,34 @@ def test_swapped_tiles_that_the_busiest_experts_overflow(target, monkeypatch, fo
     force(monkeypatch, tile)
     spec = experts_spec(format, 5, 256, 384, 2, target.device)
     assert_matches(HopperExperts, Experts, spec, target, run_on(tokens, spec))
+
+
+@pytest.mark.parametrize(
+    ("format", "tile", "tokens"),
+    [
+        ("fp8", PersistentTile(128, 128, 2), 70),
+        pytest.param("nvfp4", PersistentTile(16, 128, 2, by_warp=True), 13, marks=SLOW),
+        pytest.param("mxfp4-ue8m0", PersistentTile(128, 128, 2), 70, marks=SLOW),
+    ],
+)
+def test_a_tile_that_two_ctas_share_has_the_same_bits(target, monkeypatch, format, tile, tokens):
+    """Five tiles are a wave and a quarter for four CTAs, and one wave for five."""
+    force(monkeypatch, tile)
+    spec = LinearSpec(random_weight(format, 1280, 1280, device=target.device))
+    shared, whole = (HopperLinear(spec, replace(target, num_sms=ctas)) for ctas in (4, 5))
+    sums, flags, _ = shared.gemm._extras(tile)
+    monkeypatch.setattr(shared.gemm, "_extras", lambda _: (sums.fill_(torch.nan), flags, None))
+    x = in_format(with_outliers(target, tokens, 1280), shared.input_format)
+    assert torch.equal(shared(x), whole(x))
+    assert not sums.isnan().all()
+    assert not flags.any()
+
+
+@pytest.mark.parametrize("format", ["fp8", pytest.param("mxfp4-ue8m0", marks=SLOW)])
+def test_experts_with_shared_tiles_of_uneven_heights(target, monkeypatch, format):
+    force(monkeypatch, PersistentTile(32, 128, 2))
+    spec = experts_spec(format, 3, 128, 1280, 2, target.device)
+    assert_matches(HopperExperts, Experts, spec, replace(target, num_sms=3), run_on(45, spec))
 
 
 @SLOW

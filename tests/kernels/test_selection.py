@@ -82,8 +82,8 @@ def test_a_fault_in_the_hopper_experts_falls_back_to_triton(target, monkeypatch)
     spec = experts_spec("nvfp4", 16, 768, 2048, 8, target.device)
     if reason := HopperExperts.refusal(spec, target):
         pytest.skip(reason)
-    swapped = ((15, 8, 7, 6), (9, 2, 1, 0), (13, 5, 4, 3), (14, 12, 11, 10))  # two signs change places
-    monkeypatch.setattr("moeserve_kernels.ops.gemm.hopper_layout.CODE_BITS", swapped)
+    swapped = (12,), (0,), (2, 6), (2, 8)  # two rows change places
+    monkeypatch.setattr("moeserve_kernels.ops.gemm.hopper_layout.ROTATIONS", swapped)
     selector = Selector(target)
     assert selector.build(EXPERTS, spec).name == "triton"
     assert [list(choice.failed) for choice in selector.choices.values()] == [["hopper"]]

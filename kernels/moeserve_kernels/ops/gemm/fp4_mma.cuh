@@ -3,75 +3,63 @@
 #pragma once
 #include "ops/gemm/persistent.cuh"
 
-// A warp's 16 outputs of one block, in shared memory.
-struct Slice {
-  const u32* codes;
-  uint4 scales;
-
-  DEVICE static Slice of(const Stage& stage, int side, int warp) {
-    const u8* rows = stage.weights[side] + warp * 16 * ROW_BYTES;
-    return {reinterpret_cast<const u32*>(rows) + lane_id(),
-            reinterpret_cast<const uint4*>(rows + 1024)[quad()]};
-  }
-
-  DEVICE void widen(int step, u32 (&fragment)[4]) const {
-    widen_fp4(codes[step * 32], fp4_scales(word(scales, step % 4), step / 4), fragment);
-  }
-};
-
-DEVICE void multiply_by_warpgroup(float (&totals)[SIDES][SUMS], const Stage& stage, int warp) {
+// Half a K block of one side is widened while the tensor cores work on the half before it.
+template <int HEIGHT>
+DEVICE void multiply_fp4(float (&totals)[SIDES][SUMS], const Stage& stage, int warp) {
+  const auto sums = [&](int side) -> auto& { return *reinterpret_cast<float (*)[HEIGHT / 2]>(totals[side]); };
+  pin(sums(0)), pin(sums(SIDES - 1));
 #pragma unroll
-  for (int side = 0; side < SIDES; ++side) {
-    const Slice slice = Slice::of(stage, side, warp);
-    u32 fragments[8][4];
+  for (int i = 0; i < 2 * SIDES; ++i) {
+    const int side = i / 2, half = i % 2;
+    const u8* slice = stage.slice(side, warp);
+    const uint4 scales = reinterpret_cast<const uint4*>(slice + 1024)[quad()];
+    const uint4 codes = load_matrices(slice + fp4_chunk(lane_id() / 8, lane_id() % 8) + half * 512);
+    u32 fragments[4][4];
 #pragma unroll
-    for (int step = 0; step < 8; ++step) slice.widen(step, fragments[step]);
+    for (int step = 0; step < 4; ++step)
+      widen_fp4(word(codes, step), fp4_scales(word(scales, step), half), fragments[step]);
     pin(fragments);
-    pin(totals[side]);
     wgmma_begin();
 #pragma unroll
-    for (int step = 0; step < 8; ++step) {
-      wgmma_bf16(totals[side], fragments[step], describe(stage.x[step / 4]) + step % 4 * 2, true);
-    }
+    for (int step = 0; step < 4; ++step)
+      wgmma_bf16(sums(side), fragments[step], describe(stage.x[half]) + 2 * step, true);
     wgmma_commit();
-    wgmma_wait<0>();
-    pin(totals[side]);
+    // The other warpgroup keeps the tensor cores busy on a tall tile, which is faster with fewer waits.
+    if (BLOCK_M < 128) wgmma_wait<1>();
+    if (half && (BLOCK_M == 128 || side == SIDES - 1)) wgmma_wait<0>();
   }
+  pin(sums(0)), pin(sums(SIDES - 1));
 }
 
-// For few tokens a BF16 wgmma is too slow to keep up with memory, but mma.sync is not.
-template <int OCTETS = BLOCK_M / 8>
-DEVICE void multiply_by_warp(float (&totals)[SIDES][SUMS], const Stage& stage, int warp, int tokens) {
-  if constexpr (OCTETS > 1) {
-    if (tokens <= 8 * (OCTETS - 1)) return multiply_by_warp<OCTETS - 1>(totals, stage, warp, tokens);
-  }
-  const Slice slices[2] = {Slice::of(stage, 0, warp), Slice::of(stage, SIDES - 1, warp)};
+// For few tokens a BF16 wgmma is too slow to keep up with memory, but mma.sync is not. It also leaves the
+// order of K free, so a lane takes a whole group of 16 inputs, and unpacks its scales once.
+template <int HEIGHT>
+DEVICE void multiply_fp4_by_warp(float (&totals)[SIDES][SUMS], const Stage& stage, int warp) {
+  u32 scales[SIDES];
 #pragma unroll
-  for (int step = 0; step < 8; step += 2) {
-    uint4 x[OCTETS];
+  for (int side = 0; side < SIDES; ++side)
+    scales[side] = reinterpret_cast<const u32*>(stage.slice(side, warp) + 1024)[lane_id()];
 #pragma unroll
-    for (int i = 0; i < OCTETS; ++i) {
-      x[i] =
-          load_matrices(stage.x[step / 4] + 1024 * i + swizzled(lane_id() % 8, step % 4 * 2 + lane_id() / 8));
-    }
+  for (int half = 0; half < 2; ++half) {
+    uint4 x[HEIGHT / 8][2], codes[SIDES];
 #pragma unroll
-    for (int j = 0; j < 2 * SIDES; ++j) {
-      const int side = j % SIDES, later = j / SIDES;
+    for (int side = 0; side < SIDES; ++side)
+      codes[side] = *reinterpret_cast<const uint4*>(stage.slice(side, warp) + fp4_chunk(quad_lane(), quad()) +
+                                                    half * 512);
+#pragma unroll
+    for (int i = 0; i < HEIGHT / 4; ++i)
+      x[i / 2][i % 2] = *reinterpret_cast<const uint4*>(stage.x[half] + i / 2 * 1024 +
+                                                        swizzled(quad(), 2 * quad_lane() + i % 2));
+#pragma unroll
+    for (int j = 0; j < 4 * SIDES; ++j) {
+      const int side = j % SIDES, step = j / SIDES;
       u32 fragment[4];
-      slices[side].widen(step + later, fragment);
+      widen_fp4(word(codes[side], step), fp4_scales(scales[side], half), fragment);
 #pragma unroll
-      for (int i = 0; i < OCTETS; ++i) {
+      for (int i = 0; i < HEIGHT / 8; ++i) {
         auto& sums = *reinterpret_cast<float (*)[4]>(totals[side] + 4 * i);
-        mma_bf16(sums, fragment, word(x[i], 2 * later), word(x[i], 2 * later + 1));
+        mma_bf16(sums, fragment, word(x[i][0], step), word(x[i][1], step));
       }
     }
-  }
-}
-
-DEVICE void multiply_fp4(float (&totals)[SIDES][SUMS], const Stage& stage, int warp, int tokens) {
-  if constexpr (BY_WARP) {
-    multiply_by_warp(totals, stage, warp, tokens);
-  } else {
-    multiply_by_warpgroup(totals, stage, warp);
   }
 }

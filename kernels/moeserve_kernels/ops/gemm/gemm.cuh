@@ -44,6 +44,9 @@ struct Operands {
   Weights weights[2];                      // the second is `up`, if GATED
   u8* output;
   float* output_scales;
+  float4* partial_sums;  // this and the next are for stream_k.cuh
+  u32* handed_over;
+  const u8* down_weights;  // that follow, if these are gate and up
 };
 
 #define GEMM_PARAMETERS                                                                                  \
@@ -68,14 +71,20 @@ DEVICE u32 fp4_scales(u32 word, bool later) {
   return mask_or(later ? word >> 4 : word << 4, 0x0FF00FF0, 0x70007000);
 }
 
+// Where the codes of one step of 16 inputs, for rows `quad` and `quad + 8`, lie among a slice's bytes. They
+// are swizzled so that a warp can read one step or four without bank conflicts.
+DEVICE int fp4_chunk(int step, int quad) { return step * 128 + (quad ^ step % 4 * 2) * 16; }
+
 // A word of eight codes becomes one 16x16 fragment. Each code's bits drop into a BF16 as its value times
-// 2^-126.
+// 2^-126. No four rotations of a word bring all its bits to those places, but five do, and the logic units
+// XOR two words for free as they mask. hopper_layout.py solves for the word that gives the codes.
 DEVICE void widen_fp4(u32 codes, u32 scales, u32 (&fragment)[4]) {
-  constexpr u32 SIGN = 0x80008000, SIZE = 0x01C001C0;
-  fragment[0] = scale_bf16_pair<false>(codes & (SIGN | SIZE), scales);
-  fragment[1] = scale_bf16_pair<true>(codes << 6 & (SIGN | SIZE), scales);
-  fragment[2] = scale_bf16_pair<false>(mask_or(codes << 1, SIGN, codes << 3 & SIZE), scales);
-  fragment[3] = scale_bf16_pair<true>(mask_or(codes << 2, SIGN, codes >> 4 & SIZE), scales);
+  constexpr u32 CODES = 0x81C081C0;
+  const auto rotated = [=](int bits) { return codes << bits | codes >> (32 - bits); };
+  fragment[0] = scale_bf16_pair<false>(codes & CODES, scales);
+  fragment[1] = scale_bf16_pair<true>(rotated(12) & CODES, scales);
+  fragment[2] = scale_bf16_pair<false>((codes << 2 ^ codes << 6) & CODES, scales);
+  fragment[3] = scale_bf16_pair<true>((codes << 2 ^ rotated(8)) & CODES, scales);
 }
 
 // The eight E2M1 magnitudes of one MXFP4 group, times its scale, as E5M2 bytes. `scales` has a byte for each

@@ -17,8 +17,9 @@ DEVICE Fragment fetch(const Weights& weights, int expert, int first_row, int blo
 #pragma unroll
   for (int i = 0; i < CHUNKS; ++i) {
     const int chunk = quad_lane() + i % 2 * 4;
-    fragment.chunks[i] =
-        stream_16(rows + (FP4 ? chunk * 128 + quad() * 16 : swizzled(quad() + i / 2 * 8, chunk)));
+    fragment.chunks[i] = stream_16(rows + (W4A8  ? chunk * 128 + quad() * 16
+                                           : FP4 ? fp4_chunk(chunk, quad())
+                                                 : swizzled(quad() + i / 2 * 8, chunk)));
   }
   fragment.scales = W4A8  ? stream_4(rows + 1024 + quad() * 8 + quad_lane() % 2 * 4)
                     : FP4 ? stream_4(rows + 1024 + lane_id() * 4)
@@ -81,7 +82,7 @@ DEVICE void multiply(float (&first)[4], float (&second)[4], const Fragment& w, c
 #pragma unroll
   for (int j = 0; j < 8; ++j) {
     const int i = j / 2, run = j % 2;
-    float(&sums)[4] = run ? second : first;
+    float (&sums)[4] = run ? second : first;
     u32 a[4];
     if constexpr (BF16_MMA) {
       widen_fp4(word(w.chunks[run], i), fp4_scales(w.scales, run), a);

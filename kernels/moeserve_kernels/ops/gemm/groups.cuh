@@ -8,12 +8,21 @@
 struct Groups {
   static constexpr int RUN = (EXPERTS + 31) / 32;  // experts that a lane counts
 
+  static_assert(RUN <= 32);
+
   int counts[EXPERTS], tile_ends[EXPERTS];
   u32 token_masks[OWN_SORT ? EXPERTS : 1];
   u16 starts[OWN_SORT ? EXPERTS : 1], members[OWN_SORT ? 32 * TOP_K : 1];
 
   DEVICE int member(const Operands& op, int expert, int rank) const {
     return OWN_SORT ? members[starts[expert] + rank] : op.members[expert * op.tokens + rank];
+  }
+
+  // For a whole warp, which first finds the run of experts and then the expert.
+  DEVICE int expert_of(int tile) const {
+    const int last = min(lane_id() * RUN + RUN, EXPERTS) - 1;
+    const int first = __popc(__ballot_sync(ALL_LANES, tile_ends[last] <= tile)) * RUN;
+    return first + __popc(__ballot_sync(ALL_LANES, tile_ends[min(first + lane_id(), EXPERTS - 1)] <= tile));
   }
 
   // For one warp. An expert has `column_tiles` tiles for every `block_m` rows.

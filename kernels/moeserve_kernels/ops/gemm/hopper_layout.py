@@ -1,5 +1,6 @@
 """Repacks weights into the blocks of 128 outputs by 128 inputs that the Hopper GEMMs copy whole."""
 
+from functools import cache
 from typing import NamedTuple
 
 import torch
@@ -13,9 +14,9 @@ BLOCK = 128
 # gaps that they leave and strand the rest.
 VALUES_AT_ONCE = 2**25
 
-# For each BF16 pair of a fragment: where its code's sign, two exponent bits and mantissa go in a half word.
-# Nearly all come out by left shifts, which run on the multipliers and spare the busier logic units.
-CODE_BITS = ((15, 8, 7, 6), (9, 2, 1, 0), (14, 5, 4, 3), (13, 12, 11, 10))
+# As `widen_fp4` has it: each BF16 pair of a fragment is the XOR of these left rotations of the stored word.
+ROTATIONS = ((0,), (12,), (2, 6), (2, 8))
+CODE_BITS = (6, 7, 8, 15, 22, 23, 24, 31)  # where the bits of a pair's two codes are then found
 
 
 class WeightBlocks(NamedTuple):
@@ -106,14 +107,33 @@ def _fragment_codes(packed: Tensor) -> Tensor:
     """One word for each step of 16 inputs and each lane, holding that lane's 16x16 fragment."""
     # panel, slice, row half, quad, block, step, input half, quad lane
     pairs = _shuffle_rows(packed, 16).view(len(packed), 8, 2, 8, -1, 8, 2, 4).permute(6, 2, 0, 4, 1, 5, 3, 7)
-    values = torch.arange(256, device=packed.device)
     words = torch.zeros(pairs.shape[2:], dtype=torch.int32, device=packed.device)
-    for register, places in enumerate(CODE_BITS):
-        spread = torch.zeros_like(values)
-        for bit, place in enumerate(reversed(places)):
-            spread |= (values >> bit & 1) << place | (values >> 4 + bit & 1) << 16 + place
-        words |= spread.int()[pairs[register // 2, register % 2].int()]
-    return words.flatten(3).view(torch.uint8)
+    for register, table in enumerate(torch.tensor(_stored_words(ROTATIONS), device=packed.device).int()):
+        words ^= table[pairs[register // 2, register % 2].int()]
+    step, quad = torch.arange(8, device=packed.device)[:, None], torch.arange(8, device=packed.device)
+    return words[:, :, :, step, quad ^ step % 4 * 2].flatten(3).view(torch.uint8)
+
+
+@cache
+def _stored_words(rotations: tuple[tuple[int, ...], ...]) -> list[list[int]]:
+    """For each pair of a fragment and each byte of two codes, the word that widens to those and to zeros.
+
+    Widening is linear over XOR, so Gauss-Jordan elimination inverts it.
+    """
+
+    def widened(stored_bit: int) -> int:
+        places = ((i, (stored_bit + by) % 32) for i, shifts in enumerate(rotations) for by in shifts)
+        return sum(1 << 8 * i + CODE_BITS.index(place) for i, place in places if place in CODE_BITS)
+
+    rows = [1 << 32 + bit | widened(bit) for bit in range(32)]  # a stored word above the codes that it gives
+    for bit in range(32):
+        pivot = rows.pop(next(i for i in range(bit, 32) if rows[i] >> bit & 1))
+        rows = [row ^ pivot if row >> bit & 1 else row for row in rows]
+        rows.insert(bit, pivot)
+    tables = [[0] for _ in rotations]
+    for bit, row in enumerate(rows):
+        tables[bit // 8] += [word ^ row >> 32 for word in tables[bit // 8]]
+    return tables
 
 
 def _fragment_scales(scales: Tensor) -> Tensor:

@@ -21,6 +21,7 @@ from moeserve_kernels.ops.gemm.base import (
 from moeserve_kernels.ops.gemm.hopper_bf16 import aligned
 from moeserve_kernels.ops.gemm.hopper_layout import BLOCK, lay_out
 from moeserve_kernels.ops.gemm.hopper_tiles import (
+    MULTIPLYING_WARPS,
     RING_THREADS,
     CombineTile,
     GemvTile,
@@ -42,6 +43,7 @@ LANES = 32
 class HopperGemm(Gemm[HopperTile]):
     name = "hopper"
     group_multiple = 2 * BLOCK
+    float32_output = False  # for a plain dense GEMM only
 
     def __init__(
         self,
@@ -59,6 +61,9 @@ class HopperGemm(Gemm[HopperTile]):
         self.weights = (*blocks, *(lay_out(up, w4a8) if up else blocks))
         self.shape = HopperShape(self.outputs, self.inputs, self.experts * routed, fp4, self.gated, w4a8)
         self._slices = -(-self.outputs // BLOCK) * BLOCK // 16  # the GEMVs cover whole panels
+        self._down_weights: Tensor | None = None
+        # Stream-K's flags. Each launch leaves them lowered, so two may not run at once.
+        self._handed_over = blocks.blocks.new_zeros(2 * target.num_sms, MULTIPLYING_WARPS, dtype=torch.int32)
         self.constants = (
             ("N", self.outputs),
             ("K", self.inputs),
@@ -117,18 +122,24 @@ class HopperGemm(Gemm[HopperTile]):
         x, x_scales = self._inputs(rows, wanted)
         fuses = self._quantizes_output(tile) and feeds and feeds.group == BLOCK and self.outputs % BLOCK == 0
         output = self._buffer(tokens, groups, feeds if fuses else None)
+        result = output.tensors[0]
+        if self.float32_output:
+            result = torch.empty_like(result, dtype=torch.float32)
         variant = (
+            ("FLOAT_OUTPUT", self.float32_output),
             ("FP8_INPUT", x_scales is not None),
             ("TOP_K", groups.experts.shape[1] if groups else 1),
             ("OWN_SORT", isinstance(tile, PersistentTile) and groups is not None and load.tokens <= LANES),
         )
-        kernel = _kernel(self.constants + variant, tile, output.format, self.target.shared_memory)
+        kernel = _kernel(
+            self.constants + variant, tile, output.format, self.target.shared_memory, self.target.num_sms
+        )
         kernel(
             self._grid(tile, output_rows), x, x_scales, x.stride(0) * x.itemsize, tokens,
             *((groups.experts, groups.counts, groups.members) if groups else (None, None, None)),
-            *self.weights, output.tensors[0], output.scales,
+            *self.weights, result, output.scales, *self._extras(tile),
         )  # fmt: skip
-        return output.rows
+        return result if self.float32_output else output.rows
 
     def combined(
         self,
@@ -153,6 +164,19 @@ class HopperGemm(Gemm[HopperTile]):
             return aligned(rows.values), rows.scales.contiguous()
         return aligned(rows), None
 
+    def precedes(self, down: "HopperGemm") -> None:
+        """Lets the experts' gate and up prefetch the weights of `down`."""
+        blocks, own = down.stored()[0], self.stored()[0]
+        self._down_weights = blocks if blocks.nbytes == own.nbytes else None
+
+    def _extras(self, tile: HopperTile) -> tuple[Tensor | None, ...]:
+        """The further parameters of the persistent kernels."""
+        if not isinstance(tile, PersistentTile):
+            return ()
+        ctas, sums = self.target.num_sms * tile.ctas_per_sm, tile.block_m * tile.block_n * tile.sides
+        partial_sums = self._handed_over.new_empty(ctas, sums, dtype=torch.float32)
+        return partial_sums, self._handed_over, self._down_weights
+
     def _quantizes_output(self, tile: HopperTile) -> bool:
         """Whether a CTA holds whole scale groups of a token's outputs."""
         if isinstance(tile, PersistentTile):
@@ -170,7 +194,11 @@ class HopperGemm(Gemm[HopperTile]):
 
 @cache
 def _kernel(
-    constants: tuple[tuple[str, float], ...], tile: HopperTile, output: Fp8Format | None, shared_memory: int
+    constants: tuple[tuple[str, float], ...],
+    tile: HopperTile,
+    output: Fp8Format | None,
+    shared_memory: int,
+    num_sms: int,
 ) -> CudaKernel:
     """Layers of one shape share their kernels."""
     common = dict(constants, CTAS_PER_SM=tile.ctas_per_sm)
@@ -196,10 +224,12 @@ def _kernel(
         BLOCK_M=tile.block_m,
         BLOCK_N=tile.block_n,
         SIDES=tile.sides,
+        PERSISTENT=True,
+        CTAS=num_sms * tile.ctas_per_sm,
         SPLITS=1,
         BY_WARP=tile.by_warp,
         SWAP_AB=swaps,
-        STAGED=output is not None if swaps else tile.staged and output is None,
+        STAGED=output is not None if swaps else tile.staged and not (output or common["FLOAT_OUTPUT"]),
         THREADS=RING_THREADS,
         SHARED_BYTES=shared_bytes_each(shared_memory, tile.ctas_per_sm),
     )
@@ -224,10 +254,11 @@ def _combine_kernel(constants: tuple[tuple[str, float], ...], top_k: int, tile: 
 class HopperLinear(GemmLinear):
     name = "hopper"
     gemm_class = HopperGemm
+    gemm: HopperGemm
 
-    @classmethod
-    def refusal(cls, spec: LinearSpec, target: Target) -> str | None:
-        return super().refusal(spec, target) or ("writes only bfloat16" if spec.float32_output else None)
+    def __init__(self, spec: LinearSpec, target: Target) -> None:
+        super().__init__(spec, target)
+        self.gemm.float32_output = spec.float32_output
 
 
 class HopperGroupedLinear(GemmGroupedLinear):

@@ -1,6 +1,7 @@
 """Which Hopper GEMM runs at which size, and with which tile."""
 
 import math
+import statistics
 from dataclasses import dataclass, replace
 
 from moeserve_kernels.core.target import Target
@@ -8,14 +9,15 @@ from moeserve_kernels.ops.gemm.base import GemmLoad
 from moeserve_kernels.runtime.cuda.launch import SHARED_GRAIN, shared_bytes_each
 from moeserve_kernels.tuning.schema import stored_as
 
-RING_THREADS = 384  # a producer warpgroup, and two that multiply
+MULTIPLYING_WARPS = 8
+RING_THREADS = 32 * MULTIPLYING_WARPS + 128  # the last warpgroup is the producer
 # What a thread of the GEMV may spend on weights in flight, with 24 or 16 warps on an SM.
 FEW_REGISTERS, MANY_REGISTERS = 40, 72
 # With this many blocks of inputs and few tiles, split-K is quicker with one deep ring than with two.
 LONG_ROWS = 48
 # The tokens of a tile that has them as the multiply's first operand: 64 for each warpgroup.
 TALL = 128
-SHORT_FP8 = (16, 32)  # the lesser block_ms that FP8 experts gain by
+SHORT_FP8 = (16, 32, 64)  # the lesser block_ms that FP8 experts gain by
 
 
 @dataclass(frozen=True)
@@ -54,6 +56,8 @@ class SplitKTile:
             "BLOCK_M": self.block_m,
             "BLOCK_N": 128,
             "SIDES": 1 + gated,
+            "PERSISTENT": False,
+            "CTAS": self.splits,  # that share a list of tiles
             "SPLITS": self.splits,
             "CTAS_PER_SM": self.ctas_per_sm,
             "BY_WARP": self.by_warp,
@@ -121,7 +125,7 @@ def choose_tile(shape: HopperShape, load: GemmLoad, target: Target) -> HopperTil
     # The other kernels sum in orders of their own, whereas all persistent tiles agree to the bit.
     if not target.deterministic:
         plain_fp8 = not (shape.experts or shape.fp4 or shape.gated)
-        if plain_fp8 and tokens <= SHORT_FP8[-1] and shape.outputs > 128 * target.num_sms:
+        if plain_fp8 and tokens <= 32 and shape.outputs > 128 * target.num_sms:
             return PersistentTile(max(tokens, 16), 128, 1, ctas_per_sm=2)  # tiles enough without splitting K
         if not shape.experts and (split := _split_tile(shape, tokens, target)):
             return split
@@ -129,7 +133,9 @@ def choose_tile(shape: HopperShape, load: GemmLoad, target: Target) -> HopperTil
             # Unsorted, an expert is read once for each of its rows, which only pays while few rows share one.
             return replace(_gemv_tile(shape, rows, target), sorted=rows > max(shape.experts / 4, 8))
     groups = min(rows, shape.experts) or 1
-    return (_persistent_fp4_tile if shape.fp4 else _persistent_fp8_tile)(shape, rows / groups, groups, target)
+    if shape.fp4:
+        return _persistent_fp4_tile(shape, rows / groups, groups, target)
+    return _persistent_fp8_tile(shape, rows / groups, target)
 
 
 def combine_tile(shape: HopperShape, load: GemmLoad, top_k: int, target: Target) -> CombineTile | None:
@@ -178,6 +184,10 @@ def _split_tile(shape: HopperShape, tokens: int, target: Target) -> SplitKTile |
     splits = min(ctas // tiles, shape.blocks // 2, most)
     if ctas_per_sm == 1:
         splits = min(splits, lone_splits(tiles, target))
+    # In two waves, halves take as long as whole tiles in one. The bucket's smaller sizes need only one.
+    fewest_tiles = (tokens // 2 // block_m + 1) * -(-shape.outputs // 128)
+    if block_m == 64 and 2 * fewest_tiles <= target.num_sms and shape.blocks >= 32:
+        splits = max(splits, 2)
     return SplitKTile(block_m, max(splits, 1), ctas_per_sm, by_warp=shape.bf16_inputs and block_m == 16)
 
 
@@ -186,7 +196,7 @@ def _suits_gemv(shape: HopperShape, load: GemmLoad, target: Target) -> bool:
     if shape.w4a8:
         return load.tokens <= 8 and load.rows * shape.outputs * (1 + shape.gated) < 128 * target.num_sms
     if shape.fp4:
-        return load.tokens <= 128 and load.rows <= max(shape.experts / 2, 8)
+        return load.tokens <= 128 and load.rows <= max(shape.experts / 4, 8)
     return load.tokens == 1 and load.rows * shape.outputs * shape.inputs <= 2**25
 
 
@@ -233,44 +243,51 @@ def _fits_twice(shape: HopperShape, tile: PersistentTile) -> bool:
     )
 
 
-def _persistent_fp8_tile(shape: HopperShape, tokens: float, groups: float, target: Target) -> PersistentTile:
+def _persistent_fp8_tile(shape: HopperShape, tokens: float, target: Target) -> PersistentTile:
+    """`tokens` are those of a mean expert."""
+    if shape.experts:
+        # Room for experts that are far busier than the mean, since each further tile reads the weights again.
+        block_m = next((block_m for block_m in SHORT_FP8 if 4 * tokens <= block_m), TALL)
+        return PersistentTile(block_m, 128, 2, staged=tokens >= 256 and not shape.gated)
+
     def cost(tile: PersistentTile) -> float:
         """In nanoseconds: each step has a fixed latency, then tensor-core time."""
         outputs = tile.sides * tile.block_n
-        step = 200 + 2 * outputs if tokens <= 64 else 430 + 1.7 * outputs
-        return _waves(shape, tile, tokens, groups, target) * step
+        step = 100 + 2.25 * outputs if tile.block_m < TALL else 200 + 2.4 * outputs
+        return _steps(shape, tile, tokens, target) * step
 
-    # Room for experts that are far busier than the mean, since each further tile reads the weights again.
-    if shape.experts and (block_ms := [block_m for block_m in SHORT_FP8 if 4 * tokens <= block_m]):
-        return PersistentTile(min(block_ms), 128, 2)
-    best = _persistent_tiles(shape)[0] if shape.experts else min(_persistent_tiles(shape), key=cost)
-    return replace(best, staged=tokens >= 256 and not shape.gated)
+    best = min(_persistent_tiles(shape) + _swapped_tiles(shape, SHORT_FP8[-1:]), key=cost)
+    # Bulk stores take a stage from the ring, which long rows miss more.
+    return replace(
+        best, staged=best.block_m == TALL and tokens >= 256 and shape.blocks <= 16 and not shape.gated
+    )
 
 
 def _persistent_fp4_tile(shape: HopperShape, tokens: float, groups: float, target: Target) -> PersistentTile:
+    """`tokens` are those of a mean expert, of which `groups` have any."""
+
     def cost(tile: PersistentTile) -> float:
         return (
-            _waves(shape, tile, tokens, groups, target)
-            * tile.sides
-            * max(400 + 4 * tile.block_m, 8 * tile.block_m)
+            _steps(shape, tile, tokens, target) * tile.sides * max(400 + 4 * tile.block_m, 8 * tile.block_m)
         )
 
-    if shape.experts and shape.w4a8:
-        block_m = next((block_m for block_m in (16, 32, 64) if 1.3 * tokens <= block_m), 128)
-        if block_m == 16 and not shape.gated:
-            return PersistentTile(16, 128, 1, ctas_per_sm=2)
-        one_wave_of_two = target.num_sms < groups * shape.outputs / 128 <= 2 * target.num_sms
-        return PersistentTile(block_m, 128, 2, ctas_per_sm=2 if block_m == 16 and one_wave_of_two else 1)
-    if shape.experts:
-        # Room for experts that are busier than the mean, since each further tile widens the weights again.
-        block_m = next((block_m for block_m in (16, 32, 64) if 1.4 * tokens <= block_m), 128)
-        best = PersistentTile(block_m, 128, 2, ctas_per_sm=2 if block_m == 16 else 1)
-    else:
+    if not shape.experts:
         best = min(_persistent_tiles(shape), key=cost)
+    elif tokens > 8:
+        # Each further tile of an expert widens its weights again, whereas spare height costs little.
+        best = PersistentTile(32 if shape.w4a8 and tokens <= 16 else 64 if tokens <= 52 else 128, 128, 2)
+    elif shape.bf16_inputs or groups * shape.outputs * (1 + shape.gated) > 256 * target.num_sms:
+        best = PersistentTile(16, 128, 2, ctas_per_sm=2)
+    else:
+        best = PersistentTile(16, 128, 2) if shape.gated else PersistentTile(16, 128, 1, ctas_per_sm=2)
     return replace(best, by_warp=shape.bf16_inputs and best.block_m == 16 and not target.deterministic)
 
 
-def _waves(shape: HopperShape, tile: PersistentTile, tokens: float, groups: float, target: Target) -> float:
-    outputs = tile.block_n if shape.gated else tile.block_n * tile.sides
-    tiles = groups * -(-tokens // tile.block_m) * -(-shape.outputs // outputs)
-    return -(-tiles // target.num_sms)
+def _steps(shape: HopperShape, tile: PersistentTile, tokens: float, target: Target) -> float:
+    """Of the busiest CTA of a dense GEMM, as stream_k.cuh deals them: the mean of two sizes in the bucket."""
+    columns = -(-shape.outputs // (tile.block_n if shape.gated else tile.block_n * tile.sides))
+    hand_over = 4 + tile.sides * tile.block_m * tile.block_n // (256 * 40)
+    waves = (-(-size // tile.block_m) * columns / target.num_sms for size in (0.75 * tokens, tokens))
+    return statistics.mean(
+        min(math.ceil(n) * shape.blocks, max(n, 1) * shape.blocks + hand_over) for n in waves
+    )

@@ -1,14 +1,15 @@
 // The warp-specialised main loop of the GEMMs that go through shared memory. A persistent CTA walks over
-// tiles of BLOCK_M tokens by SIDES runs of BLOCK_N outputs, in K blocks of 128. SPLITS neighbouring CTAs
-// split K. A producer warpgroup gathers inputs and bulk-copies weights into a ring of stages; two warpgroups
-// multiply.
+// tiles of BLOCK_M tokens by SIDES runs of BLOCK_N outputs, in K blocks of 128. Without PERSISTENT it has one
+// tile, whose K it splits with its SPLITS - 1 neighbours. A producer warpgroup gathers inputs and bulk-copies
+// weights into a ring of stages; two warpgroups multiply.
 #pragma once
 #include "ops/gemm/groups.cuh"
+#include "ops/gemm/stream_k.cuh"
 
 constexpr int TILE_OUTPUTS = GATED ? BLOCK_N : SIDES * BLOCK_N;
 constexpr int COLUMN_TILES = (N + TILE_OUTPUTS - 1) / TILE_OUTPUTS;
-constexpr int MULTIPLYING_WARPS = 8;
-constexpr int SUMS = (SWAP_AB ? BLOCK_M : BLOCK_N) / 2;  // that a thread holds for each side
+// With swapped operands, a tile multiplies its own tokens only, rounded up to a multiple of this.
+constexpr int HEIGHT_STEP = !(SWAP_AB && (ROUTED || BY_WARP)) ? BLOCK_M : BLOCK_M <= 32 ? 8 : 16;
 // Neighbouring CTAs take this many row tiles of the same weights, so that L2 serves all but the first.
 constexpr int BAND = 8;
 // Up to this many rows for an average expert, weights are rarely read twice, so L2 need not keep them.
@@ -17,42 +18,33 @@ constexpr int ROWS_OF_ONE_TILE = 64;
 struct alignas(1024) Stage {
   u8 x[INPUT_BYTES][BLOCK_M * 128];
   u8 weights[SIDES][BLOCK_N * ROW_BYTES];
+
+  // A warp's 16 outputs. With FP4, they are 1,024 bytes of codes and then their scales.
+  DEVICE const u8* slice(int side, int warp) const { return weights[side] + warp * 16 * ROW_BYTES; }
 };
 
-// For W4A8, the four scales that a lane needs of every 16 tokens lie together.
+// With swapped operands, the four scales that a lane needs of every 16 tokens lie together.
 DEVICE int scale_slot(int token) {
-  return W4A8 ? token / 16 * 16 + token % 8 / 2 * 4 + token % 16 / 8 * 2 + token % 2 : token;
+  return SWAP_AB ? token / 16 * 16 + token % 8 / 2 * 4 + token % 16 / 8 * 2 + token % 2 : token;
 }
 
-struct alignas(W4A8 ? 16 : 4) StageScales {
+struct alignas(SWAP_AB ? 16 : 4) StageScales {
   float x[BF16_MMA ? 1 : BLOCK_M], weights[SIDES];
 };
 
-// With STAGED, a tile's results pass through here: to leave by bulk stores, or to be quantised.
+// With STAGED, a tile's results pass through here: to leave by bulk stores, or to be quantised. Rows are
+// padded against bank conflicts.
 struct alignas(16) Staging {
-  u16 rows[STAGED ? BLOCK_M : 1][STAGED ? TILE_OUTPUTS : 1];
-};
-
-constexpr int STAGES_THAT_FIT =
-    (SHARED_BYTES / alignof(Stage) * alignof(Stage) - sizeof(Staging) - sizeof(Groups)) /
-    (sizeof(Stage) + sizeof(StageScales) + 16);
-constexpr int STAGES = STAGES_THAT_FIT < 12 ? STAGES_THAT_FIT : 12;
-
-struct Shared {
-  Stage stages[STAGES];
-  Staging staging;
-  Ring<STAGES> ring;
-  StageScales scales[STAGES];
-  Groups groups;
+  u16 rows[STAGED ? BLOCK_M : 1][STAGED ? TILE_OUTPUTS + (SWAP_AB ? 16 : 32) : 1];
 };
 
 struct Tile {
-  int expert, first_rank, rows, first_output;
+  int expert, first_rank, rows, first_output, first_block, end_block;
 
   // -1 past the tile's end.
-  DEVICE int output_row(const Shared& shared, const Operands& op, int row) const {
+  DEVICE int output_row(const Groups& groups, const Operands& op, int row) const {
     if (row >= rows) return -1;
-    return ROUTED ? shared.groups.member(op, expert, first_rank + row) : first_rank + row;
+    return ROUTED ? groups.member(op, expert, first_rank + row) : first_rank + row;
   }
 
   // Past the last panel the weights repeat, and the results are not stored.
@@ -61,38 +53,61 @@ struct Tile {
   DEVICE int output(int side) const { return first_output + (GATED ? 0 : side * BLOCK_N); }
 };
 
-// This CTA's K blocks of each tile.
-DEVICE int first_step() { return blockIdx.x % SPLITS * BLOCKS / SPLITS; }
+constexpr int STAGES_THAT_FIT = (SHARED_BYTES / alignof(Stage) * alignof(Stage) - sizeof(Staging) -
+                                 sizeof(Groups) - sizeof(Schedule) - MULTIPLYING_WARPS * sizeof(Tile)) /
+                                (sizeof(Stage) + sizeof(StageScales) + 16);
+constexpr int STAGES = STAGES_THAT_FIT < 12 ? STAGES_THAT_FIT : 12;
 
-DEVICE int end_step() { return (blockIdx.x % SPLITS + 1) * BLOCKS / SPLITS; }
+struct Shared {
+  Stage stages[STAGES];
+  Staging staging;
+  Ring<STAGES> ring;
+  StageScales scales[STAGES];
+  Groups groups;
+  Schedule schedule;
+  Tile tiles[MULTIPLYING_WARPS];
+};
 
-// Finds tile `index`, searching on from the expert of the last one. False once there are no more.
-DEVICE bool find_tile(const Shared& shared, const Operands& op, int index, Tile& tile) {
-  int count = op.tokens;
+DEVICE int count_tiles(const Shared& shared, const Operands& op) {
+  return ROUTED ? shared.groups.tile_ends[EXPERTS - 1] : ceil_div(op.tokens, BLOCK_M) * COLUMN_TILES;
+}
+
+DEVICE int count_turns(const Shared& shared) { return PERSISTENT ? shared.schedule.turns : 1; }
+
+// The tile of this CTA's turn `number`.
+DEVICE Tile find_tile(const Shared& shared, const Operands& op, int number) {
+  Tile tile = {};
+  const int split = blockIdx.x % SPLITS;
+  const Turn turn =
+      PERSISTENT ? shared.schedule.turn(number)
+                 : Turn{int(blockIdx.x / SPLITS), split * BLOCKS / SPLITS, (split + 1) * BLOCKS / SPLITS};
+  int count = op.tokens, index = turn.tile;
   if (ROUTED) {
-    for (int passed = 32; passed == 32; tile.expert += passed) {
-      const int expert = tile.expert + lane_id();
-      passed = __popc(__ballot_sync(ALL_LANES, expert < EXPERTS && shared.groups.tile_ends[expert] <= index));
-    }
-    if (tile.expert == EXPERTS) return false;
+    tile.expert = shared.groups.expert_of(index);
     count = shared.groups.counts[tile.expert];
     index -= tile.expert ? shared.groups.tile_ends[tile.expert - 1] : 0;
   }
-  const int row_tiles = ceil_div(count, BLOCK_M);
-  if (index >= row_tiles * COLUMN_TILES) return false;
-  const int band_start = index / (BAND * COLUMN_TILES) * BAND, within = index % (BAND * COLUMN_TILES);
-  const int band = min(BAND, row_tiles - band_start), column = u32(within) / band;
-  tile.first_rank = (band_start + within - column * band) * BLOCK_M;
-  tile.rows = min(BLOCK_M, count - tile.first_rank);
+  int row_tile = 0, column = index, height = BLOCK_M;
+  if (count > BLOCK_M) {
+    const u32 row_tiles = ceil_div(count, BLOCK_M);
+    const u32 band_start = index / (BAND * COLUMN_TILES) * BAND, within = index % (BAND * COLUMN_TILES);
+    const u32 band = min(u32(BAND), row_tiles - band_start);
+    column = within / band, row_tile = band_start + within - column * band;
+    // Tiles of even height take even times, and so keep the CTAs in step.
+    if (HEIGHT_STEP < BLOCK_M)
+      height = (ceil_div(count, HEIGHT_STEP) + row_tiles - 1) / row_tiles * HEIGHT_STEP;
+  }
+  tile.first_rank = row_tile * height;
+  tile.rows = min(height, count - tile.first_rank);
   tile.first_output = column * TILE_OUTPUTS;
-  return true;
+  tile.first_block = turn.first_block, tile.end_block = turn.end_block;
+  return tile;
 }
 
 template <typename Work>
 DEVICE void for_each_tile(const Shared& shared, const Operands& op, Work work) {
-  Tile tile = {};
-  for (int index = blockIdx.x / SPLITS; find_tile(shared, op, index, tile); index += gridDim.x / SPLITS)
-    work(tile);
+#pragma unroll 1
+  for (int number = 0; number < count_turns(shared); ++number) work(find_tile(shared, op, number));
 }
 
 // A copy, since a reference that is topk_ids at run time would move the operands to the stack.
@@ -125,27 +140,30 @@ DEVICE void copy_weights(Stage& stage, const Operands& op, int side, Panel panel
 
 // Fills the ring with the first tiles' weights. Each lane of one warp starts one copy.
 DEVICE void start_early(Shared& shared, const Operands& op) {
-  const int side = lane_id() % SIDES, stage = lane_id() / SIDES, steps = end_step() - first_step();
-  Tile tile = {};
-  for (int index = blockIdx.x / SPLITS, taken = 0; taken < STAGES && find_tile(shared, op, index, tile);
-       index += gridDim.x / SPLITS, taken += steps) {
+  const int side = lane_id() % SIDES, stage = lane_id() / SIDES;
+#pragma unroll 1
+  for (int number = 0, taken = 0; taken < STAGES && number < count_turns(shared); ++number) {
+    const Tile tile = find_tile(shared, op, number);
     const Panel panel = Panel::of(weights_of(op, side), tile, side);
-    if (stage >= taken && stage < min(taken + steps, STAGES))
-      copy_weights(shared.stages[stage], op, side, panel, first_step() + stage - taken,
-                   shared.ring.filled + stage);
+    const int block = tile.first_block + stage - taken;
+    if (stage >= taken && stage < STAGES && block < tile.end_block)
+      copy_weights(shared.stages[stage], op, side, panel, block, shared.ring.filled + stage);
+    taken += tile.end_block - tile.first_block;
   }
 }
 
-// Rows past a tile's end keep whatever the stage held. Their sums touch no other row's and are never stored.
-DEVICE void load_tiles(Shared& shared, const Operands& op) {
+// Rows past a tile's end are zeros, with whatever scale the stage held. Their sums are never stored.
+DEVICE void load_tiles(Shared& shared, const Operands& op, int warp) {
   constexpr int THREADS_A_ROW = 8, ROWS_A_PASS = WARPGROUP / THREADS_A_ROW, PASSES = BLOCK_M / ROWS_A_PASS;
   const int thread = threadIdx.x % WARPGROUP, row = thread / THREADS_A_ROW, chunk = thread % THREADS_A_ROW;
-  const int side = thread % SIDES;
+  const int side = warp % SIDES;  // a warp for each, so that the addresses are uniform
   const Weights weights = weights_of(op, side);
   Cursor<STAGES> at;
   int started = EARLY ? STAGES : 0;
   for_each_tile(shared, op, [&](const Tile& tile) {
-    const auto input_row = [&](int row) { return u32(tile.output_row(shared, op, row)) / ROWS_PER_INPUT; };
+    const auto input_row = [&](int row) {
+      return u32(tile.output_row(shared.groups, op, row)) / ROWS_PER_INPUT;
+    };
     const int skipped =
         INPUT_GROUPS > 1 ? tile.first_output / (N / INPUT_GROUPS) * BLOCKS : 0;  // K blocks of x
     u32 chunks[PASSES];  // counted in 16 bytes, to reach 64 GB
@@ -156,27 +174,30 @@ DEVICE void load_tiles(Shared& shared, const Operands& op) {
     const u32 first_scale = BF16_MMA ? 0 : input_row(thread) * (INPUT_GROUPS * BLOCKS) + skipped;
     const u32 first_weight_scale = Weights::first_block(tile.expert, tile.weight_row(side));
     const Panel panel = Panel::of(weights, tile, side);
+    if (ROW_SCALED && warp < SIDES)
+      prefetch_to_l1(weights.row_scales + tile.expert * (PANELS * 128) + tile.weight_row(side) +
+                     lane_id() * (BLOCK_N / 32));
 
 #pragma unroll 1
-    for (int block = first_step(); block < end_step(); ++block, at.advance()) {
+    for (int block = tile.first_block; block < tile.end_block; ++block, at.advance()) {
       u64* filled = shared.ring.await_empty(at);
       Stage& stage = shared.stages[at.stage];
-      if (thread < SIDES) {
-        if (started > 0) {
-          --started;
-        } else {
-          copy_weights(stage, op, side, panel, block, filled);
-        }
+      if (warp < SIDES && lane_id() == 0) {
+        if (started <= 0) copy_weights(stage, op, side, panel, block, filled);
         if (!FP4 && !BF16)
           copy_4(shared.scales[at.stage].weights + side, weights.block_scales + first_weight_scale + block);
       }
+      if (EARLY) --started;
+      u32 first_chunk = block * INPUT_BYTES * 8, place = swizzled(row, chunk);
+      pin(first_chunk),
+          pin(place);  // else each pass gets its own addresses, for which there are no registers
 #pragma unroll
       for (int pass = 0; pass < PASSES; ++pass) {
 #pragma unroll
         for (int half = 0; half < INPUT_BYTES; ++half) {
-          const u8* source = op.x + u64(chunks[pass] + (block * INPUT_BYTES + half) * 8) * 16;
-          u8* target = stage.x[half] + swizzled(row, chunk) + pass * ROWS_A_PASS * 128;
-          if (row + pass * ROWS_A_PASS < tile.rows) copy_16(target, source);
+          const u8* source = op.x + u64(chunks[pass] + first_chunk) * 16 + half * 128;
+          u8* target = stage.x[half] + place + pass * ROWS_A_PASS * 128;
+          copy_16(target, source, pass * ROWS_A_PASS < tile.rows - row);
         }
       }
       if (!BF16_MMA && thread < tile.rows)
@@ -186,8 +207,27 @@ DEVICE void load_tiles(Shared& shared, const Operands& op) {
   });
 }
 
-// Supplied by the weight format: sums one tile over all its blocks, and stores it.
+// Memory would idle from this kernel's last load to the first of `down`, so it fetches some of down's weights
+// into L2. An expert has as many bytes there as in `gate`, and each CTA takes the place of its own last tile.
+DEVICE void prefetch_down(const Shared& shared, const Operands& op) {
+  constexpr int BLOCK_BYTES = 128 * ROW_BYTES, COUNT = 96 * 1024 / CTAS_PER_SM / BLOCK_BYTES;
+  if (!op.down_weights || count_turns(shared) == 0) return;
+  const Tile tile = find_tile(shared, op, count_turns(shared) - 1);
+  const int block =
+      Weights::first_block(tile.expert, tile.first_output) + (tile.first_block + lane_id()) % BLOCKS;
+  if (lane_id() < min(COUNT, BLOCKS)) prefetch_bulk(op.down_weights + i64(block) * BLOCK_BYTES, BLOCK_BYTES);
+}
+
+// Supplied by the weight format: sums a tile's blocks, and stores the results or hands them over.
 DEVICE void multiply_tile(Shared& shared, const Operands& op, const Tile& tile, int warp, Cursor<STAGES>& at);
+
+// The K loop then need not hold the tile in registers.
+DEVICE const Tile& parked(const Tile& tile, Tile& place) {
+  __syncwarp();
+  if (lane_id() == 0) place = tile;
+  __syncwarp();
+  return place;
+}
 
 DEVICE void run_gemm(const Operands& op) {
   static_assert(STAGES >= 2 && sizeof(Shared) <= SHARED_BYTES);
@@ -195,17 +235,31 @@ DEVICE void run_gemm(const Operands& op) {
   const int warp = warp_id();
   if (threadIdx.x == 32) shared.ring.init(WARPGROUP + SIDES, MULTIPLYING_WARPS);
   if (!EARLY) pdl_wait();
-  if (ROUTED && warp == 0) shared.groups.fill(op, BLOCK_M, COLUMN_TILES);
+  if (PERSISTENT && warp == 0) {
+    if (ROUTED) shared.groups.fill(op, BLOCK_M, COLUMN_TILES), __syncwarp();
+    if (lane_id() == 0) shared.schedule.plan(count_tiles(shared, op));
+  }
   __syncthreads();
   if (EARLY && warp == 0) start_early(shared, op);
   if (EARLY) pdl_wait();
 
   if (warp >= MULTIPLYING_WARPS) {
     if constexpr (CTAS_PER_SM == 1) give_up_registers<40>();
-    load_tiles(shared, op);
+    load_tiles(shared, op, warp - MULTIPLYING_WARPS);
+    if (ROUTED && GATED && BLOCK_M <= 32 && warp == MULTIPLYING_WARPS) prefetch_down(shared, op);
   } else {
     if constexpr (CTAS_PER_SM == 1) take_registers<232>();
     Cursor<STAGES> at;
-    for_each_tile(shared, op, [&](const Tile& tile) { multiply_tile(shared, op, tile, warp, at); });
+    for_each_tile(shared, op, [&](const Tile& tile) {
+      multiply_tile(shared, op, PERSISTENT && SWAP_AB ? parked(tile, shared.tiles[warp]) : tile, warp, at);
+    });
   }
+}
+
+#define PERSISTENT_PARAMETERS GEMM_PARAMETERS, float4 *partial_sums, u32 *handed_over, const u8 *down_weights
+#define PERSISTENT_OPERANDS with_extras(GEMM_OPERANDS, partial_sums, handed_over, down_weights)
+
+DEVICE Operands with_extras(Operands op, float4* partial_sums, u32* handed_over, const u8* down_weights) {
+  op.partial_sums = partial_sums, op.handed_over = handed_over, op.down_weights = down_weights;
+  return op;
 }

@@ -3,7 +3,7 @@
 #pragma once
 #include "ops/gemm/swap_ab_mma.cuh"
 
-static_assert(TILE_OUTPUTS == 128 && !ROUTED && (BF16 || !FLOAT_OUTPUT));
+static_assert(TILE_OUTPUTS == 128 && !ROUTED);
 
 // By token and row of weights, padded against bank conflicts. They take the place of the ring's stages.
 using Sums = float[SIDES][BLOCK_M][128 + 4];
@@ -29,8 +29,11 @@ DEVICE void store_token(const Operands& op, const Tile& tile, const Sums& sums, 
   };
   if constexpr (FLOAT_OUTPUT) {
     float* row = reinterpret_cast<float*>(op.output) + i64(tile.first_rank + token) * N;
-    if (lane_output(tile, 0) < N)
-      *reinterpret_cast<float4*>(row + lane_output(tile, 0)) = {result(0), result(1), result(2), result(3)};
+#pragma unroll
+    for (int i = 0; i < 4; i += 2) {
+      if (lane_output(tile, i) < N)
+        *reinterpret_cast<float2*>(row + lane_output(tile, i)) = {result(i), result(i + 1)};
+    }
     return;
   }
   const u32 pairs[2] = {to_bf16_pair(result(0), result(1)), to_bf16_pair(result(2), result(3))};

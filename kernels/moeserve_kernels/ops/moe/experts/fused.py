@@ -58,7 +58,12 @@ class FusedExperts(Experts):
 class HopperExperts(FusedExperts):
     name = "hopper"
     gemm_class = HopperGemm
+    gate_up: HopperGemm
     down: HopperGemm
+
+    def __init__(self, spec: ExpertsSpec, target: Target) -> None:
+        super().__init__(spec, target)
+        self.gate_up.precedes(self.down)
 
     def combine_tile(self, groups: ExpertGroups) -> CombineTile | None:
         return combine_tile(self.down.shape, load_of(0, groups), groups.experts.shape[1], self.target)

@@ -20,11 +20,14 @@ template <int>
 void give_up_registers() {}
 template <int>
 void take_registers() {}
+inline void prefetch_bulk(const void*, int) {}
 inline void prefetch_to_l1(const void*) {}
 inline void prefetch_to_l2(const void*) {}
 inline u32 load_relaxed(const u32* global) { return *global; }
 inline uint4 load_relaxed(const uint4* global) { return *global; }
 inline void store_relaxed(u32* global, u32 v) { *global = v; }
+inline void raise_flag(u32* flag) { *flag = 1; }
+inline bool flag_is_raised(const u32* flag) { return *flag; }
 inline int warp_max(int x) {
   const auto lanes = cpu::exchange(x);
   for (int lane = 0; lane < 32; ++lane) x = max(x, lanes(lane));
