@@ -9,7 +9,7 @@ from moeserve_kernels.core.selection import mismatch
 from moeserve_kernels.formats.latent_cache import FORMATS, LatentCache, plain_format
 from moeserve_kernels.formats.runs import Runs
 from moeserve_kernels.ops.attention.indexer import INDEXER, Indexer, IndexerSpec, TopK, probe_at
-from moeserve_kernels.ops.attention.indexer.fused import HopperIndexer, ScoreRows, TritonIndexer
+from moeserve_kernels.ops.attention.indexer.fused import CudaIndexer, HopperIndexer, ScoreRows, TritonIndexer
 from moeserve_kernels.ops.attention.indexer.reference import best_in_order
 from moeserve_kernels.ops.attention.mla.reference import RowLists, cached_rows
 from moeserve_kernels.ops.attention.sparse_mla import random_cache
@@ -37,13 +37,13 @@ def build(target, request):
     """Builds a kernel. With `tiny`, its buffers are so small that short rows go through every stage."""
 
     def build(kernel, spec, tiny=True):
-        if kernel is HopperIndexer:
-            request.getfixturevalue("hopper")
+        if kernel is not TritonIndexer:
+            request.getfixturevalue("hopper" if kernel is HopperIndexer else "cuda_kernels")
         assert kernel.refusal(spec, target) is None
         indexer = kernel(spec, target)
         if tiny:
             indexer.scores_at_once, indexer.ranked_at_once = 1536, 64
-            if kernel is HopperIndexer:
+            if kernel is not TritonIndexer:
                 indexer.few_rows = indexer.many_rows = indexer.radix_select(64, 1, 12)
         return indexer
 
@@ -68,7 +68,7 @@ def check(indexer, length):
         (TritonIndexer, {"ratio": 4, "format": FP8.resized(16, 0)}),
         (TritonIndexer, {"block": 4, "top_blocks": 7}),
         (TritonIndexer, {"block": 4, "top_blocks": 7, "narrowed": True}),
-        (HopperIndexer, {"block": 4, "top_blocks": 7}),
+        (CudaIndexer, {"block": 4, "top_blocks": 7}),
         (HopperIndexer, {"block": 4, "top_blocks": 13, "narrowed": True, "heads": 32} | FP8_HEADS),
     ],
     ids=lambda value: getattr(value, "name", None) or str(value),
@@ -93,14 +93,14 @@ def check_top_k(indexer, length, copies=1):
     slots = batch.decodes.slots
     padded = torch.nn.functional.pad(scores, (0, -length % 256), value=torch.nan)
     lists = RowLists(slots.new_zeros(len(scores), spec.top_k), torch.zeros_like(slots))
-    indexer._top_k(ScoreRows(padded, 0, batch, slots), None, False, TopK(lists, None))
+    indexer._top_k(ScoreRows(padded, 0, batch, slots), None, TopK(lists, None))
     best = best_in_order(scores, torch.ones_like(scores, dtype=torch.bool), spec.top_k)
     assert torch.equal(lists.rows, cached_rows(batch, 1, length, spec.page_rows)[best].int())
 
 
 @pytest.mark.parametrize(
     ("kernel", "length"),
-    [pytest.param(TritonIndexer, 67, marks=pytest.mark.slow), (HopperIndexer, 29), (HopperIndexer, 1203)],
+    [pytest.param(TritonIndexer, 67, marks=pytest.mark.slow), (CudaIndexer, 29), (CudaIndexer, 1203)],
 )
 def test_top_k_is_exact_on_ties_and_plateaus(build, kernel, length):
     check_top_k(build(kernel, SMALL), length)
@@ -153,9 +153,20 @@ def test_draft_tokens_choose_for_themselves(build, kernel, options):
     check_drafts(build(kernel, replace(SMALL, **options)), (22, 70), width=5)
 
 
+def test_drafts_of_few_heads_share_the_narrowest_tile(build):
+    check_drafts(build(TritonIndexer, SMALL), (22, 70), width=3)
+
+
 @pytest.mark.gpu
-@pytest.mark.parametrize("kernel", INDEXER.kernels)
-@pytest.mark.parametrize("model", REAL)
+@pytest.mark.parametrize(
+    ("model", "kernel"),
+    [
+        (model, kernel)
+        for model, spec in REAL.items()
+        for kernel in INDEXER.kernels
+        if (spec.fp8_queries and spec.format == FP8) or kernel is not HopperIndexer
+    ],
+)
 def test_real_widths(build, kernel, model):
     indexer = build(kernel, REAL[model], tiny=False)
     for length in (1500, 30001, 70001):
@@ -165,7 +176,7 @@ def test_real_widths(build, kernel, model):
 @pytest.mark.gpu
 @pytest.mark.parametrize(("length", "copies"), [(2049, 1), (4000, 30), (33001, 1), (33001, 30), (160000, 1)])
 def test_top_k_at_real_lengths(build, length, copies):
-    check_top_k(build(HopperIndexer, V32, tiny=False), length, copies)
+    check_top_k(build(CudaIndexer, V32, tiny=False), length, copies)
 
 
 @pytest.mark.gpu

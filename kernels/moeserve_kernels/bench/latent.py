@@ -142,6 +142,7 @@ def indexer_cases(selector: Selector) -> Iterator[Case]:
         for name, count, start, width in (
             ("decode 1", 1, None, 1),
             ("decode 64", 64, None, 1),
+            ("decode 64 of 2 tokens", 64, None, 2),
             ("decode 64 of 6 tokens", 64, None, 6),
             ("prefill 4,096", 1, length - 4096, 1),
         ):

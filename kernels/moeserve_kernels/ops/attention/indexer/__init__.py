@@ -10,7 +10,7 @@ from moeserve_kernels.formats.latent_cache import LatentCache
 from moeserve_kernels.formats.paging import PagedBatch
 from moeserve_kernels.formats.runs import Runs
 from moeserve_kernels.ops.attention.common.planner import count_differences
-from moeserve_kernels.ops.attention.indexer.fused import HopperIndexer, TritonIndexer
+from moeserve_kernels.ops.attention.indexer.fused import CudaIndexer, HopperIndexer, TritonIndexer
 from moeserve_kernels.ops.attention.indexer.reference import Indexer, IndexerSpec, TopK
 
 __all__ = ["INDEXER", "Indexer", "IndexerSpec", "TopK"]
@@ -34,23 +34,25 @@ def _whole_numbers(target: Target, *shape: int, seed: int) -> Tensor:
 
 
 def probe_at(indexer: Indexer, spec: IndexerSpec, length: int) -> list[Tensor]:
-    """The choices of a few decodes and short chunks, in sequences of up to `length` tokens."""
+    """The choices of a few decodes, drafts and short chunks, in sequences of up to `length` tokens."""
     target, short = indexer.target, length // 8 + 3
     pages = ScatteredPages((length, short, length), spec.page_rows * spec.ratio, target.device)
     padding = [(0, 0)] * 2 * target.num_sms  # enough rows to reach the top-k for many
-    batch = pages.batch(
-        decodes=[(3, length), *padding], chunks=[(2, short - 3, short), (1, length - 4, length)]
-    )
+    chunks = [(2, short - 3, short), (1, length - 4, length)]
     cache = LatentCache.poisoned(pages.num_pages, spec.format, spec.page_rows, target.device)
-    rows = torch.arange(spec.page_rows, pages.num_pages * spec.page_rows, device=target.device)
-    cache.write(rows, _whole_numbers(target, len(rows), spec.format.channels, seed=0))
-    queries = _whole_numbers(target, len(batch.positions), spec.heads, spec.format.channels, seed=1).flatten(
-        1
-    )
-    weights = _whole_numbers(target, len(batch.positions), spec.heads, seed=2).float()
-    blocks = _newest_blocks(batch, spec) if spec.narrowed else None
-    lists, named = indexer(queries, weights, cache.pages, batch, Runs.of(batch).slots, blocks)
-    return [result.float() for result in (*lists, named) if result is not None]
+    rows, channels = torch.arange(spec.page_rows, pages.num_pages * spec.page_rows), spec.format.channels
+    cache.write(rows.to(target.device), _whole_numbers(target, len(rows), channels, seed=0))
+    results = []
+    for batch in (
+        pages.batch([(3, length), *padding], chunks),
+        pages.batch([(1, length), (2, short)], width=2),
+    ):
+        queries = _whole_numbers(target, len(batch.positions), spec.heads, channels, seed=1).flatten(1)
+        weights = _whole_numbers(target, len(batch.positions), spec.heads, seed=2).float()
+        blocks = _newest_blocks(batch, spec) if spec.narrowed else None
+        lists, named = indexer(queries, weights, cache.pages, batch, Runs.of(batch).slots, blocks)
+        results += [result.float() for result in (*lists, named) if result is not None]
+    return results
 
 
 def _newest_blocks(batch: PagedBatch, spec: IndexerSpec) -> Tensor:
@@ -64,4 +66,6 @@ def _probe(indexer: Indexer, spec: IndexerSpec) -> list[Tensor]:
     return probe_at(indexer, spec, min(entries * spec.ratio * 3 // 2 + 5, spec.max_positions))
 
 
-INDEXER = Operation("indexer", (HopperIndexer, TritonIndexer), Indexer, _describe, _probe, count_differences)
+INDEXER = Operation(
+    "indexer", (HopperIndexer, CudaIndexer, TritonIndexer), Indexer, _describe, _probe, count_differences
+)

@@ -77,9 +77,11 @@ DEVICE void score_tile(const KeyFragments& keys, const float (&weights)[COLUMNS 
 
 // Fills a row of `scores` for each token in [first, end) that sees more than ALL_KEPT entries. The tokens
 // come in runs of `run`, which no block straddles. Blocks that differ in y take turns at the tiles of keys.
+// A narrowed indexer leaves tokens of up to `dense` entries to a launch without `blocks`, and others to one
+// with.
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
     fp8_scores(float* scores, i64 width, int first, const int* page_table, i64 table_stride, const int* slots,
-               const int* positions, const int* blocks, int end, int run, const u8* queries,
+               const int* positions, const int* blocks, int dense, int end, int run, const u8* queries,
                const float* query_scales, const float* head_weights, i64 weight_stride, const u8* pages,
                i64 page_stride) {
   const int tiles = ceil_div(run, TOKENS), run_start = first + blockIdx.x / tiles * run;
@@ -89,6 +91,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
   // Lane i keeps the slot and the count of token i.
   const int slot = lane_id() < tokens ? slots[base + lane_id()] : 0;
   int count = lane_id() < tokens ? (positions[base + lane_id()] + 1) / RATIO : 0;
+  if (LISTED && (count <= dense) == bool(blocks)) count = 0;
   if (blocks) count -= max(ceil_div(count, BLOCK) - LISTED, 0) * BLOCK, blocks += base * LISTED;
   if (slot == 0 || count <= ALL_KEPT) count = 0;
   const int first_key = blockIdx.y * KEYS, step = gridDim.y * KEYS;

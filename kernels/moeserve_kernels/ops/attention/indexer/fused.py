@@ -17,7 +17,7 @@ from moeserve_kernels.ops.attention.indexer.reference import Indexer, IndexerSpe
 from moeserve_kernels.ops.attention.indexer.triton_scores import score
 from moeserve_kernels.ops.attention.indexer.triton_top_k import COUNT_BITS, top_k
 from moeserve_kernels.ops.attention.mla.reference import RowLists
-from moeserve_kernels.runtime.cuda.launch import Argument, CudaKernel, hopper_refusal
+from moeserve_kernels.runtime.cuda.launch import Argument, CudaKernel, cuda_refusal, hopper_refusal
 from moeserve_kernels.runtime.triton_launch import TritonKernel, launch
 
 KEYS = 64  # in a tile of scores
@@ -42,6 +42,7 @@ class ScoreRows:
     first: int
     batch: PagedBatch
     slots: Tensor
+    dense: int = 0  # a narrowed indexer's token that sees no more entries than this has a score for every one
 
     @property
     def arguments(self) -> tuple[Argument, ...]:
@@ -54,7 +55,10 @@ class TritonIndexer(TritonKernel[IndexerSpec], Indexer):
         super().__init__(spec, target)
         self.scores_at_once = 1 << 26
         self.ranked_at_once = 4096
-        self.lone_tile, self.shared_tile = ScoreTile(1, programs_per_sm=16), self._tile_of(columns=128)
+        # The narrowest GEMM has 16 columns, so with few heads a decode's drafts share their keys for free.
+        free = 1 if spec.narrowed else min(self._tile_of(columns=16).tokens, 4)
+        self.lone_tile, self.shared_tile = ScoreTile(free, programs_per_sm=16), self._tile_of(columns=128)
+        self.pair_tile = ScoreTile(min(self.shared_tile.tokens, 2), programs_per_sm=12)
         self._constants = {
             "RATIO": spec.ratio,
             "BLOCK": spec.block or 4,
@@ -86,48 +90,48 @@ class TritonIndexer(TritonKernel[IndexerSpec], Indexer):
         queries = to_format(queries, self.input_format, self.target)
         lists = RowLists(slots.new_empty(tokens, spec.top_k), slots.new_empty(tokens))
         chosen = TopK(lists, slots.new_empty(tokens, spec.top_blocks) if spec.names_blocks else None)
-        parts = []  # their tokens, how many in a row may share keys, and their longest context
+        parts = []  # their tokens, how many in a row may share keys, the most entries, and `ScoreRows.dense`
         if decodes := batch.decodes:
-            parts.append((range(decodes.num_tokens), decodes.width, spec.max_positions))
+            dense = self._dense_entries(decodes.width)
+            parts.append((range(decodes.num_tokens), decodes.width, spec.max_positions // spec.ratio, dense))
         if chunks := batch.chunks:
-            parts.append((chunks.tokens, len(chunks.tokens), min(chunks.max_context, chunks.total_context)))
-        for part, run, context in parts:
-            entries = context // spec.ratio
-            gathered = spec.narrowed and not self._scores_all(entries, run)
-            entries = min(entries, spec.top_blocks * spec.block) if gathered else entries
+            run, entries = len(chunks.tokens), min(chunks.max_context, chunks.total_context) // spec.ratio
+            parts.append((chunks.tokens, run, entries, entries if entries <= self._dense_entries(run) else 0))
+        for part, run, entries, dense in parts:
+            sources: list[Tensor | None] = [None]  # a launch scores every entry, or those in these blocks
+            if spec.narrowed:
+                sources = [*[None] * (dense > 0), *[blocks] * (dense < entries)]
+                entries = min(entries, max(dense, spec.top_blocks * spec.block))
             width = triton.cdiv(max(entries, 1), ROW_MULTIPLE) * ROW_MULTIPLE
             step = max(self.scores_at_once // width, 1)
             step = step // run * run or step
             scores = weights.new_empty(min(step, len(part)), width)
             for first in part[::step]:
-                rows = ScoreRows(scores[: part.stop - first], first, batch, slots)
-                self._score(rows, min(run, step), queries, weights, pages, blocks if gathered else None)
-                self._top_k(rows, blocks, gathered, chosen)
+                rows = ScoreRows(scores[: part.stop - first], first, batch, slots, dense)
+                for source in sources:
+                    self._score(rows, min(run, step), queries, weights, pages, source)
+                self._top_k(rows, blocks, chosen)
         return chosen
 
-    def _scores_all(self, entries: int, run: int) -> bool:
-        """Whether a narrowed indexer scores every entry, so that `run` tokens can share their keys."""
-        return False
+    def _dense_entries(self, run: int) -> int:
+        """Up to how many entries a narrowed indexer scores them all, so that `run` tokens share keys."""
+        return 0
 
     def _score(
         self, rows: ScoreRows, run: int, queries: Activations, weights: Tensor, pages: Tensor,
         blocks: Tensor | None,
     ) -> None:  # fmt: skip
         spec, tokens = self.spec, len(rows.scores)
-        shares = blocks is None and 2 * run > min(self.shared_tile.tokens, 4)
-        tile = self.shared_tile if shares else self.lone_tile
+        sharing = run if blocks is None else 1
+        tile = next(
+            (tile for tile in (self.lone_tile, self.pair_tile) if sharing <= tile.tokens), self.shared_tile
+        )
         tiles = triton.cdiv(tokens, run) * triton.cdiv(run, tile.tokens)
         sms, key_tiles = self.target.num_sms, rows.scores.shape[1] // KEYS
         splits = min(triton.cdiv(tile.programs_per_sm * sms, tiles), 4 * sms, key_tiles)
         cache = LatentCache(pages, spec.format, spec.page_rows)
-        self._launch_scores(
-            tile,
-            (tiles, splits),
-            (*rows.arguments, blocks, rows.first + tokens, run),
-            queries,
-            weights,
-            cache,
-        )
+        arguments = *rows.arguments, blocks, rows.dense, rows.first + tokens, run
+        self._launch_scores(tile, (tiles, splits), arguments, queries, weights, cache)
 
     def _launch_scores(
         self, tile: ScoreTile, grid: tuple[int, int], tokens: tuple[Argument, ...], queries: Activations,
@@ -142,7 +146,7 @@ class TritonIndexer(TritonKernel[IndexerSpec], Indexer):
             KEYS=KEYS, **self._constants, num_stages=tile.stages,
         )  # fmt: skip
 
-    def _top_k(self, rows: ScoreRows, blocks: Tensor | None, gathered: bool, chosen: TopK) -> None:
+    def _top_k(self, rows: ScoreRows, blocks: Tensor | None, chosen: TopK) -> None:
         spec = self.spec
         launch(
             top_k, (len(rows.scores),), self.target, *rows.arguments, blocks, *chosen.lists, chosen.blocks,
@@ -151,26 +155,22 @@ class TritonIndexer(TritonKernel[IndexerSpec], Indexer):
         )  # fmt: skip
 
 
-class HopperIndexer(TritonIndexer):
-    """A radix select in CUDA, and CUDA scores too for DeepSeek's FP8 heads."""
+class CudaIndexer(TritonIndexer):
+    """The top-k is a radix select in CUDA."""
 
-    name = "hopper"
+    name = "cuda"
 
     def __init__(self, spec: IndexerSpec, target: Target) -> None:
         super().__init__(spec, target)
+        spare = 8192 if target.shared_memory > 128 * 1024 else 4096
         # A lone row is quickest with a whole SM. Many rows hide each other's barriers in smaller blocks.
-        self.few_rows, self.many_rows = self.radix_select(1024, 1, 8192), self.radix_select(256, 4, 2048)
-        self.fp8_scores = (
-            bool(self.input_format) and spec.format == FORMATS["index-fp8"] and spec.heads in (32, 64)
-        )
-        if self.fp8_scores:
-            self.shared_tile = self._tile_of(columns=256)
+        self.few_rows, self.many_rows = self.radix_select(1024, 1, spare), self.radix_select(256, 4, 2048)
 
     @classmethod
     def refusal(cls, spec: IndexerSpec, target: Target) -> str | None:
         if spec.block % 4 or spec.block > ROW_MULTIPLE // 8 or max(spec.top_k, spec.top_blocks) > 4096:
             return "needs blocks of 4 to 32 entries, and lists of at most 4,096"
-        return hopper_refusal(target) or super().refusal(spec, target)
+        return cuda_refusal(target) or super().refusal(spec, target)
 
     def radix_select(self, threads: int, resident: int, spare: int) -> CudaKernel:
         """`spare` is the room in shared memory for scores that may win but do not."""
@@ -181,40 +181,54 @@ class HopperIndexer(TritonIndexer):
         return _kernel(
             "ops/attention/indexer/top_k.cu", TOP_K=spec.top_k, TOP_BLOCKS=named, BLOCK=spec.block or 4,
             LISTED=spec.top_blocks * spec.narrowed, RATIO=spec.ratio, PAGE_ROWS=spec.page_rows,
-            CAPACITY=capacity, THREADS=threads, RESIDENT=resident,
+            CAPACITY=capacity, THREADS=threads, RESIDENT=resident, CAPABILITY=self.target.capability,
             SHARED_BYTES=4 * (2 * capacity + most_ids + 2048 + 128),
         )  # fmt: skip
 
-    def _launch_scores(
-        self, tile: ScoreTile, grid: tuple[int, int], tokens: tuple[Argument, ...], queries: Activations,
-        weights: Tensor, cache: LatentCache,
-    ) -> None:  # fmt: skip
-        if not self.fp8_scores:
-            super()._launch_scores(tile, grid, tokens, queries, weights, cache)
-            return
-        assert isinstance(queries, Fp8Activations)
-        heads = self.spec.heads
-        kernel = _kernel(
-            "ops/attention/indexer/fp8_scores.cu", HEADS=heads, TOKENS=tile.tokens, PAGE_ROWS=cache.page_rows,
-            **self._constants, THREADS=128, RESIDENT=4 if tile.tokens == 1 else 2,
-            SHARED_BYTES=tile.tokens * heads * cache.format.channels,
-        )  # fmt: skip
-        kernel(
-            grid, *tokens, queries.values, queries.scales, weights, weights.stride(0), cache.pages,
-            cache.pages.stride(0),
-        )  # fmt: skip
+    def _dense_entries(self, run: int) -> int:
+        """Scoring a key for a whole tile of tokens costs about twice as much as gathering it for one."""
+        return min(run, self.shared_tile.tokens) // 2 * self.spec.top_blocks * self.spec.block
 
-    def _scores_all(self, entries: int, run: int) -> bool:
-        together = min(run, self.shared_tile.tokens) // 2
-        return together > 1 and entries <= together * self.spec.top_blocks * self.spec.block
-
-    def _top_k(self, rows: ScoreRows, blocks: Tensor | None, gathered: bool, chosen: TopK) -> None:
+    def _top_k(self, rows: ScoreRows, blocks: Tensor | None, chosen: TopK) -> None:
         spec, (tokens, width) = self.spec, rows.scores.shape
         peaks = None
         if spec.names_blocks:
             peaks = torch.empty(tokens, width // spec.block, device=rows.scores.device)
         kernel = self.few_rows if tokens <= 2 * self.target.num_sms else self.many_rows
         kernel(
-            (tokens, 1 + spec.names_blocks), *rows.arguments, blocks, int(not gathered), peaks, *chosen.lists,
+            (tokens, 1 + spec.names_blocks), *rows.arguments, blocks, rows.dense, peaks, *chosen.lists,
             chosen.blocks,
+        )  # fmt: skip
+
+
+class HopperIndexer(CudaIndexer):
+    """The scores of DeepSeek's FP8 heads come from wgmma."""
+
+    name = "hopper"
+
+    def __init__(self, spec: IndexerSpec, target: Target) -> None:
+        super().__init__(spec, target)
+        self.shared_tile = self._tile_of(columns=256)
+
+    @classmethod
+    def refusal(cls, spec: IndexerSpec, target: Target) -> str | None:
+        fp8 = spec.query_format and target.quantize_activations and spec.format == FORMATS["index-fp8"]
+        if not fp8 or spec.heads not in (32, 64):
+            return "needs FP8 queries and keys, and 32 or 64 heads"
+        return hopper_refusal(target) or super().refusal(spec, target)
+
+    def _launch_scores(
+        self, tile: ScoreTile, grid: tuple[int, int], tokens: tuple[Argument, ...], queries: Activations,
+        weights: Tensor, cache: LatentCache,
+    ) -> None:  # fmt: skip
+        assert isinstance(queries, Fp8Activations)
+        heads = self.spec.heads
+        kernel = _kernel(
+            "ops/attention/indexer/fp8_scores.cu", HEADS=heads, TOKENS=tile.tokens, PAGE_ROWS=cache.page_rows,
+            **self._constants, THREADS=128, RESIDENT={1: 4, 2: 3}.get(tile.tokens, 2),
+            SHARED_BYTES=tile.tokens * heads * cache.format.channels,
+        )  # fmt: skip
+        kernel(
+            grid, *tokens, queries.values, queries.scales, weights, weights.stride(0), cache.pages,
+            cache.pages.stride(0),
         )  # fmt: skip

@@ -199,7 +199,7 @@ DEVICE void name_blocks(Shared& shared, const float* scores, u32* peaks, int ent
 // Block (x, 0) chooses the rows of token first + x, and block (x, 1) names its candidate blocks.
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
     top_k(const float* scores, i64 width, int first, const int* page_table, i64 table_stride,
-          const int* slots, const int* positions, const int* blocks, int scored_densely, u32* peaks,
+          const int* slots, const int* positions, const int* blocks, int dense, u32* peaks,
           int* rows, int* counts, int* named) {
   Shared& shared = *reinterpret_cast<Shared*>(shared_memory());
   const i64 token = first + blockIdx.x;
@@ -212,6 +212,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
       return name_blocks(shared, scores, peaks + blockIdx.x * (width / BLOCK), count,
                          named + token * TOP_BLOCKS);
   }
+  const bool scored_densely = count <= dense;
   if (LISTED) count -= max(ceil_div(count, BLOCK) - LISTED, 0) * BLOCK, blocks += token * LISTED;
   if (count > TOP_K) {
     const ScoreRow row{reinterpret_cast<const u32*>(scores), scored_densely ? blocks : nullptr};

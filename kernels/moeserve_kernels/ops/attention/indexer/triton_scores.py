@@ -32,16 +32,17 @@ def candidate_rows(own_pages, own_blocks, candidates, PAGE_ROWS: tl.constexpr, B
     return tl.load(own_pages + entries // PAGE_ROWS).to(tl.uint32) * PAGE_ROWS + entries % PAGE_ROWS
 
 
-@triton.jit(do_not_specialize=[*VARYING, "end", "run", "weights", "weight_stride"])
+@triton.jit(do_not_specialize=[*VARYING, "dense", "end", "run", "weights", "weight_stride"])
 def score(
-    scores, width, first, page_table, table_stride, slots, positions, blocks, end, run, queries, query_stride,
-    query_scales, weights, weight_stride, pages, PAGE: tl.constexpr, HEADS: tl.constexpr,
+    scores, width, first, page_table, table_stride, slots, positions, blocks, dense, end, run, queries,
+    query_stride, query_scales, weights, weight_stride, pages, PAGE: tl.constexpr, HEADS: tl.constexpr,
     HEAD_BLOCK: tl.constexpr, TOKENS: tl.constexpr, KEYS: tl.constexpr, RATIO: tl.constexpr,
     BLOCK: tl.constexpr, LISTED: tl.constexpr, ALL_KEPT: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """Fill a row of `scores` for each token in [first, end), with NaN from its last score to the tile's end.
 
     The tokens come in runs of `run`, which no tile straddles. Up to ALL_KEPT entries need no scores.
+    A narrowed indexer leaves tokens of up to `dense` entries to a launch without `blocks`.
     """
     FORMAT: tl.constexpr = PAGE.format
     DIM: tl.constexpr = FORMAT.channels
@@ -57,6 +58,10 @@ def score(
     )
     counts = count_candidates(token_slots, position, RATIO, BLOCK, 0 if blocks is None else LISTED)
     counts = tl.where(counts > ALL_KEPT, counts, 0)
+    if LISTED and blocks is None:
+        counts = tl.where(counts <= dense, counts, 0)
+    elif LISTED:
+        counts = tl.where((position + 1) // RATIO > dense, counts, 0)
     if tl.program_id(1) * KEYS >= tl.max(counts):
         return
     # A thread holds two of every eight columns. In this order they are one token's, so sums need no shuffles.
