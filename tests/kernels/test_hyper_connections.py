@@ -1,5 +1,7 @@
 """The boundaries of residuals with several streams, against their references."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -9,26 +11,21 @@ from moeserve_kernels.formats.activations import Fp8Format, as_seen
 from moeserve_kernels.ops.residual.causal_conv import CAUSAL_CONV, CausalConvSpec, TritonCausalConv
 from moeserve_kernels.ops.residual.mhc import MHC
 from moeserve_kernels.ops.residual.mhc.synthetic import mhc_spec
-from moeserve_kernels.runtime.cuda import launch
-from tests.support.cuda_emulator import EmulatedKernel
 
 gpu = pytest.mark.gpu
 UE8M0 = Fp8Format(128, True)
 
 
-@pytest.fixture(params=["hopper", "triton"])
-def build(request, target, monkeypatch):
+@pytest.fixture(params=MHC.kernels, ids=lambda kernel: kernel.name)
+def build(request, target, cuda_kernels, monkeypatch):
     if target.device.type == "cpu":  # the probes then reach the kernels for many tokens sooner
-        monkeypatch.setattr(launch, "LoadedKernel", EmulatedKernel)
         monkeypatch.setattr("moeserve_kernels.ops.residual.mhc.FEW_TOKENS", 0)
-        monkeypatch.setattr("moeserve_kernels.ops.residual.mhc.hopper_mhc.FEW_TOKENS", 4)
+        monkeypatch.setattr("moeserve_kernels.ops.residual.mhc.cuda_mhc.FEW_TOKENS", 4)
 
-    def build(operation, spec):
-        (kernel,) = (kernel for kernel in operation.kernels if kernel.name == request.param)
-        if request.param == "hopper" and target.capability != 90:
-            pytest.skip("needs Hopper")
-        assert kernel.refusal(spec, target) is None
-        return kernel(spec, target)
+    def build(spec, portable=False):
+        own = replace(target, portable=portable)
+        assert request.param.refusal(spec, own) is None
+        return request.param(spec, own)
 
     return build
 
@@ -45,7 +42,14 @@ def build(request, target, monkeypatch):
 )
 def test_mhc_matches(target, build, channels, lagging, format, rounds):
     spec = mhc_spec(target, channels, lagging, format, rounds)
-    assert mismatch(MHC, build(MHC, spec), spec) is None
+    assert mismatch(MHC, build(spec), spec) is None
+
+
+@gpu
+@pytest.mark.parametrize(("channels", "lagging"), [(4096, False), (5120, True)])
+def test_mhc_matches_without_clusters(target, build, channels, lagging):
+    spec = mhc_spec(target, channels, lagging, UE8M0)
+    assert mismatch(MHC, build(spec, portable=True), spec) is None
 
 
 @gpu
@@ -56,7 +60,7 @@ def test_tokens_past_two_billion_values_equal_the_first(target, build, lagging):
     streams = probe_rows(target, period, 4, channels).bfloat16().repeat(tokens // period, 1, 1)
     output = streams[:, 0].flip(1)
     mix = streams[:, :, :6].mT.float().sigmoid().contiguous()
-    results = build(MHC, mhc_spec(target, channels, lagging))(streams, output, mix)
+    results = build(mhc_spec(target, channels, lagging))(streams, output, mix)
     for result in results:
         assert torch.equal(as_seen(result[-period:]), as_seen(result[:period]))
 

@@ -4,7 +4,7 @@ from torch import Tensor
 
 from moeserve_kernels.core.operation import Operation, probe_rows
 from moeserve_kernels.formats.activations import as_seen
-from moeserve_kernels.ops.residual.mhc.hopper_mhc import FEW_TOKENS, HopperMhc
+from moeserve_kernels.ops.residual.mhc.cuda_mhc import FEW_TOKENS, CudaMhc
 from moeserve_kernels.ops.residual.mhc.reference import Mhc, MhcSpec
 from moeserve_kernels.ops.residual.mhc.triton_mhc import TritonMhc
 
@@ -28,4 +28,4 @@ def _probe(mhc: Mhc, spec: MhcSpec) -> list[Tensor]:
     return [as_seen(result) for result in results]
 
 
-MHC = Operation("mhc", (HopperMhc, TritonMhc), Mhc, _describe, _probe)
+MHC = Operation("mhc", (CudaMhc, TritonMhc), Mhc, _describe, _probe)

@@ -25,7 +25,10 @@ DEVICE float4 read_weights(const float* parts, int count, float4 scale, float4 b
   return {sums[0], sums[1], sums[2], sums[3]};
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS) __cluster_dims__(SPLITS, 1, 1)
+extern "C" __global__ void __launch_bounds__(THREADS)
+#if __CUDA_ARCH__ == 900
+    __cluster_dims__(SPLITS, 1, 1)
+#endif
     mhc_read(u16* streams, const u16* output, const float4* mix, const float* parts, int num_parts,
              const float4* scale, const float4* bias, const float4* gains, u16* plain, u8* values,
              float* scales) {
@@ -34,7 +37,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) __cluster_dims__(SPLITS, 1
   const int channel = (blockIdx.x % SPLITS * THREADS + threadIdx.x) * 8;
   const float4 gain[2] = {gains[channel / 4], gains[channel / 4 + 1]}, own_scale = *scale, own_bias = *bias;
   pdl_trigger();
-  if (SPLITS > 1) cluster_leave();  // a block must have started before others write to it
+  if constexpr (SPLITS > 1) cluster_leave();  // a block must have started before others write to it
   pdl_wait();
 
   Streams x;

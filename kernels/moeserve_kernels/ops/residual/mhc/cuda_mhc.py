@@ -10,20 +10,20 @@ from torch import Tensor
 from moeserve_kernels.core.target import Target
 from moeserve_kernels.formats.activations import ActivationBuffer, Activations
 from moeserve_kernels.ops.residual.mhc.reference import Mhc, MhcSpec, bfloat16_halves
-from moeserve_kernels.runtime.cuda.launch import CudaKernel, hopper_refusal
+from moeserve_kernels.runtime.cuda.launch import CudaKernel, cuda_refusal
 
 # Up to here blocks are narrow, so that more SMs fetch the weights.
 FEW_TOKENS = 64
 TOKEN_GROUP = 8
 RESIDENT_THREADS = 256  # that an SM's registers hold
-MOST_SPLITS = 4  # of a token's channels among the blocks that read the streams
+MOST_SPLITS = 4  # of a token's channels, among the blocks of one of Hopper's clusters
 MIXED_AT_ONCE = 4  # tokens of a block
 
 _kernel = cache(CudaKernel)
 
 
-class HopperMhc(Mhc):
-    name = "hopper"
+class CudaMhc(Mhc):
+    name = "cuda"
 
     def __init__(self, spec: MhcSpec, target: Target) -> None:
         self.target, self.channels, self.lagging = target, spec.channels, spec.lagging
@@ -33,14 +33,15 @@ class HopperMhc(Mhc):
         halves = bfloat16_halves(spec.weight).view(2, 3, 8, 4, -1, 4, 2, 2, 2)
         self._weights = halves.permute(4, 3, 6, 1, 2, 5, 7, 0, 8).contiguous()
         self._scale, self._bias, self._gains = spec.scale.clone(), spec.bias.clone(), spec.norm.weight.clone()
-        self._splits = math.gcd(spec.channels // 256, MOST_SPLITS)
-        constants = {"CHANNELS": spec.channels, "NORM_EPS": float(spec.norm.eps), "EPS": float(spec.eps)}
-        self._read = _kernel(
+        self._splits = math.gcd(spec.channels // 256, MOST_SPLITS) if target.runs_hopper_kernels else 1
+        self._kernel = partial(_kernel, CHANNELS=spec.channels, CAPABILITY=target.capability)
+        constants = {"NORM_EPS": float(spec.norm.eps), "EPS": float(spec.eps)}
+        self._read = self._kernel(
             "ops/residual/mhc/mhc_read.cu", **constants, LAGGING=spec.lagging, SPLITS=self._splits,
             POWER_OF_TWO=bool(format and format.power_of_two), THREADS=spec.channels // 8 // self._splits,
             SHARED_BYTES=128,
         )  # fmt: skip
-        self._balance = _kernel(
+        self._balance = self._kernel(
             "ops/residual/mhc/mhc_mix.cu", **constants, ROUNDS=spec.rounds, THREADS=32 * MIXED_AT_ONCE,
             SHARED_BYTES=0,
         )  # fmt: skip
@@ -49,7 +50,7 @@ class HopperMhc(Mhc):
     def refusal(cls, spec: MhcSpec, target: Target) -> str | None:
         if spec.streams != 4 or spec.channels % 256 or spec.channels >= 8192:
             return "needs 4 streams of a multiple of 256 channels, under 8,192"
-        return hopper_refusal(target)
+        return cuda_refusal(target)
 
     def __call__(self, streams: Tensor, output: Tensor | None, earlier: Tensor) -> tuple[Activations, Tensor]:
         normed, make_mix = self.read(streams, output, earlier)
@@ -84,8 +85,8 @@ class HopperMhc(Mhc):
         splits = self.channels // threads
         parts = streams.new_empty(tokens, splits, 32, dtype=torch.float32)
         resident = max(self.target.num_sms * RESIDENT_THREADS // self.channels, 1)
-        project = _kernel(
-            "ops/residual/mhc/mhc_project.cu", CHANNELS=self.channels, ADDS=not self.lagging, THREADS=threads,
+        project = self._kernel(
+            "ops/residual/mhc/mhc_project.cu", ADDS=not self.lagging, THREADS=threads,
             SHARED_BYTES=72 * threads,
         )  # fmt: skip
         grid = splits, min(-(-tokens // TOKEN_GROUP), resident)
