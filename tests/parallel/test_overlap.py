@@ -165,7 +165,8 @@ def test_halves_give_the_models_logprobs_while_each_hides_the_others_exchanges(m
         *run_ranks(settings, serve_in_halves_and_whole, tmp_path, flags + EXACT.split()), strict=True
     )
     assert errors(checkpoint, [each for rank in halves for each in rank.requests]).max() < 1e-3
-    assert all(rank.requests[-1][2].cached_tokens for rank in halves[::3])
+    if model not in ("V4", "V4 DSpark"):  # whose pages are longer than these prompts
+        assert all(rank.requests[-1][2].cached_tokens for rank in halves[::3])
     drafts = [torch.tensor([row for rank in ranks for row in rank.drafts]) for ranks in (halves, whole)]
     assert bool(drafts[0].numel()) == bool(flags)
     torch.testing.assert_close(*drafts, atol=1e-3, rtol=0)
