@@ -43,7 +43,7 @@ class CudaDeltaNet(DeltaNet):
             kernel, EPS=float(spec.eps), SILU=spec.gate == "silu", FP8_OUTPUT=self.output_format is not None,
             POWER_OF_TWO=bool(self.output_format and self.output_format.power_of_two), THREADS=256,
         )  # fmt: skip
-        self._decode = gated_norm(
+        self._decode = gated_norm(  # with room for its `Shared`, which it asserts
             "ops/gated_delta_net/delta_decode.cu",
             SHARED_BYTES=log_bytes + 4 * UPDATE_BYTES + 2304 * taps + 10400,
         )

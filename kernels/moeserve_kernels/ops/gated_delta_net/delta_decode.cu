@@ -2,8 +2,8 @@
 //
 // A CTA holds one head's 128 x 128 FP32 matrix in registers, for one sequence's 1 + DRAFTS tokens at most.
 // Reading the matrix bounds it, so writes are deferred: a token only logs its rank-1 update, every step
-// replays the log in one FP16 GEMM, and the matrix is stored only when the log could overflow. Rejected drafts
-// are not replayed. Another GEMM multiplies the matrix by the keys and queries of four tokens, and the
+// replays the log in one FP16 GEMM, and the matrix is stored only when the log could overflow. Rejected
+// drafts are not replayed. Another GEMM multiplies the matrix by the keys and queries of four tokens, and the
 // products of those vectors with each other then account for the updates between them.
 #include "ops/gated_delta_net/delta_state.cuh"
 
@@ -247,8 +247,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2)
     const u16* rows = qkvz + pass.token * stride;
     fetch_rows(shared.inputs + BEFORE - again, again + pass.count, head,
                [&](int row) { return rows + i64(row - again) * stride; });
-    if (const int step = threadIdx.x / 16, channel = threadIdx.x % 16 * 8; step < pass.count)
-      copy_16(shared.output_gates[step] + channel, rows + i64(step) * stride + CHANNELS + head * DIM + channel);
+    if (const int step = threadIdx.x / 16, first = threadIdx.x % 16 * 8; step < pass.count)
+      copy_16(shared.output_gates[step] + first, rows + i64(step) * stride + CHANNELS + head * DIM + first);
     const int gated_step = THREADS - 1 - threadIdx.x;
     if (gated_step < pass.count) {
       const u16* own = ba + (pass.token + gated_step) * ba_stride + head;

@@ -1,7 +1,8 @@
 // Chunked gated delta net prefill, first pass: all that needs no state, for every tile of 64 tokens at once.
 //
 // A CTA either convolves and normalises one key head's queries and keys, and solves the triangular system of
-// each value head that shares them, or it convolves those heads' values. Memory bandwidth bounds it.
+// each value head that shares them, or it convolves those heads' values. The latency of those chains of
+// instructions bounds it, since registers leave room for only twelve warps on an SM.
 #include "ops/gated_delta_net/delta_tiles.cuh"
 
 struct Shared {
@@ -203,8 +204,9 @@ DEVICE void prepare_gates(Shared& shared, int index, const u16* ba, int ba_strid
 
 extern "C" __global__ void __launch_bounds__(THREADS, 3)
     delta_prepare(const u16* qkvz, int stride, const u16* ba, int ba_stride, Slot* pool, const int* slots,
-                  const int* lengths, const int* starts, const int* cuts, int sequences, const float* taps, const float* rates,
-                  const float* biases, KeyTile* key_tiles, HeadTile* head_tiles, u16* reads) {
+                  const int* lengths, const int* starts, const int* cuts, int sequences, const float* taps,
+                  const float* rates, const float* biases, KeyTile* key_tiles, HeadTile* head_tiles,
+                  u16* reads) {
   static_assert(THREADS == 128 && sizeof(Shared) <= SHARED_BYTES && TAPS <= 9);
   static_assert(sizeof(KeyTile) == KEY_TILE_BYTES && sizeof(HeadTile) == HEAD_TILE_BYTES);
   Shared& shared = *reinterpret_cast<Shared*>(shared_memory());
@@ -217,7 +219,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 3)
   }
   const Chunk chunk = chunks[index];
   const int number = blockIdx.y - chunk.first_tile, start = chunk.start, end = chunk.end(number);
-  const Tile tile = {qkvz + i64(start) * stride, stride, chunk.past, chunk.begin(number), end, pool[chunk.slot]};
+  const u16* inputs = qkvz + i64(start) * stride;
+  const Tile tile = {inputs, stride, chunk.past, chunk.begin(number), end, pool[chunk.slot]};
   HeadTile* results = head_tiles + i64(blockIdx.y) * HEADS + first_head;
   pdl_wait();
   if (tile.begin >= end) return;

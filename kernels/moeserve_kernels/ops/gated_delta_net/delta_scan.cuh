@@ -1,8 +1,8 @@
 // Chunked gated delta net prefill, second pass: carries each head's matrix through its tiles, in order.
 //
 // Four warps keep 64 value rows of the transposed matrix in their accumulators. Every GEMM has that shape
-// on the left, so results feed the next one from registers. The chain of five dependent GEMMs a tile bounds it.
-// `Cores` runs them: by wgmma in delta_scan_wgmma.cu, and by mma.sync in delta_scan_mma.cu.
+// on the left, so results feed the next one from registers. The chain of five dependent GEMMs a tile bounds
+// it. `Cores` runs them: by wgmma in delta_scan_wgmma.cu, and by mma.sync in delta_scan_mma.cu.
 #pragma once
 #include "ops/gated_delta_net/delta_tiles.cuh"
 

@@ -14,7 +14,7 @@ struct Mma {
     mma_f16(reinterpret_cast<float (&)[4]>(d[4 * columns]), a, b0, b1);
   }
 
-  // d (+)= a @ tile^T, where the tile's squares lie along the contracted axis. A lone one is lower triangular.
+  // d (+)= a @ tile^T, where the tile's squares lie along the contracted axis. A lone one is triangular.
   template <int STEPS>
   DEVICE static void start(float (&d)[TILE / 2], u32 (&a)[STEPS][4], const u8* tile, bool accumulate) {
 #pragma unroll

@@ -1,4 +1,4 @@
-// Plans block-sparse prefill and drafts: the union of the blocks that an item's tokens chose, and who chose which.
+// For prompts and drafts: the union of the blocks that an item's tokens chose, and who chose each.
 //
 // Neighbouring tokens choose much alike, so gathering the union once shares each load among 128 query rows,
 // and masking by membership keeps the result exact. A CTA takes one item: it marks the blocks in a bitmap by

@@ -107,6 +107,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   if (const int token = blockIdx.y; token < tokens) {
     const float factor = shrink(token);
     added[place(token, threadIdx.x)] = own;
-    normed[place(token, threadIdx.x)] = Channels(own).rounded([&](float x, int j) { return x * factor * gain[j]; });
+    normed[place(token, threadIdx.x)] =
+        Channels(own).rounded([&](float x, int j) { return x * factor * gain[j]; });
   }
 }

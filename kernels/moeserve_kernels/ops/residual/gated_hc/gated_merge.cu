@@ -25,13 +25,14 @@ DEVICE float4 read_low(const u16* low, const float* partials, int tokens, i64 to
   float4 sum = {};
 #pragma unroll
   for (int stream = 0; stream < STREAMS; ++stream) {
-    const float4 x = *reinterpret_cast<const float4*>(partials + (stream * tokens + token) * OUTPUTS + column);
+    const float* row = partials + (stream * tokens + token) * OUTPUTS;
+    const float4 x = *reinterpret_cast<const float4*>(row + column);
     sum = {sum.x + x.x, sum.y + x.y, sum.z + x.z, sum.w + x.w};
   }
   return sum;
 }
 
-// `low` is [tokens, OUTPUTS]. If it comes as gated_down.cu's `partials`, its columns past RANK are written here.
+// `low` is [tokens, OUTPUTS]. If it comes as `partials` instead, its columns past RANK are written here.
 extern "C" __global__ void __launch_bounds__(THREADS, 2)
     gated_merge(const u16* normed, u16* low, const float* partials, const u16* up, u16* merged, int tokens) {
   static_assert(THREADS == 64 * STREAMS && 8 * TOKENS <= THREADS && sizeof(Shared) <= SHARED_BYTES);
@@ -59,7 +60,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2)
   float4 lows[ROUNDS];
 #pragma unroll
   for (int i = 0, item = threadIdx.x; i < ROUNDS; ++i, item += THREADS) {
-    if (item < count * FOURS) lows[i] = read_low(low, partials, tokens, first + item / FOURS, item % FOURS * 4);
+    if (item < count * FOURS)
+      lows[i] = read_low(low, partials, tokens, first + item / FOURS, item % FOURS * 4);
   }
 #pragma unroll
   for (int i = 0, item = threadIdx.x; i < ROUNDS; ++i, item += THREADS) {
