@@ -13,6 +13,7 @@ from moeserve_kernels.ops.attention.sparse_mla import random_cache
 
 PAGE = 64
 CONTEXT = 8192  # that a sparse query lists its rows from
+LAYERS = 8  # calls in a row of the brief operations, whose inputs are in L2 in a model too
 
 
 def step_of(

@@ -12,7 +12,7 @@ from moeserve_kernels.bench.compressed import compressor_cases, mhc_cases, prolo
 from moeserve_kernels.bench.gated_streams import gated_hc_cases, ngram_cases
 from moeserve_kernels.bench.gemm import experts_cases, linear_cases, router_cases
 from moeserve_kernels.bench.hybrid import block_attention_cases, block_index_cases, delta_cases
-from moeserve_kernels.bench.latent import indexer_cases, mla_cases, sparse_mla_cases
+from moeserve_kernels.bench.latent import index_input_cases, indexer_cases, mla_cases, sparse_mla_cases
 from moeserve_kernels.bench.timing import CardLimits, median_seconds
 from moeserve_kernels.core.selection import Selector
 from moeserve_kernels.core.target import Target
@@ -27,6 +27,7 @@ OPERATIONS = {
     "window-attention": window_cases,
     "window-prologue": prologue_cases,
     "compressor": compressor_cases,
+    "index-inputs": index_input_cases,
     "indexer": indexer_cases,
     "mhc": mhc_cases,
     "delta-net": delta_cases,

@@ -1,6 +1,6 @@
 """DeepSeek V4's and V4.1's own operations: window attention and its prologue, the compressors, and mHC."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 from itertools import product
@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from moeserve_kernels.bench.caches import CONTEXT, PAGE, copies_of, step_of, tiled_cache
+from moeserve_kernels.bench.caches import CONTEXT, LAYERS, PAGE, copies_of, step_of, tiled_cache
 from moeserve_kernels.bench.case import Case, rotations
 from moeserve_kernels.core.operation import probe_rows
 from moeserve_kernels.core.paging_probe import ScatteredPages
@@ -51,7 +51,6 @@ WINDOWS: dict[str, dict[str, Any]] = {
     "v4.1": {"entries": "v4.1-fp4", "window": "v4.1"},
     "v4.1, 16 heads": {"entries": "v4.1-fp4", "window": "v4.1", "heads": 16},
 }
-LAYERS = 8  # calls in a row of the brief operations, whose inputs are in L2 in a model too
 
 
 def _window_step(
@@ -79,7 +78,7 @@ def window_cases(selector: Selector) -> Iterator[Case]:
             queries = probe_rows(target, len(batch.positions), spec.core.heads * DIM)
             listed = keys.index[keys.index >= 0]
             nbytes = len(listed.unique()) * format.row_bytes + count * WINDOW * window.row_bytes
-            nbytes += 1.5 * queries.nbytes
+            nbytes += queries.nbytes * 3 // 2
             copies = copies_of(cache, rotations(max(nbytes, cache.pages.nbytes / 4)))
             layers = (replace(keys, cache=replace(cache, pages=pages)) for pages in copies)
             calls = [partial(attend, queries, caches, plan, own, batch, True) for own in layers]
@@ -130,7 +129,7 @@ def compressor_cases(selector: Selector) -> Iterator[Case]:
         projected = probe_rows(target, len(batch.positions), 2 * spec.width).float()
         rings = probe_rows(target, 1 + count, *spec.ring_shape).float()
         arguments = projected, rings, CompressionPlanner(spec.ratio, target)(batch)
-        call: partial[object] = partial(compress, *arguments)
+        call: Callable[[], object] = partial(compress, *arguments)
         if writer := spec.writer:
             cache = LatentCache.poisoned(pages.num_pages, writer.format, writer.page_rows, target.device)
             call = partial(compress.write, *arguments, cache.pages)
@@ -150,4 +149,5 @@ def mhc_cases(selector: Selector) -> Iterator[Case]:
             nbytes = 2 * streams.nbytes + 2.5 * output.nbytes
             for part, call, weights in ("boundary", mhc, spec.weight.nbytes), ("input alone", mhc.read, 0):
                 calls = [partial(call, streams, output, mix)] * min(rotations(nbytes), LAYERS)
-                yield Case(f"{model}, {tokens:,} tokens, {part}", mhc.name, calls, nbytes + weights, 0)
+                title = f"{model}, {tokens:,} token{'s' * (tokens > 1)}, {part}"
+                yield Case(title, mhc.name, calls, nbytes + weights, 0)

@@ -7,7 +7,7 @@ from functools import partial
 import torch
 
 from moeserve_kernels.bench.attention import DECODES, PROMPTS
-from moeserve_kernels.bench.caches import CONTEXT, PAGE, copies_of, step_of, tiled_cache
+from moeserve_kernels.bench.caches import CONTEXT, LAYERS, PAGE, copies_of, step_of, tiled_cache
 from moeserve_kernels.bench.case import Case, rotations
 from moeserve_kernels.core.operation import probe_rows
 from moeserve_kernels.core.selection import Selector
@@ -16,10 +16,11 @@ from moeserve_kernels.formats.latent_cache import FORMATS, plain_format
 from moeserve_kernels.formats.paging import PagedBatch
 from moeserve_kernels.formats.runs import Runs
 from moeserve_kernels.ops.attention.indexer import INDEXER, IndexerSpec
-from moeserve_kernels.ops.attention.mla import MLA, Mla
+from moeserve_kernels.ops.attention.mla import MLA, Mla, RowLists
 from moeserve_kernels.ops.attention.mla.fused import TritonMla
 from moeserve_kernels.ops.attention.mla.keys import Keys
-from moeserve_kernels.ops.attention.mla.synthetic import mla_spec
+from moeserve_kernels.ops.attention.mla.synthetic import mla_spec, random_rope
+from moeserve_kernels.ops.attention.rotary import APPLY_ROPE, CACHE_WRITER, ApplyRopeSpec, CacheWriterSpec
 from moeserve_kernels.ops.attention.sparse_mla import SPARSE_MLA
 from moeserve_kernels.ops.attention.sparse_mla.reference import SparseSpec
 
@@ -63,6 +64,10 @@ def mla_cases(selector: Selector) -> Iterator[Case]:
     yield _mla_case(
         "decode 256 x 1,150, FP8 cache", selector.build(MLA, replace(spec, kv_scale=1.0)), [1150] * 256, None
     )
+    sparse = selector.build(MLA, replace(spec, kv_scale=1.0, selected=2048))
+    yield _mla_case("v3.2, decode 1 x 10,000", sparse, [10000], None)
+    yield _mla_case("v3.2, decode 16 x 10,000", sparse, [10000] * 16, None)
+    yield _mla_case("v3.2, prefill 4,096 after 28,672", sparse, [32768], 28672)
     fixed = Selector(replace(selector.target, deterministic=True)).build(MLA, spec)
     for name in ("1 x 1,150", "256 x 1,150", "1 x 32,000"):
         yield _mla_case(f"deterministic decode {name}", fixed, DECODES[name], None)
@@ -71,21 +76,32 @@ def mla_cases(selector: Selector) -> Iterator[Case]:
 
 
 def _mla_case(name: str, mla: Mla, lengths: Sequence[int], start: int | None) -> Case:
-    """Operations are counted for the cheaper form: absorbed in decode, and expanded in prefill."""
+    """Operations are counted for the cheaper form: expanded in dense prefill, and else absorbed."""
     spec, target, format = mla.spec, mla.target, mla.cache_format
     batch, rows = step_of(lengths, start, target.device)
     queries = probe_rows(target, len(batch.positions), spec.heads * (spec.key_dim + spec.rope.dims))
     latents = probe_rows(target, len(batch.positions), format.channels)
-    nbytes = sum(lengths) * format.row_bytes + spec.expansion.nbytes
-    copies = copies_of(
-        tiled_cache(target, format, PAGE, rows // PAGE), rotations(nbytes) if start is None else 1
-    )
+    lists = _drawn_lists(batch, spec.selected) if spec.selected else None
+    read, pairs = (len(lists.rows.unique()), lists.rows.numel()) if lists else (sum(lengths), _pairs(batch))
+    nbytes = read * format.row_bytes + spec.expansion.nbytes
+    cache = tiled_cache(target, format, PAGE, rows // PAGE)
+    copies = copies_of(cache, rotations(nbytes) if start is None else 1)
     layers = (type(mla)(replace(spec, expansion=spec.expansion.clone()), target) for _ in copies)
     calls = [
-        partial(layer, queries, latents, pages, batch) for layer, pages in zip(layers, copies, strict=True)
+        partial(layer, queries, latents, pages, batch, lists)
+        for layer, pages in zip(layers, copies, strict=True)
     ]
-    width = 2 * spec.rank if start is None else spec.key_dim + spec.value_dim
-    return Case(name, mla.name, calls, nbytes, 2 * spec.heads * (width + spec.rope.dims) * _pairs(batch))
+    width = 2 * spec.rank if start is None or lists else spec.key_dim + spec.value_dim
+    return Case(name, mla.name, calls, nbytes, 2 * spec.heads * (width + spec.rope.dims) * pairs)
+
+
+def _drawn_lists(batch: PagedBatch, count: int) -> RowLists:
+    """A random row from each of `count` equal stretches of every token's context."""
+    slots, device = Runs.of(batch).slots[:, None], batch.positions.device
+    shares = (torch.arange(count, device=device) + torch.rand(len(slots), count, device=device)) / count
+    chosen = (shares * batch.positions[:, None]).int()
+    rows = batch.page_table[slots, chosen // PAGE] * PAGE + chosen % PAGE
+    return RowLists(rows, torch.full_like(batch.positions, count))
 
 
 def _attention_alone(mla: TritonMla, count: int, length: int) -> Case:
@@ -157,6 +173,25 @@ def indexer_cases(selector: Selector) -> Iterator[Case]:
             ]
             flops = 2 * spec.heads * format.channels * _pairs(batch) / spec.ratio
             yield Case(f"{model}, {name}", choose.name, calls, nbytes, flops, choose.input_format is not None)
+
+
+def index_input_cases(selector: Selector) -> Iterator[Case]:
+    """What V3.2's indexer needs first: its queries' RoPE and FP8 cast, and its key's norm, RoPE and write."""
+    target, heads, format = selector.target, V32_INDEXER.heads, V32_INDEXER.format
+    rope, gains = random_rope(target.device, 64, CONTEXT, False), probe_rows(target, format.channels).float()
+    rotate = selector.build(
+        APPLY_ROPE, ApplyRopeSpec(heads, format.channels, rope, 0, output_format=V32_INDEXER.query_format)
+    )
+    write = selector.build(CACHE_WRITER, CacheWriterSpec(format, PAGE, rope, 0, gains, gains))
+    pages = tiled_cache(target, format, PAGE, CONTEXT // PAGE).pages
+    for tokens in 1, 32, CONTEXT:
+        positions = torch.arange(tokens, dtype=torch.int32, device=target.device)
+        queries, keys = (probe_rows(target, tokens, count * format.channels) for count in (heads, 1))
+        title = f"of {tokens:,} token" + "s" * (tokens > 1)
+        calls = [partial(rotate, queries, positions)] * LAYERS
+        yield Case(f"queries {title}", rotate.name, calls, 1.5 * queries.nbytes, 0)
+        writes = [partial(write, keys, pages, positions, positions)] * LAYERS
+        yield Case(f"keys {title}", write.name, writes, 1.5 * keys.nbytes, 0)
 
 
 def _pairs(batch: PagedBatch) -> int:

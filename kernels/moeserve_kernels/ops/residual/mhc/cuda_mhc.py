@@ -67,12 +67,12 @@ class CudaMhc(Mhc):
             0 if parts is None else parts.shape[1], self._scale, self._bias, self._gains, normed.plain,
             normed.values, normed.scales,
         )  # fmt: skip
-        return normed.rows, partial(self._mix, streams, parts)
+        return normed.rows, partial(self._make_mix, streams, parts)
 
     def add(self, streams: Tensor, output: Tensor, mix: Tensor) -> None:
         (self.read if self.lagging else self._project)(streams, output.contiguous(), mix)
 
-    def _mix(self, streams: Tensor, parts: Tensor | None) -> Tensor:
+    def _make_mix(self, streams: Tensor, parts: Tensor | None) -> Tensor:
         parts = self._project(streams, None, None) if parts is None else parts
         tokens, count, _ = parts.shape
         mix = parts.new_empty(tokens, 6, 4)
