@@ -2,7 +2,8 @@
 """The compressor: a softmax over a group's tokens for each channel, then the entry's norm, RoPE and write.
 
 One program serves each token, and only one that closes a group does more than save its row in the ring.
-Prompts are bound by reading the float32 projections once, and decodes by latency.
+Prompts are bound by reading the float32 projections once, and decodes by latency. So where decodes pool
+long groups, a program takes only a slice of the channels, and a second launch finishes the entries.
 """
 
 import torch
@@ -20,6 +21,7 @@ from moeserve_kernels.ops.attention.compressor.reference import (
     CompressionPlanner,
     CompressSpec,
 )
+from moeserve_kernels.ops.attention.rotary.reference import CacheWriterSpec
 from moeserve_kernels.ops.attention.rotary.triton_rotary import (
     TritonCacheWriter,
     finish_row,
@@ -29,6 +31,7 @@ from moeserve_kernels.runtime.triton_common import pdl_wait
 from moeserve_kernels.runtime.triton_launch import TritonKernel, launch
 
 VALUES_IN_A_BLOCK = 16384
+SLICE = 64  # channels
 PLANNED = ["slots", "positions", "before", "after"]
 NO_WRITER = dict.fromkeys(("table", "weight", "bias", "eps", "WRITER"))
 
@@ -55,23 +58,37 @@ class TritonCompress(TritonKernel[CompressSpec], Compress):
 
     def __call__(self, projected: Tensor, rings: Tensor, plan: CompressionPlan) -> Tensor:
         pooled = projected.new_empty(len(projected), self.spec.dim, dtype=torch.bfloat16)
-        self._launch(projected, rings, plan, pooled)
+        self._launch(projected, rings, plan, pooled, None)
         return pooled
 
     def write(self, projected: Tensor, rings: Tensor, plan: CompressionPlan, pages: Tensor) -> None:
-        self._launch(projected, rings, plan, pages)
+        assert self.spec.writer
+        if self._slices(plan):
+            writer = TritonCacheWriter(self.spec.writer, self.target)
+            writer(self(projected, rings, plan), pages, plan.rows, plan.rope_positions)
+        else:
+            self._launch(projected, rings, plan, pages, self.spec.writer)
 
-    def _launch(self, projected: Tensor, rings: Tensor, plan: CompressionPlan, output: Tensor) -> None:
+    def _slices(self, plan: CompressionPlan) -> bool:
+        """The order of the sums follows the block, so deterministic mode has only one."""
+        long = self.spec.span * self.spec.dim > VALUES_IN_A_BLOCK
+        return long and not plan.has_chunks and not self.target.deterministic
+
+    def _launch(
+        self, projected: Tensor, rings: Tensor, plan: CompressionPlan, output: Tensor,
+        writer: CacheWriterSpec | None,
+    ) -> None:  # fmt: skip
         spec, runs = self.spec, plan.runs
-        block = triton.next_power_of_2(spec.dim)
+        block = SLICE if self._slices(plan) else triton.next_power_of_2(spec.dim)
         rows = min(triton.next_power_of_2(spec.span), max(VALUES_IN_A_BLOCK // block, 1))
+        grid = len(projected), triton.cdiv(spec.dim, block)
         # A chunk overwrites rows of the ring that its first groups read. A decode only takes spare ones.
         for pools, saves in ((1, 0), (0, 1)) if plan.has_chunks else ((1, 1),):
             launch(
-                _compress, (len(projected),), self.target, projected, projected.stride(0), rings,
+                _compress, grid, self.target, projected, projected.stride(0), rings,
                 rings.stride(0), runs.slots, runs.positions, runs.before, runs.after, spec.bias, output,
                 plan.rows, plan.rope_positions, pools, saves,
-                **(writer_arguments(spec.writer, output) if spec.writer else NO_WRITER), RING=rings.shape[1],
+                **(writer_arguments(writer, output) if writer else NO_WRITER), RING=rings.shape[1],
                 WIDTH=spec.width, RATIO=spec.ratio, DIM=spec.dim, ROWS=rows, BLOCK=block,
                 num_warps=min(max(rows * block // 1024, 1), 16),
             )  # fmt: skip
@@ -100,7 +117,7 @@ def _pool(
 ):  # fmt: skip
     """The entry of the group that ends at `position`, whose last row is `own`."""
     SPAN: tl.constexpr = WIDTH // DIM * RATIO
-    columns = tl.arange(0, BLOCK)[None, :]
+    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, :]
     peak, total = tl.full((BLOCK,), float("-inf"), tl.float32), tl.zeros((BLOCK,), tl.float32)
     entry = total
     for first in range(0, SPAN, ROWS):
@@ -128,7 +145,7 @@ def _compress(
 ):  # fmt: skip
     """`output` is a cache's pages if there is a WRITER, and else a row for each token."""
     pdl_wait(PDL)
-    token, columns = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
+    token, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     slot, position, row = (
         tl.load(slots + token).to(tl.int64),
         tl.load(positions + token),
