@@ -12,7 +12,7 @@ from moeserve_kernels.formats.activations import ActivationBuffer, Activations
 from moeserve_kernels.ops.residual.mhc.reference import Mhc, MhcSpec, bfloat16_halves
 from moeserve_kernels.runtime.cuda.launch import CudaKernel, cuda_refusal
 
-# Up to here blocks are narrow, so that more SMs fetch the weights.
+# Up to here blocks are narrow, so that more SMs share the work.
 FEW_TOKENS = 64
 TOKEN_GROUP = 8
 RESIDENT_THREADS = 256  # that an SM's registers hold
@@ -36,11 +36,14 @@ class CudaMhc(Mhc):
         self._splits = math.gcd(spec.channels // 256, MOST_SPLITS) if target.runs_hopper_kernels else 1
         self._kernel = partial(_kernel, CHANNELS=spec.channels, CAPABILITY=target.capability)
         constants = {"NORM_EPS": float(spec.norm.eps), "EPS": float(spec.eps)}
-        self._read = self._kernel(
-            "ops/residual/mhc/mhc_read.cu", **constants, LAGGING=spec.lagging, SPLITS=self._splits,
-            POWER_OF_TWO=bool(format and format.power_of_two), THREADS=spec.channels // 8 // self._splits,
-            SHARED_BYTES=128,
-        )  # fmt: skip
+        self._read = {
+            splits: self._kernel(
+                "ops/residual/mhc/mhc_read.cu", **constants, LAGGING=spec.lagging, SPLITS=splits,
+                POWER_OF_TWO=bool(format and format.power_of_two), THREADS=spec.channels // 8 // splits,
+                SHARED_BYTES=128,
+            )
+            for splits in (1, self._splits)
+        }  # fmt: skip
         self._balance = self._kernel(
             "ops/residual/mhc/mhc_mix.cu", **constants, ROUNDS=spec.rounds, THREADS=32 * MIXED_AT_ONCE,
             SHARED_BYTES=0,
@@ -62,8 +65,9 @@ class CudaMhc(Mhc):
         output = None if output is None else output.contiguous()
         parts = None if self.lagging else self._project(streams, output, earlier)
         normed = ActivationBuffer((len(streams), self.channels), streams.device, self.output_format)
-        self._read(
-            (len(streams) * self._splits, 1), streams, output, earlier, parts,
+        splits = self._splits if len(streams) <= FEW_TOKENS else 1  # either sums in the same order
+        self._read[splits](
+            (len(streams) * splits, 1), streams, output, earlier, parts,
             0 if parts is None else parts.shape[1], self._scale, self._bias, self._gains, normed.plain,
             normed.values, normed.scales,
         )  # fmt: skip
