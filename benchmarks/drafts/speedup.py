@@ -17,7 +17,6 @@ from dataclasses import dataclass, field
 from itertools import product
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from urllib.request import Request
 
 import msgspec
 import numpy as np
@@ -40,7 +39,6 @@ IN_BF16 = {
 }
 LOADS = "1x1024x256x1,32x1024x256x32,256x128x128x256"
 PAGE, CONTEXT = 64, 33000
-WARM_UP_TOKENS = 24
 SERVE = "import sys; from moeserve.cli.serve import main; main(sys.argv[1:], 'benchmarks.drafts.rank:serve')"
 
 
@@ -62,15 +60,9 @@ class Server:
         while not race.is_healthy(self.url):
             self._pause(0.1)
 
-    def ask(self, tokens: int) -> None:
-        body = json.dumps({"prompt": [10] * 16, "max_tokens": tokens, "ignore_eos": True}).encode()
-        race.DIRECT.open(
-            Request(f"{self.url}/v1/completions", body, {"Content-Type": "application/json"})
-        ).close()
-
     def order(self, mode: str) -> Report:
         write_atomic(self.folder / ORDER, mode.encode())
-        self.ask(1)  # an idle rank would look only at its next heartbeat
+        race.ask_once(self.url)  # an idle rank would look only at its next heartbeat
         while (self.folder / ORDER).exists():
             self._pause(0.005)
         return msgspec.json.decode((self.folder / REPORT).read_bytes(), type=Report)
@@ -148,9 +140,7 @@ def speedup(options: argparse.Namespace) -> None:
         for server in servers:
             server.wait_until_healthy()
         for server in servers:
-            for mode in PLAIN, DRAFTS, NONE_ACCEPTED:
-                report = server.order(mode)
-                server.ask(WARM_UP_TOKENS)
+            report = server.order(DRAFTS)
             print(
                 f"{server.name} started with drafts in {report.start_seconds:.0f} s, {report.graphs} graphs"
             )

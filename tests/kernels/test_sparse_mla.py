@@ -104,6 +104,20 @@ def test_every_format_is_read(target, request, monkeypatch, kernel, name):
     assert_matches(kernel, SparseAttention, spec, target, run)
 
 
+@pytest.mark.parametrize(("heads", "num_sms"), [(67, 2), pytest.param(19, 7, marks=pytest.mark.slow)])
+def test_blocks_take_a_tokens_heads_or_split_its_rows(target, hopper, heads, num_sms):
+    spec, target = spec_for(target, ["v3.2"], heads, sinks=True), replace(target, num_sms=num_sms)
+    lists = ints(target, [[-1, *range(32, 101)], list(range(50, 120))])
+    keys = Keys(random_cache(target, *spec.caches[0], 96), lists, ints(target, [70, 9]))
+
+    def probe(attention, _):
+        queries = probe_rows(attention.target, 2, heads, 576)
+        totals = attention(queries, keys, output := queries.new_empty(2, heads, 512))
+        return [output.float(), totals]
+
+    assert mismatch(replace(SPARSE_MLA, probe=probe), GluonSparseAttention(spec, target), spec) is None
+
+
 @pytest.mark.parametrize("kernel", KERNELS)
 def test_empty_tiles_and_empty_lists_beside_nan(target, kernel):
     spec = spec_for(target, ["v3.2"], heads=5)
@@ -168,3 +182,20 @@ def test_many_long_lists_past_2_to_the_31(target, kernel):
         return output
 
     assert_matches(kernel, SparseAttention, spec, target, run)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["v3.2", "v4"])
+def test_a_prompt_reads_a_widened_cache(target, hopper, name):
+    spec, tokens = spec_for(target, [name], heads=64), 5 * target.num_sms
+    draws = torch.randint(-50, 500, (tokens, 130), generator=torch.Generator().manual_seed(0))
+    lists = torch.where(draws < 0, -1, 32 + draws).int().to(target.device)
+    keys = Keys(random_cache(target, *spec.caches[0], 500), lists, None)
+    assert GluonSparseAttention(spec, target)._widens(tokens, keys)
+
+    def run(attention):
+        queries = probe_rows(attention.target, tokens, 64, FORMATS[name].channels)
+        attention(queries, keys, output := queries.new_empty(tokens, 64, 512))
+        return output
+
+    assert_matches(GluonSparseAttention, SparseAttention, spec, target, run)

@@ -91,6 +91,13 @@ def test_one_cuda_launch_does_it_all(target, hopper, model, kernel, splits):
     assert_step_matches(attention, (8500, 3), {"decodes": [(1, 8500), (0, 0), (2, 3)]}, top_k=200)
 
 
+def test_a_last_wave_is_split(target, hopper):
+    spec = window_spec(target, **MODELS["V4.1"], heads=17, ring=35)
+    attention = HopperWindowAttention(spec, replace(target, num_sms=2))
+    assert attention.wgmma.kernel(3)[0].constants["SPLITS"] == 2
+    assert_step_matches(attention, (300,), {"decodes": [(1, 300)], "width": 3}, top_k=70)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("model", "heads"), [*((model, 64) for model in MODELS), ("V4.1", 16), ("V4 top-k", 128)]
@@ -105,7 +112,8 @@ def test_real_widths(target, hopper, model, heads):
     )
     chunks = [(1, 32700, 33000), (2, 0, 700), (0, 0, 5), (0, 0, 0)]
     drafts = {"decodes": [(1, 33000), (0, 0), (3, 90), (2, 700)], "width": 3}
-    for step in {"decodes": [(3, 90)], "chunks": chunks}, drafts:
+    waves = {"decodes": drafts["decodes"] * 8, "width": 6}
+    for step in {"decodes": [(3, 90)], "chunks": chunks}, drafts, waves:
         assert_step_matches(attention, lengths, step, first_page=first_page)
 
 
@@ -121,4 +129,5 @@ def test_deterministic_rows_do_not_depend_on_the_batch(target, hopper):
     attention = HopperWindowAttention(window_spec(target, **MODELS["V4.1"], positions=3000), target)
     alone = run_step(attention, (2900, 50), {"decodes": [(1, 2900)]})
     crowded = run_step(attention, (2900, 50), {"decodes": [(2, 50)] * 200 + [(1, 2900)]})
-    assert torch.equal(alone[0], crowded[-1])
+    drafted = run_step(attention, (2900, 50), {"decodes": [(1, 2900)], "width": 2})
+    assert torch.equal(alone[0], crowded[-1]) and torch.equal(alone[0], drafted[-1])

@@ -30,5 +30,5 @@ def launch_all(target):
         operation.probe(kernel(spec, target), spec)
     if target.capability == 90:
         attention = HopperWindowAttention(window_spec(target, **MODELS["V4.1"]), target)
-        for tokens in (1, 70):
+        for tokens in (1, 140):
             run_step(attention, (9,), {"decodes": [(1, 9)] * tokens})

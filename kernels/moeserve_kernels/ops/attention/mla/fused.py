@@ -148,7 +148,9 @@ class GluonMla(TritonMla):
 
     def __init__(self, spec: MlaSpec, target: Target) -> None:
         super().__init__(spec, target)
-        self.attender = HopperAttender([self.cache_format], target) if spec.selected else GLUON_ATTENDER
+        self.attender = (
+            HopperAttender([self.cache_format], spec.heads, target) if spec.selected else GLUON_ATTENDER
+        )
         if GluonPrefill.fits(spec):
             self.prefill_tiles = GluonPrefill()
 

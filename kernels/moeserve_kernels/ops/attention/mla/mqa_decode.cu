@@ -1,7 +1,7 @@
 // Sparse MLA in MQA mode for few tokens, in one launch: query norm and RoPE, split-KV attention
 // over one or two caches, the merge, inverse RoPE and the FP8 cast.
 //
-// A block serves 16 heads of one token, and the SPLITS blocks of a cluster share its tiles of 64 keys and
+// A block serves 16 heads of one token, and the SPLITS blocks of a cluster share its tiles of keys and
 // merge through each other's shared memory. Each warp owns 64 channels. It loads its slice of the keys
 // straight into mma.sync fragments, where they serve as keys and, transposed, as values, so only scores pass
 // through shared memory. One token is bound by latency, and more by widening the rows once for every 16
@@ -9,12 +9,11 @@
 #include "ops/attention/mla/mqa.cuh"
 
 constexpr int HEADS = 16, WARPS = VALUE_DIM / 64;
-// Channels past the values only add to the scores. Each warp takes them for eight of a tile's keys.
+// Channels past the values only add to the scores. A warp takes them for eight of a tile's keys.
 constexpr bool KEY_TAIL = CHANNELS > VALUE_DIM;
 static_assert(!KEY_TAIL || !(ROTATED || NORMED));
-constexpr int LOOKED_UP = 4;  // tiles whose rows are being looked up, each by 64 threads
-constexpr int LONGEST_RECORD =
-    MAIN_RECORD_BYTES > EXTRA_RECORD_BYTES ? MAIN_RECORD_BYTES : EXTRA_RECORD_BYTES;
+constexpr int LOOKED_UP = THREADS / KEYS;  // tiles whose rows are being looked up, by a thread for each key
+constexpr int OCTETS = KEYS / 8;
 
 struct Shared {
   union {                                             // rows are padded against bank conflicts
@@ -26,7 +25,7 @@ struct Shared {
   float rescales[HEADS], squares[WARPS][HEADS];
   const u8 *records[LOOKED_UP][KEYS], *scales[LOOKED_UP][KEYS];
 };
-static_assert(sizeof(Shared) <= SHARED_BYTES && THREADS == 32 * WARPS && THREADS == LOOKED_UP * KEYS);
+static_assert(sizeof(Shared) <= SHARED_BYTES && THREADS == 32 * WARPS);
 
 // This thread's 16 channels of every eighth key, from `quad` on.
 struct KeyStream {
@@ -35,8 +34,8 @@ struct KeyStream {
   const Share share;
   const int first, end, channel;
   int found;
-  StoredRun stored[8], stored_tail;
-  u32 keys[8][8], tail[8];
+  StoredRun stored[OCTETS], stored_tail;
+  u32 keys[OCTETS][8], tail[8];
 
   DEVICE bool owns(int tile) const { return tile < end && threadIdx.x / KEYS == (tile - first) % LOOKED_UP; }
 
@@ -44,7 +43,7 @@ struct KeyStream {
     if (owns(tile)) found = share.look_up(op, tile, threadIdx.x % KEYS);
   }
 
-  // The tile's 64 threads share what they have looked up, and start those rows on their way to L1.
+  // The tile's threads share what they have looked up, and start those rows on their way to L1.
   DEVICE void publish(int tile) {
     if (!owns(tile)) return;
     const Row row = locate(op, tile, threadIdx.x % KEYS, found);
@@ -65,7 +64,7 @@ struct KeyStream {
       if (channel >= FORMAT.body) return move<WIDEN, FORMAT, true>(place);
     }
 #pragma unroll
-    for (int j = 0; j < 8; ++j) {
+    for (int j = 0; j < OCTETS; ++j) {
       if constexpr (WIDEN) {
         stored[j].widen<FORMAT, IN_TAIL>(keys[j]);
       } else {
@@ -75,7 +74,7 @@ struct KeyStream {
     }
     if constexpr (KEY_TAIL && WIDEN) stored_tail.widen<FORMAT, true>(tail);
     if constexpr (KEY_TAIL && !WIDEN)
-      stored_tail.load<FORMAT, true>(shared.records[place][threadIdx.x / 4], nullptr,
+      stored_tail.load<FORMAT, true>(shared.records[place][threadIdx.x / 4 % KEYS], nullptr,
                                      VALUE_DIM + channel % 64);
   }
 
@@ -148,7 +147,7 @@ DEVICE void score(float (&part)[HEADS][KEYS + 8], const Query& query, const u32 
                                                                                   scores[2 * i + 1]};
 }
 
-// The online softmax, in which a thread has four keys of one head.
+// The online softmax, in which a thread has a sixteenth of the keys, for one head.
 struct Softmax {
   float scale, peak = NO_PEAK, total = 0;
 
@@ -160,15 +159,20 @@ struct Softmax {
   }
 
   DEVICE void step(Shared& shared, int place) {
-    const int head = threadIdx.x / 16, key = threadIdx.x % 16 * 4;
-    float scores[4] = {}, new_peak = peak;
+    constexpr int OWN = KEYS / 16;
+    struct alignas(4 * OWN) Scores {
+      float of[OWN];
+    };
+    const int head = threadIdx.x / 16, key = threadIdx.x % 16 * OWN;
+    float scores[OWN] = {}, new_peak = peak;
 #pragma unroll
     for (int warp = 0; warp < WARPS + KEY_TAIL; ++warp) {
-      const float4 part = *reinterpret_cast<const float4*>(shared.scores[warp][head] + key);
-      scores[0] += part.x, scores[1] += part.y, scores[2] += part.z, scores[3] += part.w;
+      const Scores part = *reinterpret_cast<const Scores*>(shared.scores[warp][head] + key);
+#pragma unroll
+      for (int i = 0; i < OWN; ++i) scores[i] += part.of[i];
     }
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
+    for (int i = 0; i < OWN; ++i) {
       scores[i] = shared.records[place][key + i] != zero_row() ? scores[i] * scale : 2 * NO_PEAK;
       new_peak = fmaxf(new_peak, scores[i]);
     }
@@ -177,19 +181,20 @@ struct Softmax {
     peak = new_peak, total *= rescale;
 #pragma unroll
     for (float& x : scores) total += x = fast_exp2(x - peak);
-    *reinterpret_cast<uint2*>(shared.weights[head] + key) = {to_bf16_pair(scores[0], scores[1]),
-                                                             to_bf16_pair(scores[2], scores[3])};
+#pragma unroll
+    for (int i = 0; i < OWN; i += 2)
+      *reinterpret_cast<u32*>(shared.weights[head] + key + i) = to_bf16_pair(scores[i], scores[i + 1]);
     if (key == 0) shared.rescales[head] = rescale;
   }
 };
 
 // sums[k] holds channels 2k and 2k + 1 of the thread's 16, for both of its heads.
-DEVICE void add_values(const Shared& shared, const u32 (&values)[8][8], float (&sums)[8][4]) {
+DEVICE void add_values(const Shared& shared, const u32 (&values)[OCTETS][8], float (&sums)[8][4]) {
   const float rescales[2] = {shared.rescales[quad()], shared.rescales[quad() + 8]};
 #pragma unroll
   for (int i = 0; i < 32; ++i) sums[i / 4][i % 4] *= rescales[i % 4 / 2];
 #pragma unroll
-  for (int j = 0; j < 8; j += 2) {
+  for (int j = 0; j < OCTETS; j += 2) {
     const uint4 w = load_matrices(shared.weights[lane_id() % 16] + 8 * (j + lane_id() / 16));
 #pragma unroll
     for (int k = 0; k < 8; ++k)
@@ -226,10 +231,10 @@ DEVICE void finish(const Shared& shared, const Arguments& op, int token, int hea
   }
   head += blockIdx.y * HEADS;
   store_output(op, token, head, channel, pairs);
-  if (op.lses && channel == 0) op.lses[i64(token) * op.heads + head] = (peak + log2f(total)) / LOG2_E;
+  if (channel == 0) store_lse(op, token, head, peak + log2f(total));
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS, 1) __cluster_dims__(SPLITS, 1, 1)
+extern "C" __global__ void __launch_bounds__(THREADS, 64 / KEYS) __cluster_dims__(SPLITS, 1, 1)
     mqa_decode(MQA_PARAMETERS) {
   Shared& shared = *reinterpret_cast<Shared*>(shared_memory());
   const Arguments op{MQA_ARGUMENTS};
@@ -262,8 +267,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) __cluster_dims__(SPLITS
       continue;
     }
 #pragma unroll
-    for (int j = 0; j < 8; ++j) score(shared.scores[warp], query, stream.keys[j], j);
-    if constexpr (KEY_TAIL) score(shared.scores[WARPS + KEY_TAIL - 1], query_tail, stream.tail, warp);
+    for (int j = 0; j < OCTETS; ++j) score(shared.scores[warp], query, stream.keys[j], j);
+    if (KEY_TAIL && warp < OCTETS) score(shared.scores[WARPS + KEY_TAIL - 1], query_tail, stream.tail, warp);
     __syncthreads();
     if (NORMED && tile == first) softmax.apply_norm(shared);
     softmax.step(shared, (tile - first) % LOOKED_UP);

@@ -16,7 +16,7 @@ from moeserve_kernels.ops.attention.mla.keys import Keys
 from moeserve_kernels.runtime.cuda.launch import Argument, CudaKernel, hopper_refusal
 
 HEADS = 16  # of a block
-SPLITS = (8, 4, 2, 1)
+MOST_SPLITS = 8
 # Clusters do not cross GPCs, so they can fill only about this share of the SMs.
 CLUSTERED_SHARE = 0.9
 
@@ -35,43 +35,47 @@ class Fusions:
 
 def probed_tokens(target: Target) -> list[int]:
     """Token counts that reach every size of cluster, whatever the heads."""
-    return [1 << power for power in range(target.num_sms.bit_length())]
+    return [*(1 << power for power in range(target.num_sms.bit_length() - 1)), target.num_sms * 3 // 2 + 1]
 
 
 class MqaDecode:
     """For any `formats` that `gluon_refusal` accepts."""
 
-    source, heads, threads, shared_bytes = "ops/attention/mla/mqa_decode.cu", HEADS, 256, 48 * 1024
+    source, job_heads = "ops/attention/mla/mqa_decode.cu", HEADS
+    cluster_sizes: tuple[int, ...] = MOST_SPLITS, 4, 2
 
     def __init__(
-        self, formats: Sequence[CacheFormat], target: Target, fusions: Fusions | None = None
+        self, formats: Sequence[CacheFormat], heads: int, target: Target, fusions: Fusions | None = None
     ) -> None:
-        fusions, channels = fusions or Fusions(), formats[0].channels
+        fusions = fusions or Fusions()
         self.target, self.rope, output = target, fusions.rope, fusions.output_format
-        self.kernels = {
-            splits: _kernel(
-                self.source, SPLITS=splits, CHANNELS=channels,
-                **formats[0].cuda_constants("MAIN"), **formats[-1].cuda_constants("EXTRA"),
-                ROTATED=fusions.rope is not None, NORMED=fusions.query_eps is not None,
-                EPS=float(fusions.query_eps or 0), FP8_OUTPUT=output is not None,
-                POWER_OF_TWO=bool(output and output.power_of_two), THREADS=self.threads,
-                SHARED_BYTES=self.shared_bytes,
-            )
-            for splits in SPLITS
+        self.groups, self.quantized = triton.cdiv(heads, self.job_heads), formats[0].body_type != "bfloat16"
+        self.constants: dict[str, float] = {
+            "CHANNELS": formats[0].channels, **formats[0].cuda_constants("MAIN"),
+            **formats[-1].cuda_constants("EXTRA"), "ROTATED": fusions.rope is not None,
+            "NORMED": fusions.query_eps is not None, "EPS": float(fusions.query_eps or 0),
+            "FP8_OUTPUT": output is not None, "POWER_OF_TWO": bool(output and output.power_of_two),
         }  # fmt: skip
 
-    def splits(self, blocks: int) -> int:
-        if self.target.deterministic:
-            return 1
-        room = self.target.num_sms * CLUSTERED_SHARE
-        return next((splits for splits in SPLITS if blocks * splits <= room), 1)
+    def splits(self, tokens: int) -> int:
+        def fit(splits: int) -> bool:
+            room = self.resident() * self.target.num_sms * (CLUSTERED_SHARE if splits > 2 else 1)
+            return tokens * self.groups * splits <= room
 
-    def is_quickest(self, tokens: int, heads: int) -> bool:
-        """It is while the largest clusters fit. More tokens than that repay wgmma's longer start."""
-        return self.splits(tokens * triton.cdiv(heads, HEADS)) == SPLITS[0]
+        return 1 if self.target.deterministic else next(filter(fit, self.cluster_sizes), 1)
 
-    def clusters(self, tokens: int, groups: int, splits: int) -> int:
-        return tokens
+    def resident(self) -> int:
+        """Blocks on an SM. Two with half the tile hide each other's latency, where their registers fit."""
+        return 2 if self.groups == 1 and self.quantized and self.constants["CHANNELS"] == 512 else 1
+
+    def kernel(self, tokens: int) -> tuple[CudaKernel, tuple[int, int]]:
+        """With its grid."""
+        splits = self.splits(tokens)
+        kernel = _kernel(
+            self.source, **self.constants, KEYS=64 // self.resident(), SPLITS=splits, THREADS=256,
+            SHARED_BYTES=48 * 1024,
+        )  # fmt: skip
+        return kernel, (tokens * splits, self.groups)
 
     def __call__(
         self, queries: Tensor, keys: Keys, scale: float, output: Sequence[Tensor], *,
@@ -82,41 +86,63 @@ class MqaDecode:
 
         With `early`, nothing but the queries was written by the previous kernel.
         """
-        tokens, heads, _ = queries.shape
-        groups, extra = triton.cdiv(heads, self.heads), keys.extra_index
-        splits = self.splits(tokens * groups)
+        assert keys.width == 1
         (scale_bits,) = struct.unpack("I", struct.pack("f", scale))
-        self.kernels[splits](
-            (self.clusters(tokens, groups, splits) * splits, groups), queries, queries.stride(0), tokens,
-            heads, scale_bits, sinks, self.rope.table if self.rope else None, rope_positions, output[0],
-            output[-1], lses, *_cache_arguments(keys.cache), keys.index, keys.index.stride(0),
-            keys.index.shape[1], keys.counts, keys.slots, keys.width,
-            *_cache_arguments(keys.extra_cache or keys.cache), extra, 0 if extra is None else extra.stride(0),
-            keys.extra_width, int(early),
+        (tokens, heads, _), extra = queries.shape, keys.extra_index
+        kernel, grid = self.kernel(tokens)
+        kernel(
+            grid, queries, queries.stride(0), tokens, heads, scale_bits, sinks,
+            self.rope.table if self.rope else None, rope_positions, output[0], output[-1], lses,
+            *_cache_arguments(keys.cache), keys.index, keys.index.stride(0), keys.index.shape[1], keys.counts,
+            keys.slots, *_cache_arguments(keys.extra_cache or keys.cache), extra,
+            0 if extra is None else extra.stride(0), keys.extra_width, int(early),
         )  # fmt: skip
 
 
 class MqaWgmma(MqaDecode):
-    """For the formats that `wgmma_refusal` accepts. It gives no log-sum-exps."""
+    """For the formats that `wgmma_refusal` accepts."""
 
-    source, heads, threads, shared_bytes = "ops/attention/mla/mqa_wgmma.cu", 64, 384, 208 * 1024
+    source, job_heads = "ops/attention/mla/mqa_wgmma.cu", 64
+    cluster_sizes = MOST_SPLITS, 4, 3, 2
 
-    def clusters(self, tokens: int, groups: int, splits: int) -> int:
-        return tokens if splits > 1 else min(tokens, max(self.target.num_sms // groups, 1))
+    def resident(self) -> int:
+        return 1
+
+    def kernel(self, tokens: int) -> tuple[CudaKernel, tuple[int, int]]:
+        jobs, splits, sms = tokens * self.groups, self.splits(tokens), self.target.num_sms
+        blocks = jobs * splits if splits > 1 else min(jobs, sms)
+        # A last wave that would leave half of the SMs idle is split in two. Long prompts would gain little.
+        if jobs > sms and 0 < 2 * (jobs % sms) <= sms and self.quantized and not self.target.deterministic:
+            splits = 1 if sms % 2 else 2
+        kernel = _kernel(
+            self.source, **self.constants, KEYS=64, HEAD_GROUPS=self.groups, SPLITS=splits, THREADS=384,
+            SHARED_BYTES=(208 if self.constants["CHANNELS"] == 512 else 227) * 1024,
+        )  # fmt: skip
+        return kernel, (blocks, 1)
 
 
 def wgmma_refusal(formats: Sequence[CacheFormat], target: Target) -> str | None:
     def fits(format: CacheFormat) -> bool:
-        byte_scales = (
-            format.group in (16, 32, 64) and format.scale_type != "float32" and format.scale_lanes == 1
+        groups = (128,) if format.scale_type == "float32" else (16, 32, 64)
+        whole = format.channels in (512, 576) and format.body % 64 == 0 and format.tail_type == "bfloat16"
+        return whole and (
+            format.body_type == "bfloat16" or (format.group in groups and format.scale_lanes == 1)
         )
-        whole = format.channels == 512 and format.body % 64 == 0 and format.tail_type == "bfloat16"
-        return whole and (format.body_type == "bfloat16" or byte_scales)
 
     if not all(map(fits, formats)):
-        return "needs rows of 512 channels, in BF16 or with a byte of scale for every 16 to 64"
+        return "needs rows of 512 or 576 channels, in BF16 or in the quantised formats of V3.2, V4 and V4.1"
     return hopper_refusal(target)
 
 
 def _cache_arguments(cache: LatentCache) -> tuple[Argument, ...]:
-    return cache.pages, cache.pages.stride(0), cache.page_rows, *cache.format.scale_place(cache.page_rows)
+    """The multiplier and the shift divide any row below 2^31 exactly by the rows of a page."""
+    rows = cache.page_rows
+    shift = 31 + (rows - 1).bit_length()
+    return (
+        cache.pages,
+        cache.pages.stride(0),
+        rows,
+        -(-(1 << shift) // rows),
+        shift,
+        *cache.format.scale_place(rows),
+    )

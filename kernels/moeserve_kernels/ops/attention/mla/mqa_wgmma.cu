@@ -1,157 +1,23 @@
-// V4's sparse MLA in MQA mode for many tokens, in one launch: query norm and RoPE, attention over one or two
-// caches of 512 channels, inverse RoPE and the FP8 cast.
+// Sparse MLA in MQA mode for many tokens, in one launch: query norm and RoPE, attention over one or two
+// caches of 512 or 576 channels, inverse RoPE and the FP8 cast.
 //
-// A block serves 64 heads, a tile of 64 keys at a time. Their sums fill half of an SM's registers, so two
-// warpgroups hold 256 channels each. The first also scores the keys, and hands the weights to the second. A
-// third gathers and widens the next tile. With SPLITS, a cluster shares one token's tiles and merges through
-// shared memory; otherwise a block takes token after token. The tensor cores and shared memory bound it.
-#include "ops/attention/mla/mqa.cuh"
+// A job is 64 heads of one token, taken a tile of 64 keys at a time. Their sums fill half of an SM's
+// registers, so two warpgroups hold 256 channels each. The first also scores the keys, and hands the weights
+// to the second. A third gathers and widens the next tile. The tensor cores and shared memory bound it.
+//
+// A block takes job after job. Jobs too few for a wave are each split among the SPLITS blocks of a cluster,
+// which merge through shared memory. A sequence's drafts run side by side, so L2 serves their common rows.
+#include "ops/attention/mla/mqa_loader.cuh"
 
-constexpr int HEADS = 64, STRIPS = VALUE_DIM / 64, STAGES = 2;
-constexpr int SCORER_REGISTERS = 200, FOLLOWER_REGISTERS = 176, LOADER_REGISTERS = 128;
+constexpr int SCORER_REGISTERS = 208, FOLLOWER_REGISTERS = 176, LOADER_REGISTERS = 120;
 
-// 64 rows of BF16 as strips of 64 channels, each a swizzled tile.
-struct Rows {
-  u8 strips[STRIPS][64 * 128];
-
-  DEVICE uint4& chunk(u32 row, u32 channel) {
-    return *reinterpret_cast<uint4*>(strips[channel / 64] + row * 128 + (channel / 8 ^ row) % 8 * 16);
-  }
-};
-
-struct Shared {
-  Rows queries, keys[STAGES];
-  uint4 weights[4][WARPGROUP];  // as the scorer's threads hold them
-  float4 factors[WARPGROUP];    // both rows' rescales, then this thread's part of their totals
-  float4 lses[HEADS];           // to the base 2, in x
-  float masks[STAGES][KEYS];    // added to the scores
-  Ring<STAGES> ring;
-  Ring<1> handed, query_ring;
-};
-static_assert(sizeof(Shared) <= SHARED_BYTES && THREADS == 3 * WARPGROUP && CHANNELS == VALUE_DIM);
-
-DEVICE int member() { return threadIdx.x % WARPGROUP; }
-
-// The same, but what is computed from it cannot be hoisted out of a loop, where it would crowd the sums.
-DEVICE u32 member_here() {
-  u32 index = member();
-  pin(index);
-  return index;
+// The first of a multiplying thread's two heads. The other is eight on.
+DEVICE int own_head() {
+  const u32 own = member_here();
+  return own / 32 * 16 + own % 32 / 4;
 }
 
 DEVICE float inverse_or_zero(float total) { return total == 0 ? 0 : __fdividef(1, total); }
-
-DEVICE int first_token() { return blockIdx.x / SPLITS; }
-
-DEVICE int token_step() { return gridDim.x / SPLITS; }
-
-// An empty share gets a tile without keys, for its result to go out through.
-DEVICE int last_tile(const Share& share) { return max(share.end - 1, share.first); }
-
-// The loader. A thread has 16 channels of every strip, of two keys.
-struct Gather {
-  uint4 values[2][STRIPS];
-  u32 scales[2][8];
-  const u8* records[2];
-
-  DEVICE static int key(int i) { return member() / 4 + 32 * i; }
-
-  DEVICE static int channel(int strip) { return 64 * strip + 16 * quad_lane(); }
-
-  template <RowFormat FORMAT>
-  DEVICE static constexpr int quantized_strips() {
-    return FORMAT.body_type == Element::BF16 ? 0 : FORMAT.body / 64;
-  }
-
-  template <RowFormat FORMAT>
-  DEVICE void fetch(int i, Row row) {
-    records[i] = row.record;
-    if constexpr (quantized_strips<FORMAT>() > 0) {
-#pragma unroll
-      for (int strip = 0; strip < quantized_strips<FORMAT>(); ++strip) {
-        StoredRun run = {};
-        run.load_values<FORMAT.body_type>(row.record, channel(strip));
-        values[i][strip] = run.low;
-      }
-#pragma unroll
-      for (int j = 0; j < VALUE_DIM / FORMAT.group / 8; ++j) {
-        const uint2 eight = __ldg(reinterpret_cast<const uint2*>(row.scales) + j);
-        scales[i][2 * j] = eight.x, scales[i][2 * j + 1] = eight.y;
-      }
-    }
-  }
-
-  template <RowFormat FORMAT>
-  DEVICE void store(int i, Rows& tile) const {
-#pragma unroll
-    for (int strip = 0; strip < STRIPS; ++strip) {
-      if (strip < quantized_strips<FORMAT>()) {
-        constexpr int GROUP = FORMAT.group ? FORMAT.group : 64;
-        const int first = 64 * strip / GROUP, byte = first % 4 + 16 * quad_lane() / GROUP;
-        u32 pairs[8];
-        StoredRun{values[i][strip], {}, scales[i][first / 4] >> 8 * byte & 0xFF}.widen<FORMAT, false>(pairs);
-        tile.chunk(key(i), channel(strip)) = {pairs[0], pairs[1], pairs[2], pairs[3]};
-        tile.chunk(key(i), channel(strip) + 8) = {pairs[4], pairs[5], pairs[6], pairs[7]};
-      } else {
-        const u8* source = records[i] + (64 * strip < FORMAT.body ? 0 : FORMAT.tail_offset - 2 * FORMAT.body);
-#pragma unroll
-        for (int half = 0; half < 2; ++half) {
-          const int own = 64 * strip + 32 * half + 8 * quad_lane();
-          copy_16(&tile.chunk(key(i), own), source + 2 * own);
-        }
-      }
-    }
-  }
-};
-
-DEVICE void copy_queries(Shared& shared, const Arguments& op, int token) {
-  const u16* own = op.queries + token * op.query_stride + blockIdx.y * HEADS * VALUE_DIM;
-  const int heads = op.heads - blockIdx.y * HEADS, channel = member() % 64 * 8;
-#pragma unroll 8
-  for (int head = member() / 64; head < HEADS; head += 2)
-    copy_16(&shared.queries.chunk(head, channel), own + min(head, heads - 1) * VALUE_DIM + channel);
-}
-
-// While one tile is stored, the next one's rows are being looked up, and that may be the next token's.
-DEVICE void load(Shared& shared, const Arguments& op) {
-  if (!op.early) pdl_wait();
-  Share share = Share::of(op, first_token());
-  int tile = share.first, found[2];
-  const auto look_up = [&] {
-    found[0] = share.look_up(op, tile, Gather::key(0)), found[1] = share.look_up(op, tile, Gather::key(1));
-  };
-  look_up();
-  Cursor<STAGES> at;
-  Cursor<1> query_at;
-  for (bool more = true, waited = !op.early; more; at.advance()) {
-    const bool extra = EXTRA != MAIN && tile < Share::extra_tiles(op), opens = tile == share.first;
-    const int token = share.token;
-    Gather gather;
-#pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      const Row row = locate(op, tile, Gather::key(i), found[i]);
-      extra ? gather.fetch<EXTRA>(i, row) : gather.fetch<MAIN>(i, row);
-    }
-    if (!waited) pdl_wait(), waited = true;
-    const bool queries_first = opens && token == first_token();
-    if (queries_first) copy_queries(shared, op, token), query_at.advance();
-    if (tile++ == last_tile(share) && (more = token + token_step() < op.tokens))
-      share = Share::of(op, token + token_step()), tile = share.first;
-    look_up();
-
-    u64* filled = shared.ring.await_empty(at);
-#pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      extra ? gather.store<EXTRA>(i, shared.keys[at.stage]) : gather.store<MAIN>(i, shared.keys[at.stage]);
-      if (quad_lane() == 0)
-        shared.masks[at.stage][Gather::key(i)] = gather.records[i] == zero_row() ? 2 * NO_PEAK : 0;
-    }
-    if (opens && !queries_first)
-      shared.query_ring.await_empty(query_at), copy_queries(shared, op, token), query_at.advance();
-    publish_shared();
-    barrier_arrive(filled), barrier_arrive_after_copies(filled);
-  }
-}
 
 // The shuffle keeps a descriptor in uniform registers, and its 32 offsets from being hoisted out of the loop.
 DEVICE u64 uniform(u64 descriptor) {
@@ -172,8 +38,10 @@ DEVICE void multiply(float (&products)[32], const Rows& queries, const Rows& row
   pin(products);
 }
 
-DEVICE void rotate_queries(Rows& queries, const float4& cos, const float4& sin) {
+DEVICE void rotate_queries(Rows& queries, const float* angles) {
   const u32 own = member_here();
+  const float4* fours = reinterpret_cast<const float4*>(angles) + own % 8;
+  const float4 cos = fours[0], sin = fours[ROTARY / 2 / 4];
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
     uint4& x = queries.chunk(own / 8 + 16 * i, VALUE_DIM - ROTARY + own % 8 * 8);
@@ -221,95 +89,129 @@ struct Sums {
     pin(values);
   }
 
-  // The results pass through shared memory, to be merged and to go out in whole rows.
-  DEVICE void finish(Shared& shared, const Arguments& op, int token, float4 factors, Cursor<STAGES> last) {
-    Rows& staging = SPLITS > 1 ? shared.queries : shared.keys[last.stage];
+  DEVICE void finish(Shared& shared, const Arguments& op, Job job, float4 factors) {
     const float inverses[2] = {inverse_or_zero(quad_sum(factors.z)), inverse_or_zero(quad_sum(factors.w))};
+    if (job.is_whole())
+      store(op, job, job.angles(shared), inverses);
+    else
+      merge_and_store(shared, op, job, inverses);
+  }
+
+  // A quad holds a head's channels, so it makes each group of 128 by itself.
+  DEVICE void store(const Arguments& op, Job job, const float* angles, const float (&inverses)[2]) const {
+    const u32 own = member_here();
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const int row = i % 2, first = FIRST + i / 2 * 128, head = job.first_head() + own_head() + 8 * row;
+      u32 pairs[16];
+#pragma unroll
+      for (int j = 0; j < 16; ++j) {
+        const float* x = values + (i / 2 * 16 + j) * 4 + 2 * row;
+        const float a = x[0] * inverses[row], b = x[1] * inverses[row];
+        const int turned = first + 8 * j - (VALUE_DIM - ROTARY), pair = turned / 2 + own % 4;
+        pairs[j] = ROTATED && turned >= 0 ? rotate_pair(a, b, angles[pair], -angles[ROTARY / 2 + pair])
+                                          : to_bf16_pair(a, b);
+      }
+#pragma unroll
+      for (int j = 0; j < 16; j += 4) transpose_in_quad(pairs + j);
+      const i64 start = (i64(job.token()) * op.heads + head) * VALUE_DIM + first;
+      if constexpr (FP8_OUTPUT)
+        store_fp8_group<POWER_OF_TWO>(op.output, op.output_scales, start, pairs, head < op.heads);
+      else if (head < op.heads)
+        store_bf16(reinterpret_cast<u16*>(op.output) + start, pairs, 128);
+    }
+  }
+
+  // The splits' results take the place of their queries, and each block merges some of the heads.
+  DEVICE void merge_and_store(Shared& shared, const Arguments& op, Job job,
+                              const float (&inverses)[2]) const {
     const u32 own = member_here(), warp = own / 32, lane = own % 32;
-    named_wait(1 + HALF, WARPGROUP);  // every warp has read the values that were there
+    named_wait(1 + HALF, WARPGROUP);  // every warp has read the queries
 #pragma unroll
     for (int i = 0; i < 128; i += 2) {
       const float inverse = inverses[i % 4 / 2];
-      uint4& chunk = staging.chunk(warp * 16 + i % 4 / 2 * 8 + lane / 4, FIRST + i / 4 * 8);
+      uint4& chunk = shared.queries.chunk(warp * 16 + i % 4 / 2 * 8 + lane / 4, FIRST + i / 4 * 8);
       reinterpret_cast<u32*>(&chunk)[lane % 4] = to_bf16_pair(values[i] * inverse, values[i + 1] * inverse);
     }
     const int channel = FIRST + 8 * lane, pair = (channel - (VALUE_DIM - ROTARY)) / 2;
     float4 cos = {1, 1, 1, 1}, sin = {};
     if (ROTATED && HALF == 1 && pair >= 0) {
-      const float4* angles = reinterpret_cast<const float4*>(op.angles(token) + pair);
+      const float4* angles = reinterpret_cast<const float4*>(job.angles(shared) + pair);
       cos = angles[0], sin = angles[ROTARY / 2 / 4];
     }
-    SPLITS > 1 ? cluster_sync() : named_wait(1 + HALF, WARPGROUP);
+    cluster_sync();
+    const int heads = min(op.heads - job.first_head(), HEADS);
 #pragma unroll 2
-    for (int pass = 0; pass < HEADS / 4 / SPLITS; ++pass) {
-      const int head = blockIdx.x % SPLITS * (HEADS / SPLITS) + 4 * pass + warp;
+    for (int head = blockIdx.x % SPLITS * 4 + warp; head < heads; head += 4 * SPLITS) {
       float x[8];
-      merge(shared, &staging.chunk(head, channel), head, x);
+      const float lse = merge(shared, &shared.queries.chunk(head, channel), head, x);
+      if (channel == 0) store_lse(op, job.token(), job.first_head() + head, lse);
       u32 pairs[4];
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        const float c = i == 0 ? cos.x : i == 1 ? cos.y : i == 2 ? cos.z : cos.w;
-        const float s = i == 0 ? sin.x : i == 1 ? sin.y : i == 2 ? sin.z : sin.w;
-        pairs[i] = HALF ? rotate_pair(x[2 * i], x[2 * i + 1], c, -s) : to_bf16_pair(x[2 * i], x[2 * i + 1]);
+        const float a = x[2 * i], b = x[2 * i + 1];
+        pairs[i] = HALF ? rotate_pair(a, b, element(cos, i), -element(sin, i)) : to_bf16_pair(a, b);
       }
-      store_output(op, token, blockIdx.y * HEADS + head, channel, pairs);
+      store_output(op, job.token(), job.first_head() + head, channel, pairs);
     }
-    shared.ring.release(last);
   }
 
-  DEVICE static void merge(const Shared& shared, const uint4* chunk, int head, float (&x)[8]) {
+  // Returns the log-sum-exp.
+  DEVICE static float merge(const Shared& shared, const uint4* chunk, int head, float (&x)[8]) {
     float4 parts[SPLITS];
     float weights[SPLITS], peak = NO_PEAK, total = 0;
 #pragma unroll
     for (int split = 0; split < SPLITS; ++split) {
       parts[split] = read_split(split, chunk);
-      if (SPLITS > 1) peak = fmaxf(peak, weights[split] = read_split(split, shared.lses + head).x);
+      peak = fmaxf(peak, weights[split] = element(read_split(split, shared.lses + head / 4 * 4), head % 4));
     }
 #pragma unroll
-    for (float& weight : weights) total += weight = SPLITS > 1 ? fast_exp2(weight - peak) : 1;
-    const float inverse = SPLITS == 1 ? 1 : inverse_or_zero(total);
+    for (float& weight : weights) total += weight = fast_exp2(weight - peak);
+    const float inverse = inverse_or_zero(total);
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
 #pragma unroll
       for (int split = 0; split < SPLITS; ++split) {
-        const float4 part = parts[split];
-        const u32 pair = __float_as_uint(i < 2 ? part.x : i < 4 ? part.y : i < 6 ? part.z : part.w);
+        const u32 pair = __float_as_uint(element(parts[split], i / 2));
         const float term = (i % 2 ? second_of(pair) : first_of(pair)) * (weights[split] * inverse);
         x[i] = split ? x[i] + term : term;
       }
     }
+    return peak + log2f(total);
   }
 };
+
+// Of a thread's two heads. Only the first split counts them.
+DEVICE float2 load_sinks(const Arguments& op, Job job) {
+  if (!op.sinks || (!job.is_whole() && blockIdx.x % SPLITS)) return {2 * NO_PEAK, 2 * NO_PEAK};
+  const int head = job.first_head() + own_head();
+  return {op.sinks[min(head, op.heads - 1)], op.sinks[min(head + 8, op.heads - 1)]};
+}
 
 DEVICE void score(Shared& shared, const Arguments& op) {
   Cursor<STAGES> at;
   Cursor<1> handed_at;
-  const int head = member() / 32 * 16 + quad();
-  for (int token = first_token(); token < op.tokens; token += token_step()) {
-    const Share share = Share::of(op, token);
+  float2 sinks = load_sinks(op, {whole_jobs(op)});
+  for (Job job{whole_jobs(op)}; job.exists(op); job = job.next()) {
     float scales[2] = {op.scale, op.scale}, peaks[2], totals[2];
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
-      const bool has_sink = op.sinks && blockIdx.x % SPLITS == 0;
-      const float sink = has_sink
-                             ? op.sinks[min(int(blockIdx.y) * HEADS + head + 8 * i, op.heads - 1)] * LOG2_E
-                             : 2 * NO_PEAK;
+      const float sink = (i ? sinks.y : sinks.x) * LOG2_E;
       peaks[i] = fmaxf(sink, NO_PEAK), totals[i] = quad_lane() == 0 ? fast_exp2(sink - peaks[i]) : 0;
     }
     if constexpr (ROTATED) {
-      const float4* angles = reinterpret_cast<const float4*>(op.angles(token)) + member() % 8;
-      const float4 cos = angles[0], sin = angles[ROTARY / 2 / 4];
       shared.ring.await_full(at);  // the queries come with the first tile
-      rotate_queries(shared.queries, cos, sin);
+      rotate_queries(shared.queries, job.angles(shared));
       if (NORMED) apply_norm(shared.queries, scales);
     }
     Sums<0> sums;
-    for (int left = last_tile(share) - share.first;; --left) {
+    for (bool closes = false; !closes; at.advance()) {
       shared.ring.await_full(at);
       publish_shared();
       float scores[32], rescales[2];
       multiply(scores, shared.queries, shared.keys[at.stage]);
-      if (left == 0) shared.query_ring.release({});
+      closes = shared.closes[at.stage];
+      if (closes) shared.query_ring.release({});
 #pragma unroll
       for (int i = 0; i < 32; ++i)
         scores[i] =
@@ -339,30 +241,29 @@ DEVICE void score(Shared& shared, const Arguments& op) {
       shared.factors[member()] = factors;
       barrier_arrive(handed), handed_at.advance();
       sums.add(weights, factors, shared.keys[at.stage]);
-      if (left == 0) break;
-      shared.ring.release(at), at.advance();
+      shared.ring.release(at);
     }
-    if constexpr (SPLITS > 1) {
+    const int head = own_head();
 #pragma unroll
-      for (int i = 0; i < 2; ++i) {
-        const float lse = peaks[i] + log2f(quad_sum(totals[i]));
-        if (quad_lane() == 0) shared.lses[head + 8 * i].x = lse;
-      }
+    for (int i = 0; i < 2 && (!job.is_whole() || op.lses); ++i) {
+      const float lse = peaks[i] + log2f(quad_sum(totals[i]));
+      if (quad_lane() == 0 && !job.is_whole()) shared.lses[head + 8 * i] = lse;
+      if (quad_lane() == 0 && job.is_whole())
+        store_lse(op, job.token(), job.first_head() + head + 8 * i, lse);
     }
-    sums.finish(shared, op, token, {0, 0, totals[0], totals[1]}, at), at.advance();
+    sinks = load_sinks(op, job.next());
+    sums.finish(shared, op, job, {0, 0, totals[0], totals[1]});
   }
 }
 
 DEVICE void follow(Shared& shared, const Arguments& op) {
   Cursor<STAGES> at;
   Cursor<1> handed_at;
-  for (int token = first_token(); token < op.tokens; token += token_step()) {
-    const Share share = Share::of(op, token);
+  for (Job job{whole_jobs(op)}; job.exists(op); job = job.next()) {
     Sums<1> sums;
     float4 factors;
-    for (int left = last_tile(share) - share.first;; --left) {
+    for (bool closes = false; !closes; at.advance()) {
       shared.ring.await_full(at), shared.handed.await_full(handed_at);
-      publish_shared();
       u32 weights[4][4];
 #pragma unroll
       for (int k = 0; k < 4; ++k) {
@@ -370,13 +271,12 @@ DEVICE void follow(Shared& shared, const Arguments& op) {
 #pragma unroll
         for (int i = 0; i < 4; ++i) weights[k][i] = word(four, i);
       }
-      factors = shared.factors[member()];
+      factors = shared.factors[member()], closes = shared.closes[at.stage];
       shared.handed.release(handed_at), handed_at.advance();
       sums.add(weights, factors, shared.keys[at.stage]);
-      if (left == 0) break;
-      shared.ring.release(at), at.advance();
+      shared.ring.release(at);
     }
-    sums.finish(shared, op, token, factors, at), at.advance();
+    sums.finish(shared, op, job, factors);
   }
 }
 
@@ -391,7 +291,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) __cluster_dims__(SPLITS
   if (role == 2) {
     give_up_registers<LOADER_REGISTERS>();
     load(shared, op);
-    if (SPLITS > 1) cluster_sync();
+    if (SPLITS > 1 && whole_jobs(op) + blockIdx.x / SPLITS < op.tokens * HEAD_GROUPS) cluster_sync();
   } else if (role == 1) {
     take_registers<FOLLOWER_REGISTERS>();
     pdl_wait();

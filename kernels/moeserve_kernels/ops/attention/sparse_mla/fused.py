@@ -1,5 +1,7 @@
 """Attention over listed rows on a GPU, by the kernels that dense latent attention uses."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
@@ -9,8 +11,11 @@ from moeserve_kernels.ops.attention.mla.gluon_attend import gluon_refusal
 from moeserve_kernels.ops.attention.mla.hopper_attend import HopperAttender
 from moeserve_kernels.ops.attention.mla.keys import Keys
 from moeserve_kernels.ops.attention.mla.triton_attend import Attender, triton_attender
+from moeserve_kernels.ops.attention.mla.triton_widen import MOST_ROWS, widen_cache
 from moeserve_kernels.ops.attention.sparse_mla.reference import SparseAttention, SparseSpec
 from moeserve_kernels.runtime.triton_launch import TritonKernel
+
+LEAST_USES = 32  # of a row, on average
 
 
 class TritonSparseAttention(TritonKernel[SparseSpec], SparseAttention):
@@ -31,8 +36,18 @@ class TritonSparseAttention(TritonKernel[SparseSpec], SparseAttention):
 
     def __call__(self, queries: Tensor, keys: Keys, output: Tensor) -> Tensor:
         totals = torch.empty(output.shape[:2], device=output.device)
+        if self._widens(len(queries), keys):
+            keys = replace(keys, cache=widen_cache(keys.cache, None, self.target))
         self.attender(queries, keys, self.spec.scale, output, totals, self.target, self.spec.sinks)
         return totals
+
+    def _widens(self, tokens: int, keys: Keys) -> bool:
+        """Whether a prompt lists each row of a quantised cache so often that it is best widened once."""
+        cache, target = keys.cache, self.target
+        rows, lone_list = len(cache.pages) * cache.page_rows, keys.slots is None and keys.extra_cache is None
+        often = tokens >= 4 * target.num_sms and tokens * keys.index.shape[1] >= LEAST_USES * rows
+        quantized = cache.format.body_type != "bfloat16"
+        return quantized and lone_list and often and rows <= MOST_ROWS and not target.deterministic
 
 
 class GluonSparseAttention(TritonSparseAttention):
@@ -40,7 +55,7 @@ class GluonSparseAttention(TritonSparseAttention):
 
     def __init__(self, spec: SparseSpec, target: Target) -> None:
         super().__init__(spec, target)
-        self.attender = HopperAttender(spec.formats, target)
+        self.attender = HopperAttender(spec.formats, spec.heads, target)
 
     @classmethod
     def refusal(cls, spec: SparseSpec, target: Target) -> str | None:

@@ -10,7 +10,7 @@ from moeserve_kernels.formats.activations import ActivationBuffer, Activations, 
 from moeserve_kernels.formats.latent_cache import plain_format
 from moeserve_kernels.formats.paging import Chunks, PagedBatch
 from moeserve_kernels.ops.attention.mla.keys import Keys
-from moeserve_kernels.ops.attention.mla.mqa_decode import HEADS, Fusions, MqaDecode, MqaWgmma, wgmma_refusal
+from moeserve_kernels.ops.attention.mla.mqa_decode import Fusions, MqaDecode, MqaWgmma, wgmma_refusal
 from moeserve_kernels.ops.attention.mla.triton_attend import triton_attender
 from moeserve_kernels.ops.attention.mla.triton_widen import (
     GRAPH_LIMIT,
@@ -91,17 +91,18 @@ class HopperWindowAttention(TritonWindowAttention):
 
     def __init__(self, spec: WindowAttentionSpec, target: Target) -> None:
         super().__init__(spec, target)
-        formats, fusions = (
-            spec.core.formats,
-            Fusions(spec.rope, spec.query_eps, self.output_rope.output_format),
-        )
-        self.decode, self.wgmma = MqaDecode(formats, target, fusions), MqaWgmma(formats, target, fusions)
-        self.wide = MqaWgmma([plain_format(torch.bfloat16, spec.core.value_dim)], target, fusions)
+        formats, heads = spec.core.formats, spec.core.heads
+        fusions = Fusions(spec.rope, spec.query_eps, self.output_rope.output_format)
+        self.decode = MqaDecode(formats, heads, target, fusions)
+        self.wgmma = MqaWgmma(formats, heads, target, fusions)
+        self.wide = MqaWgmma([plain_format(torch.bfloat16, spec.core.value_dim)], heads, target, fusions)
 
     @classmethod
     def refusal(cls, spec: WindowAttentionSpec, target: Target) -> str | None:
         if spec.rope.dims != 64 or not spec.rope.interleaved:
             return "needs RoPE on 32 adjacent pairs"
+        if spec.core.value_dim != 512:
+            return "needs heads of 512 channels"
         if spec.output_format and spec.output_format.group != 128:
             return "needs FP8 outputs in groups of 128"
         return wgmma_refusal(spec.core.formats, target) or super().refusal(spec, target)
@@ -109,9 +110,8 @@ class HopperWindowAttention(TritonWindowAttention):
     def _kernel(self, tokens: int, keys: Keys) -> MqaDecode:
         if keys.cache.format != self.spec.core.formats[0]:
             return self.wide
-        heads = self.spec.core.heads
-        few_heads = heads <= HEADS and self.quantized  # wgmma would pad them to 64, and widens no faster
-        return self.decode if few_heads or self.decode.is_quickest(tokens, heads) else self.wgmma
+        # While clusters of four fit, the tokens are too few to repay wgmma's longer start.
+        return self.decode if self.decode.splits(tokens) >= 4 else self.wgmma
 
     def _attend(
         self, queries: Tensor, keys: Keys, positions: Tensor, output: tuple[Tensor, ...], early: bool
