@@ -61,14 +61,15 @@ def test_chunks_find_their_images_and_steps_keep_their_budget(seed, monkeypatch)
             pixels[key] = pixels.get(key, b"") + each.image.pixels
             cost += (each.end_part - each.first_part) * encoder.part_cost(each.image)
         assert sum(map(int, held)) <= encoder.cache_tokens and plan.num_tokens <= BUDGET
-        one_part = [each.end_part - each.first_part for each in plan.encodes] == [1]
-        assert cost + plan.num_tokens <= BUDGET + len(plan.encodes) or one_part
         slots |= {admission.slot: admission.images for admission in plan.admissions}
         for chunk in plan.chunks:
             for each in slots[chunk.slot]:
-                if each.start < chunk.start + chunk.length and chunk.start < each.end:
+                if (shared := min(each.end, chunk.start + chunk.length) - max(each.start, chunk.start)) > 0:
+                    cost += shared // 2
                     assert held[each.key] == (1 + encoder.blocks) * each.slices
                     assert pixels[each.key] == image(each.tokens).pixels
+        one_part = [each.end_part - each.first_part for each in plan.encodes] == [1]
+        assert cost + plan.num_tokens <= BUDGET + len(plan.encodes) or one_part
         scheduler.commit(step, StepResult([[2] for _ in plan.sampling_slots]))
         if not (waiting or scheduler.running or scheduler.waiting):
             break

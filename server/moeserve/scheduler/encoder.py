@@ -12,6 +12,9 @@ from msgspec.structs import replace
 from moeserve.ipc.images import Image
 from moeserve.scheduler.plan import Encode, EncoderCapacity, StepPlan
 
+# In text tokens. Straight after the tower's work, chunks have taken up to 1.4 times as long as usual.
+IMAGE_TOKEN_COST = 1.5
+
 
 @dataclass(slots=True)
 class _Entry:
@@ -31,7 +34,7 @@ class EncoderPlanner:
         self._in_use.clear()
 
     def plan(self, plan: StepPlan, images: list[Image], start: int, end: int, budget: int) -> tuple[int, int]:
-        """Encode what a chunk from `start` to `end` needs. Returns where it can end, and the cost."""
+        """Encode what a chunk from `start` to `end` needs. Returns its new end, and what images add."""
         cost = 0
         for image in images:
             if image.start - self._look_ahead < end and start < image.end:
@@ -40,7 +43,12 @@ class EncoderPlanner:
                 cost += spent
                 if not ready:
                     return first, cost
-                end = min(end, max(start + budget - cost, first + 1))
+                room = budget - cost - (first - start)
+                taken = min(min(image.end, end) - first, max(int(room / IMAGE_TOKEN_COST), 1))
+                cost += int(taken * IMAGE_TOKEN_COST) - taken
+                if first + taken < image.end:
+                    return first + taken, cost
+                end = min(end, max(start + budget - cost, image.end))
         return end, cost
 
     def _advance(self, plan: StepPlan, image: Image, budget: int, blocks_chunk: bool) -> tuple[int, bool]:
