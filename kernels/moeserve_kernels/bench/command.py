@@ -10,7 +10,7 @@ from moeserve_kernels.bench.attention import attention_cases
 from moeserve_kernels.bench.case import Case
 from moeserve_kernels.bench.compressed import compressor_cases, mhc_cases, prologue_cases, window_cases
 from moeserve_kernels.bench.gated_streams import gated_hc_cases, ngram_cases
-from moeserve_kernels.bench.gemm import experts_cases, linear_cases, router_cases
+from moeserve_kernels.bench.gemm import experts_cases, linear_cases, persistent_moe_cases, router_cases
 from moeserve_kernels.bench.hybrid import block_attention_cases, block_index_cases, delta_cases
 from moeserve_kernels.bench.latent import index_input_cases, indexer_cases, mla_cases, sparse_mla_cases
 from moeserve_kernels.bench.timing import CardLimits, median_seconds
@@ -21,6 +21,7 @@ OPERATIONS = {
     "linear": linear_cases,
     "router": router_cases,
     "experts": experts_cases,
+    "persistent-moe": persistent_moe_cases,
     "attention": attention_cases,
     "mla": mla_cases,
     "sparse-mla": sparse_mla_cases,

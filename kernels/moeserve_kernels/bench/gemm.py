@@ -1,6 +1,7 @@
 """Dense GEMMs, routers and experts, at the shapes of the models that we serve."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import product
 
@@ -24,7 +25,9 @@ from moeserve_kernels.ops.gemm import (
     MlpSpec,
 )
 from moeserve_kernels.ops.moe.experts import EXPERTS, ExpertsSpec
+from moeserve_kernels.ops.moe.persistent import PERSISTENT_MOE, PersistentMoeSpec
 from moeserve_kernels.ops.moe.routing import ROUTER, RouterSpec, Routing, RoutingRule
+from moeserve_kernels.ops.residual.norm.reference import probe_norm
 from moeserve_kernels.tuning.traffic import SKEW
 
 BYTES_A_WEIGHT = {"bf16": 2.0, "fp8": 1.0, "fp8-ue8m0": 1.0, "nvfp4": 0.5625, "mxfp4-ue8m0": 0.53125}
@@ -156,6 +159,27 @@ def experts_cases(selector: Selector) -> Iterator[Case]:
                     2 * tokens * top_k * values,
                     fp8=experts.input_format is not None,
                 )
+
+
+def persistent_moe_cases(selector: Selector) -> Iterator[Case]:
+    """The norm, the router and the experts in one launch. Bytes count each token's experts apart."""
+    target = selector.target
+    for name, (count, width, hidden_size, top_k, formats) in ROUTED.items():
+        route = RouterSpec(probe_rows(target, count, hidden_size, seed=3) / 64, RoutingRule(top_k))
+        for format in formats if hidden_size < 4096 else ():
+            weights = _mlp_weights(format, count, width=width, hidden_size=hidden_size, device=target.device)
+            experts = ExpertsSpec(*weights, top_k=top_k)
+            spec = PersistentMoeSpec(selector.build(ROUTER, route), selector.build(EXPERTS, experts), experts)
+            moe = selector.build(PERSISTENT_MOE, spec)
+            for tokens in range(1, moe.most_tokens + 1):
+                values = tokens * top_k * 3 * width * hidden_size
+                nbytes = values * BYTES_A_WEIGHT[format]
+                live = torch.ones(tokens, dtype=torch.int32, device=target.device)
+                # Every input chooses other experts.
+                rows = probe_rows(target, rotations(nbytes), 2, tokens, hidden_size)
+                norm = probe_norm(target, rows[0, 0])
+                calls = [partial(moe, replace(norm, update=x, residual=old), live) for x, old in rows]
+                yield Case(f"{name} {format}, {_tokens(tokens)}", moe.name, calls, nbytes, 2 * values)
 
 
 def _routings(

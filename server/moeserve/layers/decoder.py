@@ -123,12 +123,8 @@ class Decoder:
                     layer.attention.connection.add(residual, output)
                 layer.inject(residual.streams, batch)
                 output = None
-            for connection, sublayer in layer.attention, layer.mlp:
-                x = self._connect(connection, residual, output, summed, site)
-                if isinstance(sublayer, ExchangingSublayer):
-                    output = yield from sublayer.run(x, batch)
-                else:
-                    output = sublayer(x, batch)
+            for block in layer.attention, layer.mlp:
+                output = yield from self._run_block(block, residual, output, summed, batch, site)
                 residual.join()
                 summed = False
             if index in taps:
@@ -154,6 +150,33 @@ class Decoder:
     ) -> Activations:
         """A residual rule may do both in one kernel."""
         return connection(residual, self.group.all_reduce(part, site))
+
+    def run_fused(
+        self, block: DecoderBlock, residual: Residual, output: Tensor, batch: Batch
+    ) -> Tensor | None:
+        """The block's output, if its residual rule can run inside the sublayer's first kernel."""
+        return None
+
+    def _run_block(
+        self,
+        block: DecoderBlock,
+        residual: Residual,
+        output: Tensor | None,
+        summed: bool,
+        batch: Batch,
+        site: str,
+    ) -> Resumable[Tensor]:
+        alone = self.group.size == 1
+        if (
+            alone
+            and output is not None
+            and (fused := self.run_fused(block, residual, output, batch)) is not None
+        ):
+            return fused
+        x = self._connect(block.connection, residual, output, summed, site)
+        if isinstance(block.sublayer, ExchangingSublayer):
+            return (yield from block.sublayer.run(x, batch))
+        return block.sublayer(x, batch)
 
     def _connect(
         self, connection: Connection, residual: Residual, output: Tensor | None, summed: bool, site: str

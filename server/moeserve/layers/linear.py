@@ -23,10 +23,12 @@ from moeserve_kernels.ops.gemm import (
 MlpWeights = tuple[Weight, Weight, Weight]  # gate, up and down
 
 
-def linear(build: Builder, *weights: Weight, float32_output: bool = False) -> Linear:
+def linear(
+    build: Builder, *weights: Weight, float32_output: bool = False, follows_norm: bool = False
+) -> Linear:
     """One GEMM for projections that share an input; their outputs lie side by side."""
     weight = weights[0] if len(weights) == 1 else concatenate(weights, build.target.dtype)
-    return build.kernel(LINEAR, LinearSpec(_folded(build, weight)[0], float32_output))
+    return build.kernel(LINEAR, LinearSpec(_folded(build, weight)[0], float32_output, follows_norm))
 
 
 def grouped_linear(

@@ -12,6 +12,7 @@ from moeserve.layers.batch import Batch, in_image
 from moeserve.layers.builder import Builder
 from moeserve.layers.decoder import ExchangingSublayer
 from moeserve.layers.linear import MlpWeights, gated_mlp, mlp_weights
+from moeserve.layers.residual.prenorm import NormReader
 from moeserve.layers.side_stream import on_side_stream
 from moeserve.parallel.dispatch import Dispatcher, Stage
 from moeserve.parallel.mesh import Meshes
@@ -23,8 +24,15 @@ from moeserve_kernels.formats.weights import append_expert
 from moeserve_kernels.ops.gemm.reference import fp4_input_scale
 from moeserve_kernels.ops.moe.dispatch import EXPERT_MAP, PERMUTE, ExpertMapSpec, PermuteSpec
 from moeserve_kernels.ops.moe.experts import EXPERTS, Experts, ExpertsSpec, Shared
+from moeserve_kernels.ops.moe.persistent import (
+    PERSISTENT_MOE,
+    HopperPersistentMoe,
+    PersistentMoe,
+    PersistentMoeSpec,
+)
 from moeserve_kernels.ops.moe.routing import ROUTER, Router, RouterSpec, Routing, RoutingRule
 from moeserve_kernels.ops.moe.shared_gate import SHARED_GATE, SharedGateSpec
+from moeserve_kernels.ops.residual.norm import PendingNorm
 
 # Gives this tensor-parallel rank's part of the shared expert's output, as `GatedMlp.partial` does.
 SharedExpert = Callable[[Activations], Tensor]
@@ -46,7 +54,9 @@ def router(
     )
 
 
-class MixtureOfExperts(ExchangingSublayer):
+class MixtureOfExperts(ExchangingSublayer, NormReader):
+    weighs_inputs = False  # the routing weights scale the experts' inputs, not their outputs
+
     def __init__(
         self,
         build: Builder,
@@ -76,9 +86,13 @@ class MixtureOfExperts(ExchangingSublayer):
             peers = meshes.links.all_to_all(build.target, *packet) if meshes.links else None
             stages = _stages(build, placement, route, self.input_format)
             self.dispatch = Dispatcher(meshes, stages, self.experts, peers, build.path)
+        whole = PersistentMoeSpec(route, self.experts, spec, beside_shared=shared is not None)
+        self.persistent = None if self.locate or self.weighs_inputs else _persistent(build, whole)
 
     def run(self, x: Activations, batch: Batch) -> Resumable[Tensor]:
         shared = self._start_shared(x, batch)
+        if persistent := self._persistent_for(batch):
+            return persistent(plain(x), batch.token_slots, self.chosen(batch), shared)
         rows, routing = self.routed(x, batch)
         if self.locate:
             routing = Routing(self.locate(routing.experts), routing.weights)
@@ -88,13 +102,28 @@ class MixtureOfExperts(ExchangingSublayer):
             )
         return self.experts(rows, routing, shared)
 
+    def fuses_norm(self, batch: Batch) -> bool:
+        return not self.shared and self._persistent_for(batch) is not None
+
+    def after_norm(self, pending: PendingNorm, batch: Batch) -> Tensor:
+        assert self.persistent
+        return self.persistent(pending, batch.token_slots, self.chosen(batch))
+
+    def chosen(self, batch: Batch) -> Tensor | None:
+        """Each token's experts, in a family whose router only weighs them."""
+        return None
+
     def routed(self, x: Activations, batch: Batch) -> tuple[Activations, Routing]:
         """What the routed experts read, and which of them read it. Some families have a way of their own."""
-        routing = self.route(plain(x), batch.token_slots)
+        routing = self.route(plain(x), batch.token_slots, self.chosen(batch))
         if self.route_images and batch.image_spans is not None:
             pairs = zip(self.route_images(plain(x), batch.token_slots), routing, strict=True)
             routing = Routing(*(torch.where(batch.plan(in_image, 1), *pair) for pair in pairs))
         return x, routing
+
+    def _persistent_for(self, batch: Batch) -> PersistentMoe | None:
+        few = self.persistent and 0 < len(batch.token_slots) <= self.persistent.most_tokens
+        return self.persistent if few and batch.image_spans is None else None
 
     def _start_shared(self, x: Activations, batch: Batch) -> Shared | None:
         if not self.shared:
@@ -127,6 +156,14 @@ def with_gated_shared_expert(
     return MixtureOfExperts(
         build / "experts", route, width, lambda x: gating(mlp(x), plain(x)), weights=weights
     )
+
+
+def _persistent(build: Builder, spec: PersistentMoeSpec) -> PersistentMoe | None:
+    """One launch for the whole layer at few tokens, where a kernel offers that."""
+    if HopperPersistentMoe.refusal(spec, build.target):
+        return None
+    kernel = build.kernel(PERSISTENT_MOE, spec)
+    return kernel if kernel.most_tokens else None
 
 
 def _expert_weights(

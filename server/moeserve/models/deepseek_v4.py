@@ -34,8 +34,8 @@ from moeserve.models.base import BlockDraftHead, DraftHead, Model, ModelConfig
 from moeserve.models.deepseek_v3 import Size
 from moeserve.models.heads.deepseek_v4_mtp import DeepseekV4MtpHead
 from moeserve.models.heads.dspark import DsparkHead
-from moeserve_kernels.formats.activations import Activations, plain
-from moeserve_kernels.ops.moe.routing import Router, Routing, RoutingRule
+from moeserve_kernels.formats.activations import Activations
+from moeserve_kernels.ops.moe.routing import Router, RoutingRule
 
 # How transformers names the kinds of layer, with the ratios that the published configs give for them.
 INDEXED, UNINDEXED = "compressed_sparse_attention", "heavily_compressed_attention"
@@ -255,8 +255,8 @@ class HashedExperts(MixtureOfExperts):
         super().__init__(build, route, width, shared, limit)
         self.table = table
 
-    def routed(self, x: Activations, batch: Batch) -> tuple[Activations, Routing]:
-        return x, self.route(plain(x), batch.token_slots, embedding(batch.token_ids, self.table))
+    def chosen(self, batch: Batch) -> Tensor:
+        return embedding(batch.token_ids, self.table)
 
 
 def _hash_table(config: DeepseekV4Config, build: Builder) -> Tensor:

@@ -93,15 +93,16 @@ class SharpeningAttention(GroupedQueryAttention):
         self.config = config
         self.query_channels = config.num_attention_heads * config.head_dim // self.group.size
 
-    def __call__(self, x: Activations, batch: Batch) -> Tensor:
+    def from_qkv(self, qkv: Tensor, batch: Batch) -> Tensor:
         steps = (batch.positions[:, None] + 1) // self.config.floor_scale
-        qkv = self.qkv_proj(x)
         qkv[:, : self.query_channels].mul_(1 + self.config.attn_scale * steps.float().log1p())
-        return self.o_proj(self.attend(qkv, batch.caches[self.cache], batch))
+        return super().from_qkv(qkv, batch)
 
 
 class InputWeightedExperts(MixtureOfExperts):
     """The router's weight scales the expert's input instead of its output."""
+
+    weighs_inputs = True
 
     def routed(self, x: Activations, batch: Batch) -> tuple[Activations, Routing]:
         rows = plain(x)

@@ -1,12 +1,18 @@
 """The CUDA kernels, at Qwen3-30B-A3B's widths."""
 
+import torch
+
 from moeserve_kernels.core.operation import probe_rows
 from moeserve_kernels.core.synthetic import random_weight
 from moeserve_kernels.ops.attention.gqa.hopper_attention import HopperAttention
 from moeserve_kernels.ops.gemm import LinearSpec, MlpSpec
 from moeserve_kernels.ops.gemm.hopper_bf16 import HopperBf16Linear
-from moeserve_kernels.ops.gemm.hopper_linear import HopperMlp
+from moeserve_kernels.ops.gemm.hopper_linear import HopperLinear, HopperMlp
 from moeserve_kernels.ops.moe.experts.fused import HopperExperts
+from moeserve_kernels.ops.moe.persistent import HopperPersistentMoe, PersistentMoeSpec
+from moeserve_kernels.ops.moe.routing import RouterSpec, RoutingRule
+from moeserve_kernels.ops.moe.routing.cuda_router import CudaRouter
+from moeserve_kernels.ops.residual.norm.reference import probe_norm
 from tests.kernels.test_attention import QWEN3_30B, attention_spec, run_steps
 from tests.kernels.test_experts import experts_spec, run_on
 
@@ -23,6 +29,11 @@ def launch_all(target):
         dense = HopperMlp(MlpSpec(spec.gate[0], spec.up[0], spec.down[0]), target)
         for tokens in (1, 64):
             dense(probe_rows(target, tokens, 2048))
+        x, live = probe_rows(target, 1, 2048), torch.ones(1, dtype=torch.int32)
+        route = CudaRouter(RouterSpec(probe_rows(target, 8, 2048), RoutingRule(8)), target)
+        HopperPersistentMoe(PersistentMoeSpec(route, experts, spec), target)(x, live)
+        qkv = LinearSpec(random_weight(format, 2048, 2048), follows_norm=True)
+        HopperLinear(qkv, target).after_norm(probe_norm(target, x))
     spec = experts_spec("mxfp4-ue8m0", 8, 768, 2048, 8, "cpu")
     run_on(2048, spec)(HopperExperts(spec, target))
     unquantized = HopperBf16Linear(LinearSpec(random_weight("bf16", 768, 2048)), target)

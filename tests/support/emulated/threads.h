@@ -15,6 +15,7 @@
 #define __grid_constant__
 #define __device__
 #define __launch_bounds__(...)
+#define __maxnreg__(...)
 #define __cluster_dims__(...)
 using std::max, std::min;
 

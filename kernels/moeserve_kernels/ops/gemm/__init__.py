@@ -7,6 +7,7 @@ from moeserve_kernels.formats.activations import Activations, Fp8Activations, in
 from moeserve_kernels.formats.weights import describe
 from moeserve_kernels.ops.gemm.cpu import CpuGroupedLinear, CpuLinear, CpuMlp
 from moeserve_kernels.ops.gemm.cublas import CublasLinear
+from moeserve_kernels.ops.gemm.gemv_dense import MOST_NORMED_TOKENS
 from moeserve_kernels.ops.gemm.hopper_bf16 import HopperBf16Linear, HopperBf16Mlp
 from moeserve_kernels.ops.gemm.hopper_linear import HopperGroupedLinear, HopperLinear, HopperMlp
 from moeserve_kernels.ops.gemm.reference import (
@@ -24,6 +25,7 @@ from moeserve_kernels.ops.gemm.triton_linear import (
     TritonLinear,
     TritonMlp,
 )
+from moeserve_kernels.ops.residual.norm.reference import probe_norm
 
 __all__ = [
     "GROUPED_LINEAR",
@@ -39,7 +41,7 @@ __all__ = [
 
 
 def _describe_linear(spec: LinearSpec) -> str:
-    return describe(spec.weight) + " to float32" * spec.float32_output
+    return describe(spec.weight) + " to float32" * spec.float32_output + " after a norm" * spec.follows_norm
 
 
 def _describe_grouped(spec: GroupedLinearSpec) -> str:
@@ -65,12 +67,21 @@ def _probe(kernel: Linear | GroupedLinear | Mlp, channels: int) -> list[Tensor]:
     return quantized + probe_buckets(kernel, lambda rows: _values(kernel(x[rows])))
 
 
+def _probe_linear(linear: Linear, spec: LinearSpec) -> list[Tensor]:
+    channels = spec.weight.shape[1]
+    results = _probe(linear, channels)
+    for tokens in range(1, 1 + MOST_NORMED_TOKENS * spec.follows_norm):
+        pending = probe_norm(linear.target, probe_rows(linear.target, tokens, channels))
+        results += [linear.after_norm(pending).float(), pending.new_residual.float()]
+    return results
+
+
 LINEAR: Operation[LinearSpec, Linear] = Operation(
     "linear",
     (HopperBf16Linear, CublasLinear, HopperLinear, NativeFp4Linear, TritonLinear, CpuLinear),
     Linear,
     _describe_linear,
-    lambda linear, spec: _probe(linear, spec.weight.shape[1]),
+    _probe_linear,
 )
 GROUPED_LINEAR: Operation[GroupedLinearSpec, GroupedLinear] = Operation(
     "grouped-linear",

@@ -78,13 +78,22 @@ DEVICE int fp4_chunk(int step, int quad) { return step * 128 + (quad ^ step % 4 
 // A word of eight codes becomes one 16x16 fragment. Each code's bits drop into a BF16 as its value times
 // 2^-126. No four rotations of a word bring all its bits to those places, but five do, and the logic units
 // XOR two words for free as they mask. hopper_layout.py solves for the word that gives the codes.
-DEVICE void widen_fp4(u32 codes, u32 scales, u32 (&fragment)[4]) {
+DEVICE void unpack_fp4(u32 codes, u32 (&fragment)[4]) {
   constexpr u32 CODES = 0x81C081C0;
   const auto rotated = [=](int bits) { return codes << bits | codes >> (32 - bits); };
-  fragment[0] = scale_bf16_pair<false>(codes & CODES, scales);
-  fragment[1] = scale_bf16_pair<true>(rotated(12) & CODES, scales);
-  fragment[2] = scale_bf16_pair<false>((codes << 2 ^ codes << 6) & CODES, scales);
-  fragment[3] = scale_bf16_pair<true>((codes << 2 ^ rotated(8)) & CODES, scales);
+  fragment[0] = codes & CODES;
+  fragment[1] = rotated(12) & CODES;
+  fragment[2] = (codes << 2 ^ codes << 6) & CODES;
+  fragment[3] = (codes << 2 ^ rotated(8)) & CODES;
+}
+
+DEVICE void widen_fp4(u32 codes, u32 scales, u32 (&fragment)[4]) {
+  unpack_fp4(codes, fragment);
+#pragma unroll
+  for (int i = 0; i < 4; i += 2) {
+    fragment[i] = scale_bf16_pair<false>(fragment[i], scales);
+    fragment[i + 1] = scale_bf16_pair<true>(fragment[i + 1], scales);
+  }
 }
 
 // The eight E2M1 magnitudes of one MXFP4 group, times its scale, as E5M2 bytes. `scales` has a byte for each

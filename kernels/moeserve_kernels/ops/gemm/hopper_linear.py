@@ -18,6 +18,7 @@ from moeserve_kernels.ops.gemm.base import (
     GemmMlp,
     load_of,
 )
+from moeserve_kernels.ops.gemm.gemv_dense import DenseGemv
 from moeserve_kernels.ops.gemm.hopper_bf16 import aligned
 from moeserve_kernels.ops.gemm.hopper_layout import BLOCK, lay_out
 from moeserve_kernels.ops.gemm.hopper_tiles import (
@@ -33,6 +34,7 @@ from moeserve_kernels.ops.gemm.hopper_tiles import (
     choose_tile,
 )
 from moeserve_kernels.ops.gemm.reference import LinearSpec
+from moeserve_kernels.ops.residual.norm import PendingNorm
 from moeserve_kernels.runtime.cuda.launch import CudaKernel, hopper_refusal, shared_bytes_each
 
 SHORT_GEMV = 2**24  # multiplications
@@ -259,6 +261,17 @@ class HopperLinear(GemmLinear):
     def __init__(self, spec: LinearSpec, target: Target) -> None:
         super().__init__(spec, target)
         self.gemm.float32_output = spec.float32_output
+        self.gemv = DenseGemv(spec, self.gemm.weights[:3], dict(self.gemm.constants), target)
+        self.fused_norm_tokens = self.gemv.most_normed_tokens
+
+    def __call__(self, rows: Activations) -> Tensor:
+        if not 0 < len(rows.values if isinstance(rows, Fp8Activations) else rows) <= self.gemv.most_tokens:
+            return super().__call__(rows)
+        return self.gemv(to_format(rows, self.input_format, self.target))
+
+    def after_norm(self, pending: PendingNorm) -> Tensor:
+        fused = len(pending.update) <= self.fused_norm_tokens
+        return self.gemv.after_norm(pending) if fused else super().after_norm(pending)
 
 
 class HopperGroupedLinear(GemmGroupedLinear):

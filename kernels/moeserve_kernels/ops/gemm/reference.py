@@ -10,12 +10,14 @@ from moeserve_kernels.core.operation import Kernel
 from moeserve_kernels.core.target import Target
 from moeserve_kernels.formats.activations import FP8, FP8_MAX, Activations, Fp8Format, as_seen, in_format
 from moeserve_kernels.formats.weights import E2M1_VALUES, DenseWeight, Fp4Weight, Fp8Weight, Weight
+from moeserve_kernels.ops.residual.norm import PendingNorm
 
 
 @dataclass(frozen=True)
 class LinearSpec:
     weight: Weight
     float32_output: bool = False
+    follows_norm: bool = False  # it may be given the add-and-norm before it, through `after_norm`
 
 
 @dataclass(frozen=True)
@@ -88,6 +90,8 @@ def mlp(rows: Activations, spec: MlpSpec, target: Target) -> Tensor:
 
 
 class Linear(Kernel[LinearSpec]):
+    fused_norm_tokens = 0  # up to this many, `after_norm` is one launch
+
     def __init__(self, spec: LinearSpec, target: Target) -> None:
         super().__init__(spec, target)
         self.spec = spec
@@ -97,6 +101,9 @@ class Linear(Kernel[LinearSpec]):
     def __call__(self, rows: Activations) -> Tensor:
         """Rows that are not yet in `input_format` are quantised first."""
         return matmul(rows, self.spec.weight, self.target).to(self.output_dtype)
+
+    def after_norm(self, pending: PendingNorm) -> Tensor:
+        return self(pending.run())
 
 
 class GroupedLinear(Kernel[GroupedLinearSpec]):

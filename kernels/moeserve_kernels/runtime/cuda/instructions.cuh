@@ -120,25 +120,6 @@ DEVICE void write_to_cta(int rank, float* shared, float value) {
                : "memory");
 }
 
-// The same place in the shared memory of another CTA of the cluster.
-DEVICE u32 address_in_cta(int rank, const void* shared) {
-  u32 address;
-  asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(address) : "r"(shared_address(shared)), "r"(rank));
-  return address;
-}
-
-DEVICE void barrier_arrive_in_cta(int rank, u64* barrier) {
-  asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(address_in_cta(rank, barrier)) : "memory");
-}
-
-// Stores 16 bytes in another CTA, whose `barrier` counts them when they land.
-DEVICE void send_16(int rank, void* shared, uint4 v, u64* barrier) {
-  asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [%0], {%1, %2, %3, %4}, [%5];" ::
-                   "r"(address_in_cta(rank, shared)),
-               "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w), "r"(address_in_cta(rank, barrier))
-               : "memory");
-}
-
 // Copies
 
 // Without `present` it writes zeros and reads nothing.
@@ -241,6 +222,12 @@ DEVICE bool flag_is_raised(const u32* flag) {
 // Into L2.
 DEVICE void prefetch_bulk(const void* global, int bytes) {
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(global), "r"(bytes));
+}
+
+DEVICE uint2 load_relaxed(const uint2* global) {
+  uint2 v;
+  asm volatile("ld.relaxed.gpu.global.v2.u32 {%0, %1}, [%2];" : "=r"(v.x), "=r"(v.y) : "l"(global) : "memory");
+  return v;
 }
 
 DEVICE void prefetch_to_l1(const void* global) { asm volatile("prefetch.global.L1 [%0];" ::"l"(global)); }

@@ -79,6 +79,9 @@ class LoadedKernel:
         self._function = checked(driver.cuModuleGetFunction(module, binary.name.encode()))
         shared_limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
         checked(driver.cuFuncSetAttribute(self._function, shared_limit, constants["SHARED_BYTES"]))
+        if constants.get("LEAVES_ROOM"):  # for the next kernel, in what the driver would else give to L1
+            carve_out = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT
+            checked(driver.cuFuncSetAttribute(self._function, carve_out, 100))
 
         overlap = driver.CUlaunchAttribute()
         overlap.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION

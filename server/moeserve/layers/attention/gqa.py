@@ -9,10 +9,12 @@ from moeserve.layers.batch import Batch
 from moeserve.layers.builder import Builder
 from moeserve.layers.caches import PagedPool
 from moeserve.layers.linear import linear
+from moeserve.layers.residual.prenorm import NormReader
 from moeserve.parallel.mesh import Group
 from moeserve_kernels.formats.activations import Activations
 from moeserve_kernels.formats.rope import Rope
 from moeserve_kernels.ops.attention.gqa import ATTENTION, AttentionSpec
+from moeserve_kernels.ops.residual.norm import PendingNorm
 
 
 @dataclass(frozen=True)
@@ -37,7 +39,7 @@ class Heads:
         return self.queries % ranks == 0 and (self.keys % ranks == 0 or ranks % self.keys == 0)
 
 
-class GroupedQueryAttention:
+class GroupedQueryAttention(NormReader):
     def __init__(
         self,
         build: Builder,
@@ -56,6 +58,7 @@ class GroupedQueryAttention:
             build.weight("q_proj", heads.queries * heads.dim, hidden_size, rows=queries),
             build.weight("k_proj", heads.keys * heads.dim, hidden_size, rows=keys),
             build.weight("v_proj", heads.keys * heads.dim, hidden_size, rows=keys),
+            follows_norm=True,
         )
         self.o_proj = linear(
             build, build.weight("o_proj", hidden_size, heads.queries * heads.dim, columns=queries)
@@ -81,5 +84,13 @@ class GroupedQueryAttention:
         self.input_format = self.qkv_proj.input_format
 
     def __call__(self, x: Activations, batch: Batch) -> Tensor:
-        mixed = self.attend(self.qkv_proj(x), batch.caches[self.cache], batch)
-        return self.o_proj(mixed)
+        return self.from_qkv(self.qkv_proj(x), batch)
+
+    def fuses_norm(self, batch: Batch) -> bool:
+        return 0 < len(batch.positions) <= self.qkv_proj.fused_norm_tokens
+
+    def after_norm(self, pending: PendingNorm, batch: Batch) -> Tensor:
+        return self.from_qkv(self.qkv_proj.after_norm(pending), batch)
+
+    def from_qkv(self, qkv: Tensor, batch: Batch) -> Tensor:
+        return self.o_proj(self.attend(qkv, batch.caches[self.cache], batch))

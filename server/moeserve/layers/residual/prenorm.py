@@ -1,15 +1,28 @@
 """The usual residual rule: x += scale * sublayer(norm(x))."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
+from moeserve.layers.batch import Batch
 from moeserve.layers.builder import Builder
 from moeserve.layers.decoder import Connection, Decoder, DecoderBlock, DecoderLayer, Residual, Sublayer
 from moeserve.layers.norm import rms_norm
 from moeserve_kernels.formats.activations import Activations
-from moeserve_kernels.ops.residual.norm import Norm
+from moeserve_kernels.ops.residual.norm import Norm, PendingNorm
+
+
+class NormReader(ABC):
+    """A sublayer whose first kernel can do the add-and-norm before it, which saves a launch."""
+
+    @abstractmethod
+    def fuses_norm(self, batch: Batch) -> bool: ...
+
+    @abstractmethod
+    def after_norm(self, pending: PendingNorm, batch: Batch) -> Tensor: ...
 
 
 @dataclass(frozen=True)
@@ -27,6 +40,22 @@ class AddAndNorm:
 
 
 class PreNormDecoder(Decoder):
+    def run_fused(
+        self, block: DecoderBlock, residual: Residual, output: Tensor, batch: Batch
+    ) -> Tensor | None:
+        connection, sublayer = block
+        if not (
+            isinstance(connection, AddAndNorm)
+            and isinstance(sublayer, NormReader)
+            and sublayer.fuses_norm(batch)
+        ):
+            return None
+        # Every CTA reads the old residual, so the new one cannot take its place.
+        old, residual.streams = residual.streams.contiguous(), torch.empty_like(output)
+        return sublayer.after_norm(
+            PendingNorm(connection.norm, output, old, residual.streams, connection.scale), batch
+        )
+
     def sum_and_connect(
         self, connection: Connection, residual: Residual, part: Tensor, site: str
     ) -> Activations:

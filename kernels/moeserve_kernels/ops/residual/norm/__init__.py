@@ -4,10 +4,10 @@ from torch import Tensor
 
 from moeserve_kernels.core.operation import Operation, probe_rows
 from moeserve_kernels.formats.activations import as_seen, plain
-from moeserve_kernels.ops.residual.norm.reference import Norm, NormSpec
+from moeserve_kernels.ops.residual.norm.reference import Norm, NormSpec, PendingNorm
 from moeserve_kernels.ops.residual.norm.triton_norm import TritonNorm
 
-__all__ = ["NORM", "Norm", "NormSpec"]
+__all__ = ["NORM", "Norm", "NormSpec", "PendingNorm"]
 
 
 def _describe(spec: NormSpec) -> str:

@@ -25,6 +25,7 @@ inline void prefetch_to_l1(const void*) {}
 inline void prefetch_to_l2(const void*) {}
 inline u32 load_relaxed(const u32* global) { return *global; }
 inline uint4 load_relaxed(const uint4* global) { return *global; }
+inline uint2 load_relaxed(const uint2* global) { return *global; }
 inline void store_relaxed(u32* global, u32 v) { *global = v; }
 inline void raise_flag(u32* flag) { *flag = 1; }
 inline bool flag_is_raised(const u32* flag) { return *flag; }
@@ -75,16 +76,6 @@ inline void write_to_cta(int rank, float* shared, float value) {
   *reinterpret_cast<float*>(cpu::cluster[rank].shared + shared_address(shared)) = value;
 }
 
-template <typename T>
-T* in_cta(int rank, T* shared) {
-  return reinterpret_cast<T*>(cpu::cluster[rank].shared + shared_address(shared));
-}
-inline void barrier_arrive_in_cta(int rank, u64* word) { barrier_arrive(in_cta(rank, word)); }
-inline void send_16(int rank, void* shared, uint4 v, u64* word) {
-  *in_cta(rank, static_cast<uint4*>(shared)) = v;
-  barrier_at(in_cta(rank, word)).update(0, -16);
-}
-
 inline uint4 stream_16(const void* global) { return *static_cast<const uint4*>(global); }
 inline uint2 stream_8(const void* global) { return *static_cast<const uint2*>(global); }
 inline u32 stream_4(const void* global) { return *static_cast<const u32*>(global); }
@@ -100,17 +91,17 @@ inline void copy_bulk(void* shared, const void* global, int bytes, u64* word, bo
 
 struct TensorMap {
   const u8* start;
-  i64 rows, stride, box_rows;
+  i64 rows, stride;
 
   TensorMap(i64 described) { std::memcpy(this, reinterpret_cast<void*>(described), sizeof(*this)); }
 };
 inline void copy_box(void* shared, const void* map, int row, int byte, u64* word, bool = true) {
   const TensorMap& matrix = *static_cast<const TensorMap*>(map);
-  for (int i = 0; i < matrix.box_rows * 8; ++i) {
+  for (int i = 0; i < 128 * 8; ++i) {
     const u8* source = matrix.start + (row + i / 8) * matrix.stride + byte + i % 8 * 16;
     copy_16(static_cast<uint4*>(shared) + (i ^ i / 8 % 8), source, row + i / 8 < matrix.rows);
   }
-  barrier_at(word).update(0, -128 * matrix.box_rows);
+  barrier_at(word).update(0, -128 * 128);
 }
 
 inline void publish_shared() {}
