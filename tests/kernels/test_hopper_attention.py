@@ -64,7 +64,7 @@ def forked_step(target, page_size, width):
 
 def test_sequences_that_begin_alike_are_grouped(target):
     _, _, batch = forked_step(target, 64, 1)
-    own, prefixes, *members = cascade.plan_cascade(batch, 64, target).tolist()
+    own, prefixes, *members = cascade.plan_cascade(batch, 64, False, target).tolist()
     groups = {n: [row[i] for row in members] for i, n in enumerate(prefixes) if n}
     assert groups == {2560: [0, 3, 4, 5], 2048: [6, 7, -1, -1], 1024: [1, 9, -1, -1]}
     skipped = [length - n for length, n in zip(batch.decodes.lengths.tolist(), own, strict=True)]
@@ -74,11 +74,13 @@ def test_sequences_that_begin_alike_are_grouped(target):
 @pytest.mark.parametrize(
     ("shape", "width"),
     [
-        pytest.param(NARROW, 3, marks=slow, id="drafts"),
+        pytest.param(NARROW, 2, marks=slow, id="drafts in one set of rows"),
+        pytest.param(NARROW | {"heads": 7}, 6, marks=slow, id="drafts"),
         pytest.param(WIDE | FP8_CACHE, 1, id="wide fp8 cache"),
         pytest.param(QWEN3_30B, 1, marks=gpu, id="qwen3-30b"),
         pytest.param(QWEN3_30B | FP8_CACHE, 3, marks=gpu, id="qwen3-30b fp8 cache"),
-        pytest.param(QWEN35, 2, marks=gpu, id="qwen3.5"),
+        pytest.param(QWEN3_30B, 6, marks=gpu, id="qwen3-30b drafts"),
+        pytest.param(QWEN35, 4, marks=gpu, id="qwen3.5"),
         pytest.param(QWEN35 | FP8_CACHE, 1, marks=gpu, id="qwen3.5 fp8 cache"),
     ],
 )

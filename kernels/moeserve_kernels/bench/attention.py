@@ -53,19 +53,25 @@ def attention_cases(selector: Selector) -> Iterator[Case]:
             if not variant or name in CHOSEN:
                 yield _case(f"decode {name}{variant}", attention, lengths)
         yield _case(f"decode 32 x 12,000, 8,192 shared{variant}", attention, [12000] * 32, shared=8192)
+        yield _case(f"decode 256 x 1,150, 3 drafts{variant}", attention, [1150] * 256, width=4)
         for name, (count, start, end) in PROMPTS.items():
             if not variant or name in CHOSEN:
                 yield _case(f"prefill {name}{variant}", attention, [end] * count, start)
 
 
 def _case(
-    name: str, attention: Attention, lengths: list[int], start: int | None = None, shared: int = 0
+    name: str,
+    attention: Attention,
+    lengths: list[int],
+    start: int | None = None,
+    shared: int = 0,
+    width: int = 1,
 ) -> Case:
-    """Decodes that have their first `shared` tokens in common, or chunks from `start` on."""
+    """Decodes of `width` tokens whose first `shared` are in common, or chunks from `start` on."""
     spec, target = attention.spec, attention.target
     pages = ScatteredPages(lengths, PAGE, target.device)
     if start is None:
-        batch, pairs = pages.batch(decodes=list(enumerate(lengths, start=1))), sum(lengths)
+        batch, pairs = pages.batch(list(enumerate(lengths, start=1)), width=width), width * sum(lengths)
         batch.page_table[2:, : shared // PAGE] = batch.page_table[1, : shared // PAGE]
     else:
         batch = pages.batch(chunks=[(slot, start, end) for slot, end in enumerate(lengths, start=1)])

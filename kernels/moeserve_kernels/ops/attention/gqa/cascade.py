@@ -2,7 +2,8 @@
 """Plans cascade attention: finds the decoding sequences whose page tables begin alike, once a step.
 
 They go in groups of up to four, in any order in the batch, and a group reads the pages that all of its
-members share once. It takes one brief launch for up to 1,024 sequences.
+members share once. Under speculative decoding a sequence's drafts share its keys in the same way.
+It takes one brief launch for up to 1,024 sequences.
 """
 
 import triton
@@ -22,26 +23,28 @@ SHORTEST_PREFIX = 1024
 PREFIX_GRAIN = 64
 
 
-def plan_cascade(batch: PagedBatch, page_size: int, target: Target) -> Tensor:
+def plan_cascade(batch: PagedBatch, page_size: int, drafts: bool, target: Target) -> Tensor:
     """int32 [2 + MEMBERS, sequences]: each sequence's length without its prefix, then its group.
 
     A group's first member has the prefix's length, and others 0. Then come the members, with -1 for none.
+    With `drafts` each sequence is its own group, whose prefix is its old keys.
     """
     decodes, table = batch.decodes, batch.page_table
     assert decodes is not None
     plan = table.new_empty(2 + MEMBERS, len(decodes.slots))
     launch(
         _group, (len(decodes.slots),), target, plan, table, table.stride(0), decodes.slots, decodes.lengths,
-        decodes.width, page_size, triton.cdiv(SHORTEST_PREFIX, page_size), max(PREFIX_GRAIN, page_size),
-        MEMBERS, MOST_SEQUENCES,
+        decodes.width, int(drafts), page_size, triton.cdiv(SHORTEST_PREFIX, page_size),
+        max(PREFIX_GRAIN, page_size), MEMBERS, MOST_SEQUENCES,
     )  # fmt: skip
     return plan
 
 
-@triton.jit(do_not_specialize=["page_table", "table_stride", "slots", "lengths", "width"])
+@triton.jit(do_not_specialize=["page_table", "table_stride", "slots", "lengths", "width", "drafts"])
 def _group(
-    plan, page_table, table_stride, slots, lengths, width, PAGE: tl.constexpr, FEWEST_PAGES: tl.constexpr,
-    GRAIN: tl.constexpr, MEMBERS: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
+    plan, page_table, table_stride, slots, lengths, width, drafts, PAGE: tl.constexpr,
+    FEWEST_PAGES: tl.constexpr, GRAIN: tl.constexpr, MEMBERS: tl.constexpr, BLOCK: tl.constexpr,
+    PDL: tl.constexpr,
 ):  # fmt: skip
     own, sequences, others = tl.program_id(0), tl.num_programs(0), tl.arange(0, BLOCK)
     pdl_wait(PDL)
@@ -49,13 +52,13 @@ def _group(
     rows = page_table + tl.load(slots + others, others < sequences, 0).to(tl.int64) * table_stride
     keys = tl.load(rows + FEWEST_PAGES - 1, old_pages >= FEWEST_PAGES, 0)
     keys = tl.where(old_pages >= FEWEST_PAGES, keys, -1 - others)
-    peers = keys == tl.sum(tl.where(others == own, keys, 0))
+    peers = (keys == tl.sum(tl.where(others == own, keys, 0))) & ((drafts == 0) | (others == own))
     ranks = tl.cumsum(peers.to(tl.int32)) - 1
     rank, places = tl.sum(tl.where(others == own, ranks, 0)), tl.arange(0, MEMBERS)
     grouped = peers[None, :] & (ranks[None, :] == rank - rank % MEMBERS + places[:, None])
     members = tl.max(tl.where(grouped, others[None, :], -1), axis=1)
 
-    shared = 0  # pages
+    shared = tl.maximum(tl.load(lengths + own) - width, 0) // PAGE * drafts  # pages
     if tl.sum((members >= 0).to(tl.int32)) > 1:
         present = tl.where(members >= 0, members, own)
         shared = tl.min((tl.load(lengths + present) - width) // PAGE)

@@ -14,9 +14,11 @@ struct alignas(16) Pieces {
   }
 
   // Where `load_matrices` starts. Absent keys may hold NaN, which no weight removes, so the first stands in.
-  DEVICE const u8* row(int tile, int present) const {
-    const int own = key(lane_id() % 8, lane_id() / 8 % 2, tile), index = own < present ? own : 0;
-    return pieces[index / RUN] + index % RUN * BYTES + lane_id() / 16 * 16;
+  // Its four matrices go down the keys first, or `across` the channels.
+  DEVICE const u8* row(int tile, int present, bool across = false) const {
+    const int inner = lane_id() / 8 % 2, outer = lane_id() / 16;
+    const int own = key(lane_id() % 8, across ? outer : inner, tile), index = own < present ? own : 0;
+    return pieces[index / RUN] + index % RUN * BYTES + (across ? inner : outer) * 16;
   }
 };
 
@@ -63,8 +65,8 @@ struct Softmax {
   }
 
   // Each row sees the first `visible` of the `present` keys.
-  template <typename Keys>
-  DEVICE void weigh(const Keys& keys, int first_tile, float scale, int present, const int (&visible)[2]) {
+  template <typename Tile>
+  DEVICE void weigh(const Tile& keys, int first_tile, float scale, int present, const int (&visible)[2]) {
     float scores[TILES][4];
 #pragma unroll
     for (int tile = 0; tile < TILES; ++tile) {
@@ -72,7 +74,7 @@ struct Softmax {
       score(sums, keys.row(first_tile + tile, present));
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        const bool seen = Keys::key(quad(), i / 2, first_tile + tile) < visible[i % 2];
+        const bool seen = Tile::key(quad(), i / 2, first_tile + tile) < visible[i % 2];
         scores[tile][i] = seen ? (sums[0][i] + sums[1][i]) * scale : masked_score();
       }
     }
@@ -103,7 +105,7 @@ struct Softmax {
     for (int i = 0; i < 32 * WIDTH; ++i) mixed[i / 4][i % 4] *= fade[i % 2];
 #pragma unroll
     for (int tile = 0; tile < TILES; ++tile) {
-      const u8* source = values.row(first_tile + tile, present) + first_half * ROW_BYTES / HALVES;
+      const u8* source = values.row(first_tile + tile, present, !FP8_CACHE) + first_half * ROW_BYTES / HALVES;
 #pragma unroll
       for (int i = 0; i < WIDTH * ROW_BYTES / HALVES / 32; ++i) {
         const uint4 loaded = load_matrices_transposed(source + 32 * i);
@@ -115,7 +117,7 @@ struct Softmax {
             mma_f16(mixed[2 * i + j], {early.x, early.y, late.x, late.y}, weights[tile][0], weights[tile][1]);
           }
         } else {
-          mma_bf16(mixed[i], {loaded.x, loaded.z, loaded.y, loaded.w}, weights[tile][0], weights[tile][1]);
+          mma_bf16(mixed[i], {loaded.x, loaded.y, loaded.z, loaded.w}, weights[tile][0], weights[tile][1]);
         }
       }
     }

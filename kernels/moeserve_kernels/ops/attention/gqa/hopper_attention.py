@@ -21,12 +21,13 @@ from moeserve_kernels.ops.attention.gqa.triton_attention import (
     TritonAttention,
 )
 from moeserve_kernels.runtime.cuda.launch import SHARED_GRAIN, CudaKernel, hopper_refusal, shared_bytes_each
+from moeserve_kernels.runtime.cuda.tensor_map import TensorMap
 from moeserve_kernels.runtime.triton_common import pdl_wait
 from moeserve_kernels.runtime.triton_launch import launch
 
 PREFILL_ROWS, DECODE_ROWS = 128, 8
 PART_BYTES, SEGMENT_BYTES = 4288, 48
-# Up to this many decodes, one CTA on an SM is quicker than two, and prefixes are not looked for.
+# Up to this many decode tokens, one CTA on an SM is quicker than two, and prefixes are not looked for.
 FEW_DECODES = 8
 
 # Layers of one shape share their kernels.
@@ -58,9 +59,11 @@ class HopperPrefill:
         self, spec: AttentionSpec, output_format: Fp8Format | None, target: Target, sparse: bool = False
     ) -> None:
         self._spec, self._num_sms = spec, target.num_sms
+        self._keys = 64 if spec.head_dim > 128 else 128  # of a tile
+        self._tickets = torch.zeros(1, dtype=torch.int32, device=target.device)
         self._kernel = shared_kernel(
-            "ops/attention/gqa/hopper_prefill.cu", **_constants(spec, output_format), SPARSE=sparse,
-            THREADS=384, SHARED_BYTES=target.shared_memory,
+            "ops/attention/gqa/hopper_prefill.cu", **_constants(spec, output_format), KEYS=self._keys,
+            SPARSE=sparse, THREADS=384, SHARED_BYTES=target.shared_memory,
         )  # fmt: skip
         self._scales = _bits(spec.score_scale), _bits(spec.value_scale)
 
@@ -69,24 +72,28 @@ class HopperPrefill:
     ) -> None:
         spec, output = self._spec, step.output
         blocks = runs.blocks(spec.sharing, PREFILL_ROWS)
+        # Only BF16 rows are read by TMA, but the map of any cache needs rows of 128 bytes or more.
+        rows = step.cache.view(-1, max(spec.head_dim, 128 // step.cache.itemsize))
         self._kernel(
-            (min(blocks * spec.kv_heads, self._num_sms), 1), step.queries, step.cache, step.table,
-            step.table.stride(0), *runs.arguments, blocks, *(unions or (None,) * 4), *step.gate_arguments,
+            (min(blocks * spec.kv_heads, self._num_sms), 1), step.queries, step.cache,
+            TensorMap(rows, min(spec.page_size, self._keys)), step.table, step.table.stride(0),
+            *runs.arguments, blocks, self._tickets, *(unions or (None,) * 4), *step.gate_arguments,
             *self._scales, output.tensors[0], output.scales,
         )  # fmt: skip
 
 
 def _schedule(
-    batch: PagedBatch, scheduler: CudaKernel, ctas: int, segments: int, page_size: int, target: Target
-) -> tuple[Tensor, Tensor | None]:
+    batch: PagedBatch, scheduler: CudaKernel, ctas: int, segments: int, page_size: int, drafts: bool,
+    target: Target,
+) -> tuple[Tensor, Tensor | None]:  # fmt: skip
     """Each CTA's segments, and the plan of cascade attention if there may be any."""
     decodes, table = batch.decodes, batch.page_table
     assert decodes is not None
-    cascading = len(decodes.slots) > FEW_DECODES and decodes.num_tokens <= MOST_SEQUENCES
-    plan = plan_cascade(batch, page_size, target) if cascading else None
-    schedule = table.new_empty(1 + cascading, ctas + segments, SEGMENT_BYTES // 4)
+    cascading = FEW_DECODES < decodes.num_tokens <= MOST_SEQUENCES
+    plan = plan_cascade(batch, page_size, drafts, target) if cascading else None
+    schedule = table.new_empty(ctas + (1 + cascading) * segments, SEGMENT_BYTES // 4)
     scheduler(
-        (ctas, len(schedule)), decodes.lengths, decodes.slots, len(decodes.slots), decodes.width,
+        (ctas, 1), decodes.lengths, decodes.slots, len(decodes.slots), decodes.width,
         table.stride(0), plan, schedule,
     )  # fmt: skip
     launch(_fence, (1,), target, num_warps=1)
@@ -158,11 +165,14 @@ class HopperAttention(TritonAttention):
         self, qkv: Tensor, cache: Tensor, batch: PagedBatch, decodes: Decodes, output: ActivationBuffer
     ) -> None:
         spec, sequences, table = self.spec, len(decodes.slots), batch.page_table
-        resident = 1 if sequences <= FEW_DECODES else 2
+        resident = 1 if decodes.num_tokens <= FEW_DECODES else 2
+        drafts = decodes.width > 1 and decodes.width * spec.sharing > DECODE_ROWS  # as segments.cuh decides
         ctas, halves = resident * self.target.num_sms, spec.head_dim // 128
         segments = sequences * spec.kv_heads * triton.cdiv(decodes.width * spec.sharing, DECODE_ROWS)
         parts = qkv.new_empty(segments + ctas, halves * PART_BYTES, dtype=torch.uint8)
-        schedule, plan = batch.plan(_schedule, self._scheduler, ctas, segments, spec.page_size, self.target)
+        schedule, plan = batch.plan(
+            _schedule, self._scheduler, ctas, segments, spec.page_size, drafts, self.target
+        )
         cascade: tuple[Tensor | None, ...] = (None,) * 3
         if plan is not None:
             cascade = plan, parts.new_empty(MEMBERS, *parts.shape), plan.new_empty(segments, 2)

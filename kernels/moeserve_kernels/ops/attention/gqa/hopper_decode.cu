@@ -3,7 +3,7 @@
 // Heads have 128 or 256 channels, and a sequence has a few queries. Memory bandwidth bounds it: one warp
 // streams earlier steps' keys and values into a ring by TMA, starting before the previous kernel has
 // finished, and four more multiply. Over a shared prefix (cascade attention) each of those serves another
-// sequence, and over a sequence's own keys they split each unit between them. hopper_schedule.cu says which
+// sequence or draft, and otherwise they split each unit between them. hopper_schedule.cu says which
 // keys each CTA takes, and hopper_merge.cu joins the parts.
 #include "ops/attention/gqa/decode_softmax.cuh"
 
@@ -113,12 +113,11 @@ struct Operands {
     if constexpr (ROTARY > 0) head.rotate(angles);
   }
 
-  DEVICE i64 query_token(int sequence, const Segment& segment, int row) const {
-    return step.token(sequence, (segment.first_row + row) / SHARING);
-  }
+  // `row` counts from the sequence's first under this key head.
+  DEVICE i64 query_token(int sequence, int row) const { return step.token(sequence, row / SHARING); }
 
   DEVICE Head query(i64 token, const Segment& segment, int row) const {
-    return Head(step.chunk(token, segment.kv_head * SHARING + (segment.first_row + row) % SHARING));
+    return Head(step.chunk(token, segment.kv_head * SHARING + row % SHARING));
   }
 };
 
@@ -160,7 +159,7 @@ DEVICE void sync_multiplying_warps() { named_wait(1, 32 * WARPS); }
 // Prepares the segment's queries, and takes in those of the step's tokens that fall to this CTA.
 DEVICE void start(OwnSoftmax& softmax, Shared& shared, const Operands& op, const Segment& segment, int warp) {
   const int row = threadIdx.x / 16;
-  const i64 token = op.query_token(segment.sequence, segment, row);
+  const i64 token = op.query_token(segment.sequence, segment.first_row + row);
   const float* angles = op.angles_of(token);
   int first = max(op.first_new(segment), segment.begin);
   // So that nothing after the wait goes to memory but for the projection.
@@ -168,7 +167,7 @@ DEVICE void start(OwnSoftmax& softmax, Shared& shared, const Operands& op, const
   if (threadIdx.x % 16 < ROTARY / 8) prefetch_to_l1(angles + threadIdx.x % 16 * 8);
   if (first < segment.end) prefetch_to_l1(op.page(segment, first));
   pdl_wait();
-  Head query = op.query(token, segment, row);
+  Head query = op.query(token, segment, segment.first_row + row);
   if (first < segment.end) append(shared, op, segment, first);
   op.prepare(query, false, angles);
   query.store_wide(shared.queries.pieces[row]);
@@ -195,7 +194,7 @@ DEVICE void start(OwnSoftmax& softmax, Shared& shared, const Operands& op, const
 
 DEVICE void attend_own(Shared& shared, const Operands& op, const Segment& segment, int warp,
                        Cursor<SLOTS>& at) {
-  const bool finishes = segment.first_cta == segment.last_cta && !segment.has_prefix;
+  const bool finishes = segment.first_cta == segment.last_cta && segment.keys == Keys::ALL;
   OwnSoftmax softmax;
   start(softmax, shared, op, segment, warp);
 #pragma unroll 1
@@ -224,19 +223,31 @@ DEVICE void attend_own(Shared& shared, const Operands& op, const Segment& segmen
   }
 }
 
+// Eight of a group's query rows. Absent ones repeat others, and leave no part.
+struct Member {
+  int sequence, first_row;
+  bool present;
+
+  DEVICE static Member of(const Step& step, const Segment& segment, int rank) {
+    if (groups_drafts(step.width)) {
+      const int first_row = segment.first_row + rank * ROWS;
+      return {segment.sequence, first_row, first_row < step.width * SHARING};
+    }
+    const int sequence = Cascade{step.plan, step.sequences}.member(segment.sequence, rank);
+    return {sequence < 0 ? segment.sequence : sequence, segment.first_row, sequence >= 0};
+  }
+};
+
 // The segment is the group's first member's. A prefix is whole units.
 DEVICE void attend_prefix(Shared& shared, const Operands& op, const Segment& segment, int warp,
                           Cursor<SLOTS>& at) {
-  const Cascade cascade = {op.step.plan, op.step.sequences};
-  const int member = cascade.member(segment.sequence, warp),
-            sequence = member < 0 ? segment.sequence : member;
+  const Member member = Member::of(op.step, segment, warp);
   pdl_wait();
-  sync_multiplying_warps();  // the last segment's parts lie where these queries go
 #pragma unroll
   for (int i = 0; i < ROWS / 2; ++i) {
     const int row = 2 * i + lane_id() / 16;
-    const i64 token = op.query_token(sequence, segment, row);
-    Head query = op.query(token, segment, row);
+    const i64 token = op.query_token(member.sequence, member.first_row + row);
+    Head query = op.query(token, segment, member.first_row + row);
     op.prepare(query, false, op.angles_of(token));
     query.store_wide(shared.member_queries[warp].pieces[row]);
   }
@@ -252,12 +263,12 @@ DEVICE void attend_prefix(Shared& shared, const Operands& op, const Segment& seg
     softmax.mix(shared.slots[at.stage], 0, 0, UNIT);
     shared.ring.release(at), at.advance();
   }
-  if (member < 0) return;
+  if (!member.present) return;
   const u32 index = ((segment.number + blockIdx.x) * WARPS + warp) * HALVES;
   softmax.save(op.step.prefix_parts + index);
   if (blockIdx.x == segment.first_cta && lane_id() == 0) {
-    op.step.found[segment.number + (member - segment.sequence) * segments_each(op.step.width)] = {
-        index, u32(segment.last_cta - segment.first_cta + 1)};
+    const int own = member.sequence * segments_each(op.step.width) + member.first_row / ROWS * KV_HEADS;
+    op.step.found[own + segment.kv_head] = {index, u32(segment.last_cta - segment.first_cta + 1)};
   }
 }
 
@@ -282,23 +293,23 @@ extern "C" __global__ void __launch_bounds__(THREADS, DIM > 128 ? 2 : 3)
                        __uint_as_float(value_factor)};
   Shared& shared = *reinterpret_cast<Shared*>(shared_memory());
   const int warp = warp_id();
-  const bool cascading = CASCADE && plan;
   // Starts the loads that would otherwise follow one another.
-  if (warp < 1 + cascading) prefetch_to_l1(schedule + warp * schedule_size(sequences, width) + blockIdx.x);
+  if (warp == 0) prefetch_to_l1(schedule + blockIdx.x);
   if (32 * threadIdx.x < sequences * width) prefetch_to_l1(rope_positions + 32 * threadIdx.x);
   if (threadIdx.x == 0) shared.ring.init(1, WARPS);
   __syncthreads();
   Cursor<SLOTS> at;
 #pragma unroll 1
-  for (int turn = 0; turn < 1 + cascading; ++turn) {
-    // Prefixes are bound by arithmetic, so the two CTAs of an SM take the passes in opposite orders.
-    const int pass = cascading ? turn ^ (2 * blockIdx.x >= gridDim.x) : OWN_PASS;
-    step.for_each_segment(pass, [&](const Segment& segment) {
-      const bool own = pass == OWN_PASS;
-      if (warp == WARPS)
-        return load_keys(shared, op, segment, own ? op.end_of_old(segment) : segment.end, own, at);
+  for (int index = blockIdx.x; index >= 0;) {
+    const Segment segment = schedule[index];
+    if (segment.sequence < 0) break;
+    if ((index = segment.next) >= 0) prefetch_to_l1(schedule + index);
+    const bool own = !CASCADE || segment.keys != Keys::PREFIX;
+    if (warp == WARPS) {
+      load_keys(shared, op, segment, own ? op.end_of_old(segment) : segment.end, own, at);
+    } else {
       own ? attend_own(shared, op, segment, warp, at) : attend_prefix(shared, op, segment, warp, at);
-    });
+    }
   }
   pdl_wait();  // for a CTA that had no share
 }

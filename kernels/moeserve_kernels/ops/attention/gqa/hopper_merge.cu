@@ -1,6 +1,6 @@
 // The split-KV merge for hopper_decode.cu, with the output gate and quantisation. Latency bounds it.
 //
-// It has the same grid, once for each 128 channels, and each CTA takes the segments that its twin began.
+// It has the same grid, once for each 128 channels, and its CTAs take the segments in turn.
 #include "ops/attention/gqa/segments.cuh"
 
 constexpr int PARTS_AT_ONCE = 9;
@@ -14,13 +14,17 @@ extern "C" __global__ void __launch_bounds__(THREADS, 4)
                      output,   output_scales};
   const int half = blockIdx.y;
   pdl_trigger();
-  step.for_each_segment(OWN_PASS, [&](const Segment& segment) {
+#pragma unroll 1
+  for (int number = blockIdx.x; number < sequences * segments_each(width); number += gridDim.x) {
+    const Segment segment = schedule[gridDim.x + number];
+    if (number + gridDim.x < sequences * segments_each(width))
+      prefetch_to_l1(schedule + 2 * gridDim.x + number);
     const int own = segment.last_cta - segment.first_cta + 1;
-    if (segment.first_cta != blockIdx.x || (own == 1 && !segment.has_prefix)) return;
+    if (own == 1 && segment.keys == Keys::ALL) continue;
     const uint4 gates = GATED ? *step.gates(segment, half) : uint4{};
-    const Part* own_parts = step.parts_of(segment, blockIdx.x) + half;
+    const Part* own_parts = step.parts_of(segment, segment.first_cta) + half;
     pdl_wait();
-    const uint2 prefix = segment.has_prefix ? found[segment.number] : uint2{};
+    const uint2 prefix = segment.keys == Keys::REST ? found[number] : uint2{};
     const int count = own + prefix.y;
     Merged merged;
 #pragma unroll 1
@@ -36,6 +40,6 @@ extern "C" __global__ void __launch_bounds__(THREADS, 4)
       merged.add(others);
     }
     merged.store(step, segment, half, gates);
-  });
+  }
   pdl_wait();
 }

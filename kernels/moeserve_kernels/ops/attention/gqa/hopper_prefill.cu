@@ -7,9 +7,11 @@
 #include "ops/attention/gqa/numbers.cuh"
 #include "ops/attention/gqa/prefill_items.cuh"
 
-constexpr int KEYS = DIM > 128 ? 64 : 128, STAGES = DIM > 128 || FP8_CACHE ? 2 : 3, TILES_ACROSS = DIM / 64;
+constexpr int STAGES = DIM > 128 || FP8_CACHE ? 2 : 3, TILES_ACROSS = DIM / 64;
 constexpr int NARROW_STAGES = DIM > 128 ? 2 : 4;  // for FP8 tiles on their way to being widened
 constexpr int LOADER_REGISTERS = FP8_CACHE && DIM <= 128 ? 88 : 56;
+// A row keeps its peak until a score passes it by this many octaves, so most tiles rescale nothing.
+constexpr float SLACK = FP8_CACHE ? 15 - HEADROOM : 8;
 
 using KeyTile = u8[TILES_ACROSS][KEYS * 128];
 
@@ -20,14 +22,18 @@ struct Shared {
   Ring<1> query_ring;
   Ring<STAGES> key_ring, value_ring;
   u64 narrow_filled[NARROW_STAGES];
+  Ring<2> item_ring;
+  int items[2];
 };
 
 struct Operands {
   const u16* queries;
   const u8* cache;
+  const TensorMap* cache_rows;
   const int* page_table;
   int table_stride;
   Sequences sequences;
+  u32* tickets;
   Unions unions;
   const u16* gates;
   int gate_stride;
@@ -40,20 +46,27 @@ DEVICE int tiles_of(const Item& item) { return max(ceil_div(item.keys, KEYS), 1)
 
 DEVICE i64 offset_of(const Item& item, int row) { return (item.token(row) * HEADS + item.head(row)) * DIM; }
 
-// Items come longest first, and are dealt back and forth over the CTAs, which evens out their work.
+// A CTA that is free takes the next item, and each sequence's come longest first. A launch draws as many
+// tickets as it has items, which brings their counter back to 0.
 template <typename Work>
-DEVICE void for_each_item(const Operands& op, Work work) {
-  const int blocks = op.sequences.blocks;
-  for (int round = 0; round * gridDim.x < blocks * KV_HEADS; ++round) {
-    const int index = round * gridDim.x + (round % 2 ? gridDim.x - 1 - blockIdx.x : blockIdx.x);
-    if (index >= blocks * KV_HEADS) return;
+DEVICE void for_each_item(Shared& shared, const Operands& op, bool draws, Work work) {
+  const int blocks = op.sequences.blocks, count = blocks * KV_HEADS;
+  Cursor<2> at;
+  for (int index = blockIdx.x; index < count; at.advance()) {
     Item item = find_item(op.sequences, blocks - 1 - index / KV_HEADS, index % KV_HEADS);
-    if (item.rows <= 0) continue;
-    if constexpr (SPARSE) {  // positions now count the gathered keys
+    if (SPARSE && item.rows > 0) {  // positions now count the gathered keys
       const int gathered = op.unions.keys[item.block];
       item.past += gathered - item.keys, item.keys = gathered;
     }
-    work(item);
+    if (item.rows > 0) work(item);
+    if (draws) {
+      u64* filled = shared.item_ring.await_empty(at);
+      shared.items[at.stage] = gridDim.x + atomicInc(op.tickets, count - 1);
+      barrier_arrive(filled);
+    }
+    shared.item_ring.await_full(at);
+    index = __shfl_sync(ALL_LANES, shared.items[at.stage], 0);
+    shared.item_ring.release(at);
   }
 }
 
@@ -119,18 +132,41 @@ struct Loader {
     query_at.advance();
   }
 
+  // `copy` fills one tile, of keys or of values, and arrives at its barrier.
+  template <typename Copy>
+  DEVICE void load_tiles(const Item& item, int first, Copy copy) {
+    copy(false, shared.key_ring.await_empty(at), shared.keys[at.stage]);
+    if (first == 0) load_queries(item);
+    copy(true, shared.value_ring.await_empty(at), shared.values[at.stage]);
+    at.advance();
+  }
+
+  // A box is 64 channels of one page's keys, and takes a thread.
+  DEVICE void load_by_tma(const Item& item, const int* pages, int first) {
+    constexpr int SPAN = PAGE < KEYS ? PAGE : KEYS;
+    const int box = threadIdx.x % WARPGROUP, key = box / TILES_ACROSS * SPAN, across = box % TILES_ACROSS;
+    const int page = key < KEYS ? pages[u32(first + key) / PAGE] : 0;
+    load_tiles(item, first, [&](bool values, u64* filled, KeyTile& tile) {
+      box == 0 ? barrier_arrive_expecting(filled, sizeof(tile)) : barrier_arrive(filled);
+      const int row = ((2 * page + values) * KV_HEADS + item.kv_head) * PAGE + u32(first + key) % PAGE;
+      if (key < KEYS) copy_box(tile[across] + key * 128, op.cache_rows, row, across * 128, filled, false);
+    });
+  }
+
+  // TMA cannot gather rows, nor leave out those past the sequence's end.
   DEVICE void load_bf16(const Item& item, const int* index) {
 #pragma unroll 1
-    for (int first = 0; first < tiles_of(item) * KEYS; first += KEYS, at.advance()) {
+    for (int first = 0; first < tiles_of(item) * KEYS; first += KEYS) {
+      if (!SPARSE && first + KEYS <= item.length) {
+        load_by_tma(item, index, first);
+        continue;
+      }
       const TileSource source(op, item, index, first);
-      const auto load = [&](bool values, Ring<STAGES>& ring, KeyTile& tile) {
-        source.copy(values, ring.await_empty(at), [&](int key, int i) {
+      load_tiles(item, first, [&](bool values, u64* filled, KeyTile& tile) {
+        source.copy(values, filled, [&](int key, int i) {
           return tile[i] + key * 128 + swizzled(source.row(), source.chunk());
         });
-      };
-      load(false, shared.key_ring, shared.keys[at.stage]);
-      if (first == 0) load_queries(item);
-      load(true, shared.value_ring, shared.values[at.stage]);
+      });
     }
   }
 
@@ -208,7 +244,8 @@ struct Softmax {
       float highest = scores[2 * half];
 #pragma unroll
       for (int i = 1; i < KEYS / 4; ++i) highest = fmaxf(highest, scores[i / 2 * 4 + 2 * half + i % 2]);
-      highest = fmaxf(peak[half], fmaf(quad_max(highest), scale, -HEADROOM));
+      highest = fmaf(quad_max(highest), scale, -HEADROOM);
+      if (highest <= peak[half] + SLACK) highest = peak[half];
       fade[half] = fast_exp2(peak[half] - highest);
       peak[half] = highest;
       float sum = 0;
@@ -347,7 +384,7 @@ DEVICE void attend(Shared& shared, const Operands& op, const Item& item, int war
 #pragma unroll 1
   for (int tile = 1; tile < tiles; ++tile) {
     load_chosen(tile);
-    shared.key_ring.await_full(at.key);
+    if (STAGES < 3 || tile == 1) shared.key_ring.await_full(at.key);
     shared.value_ring.await_full(at.value);
     if (taking_turns) named_wait(1 + group, 2 * WARPGROUP);
     start_scores(scores, shared, group, at.key.stage);
@@ -356,9 +393,18 @@ DEVICE void attend(Shared& shared, const Operands& op, const Item& item, int war
     wgmma_wait<1>();
     weigh(tile);
     pin(scores);
+    // Any barrier here keeps ptxas from waiting for the values' wgmma ahead of the softmax. Without a spare
+    // stage the next keys would come too late, so it is one that has already passed.
+    if (STAGES < 3) {
+      shared.value_ring.await_full(at.value);
+    } else if (tile + 1 < tiles) {
+      shared.key_ring.await_full(at.key);
+    }
     finish_mixing();
+    if (__ballot_sync(ALL_LANES, fminf(softmax.fade[0], softmax.fade[1]) < 1)) {
 #pragma unroll
-    for (int i = 0; i < DIM / 2; ++i) mixed[i] *= softmax.fade[i % 4 / 2];
+      for (int i = 0; i < DIM / 2; ++i) mixed[i] *= softmax.fade[i % 4 / 2];
+    }
     round_weights();
   }
 #pragma unroll
@@ -374,17 +420,19 @@ DEVICE void attend(Shared& shared, const Operands& op, const Item& item, int war
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1)
-    hopper_prefill(const u16* queries, const u8* cache, const int* page_table, int table_stride,
-                   const int* slots, const int* lengths, const int* starts, int sequences, int width,
-                   int blocks, int* union_keys, int* union_blocks, u32* union_members, int union_capacity,
-                   const u16* gates, int gate_stride, u32 score_scale, u32 value_scale, u8* output,
-                   float* output_scales) {
+    hopper_prefill(const u16* queries, const u8* cache, const __grid_constant__ TensorMap cache_rows,
+                   const int* page_table, int table_stride, const int* slots, const int* lengths,
+                   const int* starts, int sequences, int width, int blocks, u32* tickets, int* union_keys,
+                   int* union_blocks, u32* union_members, int union_capacity, const u16* gates,
+                   int gate_stride, u32 score_scale, u32 value_scale, u8* output, float* output_scales) {
   static_assert(sizeof(Shared) <= SHARED_BYTES);
   const Operands op = {queries,
                        cache,
+                       &cache_rows,
                        page_table,
                        table_stride,
                        {slots, lengths, starts, sequences, width, blocks},
+                       tickets,
                        {union_keys, union_blocks, union_members, union_capacity},
                        gates,
                        gate_stride,
@@ -396,7 +444,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
   const int warp = warp_id();
   if (threadIdx.x == 0) {
     shared.query_ring.init(WARPGROUP, 8), shared.key_ring.init(WARPGROUP, 8);
-    shared.value_ring.init(WARPGROUP, 8);
+    shared.value_ring.init(WARPGROUP, 8), shared.item_ring.init(1, THREADS / 32);
     for (u64& filled : shared.narrow_filled) barrier_init(&filled, WARPGROUP);
   }
   __syncthreads();
@@ -405,12 +453,12 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
   if (warp >= 8) {
     give_up_registers<LOADER_REGISTERS>();
     Loader loader = {shared, op};
-    for_each_item(op, [&](const Item& item) { loader.load(item); });
+    for_each_item(shared, op, threadIdx.x == 2 * WARPGROUP, [&](const Item& item) { loader.load(item); });
   } else {
     take_registers<(504 - LOADER_REGISTERS) / 2>();
     if (warp >= 4) named_arrive(1, 2 * WARPGROUP);  // the first turn is the other warpgroup's
     Places at;
-    for_each_item(op, [&](const Item& item) {
+    for_each_item(shared, op, false, [&](const Item& item) {
       warp / 4 * 64 < item.rows ? attend(shared, op, item, warp, at) : skip_item(shared, item, at);
     });
     if (warp < 4) named_wait(1, 2 * WARPGROUP);  // takes up the last turn offered

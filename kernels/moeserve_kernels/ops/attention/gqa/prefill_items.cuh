@@ -17,7 +17,7 @@ struct Item {
   int block, sequence, kv_head;
   int start, past;      // the sequence's first token on the token axis, and that token's position
   int first_row, rows;  // within the sequence
-  int keys;
+  int keys, length;     // that its last row sees, and that the sequence has
 
   DEVICE int step(int row) const { return u32(first_row + row) / SHARING; }
 
@@ -48,7 +48,7 @@ DEVICE Item find_item(const Sequences& all, int block, int kv_head) {
     const int blocks_each = ceil_div(all.width * SHARING, ROWS);
     item.sequence = block / blocks_each, item.start = item.sequence * all.width, block %= blocks_each;
   }
-  item.past = all.lengths[item.sequence] - count;
+  item.length = all.lengths[item.sequence], item.past = item.length - count;
   item.first_row = block * ROWS;
   item.rows = min(ROWS, count * SHARING - item.first_row);
   item.keys = item.position(item.rows - 1) + 1;

@@ -29,24 +29,32 @@ struct Cascade {
   DEVICE int member(int leader, int rank) const { return plan[(2 + rank) * sequences + leader]; }  // or -1
 };
 
+enum class Keys { ALL, PREFIX, REST };  // of a sequence's; its group reads the prefix together
+
+// The schedule has each CTA's first segment, then the start of every segment by its number, then likewise
+// the prefixes'.
 struct alignas(16) Segment {
   int sequence, kv_head, first_row;  // a sequence of -1 is no segment
   int number;                        // among all of the step's
-  int length, begin, end;            // the sequence's keys in this pass, and this CTA's
+  int length, begin, end;            // the number of its `keys`, and this CTA's share
   int pages;                         // where the page table names those keys' pages
   int first_cta, last_cta;           // those that share it
-  int has_prefix;                    // its group reads earlier keys together
-  int next;                          // this CTA's next segment in the schedule, or -1
+  Keys keys;
+  int next;  // this CTA's next segment in the schedule, or -1
 };
 
 static_assert(sizeof(Segment) == SEGMENT_BYTES);
 
-constexpr int OWN_PASS = 0, PREFIX_PASS = 1;
+// Then a group is one sequence's sets of rows, and their prefix is nearly all of its keys.
+DEVICE bool groups_drafts(int width) { return width > 1 && width * SHARING > ROWS; }
 
-DEVICE int segments_each(int width) { return KV_HEADS * ceil_div(width * SHARING, ROWS); }
+DEVICE int segment_rows(int width, bool prefix) {
+  return prefix && groups_drafts(width) ? WARPS * ROWS : ROWS;
+}
 
-// Of one pass. Each CTA's first segment comes first, and the others follow by their numbers.
-DEVICE int schedule_size(int sequences, int width) { return gridDim.x + sequences * segments_each(width); }
+DEVICE int segments_each(int width, bool prefix = false) {
+  return KV_HEADS * ceil_div(width * SHARING, segment_rows(width, prefix));
+}
 
 struct Step {
   const Segment* schedule;
@@ -60,18 +68,6 @@ struct Step {
   float value_scale;
   u8* output;
   float* output_scales;
-
-  template <typename Work>
-  DEVICE void for_each_segment(int pass, Work work) const {
-    const Segment* list = schedule + pass * schedule_size(sequences, width);
-#pragma unroll 1
-    for (int index = blockIdx.x; index >= 0;) {
-      const Segment segment = list[index];
-      if (segment.sequence < 0) return;
-      if ((index = segment.next) >= 0) prefetch_to_l1(list + index);
-      work(segment);
-    }
-  }
 
   // CTAs and segments rise together, so their sum names one pair.
   DEVICE Part* parts_of(const Segment& segment, int cta) const {
