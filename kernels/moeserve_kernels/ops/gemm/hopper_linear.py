@@ -23,7 +23,6 @@ from moeserve_kernels.ops.gemm.hopper_bf16 import aligned
 from moeserve_kernels.ops.gemm.hopper_layout import BLOCK, lay_out
 from moeserve_kernels.ops.gemm.hopper_tiles import (
     MULTIPLYING_WARPS,
-    RING_THREADS,
     CombineTile,
     GemvTile,
     HopperShape,
@@ -232,7 +231,7 @@ def _kernel(
         BY_WARP=tile.by_warp,
         SWAP_AB=swaps,
         STAGED=output is not None if swaps else tile.staged and not (output or common["FLOAT_OUTPUT"]),
-        THREADS=RING_THREADS,
+        THREADS=tile.threads,
         SHARED_BYTES=shared_bytes_each(shared_memory, tile.ctas_per_sm),
     )
 

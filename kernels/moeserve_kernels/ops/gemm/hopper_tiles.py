@@ -18,6 +18,7 @@ LONG_ROWS = 48
 # The tokens of a tile that has them as the multiply's first operand: 64 for each warpgroup.
 TALL = 128
 SHORT_FP8 = (16, 32, 64)  # the lesser block_ms that FP8 experts gain by
+STREAM_K_STEPS = 7  # about what stream-K costs a dense GEMM, in K blocks
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,12 @@ class PersistentTile:
     ctas_per_sm: int = stored_as("resident", 1)
     by_warp: bool = stored_as("by_warp", False)  # BF16 inputs only: mma.sync in place of wgmma
     staged: bool = stored_as("staged", False)  # FP8 weights only: bulk stores, at the cost of a stage
+
+    @property
+    def threads(self) -> int:
+        """A producer of one warp leaves the registers that two CTAs need for 32 tokens by two sides."""
+        tight = self.ctas_per_sm == 2 and (self.block_m, self.sides) == (32, 2)
+        return 32 * (MULTIPLYING_WARPS + 1) if tight else RING_THREADS
 
     def swaps_operands(self, fp4: bool) -> bool:
         """Whether the weights are the multiply's first operand, and the tokens its second."""
@@ -238,9 +245,9 @@ def _swapped_tiles(shape: HopperShape, block_ms: tuple[int, ...]) -> list[Persis
 
 def _fits_twice(shape: HopperShape, tile: PersistentTile) -> bool:
     """Whether its sums leave registers for a second CTA, which can start while the first still runs."""
-    return (
-        tile.sides * tile.block_m <= 32 if tile.swaps_operands(shape.fp4) else tile.sides * tile.block_n <= 64
-    )
+    if not tile.swaps_operands(shape.fp4):
+        return tile.sides * tile.block_n <= 64
+    return tile.block_m * (1 if shape.w4a8 else tile.sides) <= 32
 
 
 def _persistent_fp8_tile(shape: HopperShape, tokens: float, target: Target) -> PersistentTile:
@@ -257,10 +264,10 @@ def _persistent_fp8_tile(shape: HopperShape, tokens: float, target: Target) -> P
         return _steps(shape, tile, tokens, target) * step
 
     best = min(_persistent_tiles(shape) + _swapped_tiles(shape, SHORT_FP8[-1:]), key=cost)
-    # Bulk stores take a stage from the ring, which long rows miss more.
-    return replace(
-        best, staged=best.block_m == TALL and tokens >= 256 and shape.blocks <= 16 and not shape.gated
-    )
+    # Bulk stores take a stage from the ring, so they pay only where a CTA has many short tiles to store.
+    many = best.sides == 2 or tokens >= 512
+    short = shape.blocks <= (32 if tokens >= 4096 else 16)
+    return replace(best, staged=best.block_m == TALL and many and short and not shape.gated)
 
 
 def _persistent_fp4_tile(shape: HopperShape, tokens: float, groups: float, target: Target) -> PersistentTile:
@@ -273,9 +280,11 @@ def _persistent_fp4_tile(shape: HopperShape, tokens: float, groups: float, targe
 
     if not shape.experts:
         best = min(_persistent_tiles(shape), key=cost)
+    elif shape.w4a8 and 8 < tokens <= 24:
+        best = PersistentTile(32, 128, 2, ctas_per_sm=2)
     elif tokens > 8:
         # Each further tile of an expert widens its weights again, whereas spare height costs little.
-        best = PersistentTile(32 if shape.w4a8 and tokens <= 16 else 64 if tokens <= 52 else 128, 128, 2)
+        best = PersistentTile(64 if tokens <= 52 else 128, 128, 2)
     elif shape.bf16_inputs or groups * shape.outputs * (1 + shape.gated) > 256 * target.num_sms:
         best = PersistentTile(16, 128, 2, ctas_per_sm=2)
     else:
@@ -286,8 +295,7 @@ def _persistent_fp4_tile(shape: HopperShape, tokens: float, groups: float, targe
 def _steps(shape: HopperShape, tile: PersistentTile, tokens: float, target: Target) -> float:
     """Of the busiest CTA of a dense GEMM, as stream_k.cuh deals them: the mean of two sizes in the bucket."""
     columns = -(-shape.outputs // (tile.block_n if shape.gated else tile.block_n * tile.sides))
-    hand_over = 4 + tile.sides * tile.block_m * tile.block_n // (256 * 40)
     waves = (-(-size // tile.block_m) * columns / target.num_sms for size in (0.75 * tokens, tokens))
     return statistics.mean(
-        min(math.ceil(n) * shape.blocks, max(n, 1) * shape.blocks + hand_over) for n in waves
+        min(math.ceil(n) * shape.blocks, max(n, 1) * shape.blocks + STREAM_K_STEPS) for n in waves
     )

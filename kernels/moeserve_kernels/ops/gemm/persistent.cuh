@@ -1,6 +1,6 @@
 // The warp-specialised main loop of the GEMMs that go through shared memory. A persistent CTA walks over
 // tiles of BLOCK_M tokens by SIDES runs of BLOCK_N outputs, in K blocks of 128. Without PERSISTENT it has one
-// tile, whose K it splits with its SPLITS - 1 neighbours. A producer warpgroup gathers inputs and bulk-copies
+// tile, whose K it splits with its SPLITS - 1 neighbours. A producer gathers inputs and bulk-copies
 // weights into a ring of stages; two warpgroups multiply.
 #pragma once
 #include "ops/gemm/groups.cuh"
@@ -10,6 +10,7 @@ constexpr int TILE_OUTPUTS = GATED ? BLOCK_N : SIDES * BLOCK_N;
 constexpr int COLUMN_TILES = (N + TILE_OUTPUTS - 1) / TILE_OUTPUTS;
 // With swapped operands, a tile multiplies its own tokens only, rounded up to a multiple of this.
 constexpr int HEIGHT_STEP = !(SWAP_AB && (ROUTED || BY_WARP)) ? BLOCK_M : BLOCK_M <= 32 ? 8 : 16;
+constexpr int LOADERS = THREADS - 32 * MULTIPLYING_WARPS;  // the producer's threads
 // Neighbouring CTAs take this many row tiles of the same weights, so that L2 serves all but the first.
 constexpr int BAND = 8;
 // Up to this many rows for an average expert, weights are rarely read twice, so L2 need not keep them.
@@ -152,11 +153,14 @@ DEVICE void start_early(Shared& shared, const Operands& op) {
   }
 }
 
-// Rows past a tile's end are zeros, with whatever scale the stage held. Their sums are never stored.
+// Rows past a tile's end are zeros, or whatever the stage held. Their sums touch no other row's and are never
+// stored.
 DEVICE void load_tiles(Shared& shared, const Operands& op, int warp) {
-  constexpr int THREADS_A_ROW = 8, ROWS_A_PASS = WARPGROUP / THREADS_A_ROW, PASSES = BLOCK_M / ROWS_A_PASS;
-  const int thread = threadIdx.x % WARPGROUP, row = thread / THREADS_A_ROW, chunk = thread % THREADS_A_ROW;
-  const int side = warp % SIDES;  // a warp for each, so that the addresses are uniform
+  constexpr int THREADS_A_ROW = 8, ROWS_A_PASS = LOADERS / THREADS_A_ROW, PASSES = BLOCK_M / ROWS_A_PASS;
+  const int thread = threadIdx.x % LOADERS, row = thread / THREADS_A_ROW, chunk = thread % THREADS_A_ROW;
+  // Where there are warps enough, each side has its own, so that its addresses are uniform.
+  const int copier = LOADERS == 32 ? thread : warp, side = copier % SIDES;
+  const bool copies_weights = copier < SIDES && (LOADERS == 32 || lane_id() == 0);
   const Weights weights = weights_of(op, side);
   Cursor<STAGES> at;
   int started = EARLY ? STAGES : 0;
@@ -182,7 +186,7 @@ DEVICE void load_tiles(Shared& shared, const Operands& op, int warp) {
     for (int block = tile.first_block; block < tile.end_block; ++block, at.advance()) {
       u64* filled = shared.ring.await_empty(at);
       Stage& stage = shared.stages[at.stage];
-      if (warp < SIDES && lane_id() == 0) {
+      if (copies_weights) {
         if (started <= 0) copy_weights(stage, op, side, panel, block, filled);
         if (!FP4 && !BF16)
           copy_4(shared.scales[at.stage].weights + side, weights.block_scales + first_weight_scale + block);
@@ -193,10 +197,12 @@ DEVICE void load_tiles(Shared& shared, const Operands& op, int warp) {
           pin(place);  // else each pass gets its own addresses, for which there are no registers
 #pragma unroll
       for (int pass = 0; pass < PASSES; ++pass) {
+        if (LOADERS == 32 && pass * ROWS_A_PASS >= tile.rows) break;
 #pragma unroll
         for (int half = 0; half < INPUT_BYTES; ++half) {
           const u8* source = op.x + u64(chunks[pass] + first_chunk) * 16 + half * 128;
-          u8* target = stage.x[half] + place + pass * ROWS_A_PASS * 128;
+          const int skipped_rows = pass * ROWS_A_PASS;  // which also move the swizzle
+          u8* target = stage.x[half] + (place ^ skipped_rows % 8 * 16) + skipped_rows * 128;
           copy_16(target, source, pass * ROWS_A_PASS < tile.rows - row);
         }
       }
@@ -230,10 +236,10 @@ DEVICE const Tile& parked(const Tile& tile, Tile& place) {
 }
 
 DEVICE void run_gemm(const Operands& op) {
-  static_assert(STAGES >= 2 && sizeof(Shared) <= SHARED_BYTES);
+  static_assert(BLOCK_M <= LOADERS && STAGES >= 2 && sizeof(Shared) <= SHARED_BYTES);
   Shared& shared = *reinterpret_cast<Shared*>(shared_memory());
   const int warp = warp_id();
-  if (threadIdx.x == 32) shared.ring.init(WARPGROUP + SIDES, MULTIPLYING_WARPS);
+  if (threadIdx.x == 32) shared.ring.init(LOADERS + SIDES, MULTIPLYING_WARPS);
   if (!EARLY) pdl_wait();
   if (PERSISTENT && warp == 0) {
     if (ROUTED) shared.groups.fill(op, BLOCK_M, COLUMN_TILES), __syncwarp();

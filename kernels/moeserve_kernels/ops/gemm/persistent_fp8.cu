@@ -106,6 +106,9 @@ DEVICE void multiply_tile(Shared& shared, const Operands& op, const Tile& tile, 
 #pragma unroll
       for (int step = 0; step < 4; ++step) wgmma_fp8(sums, x + 2 * step, weights + 2 * step, step > 0);
       wgmma_commit();
+      // This passes at once. Its branch keeps the assembler from putting the scales' products between
+      // multiplies.
+      if (side == 0) shared.ring.await_full(at);
       wgmma_wait<0>();
       pin(sums), pin(x_scales), pin(weight_scales);
       if (side == SIDES - 1) shared.ring.release(at);

@@ -1,5 +1,5 @@
 // Persistent GEMM with swapped operands, for FP4 weights and for FP8 experts with few tokens each. A tile is
-// 16 to 128 tokens by 128 or 256 outputs. Short tiles are bound by the weights' bytes, and leave them nearly
+// 8 to 128 tokens by 128 or 256 outputs. Short tiles are bound by the weights' bytes, and leave them nearly
 // all of the ring; tall ones are bound by the tensor cores.
 #include "ops/gemm/swap_ab_mma.cuh"
 
