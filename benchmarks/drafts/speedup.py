@@ -11,12 +11,13 @@ import json
 import subprocess
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from itertools import product
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from urllib.request import Request
 
 import msgspec
 import numpy as np
@@ -37,8 +38,10 @@ IN_BF16 = {
     "qwen3_5_moe": "lm_head *.in_proj_a *.in_proj_b mtp.fc",
     "qwen4_exp": "lm_head *_attn.* *.shared_expert.* *.ple.*_proj *hyper_connection* mtp.fc_*",
 }
-LOADS = "1x1024x256x1,32x1024x256x32,256x128x128x256"
+LOADS = "1x1024x256x1,32x1024x256x32,256x128x96x256"
 PAGE, CONTEXT = 64, 33000
+WARM_UP_TOKENS = 24
+PROMPT_WORDS = 4096  # the load tester takes a second to read a whole vocabulary
 SERVE = "import sys; from moeserve.cli.serve import main; main(sys.argv[1:], 'benchmarks.drafts.rank:serve')"
 
 
@@ -60,16 +63,28 @@ class Server:
         while not race.is_healthy(self.url):
             self._pause(0.1)
 
+    def warm_up(self) -> None:
+        for mode in PLAIN, DRAFTS, NONE_ACCEPTED:
+            report = self.order(mode)
+            self.ask(WARM_UP_TOKENS)
+        print(f"{self.name} started with drafts in {report.start_seconds:.0f} s, {report.graphs} graphs")
+
+    def ask(self, tokens: int) -> None:
+        body = json.dumps({"prompt": [10] * 16, "max_tokens": tokens, "ignore_eos": True}).encode()
+        race.DIRECT.open(
+            Request(f"{self.url}/v1/completions", body, {"Content-Type": "application/json"})
+        ).close()
+
     def order(self, mode: str) -> Report:
         write_atomic(self.folder / ORDER, mode.encode())
-        race.ask_once(self.url)  # an idle rank would look only at its next heartbeat
+        self.ask(1)  # an idle rank would look only at its next heartbeat
         while (self.folder / ORDER).exists():
             self._pause(0.005)
         return msgspec.json.decode((self.folder / REPORT).read_bytes(), type=Report)
 
     def measure(self, load: str, mode: str, passes: int) -> None:
         self.order(mode)
-        flags = [f"--base-url={self.url}", f"--tokenizer={self.folder}", "--num-warmups=0"]
+        flags = [f"--base-url={self.url}", f"--tokenizer={self.folder / 'words'}", "--num-warmups=0"]
         tpot, report = self.results[load, mode] = (
             race.measure(load, passes, flags)["tpot_p50_ms"],
             self.order(mode),
@@ -92,7 +107,7 @@ class Server:
 
     def _pause(self, seconds: float) -> None:
         if self.process.poll() is not None:
-            raise SystemExit(f"The server of {self.name} stopped.")
+            raise SystemExit("Its server stopped.")
         time.sleep(seconds)
 
 
@@ -123,6 +138,8 @@ def started(name: str, port: int, options: argparse.Namespace) -> Iterator[Serve
         folder = Path(temporary)
         write_config(folder, preset, IN_BF16.get(preset.config["model_type"], "").split())
         write_tokenizer(folder, preset.text["vocab_size"])
+        (folder / "words").mkdir()
+        write_tokenizer(folder / "words", min(PROMPT_WORDS, preset.text["vocab_size"]))
         (folder / WEIGHT_SETS).write_text(str(options.weight_sets))
         address = f"--host 127.0.0.1 --port {port} --grpc-port {port + 1}".split()
         command = [sys.executable, "-c", SERVE, temporary, *address, *serve_flags(name, options.loads)]
@@ -134,24 +151,33 @@ def started(name: str, port: int, options: argparse.Namespace) -> Iterator[Serve
 
 
 def speedup(options: argparse.Namespace) -> None:
+    """A server that fails is dropped, so that the others' figures are not lost."""
     with ExitStack() as held:
-        names = enumerate(options.presets or RECIPES)
-        servers = [held.enter_context(started(name, options.port + 2 * n, options)) for n, name in names]
-        for server in servers:
-            server.wait_until_healthy()
-        for server in servers:
-            report = server.order(DRAFTS)
-            print(
-                f"{server.name} started with drafts in {report.start_seconds:.0f} s, {report.graphs} graphs"
-            )
+        names = list(options.presets or RECIPES)
+        servers = [
+            held.enter_context(started(name, options.port + 2 * n, options)) for n, name in enumerate(names)
+        ]
+
+        def with_each(work: Callable[..., None], *args: object) -> None:
+            for server in servers[:]:
+                try:
+                    work(server, *args)
+                except (SystemExit, OSError) as error:
+                    print(f"{server.name} failed: {error}", flush=True)
+                    servers.remove(server)
+
+        with_each(Server.wait_until_healthy)
+        with_each(Server.warm_up)
         for modes in (PLAIN, DRAFTS), (NONE_ACCEPTED,):
-            for load, server, mode in product(options.loads, servers, modes):
-                server.measure(load, mode, options.passes)
+            for load, mode in product(options.loads, modes):
+                with_each(Server.measure, load, mode, options.passes)
         print(
             "| Checkpoint | Requests | Median TPOT | Gain | Tokens a step | Experts touched | None accepted |"
         )
         print("|---|--:|--:|--:|--:|--:|--:|")
         print(*(server.row(load) for server in servers for load in options.loads), sep="\n", flush=True)
+    if len(servers) < len(names):
+        raise SystemExit(1)
 
 
 def parse(argv: list[str]) -> argparse.Namespace:

@@ -11,6 +11,7 @@ from moeserve.checkpoint.dummy import DummyWeights
 from moeserve.engine.runner.drafts import HeadDrafter
 from moeserve.ipc.protocol import SamplingParams
 from moeserve_kernels.core.target import Target
+from moeserve_kernels.ops.step.draft_pruning import PrunerSpec
 from tests.models import test_deepseek_full_width as deepseek
 from tests.models import test_qwen_full_width as qwen
 from tests.support.exposing import FP8, poison, write_config
@@ -79,6 +80,7 @@ def draft_logits(runner):
         patch.object(runner, "graphs", {}),
         patch.object(runner._parts.sampler, "choose", token),
         patch.object(HeadDrafter, "_choose", draft),
+        patch.object(runner._parts.pruner, "spec", PrunerSpec(runner.capacity.max_drafts, least_chance=0)),
     ):
         for length in 1, 130, 2300:
             engine.submit(random_prompt(length, length, vocab), greedy(24))
