@@ -162,7 +162,7 @@ class ModelRunner:
         rows = SampledRows(step.row_slots(), step.sampled(step.batch.positions), state.knobs)
         sampled = self._sampler(self._logits(step.sampled(step.hidden)), rows, state.tables.history, options)
         if self._parts.synthetic and layout.decodes and layout.query_len > 1:
-            self._parts.synthetic.decide(step, state, self._draft_record, sampled.tokens)
+            self._parts.synthetic.replace_samples(step, sampled.tokens)
         self._parts.batcher.accept(
             state.tables,
             step.sampling_slots,
