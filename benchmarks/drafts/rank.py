@@ -25,10 +25,11 @@ from moeserve.engine.leader import Leader
 from moeserve.engine.mailbox import Mailbox
 from moeserve.engine.rank import YOUNG_OBJECTS_BEFORE_COLLECTION
 from moeserve.engine.runner import state
-from moeserve.engine.runner.roofline import WeighingSelector
 from moeserve.engine.runner.runner import ModelRunner
 from moeserve.engine.startup import step_costs
 from moeserve.engine.startup.build import build_runner
+from moeserve.engine.startup.memory import GIB, Memory
+from moeserve.engine.startup.packing import PackingSelector
 from moeserve.engine.structured_output.compiler import GrammarCompiler
 from moeserve.ipc.child import Child
 from moeserve.layers.batch import Batch
@@ -46,6 +47,8 @@ PLAIN, DRAFTS, NONE_ACCEPTED = "plain", "drafts", "none accepted"
 # Files in the checkpoint's folder. The rank answers an order with a report, and then deletes the order.
 WEIGHT_SETS, ORDER, REPORT = "weight-sets", "order", "report"
 ROUTING_EVERY = 8  # steps
+# As with the card to itself, so that slots and packed weights do not depend on what the other servers leave.
+SPARE_BYTES = 100 * GIB
 
 
 class Report(msgspec.Struct):
@@ -70,14 +73,14 @@ class TokenRouted(DummyWeights):
 def sharing_weights(sets: int) -> Iterator[None]:
     """GEMMs of one shape take turns with this many sets of weights, or each has its own if that is 0."""
     made: defaultdict[object, deque[Any]] = defaultdict(deque)
-    build, stack = WeighingSelector.build, DummyWeights._stack
+    build, stack = PackingSelector.build, DummyWeights._stack
 
     def in_turn(kind: object, make: Any, *args: Any) -> Any:
         alike = made[kind]
         alike.append(alike.popleft() if 0 < sets == len(alike) else make(*args))
         return alike[-1]
 
-    def kernel(selector: WeighingSelector, operation: Operation[Any, Any], spec: Any) -> Any:
+    def kernel(selector: PackingSelector, operation: Operation[Any, Any], spec: Any) -> Any:
         if not sets or operation not in (LINEAR, GROUPED_LINEAR, MLP, EXPERTS):
             return build(selector, operation, spec)
         return in_turn((operation.name, operation.describe(spec)), build, selector, operation, spec)
@@ -87,7 +90,7 @@ def sharing_weights(sets: int) -> Iterator[None]:
             return stack(source, names, cut)
         return in_turn((len(names), names[0].rpartition(".")[2]), stack, source, names, cut)
 
-    with patch.object(WeighingSelector, "build", kernel), patch.object(DummyWeights, "_stack", weights):
+    with patch.object(PackingSelector, "build", kernel), patch.object(DummyWeights, "_stack", weights):
         yield
 
 
@@ -177,6 +180,7 @@ class Rank:
             patch("moeserve.loader.model_loader.DummyWeights", TokenRouted),
             patch("moeserve.engine.startup.build.load_model", self._census.load_model),
             patch.object(step_costs, "time_steps", return_value=()),  # other servers may be starting
+            patch.object(Memory, "spare", return_value=SPARE_BYTES),
             sharing_weights(int(self._file(WEIGHT_SETS).read_text())),
             sharing_caches() as self._caches,
         ):

@@ -119,8 +119,7 @@ def serve_flags(name: str, loads: list[str]) -> list[str]:
     pages = max(count * ((given + asked) // PAGE + 2) for count, given, asked in [*sizes, (1, CONTEXT, 0)])
     flags = (
         f"--load-format dummy --language-model-only --no-enable-prefix-caching --max-model-len {CONTEXT} "
-        f"--max-num-seqs {max(sizes)[0]} --block-size {PAGE} --num-gpu-blocks-override {pages} "
-        "--kv-cache-memory-bytes 100G"  # only so that the slots do not depend on what other servers leave
+        f"--max-num-seqs {max(sizes)[0]} --block-size {PAGE} --num-gpu-blocks-override {pages}"
     )
     flags += " --kv-cache-dtype fp8" * name.startswith("ds")
     return [*flags.split(), "--speculative-config", json.dumps(config)]
