@@ -7,9 +7,10 @@ scheduler and loop. Only one runs at a time, so the two builds share their cache
 import gc
 import statistics
 import time
-from collections import defaultdict, deque
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from itertools import cycle
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -72,13 +73,18 @@ class TokenRouted(DummyWeights):
 @contextmanager
 def sharing_weights(sets: int) -> Iterator[None]:
     """GEMMs of one shape take turns with this many sets of weights, or each has its own if that is 0."""
-    made: defaultdict[object, deque[Any]] = defaultdict(deque)
+    made: dict[object, Any] = {}
+    turns: defaultdict[object, Iterator[int]] = defaultdict(lambda: cycle(range(sets)))
+    owners: list[object] = []
     build, stack = PackingSelector.build, DummyWeights._stack
 
-    def in_turn(kind: object, make: Any, *args: Any) -> Any:
-        alike = made[kind]
-        alike.append(alike.popleft() if 0 < sets == len(alike) else make(*args))
-        return alike[-1]
+    def in_turn(kind: object, make: Any, owner: object, *args: Any) -> Any:
+        """Each build starts from the first set, since self-checks compare with the first layer's weights."""
+        owners.append(owner)  # so that no later one has its id
+        key = kind, next(turns[id(owner), kind])
+        if key not in made:
+            made[key] = make(owner, *args)
+        return made[key]
 
     def kernel(selector: PackingSelector, operation: Operation[Any, Any], spec: Any) -> Any:
         if not sets or operation not in (LINEAR, GROUPED_LINEAR, MLP, EXPERTS):
