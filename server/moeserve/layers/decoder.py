@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, runtime_checkable
 
 import torch
 from torch import Tensor
@@ -23,6 +23,12 @@ class Sublayer(Protocol):
 
     def __call__(self, x: Activations, batch: Batch) -> Tensor:
         """This tensor-parallel rank's part of the output. The stack sums the parts."""
+
+
+@runtime_checkable
+class FillsCache(Protocol):
+    def fill(self, x: Activations, batch: Batch) -> None:
+        """Write the cache without attending."""
 
 
 class ExchangingSublayer(ABC):
@@ -142,7 +148,8 @@ class Decoder:
         """For a stack of one layer: write its caches, and skip what follows."""
         ((connection, attention),) = (layer.attention for layer in self.layers)
         residual = self._start(embedded)
-        attention(connection(residual, None), batch)
+        fill = attention.fill if isinstance(attention, FillsCache) else attention
+        fill(connection(residual, None), batch)
         residual.join()
 
     def sum_and_connect(

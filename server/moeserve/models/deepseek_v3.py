@@ -10,7 +10,7 @@ from moeserve.errors import StartupError
 from moeserve.layers.attention.mla import LatentAttention, LatentHeads
 from moeserve.layers.batch import Batch
 from moeserve.layers.builder import Builder
-from moeserve.layers.decoder import DecoderLayer, Residual, Sublayer
+from moeserve.layers.decoder import DecoderLayer, Sublayer
 from moeserve.layers.linear import GatedMlp, linear
 from moeserve.layers.moe import MixtureOfExperts, router
 from moeserve.layers.norm import rms_norm
@@ -146,9 +146,7 @@ class DeepseekMtpHead(DraftHead):
         return self.decoder(self._joined(hidden, embedded), batch).hidden
 
     def fill(self, hidden: Tensor, embedded: Tensor, batch: Batch) -> None:
-        connection, attention = self.decoder.layers[0].attention
-        assert isinstance(attention, LatentAttention)
-        attention.fill(connection(Residual(self._joined(hidden, embedded)), None), batch)
+        self.decoder.fill(self._joined(hidden, embedded), batch)
 
     def _joined(self, hidden: Tensor, embedded: Tensor) -> Tensor:
         parts = self.token_norm(embedded), self.hidden_norm(hidden)

@@ -10,7 +10,7 @@ from moeserve.layers.attention.gated import GatedAttention, GatedProjections
 from moeserve.layers.attention.gated_delta_net import DeltaNetShape, GatedDeltaNet
 from moeserve.layers.batch import Batch
 from moeserve.layers.builder import Builder
-from moeserve.layers.decoder import DecoderLayer, Residual, Sublayer
+from moeserve.layers.decoder import DecoderLayer, Sublayer
 from moeserve.layers.linear import GatedMlp, linear
 from moeserve.layers.moe import with_gated_shared_expert
 from moeserve.layers.norm import rms_norm
@@ -165,9 +165,7 @@ class QwenMtpHead(DraftHead):
         return self.decoder(self._joined(hidden, embedded), batch).hidden
 
     def fill(self, hidden: Tensor, embedded: Tensor, batch: Batch) -> None:
-        connection, attention = self.decoder.layers[0].attention
-        assert isinstance(attention, GatedAttention)
-        attention.fill(connection(Residual(self._joined(hidden, embedded)), None), batch)
+        self.decoder.fill(self._joined(hidden, embedded), batch)
 
     def _joined(self, hidden: Tensor, embedded: Tensor) -> Tensor:
         normed = [plain(norm(x)) for norm, x in zip(self.norms, (embedded, hidden), strict=True)]
