@@ -16,8 +16,11 @@ extern "C" __attribute__((visibility("default"))) bool run(unsigned x, unsigned 
 FLAGS = "-std=c++20 -O2 -shared -fPIC -w -fno-strict-aliasing -fvisibility=hidden -U_FORTIFY_SOURCE".split()  # noqa: SIM905
 
 
-def _described(matrix):
-    return (ctypes.c_int64 * 3)(matrix.data_ptr(), len(matrix), matrix.stride(0) * matrix.itemsize)
+def _described(tensor_map):
+    matrix = tensor_map.matrix
+    return (ctypes.c_int64 * 4)(
+        matrix.data_ptr(), len(matrix), matrix.stride(0) * matrix.itemsize, tensor_map.box_rows
+    )
 
 
 class EmulatedKernel:
@@ -34,6 +37,6 @@ class EmulatedKernel:
         self._run.restype = ctypes.c_bool
 
     def launch(self, grid, words):
-        maps = {i: _described(word.matrix) for i, word in enumerate(words) if isinstance(word, TensorMap)}
+        maps = {i: _described(word) for i, word in enumerate(words) if isinstance(word, TensorMap)}
         words = [ctypes.addressof(maps[i]) if i in maps else word for i, word in enumerate(words)]
         assert self._run(*grid, (ctypes.c_int64 * len(words))(*words)), "the kernel deadlocked"

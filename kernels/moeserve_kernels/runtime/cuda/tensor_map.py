@@ -7,17 +7,17 @@ from torch import Tensor
 
 from moeserve_kernels.runtime.cuda.compiler import checked
 
-BOX = 128  # rows, and bytes of each
+BOX_BYTES = 128
 
 
 class TensorMap:
-    """A row-major matrix, read in boxes of 128 rows by 128 bytes with the 128-byte swizzle.
+    """A row-major matrix, read in boxes of `box_rows` rows by 128 bytes with the 128-byte swizzle.
 
     Columns are counted in bytes. Rows past the end read as zeros.
     """
 
-    def __init__(self, matrix: Tensor) -> None:
-        self.matrix = matrix
+    def __init__(self, matrix: Tensor, box_rows: int = 128) -> None:
+        self.matrix, self.box_rows = matrix, box_rows
 
     @cached_property
     def encoded(self) -> Any:
@@ -31,7 +31,7 @@ class TensorMap:
                 matrix.data_ptr(),
                 [long(matrix.shape[1] * matrix.itemsize), long(len(matrix))],
                 [long(matrix.stride(0) * matrix.itemsize)],
-                [short(BOX), short(BOX)],
+                [short(BOX_BYTES), short(self.box_rows)],
                 [short(1), short(1)],
                 driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
                 driver.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,

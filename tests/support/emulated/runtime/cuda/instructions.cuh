@@ -91,17 +91,17 @@ inline void copy_bulk(void* shared, const void* global, int bytes, u64* word, bo
 
 struct TensorMap {
   const u8* start;
-  i64 rows, stride;
+  i64 rows, stride, box_rows;
 
   TensorMap(i64 described) { std::memcpy(this, reinterpret_cast<void*>(described), sizeof(*this)); }
 };
 inline void copy_box(void* shared, const void* map, int row, int byte, u64* word, bool = true) {
   const TensorMap& matrix = *static_cast<const TensorMap*>(map);
-  for (int i = 0; i < 128 * 8; ++i) {
+  for (int i = 0; i < matrix.box_rows * 8; ++i) {
     const u8* source = matrix.start + (row + i / 8) * matrix.stride + byte + i % 8 * 16;
     copy_16(static_cast<uint4*>(shared) + (i ^ i / 8 % 8), source, row + i / 8 < matrix.rows);
   }
-  barrier_at(word).update(0, -128 * 128);
+  barrier_at(word).update(0, -128 * matrix.box_rows);
 }
 
 inline void publish_shared() {}
