@@ -227,6 +227,21 @@ def test_every_flag_in_the_table_is_named_and_changes_no_setting(result):
     assert {f"--{name}" for name in flags} <= set(re.split(r"[\s,:]", said))
 
 
+@pytest.mark.parametrize(
+    "flags",
+    [
+        '--eplb-config {"window_size":5,"step_interval":6,"num_redundant_experts":7}',
+        "--eplb-window-size 5 --eplb-step-interval 6 --num-redundant-experts 7",
+    ],
+)
+def test_rebalancing_settings_need_their_switch(flags):
+    settings, remarks = parse_command_line(["--enable-eplb", *flags.split()], {})
+    assert msgspec.structs.astuple(settings.parallel.eplb_config) == (5, 6, 7) and not remarks
+    assert parse_command_line(flags.split(), {}).remarks == [
+        "--eplb-config changes nothing without --enable-eplb."
+    ]
+
+
 def test_a_value_taken_in_another_sense_is_remarked_on():
     assert parse_command_line(["--attention-backend=fa3"], {}).remarks == [
         "--attention-backend fa3 is taken as auto."

@@ -95,7 +95,8 @@ def test_a_short_prompt_never_waits():
 def test_a_prompt_is_not_slowed_if_it_is_alone_or_prompts_are_rare():
     rare = [*replies_on_every_rank(), Request(2 * DELAY + 1, 0, 6000)]
     one_client = [Request(3 * index, index % RANKS, 6000, 2) for index in range(8)]
-    for requests in rare, one_client:
+    just_after_idling = [*replies_on_every_rank(1), Request(2, 0, 6000)]
+    for requests in rare, one_client, just_after_idling:
         assert set(serve(requests, DELAY, max_step_tokens=8192)[0]) == {1}
 
 

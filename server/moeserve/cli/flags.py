@@ -13,6 +13,7 @@ from moeserve.cli.config_file import read_config_file
 from moeserve.cli.values import kind_of, read_value
 from moeserve.cli.words import Arity, KnownFlags, Line
 from moeserve.config import Settings
+from moeserve.config.parallel import RebalanceSettings
 from moeserve.errors import StartupError, noting
 from moeserve.ipc.wiring import FIRST_INBOX_OFFSET
 
@@ -76,6 +77,8 @@ def parse_command_line(
     settings = _build_settings(line)
     if line.problems:
         raise StartupError.listing(line.problems)
+    if settings.parallel.eplb_config != RebalanceSettings() and not settings.parallel.enable_eplb:
+        line.remarks.append("--eplb-config changes nothing without --enable-eplb.")
     return CommandLine(settings, line.remarks)
 
 

@@ -64,10 +64,11 @@ class Peers:
             _, agreed = max((offer.running, offer.next_drafts) for offer in offers)
         max_tokens = max(offer.tokens for offer in offers)
         self._awake = max_tokens > 0
-        if not self._awake:
-            self._backlog.sleep()
         everyones = tuple(sorted(offer.work for offer in offers if offer.work))
         shape = StepShape(max_tokens, all(offer.decode_only for offer in offers), plan.num_drafts, everyones)
+        if not self._awake:
+            self._backlog.sleep()
+            return Agreement(shape, agreed)
         budget = prompt_budget([offer.backlog for offer in offers], sum(work.decodes for work in everyones))
         return Agreement(shape, agreed, budget)
 

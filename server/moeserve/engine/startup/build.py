@@ -238,6 +238,10 @@ class _Startup:
         parallel = self._settings.parallel
         wanted = parallel.nnodes > 1 if parallel.enable_dbo is None else parallel.enable_dbo
         if not (wanted and self._meshes.dispatches_by_collectives):
+            if parallel.enable_dbo:
+                travel = self._meshes.exchanges_tokens
+                why = "tokens go through peer memory" if travel else "no tokens travel between ranks"
+                self._log("--enable-dbo changes nothing, since %s.", why)
             return None
         tokens = parallel.dbo_prefill_token_threshold
         self._log("A step runs as two overlapping halves if a rank has %d prompt tokens or more.", tokens)
