@@ -98,6 +98,28 @@ def test_the_shared_expert_runs_while_the_first_round_is_in_flight():
     assert sent == [([0, 1, 2], 3), ([3, 4], 3), ([], 3)]
 
 
+def fault_on_node_one(meshes, node):
+    """Each rank stands for a node. Node 2 fell back to NCCL."""
+    links = Links(SupervisorSettings())
+    links.share_faults(meshes.tensor, meshes.device)
+    window, _ = windows(2, 8, meshes.device)
+    links._windows = [window] * (node < 2)
+    links.start()
+    links.faults().check()
+    window.fault.fill_((LATE << 48 | 1 << 32 | window.site("layer 3")) * (node == 1))
+    with pytest.raises(LinkError) as raised:
+        links.faults().check()
+    return str(raised.value).split(". ")[0].removeprefix("In an exchange through peer memory")
+
+
+def test_a_fault_ends_the_step_on_the_other_nodes_too():
+    assert run_ranks(layout(tp=3), fault_on_node_one) == [
+        " on node 1, rank 0 waited 60 s for rank 1 in layer 3",
+        ", rank 0 waited 60 s for rank 1 in layer 3",
+        " on node 1, a packet was late or wrong",
+    ]
+
+
 def fail_on_rank_one(meshes, rank):
     with pytest.raises(LinkError) as raised, agreeing(meshes.tensor, torch.device("cpu")):
         if rank == 1:

@@ -32,6 +32,7 @@ ALL_REDUCE_ROWS = 512
 DISPATCH_SLOTS = 32768
 MOST_DISPATCH_ROWS = 8192  # the default step
 CHECK_PATIENCE_SECONDS = 30
+ADVICE = "`moeserve bench links` tests the links, and --disable-custom-all-reduce serves through NCCL."
 
 
 def dispatch_rows(ranks: int, most_tokens: int | None) -> int:
@@ -44,15 +45,17 @@ class Faults:
     """Each window's fault word, on its way to the host."""
 
     words: list[tuple[Window, Tensor]]
+    of_nodes: Tensor | None = None  # a word from each node, if tokens cross them
 
     def check(self) -> None:
         """Call it once the copies have passed, and before the step's results are used."""
         for window, word in self.words:
             if fault := int(word):
-                raise LinkError(
-                    f"In an exchange through peer memory, {window.explain(fault)}. `moeserve bench links` "
-                    "tests the links, and --disable-custom-all-reduce serves through NCCL."
-                )
+                raise LinkError(f"In an exchange through peer memory, {window.explain(fault)}. {ADVICE}")
+        for node, fault in enumerate([] if self.of_nodes is None else self.of_nodes.tolist()):
+            if fault:
+                why = self.words[-1][0].explain(fault) if self.words else "a packet was late or wrong"
+                raise LinkError(f"In an exchange through peer memory on node {node}, {why}. {ADVICE}")
 
 
 class Links:
@@ -70,6 +73,7 @@ class Links:
         self._deadlines, self._races = deadlines, races
         self._dispatch_group, self._most_tokens = dispatch_group, most_tokens
         self._windows: list[Window] = []
+        self._nodes: tuple[Group, torch.device] | None = None
         self._all_to_alls: dict[TokenLayout, PeerAllToAll | None] = {}
 
     @property
@@ -113,14 +117,25 @@ class Links:
             )  # fmt: skip
         return self._all_to_alls[layout]
 
+    def share_faults(self, across_nodes: Group, device: torch.device) -> None:
+        """A node serves other nodes' tokens too, and a fault reaches only its own ranks' windows."""
+        self._nodes = across_nodes, device
+
     def start(self) -> None:
         """From now on a wait ends well before the watchdog would, so that the error names the peer."""
         for window in self._windows:
             window.set_patience(self._deadlines.watchdog_timeout / 2)
 
     def faults(self) -> Faults:
-        """As of the work queued so far. It does not wait."""
-        return Faults([(window, window.fault.to("cpu", non_blocking=True)) for window in self._windows])
+        """As of the work queued so far. It does not wait. Every rank calls it once a step."""
+        words = [(window, window.fault.to("cpu", non_blocking=True)) for window in self._windows]
+        if self._nodes is None:
+            return Faults(words)
+        group, device = self._nodes
+        own = torch.zeros(group.size, dtype=torch.int64, device=device)  # a node may have no window
+        for window in self._windows:
+            own = own.maximum(window.fault)
+        return Faults(words, group.all_to_all(own)().to("cpu", non_blocking=True))
 
     def _open(
         self,

@@ -158,6 +158,8 @@ def _link(meshes: Meshes, settings: Settings, local_ranks: int) -> Meshes:
     dispatches = meshes.dispatch == "auto" and node.size <= local_ranks
     step = settings.scheduler.max_num_batched_tokens
     links = Links(settings.supervisor, node if dispatches else None, step and nodes * -(-step // tensor.size))
+    if hops and dispatches and meshes.exchanges_tokens:
+        links.share_faults(hops[0], meshes.device)
     if tensor.size > 1 and local_ranks % tensor.size == 0:
         tensor = replace(tensor, peers=links.all_reduce(tensor, Target.detect(meshes.device)))
     return replace(meshes, tensor=tensor, links=links)
