@@ -11,8 +11,8 @@ from tests.support.offline import Offline
 from tests.support.runners import greedy, random_prompt, runner_for
 
 
-def first_step(engine, prompt):
-    """The hit, and the step's logprobs and draft logits in one row."""
+def served(engine, prompt, tokens=1):
+    """The hit, and in one row the logprobs and the first draft's logits."""
     seen, choose = [], HeadDrafter._choose
 
     def recording(drafter, logits, *rest):
@@ -20,9 +20,9 @@ def first_step(engine, prompt):
         return choose(drafter, logits, *rest)
 
     with patch.object(HeadDrafter, "_choose", recording):
-        (reply,) = engine.generate([prompt], greedy(1, logprobs=20))
-    assert seen
-    return reply.cached_tokens, torch.cat((torch.tensor(reply.logprobs[0].top_logprobs), *seen))
+        (reply,) = engine.generate([prompt], greedy(tokens, logprobs=20))
+    logprobs = torch.tensor([entry.top_logprobs for entry in reply.logprobs])
+    return reply.cached_tokens, torch.cat((logprobs.flatten(), seen[0]))
 
 
 @pytest.mark.parametrize("family", ["V4.1 DSpark", "Flash-Next", "V4"])
@@ -35,12 +35,13 @@ def test_a_hit_continues_as_if_its_prefix_were_computed(tmp_path, family):
     for pages, in_halves in (1, False), (1, True), (2, True):
         prompt, runner._batches._overlap_tokens = random_prompt((pages + 1) * page + 9), None
         resumed = prompt[: pages * page + 5]
-        _, expected = first_step(Offline(runner, prefix_caching=False), resumed)
+        tokens = 12 if family == "V4" and not in_halves else 1  # to choose the entry that spans the cut
+        _, expected = served(Offline(runner, prefix_caching=False), resumed, tokens)
         engine, runner._batches._overlap_tokens = Offline(runner), 1 if in_halves else None
         for stack in runner.pools.snapshots:
             stack.rows.fill_(255)
-        first_step(engine, prompt)
+        served(engine, prompt)
         runner._batches._overlap_tokens = None
-        cached, actual = first_step(engine, resumed)
+        cached, actual = served(engine, resumed, tokens)
         assert cached == pages * page
         torch.testing.assert_close(actual, expected, atol=1e-3, rtol=0)
