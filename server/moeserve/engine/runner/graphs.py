@@ -22,6 +22,8 @@ MIXED_DECODES = (32, 128, 256)
 MIXED_TOKENS = (128, 256, 512, 1024, 1280, 1536, 2048)
 # With no decodes to wait behind, a prompt's padding is all that delays its first token.
 PROMPT_TOKENS = (*range(128, 1024, 128), 1024, 1280, 1536, 2048)
+# A 1,920 x 1,080 screenshot and its question just exceed those.
+SCREENSHOT_TOKENS = 2304
 # Captured only while a step is still launch-bound, and only with the largest count of decodes.
 LARGE_MIXED_TOKENS = (2560, 3072, 3584, 4096, 5120, 6144, 7168, 8192)
 # Fewer sizes for most kinds of step with drafts, since each graph lengthens start-up.
@@ -43,6 +45,8 @@ def mixed_keys(capacity: Capacity, launch_bound_tokens: int) -> list[GraphKey]:
     longest = capacity.max_drafts + 1
     # By decodes and query length.
     sizes: dict[tuple[int, int], tuple[int, ...]] = {(0, longest): PROMPT_TOKENS}
+    if capacity.encoder:
+        sizes[0, longest] += (SCREENSHOT_TOKENS,)
     for num_drafts in capacity.draft_lengths:
         most = capacity.most_decodes(num_drafts)
         for decodes in {min(count, most) for count in MIXED_DECODES} - {0}:
