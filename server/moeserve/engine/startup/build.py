@@ -303,6 +303,6 @@ class _Startup:
             runner.capture_graphs(keys)
         tokens = runner.capacity.max_step_tokens  # the largest comes first, so that the rest reuse its memory
         short = replace(runner.capacity, max_model_len=min(runner.capacity.max_model_len, tokens))
-        while tokens:
-            warmup.dry_run(runner, warmup.mixed_step(short, tokens))
-            tokens //= 4
+        between = [tokens * eighths // 8 for eighths in (6, 5, 4, 3)]  # these seldom have graphs
+        for size in filter(None, (tokens, *between, *(tokens >> bits for bits in range(2, 32, 2)))):
+            warmup.dry_run(runner, warmup.mixed_step(short, size))
