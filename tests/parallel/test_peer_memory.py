@@ -157,8 +157,7 @@ MODELS = {
 def test_two_processes_give_one_ranks_logprobs_from_graphs(model, flags, tmp_path):
     """With one GPU they share it. Each token takes two experts of eight."""
     checkpoint = MODELS[model](tmp_path, moe_intermediate_size=256)
-    small = "--max-num-seqs=8 --max-model-len=256 --max-num-batched-tokens=256 --num-gpu-blocks-override=256"
-    small += " --long-prefill-token-threshold=24"  # so that no step outgrows the largest graph
+    small = "--max-num-seqs=8 --max-model-len=256 --max-num-batched-tokens=128 --num-gpu-blocks-override=256"
     prompts = [random_prompt(length, seed) for seed, length in enumerate((150, 1, 2, 40, 93, 17, 5, 200) * 3)]
     with running_server(
         tmp_path, *flags.split(), *small.split(), module="tests.support.watched_rank"

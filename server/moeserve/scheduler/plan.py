@@ -61,6 +61,11 @@ class Capacity(Struct, frozen=True):
             {min(2**power - 1, self.max_drafts) for power in range(self.max_drafts.bit_length() + 1)}
         )
 
+    @property
+    def max_padded_tokens(self) -> int:
+        """A graph may pad a step's decodes beside a whole budget of prompt tokens."""
+        return self.max_step_tokens + min(self.num_slots * (1 + self.max_drafts), self.max_step_tokens)
+
     def most_decodes(self, num_drafts: int) -> int:
         tokens = min(self.max_step_tokens, self.draft_token_budget) if num_drafts else self.max_step_tokens
         return min(self.num_slots, tokens // (1 + num_drafts))

@@ -80,7 +80,8 @@ def varied_sampling(seed):
 @pytest.mark.parametrize("method", [None, "ngram", "mtp"])
 def test_padded_replays_equal_unpadded_steps(tmp_path, method):
     drafts = method and f'{{"method": "{method}", "num_speculative_tokens": 2}}'
-    runner = toy_runner(tmp_path, Summing, VOCAB, "--max-num-seqs 20 --draft-token-budget 32", drafts)
+    flags = "--max-num-seqs 20 --draft-token-budget 32 --max-num-batched-tokens 200"
+    runner = toy_runner(tmp_path, Summing, VOCAB, flags, drafts)
     prompts = [random_prompt(1 + seed * 37 % 150, seed, VOCAB) for seed in range(30)]
 
     def replies():
@@ -95,6 +96,14 @@ def test_padded_replays_equal_unpadded_steps(tmp_path, method):
     phases = ["forward", "sample_adjusted"] + ["draft"] * bool(method)
     assert kinds >= {(True, mixed, phase) for mixed in (False, True) for phase in phases}
     assert (False, True, "forward") in kinds
+    assert any(key.tokens > 200 for key, _ in replays)
+
+
+@pytest.mark.parametrize("budget", [100, 128, 1000, 2048])
+def test_a_small_budget_has_a_graph_for_its_fullest_steps(budget):
+    keys = mixed_keys(Capacity(64, 1, 64, 9999, budget), 0)
+    for decodes in range(65):  # another rank may have none, and the whole budget for its prompts
+        assert any(key.decodes >= decodes and key.chunk_tokens >= budget for key in keys)
 
 
 def test_masks_find_their_rows_among_the_padding(checkpoint):

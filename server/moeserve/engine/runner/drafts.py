@@ -68,7 +68,7 @@ class MtpDrafter(HeadDrafter):
     def allocate(self, capacity: Capacity, images: StepImages | None) -> None:
         self._images = images
         if self._head.reads_streams:
-            table, tokens = self._model.embed.table, max(capacity.max_step_tokens, 1 + self._max_drafts)
+            table, tokens = self._model.embed.table, max(capacity.max_padded_tokens, 1 + self._max_drafts)
             self._streams = table.new_zeros(tokens, self._model.decoder.streams or 1, table.shape[1])
 
     def read(self, output: DecoderOutput, batch: Batch) -> None:

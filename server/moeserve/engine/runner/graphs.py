@@ -61,6 +61,9 @@ def mixed_keys(capacity: Capacity, launch_bound_tokens: int) -> list[GraphKey]:
         for tokens in counts
         if tokens <= capacity.max_step_tokens
     }
+    # A full step may have fewer decodes than its graph, and then more prompt tokens.
+    full = capacity.max_step_tokens
+    keys |= {GraphKey(*kind, full) for kind, counts in sizes.items() if max(counts) >= full}
     # The padding is a prompt too, so it must fit the context.
     return _largest_first({key for key in keys if 0 < key.chunk_tokens <= capacity.max_model_len})
 

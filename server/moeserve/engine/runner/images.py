@@ -44,7 +44,7 @@ class StepImages:
         self._encoder, self.tower = encoder, encoder.tower
         self._rope_shifts, self._device, self._max_drafts = rope_shifts, table.device, capacity.max_drafts
         self._unpassed: dict[int, list[Image]] = {}  # by slot, until its last image is out of sight
-        tokens, self._look_ahead = capacity.max_step_tokens, int(capacity.rows_look_ahead)
+        tokens, self._look_ahead = capacity.max_padded_tokens, int(capacity.rows_look_ahead)
         shape = 1 + self._look_ahead, tokens  # each token's own row, and for a draft head the next token's
         self._embeddings = table.new_zeros(*shape, table.shape[1])
         self._is_image, self._holds_image = table.new_zeros(*shape, 1, dtype=torch.bool), False

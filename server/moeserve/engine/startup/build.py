@@ -294,7 +294,7 @@ class _Startup:
         )
         if self._meshes.exchanges_tokens and any(key.chunk_tokens for key in keys):
             # A long step goes in rounds, so a shorter one needs more than its share.
-            pool = max(pool, peak(warmup.mixed_step(capacity, largest)))
+            pool = max(pool, peak(warmup.mixed_step(capacity, min(largest, capacity.max_step_tokens))))
         return eager + pool
 
     def _warm_up(self, runner: ModelRunner, keys: list[GraphKey]) -> None:
