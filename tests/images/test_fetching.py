@@ -16,6 +16,7 @@ from moeserve.frontend.images.decoding import BadImage
 from moeserve.frontend.images.fetching import Fetcher, read_data_url
 
 FILE = bytes(range(256)) * 3 + b"!"
+SIGNED = "key=a%2Fb%3A%2C%7E%2b&size=1,2+3"
 
 
 @pytest.fixture(autouse=True)
@@ -42,6 +43,10 @@ async def site():
         match request.path:
             case "/image":
                 return web.Response(body=FILE)
+            case "/echo":
+                return web.Response(text=request.raw_path)
+            case "/signed":
+                return web.Response(status=302, headers={"Location": f"echo?{SIGNED}"})
             case "/go":
                 raise web.HTTPFound(request.query["to"])
             case "/loop":
@@ -110,6 +115,16 @@ async def test_listed_hosts_are_the_only_ones_and_may_be_private(site, tmp_path)
     with pytest.raises(BadImage, match="allowed-media-domains"):
         await fetch(other, **listed)
     assert site.visits.count("/image") == 1
+
+
+async def test_a_signed_url_is_sent_as_it_was_written(site):
+    for path, sent in {
+        f"/%65cho?{SIGNED}": f"/%65cho?{SIGNED}",
+        "/signed": f"/echo?{SIGNED}",
+        "/echo?name=é 1#top": "/echo?name=%C3%A9%201",
+    }.items():
+        url = f"http://images.test:{site.port}{path}"
+        assert await fetch(url, allowed_media_domains=("images.test",)) == sent.encode()
 
 
 async def test_downloads_are_bounded_in_bytes_and_time(site):

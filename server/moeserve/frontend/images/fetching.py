@@ -8,7 +8,7 @@ import socket
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
-from urllib.parse import unquote_to_bytes
+from urllib.parse import quote, unquote_to_bytes, urljoin, urlsplit
 
 import aiohttp
 import msgspec
@@ -60,6 +60,15 @@ def _public_socket(info: Any) -> socket.socket:
     return socket.socket(family, kind, protocol)
 
 
+def _as_written(text: str) -> URL:
+    """yarl would undo some escapes in the path and query, which breaks a signed URL."""
+    url, parts = URL(text), urlsplit(text)
+    path, query = (quote(part, safe="%/?:@!$&'()*+,;=[]") for part in (parts.path, parts.query))
+    return URL.build(
+        scheme=url.scheme, authority=url.raw_authority, path=path, query_string=query, encoded=True
+    )
+
+
 class Fetcher:
     """One request's. Its downloads share a deadline and a limit on their size."""
 
@@ -76,7 +85,7 @@ class Fetcher:
             async with asyncio.timeout_at(self._deadline), self._connections:
                 url = URL(text)
                 if url.scheme != "file":
-                    return await self._download(url)
+                    return await self._download(_as_written(text))
                 file = await asyncio.to_thread(self._read_file, url)
                 self._count(len(file))
                 return file
@@ -109,7 +118,7 @@ class Fetcher:
                 async with session.get(url, allow_redirects=False) as response:
                     if response.status not in _REDIRECTS or "Location" not in response.headers:
                         return await self._read_body(response)
-                    url = url.join(URL(response.headers["Location"]))
+                    url = _as_written(urljoin(str(url), response.headers["Location"]))
         raise BadImage(f"has a URL that redirects more than {MAX_REDIRECTS} times")
 
     def _check(self, url: URL) -> None:
