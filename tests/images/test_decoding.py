@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from PIL import ExifTags, Image, ImageCms, ImageOps
+from PIL import ExifTags, Image, ImageCms, ImageOps, PngImagePlugin
 
 from moeserve.frontend.images import strips
 from moeserve.frontend.images.colours import as_srgb
@@ -177,6 +177,12 @@ def test_sixteen_bits_are_scaled_and_not_clipped():
     grey = png(3, 1, 16, 0, b"\0" + struct.pack(">3H", *levels))
     colour = png(1, 1, 16, 2, b"\0" + struct.pack(">3H", *levels))
     assert shown(grey)[0, :, 1].tolist() == shown(colour)[0, 0].tolist() == [0, 100, 255]
+
+
+def test_a_png_may_carry_megabytes_of_metadata():
+    metadata, image = PngImagePlugin.PngInfo(), picture(8, 6)
+    metadata.add_itxt("XML:com.adobe.xmp", "x" * 2**21, zip=True)
+    assert decode(saved(image, pnginfo=metadata), image.size, pads=False) == image.tobytes()
 
 
 def test_damage_anywhere_gives_an_image_or_a_refusal():

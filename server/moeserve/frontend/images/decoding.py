@@ -5,7 +5,7 @@ import io
 import warnings
 from collections.abc import Iterator
 
-from PIL import ExifTags, Image, UnidentifiedImageError
+from PIL import ExifTags, Image, PngImagePlugin, UnidentifiedImageError
 
 from moeserve.frontend.images.colours import as_srgb
 from moeserve.frontend.images.resizing import resized
@@ -23,6 +23,7 @@ _TURNS = {
 }
 
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # --max-image-pixels decides
+PngImagePlugin.MAX_TEXT_CHUNK = 2**24  # editors save more metadata than the 1 MiB that Pillow would inflate
 
 
 class BadImage(Exception):
