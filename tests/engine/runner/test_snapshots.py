@@ -8,7 +8,8 @@ import torch
 from moeserve.engine.runner.drafts import HeadDrafter
 from tests.support.draft_heads import HEADS
 from tests.support.offline import Offline
-from tests.support.runners import greedy, random_prompt, runner_for
+from tests.support.qwen import write_hybrid
+from tests.support.runners import EXACT, greedy, random_prompt, runner_for
 
 
 def served(engine, prompt, tokens=1):
@@ -45,3 +46,11 @@ def test_a_hit_continues_as_if_its_prefix_were_computed(tmp_path, family):
         cached, actual = served(engine, resumed, tokens)
         assert cached == pages * page
         torch.testing.assert_close(actual, expected, atol=1e-3, rtol=0)
+
+
+def test_a_recurrent_model_runs_with_no_room_for_snapshots(tmp_path):
+    checkpoint, prompt = write_hybrid(tmp_path, "qwen3_5_moe_text"), random_prompt(20)
+    runner = runner_for(tmp_path, f"{EXACT} --no-enable-prefix-caching")
+    assert runner.capacity.num_snapshots == 0
+    (reply,) = Offline(runner, prefix_caching=False).generate([prompt], greedy(2))
+    assert reply.token_ids == checkpoint.greedy(prompt, 2)

@@ -66,6 +66,6 @@ class CopyEvent:
 def zeros(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
     """On the CPU, memory is taken only as it is written to."""
     size = *shape[:-1], shape[-1] * dtype.itemsize
-    if device.type == "cpu":
+    if device.type == "cpu" and all(size):  # an empty array has strides of 0, which forbid other views
         return torch.from_numpy(np.zeros(size, np.uint8)).view(dtype)
     return torch.zeros(size, dtype=torch.uint8, device=device).view(dtype)
