@@ -90,7 +90,8 @@ def test_a_vllm_command_line():
         ),
         (
             "--speculative-algorithm NGRAM --speculative-num-draft-tokens 5",
-            '-sc {"method":"ngram","num_speculative_tokens":4,"draft_sample_method":"greedy"}',
+            '-sc {"method":"ngram","num_speculative_tokens":4,"draft_sample_method":"greedy",'
+            '"disable_by_batch_size":8}',
         ),
         (
             '--reasoning-config {"reasoning_parser":"qwen3","reasoning_end_str":""}',
