@@ -34,19 +34,6 @@ def test_decodes_go_ahead_of_a_long_prompt():
     assert [(len(plan.decode_slots), plan.num_tokens) for plan in runner.plans[1:11]] == [(1, 32)] * 10
 
 
-@pytest.mark.parametrize(("replies", "lengths"), [(0, [33] * 9), (1, [32, 32, 32, 22, 18, 16, 14, 13, 12])])
-def test_chunks_shrink_deep_in_a_context_only_beside_replies(replies, lengths):
-    runner = RecordingRunner(max_step_tokens=33, break_even_context=64)
-    engine = Offline(runner)
-    for _ in range(replies):
-        engine.submit(prompt_of(4), SamplingParams(100))
-        engine.loop.step()
-    engine.generate([prompt_of(500, 1)], SamplingParams(1))
-    planned = [chunk.length for plan in runner.plans[replies:] for chunk in plan.chunks]
-    assert planned[:9] == lengths
-    assert planned[-2] == (8 if replies else 33)
-
-
 def test_a_chunk_limit_lets_a_short_prompt_past_a_long_one():
     runner = RecordingRunner(max_step_tokens=64)
     Offline(runner, long_prefill_token_threshold=48).generate(

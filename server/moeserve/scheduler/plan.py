@@ -52,7 +52,6 @@ class Capacity(Struct, frozen=True):
     overlap_tokens: int | None = None  # a step runs as two halves if some rank has this many prompt tokens
     always_drafts: bool = False  # the drafter makes `max_drafts` in every step, however few it verifies
     step_costs: tuple[StepCost, ...] = ()
-    break_even_context: int | None = None  # beyond it, attention is most of a prompt token's cost
 
     @property
     def draft_lengths(self) -> list[int]:

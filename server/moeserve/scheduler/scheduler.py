@@ -11,7 +11,6 @@ from bisect import bisect_left, insort
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from itertools import count
-from math import ceil, inf
 from operator import attrgetter
 
 from msgspec.structs import replace
@@ -29,8 +28,6 @@ from moeserve.scheduler.transfers import Load, Moves, Transfers
 
 # Admission looks this far past sequences that wait for another's prefix.
 MAX_DEFERRED = 32
-# A prompt token takes at most this much of the budget, since smaller chunks would leave SMs idle.
-MOST_TOKEN_COST = 4
 
 _order = attrgetter("order")
 
@@ -74,7 +71,6 @@ class Scheduler:
         self.waiting: list[Sequence] = []
         self._step_tokens = capacity.max_step_tokens
         self._chunk_tokens = settings.long_prefill_token_threshold or capacity.max_step_tokens
-        self._break_even_context = capacity.break_even_context
         self._by_priority = settings.scheduling_policy == "priority"
         self._free_slots = list(range(self.max_num_seqs, 0, -1))
         self._sequences: dict[int, Sequence] = {}
@@ -295,9 +291,7 @@ class Scheduler:
 
     def _plan_chunk(self, step: Step, sequence: Sequence, budget: int) -> int:
         """Returns what it takes of the budget."""
-        start, encoding = sequence.planned, 0
-        cost = self._token_cost(start) if step.decoding else 1
-        share = min(ceil(budget / cost), self._chunk_tokens)
+        start, share, encoding = sequence.planned, min(budget, self._chunk_tokens), 0
         end = min(sequence.prefill_end, start + share)
         if sequence.images and self._encoder:
             end, encoding = self._encoder.plan(step.plan, sequence.images, start, end, share)
@@ -314,11 +308,7 @@ class Scheduler:
             Chunk(sequence.slot, start, end - start, samples, sequence.scores_prompt, snapshot, point - start)
         )
         step.prefilling.append(sequence)
-        return min(ceil((end - start) * cost) + encoding, budget)
-
-    def _token_cost(self, context: int) -> float:
-        """Chunks shrink deep in a context, so that the replies beside them do not stall ever longer."""
-        return min(max(context / (self._break_even_context or inf), 1), MOST_TOKEN_COST)
+        return min(end - start + encoding, budget)
 
     def _fail_non_finite(self, step: Step, slots: set[int]) -> None:
         for sequence in step.decoding + step.prefilling:

@@ -128,7 +128,6 @@ def test_the_roofline_counts_the_bytes_of_a_real_step(tmp_path):
     for count, gigabytes in (1, 3.47), (32, 30.1):
         plan = StepPlan(decode_slots=[1] * count, decode_lengths=[1024] * count)
         assert roofline.seconds(plan) == pytest.approx(gigabytes, rel=0.01)
-    assert roofline.break_even_context == pytest.approx(3.37e9 / (48 * 32 * 256), rel=0.01)
 
 
 def test_the_roofline_charges_sparse_attention_for_its_index_keys_and_its_top_k(tmp_path):
@@ -138,6 +137,5 @@ def test_the_roofline_charges_sparse_attention_for_its_index_keys_and_its_top_k(
     roofline = Roofline(selector, loaded.pools, loaded.page_size, sharing_groups=1, bandwidth=1)
     at = {n: roofline.seconds(StepPlan(decode_slots=[1], decode_lengths=[n])) for n in (1048, 2048, 102048)}
     layers = loaded.config.num_hidden_layers
-    assert roofline.break_even_context is None
     assert at[2048] - at[1048] == pytest.approx(1000 * layers * 2 * (576 + 128))
     assert at[102048] - at[2048] == pytest.approx(100_000 * layers * 2 * 128)

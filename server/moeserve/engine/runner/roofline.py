@@ -13,8 +13,6 @@ from moeserve.scheduler.plan import StepPlan
 from moeserve_kernels.core.operation import K, Operation, Spec
 from moeserve_kernels.core.selection import Selector
 from moeserve_kernels.formats.rope import Rope
-from moeserve_kernels.ops.attention.gqa import AttentionSpec
-from moeserve_kernels.ops.attention.mla import MlaSpec
 from moeserve_kernels.ops.moe.experts import EXPERTS
 from moeserve_kernels.ops.moe.routing import RouterSpec
 
@@ -26,7 +24,6 @@ class WeighingSelector(Selector):
     dense_bytes: int = 0
     expert_bytes: int = 0
     routed_share: float = 0.0  # of a layer's experts, for one token
-    products_per_key: int = 0  # of a query, in the layers that attend to their whole context
 
     def build(self, operation: Operation[Spec, K], spec: Spec) -> K:
         if operation.name == EXPERTS.name:
@@ -35,10 +32,6 @@ class WeighingSelector(Selector):
             self.dense_bytes += _weigh(spec)
         if isinstance(spec, RouterSpec) and not self.routed_share:  # a draft head's may differ
             self.routed_share = spec.rule.top_k / len(spec.weight)
-        if isinstance(spec, AttentionSpec) and not spec.local_chunk:
-            self.products_per_key += 2 * spec.heads * spec.head_dim
-        if isinstance(spec, MlaSpec) and not spec.selected:
-            self.products_per_key += spec.heads * (spec.key_dim + spec.rope.dims + spec.value_dim)
         return super().build(operation, spec)
 
 
@@ -62,16 +55,6 @@ class Roofline:
         for pool in pools:
             if isinstance(pool, PagedPool):
                 self._token_bytes[pool.tokens_read] += entry_bytes(pool) / page_size
-
-    @property
-    def break_even_context(self) -> int | None:
-        """Where a prompt token's attention costs about as much as its GEMMs, if it ever does.
-
-        A byte of weights takes about as long as one of attention's products, in FP8 and BF16 alike.
-        """
-        weights = self._weights
-        active = weights.dense_bytes + weights.routed_share * weights.expert_bytes * self._sharing_groups
-        return round(active / weights.products_per_key) if weights.products_per_key else None
 
     def seconds(self, plan: StepPlan) -> float:
         """Routing is taken to be uniform, and other ranks to be as busy as this one."""

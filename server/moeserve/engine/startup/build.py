@@ -269,8 +269,7 @@ class _Startup:
         pages, snapshots = agree(*sizing.divide(settings, limits, costs, budget, pays_for_tables=measured))
         if not self._on_gpu and pages * costs.page > host_available():
             logger.warning("The cache is larger than the free memory, so a full one may stop the server.")
-        break_even = parts.roofline.break_even_context
-        capacity = replace(limits, num_pages=pages, num_snapshots=snapshots, break_even_context=break_even)
+        capacity = replace(limits, num_pages=pages, num_snapshots=snapshots)
         return sizing.fit_context(settings, capacity, costs, self._on_gpu)
 
     def _working_memory(self, trial: ModelRunner, keys: list[GraphKey]) -> int:
