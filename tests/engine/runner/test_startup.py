@@ -119,10 +119,11 @@ def test_everything_that_kernels_get_is_aligned():
     assert [tensor.storage_offset() % 4 for tensor in tensors] == [0] * len(tensors)
 
 
-def test_the_roofline_counts_the_bytes_of_a_real_step(tmp_path):
+@pytest.mark.parametrize("capability", [0, 89, 90])
+def test_the_roofline_counts_the_bytes_of_a_real_step(tmp_path, capability):
     """At 1,024 tokens of context Qwen3-30B-A3B in FP8 reads 3.47 GB for one sequence, and 30.1 GB for 32."""
     write_config(tmp_path, QWEN3 | {"num_hidden_layers": 48}, FP8 | {"modules_to_not_convert": ["lm_head"]})
-    selector = WeighingSelector(Target(torch.device("meta")))
+    selector = WeighingSelector(Target(torch.device("meta"), capability=capability, num_sms=132))
     loaded = load_model(settings_for(tmp_path, "--load-format dummy").model, selector)
     roofline = Roofline(selector, loaded.pools, loaded.page_size, sharing_groups=1, bandwidth=1e9)
     for count, gigabytes in (1, 3.47), (32, 30.1):
