@@ -21,6 +21,8 @@ CHECKPOINTS = {
     "qwen3-30b-fp8": "Qwen3-30B-A3B, FP8",
     "qwen3-30b-fp8-kvfp8": "Qwen3-30B-A3B, FP8, with an FP8 cache",
     "qwen3-30b-nvfp4": "Qwen3-30B-A3B, NVFP4",
+    "qwen3.5-35b-fp8-portable": "Qwen3.5-35B-A3B, FP8, with `--kernel-backend portable`",
+    "qwen3-30b-fp8-portable": "Qwen3-30B-A3B, FP8, with `--kernel-backend portable`",
     "dsv4-flash-slice": "DeepSeek-V4-Flash slice",
     "dsv32-slice-fp8": "DeepSeek-V3.2 slice, FP8",
     "dsv3-slice-fp8": "DeepSeek-V3 slice, FP8",
