@@ -98,7 +98,7 @@ class DsparkHead(BlockDraftHead):
             for at, attention in zip(stages, self.attentions, strict=True)
         ]
         first, last = stages[0], stages[-1]
-        merge = _Merge(model.mhc.final(last), model.lagging_mixes)
+        merge = _Merge(MhcConnection(model.mhc.final(last).mhc), model.lagging_mixes)
         self.decoder = Decoder(stack, merge, build.meshes.tensor, config.hc_mult)
         self.norm, self.output = rms_norm(last / "norm", hidden_size, eps), model.head.for_drafts(build)
 
