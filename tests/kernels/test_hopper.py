@@ -146,6 +146,19 @@ def test_a_tile_that_two_ctas_share_has_the_same_bits(target, monkeypatch, forma
     assert not flags.any()
 
 
+@SLOW
+@pytest.mark.parametrize(("tiles", "shares"), [(7, True), (9, False)])
+def test_long_rows_share_tiles_only_in_few_waves(target, monkeypatch, tiles, shares):
+    force(monkeypatch, tile := PersistentTile(16, 128, 1))
+    spec = LinearSpec(random_weight("fp8", 128 * tiles, 65 * 128, device=target.device))
+    in_waves, at_once = (HopperLinear(spec, replace(target, num_sms=ctas)) for ctas in (2, tiles))
+    sums, flags, _ = in_waves.gemm._extras(tile)
+    monkeypatch.setattr(in_waves.gemm, "_extras", lambda _: (sums.fill_(torch.nan), flags, None))
+    x = in_format(with_outliers(target, 13, 65 * 128), in_waves.input_format)
+    assert torch.equal(in_waves(x), at_once(x))
+    assert bool(sums.isfinite().any()) == shares
+
+
 @pytest.mark.parametrize("format", ["fp8", pytest.param("mxfp4-ue8m0", marks=SLOW)])
 def test_experts_with_shared_tiles_of_uneven_heights(target, monkeypatch, format):
     force(monkeypatch, PersistentTile(32, 128, 2))

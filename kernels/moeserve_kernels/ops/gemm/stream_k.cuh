@@ -11,6 +11,9 @@ constexpr int MULTIPLYING_WARPS = 8;
 constexpr int SUMS = (SWAP_AB ? BLOCK_M : BLOCK_N) / 2;  // that a thread holds for each side
 // Handing a tile's sums over takes about as long as this many steps.
 constexpr int HAND_OVER_STEPS = 4 + SIDES * SUMS / 40;
+// Stream-K leaves the CTAs at different K blocks in every wave, so they share loads only if L2 holds whole
+// rows. Longer rows than these stream only in few waves, where the gain outweighs reading them again.
+constexpr int BLOCKS_IN_L2 = 64, FEW_WAVES = 4;
 
 // The K blocks of a tile that one CTA sums.
 struct Turn {
@@ -23,7 +26,8 @@ struct Schedule {
 
   DEVICE void plan(int tiles) {
     const u32 cta = blockIdx.x, left_over = u32(tiles) % CTAS;
-    const bool streams = tiles > CTAS && BLOCKS * (CTAS - left_over) > HAND_OVER_STEPS * CTAS;
+    bool streams = tiles > CTAS && BLOCKS * (CTAS - left_over) > HAND_OVER_STEPS * CTAS;
+    if constexpr (BLOCKS > BLOCKS_IN_L2) streams &= tiles <= FEW_WAVES * CTAS;
     const u32 cut = CTAS + (streams ? left_over : 0);
     const u32 first = cta * cut * BLOCKS / CTAS, end = (cta + 1) * cut * BLOCKS / CTAS;
     const int whole = ceil_div(max(tiles - int(cut + cta), 0), CTAS);
