@@ -28,7 +28,8 @@ from typing import Any
 
 from moeserve_files import write_atomic
 from moeserve_loadtest.cli.main import main as bench
-from moeserve_loadtest.results.files import read_runs, write_keeping
+from moeserve_loadtest.errors import BenchError
+from moeserve_loadtest.results.files import ResultFile, read_runs, write_keeping
 
 RESULTS = Path(__file__).with_name("results")
 LOADS = {
@@ -43,7 +44,8 @@ LOADS = {
     "32x1024x128x32+shared8192+turns6+sampled": "agents",
     "256x1500x200x200+rate20+sampled": "chat",
 }
-LOAD = re.compile(r"(\d+)x(\d+)x(\d+)x(\d+)((?:\+sampled|\+(?:shared|turns|rate)\d+)*)")
+SIZE = r"[1-9]\d*"
+LOAD = re.compile(rf"{SIZE}(x{SIZE}){{3}}(\+sampled|\+shared\d+|\+(turns|rate){SIZE})*")
 SUFFIXES = {
     "sampled": "--temperature 0.7 --top-k 20 --top-p 0.8 --presence-penalty 1.5",
     "shared": "--random-prefix-len {}",
@@ -65,10 +67,16 @@ DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 def parse_loads(text: str) -> list[str]:
     by_title = {title: load for load, title in LOADS.items()}
-    loads = [by_title.get(load, load) for load in text.split(",")]
+    loads = [by_title.get(load, load) for load in re.split(r",(?!000 )", text)]  # as in "1,000 at once"
     if wrong := [load for load in loads if not LOAD.fullmatch(load)]:
-        raise argparse.ArgumentTypeError(f"{wrong[0]!r} is not a load such as 8x1024x256x16, agents or chat")
+        titles = ", ".join(map(repr, by_title))
+        raise argparse.ArgumentTypeError(f"{wrong[0]!r} is not a load such as 8x1024x256x16, or {titles}")
     return loads
+
+
+def parse_url(text: str) -> str:
+    """As the load tester reads it, so that both ask the same server."""
+    return (text if "://" in text else f"http://{text}").rstrip("/").removesuffix("/v1")
 
 
 def bench_flags(load: str) -> list[str]:
@@ -117,13 +125,23 @@ def serving(command: list[str], url: str, timeout: float) -> Iterator[dict[str, 
     if is_healthy(url):
         raise SystemExit(f"Another server answers at {url}: stop it, or give no command.")
     start = time.monotonic()
-    with subprocess.Popen(command) as server:
+    try:
+        server = subprocess.Popen(command)
+    except OSError as error:
+        raise SystemExit(f"Cannot run {command[0]}: {error.strerror}.") from error
+    with server:
         try:
+            print(f"Waiting for {url}, which must be where the server listens (--base-url).", flush=True)
             while not is_healthy(url):
-                if server.poll() is not None or time.monotonic() > start + timeout:
-                    raise SystemExit(f"The server did not come up at {url}.")
+                if server.poll() is not None:
+                    raise SystemExit(f"The server ended with status {server.returncode} before it answered.")
+                if time.monotonic() > start + timeout:
+                    raise SystemExit(f"Nothing answered at {url} within {timeout:g} s (--start-timeout).")
                 time.sleep(0.25)
-            ask_once(url)
+            try:
+                ask_once(url)
+            except OSError as error:
+                raise SystemExit(f"The first request to {url} failed: {error}.") from error
             yield {"first_reply_s": round(time.monotonic() - start, 1)}
         finally:
             server.terminate()
@@ -139,7 +157,7 @@ def main(argv: list[str]) -> None:
     add("--server", required=True, help="for the result's name, such as moeserve or vllm036")
     add("--gpu", default="h200", help="likewise (default: %(default)s)")
     add("--results", type=Path, default=RESULTS, help="default: benchmarks/results")
-    add("--base-url", default="http://127.0.0.1:8000", help="default: %(default)s")
+    add("--base-url", type=parse_url, default="http://127.0.0.1:8000", help="default: %(default)s")
     add("--loads", type=parse_loads, default=list(LOADS), help="separated by commas (default: all ten)")
     add("--passes", type=int, default=1, help="each figure is the median of this many")
     add("--processes", type=int, default=1, help="of the load tester")
@@ -147,6 +165,15 @@ def main(argv: list[str]) -> None:
     split = argv.index("--") if "--" in argv else len(argv)
     args, command = parser.parse_args(argv[:split]), argv[split + 1 :]
     path = args.results / f"{args.folder.resolve().name}.{args.server}.{args.gpu}.json"
+    # A server can take minutes to start, so mistakes are looked for first.
+    if not any(args.folder.glob("tokenizer*.json")):
+        parser.error(f"{args.folder} is not a checkpoint's folder: it has no tokenizer")
+    if min(args.passes, args.processes) < 1:
+        parser.error("--passes and --processes must be at least 1")
+    try:
+        ResultFile(path, append=False)
+    except BenchError as error:
+        parser.error(str(error))
     flags = [f"--base-url={args.base_url}", f"--tokenizer={args.folder}", f"--processes={args.processes}"]
     server = serving(command, args.base_url, args.start_timeout) if command else contextlib.nullcontext({})
     with server as start:

@@ -1,6 +1,7 @@
 """The comparison can be repeated from the repository: checkpoints, loads, tables and chart."""
 
 import json
+import sys
 from collections import Counter
 
 import pytest
@@ -42,6 +43,66 @@ def test_a_failed_request_ends_the_race(tmp_path):
         with pytest.raises(SystemExit, match="1x20x3x4 failed"):
             race.main([str(tmp_path), *flags.split()])
     assert not list(tmp_path.glob("*.mock.*"))
+
+
+@pytest.mark.parametrize(
+    ("mistake", "cause"),
+    [
+        ("{0}/absent", "absent is not a checkpoint's folder"),
+        ("{0} --loads=agent", "'agent' is not a load"),
+        ("{0} --loads=chat,0x16x4x2", "'0x16x4x2' is not a load"),
+        ("{0} --passes=0", "at least 1"),
+        ("{0} --results={0}/tokenizer.json", "Cannot write"),
+    ],
+)
+def test_a_mistake_is_named_before_the_server_starts(tmp_path, capsys, monkeypatch, mistake, cause):
+    write_tokenizer(tmp_path, 1000)
+    monkeypatch.setattr(race, "serving", lambda *_: pytest.fail("the server was started"))
+    with pytest.raises(SystemExit):
+        race.main(["--server=mock", f"--results={tmp_path}", *mistake.format(tmp_path).split(), "--", "true"])
+    assert cause in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("command", "timeout", "cause"),
+    [
+        (["no-such-server"], 60, "Cannot run no-such-server"),
+        ([sys.executable, "-c", "raise SystemExit(3)"], 60, "ended with status 3"),
+        (["sleep", "60"], 0.1, "within 0.1 s"),
+    ],
+)
+def test_a_server_that_does_not_come_up_is_explained(command, timeout, cause):
+    """The mock stands for another program on the port, since it has no /health."""
+    with MockServer() as other, pytest.raises(SystemExit, match=cause):
+        race.serving(command, other.url, timeout).__enter__()
+
+
+def test_a_refused_first_request_is_explained(monkeypatch):
+    answers = iter([False, True])
+    monkeypatch.setattr(race, "is_healthy", lambda url: next(answers))
+    with MockServer(key="secret") as server, pytest.raises(SystemExit, match=r"first request.*401"):
+        race.serving(["true"], server.url, 60).__enter__()
+
+
+def test_a_race_that_breaks_off_loses_no_figures(tmp_path):
+    (folder := tmp_path / "tiny").mkdir()
+    write_tokenizer(folder, 1000)
+    (path := tmp_path / "tiny.mock.h200.json").write_text("earlier")
+    with MockServer(lambda n: Script(fault="drop" if n >= 3 else None)) as server:
+        flags = f"--server=mock --base-url={server.url} --results={tmp_path} --loads=1x20x3x2,1x30x3x2"
+        with pytest.raises(SystemExit, match="1x30x3x2 failed"):
+            race.main([str(folder), *flags.split()])
+    assert [each["load"] for each in json.loads(path.read_text())["loads"]] == ["1x20x3x2"]
+    assert (tmp_path / f"{path.name}.~1~").read_text() == "earlier"
+
+
+def test_every_load_can_be_picked_by_its_title():
+    assert race.parse_loads(",".join(race.LOADS.values())) == list(race.LOADS)
+
+
+@pytest.mark.parametrize("text", ["localhost:8001", "http://localhost:8001/", "http://localhost:8001/v1"])
+def test_a_url_may_be_written_as_for_the_load_tester(text):
+    assert race.parse_url(text) == "http://localhost:8001"
 
 
 def test_the_published_tables_are_those_of_the_results():
