@@ -154,6 +154,7 @@ def main(argv: list[str]) -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     add = parser.add_argument
     add("folder", type=Path, help="gives the tokenizer, and the result its name")
+    add("--name", help="for the result, in place of the folder's, such as qwen3-30b-fp8-portable")
     add("--server", required=True, help="for the result's name, such as moeserve or vllm036")
     add("--gpu", default="h200", help="likewise (default: %(default)s)")
     add("--results", type=Path, default=RESULTS, help="default: benchmarks/results")
@@ -164,7 +165,7 @@ def main(argv: list[str]) -> None:
     add("--start-timeout", type=float, default=900, help="in seconds")
     split = argv.index("--") if "--" in argv else len(argv)
     args, command = parser.parse_args(argv[:split]), argv[split + 1 :]
-    path = args.results / f"{args.folder.resolve().name}.{args.server}.{args.gpu}.json"
+    path = args.results / f"{args.name or args.folder.resolve().name}.{args.server}.{args.gpu}.json"
     # A server can take minutes to start, so mistakes are looked for first.
     if not any(args.folder.glob("tokenizer*.json")):
         parser.error(f"{args.folder} is not a checkpoint's folder: it has no tokenizer")

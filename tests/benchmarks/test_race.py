@@ -36,6 +36,14 @@ def test_a_race_sends_each_load_as_written_and_saves_its_figures(tmp_path):
     assert first["total_tok_s"] / first["output_tok_s"] == pytest.approx(23 / 3, rel=1e-3)
 
 
+def test_other_flags_on_one_checkpoint_can_have_a_result_of_their_own(tmp_path):
+    write_tokenizer(tmp_path, 1000)
+    with MockServer() as server:
+        flags = f"--server=mock --base-url={server.url} --results={tmp_path} --loads=1x20x3x1"
+        race.main([str(tmp_path), "--name=tiny-portable", *flags.split()])
+    assert [path.name for path in tmp_path.glob("*.mock.*")] == ["tiny-portable.mock.h200.json"]
+
+
 def test_a_failed_request_ends_the_race(tmp_path):
     write_tokenizer(tmp_path, 1000)
     with MockServer(lambda n: Script(fault="error" if n == 2 else None)) as server:
