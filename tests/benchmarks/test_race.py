@@ -121,11 +121,34 @@ def test_the_published_tables_are_those_of_the_results():
     )
 
 
-def test_a_loss_is_shown_as_one(tmp_path):
+def write_result(path, rates):
     keys = [key for key, _ in summarize.COLUMNS.values()]
+    path.write_text(json.dumps({"loads": [{"load": load} | dict.fromkeys(keys, n) for load, n in rates]}))
+
+
+def test_results_of_your_own_are_printed_and_change_no_docs(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(summarize, "DOCS", tmp_path / "absent")
+    write_result(tmp_path / "my3.5.moeserve.l4.json", [(TALK, 300)])
+    write_result(tmp_path / "my3.5.vllm036.l4.json", [(TALK, 200)])
+    summarize.main([f"--results={tmp_path}", "--gpu=l4"])
+    text = capsys.readouterr().out
+    assert text.startswith("### my3.5\n") and f"| {TALK} | **1.50×** | 300 / 200 |" in text
+    with pytest.raises(SystemExit):
+        summarize.main([f"--results={tmp_path}"])
+    assert "has no CHECKPOINT.moeserve.h200.json" in capsys.readouterr().err
+
+
+def test_servers_with_no_load_in_common_get_no_panel(tmp_path):
+    for name, theirs in {"qwen3-30b-fp8": TALK, "dsv41-flash-slice": "1x1024x256x4"}.items():
+        write_result(tmp_path / f"{name}.moeserve.h200.json", [(TALK, 300)])
+        write_result(tmp_path / f"{name}.vllm036.h200.json", [(theirs, 200)])
+    [axes] = summarize.chart(summarize.read_races(tmp_path)).axes
+    assert axes.get_title("left") == "Qwen3-30B-A3B, FP8"
+
+
+def test_a_loss_is_shown_as_one(tmp_path):
     for server, rates in {"moeserve": (300, 50), "vllm036": (200, 100)}.items():
-        loads = [{"load": load} | dict.fromkeys(keys, n) for load, n in zip(race.LOADS, rates, strict=False)]
-        (tmp_path / f"qwen3-30b-fp8.{server}.h200.json").write_text(json.dumps({"loads": loads}))
+        write_result(tmp_path / f"qwen3-30b-fp8.{server}.h200.json", zip(race.LOADS, rates, strict=False))
     races = summarize.read_races(tmp_path)
     assert "| 8 requests | **0.50×** | 50 / 100 |" in summarize.table(races[0])
     [axes] = summarize.chart(races).axes
