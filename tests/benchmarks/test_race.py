@@ -9,6 +9,7 @@ import torch
 from matplotlib.colors import to_hex
 
 from benchmarks import race, summarize
+from benchmarks.checkpoints import __main__ as checkpoints
 from benchmarks.checkpoints import deepseek, weights
 from benchmarks.checkpoints.__main__ import shards_of, write_tokenizer
 from benchmarks.checkpoints.presets import PRESETS
@@ -156,6 +157,24 @@ def test_a_loss_is_shown_as_one(tmp_path):
     assert bars == [(1.5, summarize.WIN), (0.5, summarize.LOSS)]
 
 
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ("qwen3.5-35b-fp8 --layers 0", "at least 1"),
+        ("qwen3.5-35b-fp8 --layers 41", "at most 40 layers"),
+        ("qwen3.8-flash-next-slice-fp8 --experts 8", "at least 10 experts"),
+        ("dsv3-slice-fp8 --experts 8", "at least 16 experts"),
+        ("dsv3-slice-fp8 --experts 20", "in 8 equal groups"),
+        ("dsv41-flash-slice --layers 2 --draft-head", "at least 3 layers"),
+    ],
+)
+def test_a_checkpoint_that_could_not_load_is_not_written(tmp_path, capsys, monkeypatch, line, cause):
+    monkeypatch.setattr(checkpoints, "write", lambda *_: pytest.fail("it was written"))
+    with pytest.raises(SystemExit):
+        checkpoints.main([*line.split(), str(tmp_path)])
+    assert cause in capsys.readouterr().err
+
+
 @pytest.mark.parametrize("name", PRESETS)
 def test_every_preset_makes_its_layers(name, monkeypatch):
     """On the meta device, where full-width tensors cost nothing."""
@@ -163,6 +182,7 @@ def test_every_preset_makes_its_layers(name, monkeypatch):
     monkeypatch.setattr(deepseek, "DEVICE", "meta")
     monkeypatch.setattr(torch.Tensor, "cpu", lambda tensor: tensor)
     preset = PRESETS[name].cut(layers=4, experts=16).with_draft_head()
+    assert preset.refusal() is None and PRESETS[name].refusal() is None
     try:
         shards = shards_of(preset, embedding_std=16)
     finally:
