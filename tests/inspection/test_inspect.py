@@ -97,6 +97,14 @@ def test_the_portable_kernels_are_those_that_ada_gets(qwen, inspect):
     assert kernels("--kernel-backend", "portable") == kernels("--gpu", "L40S") != kernels()
 
 
+def test_a_b300_has_a_b200s_kernels_and_more_room(qwen, inspect):
+    old, new = (
+        inspect(qwen, f"--gpu={name}", "--hf-overrides.num_hidden_layers=1") for name in ("B200", "B300")
+    )
+    assert new["kernels"] == old["kernels"]
+    assert new["memory"]["cache_tokens"] > 1.4 * old["memory"]["cache_tokens"]
+
+
 def test_the_text_names_the_flags_of_the_smallest_layout(qwen, capsys):
     assert main(["inspect", str(qwen), "--gpu", "rtx 4090"]) == 0
     text = capsys.readouterr().out
