@@ -176,8 +176,8 @@ def main(argv: list[str]) -> None:
     except BenchError as error:
         parser.error(str(error))
     flags = [f"--base-url={args.base_url}", f"--tokenizer={args.folder}", f"--processes={args.processes}"]
-    server = serving(command, args.base_url, args.start_timeout) if command else contextlib.nullcontext({})
-    with server as start:
+    with contextlib.ExitStack() as stack:
+        start = stack.enter_context(serving(command, args.base_url, args.start_timeout)) if command else {}
         loads: list[dict[str, Any]] = []
         for load in args.loads:
             loads.append(measure(load, args.passes, flags))
