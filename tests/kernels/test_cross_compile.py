@@ -25,7 +25,7 @@ def test_only_the_triton_that_compiles_here_can_be_installed():
     assert list(allowed.filter(nearby)) == [version("triton")]
 
 
-@pytest.mark.parametrize("capability", [89, 90, 100, 120])
+@pytest.mark.parametrize("capability", [89, 90, 100, pytest.param(103, marks=pytest.mark.slow), 120])
 def test_kernels_compile_and_fit(capability):
     run = subprocess.run(
         [sys.executable, "-m", "tests.support.cross_compile", str(capability), *CASES],

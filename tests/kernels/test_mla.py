@@ -13,6 +13,7 @@ from moeserve_kernels.formats.latent_cache import LatentCache
 from moeserve_kernels.ops.attention.mla import MLA, Mla
 from moeserve_kernels.ops.attention.mla.fused import GluonMla, TritonMla
 from moeserve_kernels.ops.attention.mla.synthetic import mla_spec
+from moeserve_kernels.ops.attention.mla.triton_attend import triton_attender
 from moeserve_kernels.ops.attention.mla.triton_prefill import PrefillTiles
 from moeserve_kernels.ops.residual.norm.reference import rms_norm
 
@@ -178,3 +179,11 @@ def test_real_widths_are_deterministic(target, kernel):
     target = replace(target, deterministic=True)
     spec = mla_spec(target, positions=2503, output_format=Fp8Format())
     assert_same_bits_in_any_batch(build(kernel, spec, target), spec, 2500)
+
+
+def test_tiles_follow_a_cards_shared_memory_and_not_its_number(target):
+    def tiles(capability):
+        card = replace(target, capability=capability)
+        return triton_attender(128, card), PrefillTiles.best(card)
+
+    assert tiles(103) == tiles(100) != tiles(120) == tiles(121) == tiles(89)

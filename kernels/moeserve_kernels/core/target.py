@@ -39,9 +39,14 @@ class Target:
         return self.capability == 90 and not self.portable
 
     @property
+    def fits_large_tiles(self) -> bool:
+        """Hopper and data-centre Blackwell have over twice the shared memory of Ada and the RTX cards."""
+        return 90 <= self.capability < 120
+
+    @property
     def shared_memory(self) -> int:
         """Bytes that one block may use."""
-        return (227 if 90 <= self.capability < 120 else 99) * 1024
+        return (227 if self.fits_large_tiles else 99) * 1024
 
     def exact(self) -> "Target":
         """The same device in float32 with unquantised activations: what errors are measured against."""

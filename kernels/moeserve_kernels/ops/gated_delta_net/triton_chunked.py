@@ -74,7 +74,7 @@ class ChunkedDeltaNet(RecurrentDeltaNet):
         launch(
             _scan, (sequences * spec.heads * dim // SCAN_COLUMNS,), target,
             mixed, w, u, matches, log_decays, pool, *saved, chunks.slots, pieces, **self.heads,
-            SLOT=spec.slot_size, COLUMNS=SCAN_COLUMNS, num_stages=3 if target.shared_memory > 200_000 else 2,
+            SLOT=spec.slot_size, COLUMNS=SCAN_COLUMNS, num_stages=3 if target.fits_large_tiles else 2,
         )  # fmt: skip
         launch(
             _finish, (spec.heads, triton.cdiv(tokens, ELEMENTWISE_ROWS)), target,

@@ -29,7 +29,7 @@ class TritonBlockAttention(BlockAttention, TritonAttention):
     def __init__(self, spec: BlockAttentionSpec, target: Target) -> None:
         super().__init__(spec, target)
         rows = max(triton.next_power_of_2(self.spec.sharing), 16)
-        self.gather_tile = AttentionTile(rows, *((64, 8) if target.shared_memory > 200_000 else (32, 4)), 3)
+        self.gather_tile = AttentionTile(rows, *((64, 8) if target.fits_large_tiles else (32, 4)), 3)
 
     @classmethod
     def refusal(cls, spec: BlockAttentionSpec, target: Target) -> str | None:  # type: ignore[override]

@@ -69,7 +69,7 @@ class TritonAttention(TritonKernel[AttentionSpec], Attention):
         self._shape = spec.heads, spec.kv_heads, spec.head_dim, spec.page_size, spec.local_chunk or 0
         if self.output_format and spec.head_dim % self.output_format.group:
             self.output_format = None  # a group would span heads, so the next GEMM quantises instead
-        roomy = target.shared_memory > 200_000
+        roomy = target.fits_large_tiles
         keys = 64 if roomy or spec.head_dim <= 128 else 32
         stages = 3 if roomy and spec.head_dim <= 128 else 2
         self.prefill_tile = AttentionTile(128 if roomy else 64, keys, 8 if roomy else 4, stages)

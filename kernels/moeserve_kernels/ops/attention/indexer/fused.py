@@ -162,7 +162,7 @@ class CudaIndexer(TritonIndexer):
 
     def __init__(self, spec: IndexerSpec, target: Target) -> None:
         super().__init__(spec, target)
-        spare = 8192 if target.shared_memory > 128 * 1024 else 4096
+        spare = 8192 if target.fits_large_tiles else 4096
         # A lone row is quickest with a whole SM. Many rows hide each other's barriers in smaller blocks.
         self.few_rows, self.many_rows = self.radix_select(1024, 1, spare), self.radix_select(256, 4, 2048)
 

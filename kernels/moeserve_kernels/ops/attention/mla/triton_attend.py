@@ -86,7 +86,7 @@ class Attender:
 def triton_attender(heads: int, target: Target) -> Attender:
     if target.capability == 90 and heads > 32:
         return Attender(_attend, 64, 64, 1, {"num_warps": 8, "num_stages": 3})
-    if target.capability in (90, 100):
+    if target.fits_large_tiles:
         return Attender(_attend, 16, 32, 2, {"num_warps": 4, "num_stages": 3})
     return Attender(_attend, 16, 16, 1, {"num_warps": 4, "num_stages": 3})
 

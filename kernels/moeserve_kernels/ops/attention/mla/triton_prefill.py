@@ -45,7 +45,7 @@ class PrefillTiles:
     def best(cls, target: Target) -> "PrefillTiles":
         if target.capability == 90:
             return cls(128, 128, 8, 2)
-        return cls(128, 64, 8, 2) if target.capability == 100 else cls(64, 32, 4, 2)
+        return cls(128, 64, 8, 2) if target.fits_large_tiles else cls(64, 32, 4, 2)
 
     def source(self, rows: Tensor, width: int, target: Target) -> Any:
         return TensorDescriptor.from_tensor(rows, [self.keys, width]) if target.capability >= 90 else rows
