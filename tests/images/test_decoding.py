@@ -7,6 +7,7 @@ import subprocess
 import sys
 import zlib
 from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -46,6 +47,7 @@ def assert_shows_scene(file):
     [
         ("PNG", "RGB", {}),
         ("PNG", "P", {}),
+        ("PNG", "RGB", {"save_all": True, "append_images": [picture(48, 32)]}),
         ("JPEG", "RGB", {"progressive": True, "quality": 95}),
         ("JPEG", "CMYK", {"quality": 95}),
         ("JPEG", "CMYK", {"quality": 95, "icc_profile": b"broken"}),
@@ -164,12 +166,13 @@ def test_resizing_in_strips_is_pillows_to_the_last_bit(monkeypatch):
                 assert resized(image, size, True, pool.map) == padded.tobytes()
 
 
-def png(width, height, depth=8, colour_type=2, rows=b""):
-    def chunk(kind, data):
-        return struct.pack(">I", len(data)) + kind + data + struct.pack(">I", zlib.crc32(kind + data))
+def chunk(kind, data):
+    return struct.pack(">I", len(data)) + kind + data + struct.pack(">I", zlib.crc32(kind + data))
 
+
+def png(width, height, depth=8, colour_type=2, rows=b"", extras=b""):
     header = chunk(b"IHDR", struct.pack(">IIBBBBB", width, height, depth, colour_type, 0, 0, 0))
-    return b"\x89PNG\r\n\x1a\n" + header + chunk(b"IDAT", zlib.compress(rows)) + chunk(b"IEND", b"")
+    return b"\x89PNG\r\n\x1a\n" + header + extras + chunk(b"IDAT", zlib.compress(rows)) + chunk(b"IEND", b"")
 
 
 def test_sixteen_bits_are_scaled_and_not_clipped():
@@ -182,7 +185,47 @@ def test_sixteen_bits_are_scaled_and_not_clipped():
 def test_a_png_may_carry_megabytes_of_metadata():
     metadata, image = PngImagePlugin.PngInfo(), picture(8, 6)
     metadata.add_itxt("XML:com.adobe.xmp", "x" * 2**21, zip=True)
-    assert decode(saved(image, pnginfo=metadata), image.size, pads=False) == image.tobytes()
+    file = saved(image, pnginfo=metadata, icc_profile=bytes(2**21))
+    assert decode(file, image.size, pads=False) == image.tobytes()
+
+
+@pytest.mark.parametrize(
+    ("depth", "colour_type", "key", "row"),
+    [
+        (2, 0, [2], bytes([0b10_00_0000])),
+        (4, 0, [10], bytes([0xA0])),
+        (16, 2, [0x8000] * 3, b"\x80\0" * 3 + bytes(6)),
+    ],
+    ids=["2-bit grey", "4-bit grey", "16-bit colour"],
+)
+def test_a_pngs_transparent_colour_is_known_at_every_depth(depth, colour_type, key, row):
+    """ImageMagick saves a drawing of few greys with so few bits."""
+    clear = chunk(b"tRNS", struct.pack(f">{len(key)}H", *key))
+    assert shown(png(2, 1, depth, colour_type, b"\0" + row, clear))[0, :, 0].tolist() == [255, 0]
+
+
+def test_of_a_pngs_metadata_only_one_profile_is_inflated():
+    packed = b"name\0\0" + zlib.compress(bytes(1000))
+    extras = (chunk(b"iCCP", packed) + chunk(b"zTXt", packed)) * 5
+    file = png(1, 1, 8, 0, b"\0\7", extras)
+    with patch.object(zlib, "decompressobj", wraps=zlib.decompressobj) as inflate:
+        assert decode(file[:-12] + extras + file[-12:], (1, 1), pads=False) == bytes([7] * 3)
+    assert inflate.call_count == 1
+
+
+def test_a_jpeg_with_endless_scans_is_refused():
+    file = saved(picture(8, 8), "JPEG", progressive=True)
+    last_scan = file[file.rindex(b"\xff\xda") : -2]
+    with pytest.raises(BadImage, match="more than 100 scans"):
+        shown(file[:-2] + last_scan * 100 + file[-2:])
+    video = random.Random(0).randbytes(2**23)  # as a phone appends to a motion photo
+    assert (shown(file + video) == shown(file)).all()
+
+
+@pytest.mark.parametrize("size", [(2**24, 1), (1, 2**24)])
+def test_a_line_of_millions_of_pixels_is_refused_from_its_header(size):
+    with pytest.raises(BadImage, match="side of more than"):
+        read_size(png(*size), 2**27)
 
 
 def test_damage_anywhere_gives_an_image_or_a_refusal():
@@ -206,8 +249,11 @@ def test_damage_anywhere_gives_an_image_or_a_refusal():
 def test_a_gigapixel_is_refused_from_its_header_under_a_memory_cap(tmp_path):
     side, jpeg, gif = 40_000, saved(picture(8, 8), "JPEG"), saved(picture(8, 8), "GIF", disposal=2)
     frame = jpeg.index(b"\xff\xc0") + 5
+    frames = chunk(b"acTL", struct.pack(">II", 2, 0))
+    frames += chunk(b"fcTL", struct.pack(">5I2H2B", 0, side, side, 0, 0, 1, 1, 1, 0))
     files = {
         "png": png(side, side),
+        "animated png": png(side, side, extras=frames),
         "below Pillow's limit": png(13_000, 13_000),
         "jpeg": jpeg[:frame] + struct.pack(">HH", side, side) + jpeg[frame + 4 :],
         "gif": gif.replace(struct.pack("<HH", 8, 8), struct.pack("<HH", side, side)),
@@ -227,7 +273,7 @@ for path in pathlib.Path(sys.argv[1]).iterdir():
     printed = subprocess.check_output(
         [sys.executable, "-c", script, tmp_path], env={"PYTHONPATH": PYTHONPATH}
     )
-    assert printed.decode().splitlines() == ["has more than 134,217,728 pixels (--max-image-pixels)"] * 4
+    assert printed.decode().splitlines() == ["has more than 134,217,728 pixels (--max-image-pixels)"] * 5
 
 
 def random_sizes(count=3000):

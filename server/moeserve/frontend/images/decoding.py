@@ -2,16 +2,22 @@
 
 import contextlib
 import io
+import re
 import warnings
 from collections.abc import Iterator
+from itertools import islice
 
-from PIL import ExifTags, Image, PngImagePlugin, UnidentifiedImageError
+from PIL import ExifTags, Image, UnidentifiedImageError
 
+from moeserve.frontend.images import png
 from moeserve.frontend.images.colours import as_srgb
 from moeserve.frontend.images.resizing import resized
 from moeserve.frontend.images.strips import Size, Spread
 
 FORMATS = "PNG", "JPEG", "WEBP", "GIF"
+MAX_SIDE = 1_000_000  # libpng's limit. Resizing takes dozens of bytes for each pixel of a side
+MAX_SCANS = 100  # photos have about ten. A few bytes make one, and each is a pass over the whole image
+_SCAN_HEADER = re.compile(rb"\xff\xda\x00[\x08\x0a\x0c\x0e]")
 _TURNS = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -23,7 +29,6 @@ _TURNS = {
 }
 
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # --max-image-pixels decides
-PngImagePlugin.MAX_TEXT_CHUNK = 2**24  # editors save more metadata than the 1 MiB that Pillow would inflate
 
 
 class BadImage(Exception):
@@ -37,14 +42,19 @@ def read_size(file: bytes, max_pixels: int) -> Size:
         width, height = image.size
         if width * height > max_pixels:
             raise BadImage(too_large)
+        if max(width, height) > MAX_SIDE:
+            raise BadImage(f"has a side of more than {MAX_SIDE:,} pixels")
         return (height, width) if _orientation(image) >= 5 else (width, height)
 
 
 def decode(file: bytes, size: Size, pads: bool, spread: Spread = map) -> memoryview:
     """Of an animation, the first frame. It is stretched to `size`, or else padded."""
     with _opened(file, "has too many pixels") as image:
+        if image.format in ("JPEG", "MPO") and any(islice(_SCAN_HEADER.finditer(file), MAX_SCANS, None)):
+            raise BadImage(f"is a JPEG of more than {MAX_SCANS} scans")
         turn = _TURNS.get(_orientation(image))
         image.load()
+        png.scale_transparent_colour(image, file)
         image = as_srgb(image, spread)
         return resized(image if turn is None else image.transpose(turn), size, pads, spread)
 
@@ -52,7 +62,7 @@ def decode(file: bytes, size: Size, pads: bool, spread: Spread = map) -> memoryv
 @contextlib.contextmanager
 def _opened(file: bytes, too_large: str) -> Iterator[Image.Image]:
     try:
-        with Image.open(io.BytesIO(file), formats=FORMATS) as image:
+        with Image.open(io.BytesIO(png.without_extras(file)), formats=FORMATS) as image:
             yield image
     except BadImage:
         raise
