@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import partial
 from itertools import combinations
 from types import SimpleNamespace
-from unittest.mock import patch
+from unittest.mock import Mock, patch
 
 import numpy as np
 import pytest
@@ -18,6 +18,7 @@ from moeserve.config.parallel import RebalanceSettings
 from moeserve.parallel.load import WINDOW_STEPS
 from moeserve.parallel.moves import best_moves, moved
 from moeserve.parallel.placement import Placement, imbalance
+from moeserve.parallel.rebalance import MovableLayer, Rebalancer
 from moeserve_kernels.core.selection import Selector
 from moeserve_kernels.core.target import Target
 from moeserve_kernels.ops.moe.experts.fused import HopperExperts, TritonExperts
@@ -58,6 +59,24 @@ def test_two_hot_experts_get_a_copy_on_every_rank(ranks):
 
 def test_an_even_or_empty_load_moves_nothing():
     assert best_moves(Placement.even(8, 4), [5] * 8) == best_moves(Placement.even(8, 4), [0] * 8) == []
+
+
+@pytest.mark.parametrize("tensor_size", [1, 8])
+@pytest.mark.parametrize(("excess", "moves"), [(50, False), (100, True)])
+def test_what_chance_explains_moves_nothing(tensor_size, excess, moves):
+    """Eight ranks get about 1,000 tokens each, give or take 32. Each rank of a tensor group counts all."""
+    group = Mock(size=8, all_gather=lambda own: own.expand(tensor_size, -1))
+    rebalancer = Rebalancer(RebalanceSettings(window_size=1, step_interval=1), group, group, tensor_size)
+    counts = torch.zeros(32, dtype=torch.int64)
+    rebalancer.layers = [MovableLayer("layer", Placement.even(32, 8), None, None, counts, "")]
+    rebalancer.start()
+    with patch.object(rebalancer, "_move", return_value=()) as move:
+        rebalancer.end_step()
+        counts += 250
+        counts[:4] += excess // 4
+        for _ in range(30):
+            rebalancer.end_step()
+    assert move.called == moves
 
 
 def rebalance_between_passes(meshes, rank, folder):

@@ -76,7 +76,9 @@ class Rebalancer:
             before = torch.cat([layer.counts for layer in self.layers])
             yield from repeat(0, window)
             own = torch.cat([layer.counts for layer in self.layers]) - before
-            counts = self._group.all_gather(own).sum(dim=0).to("cpu", non_blocking=True)
+            # Each rank of a tensor group counts all its tokens, which would make chance look like skew.
+            total = self._group.all_gather(own).sum(dim=0) // self._tensor_size
+            counts = total.to("cpu", non_blocking=True)
             copied = torch.cuda.current_stream().record_event() if own.is_cuda else None
             yield from repeat(0, STEPS_IN_FLIGHT)
             if copied:
