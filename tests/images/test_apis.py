@@ -2,6 +2,7 @@
 
 import asyncio
 import base64
+import gc
 from pathlib import Path
 from unittest.mock import patch
 
@@ -11,10 +12,13 @@ import openai
 import pytest
 from jinja2.sandbox import SandboxedEnvironment
 from msgspec.structs import replace
+from PIL.PngImagePlugin import PngImageFile
 
 from moeserve.api.grpc.requests import chat_of
 from moeserve.config.api import Limits
 from moeserve.frontend.images import loader
+from moeserve.frontend.images.placing import ImageFile
+from moeserve.frontend.request import GenerationRequest
 from moeserve.ipc.images import QwenImageFormat
 from moeserve.v1 import inference_pb2 as pb
 from tests.support.scripted_api import TOKENIZER, encode, serving, until
@@ -168,6 +172,27 @@ async def test_a_refusal_names_its_cause(server, messages, fields, problem):
     response = await chat(server, *messages, **fields)
     assert response.status_code == 400 and problem in response.json()["error"]["message"]
     assert not server.engine.submitted
+
+
+async def test_a_refused_request_is_freed_without_the_collector(server):
+    """The API collects seldom, and by then no limit counts these bytes."""
+
+    def held():
+        return [kind for kind in map(type, gc.get_objects()) if kind in kinds]
+
+    kinds = GenerationRequest, ImageFile, PngImageFile
+    too_large, cut = saved(picture(1, 1).resize((2080, 2080))), saved(TALL)[:900]
+    missing = {"type": "image_url", "image_url": {"url": "file:///cat.png"}}
+    gc.collect()
+    gc.freeze()
+    gc.disable()
+    try:
+        for parts in [too_large], [WIDE, cut, cut + b"!"], [WIDE, b"<html>"], [missing]:
+            assert (await chat(server, user(*parts))).status_code == 400
+        await until(lambda: not held())
+    finally:
+        gc.enable()
+        gc.unfreeze()
 
 
 async def test_limits_are_checked_before_any_image_is_decoded():

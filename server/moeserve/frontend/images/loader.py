@@ -148,5 +148,5 @@ async def _all(jobs: Iterable[Awaitable[Result]]) -> list[Result]:
     try:
         return await asyncio.gather(*tasks)
     finally:
-        for task in tasks:
-            task.cancel()
+        while tasks:  # a failed one that stayed would form a cycle with its traceback, and keep the files
+            tasks.pop().cancel()

@@ -140,13 +140,11 @@ def _fit_with_images(
     reply = None if request.cut_at_context_end else request.sampling.max_tokens
     longest = max(model.max_model_len * limits.max_chars_per_token, _CHEAP_CHARS)
     most = model.max_model_len
-    too_long = _too_long("at least as many", reply, model, _prompt_field(request.chat is not None))
-    if images.tokens > most or len(prompt) > longest:
-        raise too_long
+    too_long = images.tokens > most or len(prompt) > longest
+    if too_long or (isinstance(prompt, str) and encoder.overflowing_end(prompt, most)):
+        raise _too_long("at least as many", reply, model, _prompt_field(request.chat is not None))
     if isinstance(prompt, list):
         token_ids, placed = images.expand(prompt)
-    elif encoder.overflowing_end(prompt, most):
-        raise too_long
     else:
         token_ids, placed = images.place(prompt, encoder, bool(request.add_special_tokens))
     keep = most - (reply or 1) if request.truncate_prompt_tokens == -1 else request.truncate_prompt_tokens
