@@ -2,8 +2,10 @@
 
 import asyncio
 import base64
+import gc
 import os
 import socket
+import tracemalloc
 from urllib.parse import quote
 
 import pytest
@@ -51,6 +53,13 @@ async def site():
                 raise web.HTTPFound(request.query["to"])
             case "/loop":
                 raise web.HTTPFound("/loop")
+            case "/broken":
+                response = web.StreamResponse()
+                await response.prepare(request)
+                for _ in range(128):
+                    await response.write(bytes(2**16))
+                request.transport.close()
+                return response
             case "/endless" | "/slow":
                 response = web.StreamResponse()
                 await response.prepare(request)
@@ -133,6 +142,19 @@ async def test_downloads_are_bounded_in_bytes_and_time(site):
         await fetch(f"{url}/endless", media_url_max_file_size_mb=0.25, **listed)
     with pytest.raises(BadImage, match="media-url-timeout"):
         await fetch(f"{url}/slow", media_url_timeout=0.2, **listed)
+
+
+async def test_a_broken_download_is_freed_without_the_collector(site):
+    gc.disable()
+    tracemalloc.start()
+    try:
+        with pytest.raises(BadImage, match="to its end"):
+            await fetch(f"http://images.test:{site.port}/broken", allowed_media_domains=("images.test",))
+        held, most = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+        gc.enable()
+    assert held < most / 4
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 import asyncio
 import base64
 import contextlib
+import io
 import ipaddress
 import socket
 from collections.abc import Callable
@@ -132,11 +133,11 @@ class Fetcher:
     async def _read_body(self, response: aiohttp.ClientResponse) -> bytes:
         if response.status != 200:
             raise BadImage(f"has a URL that answered HTTP {response.status}")
-        pieces = []
-        async for piece in response.content.iter_any():
-            self._count(len(piece))
-            pieces.append(piece)
-        return b"".join(pieces)
+        with io.BytesIO() as body:  # closed at once, since aiohttp keeps a failure's frames in a cycle
+            async for piece in response.content.iter_any():
+                self._count(len(piece))
+                body.write(piece)
+            return body.getvalue()
 
     def _read_file(self, url: URL) -> bytes:
         """Whether a file exists outside those folders is not revealed."""
