@@ -1,4 +1,5 @@
 import logging
+import re
 
 import pytest
 import torch
@@ -15,9 +16,11 @@ from moeserve.parallel.mesh import Meshes
 from moeserve.scheduler.plan import Capacity, StepPlan
 from moeserve_kernels.core.target import Target
 from moeserve_kernels.ops.gemm.cpu import CpuLinear
+from tests.support.checkpoints import write_checkpoint
 from tests.support.exposing import DEEPSEEK_V3, FP8, QWEN3, write_config
 from tests.support.offline import Offline
-from tests.support.runners import greedy, random_prompt, runner_for
+from tests.support.ranks import layout, run_ranks
+from tests.support.runners import SMALL, greedy, random_prompt, runner_for
 
 PAGE_BYTES = 2 * 2 * 2 * 16 * 64 * 4  # layers, keys and values, heads, tokens, channels, float32
 
@@ -140,3 +143,18 @@ def test_the_roofline_charges_sparse_attention_for_its_index_keys_and_its_top_k(
     layers = loaded.config.num_hidden_layers
     assert at[2048] - at[1048] == pytest.approx(1000 * layers * 2 * (576 + 128))
     assert at[102048] - at[2048] == pytest.approx(100_000 * layers * 2 * 128)
+
+
+def start_rank(meshes, rank, folder, flags):
+    try:
+        build_runner(settings_for(folder, f"{SMALL} {flags if rank else ''}"), folder, meshes)
+    except StartupError as error:
+        return str(error)
+
+
+@pytest.mark.parametrize("flags", ["--dtype bfloat16", "--activation-quantization none"])
+def test_ranks_that_would_misread_each_others_rows_do_not_start(flags, tmp_path):
+    """One rank's flags stand in for a node with another CPU or card, which decide the same things."""
+    write_checkpoint(tmp_path, "qwen3_moe", "fp8")
+    errors = run_ranks(layout(dp=2, ep=True), start_rank, tmp_path, flags)
+    assert [re.findall(r"Rank (\d) sends", error or "") for error in errors] == [["1"], ["0"]]

@@ -22,6 +22,7 @@ from moeserve.engine.runner.state import GRAPH_CHUNKS
 from moeserve.engine.runner.synthetic_acceptance import SyntheticAcceptance
 from moeserve.engine.startup import encoder, sizing, step_costs, warmup
 from moeserve.engine.startup.hardware import (
+    check_rows_agree,
     choose_target,
     forced_kernels,
     kernel_table,
@@ -100,6 +101,7 @@ class _Startup:
             kernel_table(self._selector),
         )
         warn_of_shortfalls(self._selector)
+        check_rows_agree(self._selector, meshes.host)
 
         began, costs = time.monotonic(), sizing.Costs.of(loaded.pools)
         self._pack_weights(loaded, costs)

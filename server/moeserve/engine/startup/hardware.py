@@ -4,6 +4,7 @@ import logging
 import os
 import shutil
 import sysconfig
+import zlib
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,8 +13,10 @@ import torch
 from moeserve.config import Settings
 from moeserve.engine.startup.memory import host_available
 from moeserve.errors import StartupError
+from moeserve.parallel.group import Group
 from moeserve_kernels.core.selection import Selector
 from moeserve_kernels.core.target import Target
+from moeserve_kernels.ops.moe.dispatch import PERMUTE
 from moeserve_kernels.runtime.cpu import best_dtype
 
 logger = logging.getLogger(__name__)
@@ -54,6 +57,17 @@ def check_toolchain() -> None:
         raise StartupError(
             f"Triton needs {' and '.join(missing)} to run on a GPU: on Debian or Ubuntu, "
             "`apt install gcc python3-dev`."
+        )
+
+
+def check_rows_agree(selector: Selector, ranks: Group) -> None:
+    """Each node chooses its formats for its own hardware, and a collective does not compare them."""
+    packets = [choice.shape for choice in selector.choices.values() if choice.operation == PERMUTE.name]
+    own = zlib.crc32(f"{selector.target.dtype} {packets}".encode())
+    if unlike := (ranks.all_gather(torch.tensor(own)) != own).nonzero().flatten().tolist():
+        raise StartupError(
+            f"Rank {unlike[0]} sends activations in another format than rank {ranks.rank}. On every node, "
+            "pass --kernel-backend portable if their GPUs differ, or --dtype if their CPUs do."
         )
 
 
