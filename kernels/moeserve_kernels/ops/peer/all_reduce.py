@@ -1,7 +1,6 @@
 """Launches all_reduce.cu and all_gather.cu."""
 
 import math
-import struct
 from functools import cache
 
 import torch
@@ -11,7 +10,7 @@ from moeserve_kernels.core.target import Target
 from moeserve_kernels.formats.activations import ActivationBuffer, Activations
 from moeserve_kernels.ops.peer.window import Window, window_bytes
 from moeserve_kernels.ops.residual.norm import Norm
-from moeserve_kernels.runtime.cuda.launch import CudaKernel
+from moeserve_kernels.runtime.cuda.launch import CudaKernel, float_bits
 
 SPLITS = 8  # CTAs that share a row
 COLUMNS = 1024  # of a row, each a chunk
@@ -61,8 +60,8 @@ class PeerAllReduce:
             part, stream, *outputs = (y if y is None else y[first : first + self.rows] for y in wholes)
             assert part is not None
             self._launch(
-                part, channels // 8, site, stream, spec.weight, _bits(spec.eps), _bits(scale), *outputs,
-                output.constants["POWER_OF_TWO"],
+                part, channels // 8, site, stream, spec.weight, float_bits(spec.eps), float_bits(scale),
+                *outputs, output.constants["POWER_OF_TWO"],
             )  # fmt: skip
         return output.rows
 
@@ -91,10 +90,6 @@ class PeerAllReduce:
 
 def _chunks(x: Tensor) -> Tensor:
     return x.view(-1).view(torch.uint8).view(-1, CHUNK_BYTES)
-
-
-def _bits(value: float) -> int:
-    return int.from_bytes(struct.pack("<f", value), "little")
 
 
 @cache

@@ -9,14 +9,10 @@ from moeserve_kernels.formats.paging import Decodes, PagedBatch
 from moeserve_kernels.ops.attention.block_sparse.reference import BlockAttentionSpec
 from moeserve_kernels.ops.attention.block_sparse.triton_blocks import TritonBlockAttention
 from moeserve_kernels.ops.attention.block_sparse.triton_unions import attend_unions, order_pages
-from moeserve_kernels.ops.attention.gqa.hopper_attention import (
-    PREFILL_ROWS,
-    HopperAttention,
-    HopperPrefill,
-    shared_kernel,
-)
+from moeserve_kernels.ops.attention.gqa.hopper_attention import PREFILL_ROWS, HopperAttention, HopperPrefill
 from moeserve_kernels.ops.attention.gqa.triton_attention import AttentionTile, HeadRuns, StepTensors
 from moeserve_kernels.ops.attention.mla.reference import RowLists
+from moeserve_kernels.runtime.cuda.launch import shared_kernel
 from moeserve_kernels.runtime.triton_launch import launch
 
 BLOCK = 4

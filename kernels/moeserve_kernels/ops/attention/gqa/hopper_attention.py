@@ -1,8 +1,7 @@
 # mypy: allow-untyped-defs
 """Launches the CUDA attention kernels on Hopper. Decodes that theirs does not cover go through Triton's."""
 
-import struct
-from functools import cache, partial
+from functools import partial
 
 import torch
 import triton
@@ -20,7 +19,14 @@ from moeserve_kernels.ops.attention.gqa.triton_attention import (
     StepTensors,
     TritonAttention,
 )
-from moeserve_kernels.runtime.cuda.launch import SHARED_GRAIN, CudaKernel, hopper_refusal, shared_bytes_each
+from moeserve_kernels.runtime.cuda.launch import (
+    SHARED_GRAIN,
+    CudaKernel,
+    float_bits,
+    hopper_refusal,
+    shared_bytes_each,
+    shared_kernel,
+)
 from moeserve_kernels.runtime.cuda.tensor_map import TensorMap
 from moeserve_kernels.runtime.triton_common import pdl_wait
 from moeserve_kernels.runtime.triton_launch import launch
@@ -29,14 +35,6 @@ PREFILL_ROWS, DECODE_ROWS = 128, 8
 PART_BYTES, SEGMENT_BYTES = 4288, 48
 # Up to this many decode tokens, one CTA on an SM is quicker than two, and prefixes are not looked for.
 FEW_DECODES = 8
-
-# Layers of one shape share their kernels.
-shared_kernel = cache(CudaKernel)
-
-
-def _bits(value: float) -> int:
-    """Kernels take integers. Scales differ by layer, so as constants they would each need a compile."""
-    return int.from_bytes(struct.pack("<f", value), "little")
 
 
 def _constants(spec: AttentionSpec, output_format: Fp8Format | None) -> dict[str, int]:
@@ -65,7 +63,7 @@ class HopperPrefill:
             "ops/attention/gqa/hopper_prefill.cu", **_constants(spec, output_format), KEYS=self._keys,
             SPARSE=sparse, THREADS=384, SHARED_BYTES=target.shared_memory,
         )  # fmt: skip
-        self._scales = _bits(spec.score_scale), _bits(spec.value_scale)
+        self._scales = float_bits(spec.score_scale), float_bits(spec.value_scale)
 
     def __call__(
         self, step: StepTensors, runs: HeadRuns, unions: tuple[Tensor, Tensor, Tensor, int] | None = None
@@ -134,8 +132,8 @@ class HopperAttention(TritonAttention):
         self._merge = kernel("ops/attention/gqa/hopper_merge.cu", THREADS=128, SHARED_BYTES=0)
         self._scheduler = kernel("ops/attention/gqa/hopper_schedule.cu", THREADS=32, SHARED_BYTES=0)
         k_scale, v_scale = spec.kv_scales or (1.0, 1.0)
-        self._value_scale = _bits(v_scale)
-        self._factors = _bits(spec.score_scale), _bits(1 / k_scale), _bits(1 / v_scale)
+        self._value_scale = float_bits(v_scale)
+        self._factors = float_bits(spec.score_scale), float_bits(1 / k_scale), float_bits(1 / v_scale)
         plain_rope = not (spec.rope and spec.rope.interleaved) and rotary % 16 == 0 and rotary <= 128
         # It reads the cache again for each eight query heads, which wide heads cannot afford.
         fits = spec.head_dim == 128 or (spec.head_dim == 256 and spec.sharing <= DECODE_ROWS)

@@ -1,7 +1,6 @@
 """The indexer on a GPU: scores for as many tokens as the scratch memory holds, then their top-k."""
 
 from dataclasses import dataclass
-from functools import cache
 
 import torch
 import triton
@@ -17,14 +16,17 @@ from moeserve_kernels.ops.attention.indexer.reference import Indexer, IndexerSpe
 from moeserve_kernels.ops.attention.indexer.triton_scores import score
 from moeserve_kernels.ops.attention.indexer.triton_top_k import COUNT_BITS, top_k
 from moeserve_kernels.ops.attention.mla.reference import RowLists
-from moeserve_kernels.runtime.cuda.launch import Argument, CudaKernel, cuda_refusal, hopper_refusal
+from moeserve_kernels.runtime.cuda.launch import (
+    Argument,
+    CudaKernel,
+    cuda_refusal,
+    hopper_refusal,
+    shared_kernel,
+)
 from moeserve_kernels.runtime.triton_launch import TritonKernel, launch
 
 KEYS = 64  # in a tile of scores
 ROW_MULTIPLE = 256  # of a row of scores: whole tiles of keys, and aligned rows of block peaks
-
-# Layers of one shape share their kernels.
-_kernel = cache(CudaKernel)
 
 
 @dataclass(frozen=True)
@@ -178,7 +180,7 @@ class CudaIndexer(TritonIndexer):
         named = spec.top_blocks * spec.names_blocks
         most_ids = max(spec.top_k, named)
         capacity = triton.cdiv(most_ids + spare, 8) * 8
-        return _kernel(
+        return shared_kernel(
             "ops/attention/indexer/top_k.cu", TOP_K=spec.top_k, TOP_BLOCKS=named, BLOCK=spec.block or 4,
             LISTED=spec.top_blocks * spec.narrowed, RATIO=spec.ratio, PAGE_ROWS=spec.page_rows,
             CAPACITY=capacity, THREADS=threads, RESIDENT=resident, CAPABILITY=self.target.capability,
@@ -223,7 +225,7 @@ class HopperIndexer(CudaIndexer):
     ) -> None:  # fmt: skip
         assert isinstance(queries, Fp8Activations)
         heads = self.spec.heads
-        kernel = _kernel(
+        kernel = shared_kernel(
             "ops/attention/indexer/fp8_scores.cu", HEADS=heads, TOKENS=tile.tokens, PAGE_ROWS=cache.page_rows,
             **self._constants, THREADS=128, RESIDENT={1: 4, 2: 3}.get(tile.tokens, 2),
             SHARED_BYTES=tile.tokens * heads * cache.format.channels,

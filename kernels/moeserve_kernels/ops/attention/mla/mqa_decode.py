@@ -1,9 +1,7 @@
 """Launches Hopper's CUDA kernels for sparse MLA: mqa_decode.cu and mqa_wgmma.cu."""
 
-import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache
 
 import triton
 from torch import Tensor
@@ -13,15 +11,17 @@ from moeserve_kernels.formats.activations import Fp8Format
 from moeserve_kernels.formats.latent_cache import CacheFormat, LatentCache
 from moeserve_kernels.formats.rope import Rope
 from moeserve_kernels.ops.attention.mla.keys import Keys
-from moeserve_kernels.runtime.cuda.launch import Argument, CudaKernel, hopper_refusal
+from moeserve_kernels.runtime.cuda.launch import (
+    Argument,
+    CudaKernel,
+    float_bits,
+    hopper_refusal,
+    shared_kernel,
+)
 
-HEADS = 16  # of a block
 MOST_SPLITS = 8
 # Clusters do not cross GPCs, so they can fill only about this share of the SMs.
 CLUSTERED_SHARE = 0.9
-
-# Layers of one shape share their kernels.
-_kernel = cache(CudaKernel)
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ def probed_tokens(target: Target) -> list[int]:
 class MqaDecode:
     """For any `formats` that `gluon_refusal` accepts."""
 
-    source, job_heads = "ops/attention/mla/mqa_decode.cu", HEADS
+    source, job_heads = "ops/attention/mla/mqa_decode.cu", 16
     cluster_sizes: tuple[int, ...] = MOST_SPLITS, 4, 2
 
     def __init__(
@@ -71,7 +71,7 @@ class MqaDecode:
     def kernel(self, tokens: int) -> tuple[CudaKernel, tuple[int, int]]:
         """With its grid."""
         splits = self.splits(tokens)
-        kernel = _kernel(
+        kernel = shared_kernel(
             self.source, **self.constants, KEYS=64 // self.resident(), SPLITS=splits, THREADS=256,
             SHARED_BYTES=48 * 1024,
         )  # fmt: skip
@@ -87,11 +87,10 @@ class MqaDecode:
         With `early`, nothing but the queries was written by the previous kernel.
         """
         assert keys.width == 1
-        (scale_bits,) = struct.unpack("I", struct.pack("f", scale))
         (tokens, heads, _), extra = queries.shape, keys.extra_index
         kernel, grid = self.kernel(tokens)
         kernel(
-            grid, queries, queries.stride(0), tokens, heads, scale_bits, sinks,
+            grid, queries, queries.stride(0), tokens, heads, float_bits(scale), sinks,
             self.rope.table if self.rope else None, rope_positions, output[0], output[-1], lses,
             *_cache_arguments(keys.cache), keys.index, keys.index.stride(0), keys.index.shape[1], keys.counts,
             keys.slots, *_cache_arguments(keys.extra_cache or keys.cache), extra,
@@ -114,7 +113,7 @@ class MqaWgmma(MqaDecode):
         # A last wave that would leave half of the SMs idle is split in two. Long prompts would gain little.
         if jobs > sms and 0 < 2 * (jobs % sms) <= sms and self.quantized and not self.target.deterministic:
             splits = 1 if sms % 2 else 2
-        kernel = _kernel(
+        kernel = shared_kernel(
             self.source, **self.constants, KEYS=64, HEAD_GROUPS=self.groups, SPLITS=splits, THREADS=384,
             SHARED_BYTES=(208 if self.constants["CHANNELS"] == 512 else 227) * 1024,
         )  # fmt: skip

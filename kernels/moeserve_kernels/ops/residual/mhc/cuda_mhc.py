@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from functools import cache, partial
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -10,7 +10,7 @@ from torch import Tensor
 from moeserve_kernels.core.target import Target
 from moeserve_kernels.formats.activations import ActivationBuffer, Activations
 from moeserve_kernels.ops.residual.mhc.reference import Mhc, MhcSpec, bfloat16_halves
-from moeserve_kernels.runtime.cuda.launch import CudaKernel, cuda_refusal
+from moeserve_kernels.runtime.cuda.launch import cuda_refusal, shared_kernel
 
 # Up to here blocks are narrow, so that more SMs share the work.
 FEW_TOKENS = 64
@@ -18,8 +18,6 @@ TOKEN_GROUP = 8
 RESIDENT_THREADS = 256  # that an SM's registers hold
 MOST_SPLITS = 4  # of a token's channels, among the blocks of one of Hopper's clusters
 MIXED_AT_ONCE = 4  # tokens of a block
-
-_kernel = cache(CudaKernel)
 
 
 class CudaMhc(Mhc):
@@ -34,7 +32,7 @@ class CudaMhc(Mhc):
         self._weights = halves.permute(4, 3, 6, 1, 2, 5, 7, 0, 8).contiguous()
         self._scale, self._bias, self._gains = spec.scale.clone(), spec.bias.clone(), spec.norm.weight.clone()
         self._splits = math.gcd(spec.channels // 256, MOST_SPLITS) if target.runs_hopper_kernels else 1
-        self._kernel = partial(_kernel, CHANNELS=spec.channels, CAPABILITY=target.capability)
+        self._kernel = partial(shared_kernel, CHANNELS=spec.channels, CAPABILITY=target.capability)
         constants = {"NORM_EPS": float(spec.norm.eps), "EPS": float(spec.eps)}
         self._read = {
             splits: self._kernel(
