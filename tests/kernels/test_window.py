@@ -1,6 +1,7 @@
 """V4's and V4.1's attention, with the RoPE and the FP8 cast that are fused around it."""
 
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
@@ -10,6 +11,9 @@ from moeserve_kernels.core.paging_probe import ScatteredPages
 from moeserve_kernels.core.selection import mismatch
 from moeserve_kernels.formats.activations import as_seen
 from moeserve_kernels.formats.latent_cache import FORMATS, LatentCache
+from moeserve_kernels.ops.attention.mla.hopper_attend import HopperAttender
+from moeserve_kernels.ops.attention.mla.keys import Keys
+from moeserve_kernels.ops.attention.mla.mqa_decode import probed_tokens
 from moeserve_kernels.ops.attention.mla.reference import cached_rows
 from moeserve_kernels.ops.attention.window import WINDOW_ATTENTION, WindowCaches, WindowSpec, spread_entries
 from moeserve_kernels.ops.attention.window.fused import HopperWindowAttention, TritonWindowAttention
@@ -96,6 +100,25 @@ def test_a_last_wave_is_split(target, hopper):
     attention = HopperWindowAttention(spec, replace(target, num_sms=2))
     assert attention.wgmma.kernel(3)[0].constants["SPLITS"] == 2
     assert_step_matches(attention, (300,), {"decodes": [(1, 300)], "width": 3}, top_k=70)
+
+
+@pytest.mark.parametrize("num_sms", [78, 114, 132], ids=["H20", "H100 PCIe", "H200"])
+@pytest.mark.parametrize("heads", [8, 32, 64, 128])
+@pytest.mark.parametrize("model", ["V4.1", "BF16", "V3.2"])
+def test_the_self_check_reaches_every_size_of_cluster(target, model, heads, num_sms):
+    card = replace(target, capability=90, num_sms=num_sms)
+    if model == "V3.2":
+        choose = HopperAttender([FORMATS["v3.2"]], heads, card).choose
+    else:
+        spec = window_spec(card, **MODELS[model], heads=heads)
+        keys = Keys(LatentCache.poisoned(1, *spec.core.caches[0], card.device), torch.empty(0), None)
+        choose = partial(HopperWindowAttention(spec, card)._kernel, keys=keys)
+
+    def variants(counts):
+        kernels = (choose(tokens).kernel(tokens)[0] for tokens in counts)
+        return {(kernel.source, kernel.constants["SPLITS"]) for kernel in kernels}
+
+    assert variants(probed_tokens(heads, card)) == variants(range(1, 3 * num_sms))
 
 
 @pytest.mark.gpu

@@ -52,7 +52,8 @@ def _probe(mla: Mla, spec: MlaSpec) -> list[Tensor]:
         batch(decodes=[(1, middling), (2, short), (0, 0), (3, long)]),
     ]
     if spec.selected:
-        steps += [batch(decodes=[(3, long), *[(0, 0)] * (tokens - 1)]) for tokens in probed_tokens(target)]
+        counts = probed_tokens(spec.heads, target)
+        steps += [batch(decodes=[(3, long), *[(0, 0)] * (tokens - 1)]) for tokens in counts]
     results = []
     for i, step in enumerate(steps):
         tokens = len(step.positions)

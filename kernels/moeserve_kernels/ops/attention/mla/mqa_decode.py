@@ -33,9 +33,13 @@ class Fusions:
     output_format: Fp8Format | None = None
 
 
-def probed_tokens(target: Target) -> list[int]:
-    """Token counts that reach every size of cluster, whatever the heads."""
-    return [*(1 << power for power in range(target.num_sms.bit_length() - 1)), target.num_sms * 3 // 2 + 1]
+def probed_tokens(heads: int, target: Target) -> list[int]:
+    """Token counts that reach every size of cluster, and a second wave."""
+    sms, groups = target.num_sms, triton.cdiv(heads, MqaWgmma.job_heads)
+    powers = (1 << power for power in range(sms.bit_length() - 1))
+    # Clusters of three and of two serve ranges so narrow that they may hold no power of two.
+    fullest = int(sms * CLUSTERED_SHARE) // (3 * groups), sms // (2 * groups)
+    return sorted({*powers, *filter(None, fullest), sms * 3 // 2 + 1})
 
 
 class MqaDecode:

@@ -50,7 +50,7 @@ def _probe_keys(spec: SparseSpec, target: Target, tokens: int) -> Keys:
 
 def _probe(attention: SparseAttention, spec: SparseSpec) -> list[Tensor]:
     results = []
-    for tokens in probed_tokens(attention.target):
+    for tokens in probed_tokens(spec.heads, attention.target):
         queries = probe_rows(attention.target, tokens, spec.heads, spec.formats[0].channels, seed=7)
         output = queries.new_empty(tokens, spec.heads, spec.value_dim)
         totals = attention(queries, _probe_keys(spec, attention.target, tokens), output)

@@ -96,7 +96,7 @@ def _probe_attention(attention: WindowAttention, spec: WindowAttentionSpec) -> l
     rings = random_cache(target, format, ring, 2 * ring).pages
     entries = random_cache(target, *core.caches[0], pages.num_pages * core.caches[0][1], seed=1)
     decodes = [(1, long), (2, 3), (0, 0)] * target.num_sms
-    steps = [pages.batch(decodes[:tokens], rope_offset=1) for tokens in probed_tokens(target)]
+    steps = [pages.batch(decodes[:tokens], rope_offset=1) for tokens in probed_tokens(core.heads, target)]
     chunks = [(1, max(long - 5, 0), long), *[(0, 0, 1)] * target.num_sms, (0, 0, 0)]  # enough to widen for
     results = []
     for batch in [*steps, pages.batch([(2, 3)], chunks, rope_offset=1)]:
