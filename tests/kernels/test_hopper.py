@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from moeserve_kernels.core.synthetic import random_weight
-from moeserve_kernels.formats.activations import Fp8Format, in_format
+from moeserve_kernels.formats.activations import Fp8Activations, Fp8Format, in_format
 from moeserve_kernels.ops.attention.gqa.hopper_attention import HopperAttention
 from moeserve_kernels.ops.gemm import (
     GroupedLinear,
@@ -17,7 +17,7 @@ from moeserve_kernels.ops.gemm import (
     MlpSpec,
     hopper_layout,
 )
-from moeserve_kernels.ops.gemm.base import GemmLoad
+from moeserve_kernels.ops.gemm.base import ExpertGroups, GemmLoad
 from moeserve_kernels.ops.gemm.hopper_bf16 import Bf16Tile, FewTokenGemm, HopperBf16Linear, HopperBf16Mlp
 from moeserve_kernels.ops.gemm.hopper_linear import HopperGemm, HopperGroupedLinear, HopperLinear, HopperMlp
 from moeserve_kernels.ops.gemm.hopper_tiles import CombineTile, GemvTile, PersistentTile, SplitKTile
@@ -144,6 +144,31 @@ def test_a_tile_that_two_ctas_share_has_the_same_bits(target, monkeypatch, forma
     assert torch.equal(shared(x), whole(x))
     assert not sums.isnan().all()
     assert not flags.any()
+
+
+@SLOW
+@pytest.mark.parametrize(
+    "tile",
+    [PersistentTile(128, 128, 2), PersistentTile(128, 128, 2, staged=True), PersistentTile(64, 128, 2)],
+    ids=["tall", "staged", "swapped"],
+)
+def test_shared_tiles_whose_rows_lie_past_2_to_the_31(target, monkeypatch, tile):
+    """Only the last rows have an expert, so a CPU never touches the memory of the others."""
+    force(monkeypatch, tile)
+    gemm, live = HopperGemm(random_weight("fp8", 1, 1280, 1280, device=target.device), target), 40
+    sums, flags, _ = gemm._extras(tile)
+    monkeypatch.setattr(gemm, "_extras", lambda _: (sums.fill_(torch.nan), flags, None))
+    x = in_format(with_outliers(target, live, 1280), gemm.input_format)
+
+    def last_rows(tokens):
+        values, scales = (part.new_empty(tokens, part.shape[1]) for part in (x.values, x.scales))
+        values[-live:], scales[-live:] = x.values, x.scales
+        members = torch.arange(tokens, dtype=torch.int32, device=target.device).roll(live)[None]
+        groups = ExpertGroups(members.new_zeros(tokens, 1), 1.0, members.new_tensor([live]), members)
+        return gemm(Fp8Activations(values, scales, x.format), groups)[-live:]
+
+    assert torch.equal(last_rows(live), last_rows(2**31 // 1280 + 2 * live))
+    assert not sums.isnan().all()
 
 
 @SLOW
