@@ -134,8 +134,8 @@ def sparse_mla_cases(selector: Selector) -> Iterator[Case]:
         tokens, format = sequences * each, FORMATS[name]
         attend = selector.build(SPARSE_MLA, SparseSpec(heads, 512, 0.1, ((format, PAGE),)))
         cache = tiled_cache(target, format, PAGE, 1 + sequences * CONTEXT // PAGE)
-        topk_ids = torch.rand(tokens, CONTEXT, device=target.device).topk(listed).indices.sort().values
-        rows = (PAGE + torch.arange(tokens, device=target.device)[:, None] // each * CONTEXT + topk_ids).int()
+        chosen = torch.rand(tokens, CONTEXT, device=target.device).topk(listed).indices.sort().values
+        rows = (PAGE + torch.arange(tokens, device=target.device)[:, None] // each * CONTEXT + chosen).int()
         counts, queries = (
             torch.full_like(rows[:, 0], listed),
             probe_rows(target, tokens, heads, format.channels),

@@ -111,7 +111,7 @@ DEVICE void for_each_tile(const Shared& shared, const Operands& op, Work work) {
   for (int number = 0; number < count_turns(shared); ++number) work(find_tile(shared, op, number));
 }
 
-// A copy, since a reference that is topk_ids at run time would move the operands to the stack.
+// A copy, since a reference that is chosen at run time would move the operands to the stack.
 DEVICE Weights weights_of(const Operands& op, int side) {
   return GATED && side ? op.weights[1] : op.weights[0];
 }

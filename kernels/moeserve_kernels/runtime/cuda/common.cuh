@@ -1,4 +1,4 @@
-// What the Hopper kernels share: shared-memory tiles, the ring that feeds them, and FP8 output.
+// What the CUDA kernels share: shared-memory tiles, the ring that feeds them, and FP8 output.
 #pragma once
 #include "runtime/cuda/instructions.cuh"
 

@@ -1,5 +1,5 @@
-// Hopper's instructions, one function each. Only peer_instructions.cuh holds other PTX, so tests can put a CPU
-// in the place of both.
+// PTX instructions, one function each. Some need Hopper. Only peer_instructions.cuh holds other PTX, so tests
+// can put a CPU in the place of both.
 #pragma once
 
 #define DEVICE __device__ __forceinline__

@@ -36,8 +36,8 @@ def _probe_keys(spec: SparseSpec, target: Target, tokens: int) -> Keys:
         return torch.randint(low, high, shape, generator=generator, dtype=torch.int32).to(target.device)
 
     def lists(cache: LatentCache) -> Tensor:
-        topk_ids = drawn(-PROBED_ROWS // 4, PROBED_ROWS, tokens, PROBED_WIDTH)
-        return torch.where(topk_ids < 0, -1, topk_ids + cache.page_rows)
+        chosen = drawn(-PROBED_ROWS // 4, PROBED_ROWS, tokens, PROBED_WIDTH)
+        return torch.where(chosen < 0, -1, chosen + cache.page_rows)
 
     cache, *more = (random_cache(target, *kind, PROBED_ROWS, seed) for seed, kind in enumerate(spec.caches))
     counts, index, slots = drawn(PROBED_WIDTH // 2, PROBED_WIDTH + 1, tokens), lists(cache), None
