@@ -35,7 +35,7 @@ def test_only_the_triton_that_compiles_here_can_be_installed():
 
 
 def test_the_largest_portable_cuda_kernels_fit_adas_shared_memory(target):
-    """Each asserts that it fits its SHARED_BYTES, but only a launch holds those to the card's limit."""
+    """At the widest shapes that they accept, which no compiled case has."""
     ada = replace(target, capability=89)
     for kernel, spec in (
         (CudaDeltaNet, delta_spec(ada, 1, 4, 128, drafts=MOST_DRAFTS)),

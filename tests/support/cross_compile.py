@@ -52,7 +52,7 @@ def resources(kernel):
     return {
         "name": kernel.name,
         "gluon": not in_cuda and kernel.src.fn.is_gluon(),
-        "shared": 0 if in_cuda else kernel.metadata.shared,  # CUDA kernels assert their own
+        "shared": kernel.shared_bytes if in_cuda else kernel.metadata.shared,
         "registers": int(registers),
         "spilled": int(stack),
         "serialized": in_cuda and "serialized" in kernel.log,

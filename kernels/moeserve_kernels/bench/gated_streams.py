@@ -44,7 +44,8 @@ def gated_hc_cases(selector: Selector) -> Iterator[Case]:
         update = GatedUpdate(probe_rows(target, tokens, CHANNELS), probe_rows(target, tokens, STREAMS))
         nbytes = weight_bytes + 2 * (streams.nbytes + update.values.nbytes)
         calls = [partial(kernel, streams, update, down) for kernel, down in layers[: rotations(nbytes)]]
-        yield Case(f"{tokens:,} tokens", layers[0][0].name, calls, nbytes, tokens * weight_bytes)
+        title = f"{tokens:,} token{'s' * (tokens > 1)}"
+        yield Case(title, layers[0][0].name, calls, nbytes, tokens * weight_bytes)
 
 
 def ngram_cases(selector: Selector) -> Iterator[Case]:

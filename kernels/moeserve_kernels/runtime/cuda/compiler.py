@@ -25,6 +25,7 @@ class Binary:
     name: str
     hash: str
     cubin: bytes
+    shared_bytes: int
     log: str  # the assembler's report on registers and spills
 
 
@@ -66,7 +67,8 @@ def compile_binary(source: str, constants: Mapping[str, float]) -> Binary:
         cubin, log = _run_nvrtc(nvrtc, source, text, options)
         write_atomic(report, log)
         write_atomic(stored, cubin)
-    return Binary(Path(source).stem, key, stored.read_bytes(), report.read_text())
+    shared_bytes = int(constants["SHARED_BYTES"])
+    return Binary(Path(source).stem, key, stored.read_bytes(), shared_bytes, report.read_text())
 
 
 def _run_nvrtc(nvrtc: Any, source: str, text: str, options: tuple[bytes, ...]) -> tuple[bytes, bytes]:
