@@ -183,11 +183,10 @@ class _Startup:
         return made
 
     def _pack_weights(self, loaded: LoadedModel, costs: sizing.Costs) -> None:
-        """Ranks pack the same layers, so that those which they all hold give them the same bits."""
         longest = loaded.max_length * costs.page // loaded.page_size + costs.slot
         needed = self._settings.cache.kv_cache_memory_bytes or longest
         (spare,) = self._meshes.minimum(self._memory.spare() - needed)
-        if spent := self._selector.pack(spare):
+        if spent := self._selector.pack(spare, self._meshes.host):
             self._log("Packed copies of BF16 weights take %.1f GiB, for faster decodes.", spent / GIB)
 
     def _graph_keys(self, parts: RunnerParts, limits: Capacity) -> Callable[[Capacity], list[GraphKey]]:
