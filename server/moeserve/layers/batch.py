@@ -62,12 +62,11 @@ class Halves(NamedTuple):
     second: Batch
 
     def of(self, whole: Batch, embedded: Tensor) -> list[tuple[Tensor, Batch]]:
-        """Each half's embeddings and batch. Callers set token ids and images on `whole`."""
+        """Each half's embeddings and batch. Callers set images on `whole`."""
         cut = len(self.first.positions)
         rest = slice(cut, None) if cut < len(embedded) else slice(1)
-        # Copies, since the padding shares a row, and Triton compiles anew for a pointer that is not aligned.
-        first = replace(self.first, token_ids=whole.token_ids[:cut]).with_spans(whole.image_spans)
-        second = replace(self.second, token_ids=whole.token_ids[rest].clone()).with_spans(whole.image_spans)
+        first, second = (half.with_spans(whole.image_spans) for half in self)
+        # A copy, since the padding shares a row, and Triton compiles anew for a pointer that is not aligned.
         return [(embedded[:cut], first), (embedded[rest].clone(), second)]
 
     def joiner(self, whole: Batch) -> Callable[[Sequence[Tensor]], Tensor]:

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from moeserve.ipc.images import Image
 from moeserve.scheduler.plan import Encode, EncoderCapacity, StepPlan
 
-# In text tokens. Straight after the tower's work, chunks have taken up to 1.4 times as long as usual.
+# In text tokens. Straight after the tower's work, a chunk takes up to 1.4 times as long as usual.
 IMAGE_TOKEN_COST = 1.5
 
 
