@@ -8,7 +8,7 @@ from moeserve.cli.flags import parse_settings
 from moeserve.engine.runner.roofline import Roofline, WeighingSelector
 from moeserve.engine.runner.state import SlotState
 from moeserve.engine.runner.transfer import upload
-from moeserve.engine.startup import hardware, sizing, warmup
+from moeserve.engine.startup import build, hardware, sizing, step_costs, warmup
 from moeserve.engine.startup.build import build_runner
 from moeserve.errors import StartupError
 from moeserve.loader.model_loader import load_model
@@ -88,6 +88,20 @@ def test_kernels_are_listed_and_a_failed_self_check_is_a_warning(checkpoint, cap
     assert warnings and all(
         "cpu kernel for linear" in text and "ZeroDivisionError" in text for text in warnings
     )
+
+
+def test_each_slow_phase_is_announced_before_it_starts(checkpoint, caplog, monkeypatch):
+    last_lines = []
+
+    def noting(work):
+        return lambda *args, **options: last_lines.append(caplog.messages[-1:]) or work(*args, **options)
+
+    monkeypatch.setattr(build, "load_model", noting(load_model))
+    monkeypatch.setattr(step_costs, "time_steps", noting(lambda runner: ()))
+    with caplog.at_level(logging.INFO, "moeserve"):
+        runner_for(checkpoint.folder, drafts='{"method": "ngram"}', timed=True)
+    loading, timing = map(str, last_lines)
+    assert "self-checking" in loading and "Timing" in timing
 
 
 def test_deterministic_mode_says_where_it_cannot_keep_its_promise(checkpoint, caplog):

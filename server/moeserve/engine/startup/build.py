@@ -93,6 +93,7 @@ class _Startup:
     def run(self, folder: Path, progress: Progress | None) -> ModelRunner:
         began, meshes = time.monotonic(), self._meshes
         bandwidth = measure_bandwidth(self._device)
+        self._log("Building the layers, and self-checking their kernels.")
         loaded = self._load(folder, progress)
         parts = self._parts(loaded, bandwidth)
         self._log(
@@ -112,6 +113,8 @@ class _Startup:
             self._warm_up(runner, keys_of(runner.capacity))
             if parts.encoder:
                 encoder.warm_up(parts.encoder, runner.capacity)
+        if self._drafts:
+            self._log("Timing steps of each draft length.")
         runner.capacity = replace(runner.capacity, step_costs=step_costs.time_steps(runner))
         meshes.load.start()
         if meshes.links:
