@@ -8,6 +8,7 @@ from unittest.mock import patch
 import torch
 
 from moeserve.engine.runner import graphs
+from moeserve_kernels.formats.paging import PagedBatch
 
 
 def overwrite(old, new):
@@ -15,6 +16,8 @@ def overwrite(old, new):
         old.copy_(new)
     elif dataclasses.is_dataclass(old):
         overwrite(tuple(vars(old).values()), tuple(vars(new).values()))
+        if isinstance(old, PagedBatch):
+            old._plans.clear()  # a real graph makes them again
     elif isinstance(old, tuple):
         for pair in zip(old, new, strict=True):
             overwrite(*pair)

@@ -12,12 +12,14 @@ import httpx
 import pytest
 import torch
 
+from moeserve.engine.runner.batch import GraphKey
 from moeserve.engine.runner.drafts import HeadDrafter
 from moeserve.engine.startup import build
 from moeserve.errors import StartupError
 from moeserve.ipc.protocol import SamplingParams
 from moeserve_kernels.ops.step.sampling.reference import gumbel_noise
 from tests.support.draft_heads import DRAFTS, HEADS, VOCAB
+from tests.support.graphs import counting_replays, pretend_graphs
 from tests.support.hub import headers_only, mock_hub
 from tests.support.offline import Offline, every_way
 from tests.support.runners import EXACT, assert_replies_match, greedy, random_prompt, runner_for, values
@@ -99,6 +101,28 @@ def test_served_drafts_are_the_references(saved, family):
             assert bool(reply.cached_tokens) == cached
     first, _, last = accepted_by_position(engine)
     assert 0 < last < first < sum(stats.drafts for stats in engine.stats)
+
+
+@pytest.mark.parametrize("family", ["V4", *map(slowly, NEWEST[1:])])
+def test_padded_replays_draft_as_eager_steps_do(saved, family):
+    runner, choose = unpruned_runner(saved(family)), HeadDrafter._choose
+
+    def logits_of_drafts():
+        seen = []
+
+        def recording(drafter, logits, *rest):
+            seen.append(logits[0].clone())
+            return choose(drafter, logits, *rest)
+
+        with patch.object(HeadDrafter, "_choose", recording):
+            Offline(runner).generate([random_prompt(9)], SamplingParams(8, seed=1, temperature=HOT))
+        return torch.stack(seen)
+
+    key = GraphKey(2, 1 + DRAFTS)
+    with pretend_graphs(runner, [key]), counting_replays(runner) as replays:
+        replayed = logits_of_drafts()
+    assert replays[key, "draft"]
+    torch.testing.assert_close(replayed, logits_of_drafts(), atol=1e-3, rtol=0)
 
 
 @pytest.mark.slow
