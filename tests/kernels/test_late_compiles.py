@@ -30,7 +30,9 @@ def test_ranks_that_start_on_one_empty_cache_all_get_whole_kernels(tmp_path, mon
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(compiler, "_run_nvrtc", finish_together)
     with ThreadPoolExecutor(4) as pool:
-        binaries = list(pool.map(compiler.compile_binary, ["ops/gemm/gemv.cu"] * 4, [{}] * 4))
+        binaries = list(
+            pool.map(compiler.compile_binary, ["ops/gemm/gemv.cu"] * 4, [{"SHARED_BYTES": 0}] * 4)
+        )
     assert all(binary.cubin == cubin and binary.log == "report" for binary in binaries)
     assert sorted(path.suffix for path in (tmp_path / "moeserve").iterdir()) == [".cubin", ".log"]
 
