@@ -304,6 +304,17 @@ def test_a_queued_request_keeps_its_lease_alive(network):
     assert network.now > 3 * handover.LEASE_SECONDS and queued.cached_tokens == 192
 
 
+def test_workers_whose_leases_block_each_other_do_not_wait_for_ever(network):
+    workers, prompts = [network.join(FakeRunner(num_pages=14)) for _ in range(2)], [text(200), text(200, 1)]
+    tickets = list(map(lend, workers, prompts))
+    replies = [workers[1 - side].submit(prompts[side], FEW, ticket=tickets[side]) for side in range(2)]
+    while network.now < 2 * handover.LEASE_SECONDS:
+        network.now += 1
+        for worker in workers:
+            worker.loop.step()
+    assert [reply.token_ids for reply in replies] == [expected_reply(prompt, FEW) for prompt in prompts]
+
+
 def test_pages_that_were_reused_during_a_pull_are_not_trusted(network):
     runner = FakeRunner()
     prefill = network.join(FakeRunner(num_pages=14))

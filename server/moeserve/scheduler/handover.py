@@ -184,7 +184,7 @@ class Borrower:
         self.loans[claimant] = loan
         self._worker.channel.ask(ticket, Claim(ticket.secret, claimant))
 
-    def poll(self) -> None:
+    def poll(self, renews: bool) -> None:
         channel = self._worker.channel
         for answer in channel.answers():
             if loan := self.loans.get(answer.claimant):
@@ -194,7 +194,7 @@ class Borrower:
             if loan.stage != "queued" and loan.deadline <= now:
                 self._give_up(loan, "failed", f"it timed out while {loan.stage}")
                 channel.hang_up(loan.ticket)
-            elif loan.stage != "releasing" and loan.renew_at <= now:
+            elif renews and loan.stage != "releasing" and loan.renew_at <= now:
                 loan.renew_at = now + RENEWAL_SECONDS
                 channel.ask(loan.ticket, Claim(loan.ticket.secret, loan.claimant))
 

@@ -123,7 +123,8 @@ class Scheduler:
         if self.lender and self.lender.leases:
             self.lender.collect()
         if self.borrower and self.borrower.loans:
-            self.borrower.poll()
+            # Two workers whose leases fill their caches would otherwise renew each other's for ever.
+            self.borrower.poll(renews=bool(self.running))
         if self._encoder:
             self._encoder.begin_step()
         num_running = len(self.running)
