@@ -16,8 +16,10 @@ from moeserve.loader.model_loader import load_model
 from moeserve_kernels.core.selection import ERROR_RATIO, Selector
 from moeserve_kernels.core.target import Target
 from moeserve_kernels.ops.gemm.cublas import CublasLinear
+from moeserve_kernels.runtime.cuda import launch
 from tests.support import interpreter
 from tests.support.checkpoints import forward_logprobs
+from tests.support.cuda_emulator import EmulatedKernel
 from tests.support.exposing import (
     DEEPSEEK_V3,
     FP8,
@@ -127,6 +129,7 @@ def subject(request, tmp_path_factory, device):
             patch.setattr(
                 "moeserve_kernels.core.selection.mismatch", lambda *_: None
             )  # it would take many minutes
+            patch.setattr(launch, "LoadedKernel", EmulatedKernel)
             patch.setattr(CublasLinear, "refusal", lambda *_: "is not interpreted")
         yield Subject(request.param, tmp_path_factory.mktemp("model"), target)
 
