@@ -199,8 +199,8 @@ PUBLISHED = {
     "RedHatAI--Qwen3-30B-A3B-NVFP4": (30.5, 18.1, 96, 1),
     "nvidia--Qwen3-30B-A3B-NVFP4": (30.5, 18.1, 96, 1),
     "nvidia--Qwen3-235B-A22B-NVFP4": (235, 134.1, 188, 2),
-    "Qwen--Qwen3.5-35B-A3B": (34.7, 69.3, 20, 1),
-    "nvidia--Qwen3.6-35B-A3B-NVFP4": (34.7, 21.0, 20, 1),
+    "Qwen--Qwen3.5-35B-A3B": (35.1, 70.2, 20, 1),  # with the vision tower
+    "nvidia--Qwen3.6-35B-A3B-NVFP4": (35.1, 21.9, 20, 1),
     "Qwen--Qwen3.8-Flash-Next": (126, 251.5, 24.75, 2),
     "deepseek-ai--DeepSeek-V2-Lite": (15.7, 31.4, 30.4, 1),
     "deepseek-ai--DeepSeek-V3": (671, 673.2, 68.6, 8),
@@ -232,8 +232,8 @@ def published(tmp_path):
 @pytest.mark.parametrize(
     ("name", "parameters", "experts", "attention"),
     [
-        ("deepseek-ai--DeepSeek-V4-Flash", 284, "mxfp4", "fp8 128x128 ue8m0"),
-        ("deepseek-ai--DeepSeek-V4.1-Flash", 552, "mxfp4", "fp8 32x32 ue8m0"),
+        ("deepseek-ai--DeepSeek-V4-Flash", 284, "mxfp4 ue8m0", "fp8 128x128 ue8m0"),
+        ("deepseek-ai--DeepSeek-V4.1-Flash", 552, "mxfp4 ue8m0", "fp8 32x32 ue8m0"),
         ("nvidia--DeepSeek-V4-Flash-NVFP4", 284, "nvfp4", "fp8 128x128 ue8m0"),
         ("RedHatAI--DeepSeek-V4-Flash-NVFP4-FP8", 284, "nvfp4", "fp8 128x128"),
     ],

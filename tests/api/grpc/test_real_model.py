@@ -104,9 +104,8 @@ def test_a_required_call_is_made_even_when_none_is_needed(generate):
 
 def test_sampled_replies_match_their_schema(generate):
     messages = [{"role": "user", "content": "Describe a city of your choice in JSON."}]
-    choices = generate(
-        {"messages": messages}, {"json_schema": json.dumps(PLACE)}, n=16, temperature=1.2
-    ).choices
+    sampling = {"n": 16, "temperature": 1.2, "seed": 0, "max_tokens": 1000}  # room for all white space
+    choices = generate({"messages": messages}, {"json_schema": json.dumps(PLACE)}, **sampling).choices
     assert {choice.finish.reason for choice in choices} == {pb.FINISH_REASON_STOP}
     assert len({choice.text for choice in choices}) > 4
     for choice in choices:

@@ -285,7 +285,10 @@ def test_ranks_draft_together(saved, family, layout):
         reply = httpx.post(f"{server.url}/v1/completions", json=body, timeout=300).raise_for_status()
         return reply.json()["choices"][0]["token_ids"]
 
-    with running_server(headed.folder, *arguments) as server, ThreadPoolExecutor(4) as pool:
+    with (
+        running_server(headed.folder, *arguments, module="tests.support.drafting_rank") as server,
+        ThreadPoolExecutor(4) as pool,
+    ):
         replies = [complete(prompts[2]), *pool.map(complete, prompts)]
         metrics = httpx.get(f"{server.url}/metrics").text.splitlines()
     alone = Offline(runner_for(headed.folder))
