@@ -20,3 +20,7 @@ class Case:
 
 def rotations(nbytes: float) -> int:
     return min(max(round(PAST_L2 / nbytes), 2), MOST_CALLS)
+
+
+def tokens_label(count: int) -> str:
+    return f"{count:,} token{'s' * (count > 1)}"

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from moeserve_kernels.bench.caches import CONTEXT, LAYERS, PAGE, copies_of, step_of, tiled_cache
-from moeserve_kernels.bench.case import Case, rotations
+from moeserve_kernels.bench.case import Case, rotations, tokens_label
 from moeserve_kernels.core.operation import probe_rows
 from moeserve_kernels.core.paging_probe import ScatteredPages
 from moeserve_kernels.core.selection import Selector
@@ -149,5 +149,5 @@ def mhc_cases(selector: Selector) -> Iterator[Case]:
             nbytes = 2 * streams.nbytes + 2.5 * output.nbytes
             for part, call, weights in ("boundary", mhc, spec.weight.nbytes), ("input alone", mhc.read, 0):
                 calls = [partial(call, streams, output, mix)] * min(rotations(nbytes), LAYERS)
-                title = f"{model}, {tokens:,} token{'s' * (tokens > 1)}, {part}"
+                title = f"{model}, {tokens_label(tokens)}, {part}"
                 yield Case(title, mhc.name, calls, nbytes + weights, 0)

@@ -6,7 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from moeserve_kernels.bench.case import Case, rotations
+from moeserve_kernels.bench.case import Case, rotations, tokens_label
 from moeserve_kernels.bench.hybrid import Step
 from moeserve_kernels.core.operation import probe_rows
 from moeserve_kernels.core.selection import Selector
@@ -44,8 +44,7 @@ def gated_hc_cases(selector: Selector) -> Iterator[Case]:
         update = GatedUpdate(probe_rows(target, tokens, CHANNELS), probe_rows(target, tokens, STREAMS))
         nbytes = weight_bytes + 2 * (streams.nbytes + update.values.nbytes)
         calls = [partial(kernel, streams, update, down) for kernel, down in layers[: rotations(nbytes)]]
-        title = f"{tokens:,} token{'s' * (tokens > 1)}"
-        yield Case(title, layers[0][0].name, calls, nbytes, tokens * weight_bytes)
+        yield Case(tokens_label(tokens), layers[0][0].name, calls, nbytes, tokens * weight_bytes)
 
 
 def ngram_cases(selector: Selector) -> Iterator[Case]:

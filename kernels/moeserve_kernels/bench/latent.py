@@ -8,7 +8,7 @@ import torch
 
 from moeserve_kernels.bench.attention import DECODES, PROMPTS
 from moeserve_kernels.bench.caches import CONTEXT, LAYERS, PAGE, copies_of, step_of, tiled_cache
-from moeserve_kernels.bench.case import Case, rotations
+from moeserve_kernels.bench.case import Case, rotations, tokens_label
 from moeserve_kernels.core.operation import probe_rows
 from moeserve_kernels.core.selection import Selector
 from moeserve_kernels.formats.activations import Fp8Format, in_format
@@ -187,7 +187,7 @@ def index_input_cases(selector: Selector) -> Iterator[Case]:
     for tokens in 1, 32, CONTEXT:
         positions = torch.arange(tokens, dtype=torch.int32, device=target.device)
         queries, keys = (probe_rows(target, tokens, count * format.channels) for count in (heads, 1))
-        title = f"of {tokens:,} token" + "s" * (tokens > 1)
+        title = f"of {tokens_label(tokens)}"
         calls = [partial(rotate, queries, positions)] * LAYERS
         yield Case(f"queries {title}", rotate.name, calls, 1.5 * queries.nbytes, 0)
         writes = [partial(write, keys, pages, positions, positions)] * LAYERS
