@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from moeserve.engine.startup.packing import PackingSelector
+from moeserve.parallel.group import Group
 from moeserve_kernels.core.synthetic import random_weight
 from moeserve_kernels.formats.weights import DenseWeight
 from moeserve_kernels.ops.gemm import LINEAR, Linear, LinearSpec, hopper_bf16
@@ -66,6 +67,6 @@ def test_start_up_packs_what_fits_and_passes_its_check(target, monkeypatch, faul
     weights[2].values[0, 1:] = 0  # too many escapes
     selector = PackingSelector(target)
     layers = [selector.build(LINEAR, LinearSpec(weight)) for weight in weights]
-    spent = selector.pack(spare=10 * 50 * 288)
+    spent = selector.pack(spare=10 * 50 * 288, ranks=Group())
     assert [layer.few_tokens.packed is not None for layer in layers] == packed
     assert spent == (0 if fault else 48 * 288)

@@ -31,13 +31,13 @@ class PackingSelector(WeighingSelector):
             )
         return kernel
 
-    def pack(self, spare: int, ranks: Group | None = None) -> int:
+    def pack(self, spare: int, ranks: Group) -> int:
         """The largest first, and self-checks each shape again. Returns the bytes that it took.
 
         `ranks` pack the same layers however their shards differ, since packing changes a layer's rounding.
         """
-        minimum, spent, failures = (ranks or Group()).minimum, 0, dict[str, str | None]()
-        sizes = minimum(*(layer[0].packed_bytes if layer else 0 for layer in self.packable))
+        spent, failures = 0, dict[str, str | None]()
+        sizes = ranks.minimum(*(layer[0].packed_bytes if layer else 0 for layer in self.packable))
         for size, layer in sorted(zip(sizes, self.packable, strict=True), key=lambda each: -each[0]):
             if not (size and layer) or spent + size > spare * PACKED_SHARE:
                 continue
@@ -47,7 +47,7 @@ class PackingSelector(WeighingSelector):
                 failures[shape] = failure = mismatch(LINEAR, kernel, spec)
                 if failure:
                     logger.warning("Packed weights of %s failed their self-check: %s.", shape, failure)
-            if minimum(int(packed and not failures[shape]))[0]:
+            if ranks.minimum(int(packed and not failures[shape]))[0]:
                 spent += size
             else:
                 kernel.unpack()
