@@ -191,6 +191,26 @@ def test_experts_with_shared_tiles_of_uneven_heights(target, monkeypatch, format
     assert_matches(HopperExperts, Experts, spec, replace(target, num_sms=3), run_on(45, spec))
 
 
+@pytest.mark.parametrize(
+    ("block_m", "count", "tokens"),
+    [(80, 4, 110), pytest.param(64, 35, 70, marks=SLOW), pytest.param(128, 4, 170, marks=SLOW)],
+)
+def test_mxfp4_experts_shared_by_cost_have_the_bits_of_whole_tiles(
+    target, monkeypatch, block_m, count, tokens
+):
+    """With a CTA for each tile, none is cut. In waves, rows this short would not be cut either."""
+    force(monkeypatch, tile := PersistentTile(block_m, 128, 2))
+    spec = experts_spec("mxfp4-ue8m0", count, 256, 384, 2, target.device)
+    shared, whole = (HopperExperts(spec, replace(target, num_sms=ctas)) for ctas in (3, 3 * count))
+    sums, flags, down = shared.gate_up._extras(tile)
+    monkeypatch.setattr(shared.gate_up, "_extras", lambda _: (sums.fill_(torch.nan), flags, down))
+    run = run_on(tokens, spec)
+    assert torch.equal(run(shared), run(whole))
+    assert not sums.isnan().all()
+    assert not flags.any()
+    assert_matches(HopperExperts, Experts, spec, target, run)
+
+
 @SLOW
 def test_rows_of_experts_leave_by_bulk_stores(target):
     spec = experts_spec("fp8-channel", 3, 128, 384, 2, target.device)

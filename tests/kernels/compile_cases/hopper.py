@@ -35,7 +35,8 @@ def launch_all(target):
         qkv = LinearSpec(random_weight(format, 2048, 2048), follows_norm=True)
         HopperLinear(qkv, target).after_norm(probe_norm(target, x))
     spec = experts_spec("mxfp4-ue8m0", 8, 768, 2048, 8, "cpu")
-    run_on(2048, spec)(HopperExperts(spec, target))
+    for tokens in (64, 2048):
+        run_on(tokens, spec)(HopperExperts(spec, target))
     unquantized = HopperBf16Linear(LinearSpec(random_weight("bf16", 768, 2048)), target)
     for tokens in (1, 64):
         unquantized(probe_rows(target, tokens, 2048))

@@ -282,6 +282,8 @@ def _persistent_fp4_tile(shape: HopperShape, tokens: float, groups: float, targe
         best = min(_persistent_tiles(shape), key=cost)
     elif shape.w4a8 and 8 < tokens <= 24:
         best = PersistentTile(32, 128, 2, ctas_per_sm=2)
+    elif shape.w4a8 and 52 < tokens <= 72:
+        best = PersistentTile(80, 128, 2)  # the tallest whose two sides overlap
     elif tokens > 8:
         # Each further tile of an expert widens its weights again, whereas spare height costs little.
         best = PersistentTile(64 if tokens <= 52 else 128, 128, 2)

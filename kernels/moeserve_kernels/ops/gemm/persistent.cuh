@@ -15,6 +15,11 @@ constexpr int LOADERS = THREADS - 32 * MULTIPLYING_WARPS;  // the producer's thr
 constexpr int BAND = 8;
 // Up to this many rows for an average expert, weights are rarely read twice, so L2 need not keep them.
 constexpr int ROWS_OF_ONE_TILE = 64;
+// Whether a step takes longer the more rows it has, since arithmetic binds it and not the weights' bytes.
+constexpr bool UNEVEN_STEPS = ROUTED && W4A8 && BLOCK_M > 32;
+// The producer lists its tiles for the multiplying warps, whose K loop then need not hold one in registers.
+constexpr bool LISTS_TILES = PERSISTENT && SWAP_AB;
+constexpr int LISTED_TILES = 16;
 
 struct alignas(1024) Stage {
   u8 x[INPUT_BYTES][BLOCK_M * 128];
@@ -55,9 +60,11 @@ struct Tile {
 };
 
 constexpr int STAGES_THAT_FIT = (SHARED_BYTES / alignof(Stage) * alignof(Stage) - sizeof(Staging) -
-                                 sizeof(Groups) - sizeof(Schedule) - MULTIPLYING_WARPS * sizeof(Tile)) /
+                                 sizeof(Groups) - sizeof(Schedule) - LISTED_TILES * sizeof(Tile)) /
                                 (sizeof(Stage) + sizeof(StageScales) + 16);
 constexpr int STAGES = STAGES_THAT_FIT < 12 ? STAGES_THAT_FIT : 12;
+// Each stage may hold a tile of its own, while one more is being stored and another awaits a stage.
+static_assert(STAGES + 2 <= LISTED_TILES);
 
 struct Shared {
   Stage stages[STAGES];
@@ -66,11 +73,48 @@ struct Shared {
   StageScales scales[STAGES];
   Groups groups;
   Schedule schedule;
-  Tile tiles[MULTIPLYING_WARPS];
+  Tile tiles[LISTED_TILES];
 };
 
 DEVICE int count_tiles(const Shared& shared, const Operands& op) {
   return ROUTED ? shared.groups.tile_ends[EXPERTS - 1] : ceil_div(op.tokens, BLOCK_M) * COLUMN_TILES;
+}
+
+// The time of a step of an expert with `count` rows, counted in rows. Widening the weights costs as much as
+// many, and the shortest tiles wait for memory.
+DEVICE int step_cost(int count) {
+  constexpr int WIDENING = 64, FEWEST = 24;
+  const int row_tiles = max(ceil_div(count, BLOCK_M), 1);
+  return WIDENING + max(ceil_div(count, HEIGHT_STEP) * HEIGHT_STEP / row_tiles, FEWEST);
+}
+
+// For one warp. In a few waves of uneven tiles the CTAs end far apart, so this cuts all the steps into shares
+// of equal cost instead. The waves stay if a share would be shorter than a tile, or if experts have many row
+// tiles, whose weights only the CTAs of one wave can share in L2.
+DEVICE void share_by_cost(Shared& shared, int tiles) {
+  if (tiles > 2 * EXPERTS * COLUMN_TILES) return;
+  int costs[Groups::RUN], steps[Groups::RUN], own = 0;
+#pragma unroll
+  for (int i = 0; i < Groups::RUN; ++i) {
+    const int expert = lane_id() * Groups::RUN + i;
+    const int count = expert < EXPERTS ? shared.groups.counts[expert] : 0;
+    costs[i] = step_cost(count), steps[i] = ceil_div(count, BLOCK_M) * COLUMN_TILES * BLOCKS;
+    own += costs[i] * steps[i];
+  }
+  int spent = running_sum(own);
+  const int share = __shfl_sync(ALL_LANES, spent, 31) / CTAS;
+  if (share < step_cost(BLOCK_M) * BLOCKS) return;
+  // Each lane counts its experts' steps that lie ahead of the share's start, and of its end.
+  int first = 0, end = 0;
+#pragma unroll
+  for (int i = Groups::RUN - 1; i >= 0; --i) {
+    spent -= costs[i] * steps[i];
+    const int start = blockIdx.x * share - spent;
+    first += min(max(start, 0) / costs[i], steps[i]), end += min(max(start + share, 0) / costs[i], steps[i]);
+  }
+  first = __shfl_sync(ALL_LANES, running_sum(first), 31);
+  end = blockIdx.x == CTAS - 1 ? tiles * BLOCKS : __shfl_sync(ALL_LANES, running_sum(end), 31);
+  if (lane_id() == 0) shared.schedule = {ceil_div(end, BLOCKS) - first / BLOCKS, first, end, tiles, 0};
 }
 
 DEVICE int count_turns(const Shared& shared) { return PERSISTENT ? shared.schedule.turns : 1; }
@@ -103,12 +147,6 @@ DEVICE Tile find_tile(const Shared& shared, const Operands& op, int number) {
   tile.first_output = column * TILE_OUTPUTS;
   tile.first_block = turn.first_block, tile.end_block = turn.end_block;
   return tile;
-}
-
-template <typename Work>
-DEVICE void for_each_tile(const Shared& shared, const Operands& op, Work work) {
-#pragma unroll 1
-  for (int number = 0; number < count_turns(shared); ++number) work(find_tile(shared, op, number));
 }
 
 // A copy, since a reference that is chosen at run time would move the operands to the stack.
@@ -145,6 +183,8 @@ DEVICE void start_early(Shared& shared, const Operands& op) {
 #pragma unroll 1
   for (int number = 0, taken = 0; taken < STAGES && number < count_turns(shared); ++number) {
     const Tile tile = find_tile(shared, op, number);
+    if (LISTS_TILES && lane_id() == 0) shared.tiles[number] = tile;
+    __syncwarp();
     const Panel panel = Panel::of(weights_of(op, side), tile, side);
     const int block = tile.first_block + stage - taken;
     if (stage >= taken && stage < STAGES && block < tile.end_block)
@@ -164,7 +204,11 @@ DEVICE void load_tiles(Shared& shared, const Operands& op, int warp) {
   const Weights weights = weights_of(op, side);
   Cursor<STAGES> at;
   int started = EARLY ? STAGES : 0;
-  for_each_tile(shared, op, [&](const Tile& tile) {
+#pragma unroll 1
+  for (int number = 0; number < count_turns(shared); ++number) {
+    const Tile tile = find_tile(shared, op, number);
+    // This thread's arrival for the tile's first weights publishes it.
+    if (LISTS_TILES && thread == 0 && started <= 0) shared.tiles[number % LISTED_TILES] = tile;
     const auto input_row = [&](int row) {
       return u32(tile.output_row(shared.groups, op, row)) / ROWS_PER_INPUT;
     };
@@ -210,7 +254,7 @@ DEVICE void load_tiles(Shared& shared, const Operands& op, int warp) {
         copy_4(shared.scales[at.stage].x + scale_slot(thread), op.x_scales + first_scale + block);
       barrier_arrive_after_copies(filled);
     }
-  });
+  }
 }
 
 // Memory would idle from this kernel's last load to the first of `down`, so it fetches some of down's weights
@@ -227,14 +271,6 @@ DEVICE void prefetch_down(const Shared& shared, const Operands& op) {
 // Supplied by the weight format: sums a tile's blocks, and stores the results or hands them over.
 DEVICE void multiply_tile(Shared& shared, const Operands& op, const Tile& tile, int warp, Cursor<STAGES>& at);
 
-// The K loop then need not hold the tile in registers.
-DEVICE const Tile& parked(const Tile& tile, Tile& place) {
-  __syncwarp();
-  if (lane_id() == 0) place = tile;
-  __syncwarp();
-  return place;
-}
-
 DEVICE void run_gemm(const Operands& op) {
   static_assert(BLOCK_M <= LOADERS && STAGES >= 2 && sizeof(Shared) <= SHARED_BYTES);
   Shared& shared = *reinterpret_cast<Shared*>(shared_memory());
@@ -243,7 +279,9 @@ DEVICE void run_gemm(const Operands& op) {
   if (!EARLY) pdl_wait();
   if (PERSISTENT && warp == 0) {
     if (ROUTED) shared.groups.fill(op, BLOCK_M, COLUMN_TILES), __syncwarp();
-    if (lane_id() == 0) shared.schedule.plan(count_tiles(shared, op));
+    const int tiles = count_tiles(shared, op);
+    if (lane_id() == 0) shared.schedule.plan(tiles);
+    if (UNEVEN_STEPS) share_by_cost(shared, tiles);
   }
   __syncthreads();
   if (EARLY && warp == 0) start_early(shared, op);
@@ -252,13 +290,19 @@ DEVICE void run_gemm(const Operands& op) {
   if (warp >= MULTIPLYING_WARPS) {
     if constexpr (CTAS_PER_SM == 1) give_up_registers<40>();
     load_tiles(shared, op, warp - MULTIPLYING_WARPS);
-    if (ROUTED && GATED && BLOCK_M <= 32 && warp == MULTIPLYING_WARPS) prefetch_down(shared, op);
+    if (ROUTED && GATED && (W4A8 || BLOCK_M <= 32) && warp == MULTIPLYING_WARPS) prefetch_down(shared, op);
   } else {
     if constexpr (CTAS_PER_SM == 1) take_registers<232>();
     Cursor<STAGES> at;
-    for_each_tile(shared, op, [&](const Tile& tile) {
-      multiply_tile(shared, op, PERSISTENT && SWAP_AB ? parked(tile, shared.tiles[warp]) : tile, warp, at);
-    });
+#pragma unroll 1
+    for (int number = 0; number < count_turns(shared); ++number) {
+      if constexpr (LISTS_TILES) {
+        shared.ring.await_full(at);
+        multiply_tile(shared, op, shared.tiles[number % LISTED_TILES], warp, at);
+      } else {
+        multiply_tile(shared, op, find_tile(shared, op, number), warp, at);
+      }
+    }
   }
 }
 

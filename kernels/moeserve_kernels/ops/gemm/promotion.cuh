@@ -3,9 +3,12 @@
 #pragma once
 #include "ops/gemm/persistent.cuh"
 
-// Short tiles have registers for the sums of both sides, and so wait once for each K block.
+// Short FP8 tiles have registers for the sums of both sides, and so wait once for each K block.
 template <int HEIGHT>
-constexpr int SIDES_AT_ONCE = (CTAS_PER_SM == 1 ? BLOCK_M + 2 * HEIGHT <= 192 : !FP4) ? SIDES : 1;
+constexpr int SIDES_AT_ONCE = !FP4 && (CTAS_PER_SM == 2 || BLOCK_M + 2 * HEIGHT <= 192) ? SIDES : 1;
+
+// Which sum is the `nth` to be promoted. The two of a token follow one another, so its scale is read once.
+DEVICE constexpr int in_token_order(int nth) { return nth / 4 * 4 + nth % 2 * 2 + nth % 4 / 2; }
 
 // Ends the multiplies that make `sums`, which belong to the sides from `first` on.
 template <int HEIGHT>
@@ -28,8 +31,8 @@ DEVICE void promote(float (&totals)[SIDES][SUMS], float (&sums)[SIDES_AT_ONCE<HE
     const float4 four = run < EARLY_RUNS ? early[run % EARLY_RUNS] : token_scales[4 * run];
     const float scale[2][2] = {{four.x, four.y}, {four.z, four.w}};
 #pragma unroll
-    for (int i = 0; i < 8 * SIDES_AT_ONCE<HEIGHT>; ++i) {
-      const int side = i / 8, sum = 8 * run + i % 8;
+    for (int nth = 0; nth < 8 * SIDES_AT_ONCE<HEIGHT>; ++nth) {
+      const int i = in_token_order(nth), side = i / 8, sum = 8 * run + i % 8;
       if (sum >= HEIGHT / 2) continue;
       float& total = totals[first + side][sum];
       total = fmaf(sums[side][sum], scale[i % 8 / 4][i % 2] * weight_scales[side], total);

@@ -5,35 +5,57 @@
 
 static_assert(PERSISTENT && BLOCK_N == 128 && STAGED == FP8_OUTPUT);
 
-// The output rows of a tile's tokens, spread over a warp's lanes.
-struct OutputRows {
-  int held[ceil_div(BLOCK_M, 32)];
+// With STAGED, this many neighbouring lanes quantise a token.
+constexpr int TOKEN_LANES = BLOCK_M < 32 ? 16 : 8, TOKENS_A_PASS = 32 * MULTIPLYING_WARPS / TOKEN_LANES;
+
+// What storing a tile needs from global memory, spread over a warp's lanes.
+struct Lookups {
+  // Of the output. With STAGED, a token's lanes each hold that of one pass.
+  int rows[STAGED ? 1 : ceil_div(BLOCK_M, 32)];
+  float row_scale;
+
+  DEVICE void load(const Shared& shared, const Operands& op, const Tile& tile, int warp) {
+    const int staged_token = threadIdx.x / TOKEN_LANES + lane_id() % TOKEN_LANES * TOKENS_A_PASS;
+#pragma unroll
+    for (int i = 0; i < (STAGED ? 1 : BLOCK_M); i += 32)
+      rows[i / 32] = tile.output_row(shared.groups, op, STAGED ? staged_token : i + lane_id());
+    const int side = quad_lane() / 2 % SIDES;
+    const int output = tile.weight_row(side) + output_of(warp * 16 + quad_lane() % 2 * 8 + quad());
+    row_scale = weights_of(op, side).row_scale(tile.expert, output);
+  }
 
   // Of token `first + offset`, where both lie in one run of 32 and `first` is a constant.
-  DEVICE int of(int first, int offset) const {
-    return __shfl_sync(ALL_LANES, held[first / 32], first % 32 + offset);
+  DEVICE int row(int first, int offset) const {
+    return __shfl_sync(ALL_LANES, rows[first / 32], first % 32 + offset);
+  }
+
+  DEVICE int row_in_pass(int pass) const {
+    return __shfl_sync(ALL_LANES, rows[0], lane_id() / TOKEN_LANES * TOKEN_LANES + pass);
+  }
+
+  // Of the weights' row `quad`, or of the one that is eight further down.
+  DEVICE float scale(int side, int half) const {
+    return ROW_SCALED ? __shfl_sync(ALL_LANES, row_scale, quad() * 4 + 2 * side + half) : 1;
   }
 };
 
-// A scale spans the outputs of all the warps, so the tile is regrouped in shared memory, half of it at a
-// time.
-DEVICE void quantize_staged(Shared& shared, const Operands& op, const Tile& tile) {
-  constexpr int PAIRS = BLOCK_M / 8, LANES = 64 / PAIRS;
-  const int first_token = threadIdx.x / LANES, column = threadIdx.x % LANES * 2 * PAIRS;
-  const int rows[2] = {tile.output_row(shared.groups, op, first_token),
-                       tile.output_row(shared.groups, op, first_token + BLOCK_M / 2)};
+// A scale spans the outputs of all the warps, so the tile is regrouped in shared memory.
+DEVICE void quantize_staged(Shared& shared, const Operands& op, const Tile& tile, const Lookups& lookups) {
+  constexpr int PAIRS = 64 / TOKEN_LANES;
+  const int column = threadIdx.x % TOKEN_LANES * 2 * PAIRS;
   named_wait(1, 32 * MULTIPLYING_WARPS);
 #pragma unroll
-  for (int half = 0; half < 2; ++half) {
-    const uint2* staged =
-        reinterpret_cast<const uint2*>(shared.staging.rows[first_token + half * BLOCK_M / 2] + column);
+  for (int pass = 0; pass < ceil_div(BLOCK_M, TOKENS_A_PASS); ++pass) {
+    if (pass * TOKENS_A_PASS + warp_id() * (32 / TOKEN_LANES) >= tile.rows) break;
+    const int token = pass * TOKENS_A_PASS + threadIdx.x / TOKEN_LANES, row = lookups.row_in_pass(pass);
+    const uint4* staged = reinterpret_cast<const uint4*>(shared.staging.rows[token] + column);
     u32 pairs[PAIRS];
 #pragma unroll
-    for (int i = 0; i < PAIRS; i += 2) pairs[i] = staged[i / 2].x, pairs[i + 1] = staged[i / 2].y;
+    for (int i = 0; i < PAIRS; ++i) pairs[i] = word(staged[i / 4], i % 4);
     u16 quantized[PAIRS];
     const float scale = quantize_group<OUTPUT_POWER_OF_TWO>(pairs, quantized);
-    if (rows[half] < 0) continue;
-    const i64 start = i64(rows[half]) * N + tile.first_output;
+    if (row < 0) continue;
+    const i64 start = i64(row) * N + tile.first_output;
     struct alignas(PAIRS < 8 ? 2 * PAIRS : 16) {
       u32 words[PAIRS / 2];
     } bytes;
@@ -59,22 +81,16 @@ DEVICE void store_floats(const Operands& op, const Tile& tile, const float (&val
 
 // The weights' rows are shuffled so that, once transposed, a lane holds four neighbouring outputs of a token.
 DEVICE void store_tile(Shared& shared, const Operands& op, const Tile& tile,
-                       const float (&totals)[SIDES][SUMS], int warp) {
-  OutputRows rows;
-#pragma unroll
-  for (int i = 0; i < (STAGED ? 0 : BLOCK_M); i += 32)
-    rows.held[i / 32] = tile.output_row(shared.groups, op, i + lane_id());
+                       const float (&totals)[SIDES][SUMS], const Lookups& lookups, int warp) {
   float row_scales[SIDES][2];
 #pragma unroll
-  for (int i = 0; i < 2 * SIDES; ++i) {
-    const int output = tile.weight_row(i / 2) + output_of(warp * 16 + i % 2 * 8 + quad());
-    row_scales[i / 2][i % 2] = op.weights[GATED ? i / 2 : 0].row_scale(tile.expert, output);
-  }
-  const int column = output_of(warp * 16 + 2 * quad_lane());
+  for (int i = 0; i < 2 * SIDES; ++i) row_scales[i / 2][i % 2] = lookups.scale(i / 2, i % 2);
+  const int column = output_of(warp * 16 + 2 * quad_lane()), rows = tile.rows,
+            first_output = tile.first_output;
 #pragma unroll
   for (int i = 0; i < BLOCK_M / 8; ++i) {
-    if (8 * i >= tile.rows) break;
-    const int row = STAGED ? 0 : rows.of(8 * i, quad());
+    if (i % 2 == 0 && 8 * i >= rows) break;  // 16 tokens at a time, so that their latencies overlap
+    const int row = STAGED ? 0 : lookups.row(8 * i, quad());
 #pragma unroll
     for (int side = 0; side < (GATED ? 1 : SIDES); ++side) {
       float values[4];
@@ -89,7 +105,7 @@ DEVICE void store_tile(Shared& shared, const Operands& op, const Tile& tile,
       }
       const uint2 four = {transpose_8x8(to_bf16_pair(values[0], values[1])),
                           transpose_8x8(to_bf16_pair(values[2], values[3]))};
-      const int output = tile.output(side) + column;
+      const int output = first_output + side * BLOCK_N + column;
       if constexpr (STAGED) {
         *reinterpret_cast<uint2*>(shared.staging.rows[8 * i + quad()] + column) = four;
       } else if (row >= 0 && output < N) {
@@ -97,17 +113,36 @@ DEVICE void store_tile(Shared& shared, const Operands& op, const Tile& tile,
       }
     }
   }
-  if constexpr (STAGED) quantize_staged(shared, op, tile);
+  if constexpr (STAGED) quantize_staged(shared, op, tile, lookups);
+}
+
+// Registers lie in two banks, even and odd, and vector loads fix a value's bank. Sums and their scales come
+// in the same order, so totals are handed over in the other, or a promotion would read one bank three times.
+DEVICE void swap_neighbours(float (&totals)[SIDES][SUMS]) {
+#pragma unroll
+  for (int i = 0; i < (BF16_MMA ? 0 : SIDES * SUMS); i += 2) {
+    float* pair = totals[i / SUMS] + i % SUMS;
+    const float first = pair[0];
+    pair[0] = pair[1], pair[1] = first;
+  }
 }
 
 DEVICE void multiply_tile(Shared& shared, const Operands& op, const Tile& tile, int warp,
                           Cursor<STAGES>& at) {
+  constexpr bool LOOKS_AHEAD = MXFP4_SIDES_OVERLAP;  // the other loops have no registers to spare
   float totals[SIDES][SUMS] = {};
   const auto live = [&] { return ceil_div(tile.rows, 8) * 4; };
+  Lookups lookups;
+  if (LOOKS_AHEAD) lookups.load(shared, op, tile, warp);
   if (tile.first_block > 0) HandOver::from(op, blockIdx.x - 1, warp).take(totals, live());
+  swap_neighbours(totals);
   multiply_steps(totals, shared, tile, warp, at);
-  if (tile.end_block < BLOCKS) return HandOver::from(op, blockIdx.x, warp).give(totals, live());
-  store_tile(shared, op, tile, totals, warp);
+  if (tile.end_block < BLOCKS) {
+    swap_neighbours(totals);
+    return HandOver::from(op, blockIdx.x, warp).give(totals, live());
+  }
+  if (!LOOKS_AHEAD) lookups.load(shared, op, tile, warp);
+  store_tile(shared, op, tile, totals, lookups, warp);
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, CTAS_PER_SM) swap_ab(PERSISTENT_PARAMETERS) {

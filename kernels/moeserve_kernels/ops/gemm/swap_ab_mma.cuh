@@ -45,6 +45,7 @@ DEVICE void multiply_steps(float (&totals)[SIDES][SUMS], Shared& shared, const T
     if (tile.rows <= HEIGHT - HEIGHT_STEP)
       return multiply_steps<HEIGHT - HEIGHT_STEP>(totals, shared, tile, warp, at);
   }
+  const Mxfp4Places places = W4A8 ? Mxfp4Places::of(warp) : Mxfp4Places{};
 #pragma unroll 1
   for (int left = tile.end_block - tile.first_block; left > 0; --left, at.advance()) {
     shared.ring.await_full(at);
@@ -52,7 +53,7 @@ DEVICE void multiply_steps(float (&totals)[SIDES][SUMS], Shared& shared, const T
     if constexpr (BF16) {
       multiply_bf16(totals, stage, warp);
     } else if constexpr (W4A8) {
-      multiply_mxfp4<HEIGHT>(totals, stage, shared.scales[at.stage], warp);
+      multiply_mxfp4<HEIGHT>(totals, stage, shared.scales[at.stage], places);
     } else if constexpr (FP4 && BY_WARP) {
       multiply_fp4_by_warp<HEIGHT>(totals, stage, warp);
     } else if constexpr (FP4) {
