@@ -20,7 +20,13 @@ from moeserve_kernels.ops.gemm import (
 from moeserve_kernels.ops.gemm.base import ExpertGroups, GemmLoad
 from moeserve_kernels.ops.gemm.hopper_bf16 import Bf16Tile, FewTokenGemm, HopperBf16Linear, HopperBf16Mlp
 from moeserve_kernels.ops.gemm.hopper_linear import HopperGemm, HopperGroupedLinear, HopperLinear, HopperMlp
-from moeserve_kernels.ops.gemm.hopper_tiles import CombineTile, GemvTile, PersistentTile, SplitKTile
+from moeserve_kernels.ops.gemm.hopper_tiles import (
+    AlternatingTile,
+    CombineTile,
+    GemvTile,
+    PersistentTile,
+    SplitKTile,
+)
 from moeserve_kernels.ops.moe.experts import Experts
 from moeserve_kernels.ops.moe.experts.fused import HopperExperts
 from tests.kernels.test_attention import assert_steps_match, attention_spec, run_steps
@@ -58,6 +64,7 @@ def test_linear_with_a_partial_panel(target, format, tokens):
         pytest.param("fp8", PersistentTile(16, 128, 1, ctas_per_sm=2), marks=SLOW),
         pytest.param("nvfp4", PersistentTile(32, 128, 2), marks=SLOW),
         pytest.param("fp8", SplitKTile(16, 2), marks=SLOW),
+        pytest.param("fp8-channel", AlternatingTile(64, 128, 1), marks=SLOW),
     ],
 )
 def test_float32_results_are_the_bfloat16_ones_before_rounding(target, monkeypatch, format, tile):
@@ -86,6 +93,22 @@ def test_the_down_gemv_sums_each_tokens_experts(target, monkeypatch, format):
     monkeypatch.setattr(HopperExperts, "combine_tile", lambda *_: CombineTile(2, 1, 3, 1))
     spec = experts_spec(format, 3, 1280, 128, 2, target.device)
     assert_matches(HopperExperts, Experts, spec, target, run_on(3, spec))
+
+
+@pytest.mark.parametrize("tile", [AlternatingTile(64, 128, 1), PersistentTile(128, 128, 2)])
+def test_dense_fp8_tiles_hand_over_odd_runs_of_blocks(target, monkeypatch, tile):
+    """Nine or six tiles of 21 blocks are shared between four CTAs."""
+    force(monkeypatch, tile)
+    spec, tokens = LinearSpec(random_weight("fp8", 328, 2688, device=target.device)), 2 * tile.block_m + 9
+    assert_matches(HopperLinear, Linear, spec, target, lambda f: f(with_outliers(f.target, tokens, 2688)))
+
+
+def watch_hand_overs(monkeypatch, gemm, tile):
+    """Stream-K's sums, which each launch finds full of NaN, and its flags."""
+    extras = gemm._extras
+    sums, flags, *_ = extras(tile, None)
+    monkeypatch.setattr(gemm, "_extras", lambda *args: (sums.fill_(torch.nan), *extras(*args)[1:]))
+    return sums, flags
 
 
 def force(monkeypatch, tile):
@@ -138,9 +161,8 @@ def test_a_tile_that_two_ctas_share_has_the_same_bits(target, monkeypatch, forma
     force(monkeypatch, tile)
     spec = LinearSpec(random_weight(format, 1280, 1280, device=target.device))
     shared, whole = (HopperLinear(spec, replace(target, num_sms=ctas)) for ctas in (4, 5))
-    sums, flags, _ = shared.gemm._extras(tile)
-    monkeypatch.setattr(shared.gemm, "_extras", lambda _: (sums.fill_(torch.nan), flags, None))
     x = in_format(with_outliers(target, tokens, 1280), shared.input_format)
+    sums, flags = watch_hand_overs(monkeypatch, shared.gemm, tile)
     assert torch.equal(shared(x), whole(x))
     assert not sums.isnan().all()
     assert not flags.any()
@@ -156,8 +178,7 @@ def test_shared_tiles_whose_rows_lie_past_2_to_the_31(target, monkeypatch, tile)
     """Only the last rows have an expert, so a CPU never touches the memory of the others."""
     force(monkeypatch, tile)
     gemm, live = HopperGemm(random_weight("fp8", 1, 1280, 1280, device=target.device), target), 40
-    sums, flags, _ = gemm._extras(tile)
-    monkeypatch.setattr(gemm, "_extras", lambda _: (sums.fill_(torch.nan), flags, None))
+    sums, flags = watch_hand_overs(monkeypatch, gemm, tile)
     x = in_format(with_outliers(target, live, 1280), gemm.input_format)
 
     def last_rows(tokens):
@@ -206,6 +227,7 @@ def test_rows_of_experts_leave_by_bulk_stores(target):
         ("nvfp4", SplitKTile(16, 3, by_warp=True), 9),
         pytest.param("fp8-channel", SplitKTile(16, 1), 16, marks=SLOW),
         pytest.param("mxfp4", SplitKTile(64, 3, 1), 70, marks=SLOW),
+        ("fp8-channel", SplitKTile(64, 2, 1, swapped=False), 70),
     ],
 )
 def test_mlp_with_inputs_split_over_a_cluster(target, monkeypatch, format, tile, tokens):

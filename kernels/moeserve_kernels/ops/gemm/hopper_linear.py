@@ -23,6 +23,7 @@ from moeserve_kernels.ops.gemm.hopper_bf16 import aligned
 from moeserve_kernels.ops.gemm.hopper_layout import BLOCK, lay_out
 from moeserve_kernels.ops.gemm.hopper_tiles import (
     MULTIPLYING_WARPS,
+    TALL,
     CombineTile,
     GemvTile,
     HopperShape,
@@ -34,7 +35,8 @@ from moeserve_kernels.ops.gemm.hopper_tiles import (
 )
 from moeserve_kernels.ops.gemm.reference import LinearSpec
 from moeserve_kernels.ops.residual.norm import PendingNorm
-from moeserve_kernels.runtime.cuda.launch import CudaKernel, hopper_refusal, shared_bytes_each
+from moeserve_kernels.runtime.cuda.launch import Argument, CudaKernel, hopper_refusal, shared_bytes_each
+from moeserve_kernels.runtime.cuda.tensor_map import TensorMap
 
 SHORT_GEMV = 2**24  # multiplications
 # Up to as many tokens as a warp has lanes, each CTA of a persistent GEMM sorts their top-k ids for itself.
@@ -138,7 +140,7 @@ class HopperGemm(Gemm[HopperTile]):
         kernel(
             self._grid(tile, output_rows), x, x_scales, x.stride(0) * x.itemsize, tokens,
             *((groups.experts, groups.counts, groups.members) if groups else (None, None, None)),
-            *self.weights, result, output.scales, *self._extras(tile),
+            *self.weights, result, output.scales, *self._extras(tile, x),
         )  # fmt: skip
         return result if self.float32_output else output.rows
 
@@ -170,13 +172,17 @@ class HopperGemm(Gemm[HopperTile]):
         blocks, own = down.stored()[0], self.stored()[0]
         self._down_weights = blocks if blocks.nbytes == own.nbytes else None
 
-    def _extras(self, tile: HopperTile) -> tuple[Tensor | None, ...]:
+    def _extras(self, tile: HopperTile, x: Tensor) -> tuple[Argument, ...]:
         """The further parameters of the persistent kernels."""
         if not isinstance(tile, PersistentTile):
             return ()
-        ctas, sums = self.target.num_sms * tile.ctas_per_sm, tile.block_m * tile.block_n * tile.sides
+        swaps, outputs = tile.swaps_operands(self.shape.fp4), tile.block_n * tile.sides
+        ctas, sums = self.target.num_sms * tile.ctas_per_sm, (tile.block_m if swaps else TALL) * outputs
         partial_sums = self._handed_over.new_empty(ctas, sums, dtype=torch.float32)
-        return partial_sums, self._handed_over, self._down_weights
+        extras = partial_sums, self._handed_over, self._down_weights
+        if swaps:
+            return extras
+        return *extras, TensorMap(x) if outputs == 2 * BLOCK and not self.shape.experts else None
 
     def _quantizes_output(self, tile: HopperTile) -> bool:
         """Whether a CTA holds whole scale groups of a token's outputs."""
@@ -219,6 +225,7 @@ def _kernel(
             "ops/gemm/split_k.cu", **common | tile.constants(bool(common["GATED"]), shared_memory)
         )
     swaps = tile.swaps_operands(bool(common["FP4"]))
+    bulk_stores = tile.staged and not (output or common["FLOAT_OUTPUT"])
     return CudaKernel(
         "ops/gemm/swap_ab.cu" if swaps else "ops/gemm/persistent_fp8.cu",
         **common,
@@ -230,7 +237,7 @@ def _kernel(
         SPLITS=1,
         BY_WARP=tile.by_warp,
         SWAP_AB=swaps,
-        STAGED=output is not None if swaps else tile.staged and not (output or common["FLOAT_OUTPUT"]),
+        STAGED=output is not None if swaps else bulk_stores or tile.block_m < TALL,
         THREADS=tile.threads,
         SHARED_BYTES=shared_bytes_each(shared_memory, tile.ctas_per_sm),
     )

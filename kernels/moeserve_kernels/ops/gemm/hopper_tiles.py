@@ -50,12 +50,20 @@ class PersistentTile:
         return fp4 or self.block_m < TALL
 
 
+class AlternatingTile(PersistentTile):
+    """For dense FP8 weights, and 64 tokens: the warpgroups take alternate K blocks."""
+
+    def swaps_operands(self, fp4: bool) -> bool:
+        return False
+
+
 @dataclass(frozen=True)
 class SplitKTile:
     block_m: int  # tokens
     splits: int  # CTAs that split K for 128 outputs
     ctas_per_sm: int = 2
     by_warp: bool = False
+    swapped: bool = True  # else the tokens are the first operand, which needs FP8 weights and 64 of them
 
     def constants(self, gated: bool, shared_memory: int) -> dict[str, int]:
         """For split_k.cuh."""
@@ -68,7 +76,7 @@ class SplitKTile:
             "SPLITS": self.splits,
             "CTAS_PER_SM": self.ctas_per_sm,
             "BY_WARP": self.by_warp,
-            "SWAP_AB": True,
+            "SWAP_AB": self.swapped,
             "STAGED": False,
             "THREADS": RING_THREADS,
             # A little under its share, so that with half it fits beside a lone CTA of the decode attention.
@@ -128,6 +136,20 @@ def candidate_tiles(shape: HopperShape, tokens: int) -> list[HopperTile]:
 
 
 def choose_tile(shape: HopperShape, load: GemmLoad, target: Target) -> HopperTile:
+    tile = _sized_tile(shape, load, target)
+    return tile if shape.experts or shape.fp4 or target.deterministic else _unswapped(tile, shape.gated)
+
+
+def _unswapped(tile: HopperTile, gated: bool) -> HopperTile:
+    """64 tokens by FP8 weights are faster as the first operand, unless that leaves many parts to add up."""
+    if not gated and tile in (PersistentTile(64, 128, 1), SplitKTile(64, 1, 1)):
+        return AlternatingTile(64, 128, 1)
+    if isinstance(tile, SplitKTile) and tile.block_m == 64 and (gated or tile.splits == 2):
+        return replace(tile, swapped=False)
+    return tile
+
+
+def _sized_tile(shape: HopperShape, load: GemmLoad, target: Target) -> HopperTile:
     tokens, rows = load
     # The other kernels sum in orders of their own, whereas all persistent tiles agree to the bit.
     if not target.deterministic:

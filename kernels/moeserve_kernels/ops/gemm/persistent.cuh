@@ -11,6 +11,8 @@ constexpr int COLUMN_TILES = (N + TILE_OUTPUTS - 1) / TILE_OUTPUTS;
 // With swapped operands, a tile multiplies its own tokens only, rounded up to a multiple of this.
 constexpr int HEIGHT_STEP = !(SWAP_AB && (ROUTED || BY_WARP)) ? BLOCK_M : BLOCK_M <= 32 ? 8 : 16;
 constexpr int LOADERS = THREADS - 32 * MULTIPLYING_WARPS;  // the producer's threads
+// The widest dense tiles lose a twentieth of their speed to gathering, so `Operands::x` is then a tensor map.
+constexpr bool X_BY_TMA = !(ROUTED || SWAP_AB) && BLOCK_M == 128 && SIDES * BLOCK_N == 256;
 // Neighbouring CTAs take this many row tiles of the same weights, so that L2 serves all but the first.
 constexpr int BAND = 8;
 // Up to this many rows for an average expert, weights are rarely read twice, so L2 need not keep them.
@@ -192,12 +194,16 @@ DEVICE void load_tiles(Shared& shared, const Operands& op, int warp) {
           copy_4(shared.scales[at.stage].weights + side, weights.block_scales + first_weight_scale + block);
       }
       if (EARLY) --started;
+      if (X_BY_TMA && warp == SIDES && lane_id() == 0) {
+        barrier_arrive_expecting(filled, sizeof(stage.x));
+        copy_box(stage.x[0], op.x, tile.first_rank, (skipped + block) * 128, filled, false);
+      }
       u32 first_chunk = block * INPUT_BYTES * 8, place = swizzled(row, chunk);
       pin(first_chunk),
           pin(place);  // else each pass gets its own addresses, for which there are no registers
 #pragma unroll
       for (int pass = 0; pass < PASSES; ++pass) {
-        if (LOADERS == 32 && pass * ROWS_A_PASS >= tile.rows) break;
+        if (X_BY_TMA || (LOADERS == 32 && pass * ROWS_A_PASS >= tile.rows)) break;
 #pragma unroll
         for (int half = 0; half < INPUT_BYTES; ++half) {
           const u8* source = op.x + u64(chunks[pass] + first_chunk) * 16 + half * 128;
@@ -239,7 +245,7 @@ DEVICE void run_gemm(const Operands& op) {
   static_assert(BLOCK_M <= LOADERS && STAGES >= 2 && sizeof(Shared) <= SHARED_BYTES);
   Shared& shared = *reinterpret_cast<Shared*>(shared_memory());
   const int warp = warp_id();
-  if (threadIdx.x == 32) shared.ring.init(LOADERS + SIDES, MULTIPLYING_WARPS);
+  if (threadIdx.x == 32) shared.ring.init(LOADERS + SIDES + X_BY_TMA, MULTIPLYING_WARPS);
   if (!EARLY) pdl_wait();
   if (PERSISTENT && warp == 0) {
     if (ROUTED) shared.groups.fill(op, BLOCK_M, COLUMN_TILES), __syncwarp();

@@ -1,9 +1,10 @@
 // Persistent FP8 by FP8 GEMM for many tokens, dense or by expert, in tiles of 128 tokens by up to 256
-// outputs. Bound by the tensor cores. Each warpgroup owns 64 tokens: while one promotes a K block's sums into
-// float32 with their scales, the other multiplies. SwiGLU and the next GEMM's quantisation are fused.
-#include "ops/gemm/persistent.cuh"
+// outputs, or of 64 by 128. Bound by the tensor cores. SwiGLU and the next GEMM's quantisation are fused.
+#include "ops/gemm/fp8_mma.cuh"
 
-static_assert(PERSISTENT);
+static_assert(PERSISTENT && (TALL || (SIDES == 1 && STAGED)));
+// Short tiles need the staging rows to add up their warpgroups' sums.
+constexpr bool BULK_STORES = STAGED && TALL;
 
 template <int PAIRS>
 DEVICE void store_row(const Operands& op, const u32 (&pairs)[PAIRS], int row, int first_output) {
@@ -28,7 +29,7 @@ DEVICE void send_staged(const Staging& staging, const Operands& op, const Tile& 
 // The weights' rows are shuffled so that a lane's sums are the channels that `pair_channel` gives it.
 DEVICE void store_tile(Shared& shared, const Operands& op, const Tile& tile,
                        const float (&totals)[SIDES][SUMS], int token, const int (&rows)[2]) {
-  if (STAGED) await_bulk_stores(), __syncwarp();
+  if (BULK_STORES) await_bulk_stores(), __syncwarp();
 #pragma unroll
   for (int side = 0; side < (GATED ? 1 : SIDES); ++side) {
 #pragma unroll
@@ -47,14 +48,14 @@ DEVICE void store_tile(Shared& shared, const Operands& op, const Tile& tile,
         }
         pairs[pair] = to_bf16_pair(values[0], values[1]);
       }
-      if (STAGED) {
+      if (BULK_STORES) {
         store_bf16(shared.staging.rows[token + 8 * half] + side * BLOCK_N, pairs, BLOCK_N);
       } else {
         store_row(op, pairs, rows[half], tile.output(side));
       }
     }
   }
-  if (STAGED) send_staged(shared.staging, op, tile, token, rows);
+  if (BULK_STORES) send_staged(shared.staging, op, tile, token, rows);
 }
 
 DEVICE void store_floats(const Operands& op, const Tile& tile, const float (&totals)[SIDES][SUMS],
@@ -77,53 +78,63 @@ DEVICE void store_floats(const Operands& op, const Tile& tile, const float (&tot
   }
 }
 
+// The second warpgroup gives its K blocks' sums to the first, half of them at a time.
+DEVICE void join_warpgroups(Shared& shared, float (&totals)[SUMS], int warp) {
+  static_assert(TALL || sizeof(Staging) >= 128 * SUMS / 2 * sizeof(float));
+  float4* given = reinterpret_cast<float4*>(&shared.staging) + threadIdx.x % 128;
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    float* part = totals + half * SUMS / 2;
+    named_wait(2 + warp % 4, 64);
+#pragma unroll
+    for (int i = 0; i < SUMS / 2; i += 4) {
+      if (warp >= 4) given[i * 32] = {part[i], part[i + 1], part[i + 2], part[i + 3]};
+    }
+    named_wait(2 + warp % 4, 64);
+#pragma unroll
+    for (int i = 0; i < SUMS / 2; i += 4) {
+      if (warp >= 4) continue;
+      const float4 four = given[i * 32];
+      part[i] += four.x, part[i + 1] += four.y, part[i + 2] += four.z, part[i + 3] += four.w;
+    }
+  }
+}
+
 DEVICE void multiply_tile(Shared& shared, const Operands& op, const Tile& tile, int warp,
                           Cursor<STAGES>& at) {
-  const int first_token = warp / 4 * 64, token = warp * 16 + quad();
-  if (first_token >= tile.rows) {
+  if (first_token_of(warp) >= tile.rows) {
     for (int block = tile.first_block; block < tile.end_block; ++block, at.advance())
       shared.ring.await_full(at), shared.ring.release(at);
     return;
   }
+  const int token = token_of(warp);
   const int rows[2] = {tile.output_row(shared.groups, op, token),
                        tile.output_row(shared.groups, op, token + 8)};
-  float totals[SIDES][SUMS] = {}, sums[SUMS];
+  float totals[SIDES][SUMS] = {};
   if (tile.first_block > 0) HandOver::from(op, blockIdx.x - 1, warp).take(totals, SUMS);
-#pragma unroll 1
-  for (int block = tile.first_block; block < tile.end_block; ++block, at.advance()) {
-    shared.ring.await_full(at);
-    const Stage& stage = shared.stages[at.stage];
-    const StageScales& scales = shared.scales[at.stage];
-    const u64 x = describe(stage.x[0] + first_token * 128);
-    // Read first: between the multiplies, waiting for shared memory would hold up the later ones.
-    float x_scales[2] = {scales.x[token], scales.x[token + 8]};
-    float weight_scales[2] = {scales.weights[0], scales.weights[SIDES - 1]};
-#pragma unroll
-    for (int side = 0; side < SIDES; ++side) {
-      const u64 weights = x + (BLOCK_M - first_token + side * BLOCK_N) * 8;  // they follow x in the stage
-      pin(sums);
-      wgmma_begin();
-#pragma unroll
-      for (int step = 0; step < 4; ++step) wgmma_fp8(sums, x + 2 * step, weights + 2 * step, step > 0);
-      wgmma_commit();
-      // This passes at once. Its branch keeps the assembler from putting the scales' products between
-      // multiplies.
-      if (side == 0) shared.ring.await_full(at);
-      wgmma_wait<0>();
-      pin(sums), pin(x_scales), pin(weight_scales);
-      if (side == SIDES - 1) shared.ring.release(at);
-#pragma unroll
-      for (int i = 0; i < SUMS; ++i)
-        totals[side][i] = fmaf(sums[i], x_scales[i % 4 / 2] * weight_scales[side], totals[side][i]);
-      pin(totals[side]);
-    }
-  }
+  multiply_fp8_steps(totals, shared, tile, warp, at);
   if (tile.end_block < BLOCKS) return HandOver::from(op, blockIdx.x, warp).give(totals, SUMS);
+  if constexpr (!TALL) {
+    join_warpgroups(shared, totals[0], warp);
+    if (warp >= 4) return;
+  }
   if constexpr (FLOAT_OUTPUT) return store_floats(op, tile, totals, rows);
   store_tile(shared, op, tile, totals, token, rows);
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS, CTAS_PER_SM) persistent_fp8(PERSISTENT_PARAMETERS) {
+template <bool GIVEN>
+struct InputMap {
+  using Type = TensorMap;
+};
+
+template <>
+struct InputMap<false> {
+  using Type = i64;
+};
+
+extern "C" __global__ void __launch_bounds__(THREADS, CTAS_PER_SM)
+    persistent_fp8(PERSISTENT_PARAMETERS, const __grid_constant__ InputMap<X_BY_TMA>::Type x_map) {
+  if (X_BY_TMA) x = reinterpret_cast<const u8*>(&x_map);
   run_gemm(PERSISTENT_OPERANDS);
-  if (STAGED) await_bulk_stores();
+  if (BULK_STORES) await_bulk_stores();
 }

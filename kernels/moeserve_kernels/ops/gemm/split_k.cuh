@@ -1,12 +1,16 @@
 // Split-K over a cluster. Its SPLITS CTAs each sum a part of K for one tile, and then each reduces some of
 // the tile's tokens through distributed shared memory.
 #pragma once
+#include "ops/gemm/fp8_mma.cuh"
 #include "ops/gemm/swap_ab_mma.cuh"
 
 static_assert(TILE_OUTPUTS == 128 && !ROUTED);
 
+// Where the warpgroups take alternate K blocks, each has a part of the sums.
+constexpr int PARTS = SWAP_AB || GATED ? 1 : 2;
+
 // By token and row of weights, padded against bank conflicts. They take the place of the ring's stages.
-using Sums = float[SIDES][BLOCK_M][128 + 4];
+using Sums = float[SIDES * PARTS][BLOCK_M][128 + (SWAP_AB ? 4 : 8)];
 
 // A lane finishes four rows of weights, which are two pairs of neighbouring outputs.
 DEVICE int lane_output(const Tile& tile, int i) { return tile.first_output + output_of(4 * lane_id() + i); }
@@ -17,8 +21,8 @@ DEVICE void store_token(const Operands& op, const Tile& tile, const Sums& sums, 
 #pragma unroll
   for (int side = 0; side < SIDES; ++side) {
 #pragma unroll
-    for (int split = 0; split < SPLITS; ++split) {
-      const float4 part = read_from_block(split, sums[side][token] + 4 * lane_id());
+    for (int i = 0; i < SPLITS * PARTS; ++i) {
+      const float4 part = read_from_block(i / PARTS, sums[side + i % PARTS][token] + 4 * lane_id());
       values[side][0] += part.x, values[side][1] += part.y, values[side][2] += part.z;
       values[side][3] += part.w;
     }
@@ -60,16 +64,21 @@ DEVICE void multiply_tile(Shared& shared, const Operands& op, const Tile& tile, 
 #pragma unroll
   for (int i = 0; i < 4 * SIDES; ++i)
     row_scales[i / 4][i % 4] = op.weights[i / 4].row_scale(0, lane_output(tile, i % 4));
-  multiply_steps(totals, shared, tile, warp, at);
+  if constexpr (SWAP_AB) {
+    multiply_steps(totals, shared, tile, warp, at);
+  } else {
+    multiply_fp8_steps(totals, shared, tile, warp, at);
+  }
 
   static_assert(sizeof(Sums) <= sizeof(shared.stages));
   Sums& sums = *reinterpret_cast<Sums*>(shared.stages);
   named_wait(1, 32 * MULTIPLYING_WARPS);
 #pragma unroll
-  for (int side = 0; side < SIDES; ++side) {
-#pragma unroll
-    for (int i = 0; i < SUMS; ++i)
-      sums[side][i / 4 * 8 + 2 * quad_lane() + i % 2][warp * 16 + i % 4 / 2 * 8 + quad()] = totals[side][i];
+  for (int i = 0; i < (SWAP_AB ? SIDES : 1) * SUMS; ++i) {
+    const int side = i / SUMS, column = i % SUMS / 4 * 8 + 2 * quad_lane() + i % 2, below = i % 4 / 2 * 8;
+    float& sum = SWAP_AB ? sums[side][column][warp * 16 + quad() + below]
+                         : sums[warp / 4][token_of(warp) + below][column];
+    sum = totals[side][i % SUMS];
   }
   cluster_sync();
   for (int token = blockIdx.x % SPLITS + SPLITS * warp; token < tile.rows;
