@@ -104,6 +104,7 @@ def run_traffic(seed, kind):
 @pytest.mark.parametrize("kind", KINDS)
 def test_every_request_ends_with_the_right_reply_and_nothing_leaks(kind, seeds, monkeypatch):
     monkeypatch.setattr("moeserve.scheduler.cache.WORTH_WAITING_TOKENS", 8)
+    monkeypatch.setattr("moeserve.scheduler.cache.TAIL_SHARE", 0.25)
     steps = [stats for seed in seeds for stats in run_traffic(seed, kind)]
     assert any(stats.preemptions for stats in steps)
     assert any(stats.prefix_hits for stats in steps) == (kind != "slot state without snapshots")

@@ -108,7 +108,17 @@ def test_the_same_page_after_another_parent_is_no_hit():
 def test_the_next_turn_reuses_the_reply_too():
     engine = Offline(FakeRunner())
     [first] = engine.generate([prompt_of(10)], SamplingParams(60))
-    assert engine.generate([prompt_of(10) + first.token_ids + [1]], SamplingParams(1))[0].cached_tokens == 64
+    turns = [prompt_of(10) + first.token_ids + [token] for token in (1, 2)]
+    # Only one can carry on in the partly written page. The reply's last token has never run.
+    assert [reply.cached_tokens for reply in engine.generate(turns, SamplingParams(1))] == [69, 64]
+
+
+def test_only_the_newest_tails_are_kept():
+    engine, once = Offline(FakeRunner(num_pages=128)), SamplingParams(1)
+    prompts = [prompt_of(20, first) for first in range(3)]
+    engine.generate(prompts, once)
+    turns = [[*prompt, 1] for prompt in prompts]
+    assert [reply.cached_tokens for reply in engine.generate(turns, once)] == [16, 20, 20]
 
 
 def test_the_least_recently_used_prefix_is_evicted_from_its_end():

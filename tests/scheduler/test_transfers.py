@@ -67,7 +67,8 @@ def assert_events_describe_the_cache(engine):
     stored = [event for event in index.everything() if isinstance(event, BlockStored)]
     told = {(event.medium, name) for event in stored for name in event.block_hashes}
     pools = zip(("GPU", "CPU"), [cache.pages, *cache.host_pools] if cache.journal else [], strict=False)
-    assert told == {(medium, int.from_bytes(key[:8])) for medium, pool in pools for key in pool._item_of}
+    held = [(medium, pool._item_of.keys() - pool._private.values()) for medium, pool in pools]
+    assert told == {(medium, int.from_bytes(key[:8])) for medium, keys in held for key in keys}
 
 
 def run_traffic(seed, kind):
@@ -124,6 +125,7 @@ def run_traffic(seed, kind):
 @pytest.mark.parametrize("kind", ["plain", "draft head", "slot state", "everything"])
 def test_no_page_leaks_or_is_read_before_it_is_whole(kind, seeds, monkeypatch):
     monkeypatch.setattr("moeserve.scheduler.cache.WORTH_WAITING_TOKENS", 8)
+    monkeypatch.setattr("moeserve.scheduler.cache.TAIL_SHARE", 0.25)
     engines = [engine for seed in seeds for engine in run_traffic(seed, kind)]
     for field in ("host_hits", "peer_hits", "preemptions"):
         assert any(total(engine, field) for engine in engines), field
@@ -223,7 +225,9 @@ def test_others_decode_while_a_request_waits_for_its_load():
     assert loading.cached_tokens == 192
 
 
-def test_agents_that_need_three_times_the_device_hit_as_with_no_limit():
+def test_agents_that_need_three_times_the_device_hit_as_with_no_limit(monkeypatch):
+    monkeypatch.setattr("moeserve.scheduler.cache.TAIL_SHARE", 0)  # the host keeps only whole pages
+
     def cached_share(engine):
         histories, cached, read = [text(256) + [agent] * 64 for agent in range(16)], 0, 0
         for _ in range(6):

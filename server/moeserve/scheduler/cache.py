@@ -2,7 +2,7 @@
 
 from array import array
 from bisect import bisect_left, insort
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from hashlib import sha256
 from operator import attrgetter
@@ -18,6 +18,8 @@ from moeserve.scheduler.transfers import Load, Tier
 
 # Waiting a step or two for another sequence's pages pays only if they cover this many tokens.
 WORTH_WAITING_TOKENS = 128
+# A tail is a sequence's last page, if it is partly written. Tails take at most this share of the pages.
+TAIL_SHARE = 1 / 64
 
 
 class Hit(NamedTuple):
@@ -39,6 +41,8 @@ class CacheManager:
         self._look_ahead = int(capacity.rows_look_ahead)
         self._reuses = reuse_prefixes and (capacity.num_snapshots > 0 or not capacity.has_slot_state)
         self._worth_waiting = -(-WORTH_WAITING_TOKENS // capacity.page_size)  # in pages
+        reuses_tails = reuse_prefixes and not capacity.has_slot_state  # no snapshot lies at a tail's end
+        self._most_tails = int(capacity.num_pages * TAIL_SHARE) if reuses_tails else 0
         # The keys that running prefills and loads are about to publish.
         self._promised_pages: set[bytes] = set()
         self._promised_snapshots: set[bytes] = set()
@@ -118,9 +122,11 @@ class CacheManager:
             return False
         self.pages.hold(found)
         sequence.pages = [self.pages.allocate() if page is None else page for page in hit.pages]
-        self._add_pages(sequence, self._pages_for(len(sequence.tokens)) - len(hit.pages))
         sequence.published = 0 if hit.load else len(hit.pages)
         sequence.planned = len(hit.pages) * self.page_size
+        if self._most_tails and not (hit.load or sequence.scores_prompt):
+            self._take_tail(sequence)
+        self._add_pages(sequence, self._pages_for(len(sequence.tokens)) - len(sequence.pages))
         self._promised_pages.update(sequence.keys[sequence.published :])
         sequence.restores = self.snapshots.allocate() if loads_snapshot else hit.snapshot
         if hit.snapshot is not None:
@@ -178,6 +184,15 @@ class CacheManager:
             self.snapshots.publish(snapshot, keys[end - 1])
             self._promised_snapshots.discard(keys[end - 1])
 
+    def publish_last(self, sequence: Sequence) -> None:
+        """Offer all that a decoding sequence wrote, as it leaves. Its next turn can carry on in its tail."""
+        written = len(sequence.tokens) - 1
+        self.publish(sequence, written)
+        index, rows = divmod(written, self.page_size)
+        if rows and self._most_tails and index == sequence.published:
+            key = next(self._tail_keys(sequence, index, rows))
+            self.pages.publish_privately(sequence.pages[index], key, self._most_tails)
+
     def distrust(self, sequence: Sequence) -> None:
         """Withdraw a sequence's pages from the prefix cache, since they may hold NaN."""
         for pool in (self.pages, self.snapshots, *self.host_pools):
@@ -204,6 +219,23 @@ class CacheManager:
     def _add_pages(self, sequence: Sequence, count: int) -> None:
         sequence.pages.extend([self.pages.allocate() for _ in range(count)])
         sequence.room = len(sequence.pages) * self.page_size - self._reach
+
+    def _take_tail(self, sequence: Sequence) -> None:
+        most = min(len(sequence.tokens) - 1 - sequence.planned, self.page_size - 1)
+        for spare, key in enumerate(self._tail_keys(sequence, len(sequence.pages), most)):
+            if (page := self.pages.take(key)) is not None:
+                sequence.pages.append(page)
+                sequence.planned += most - spare
+                return
+
+    def _tail_keys(self, sequence: Sequence, index: int, rows: int) -> Iterator[bytes]:
+        """The keys that this page would have as a tail of `rows` rows, then of each smaller number."""
+        parent = sequence.keys[index - 1] if index else _root_key(sequence.salt)
+        start = index * self.page_size
+        tokens = array("I", sequence.tokens[start : start + rows + self._look_ahead])
+        for span in range(len(tokens), self._look_ahead, -1):
+            images = _images_within(sequence.images, start, span) if sequence.images else b""
+            yield parent + span.to_bytes(4) + tokens[:span].tobytes() + images
 
     def _plan_snapshots(self, sequence: Sequence, hit: Hit) -> None:
         keys = self._extend_keys(sequence)

@@ -8,6 +8,7 @@ class IdPool:
     """An item is free, held by some sequences or transfers, or idle: held by none but findable by its key.
 
     The oldest idle items may be marked as saved, once the host tier has a copy. They are evicted first.
+    A private item is for one taker, who will write to it. It is never saved, nor reported as evicted.
     """
 
     def __init__(self, items: range) -> None:
@@ -19,6 +20,7 @@ class IdPool:
         self._holders = [0] * items.stop
         self._key_of: dict[int, bytes] = {}
         self._item_of: dict[bytes, int] = {}
+        self._private: OrderedDict[int, bytes] = OrderedDict()  # with their keys, oldest first
 
     @property
     def available(self) -> int:
@@ -31,7 +33,9 @@ class IdPool:
 
     @property
     def oldest_unsaved(self) -> int | None:
-        return next(iter(self._unsaved), None)
+        while (item := next(iter(self._unsaved), None)) is not None and item in self._private:
+            self.mark_saved(item)  # it needs no copy
+        return item
 
     def count_idle(self, items: Iterable[int]) -> int:
         return sum(not self._holders[item] for item in items)
@@ -88,6 +92,21 @@ class IdPool:
         self._item_of[key], self._key_of[item] = item, key
         return twin is None
 
+    def publish_privately(self, item: int, key: bytes, most: int) -> None:
+        """Keep an item for `take`, while it is among the newest `most`. Its one holder then releases it."""
+        if key not in self._item_of:
+            self.publish(item, key)
+            self._private[item] = key
+        if len(self._private) > most:
+            self.forget([next(iter(self._private.values()))])
+
+    def take(self, key: bytes) -> int | None:
+        """Hold the private item with this key, which nobody else can then find."""
+        if (item := self._item_of.get(key)) is not None:
+            self._evict(item)
+            self.hold([item])
+        return item
+
     def forget(self, keys: Iterable[bytes]) -> None:
         for key in keys:
             if (item := self._item_of.get(key)) is not None:
@@ -100,7 +119,9 @@ class IdPool:
     def _evict(self, item: int) -> None:
         key = self._key_of.pop(item)
         del self._item_of[key]
-        if self.on_evict:
+        if item in self._private:
+            del self._private[item]
+        elif self.on_evict:
             self.on_evict(key)
 
     def _free_if_idle(self, item: int) -> None:

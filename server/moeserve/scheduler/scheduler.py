@@ -375,7 +375,7 @@ class Scheduler:
     def _release(self, sequence: Sequence) -> None:
         """The one way out of a slot: for a finish, an abort, an error or a preemption."""
         if sequence.decoding:
-            self.cache.publish(sequence, len(sequence.tokens) - 1)
+            self.cache.publish_last(sequence)
         self.cache.release(sequence)
         del self.running[bisect_left(self.running, sequence.order, key=_order)]
         self._free_slots.append(sequence.slot)
