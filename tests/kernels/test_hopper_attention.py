@@ -10,7 +10,14 @@ from moeserve_kernels.core.paging_probe import ScatteredPages
 from moeserve_kernels.formats.activations import Fp8Format
 from moeserve_kernels.ops.attention.gqa import Attention, cascade, filled_cache
 from moeserve_kernels.ops.attention.gqa.hopper_attention import HopperAttention
-from tests.kernels.test_attention import QWEN3_30B, QWEN35, assert_steps_match, attention_spec, run_steps
+from tests.kernels.test_attention import (
+    QWEN3_30B,
+    QWEN35,
+    assert_steps_match,
+    attention_spec,
+    poisoned_cache,
+    run_steps,
+)
 from tests.support.matching import assert_matches
 
 gpu, slow = pytest.mark.gpu, pytest.mark.slow
@@ -40,6 +47,23 @@ def test_it_matches_with_nan_in_unused_cache(target, hopper, shape):
     assert_steps_match(HopperAttention, spec, target, run_steps((390, 18), steps))
 
 
+def rising_scores(attention, chunks):
+    """Scores leap in the third tile of keys, and by more than FP32's range in the fourth."""
+    spec, pages = attention.spec, ScatteredPages([420], 16, attention.target.device)
+    qkv, cache = probe_rows(attention.target, 420, spec.channels), poisoned_cache(attention, pages)
+    keys = qkv[:, spec.heads * spec.head_dim :][:, : spec.head_dim]
+    keys[270] *= 16
+    keys[390] *= 256
+    return torch.cat([attention(qkv[a:b], cache, pages.batch(chunks=[(1, a, b)])) for a, b in chunks])
+
+
+def test_scores_may_outgrow_a_rows_peak_whatever_its_neighbours_do(target, hopper):
+    spec = attention_spec(target, **NARROW | {"heads": 1, "rotary": 0, "qk_norms": None})
+    assert_matches(HopperAttention, Attention, spec, target, lambda each: rising_scores(each, [(0, 420)]))
+    attention = HopperAttention(spec, target)
+    assert rising_scores(attention, [(0, 420)]).equal(rising_scores(attention, [(0, 281), (281, 420)]))
+
+
 def forked_batch(pages, lengths, forks, page_size, width):
     """`forks` gives a sequence the first tokens of another. One row is padding."""
     decodes = list(enumerate(lengths, start=1))
@@ -64,7 +88,7 @@ def forked_step(target, page_size, width):
 
 def test_sequences_that_begin_alike_are_grouped(target):
     _, _, batch = forked_step(target, 64, 1)
-    own, prefixes, *members = cascade.plan_cascade(batch, 64, False, target).tolist()
+    own, prefixes, *members = cascade.plan_cascade(batch, 64, 4, False, target).tolist()
     groups = {n: [row[i] for row in members] for i, n in enumerate(prefixes) if n}
     assert groups == {2560: [0, 3, 4, 5], 2048: [6, 7, -1, -1], 1024: [1, 9, -1, -1]}
     skipped = [length - n for length, n in zip(batch.decodes.lengths.tolist(), own, strict=True)]
@@ -92,6 +116,21 @@ def test_shared_prefixes_match(target, hopper, monkeypatch, shape, width):
     def run(attention):
         pages, lengths, batch = forked_step(target, spec.page_size, width)
         cache = filled_cache(attention, pages, [length - width for length in lengths])
+        return attention(probe_rows(attention.target, len(batch.positions), spec.channels), cache, batch)
+
+    assert_matches(HopperAttention, Attention, spec, target, run)
+
+
+@gpu
+@pytest.mark.parametrize("page_size", [16, 64, 256])
+def test_many_groups_share_one_prefix(target, hopper, page_size):
+    spec = attention_spec(target, **QWEN3_30B | {"page_size": page_size})
+    lengths = [4100 + 53 * n for n in range(27)]
+
+    def run(attention):
+        pages = ScatteredPages(lengths, page_size, target.device)
+        batch = forked_batch(pages, lengths, dict.fromkeys(range(2, 28), (1, 4096)), page_size, 1)
+        cache = filled_cache(attention, pages, [length - 1 for length in lengths])
         return attention(probe_rows(attention.target, len(batch.positions), spec.channels), cache, batch)
 
     assert_matches(HopperAttention, Attention, spec, target, run)

@@ -1,7 +1,7 @@
 # mypy: allow-untyped-defs
 """Plans cascade attention: finds the decoding sequences whose page tables begin alike, once a step.
 
-They go in groups of up to four, in any order in the batch, and a group reads the pages that all of its
+They go in groups of a few, in any order in the batch, and a group reads the pages that all of its
 members share once. Under speculative decoding a sequence's drafts share its keys in the same way.
 It takes one brief launch for up to 1,024 sequences.
 """
@@ -16,26 +16,25 @@ from moeserve_kernels.runtime.triton_common import pdl_wait
 from moeserve_kernels.runtime.triton_launch import launch
 
 MOST_SEQUENCES = 1024
-MEMBERS = 4
 # A shorter prefix saves less than the merge of its parts costs.
 SHORTEST_PREFIX = 1024
 # A prefix is whole pages, and a multiple of this many keys.
 PREFIX_GRAIN = 64
 
 
-def plan_cascade(batch: PagedBatch, page_size: int, drafts: bool, target: Target) -> Tensor:
-    """int32 [2 + MEMBERS, sequences]: each sequence's length without its prefix, then its group.
+def plan_cascade(batch: PagedBatch, page_size: int, members: int, drafts: bool, target: Target) -> Tensor:
+    """int32 [2 + members, sequences]: each sequence's length without its prefix, then its group.
 
     A group's first member has the prefix's length, and others 0. Then come the members, with -1 for none.
     With `drafts` each sequence is its own group, whose prefix is its old keys.
     """
     decodes, table = batch.decodes, batch.page_table
     assert decodes is not None
-    plan = table.new_empty(2 + MEMBERS, len(decodes.slots))
+    plan = table.new_empty(2 + members, len(decodes.slots))
     launch(
         _group, (len(decodes.slots),), target, plan, table, table.stride(0), decodes.slots, decodes.lengths,
         decodes.width, int(drafts), page_size, triton.cdiv(SHORTEST_PREFIX, page_size),
-        max(PREFIX_GRAIN, page_size), MEMBERS, MOST_SEQUENCES,
+        max(PREFIX_GRAIN, page_size), members, MOST_SEQUENCES,
     )  # fmt: skip
     return plan
 

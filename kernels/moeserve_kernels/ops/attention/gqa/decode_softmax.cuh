@@ -2,27 +2,38 @@
 #pragma once
 #include "ops/attention/gqa/segments.cuh"
 
-// Eight pieces of RUN keys, or values. They are staggered over the banks, and a tile of 16 takes two keys
-// from each.
-template <int RUN, int BYTES = ROW_BYTES>
-struct alignas(16) Pieces {
-  u8 pieces[8][RUN * BYTES + 16];
+// Eight rows, staggered over the banks.
+template <int BYTES>
+struct alignas(16) Padded {
+  u8 rows[8][BYTES + 16];
 
-  // This lane's key of a tile. `half` picks the first or the second eight rows.
-  DEVICE static int key(int piece, int half, int tile) {
-    return RUN > 1 ? RUN * piece + 2 * tile + half : piece + 8 * half;
-  }
+  // A row's 16 bytes in its run of 32 with this `index`.
+  DEVICE const u8* at(int row, int chunk, int index) const { return rows[row] + 16 * chunk + 32 * index; }
+};
 
-  // Where `load_matrices` starts. Absent keys may hold NaN, which no weight removes, so the first stands in.
-  // Its four matrices go down the keys first, or `across` the channels.
-  DEVICE const u8* row(int tile, int present, bool across = false) const {
-    const int inner = lane_id() / 8 % 2, outer = lane_id() / 16;
-    const int own = key(lane_id() % 8, across ? outer : inner, tile), index = own < present ? own : 0;
-    return pieces[index / RUN] + index % RUN * BYTES + (across ? inner : outer) * 16;
+// COUNT rows as TMA leaves them and wgmma reads them: a swizzled tile for each 128 bytes.
+template <int COUNT>
+struct alignas(1024) Swizzled {
+  u8 tiles[ROW_BYTES / 128][COUNT * 128];
+
+  DEVICE const u8* at(int row, int chunk, u32 index) const {
+    return tiles[index / 4] + (swizzled(row, chunk) ^ index % 4 * 32);
   }
 };
 
-using Queries = Pieces<1, 2 * DIM>;
+using Queries = Padded<2 * DIM>;
+
+// Where a lane points for `load_matrices`, in a tile of 16 keys. The four matrices go down the keys first, or
+// `across` the channels. Absent keys may hold NaN, which no weight removes, so the first stands in.
+struct Place {
+  int key, chunk;
+
+  DEVICE Place(int tile, int present, bool across = false) {
+    const int inner = lane_id() / 8 % 2, outer = lane_id() / 16;
+    const int own = 16 * tile + 8 * (across ? outer : inner) + lane_id() % 8;
+    key = own < present ? own : 0, chunk = across ? inner : outer;
+  }
+};
 
 // Over TILES tiles of keys at a time, for WIDTH of the output's HALVES. A lane follows rows 2 * quad_lane and
 // the next.
@@ -33,27 +44,29 @@ struct Softmax {
   u32 weights[TILES][2];
 
   // From an FP8 cache a lane gets four neighbouring channels of a key, so it takes the same of its query.
-  DEVICE void load_queries(const Queries& rows) {
+  DEVICE void load_queries(const Queries& source) {
 #pragma unroll
     for (int i = 0; i < DIM / 32; ++i) {
       if constexpr (FP8_CACHE) {
-        const uint2* own = reinterpret_cast<const uint2*>(rows.pieces[quad()] + 64 * i) + quad_lane();
+        const uint2* own = reinterpret_cast<const uint2*>(source.rows[quad()] + 64 * i) + quad_lane();
         queries[i] = {own[0].x, own[0].y, own[4].x, own[4].y};
       } else {
-        queries[i] = load_matrices(rows.pieces[lane_id() % 8] + 64 * i + lane_id() / 8 * 16);
+        queries[i] = load_matrices(source.rows[lane_id() % 8] + 64 * i + lane_id() / 8 * 16);
       }
     }
   }
 
   // Two sums, so that the MMAs do not all wait for one another.
-  DEVICE void score(float (&sums)[2][4], const u8* keys) const {
+  template <typename Rows>
+  DEVICE void score(float (&sums)[2][4], const Rows& keys, Place place) const {
 #pragma unroll
     for (int i = 0; i < ROW_BYTES / 32; ++i) {
-      const uint4 tile = load_matrices(keys + 32 * i);
+      const uint4 tile = load_matrices(keys.at(place.key, place.chunk, i));
       if constexpr (FP8_CACHE) {
 #pragma unroll
         for (int j = 0; j < 2; ++j) {
-          const uint2 upper = widen(word(tile, 2 * j)), lower = widen(word(tile, 2 * j + 1));
+          const uint2 upper = fp8_to_f16_pairs(word(tile, 2 * j)),
+                      lower = fp8_to_f16_pairs(word(tile, 2 * j + 1));
           mma_f16(sums[j], {upper.x, lower.x, upper.y, lower.y}, word(queries[i], 2 * j),
                   word(queries[i], 2 * j + 1));
         }
@@ -65,16 +78,16 @@ struct Softmax {
   }
 
   // Each row sees the first `visible` of the `present` keys.
-  template <typename Tile>
-  DEVICE void weigh(const Tile& keys, int first_tile, float scale, int present, const int (&visible)[2]) {
+  template <typename Rows>
+  DEVICE void weigh(const Rows& keys, int first_tile, float scale, int present, const int (&visible)[2]) {
     float scores[TILES][4];
 #pragma unroll
     for (int tile = 0; tile < TILES; ++tile) {
       float sums[2][4] = {};
-      score(sums, keys.row(first_tile + tile, present));
+      score(sums, keys, Place(first_tile + tile, present));
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        const bool seen = Tile::key(quad(), i / 2, first_tile + tile) < visible[i % 2];
+        const bool seen = 16 * (first_tile + tile) + i / 2 * 8 + quad() < visible[i % 2];
         scores[tile][i] = seen ? (sums[0][i] + sums[1][i]) * scale : masked_score();
       }
     }
@@ -99,21 +112,23 @@ struct Softmax {
     }
   }
 
-  template <typename Values>
-  DEVICE void mix(const Values& values, int first_tile, int first_half, int present) {
+  template <typename Rows>
+  DEVICE void mix(const Rows& values, int first_tile, u32 first_half, int present) {
+    constexpr int RUNS = ROW_BYTES / HALVES / 32;  // of 32 bytes, in a half
 #pragma unroll
     for (int i = 0; i < 32 * WIDTH; ++i) mixed[i / 4][i % 4] *= fade[i % 2];
 #pragma unroll
     for (int tile = 0; tile < TILES; ++tile) {
-      const u8* source = values.row(first_tile + tile, present, !FP8_CACHE) + first_half * ROW_BYTES / HALVES;
+      const Place place(first_tile + tile, present, !FP8_CACHE);
 #pragma unroll
-      for (int i = 0; i < WIDTH * ROW_BYTES / HALVES / 32; ++i) {
-        const uint4 loaded = load_matrices_transposed(source + 32 * i);
+      for (int i = 0; i < WIDTH * RUNS; ++i) {
+        const uint4 loaded =
+            load_matrices_transposed(values.at(place.key, place.chunk, first_half * RUNS + i));
         if constexpr (FP8_CACHE) {  // a register came as two channels of one key, then of the next
 #pragma unroll
           for (int j = 0; j < 2; ++j) {
-            const uint2 early = widen(permute_bytes(word(loaded, 2 * j), 0, 0x3120));
-            const uint2 late = widen(permute_bytes(word(loaded, 2 * j + 1), 0, 0x3120));
+            const uint2 early = fp8_to_f16_pairs(permute_bytes(word(loaded, 2 * j), 0, 0x3120));
+            const uint2 late = fp8_to_f16_pairs(permute_bytes(word(loaded, 2 * j + 1), 0, 0x3120));
             mma_f16(mixed[2 * i + j], {early.x, early.y, late.x, late.y}, weights[tile][0], weights[tile][1]);
           }
         } else {

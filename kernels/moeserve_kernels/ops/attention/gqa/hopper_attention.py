@@ -11,7 +11,7 @@ from torch import Tensor
 from moeserve_kernels.core.target import Target
 from moeserve_kernels.formats.activations import ActivationBuffer, Activations, Fp8Format
 from moeserve_kernels.formats.paging import Decodes, PagedBatch
-from moeserve_kernels.ops.attention.gqa.cascade import MEMBERS, MOST_SEQUENCES, plan_cascade
+from moeserve_kernels.ops.attention.gqa.cascade import MOST_SEQUENCES, plan_cascade
 from moeserve_kernels.ops.attention.gqa.reference import AttentionSpec
 from moeserve_kernels.ops.attention.gqa.triton_attention import (
     AttentionTile,
@@ -50,6 +50,11 @@ def _constants(spec: AttentionSpec, output_format: Fp8Format | None) -> dict[str
     }
 
 
+def _cache_rows(cache: Tensor, spec: AttentionSpec, keys: int) -> TensorMap:
+    """In boxes of up to `keys`. Rows under 128 bytes are never read this way, but need a valid map."""
+    return TensorMap(cache.view(-1, max(spec.head_dim, 128 // cache.itemsize)), min(spec.page_size, keys))
+
+
 class HopperPrefill:
     """hopper_prefill.cu, for dense attention or over the unions of block lists."""
 
@@ -70,25 +75,23 @@ class HopperPrefill:
     ) -> None:
         spec, output = self._spec, step.output
         blocks = runs.blocks(spec.sharing, PREFILL_ROWS)
-        # Only BF16 rows are read by TMA, but the map of any cache needs rows of 128 bytes or more.
-        rows = step.cache.view(-1, max(spec.head_dim, 128 // step.cache.itemsize))
         self._kernel(
             (min(blocks * spec.kv_heads, self._num_sms), 1), step.queries, step.cache,
-            TensorMap(rows, min(spec.page_size, self._keys)), step.table, step.table.stride(0),
+            _cache_rows(step.cache, spec, self._keys), step.table, step.table.stride(0),
             *runs.arguments, blocks, self._tickets, *(unions or (None,) * 4), *step.gate_arguments,
             *self._scales, output.tensors[0], output.scales,
         )  # fmt: skip
 
 
 def _schedule(
-    batch: PagedBatch, scheduler: CudaKernel, ctas: int, segments: int, page_size: int, drafts: bool,
-    target: Target,
+    batch: PagedBatch, scheduler: CudaKernel, ctas: int, segments: int, page_size: int, members: int,
+    drafts: bool, target: Target,
 ) -> tuple[Tensor, Tensor | None]:  # fmt: skip
     """Each CTA's segments, and the plan of cascade attention if there may be any."""
     decodes, table = batch.decodes, batch.page_table
     assert decodes is not None
     cascading = FEW_DECODES < decodes.num_tokens <= MOST_SEQUENCES
-    plan = plan_cascade(batch, page_size, drafts, target) if cascading else None
+    plan = plan_cascade(batch, page_size, members, drafts, target) if cascading else None
     schedule = table.new_empty(ctas + (1 + cascading) * segments, SEGMENT_BYTES // 4)
     scheduler(
         (ctas, 1), decodes.lengths, decodes.slots, len(decodes.slots), decodes.width,
@@ -113,15 +116,19 @@ class HopperAttention(TritonAttention):
             self.output_format = None
         self._prefill = HopperPrefill(spec, self.output_format, target)
         rotary = spec.rope.dims if spec.rope else 0
+        # Of a group that shares a prefix. Eight fill a wgmma, for which the other formats leave no room.
+        self._members = 8 if spec.head_dim == 128 and not spec.kv_scales else 4
         kernel = partial(
             shared_kernel,
             **_constants(spec, self.output_format),
+            MEMBERS=self._members,
             PART_BYTES=PART_BYTES,
             SEGMENT_BYTES=SEGMENT_BYTES,
         )
+        self._box = min(spec.page_size, 32)  # keys that the decode kernel copies at a time
         decode = partial(
             kernel, "ops/attention/gqa/hopper_decode.cu", ROTARY=rotary, NORMED=spec.qk_norms is not None,
-            EPS=float(spec.eps), THREADS=160,
+            EPS=float(spec.eps), BOX=self._box, THREADS=160,
         )  # fmt: skip
         half = shared_bytes_each(target.shared_memory, 2)
         # By CTAs on an SM. Taking just over half of its shared memory keeps lone CTAs from pairing up on one.
@@ -169,18 +176,18 @@ class HopperAttention(TritonAttention):
         segments = sequences * spec.kv_heads * triton.cdiv(decodes.width * spec.sharing, DECODE_ROWS)
         parts = qkv.new_empty(segments + ctas, halves * PART_BYTES, dtype=torch.uint8)
         schedule, plan = batch.plan(
-            _schedule, self._scheduler, ctas, segments, spec.page_size, drafts, self.target
+            _schedule, self._scheduler, ctas, segments, spec.page_size, self._members, drafts, self.target
         )
         cascade: tuple[Tensor | None, ...] = (None,) * 3
         if plan is not None:
-            cascade = plan, parts.new_empty(MEMBERS, *parts.shape), plan.new_empty(segments, 2)
+            cascade = plan, parts.new_empty(self._members, *parts.shape), plan.new_empty(segments, 2)
         step = (
             schedule, sequences, decodes.width, qkv, qkv.stride(0), parts, *cascade, self._value_scale,
             output.tensors[0], output.scales,
         )  # fmt: skip
         self._decode_kernels[resident](
-            (ctas, 1), *step, cache, table, batch.rope_positions, spec.rope.table if spec.rope else None,
-            self._norms, *self._factors,
+            (ctas, 1), *step, cache, _cache_rows(cache, spec, self._box), table, batch.rope_positions,
+            spec.rope.table if spec.rope else None, self._norms, *self._factors,
         )  # fmt: skip
         self._merge((ctas, halves), *step)
 

@@ -2,26 +2,29 @@
 //
 // Heads have 128 or 256 channels, and a sequence has a few queries. Memory bandwidth bounds it: one warp
 // streams earlier steps' keys and values into a ring by TMA, starting before the previous kernel has
-// finished, and four more multiply. Over a shared prefix (cascade attention) each of those serves another
-// sequence or draft, and otherwise they split each unit between them. hopper_schedule.cu says which
+// finished, and four more multiply. Over a shared prefix (cascade attention) each of those serves other
+// sequences or drafts, and otherwise they split each unit between them. hopper_schedule.cu says which
 // keys each CTA takes, and hopper_merge.cu joins the parts.
 #include "ops/attention/gqa/decode_softmax.cuh"
+#include "ops/attention/gqa/tile_softmax.cuh"
 
 constexpr int SLOTS = FP8_CACHE ? 10 : 5;
+// Whether a prefix is multiplied by wgmma, with two members to a warp, or by mma.sync, with one.
+constexpr bool TILED = CASCADE && MEMBERS > WARPS;
 
-using Unit = Pieces<UNIT / 8>;
-using Fresh = Pieces<1>;
+using Fresh = Padded<ROW_BYTES>;
 using OwnSoftmax = Softmax<1, 1>;
 
 struct Shared {
-  Unit slots[SLOTS];  // keys and values in turn
-  Ring<SLOTS> ring;
-  Queries queries;
-  Fresh keys, values;
+  Swizzled<UNIT> slots[SLOTS];  // keys and values in turn
   union {
     Part parts[WARPS];
     Queries member_queries[WARPS];
+    Swizzled<TILED ? MEMBERS * ROWS : 8> group_queries;
   };
+  Ring<SLOTS> ring;
+  Queries queries;
+  Fresh keys, values;
 };
 
 // A lane's eight channels in each 128 of a head.
@@ -61,12 +64,15 @@ struct Head {
     }
   }
 
+  DEVICE uint4 wide(int half) const {
+    const auto pair = [&](int i) { return to_operand_pair(x[half][2 * i], x[half][2 * i + 1]); };
+    return {pair(0), pair(1), pair(2), pair(3)};
+  }
+
   DEVICE void store_wide(u8* row) const {
 #pragma unroll
-    for (int half = 0; half < HALVES; ++half) {
-      const auto pair = [&](int i) { return to_operand_pair(x[half][2 * i], x[half][2 * i + 1]); };
-      reinterpret_cast<uint4*>(row)[16 * half + threadIdx.x % 16] = {pair(0), pair(1), pair(2), pair(3)};
-    }
+    for (int half = 0; half < HALVES; ++half)
+      reinterpret_cast<uint4*>(row)[16 * half + threadIdx.x % 16] = wide(half);
   }
 
   // In the cache's format. An FP8 cache holds the head times `factor`.
@@ -86,6 +92,7 @@ struct Head {
 struct Operands {
   Step step;
   u8* cache;
+  const TensorMap* cache_rows;
   const int* page_table;
   const int* rope_positions;
   const float *angles, *norms;
@@ -121,20 +128,22 @@ struct Operands {
   }
 };
 
+// A box is 128 bytes of each of BOX keys on one page, and takes a lane. The last may run past the `end`.
 DEVICE void load_keys(Shared& shared, const Operands& op, const Segment& segment, int end, bool read_once,
                       Cursor<SLOTS>& at) {
-  constexpr int RUN = UNIT / 8;
+  const int key = lane_id() / (ROW_BYTES / 128) * BOX, across = lane_id() % (ROW_BYTES / 128);
 #pragma unroll 1
   for (int first = segment.begin; first < end; first += UNIT) {
-    const int position = first + lane_id() * RUN, keys = lane_id() < 8 ? min(end - position, RUN) : 0;
-    const u8* source = keys > 0 ? op.key(segment, position) : nullptr;
+    const int keys = ceil_div(min(end - first, UNIT), BOX) * BOX;
+    const int page = key < keys ? *op.page(segment, first + key) : 0;
+    prefetch_to_l1(op.page(segment, min(first + 8 * PAGE, end - 1)));  // a miss would drain the ring
     for (int values = 0; values < 2; ++values, at.advance()) {
       u64* filled = shared.ring.await_empty(at);
-      if (lane_id() == 0) barrier_arrive_expecting(filled, min(end - first, UNIT) * ROW_BYTES);
+      if (lane_id() == 0) barrier_arrive_expecting(filled, keys * ROW_BYTES);
       __syncwarp();
-      if (keys > 0)
-        copy_bulk(shared.slots[at.stage].pieces[lane_id()], source + values * HALF_PAGE_BYTES,
-                  keys * ROW_BYTES, filled, read_once);
+      const int row = ((2 * page + values) * KV_HEADS + segment.kv_head) * PAGE + u32(first + key) % PAGE;
+      u8* box = shared.slots[at.stage].tiles[across] + key * 128;
+      if (key < keys) copy_box(box, op.cache_rows, row, across * 128, filled, read_once);
     }
   }
 }
@@ -148,8 +157,8 @@ DEVICE void append(Shared& shared, const Operands& op, const Segment& segment, i
   const Head value(op.step.chunk(token, HEADS + KV_HEADS + segment.kv_head));
   Head key(op.step.chunk(token, HEADS + segment.kv_head));
   op.prepare(key, true, angles);
-  key.store_cached(shared.keys.pieces[row], op.key_factor);
-  value.store_cached(shared.values.pieces[row], op.value_factor);
+  key.store_cached(shared.keys.rows[row], op.key_factor);
+  value.store_cached(shared.values.rows[row], op.value_factor);
   if (position == first + row)
     key.store_cached(target, op.key_factor), value.store_cached(target + HALF_PAGE_BYTES, op.value_factor);
 }
@@ -170,7 +179,7 @@ DEVICE void start(OwnSoftmax& softmax, Shared& shared, const Operands& op, const
   Head query = op.query(token, segment, segment.first_row + row);
   if (first < segment.end) append(shared, op, segment, first);
   op.prepare(query, false, angles);
-  query.store_wide(shared.queries.pieces[row]);
+  query.store_wide(shared.queries.rows[row]);
   for (int half = 0; half < HALVES * GATED; ++half) prefetch_to_l1(op.step.gates(segment, half));
   sync_multiplying_warps();
   softmax.load_queries(shared.queries);
@@ -236,6 +245,23 @@ struct Member {
     const int sequence = Cascade{step.plan, step.sequences}.member(segment.sequence, rank);
     return {sequence < 0 ? segment.sequence : sequence, segment.first_row, sequence >= 0};
   }
+
+  DEVICE Head query(const Operands& op, const Segment& segment, int row) const {
+    const i64 token = op.query_token(sequence, first_row + row);
+    Head query = op.query(token, segment, first_row + row);
+    op.prepare(query, false, op.angles_of(token));
+    return query;
+  }
+
+  // Where this CTA's part over the prefix goes. The segment's first CTA tells the merge.
+  DEVICE Part* claim_part(const Step& step, const Segment& segment, int rank) const {
+    const u32 index = ((segment.number + blockIdx.x) * MEMBERS + rank) * HALVES;
+    if (blockIdx.x == segment.first_cta && lane_id() == 0) {
+      const int own = sequence * segments_each(step.width) + first_row / ROWS * KV_HEADS;
+      step.found[own + segment.kv_head] = {index, u32(segment.last_cta - segment.first_cta + 1)};
+    }
+    return step.prefix_parts + index;
+  }
 };
 
 // The segment is the group's first member's. A prefix is whole units.
@@ -246,10 +272,7 @@ DEVICE void attend_prefix(Shared& shared, const Operands& op, const Segment& seg
 #pragma unroll
   for (int i = 0; i < ROWS / 2; ++i) {
     const int row = 2 * i + lane_id() / 16;
-    const i64 token = op.query_token(member.sequence, member.first_row + row);
-    Head query = op.query(token, segment, member.first_row + row);
-    op.prepare(query, false, op.angles_of(token));
-    query.store_wide(shared.member_queries[warp].pieces[row]);
+    member.query(op, segment, row).store_wide(shared.member_queries[warp].rows[row]);
   }
   __syncwarp();
   Softmax<KEY_WARPS, HALVES> softmax;
@@ -263,27 +286,90 @@ DEVICE void attend_prefix(Shared& shared, const Operands& op, const Segment& seg
     softmax.mix(shared.slots[at.stage], 0, 0, UNIT);
     shared.ring.release(at), at.advance();
   }
-  if (!member.present) return;
-  const u32 index = ((segment.number + blockIdx.x) * WARPS + warp) * HALVES;
-  softmax.save(op.step.prefix_parts + index);
-  if (blockIdx.x == segment.first_cta && lane_id() == 0) {
-    const int own = member.sequence * segments_each(op.step.width) + member.first_row / ROWS * KV_HEADS;
-    op.step.found[own + segment.kv_head] = {index, u32(segment.last_cta - segment.first_cta + 1)};
+  if (member.present) softmax.save(member.claim_part(op.step, segment, warp));
+}
+
+// The same, with the group's 64 rows as one operand of wgmma.
+DEVICE void attend_tiled_prefix(Shared& shared, const Operands& op, const Segment& segment, int warp,
+                                Cursor<SLOTS>& at) {
+  const Member members[2] = {Member::of(op.step, segment, 2 * warp),
+                             Member::of(op.step, segment, 2 * warp + 1)};
+  pdl_wait();
+  uint4 queries[ROWS];
+#pragma unroll
+  for (int i = 0; i < ROWS; ++i)
+    queries[i] = members[i / 4].query(op, segment, i % 4 * 2 + lane_id() / 16).wide(0);
+  sync_multiplying_warps();  // the last segment's queries may still be in use
+#pragma unroll
+  for (int i = 0; i < ROWS; ++i) {
+    u8* tile = shared.group_queries.tiles[lane_id() / 8 % 2];
+    *reinterpret_cast<uint4*>(tile + swizzled(16 * warp + 2 * i + lane_id() / 16, lane_id() % 8)) =
+        queries[i];
+  }
+  publish_shared();
+  sync_multiplying_warps();
+
+  TileSoftmax<UNIT> softmax = {op.score_scale};
+  float mixed[DIM / 2] = {};
+#pragma unroll 1
+  for (int first = segment.begin; first < segment.end; first += UNIT) {
+    float scores[UNIT / 2];
+    u32 weights[UNIT / 16][4];
+    shared.ring.await_full(at);
+    wgmma_begin();
+#pragma unroll
+    for (int step = 0; step < DIM / 16; ++step) {
+      const int offset = step / 4 * (64 * 8) + step % 4 * 2;
+      wgmma_bf16(scores, describe(&shared.group_queries) + offset, describe(shared.slots + at.stage) + offset,
+                 step > 0);
+    }
+    wgmma_commit();
+    wgmma_wait<0>();
+    pin(scores);
+    shared.ring.release(at), at.advance();
+    softmax.raise_peaks(scores);
+    softmax.rescale(mixed);
+    softmax.weigh(scores, weights);
+    softmax.count_tile();
+    shared.ring.await_full(at);
+    pin(mixed);
+    pin(weights);
+    wgmma_begin();
+#pragma unroll
+    for (int step = 0; step < UNIT / 16; ++step)
+      wgmma_bf16<true>(mixed, weights[step], describe(shared.slots + at.stage, 64 * 128) + step * 16 * 8,
+                       true);
+    wgmma_commit();
+    wgmma_wait<0>();
+    pin(mixed);
+    shared.ring.release(at), at.advance();
+  }
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    const float total = quad_sum(softmax.total[half]);
+    const Member member = Member::of(op.step, segment, 2 * warp + half);
+    if (!member.present) continue;
+    Part& part = *member.claim_part(op.step, segment, 2 * warp + half);
+    if (quad_lane() == 0) part.peak_and_total[quad()] = {softmax.peak[half], total};
+    float2* pairs = reinterpret_cast<float2*>(part.mixed[quad()]) + quad_lane();
+#pragma unroll
+    for (int i = 0; i < DIM / 8; ++i) pairs[4 * i] = {mixed[4 * i + 2 * half], mixed[4 * i + 2 * half + 1]};
   }
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, DIM > 128 ? 2 : 3)
     hopper_decode(const Segment* schedule, int sequences, int width, const u16* qkv, int qkv_stride,
                   Part* parts, const int* plan, Part* prefix_parts, uint2* found, u32 value_scale, u8* output,
-                  float* output_scales, u8* cache, const int* page_table, const int* rope_positions,
-                  const float* angles, const float* norms, u32 score_scale, u32 key_factor,
-                  u32 value_factor) {
+                  float* output_scales, u8* cache, const __grid_constant__ TensorMap cache_rows,
+                  const int* page_table, const int* rope_positions, const float* angles, const float* norms,
+                  u32 score_scale, u32 key_factor, u32 value_factor) {
   static_assert(THREADS == 32 * (WARPS + 1) && sizeof(Shared) <= SHARED_BYTES && ROTARY <= 128);
   const Step step = {schedule, sequences,    width,        qkv,   qkv_stride,
                      parts,    plan,         prefix_parts, found, __uint_as_float(value_scale),
                      output,   output_scales};
   const Operands op = {step,
                        cache,
+                       &cache_rows,
                        page_table,
                        rope_positions,
                        angles,
@@ -307,8 +393,11 @@ extern "C" __global__ void __launch_bounds__(THREADS, DIM > 128 ? 2 : 3)
     const bool own = !CASCADE || segment.keys != Keys::PREFIX;
     if (warp == WARPS) {
       load_keys(shared, op, segment, own ? op.end_of_old(segment) : segment.end, own, at);
+    } else if (own) {
+      attend_own(shared, op, segment, warp, at);
     } else {
-      own ? attend_own(shared, op, segment, warp, at) : attend_prefix(shared, op, segment, warp, at);
+      TILED ? attend_tiled_prefix(shared, op, segment, warp, at)
+            : attend_prefix(shared, op, segment, warp, at);
     }
   }
   pdl_wait();  // for a CTA that had no share

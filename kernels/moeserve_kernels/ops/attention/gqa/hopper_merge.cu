@@ -35,7 +35,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 4)
         const int n = first + i;
         if (n < count)
           others[i] = Merged::of(n < own ? own_parts[n * HALVES]
-                                         : prefix_parts[prefix.x + half + (n - own) * WARPS * HALVES]);
+                                         : prefix_parts[prefix.x + half + (n - own) * MEMBERS * HALVES]);
       }
       merged.add(others);
     }

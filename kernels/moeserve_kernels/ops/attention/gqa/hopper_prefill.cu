@@ -4,15 +4,19 @@
 // the tensor cores (ping-pong), so that one's softmax runs under the other's wgmma, which bounds the kernel.
 // Key tiles start at fixed positions, so a row's result does not depend on the chunking.
 // With SPARSE the keys are gathered from the item's `Unions`, and each row masks those it did not choose.
-#include "ops/attention/gqa/numbers.cuh"
 #include "ops/attention/gqa/prefill_items.cuh"
+#include "ops/attention/gqa/tile_softmax.cuh"
 
 constexpr int STAGES = DIM > 128 || FP8_CACHE ? 2 : 3, TILES_ACROSS = DIM / 64;
 constexpr int NARROW_STAGES = DIM > 128 ? 2 : 4;  // for FP8 tiles on their way to being widened
 constexpr int LOADER_REGISTERS = FP8_CACHE && DIM <= 128 ? 88 : 56;
-// A row keeps its peak until a score passes it by this many octaves, so most tiles rescale nothing.
-constexpr float SLACK = FP8_CACHE ? 15 - HEADROOM : 8;
+// BF16 weights have the range to try a row's old peak first, and to do the rare tile again that outgrows it.
+// Wider heads lack the registers, and their softmax is hidden anyway.
+constexpr bool KEEPS_PEAKS = !FP8_CACHE && DIM <= 128;
+// A lane's weights that are worked out while the last tile's are still in use. Kept scores leave less room.
+constexpr int EARLY = KEEPS_PEAKS ? KEYS / 4 : KEYS / 2;
 
+using Softmax = TileSoftmax<KEYS>;
 using KeyTile = u8[TILES_ACROSS][KEYS * 128];
 
 struct Shared {
@@ -51,9 +55,12 @@ DEVICE i64 offset_of(const Item& item, int row) { return (item.token(row) * HEAD
 template <typename Work>
 DEVICE void for_each_item(Shared& shared, const Operands& op, bool draws, Work work) {
   const int blocks = op.sequences.blocks, count = blocks * KV_HEADS;
+  // With several items a CTA for each key head, they take one head at a time, whose keys then stay in L2.
+  const bool by_heads = !SPARSE && blocks >= 2 * gridDim.x;
   Cursor<2> at;
   for (int index = blockIdx.x; index < count; at.advance()) {
-    Item item = find_item(op.sequences, blocks - 1 - index / KV_HEADS, index % KV_HEADS);
+    const int rank = by_heads ? index % blocks : index / KV_HEADS;
+    Item item = find_item(op.sequences, blocks - 1 - rank, by_heads ? index / blocks : index % KV_HEADS);
     if (SPARSE && item.rows > 0) {  // positions now count the gathered keys
       const int gathered = op.unions.keys[item.block];
       item.past += gathered - item.keys, item.keys = gathered;
@@ -190,7 +197,8 @@ struct Loader {
 #pragma unroll
       for (int i = 0; i < 2 * TILES_ACROSS; ++i) {
         const uint4& own = bytes[key / TileSource::STEP][i / 2];
-        const uint2 low = widen(word(own, i % 2 * 2)), high = widen(word(own, i % 2 * 2 + 1));
+        const uint2 low = fp8_to_f16_pairs(word(own, i % 2 * 2)),
+                    high = fp8_to_f16_pairs(word(own, i % 2 * 2 + 1));
         u8* chunk = tile[i / 2] + key * 128 + swizzled(TileSource::row(), 2 * TileSource::chunk() + i % 2);
         *reinterpret_cast<uint4*>(chunk) = {low.x, low.y, high.x, high.y};
       }
@@ -224,39 +232,6 @@ struct Loader {
     const int* index = SPARSE ? op.unions.blocks_of(item)
                               : op.page_table + i64(op.sequences.slots[item.sequence]) * op.table_stride;
     FP8_CACHE ? load_fp8(item, index) : load_bf16(item, index);
-  }
-};
-
-// The running softmax of a lane's two rows. Totals are summed over the quad only at the end.
-struct Softmax {
-  float peak[2] = {NO_PEAK, NO_PEAK}, total[2] = {}, fade[2];
-
-  // Turns a tile's scores into weights. `visible` counts the keys of this tile that each row sees.
-  DEVICE void weigh(float (&scores)[KEYS / 2], float scale, const int (&visible)[2], bool masked) {
-    if (masked) {
-#pragma unroll
-      for (int i = 0; i < KEYS / 2; ++i) {
-        if (i / 4 * 8 + i % 2 >= visible[i % 4 / 2] - 2 * quad_lane()) scores[i] = masked_score();
-      }
-    }
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      float highest = scores[2 * half];
-#pragma unroll
-      for (int i = 1; i < KEYS / 4; ++i) highest = fmaxf(highest, scores[i / 2 * 4 + 2 * half + i % 2]);
-      highest = fmaf(quad_max(highest), scale, -HEADROOM);
-      if (highest <= peak[half] + SLACK) highest = peak[half];
-      fade[half] = fast_exp2(peak[half] - highest);
-      peak[half] = highest;
-      float sum = 0;
-#pragma unroll
-      for (int i = 0; i < KEYS / 4; ++i) {
-        float& score = scores[i / 2 * 4 + 2 * half + i % 2];
-        score = fast_exp2(fmaf(score, scale, -highest));
-        sum += score;
-      }
-      total[half] = fmaf(total[half], fade[half], sum);
-    }
   }
 };
 
@@ -342,7 +317,7 @@ DEVICE void attend(Shared& shared, const Operands& op, const Item& item, int war
   const bool taking_turns = item.rows > 64;
   float scores[KEYS / 2], mixed[DIM / 2] = {};
   u32 weights[KEYS / 16][4];
-  Softmax softmax;
+  Softmax softmax = {op.score_scale};
   u32 chosen[2];
   const auto load_chosen = [&](int tile) {
 #pragma unroll
@@ -351,7 +326,7 @@ DEVICE void attend(Shared& shared, const Operands& op, const Item& item, int war
       chosen[half] = op.unions.members_of(item)[tile * KEYS / 128 * Item::MOST_TOKENS + token];
     }
   };
-  const auto weigh = [&](int tile) {
+  const auto take_scores = [&](int tile) {
     pin(scores);
     shared.key_ring.release(at.key), at.key.advance();
     if (tile == tiles - 1) shared.query_ring.release(at.query), at.query.advance();
@@ -360,13 +335,8 @@ DEVICE void attend(Shared& shared, const Operands& op, const Item& item, int war
       const u32 own = chosen[i % 4 / 2] >> (tile * KEYS / Unions::BLOCK % 32 + quad_lane() / 2);
       if (!(own & 1 << i / 4 * 2)) scores[i] = masked_score();
     }
-    softmax.weigh(scores, op.score_scale, {seen[0] - tile * KEYS, seen[1] - tile * KEYS},
-                  (tile + 1) * KEYS > seen_by_all);
-  };
-  const auto round_weights = [&] {
-#pragma unroll
-    for (int i = 0; i < KEYS / 4; ++i)
-      weights[i / 4][i % 4] = to_operand_pair(scores[2 * i], scores[2 * i + 1]);
+    if ((tile + 1) * KEYS > seen_by_all)
+      Softmax::mask(scores, {seen[0] - tile * KEYS, seen[1] - tile * KEYS});
   };
   const auto finish_mixing = [&] {
     wgmma_wait<0>();
@@ -379,8 +349,10 @@ DEVICE void attend(Shared& shared, const Operands& op, const Item& item, int war
   shared.key_ring.await_full(at.key);
   start_scores(scores, shared, group, at.key.stage);
   wgmma_wait<0>();
-  weigh(0);
-  round_weights();
+  take_scores(0);
+  softmax.raise_peaks(scores);
+  softmax.weigh(scores, weights);
+  softmax.count_tile();
 #pragma unroll 1
   for (int tile = 1; tile < tiles; ++tile) {
     load_chosen(tile);
@@ -391,8 +363,12 @@ DEVICE void attend(Shared& shared, const Operands& op, const Item& item, int war
     start_mixing(mixed, weights, shared.values[at.value.stage]);
     if (taking_turns) named_arrive(2 - group, 2 * WARPGROUP);
     wgmma_wait<1>();
-    weigh(tile);
-    pin(scores);
+    take_scores(tile);
+    if (!KEEPS_PEAKS) softmax.raise_peaks(scores);
+    float early[EARLY];
+#pragma unroll
+    for (int i = 0; i < EARLY; ++i) early[i] = softmax.weight(scores, i);
+    pin(early);
     // Any barrier here keeps ptxas from waiting for the values' wgmma ahead of the softmax. Without a spare
     // stage the next keys would come too late, so it is one that has already passed.
     if (STAGES < 3) {
@@ -401,11 +377,14 @@ DEVICE void attend(Shared& shared, const Operands& op, const Item& item, int war
       shared.key_ring.await_full(at.key);
     }
     finish_mixing();
-    if (__ballot_sync(ALL_LANES, fminf(softmax.fade[0], softmax.fade[1]) < 1)) {
-#pragma unroll
-      for (int i = 0; i < DIM / 2; ++i) mixed[i] *= softmax.fade[i % 4 / 2];
+    if (!KEEPS_PEAKS) softmax.rescale(mixed);
+    softmax.weigh<EARLY>(scores, weights, early);
+    if (KEEPS_PEAKS && softmax.overflowed()) {
+      softmax.raise_peaks<true>(scores);
+      softmax.rescale(mixed);
+      softmax.weigh(scores, weights);
     }
-    round_weights();
+    softmax.count_tile();
   }
 #pragma unroll
   for (int half = 0; half < 2 * GATED; ++half) {

@@ -9,8 +9,8 @@
 constexpr int SEGMENT_COST = 4;
 // Smaller shares would cost more to merge than they save.
 constexpr int LEAST_UNITS = 2, MOST_PARTS = 64;
-// The time of a unit that one warp takes whole, as in a prefix, against one that the warps split.
-constexpr int UNIT_COST = 4, PREFIX_UNIT_COST = FP8_CACHE ? 8 : 5;
+// The time of a unit that the warps split, and of one in a prefix, where each warp takes all of it.
+constexpr int UNIT_COST = 4, PREFIX_UNIT_COST = FP8_CACHE ? 8 : MEMBERS > WARPS ? 4 : 5;
 
 struct Share {
   const int* lengths;
@@ -52,13 +52,20 @@ struct Share {
     return i64(total(running_sum(sum))) * segments_each;
   }
 
+  // Those with keys. Only a group's first member has a prefix.
+  DEVICE int segments() const {
+    int count = 0;
+    for (int s = lane_id(); s < sequences; s += 32) count += used_units(s) > 0;
+    return total(running_sum(count)) * segments_each;
+  }
+
   DEVICE void choose_size() {
     int longest = 0;
 #pragma unroll 4
     for (int i = 0; i < run(); ++i) longest = max(longest, used_units(lane_id() * run() + i));
     const int fewest = max(ceil_div(int(max_over<32>(longest)), MOST_PARTS - 1), LEAST_UNITS);
     const int even = max(ceil_div(total(run_ends()), ctas), fewest);
-    aligned = sequences * segments_each <= ctas;
+    aligned = (prefixes ? segments() : sequences * segments_each) <= ctas;
     for (size = max(even - 1, fewest); aligned && size <= even + SEGMENT_COST; ++size) {
       if (total(run_ends()) <= size * ctas) return;
     }
@@ -85,7 +92,11 @@ struct Share {
 // latency, so they then run under the memory traffic of the rest.
 DEVICE Share share_of_cascade(Share prefixes, Share rest) {
   const i64 prefix_cost = prefixes.cost(PREFIX_UNIT_COST), all = prefix_cost + rest.cost(UNIT_COST);
-  const int ctas = gridDim.x, boundary = min(int((ctas * prefix_cost + all - 1) / all), ctas - 1);
+  const int ctas = gridDim.x, segments = max(prefixes.segments(), 1);
+  int boundary = min(int((ctas * prefix_cost + all - 1) / all), ctas - 1);
+  // With as many CTAs each, groups that have the same prefix read it in step, and L2 serves all but one.
+  const int in_step = ceil_div(boundary, segments) * segments;
+  if (in_step - boundary <= (ctas - boundary) / 4) boundary = in_step;
   prefixes.ctas = boundary, rest.first_cta = boundary, rest.ctas = ctas - boundary;
   return blockIdx.x < boundary ? prefixes : rest;
 }

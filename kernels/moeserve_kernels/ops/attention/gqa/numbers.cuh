@@ -19,9 +19,6 @@ DEVICE u32 to_operand_pair(float first, float second) {
   return FP8_CACHE ? to_f16_pair(first, second) : to_bf16_pair(first, second);
 }
 
-// Four FP8 values, as two FP16 pairs.
-DEVICE uint2 widen(u32 bytes) { return {fp8_to_f16_pair(bytes), fp8_to_f16_pair(bytes >> 16)}; }
-
 // Multiplies eight BF16 values by the sigmoids of eight others.
 DEVICE void apply_gates(u32* pairs, uint4 gates) {
   const auto gated = [](float x, float gate) { return __fdividef(x, 1 + fast_exp2(-1.44269504f * gate)); };

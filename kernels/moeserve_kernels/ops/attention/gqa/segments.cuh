@@ -49,7 +49,7 @@ static_assert(sizeof(Segment) == SEGMENT_BYTES);
 DEVICE bool groups_drafts(int width) { return width > 1 && width * SHARING > ROWS; }
 
 DEVICE int segment_rows(int width, bool prefix) {
-  return prefix && groups_drafts(width) ? WARPS * ROWS : ROWS;
+  return prefix && groups_drafts(width) ? MEMBERS * ROWS : ROWS;
 }
 
 DEVICE int segments_each(int width, bool prefix = false) {
