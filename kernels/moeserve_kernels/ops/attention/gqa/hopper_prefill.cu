@@ -55,12 +55,9 @@ DEVICE i64 offset_of(const Item& item, int row) { return (item.token(row) * HEAD
 template <typename Work>
 DEVICE void for_each_item(Shared& shared, const Operands& op, bool draws, Work work) {
   const int blocks = op.sequences.blocks, count = blocks * KV_HEADS;
-  // With several items a CTA for each key head, they take one head at a time, whose keys then stay in L2.
-  const bool by_heads = !SPARSE && blocks >= 2 * gridDim.x;
   Cursor<2> at;
   for (int index = blockIdx.x; index < count; at.advance()) {
-    const int rank = by_heads ? index % blocks : index / KV_HEADS;
-    Item item = find_item(op.sequences, blocks - 1 - rank, by_heads ? index / blocks : index % KV_HEADS);
+    Item item = find_item(op.sequences, blocks - 1 - index / KV_HEADS, index % KV_HEADS);
     if (SPARSE && item.rows > 0) {  // positions now count the gathered keys
       const int gathered = op.unions.keys[item.block];
       item.past += gathered - item.keys, item.keys = gathered;
