@@ -95,6 +95,14 @@ def test_one_cuda_launch_does_it_all(target, hopper, model, kernel, splits):
     assert_step_matches(attention, (8500, 3), {"decodes": [(1, 8500), (0, 0), (2, 3)]}, top_k=200)
 
 
+def test_a_peak_may_lag_far_behind_the_scores(target, hopper):
+    """Scores that spread this widely both raise a head's peak and stay a little above it."""
+    spec = window_spec(target, **MODELS["V4.1"], heads=9, ring=35, output_format=None)
+    spec = replace(spec, core=replace(spec.core, scale=4 * spec.core.scale))
+    attention = HopperWindowAttention(spec, replace(target, num_sms=1))
+    assert_step_matches(attention, (400,), {"decodes": [(1, 400)], "width": 2}, top_k=330)
+
+
 def test_a_last_wave_is_split(target, hopper):
     spec = window_spec(target, **MODELS["V4.1"], heads=17, ring=35)
     attention = HopperWindowAttention(spec, replace(target, num_sms=2))

@@ -118,7 +118,7 @@ class MqaWgmma(MqaDecode):
         if jobs > sms and 0 < 2 * (jobs % sms) <= sms and self.quantized and not self.target.deterministic:
             splits = 1 if sms % 2 else 2
         kernel = shared_kernel(
-            self.source, **self.constants, KEYS=64, HEAD_GROUPS=self.groups, SPLITS=splits, THREADS=384,
+            self.source, **self.constants, KEYS=64, HEAD_GROUPS=self.groups, SPLITS=splits, THREADS=512,
             SHARED_BYTES=(208 if self.constants["CHANNELS"] == 512 else 227) * 1024,
         )  # fmt: skip
         return kernel, (blocks, 1)

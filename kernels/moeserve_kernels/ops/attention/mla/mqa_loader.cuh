@@ -1,222 +1,139 @@
-// The jobs and shared memory of mqa_wgmma.cu, and the warpgroup that fills it with queries and tiles of keys.
+// The two warpgroups of mqa_wgmma.cu that fill its tiles of keys.
 //
-// BF16 channels are copied asynchronously. Quantised ones pass through registers, a key at a time, so that
-// one key's loads are under way while another is widened. Widening them is the loader's bound.
+// A warp owns eight rows of each tile, and a quad one. BF16 channels are copied asynchronously. Quantised
+// ones are fetched into registers while the tile is still in use, and then widened. One warp to a scheduler
+// could not widen as fast as the tensor cores multiply.
 #pragma once
-#include "ops/attention/mla/mqa.cuh"
+#include "ops/attention/mla/mqa_jobs.cuh"
 
-constexpr int HEADS = 64, STRIPS = CHANNELS / 64, STAGES = 2;
-constexpr int KEPT_ANGLES = 4;  // jobs: the loader may be three ahead of the follower
+constexpr int OWN_ROWS = 8;
+constexpr int SOUGHT_TILES = 32 / OWN_ROWS;  // whose rows a warp's lanes look up at once
 
-// 64 rows of BF16 as strips of 64 channels, each a swizzled tile.
-struct Rows {
-  u8 strips[STRIPS][64 * 128];
-
-  DEVICE uint4& chunk(u32 row, u32 channel) {
-    return *reinterpret_cast<uint4*>(strips[channel / 64] + row * 128 + (channel / 8 ^ row) % 8 * 16);
-  }
-};
-
-struct Shared {
-  Rows queries, keys[STAGES];
-  uint4 weights[4][WARPGROUP];  // as the scorer's threads hold them
-  float4 factors[WARPGROUP];    // both rows' rescales, then this thread's part of their totals
-  float masks[STAGES][KEYS];    // added to the scores
-  float lses[HEADS];            // to the base 2
-  float angles[KEPT_ANGLES][ROTATED ? ROTARY : 1];
-  bool closes[STAGES];  // the tile is its job's last
-  Ring<STAGES> ring;
-  Ring<1> handed, query_ring;
-};
-static_assert(sizeof(Shared) <= SHARED_BYTES && THREADS == 3 * WARPGROUP && KEYS == 64);
-static_assert(CHANNELS == VALUE_DIM || !(ROTATED || NORMED));
-
-DEVICE int member() { return threadIdx.x % WARPGROUP; }
-
-// The same, but what is computed from it cannot be hoisted out of a loop, where it would crowd the sums.
-DEVICE u32 member_here() {
-  u32 index = member();
-  pin(index);
-  return index;
+DEVICE const u8* from_lane(const u8* pointer, int lane) {
+  const u64 bits = reinterpret_cast<u64>(pointer);
+  const u32 low = __shfl_sync(ALL_LANES, u32(bits), lane),
+            high = __shfl_sync(ALL_LANES, u32(bits >> 32), lane);
+  return reinterpret_cast<const u8*>(u64(high) << 32 | low);
 }
-
-// How many jobs are not split. Only clusters of two fill the card, so larger ones get no full wave.
-DEVICE u32 whole_jobs(const Arguments& op) {
-  const u32 jobs = op.tokens * HEAD_GROUPS;
-  return SPLITS == 1 ? jobs : SPLITS == 2 ? jobs / gridDim.x * gridDim.x : 0;
-}
-
-// One of this block's jobs.
-struct Job {
-  u32 whole, turn = 0;
-
-  DEVICE u32 place() const { return turn * gridDim.x + blockIdx.x; }
-
-  DEVICE bool is_whole() const { return SPLITS == 1 || (SPLITS == 2 && place() < whole); }
-
-  DEVICE u32 index() const { return is_whole() ? place() : whole + (place() - whole) / SPLITS; }
-
-  DEVICE bool exists(const Arguments& op) const { return index() < op.tokens * HEAD_GROUPS; }
-
-  DEVICE Job next() const { return {whole, turn + 1}; }
-
-  DEVICE int token() const { return index() / HEAD_GROUPS; }
-
-  DEVICE int first_head() const { return index() % HEAD_GROUPS * HEADS; }
-
-  DEVICE float* angles(Shared& shared) const { return shared.angles[turn % KEPT_ANGLES]; }
-};
-
-// A loader's thread has two keys of a tile.
-DEVICE int own_key(int i) { return member() / 4 + 32 * i; }
-
-// A tile, and what its list says of a thread's keys.
-struct Listed {
-  int tile, found[2];
-  bool exists, opens, closes;  // its job
-
-  DEVICE bool extra(const Arguments& op) const { return EXTRA != MAIN && tile < Share::extra_tiles(op); }
-};
-
-// Walks over a block's tiles, job after job. An empty share gets a tile without keys, to carry its result.
-struct Walk {
-  Job job;
-  Share share;
-  int tile = -1;
-
-  DEVICE Listed next(const Arguments& op) {
-    if (!job.exists(op)) return {0, {-1, -1}};
-    const bool opens = tile < 0;
-    if (opens) share = Share::of(op, job.token(), job.is_whole()), tile = share.first;
-    const int found[2] = {share.look_up(op, tile, own_key(0)), share.look_up(op, tile, own_key(1))};
-    const Listed listed = {tile, {found[0], found[1]}, true, opens, tile + 1 >= share.end};
-    ++tile;
-    if (listed.closes) job = job.next(), tile = -1;
-    return listed;
-  }
-};
-
-template <RowFormat FORMAT>
-constexpr int QUANTIZED_STRIPS = FORMAT.body_type == Element::BF16 ? 0 : FORMAT.body / 64;
 
 // A thread's 16 channels of every strip of one key.
+template <RowFormat FORMAT>
 struct Gathered {
   uint4 values[VALUE_DIM / 64];
   u32 scales[8];
   const u8* record;
 
-  DEVICE static int channel(int strip) { return 64 * strip + 16 * quad_lane(); }
-
-  template <RowFormat FORMAT>
-  DEVICE void fetch(Row row) {
+  // Plain loads, since the assembler would move `__ldg` past the wait for the tile.
+  DEVICE Gathered(Row row) : record(row.record) {
     if constexpr (QUANTIZED_STRIPS<FORMAT> > 0) {
 #pragma unroll
       for (int strip = 0; strip < QUANTIZED_STRIPS<FORMAT>; ++strip) {
-        StoredRun run = {};
-        run.load_values<FORMAT.body_type>(row.record, channel(strip));
-        values[strip] = run.low;
+        if constexpr (FORMAT.body_type == Element::E2M1) {
+          const uint2 codes = (reinterpret_cast<const uint2*>(record) + quad_lane())[4 * strip];
+          values[strip] = {codes.x, codes.y};
+        } else {
+          values[strip] = (reinterpret_cast<const uint4*>(record) + quad_lane())[4 * strip];
+        }
       }
       constexpr int SCALE_BYTES = VALUE_DIM / FORMAT.group * (FORMAT.scale_type == Element::FLOAT32 ? 4 : 1);
 #pragma unroll
       for (int j = 0; j < SCALE_BYTES / 8; ++j) {
-        const uint2 eight = __ldg(reinterpret_cast<const uint2*>(row.scales) + j);
+        const uint2 eight = reinterpret_cast<const uint2*>(row.scales)[j];
         scales[2 * j] = eight.x, scales[2 * j + 1] = eight.y;
       }
     }
   }
 
-  template <RowFormat FORMAT>
   DEVICE u32 scale(int strip) const {
     constexpr int GROUP = FORMAT.group ? FORMAT.group : 64;
     const int first = 64 * strip / GROUP;
     if constexpr (FORMAT.scale_type == Element::FLOAT32) return scales[first];
-    return scales[first / 4] >> 8 * (first % 4 + 16 * quad_lane() / GROUP) & 0xFF;
+    return permute_bytes(scales[first / 4], 0, 0x4440 + first % 4 + 16 * quad_lane() / GROUP);
   }
 
-  template <RowFormat FORMAT>
-  DEVICE void store(Rows& tile, int key) const {
+  DEVICE void copy(Rows& tile, int key) const {
 #pragma unroll
     for (int first = 64 * QUANTIZED_STRIPS<FORMAT>; first < CHANNELS; first += 32) {
       const int own = first + 8 * quad_lane();
       copy_16(&tile.chunk(key, own),
               record + (first < FORMAT.body ? 0 : FORMAT.tail_offset - 2 * FORMAT.body) + 2 * own);
     }
-    uint4* chunks[2] = {&tile.chunk(key, channel(0)), &tile.chunk(key, channel(0) + 8)};
+  }
+
+  DEVICE void widen(int strip, u32 (&pairs)[8]) const {
+    if constexpr (!SHRUNK) {
+      StoredRun{values[strip], {}, scale(strip)}.widen<FORMAT, false>(pairs);
+    } else if constexpr (FORMAT.body_type == Element::E2M1) {
+      // As in `StoredRun`, a code stands for its value over 2^126. Times 2^118, any scale fits a BF16.
+      const u32 factor = scale_bf16_pair<false>(scale_bf16_pair<false>(scale(strip) << 4, 0x7B80), 0x7A80);
+#pragma unroll
+      for (int i = 0; i < 8; ++i) {
+        const u32 codes = word(values[strip], i / 4), even = codes & 0x0F0F0F0F,
+                  odd = codes >> 4 & 0x0F0F0F0F;
+        const u32 spread = permute_bytes(even, odd, 0x8480 + i % 4 * 0x0101);
+        pairs[i] = scale_bf16_pair<false>(spread * 0x1040 & 0x81C081C0, factor);
+      }
+    } else {
+      StoredRun{values[strip], {}, u32(max(int(scale(strip)) - 8, 0))}.widen<FORMAT, false>(pairs);
+    }
+  }
+};
+
+struct Loader {
+  Shared& shared;
+  const Arguments& op;
+  const int first_row = u32(warp_id()) % (LOADERS / 32) * OWN_ROWS;
+  Cursor<STAGES> at;
+
+  // An empty share gets a tile without keys, to carry its result.
+  DEVICE void load(Job job) {
+    const Share share = Share::of(op, job.token(), job.is_whole());
+    const int end = max(share.end, share.first + 1);
+    const int ahead = lane_id() / OWN_ROWS, key = first_row + lane_id() % OWN_ROWS;
+    int found = share.look_up(op, share.first + ahead, key);
+    Row sought;
+    for (int tile = share.first; tile < end; ++tile) {
+      const u32 place = u32(tile - share.first) % SOUGHT_TILES;
+      if (place == 0) {
+        sought = locate(op, tile + ahead, key, found);
+        found = share.look_up(op, tile + SOUGHT_TILES + ahead, key);
+      }
+      const int lane = OWN_ROWS * place + quad();
+      const Row row = {from_lane(sought.record, lane), from_lane(sought.scales, lane)};
+      if (EXTRA != MAIN && tile < Share::extra_tiles(op))
+        fill<EXTRA>(row, tile + 1 == end);
+      else
+        fill<MAIN>(row, tile + 1 == end);
+      at.advance();
+    }
+  }
+
+  template <RowFormat FORMAT>
+  DEVICE void fill(Row row, bool closes) {
+    const Gathered<FORMAT> gathered(row);
+    u64* filled = shared.ring.await_empty(at);
+    const int key = first_row + quad();
+    Rows& tile = shared.keys[at.stage];
+    if (threadIdx.x % LOADERS == 0) shared.closes[at.stage] = closes;
+    if (quad_lane() == 0) shared.masks[at.stage][key] = row.record == zero_row() ? 2 * NO_PEAK : 0;
+    gathered.copy(tile, key);
+    uint4* chunks[2] = {&tile.chunk(key, 16 * quad_lane()), &tile.chunk(key, 16 * quad_lane() + 8)};
 #pragma unroll
     for (int strip = 0; strip < QUANTIZED_STRIPS<FORMAT>; ++strip) {
       constexpr int PITCH = sizeof(tile.strips[0]) / sizeof(uint4);
       u32 pairs[8];
-      StoredRun{values[strip], {}, scale<FORMAT>(strip)}.widen<FORMAT, false>(pairs);
+      gathered.widen(strip, pairs);
       chunks[0][strip * PITCH] = {pairs[0], pairs[1], pairs[2], pairs[3]};
       chunks[1][strip * PITCH] = {pairs[4], pairs[5], pairs[6], pairs[7]};
     }
-  }
-
-  DEVICE void fetch(const Arguments& op, const Listed& listed, int i) {
-    const Row row = locate(op, listed.tile, own_key(i), listed.found[i]);
-    record = row.record;
-    listed.extra(op) ? fetch<EXTRA>(row) : fetch<MAIN>(row);
-  }
-
-  DEVICE void store(Shared& shared, const Arguments& op, const Listed& listed, int i, int stage) const {
-    Rows& tile = shared.keys[stage];
-    if (quad_lane() == 0) shared.masks[stage][own_key(i)] = record == zero_row() ? 2 * NO_PEAK : 0;
-    listed.extra(op) ? store<EXTRA>(tile, own_key(i)) : store<MAIN>(tile, own_key(i));
+    if (!COPIES) publish_shared();  // the scorer must do it for copies, once they have landed
+    barrier_arrive(filled);
+    if (COPIES) barrier_arrive_after_copies(filled);
   }
 };
 
-// Copies job after job's queries and angles. The next job's position is looked up ahead.
-struct QueryStream {
-  Job job;
-  Cursor<1> at;
-  int position;
-
-  DEVICE const u16* queries(const Arguments& op, int head) const {
-    return op.queries + job.token() * op.query_stride + min(job.first_head() + head, op.heads - 1) * CHANNELS;
-  }
-
-  DEVICE void look_up(const Arguments& op) {
-    if (ROTATED) position = op.rope_positions[job.token()];
-  }
-
-  DEVICE void copy(Shared& shared, const Arguments& op) {
-    const u32 own = member_here();
-    shared.query_ring.await_empty(at), at.advance();
-#pragma unroll 1
-    for (int head = own / 8; head < HEADS; head += 16) {
-#pragma unroll
-      for (int channel = 0; channel < CHANNELS; channel += 64)
-        copy_16(&shared.queries.chunk(head, channel + own % 8 * 8),
-                queries(op, head) + channel + own % 8 * 8);
-    }
-    if (ROTATED && own < ROTARY / 4)
-      copy_16(job.angles(shared) + 4 * own, op.rope_table + i64(position) * ROTARY + 4 * own);
-    job = job.next();
-    if (job.exists(op)) look_up(op);
-  }
-};
-
-// While one tile is stored, the next is being fetched, and the one after that looked up.
 DEVICE void load(Shared& shared, const Arguments& op) {
   if (!op.early) pdl_wait();
-  Walk walk{{whole_jobs(op)}};
-  QueryStream queries{walk.job};
-  Gathered gathered[2];
-  queries.look_up(op);
-  Listed listed = walk.next(op), next = walk.next(op);
-  gathered[0].fetch(op, listed, 0), gathered[1].fetch(op, listed, 1);
-  if (op.early) pdl_wait();
-  queries.copy(shared, op), listed.opens = false;
-  for (Cursor<STAGES> at; listed.exists; at.advance()) {
-    u64* filled = shared.ring.await_empty(at);
-    if (member() == 0) shared.closes[at.stage] = listed.closes;
-    gathered[0].store(shared, op, listed, 0, at.stage);
-    gathered[0].fetch(op, next, 0);
-    gathered[1].store(shared, op, listed, 1, at.stage);
-    if (listed.opens) queries.copy(shared, op);
-    // The scorer publishes the tile to the tensor cores. Here, that fence would wait for the loads under way.
-    barrier_arrive(filled), barrier_arrive_after_copies(filled);
-    gathered[1].fetch(op, next, 1);
-    listed = next, next = walk.next(op);
-  }
+  Loader loader{shared, op};
+  for (Job job{whole_jobs(op)}; job.exists(op); job = job.next()) loader.load(job);
 }

@@ -3,21 +3,22 @@
 //
 // A job is 64 heads of one token, taken a tile of 64 keys at a time. Their sums fill half of an SM's
 // registers, so two warpgroups hold 256 channels each. The first also scores the keys, and hands the weights
-// to the second. A third gathers and widens the next tile. The tensor cores and shared memory bound it.
+// to the second. Two more gather and widen the next tile. The tensor cores and the softmax bound it.
 //
 // A block takes job after job. Jobs too few for a wave are each split among the SPLITS blocks of a cluster,
 // which merge through shared memory. A sequence's drafts run side by side, so L2 serves their common rows.
 #include "ops/attention/mla/mqa_loader.cuh"
+#include "ops/attention/mla/mqa_results.cuh"
 
-constexpr int SCORER_REGISTERS = 208, FOLLOWER_REGISTERS = 176, LOADER_REGISTERS = 120;
+constexpr int SCORER_REGISTERS = 208, FOLLOWER_REGISTERS = 176, LOADER_REGISTERS = 64;
+// A head's peak stays until a score is this far above it, to the base 2. The sums are then seldom rescaled.
+constexpr float PEAK_SLACK = 8;
 
 // The first of a multiplying thread's two heads. The other is eight on.
 DEVICE int own_head() {
   const u32 own = member_here();
   return own / 32 * 16 + own % 32 / 4;
 }
-
-DEVICE float inverse_or_zero(float total) { return total == 0 ? 0 : __fdividef(1, total); }
 
 // The shuffle keeps a descriptor in uniform registers, and its 32 offsets from being hoisted out of the loop.
 DEVICE u64 uniform(u64 descriptor) {
@@ -56,7 +57,7 @@ DEVICE void rotate_queries(Rows& queries, const float* angles) {
 
 // The norm only scales a head's scores. Its sum of squares is on the diagonal of the queries' own products.
 DEVICE void apply_norm(const Rows& queries, float (&scales)[2]) {
-  float products[32], squares[2] = {};
+  float products[32] = {}, squares[2] = {};  // left undefined, they make the assembler serialise wgmma
   multiply(products, queries, queries);
   const u32 own = member_here(),
             offset = own / 32 * 16 + own % 32 / 4 - 2 * (own % 4);  // of a head from a column
@@ -72,29 +73,33 @@ DEVICE void apply_norm(const Rows& queries, float (&scales)[2]) {
 template <int HALF>
 struct Sums {
   static constexpr int FIRST = HALF * VALUE_DIM / 2;
-  float values[128] = {};
+  float values[2][64] = {};  // a block of 512 threads has too few registers to compile one wgmma for all
 
   DEVICE void add(const u32 (&weights)[4][4], float4 factors, const Rows& keys) {
     if (__ballot_sync(ALL_LANES, factors.x != 1 || factors.y != 1)) {
 #pragma unroll
-      for (int i = 0; i < 128; ++i) values[i] *= i % 4 < 2 ? factors.x : factors.y;
+      for (int i = 0; i < 128; ++i) values[i / 64][i % 64] *= i % 4 < 2 ? factors.x : factors.y;
     }
     const u64 b = describe(keys.strips[FIRST / 64], sizeof(keys.strips[0]));
-    pin(values);
+    pin(values[0]), pin(values[1]);
     wgmma_begin();
 #pragma unroll
-    for (int k = 0; k < 4; ++k) wgmma_bf16<true>(values, weights[k], b + k * 16 * 128 / 16, true);
+    for (int i = 0; i < 8; ++i) {
+      const int k = i / 2, offset = i % 2 * 2 * sizeof(keys.strips[0]) + k * 16 * 128;
+      wgmma_bf16<true>(values[i % 2], weights[k], b + offset / 16, true);
+    }
     wgmma_commit();
     wgmma_wait<0>();
-    pin(values);
+    pin(values[0]), pin(values[1]);
   }
 
-  DEVICE void finish(Shared& shared, const Arguments& op, Job job, float4 factors) {
-    const float inverses[2] = {inverse_or_zero(quad_sum(factors.z)), inverse_or_zero(quad_sum(factors.w))};
+  DEVICE void finish(Shared& shared, const Arguments& op, Job job, float4 factors) const {
+    const float inverses[2] = {GROWTH * inverse_or_zero(quad_sum(factors.z)),
+                               GROWTH * inverse_or_zero(quad_sum(factors.w))};
     if (job.is_whole())
       store(op, job, job.angles(shared), inverses);
     else
-      merge_and_store(shared, op, job, inverses);
+      leave_for_merge(shared.queries, inverses);
   }
 
   // A quad holds a head's channels, so it makes each group of 128 by itself.
@@ -103,81 +108,29 @@ struct Sums {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const int row = i % 2, first = FIRST + i / 2 * 128, head = job.first_head() + own_head() + 8 * row;
-      u32 pairs[16];
+      float x[32];
 #pragma unroll
       for (int j = 0; j < 16; ++j) {
-        const float* x = values + (i / 2 * 16 + j) * 4 + 2 * row;
-        const float a = x[0] * inverses[row], b = x[1] * inverses[row];
+        x[2 * j] = values[i / 2][4 * j + 2 * row], x[2 * j + 1] = values[i / 2][4 * j + 2 * row + 1];
         const int turned = first + 8 * j - (VALUE_DIM - ROTARY), pair = turned / 2 + own % 4;
-        pairs[j] = ROTATED && turned >= 0 ? rotate_pair(a, b, angles[pair], -angles[ROTARY / 2 + pair])
-                                          : to_bf16_pair(a, b);
+        if (ROTATED && turned >= 0) turn_back(x + 2 * j, angles[pair], angles[ROTARY / 2 + pair]);
       }
-#pragma unroll
-      for (int j = 0; j < 16; j += 4) transpose_in_quad(pairs + j);
-      const i64 start = (i64(job.token()) * op.heads + head) * VALUE_DIM + first;
-      if constexpr (FP8_OUTPUT)
-        store_fp8_group<POWER_OF_TWO>(op.output, op.output_scales, start, pairs, head < op.heads);
-      else if (head < op.heads)
-        store_bf16(reinterpret_cast<u16*>(op.output) + start, pairs, 128);
+      store_group(op, (u64(job.token()) * op.heads + head) * VALUE_DIM + first, x, inverses[row],
+                  head < op.heads);
     }
   }
 
-  // The splits' results take the place of their queries, and each block merges some of the heads.
-  DEVICE void merge_and_store(Shared& shared, const Arguments& op, Job job,
-                              const float (&inverses)[2]) const {
-    const u32 own = member_here(), warp = own / 32, lane = own % 32;
+  DEVICE void leave_for_merge(Rows& results, const float (&inverses)[2]) const {
+    const u32 head = own_head(), pair = member_here() % 4;
     named_wait(1 + HALF, WARPGROUP);  // every warp has read the queries
 #pragma unroll
     for (int i = 0; i < 128; i += 2) {
-      const float inverse = inverses[i % 4 / 2];
-      uint4& chunk = shared.queries.chunk(warp * 16 + i % 4 / 2 * 8 + lane / 4, FIRST + i / 4 * 8);
-      reinterpret_cast<u32*>(&chunk)[lane % 4] = to_bf16_pair(values[i] * inverse, values[i + 1] * inverse);
+      const int row = i % 4 / 2, channel = FIRST + i / 4 * 8;
+      const float* x = values[i / 64] + i % 64;
+      u8* in_first_strip = reinterpret_cast<u8*>(&results.chunk(head, channel % 64)) + 4 * pair;
+      *reinterpret_cast<u32*>(in_first_strip + channel / 64 * sizeof(results.strips[0]) + row * 8 * 128) =
+          to_bf16_pair(x[0] * inverses[row], x[1] * inverses[row]);
     }
-    const int channel = FIRST + 8 * lane, pair = (channel - (VALUE_DIM - ROTARY)) / 2;
-    float4 cos = {1, 1, 1, 1}, sin = {};
-    if (ROTATED && HALF == 1 && pair >= 0) {
-      const float4* angles = reinterpret_cast<const float4*>(job.angles(shared) + pair);
-      cos = angles[0], sin = angles[ROTARY / 2 / 4];
-    }
-    cluster_sync();
-    const int heads = min(op.heads - job.first_head(), HEADS);
-#pragma unroll 2
-    for (int head = blockIdx.x % SPLITS * 4 + warp; head < heads; head += 4 * SPLITS) {
-      float x[8];
-      const float lse = merge(shared, &shared.queries.chunk(head, channel), head, x);
-      if (channel == 0) store_lse(op, job.token(), job.first_head() + head, lse);
-      u32 pairs[4];
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        const float a = x[2 * i], b = x[2 * i + 1];
-        pairs[i] = HALF ? rotate_pair(a, b, element(cos, i), -element(sin, i)) : to_bf16_pair(a, b);
-      }
-      store_output(op, job.token(), job.first_head() + head, channel, pairs);
-    }
-  }
-
-  // Returns the log-sum-exp.
-  DEVICE static float merge(const Shared& shared, const uint4* chunk, int head, float (&x)[8]) {
-    float4 parts[SPLITS];
-    float weights[SPLITS], peak = NO_PEAK, total = 0;
-#pragma unroll
-    for (int split = 0; split < SPLITS; ++split) {
-      parts[split] = read_split(split, chunk);
-      peak = fmaxf(peak, weights[split] = element(read_split(split, shared.lses + head / 4 * 4), head % 4));
-    }
-#pragma unroll
-    for (float& weight : weights) total += weight = fast_exp2(weight - peak);
-    const float inverse = inverse_or_zero(total);
-#pragma unroll
-    for (int i = 0; i < 8; ++i) {
-#pragma unroll
-      for (int split = 0; split < SPLITS; ++split) {
-        const u32 pair = __float_as_uint(element(parts[split], i / 2));
-        const float term = (i % 2 ? second_of(pair) : first_of(pair)) * (weights[split] * inverse);
-        x[i] = split ? x[i] + term : term;
-      }
-    }
-    return peak + log2f(total);
   }
 };
 
@@ -193,25 +146,26 @@ DEVICE void score(Shared& shared, const Arguments& op) {
   Cursor<1> handed_at;
   float2 sinks = load_sinks(op, {whole_jobs(op)});
   for (Job job{whole_jobs(op)}; job.exists(op); job = job.next()) {
-    float scales[2] = {op.scale, op.scale}, peaks[2], totals[2];
+    float scales[2] = {GROWTH * op.scale, GROWTH * op.scale}, peaks[2], totals[2];
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       const float sink = (i ? sinks.y : sinks.x) * LOG2_E;
       peaks[i] = fmaxf(sink, NO_PEAK), totals[i] = quad_lane() == 0 ? fast_exp2(sink - peaks[i]) : 0;
     }
+    barrier_wait(&shared.queries_copied, job.turn % 2);
     if constexpr (ROTATED) {
-      shared.ring.await_full(at);  // the queries come with the first tile
       rotate_queries(shared.queries, job.angles(shared));
       if (NORMED) apply_norm(shared.queries, scales);
+    } else {
+      publish_shared();
     }
     Sums<0> sums;
     for (bool closes = false; !closes; at.advance()) {
       shared.ring.await_full(at);
-      publish_shared();
+      if (COPIES) publish_shared();
       float scores[32], rescales[2];
       multiply(scores, shared.queries, shared.keys[at.stage]);
       closes = shared.closes[at.stage];
-      if (closes) shared.query_ring.release({});
 #pragma unroll
       for (int i = 0; i < 32; ++i)
         scores[i] =
@@ -222,6 +176,7 @@ DEVICE void score(Shared& shared, const Arguments& op) {
 #pragma unroll
         for (int i = 0; i < 16; ++i) peak = fmaxf(peak, scores[i / 2 * 4 + 2 * row + i % 2]);
         peak = quad_max(peak);
+        if (peak < peaks[row] + PEAK_SLACK) peak = peaks[row];
 #pragma unroll
         for (int i = 0; i < 16; ++i) {
           float& x = scores[i / 2 * 4 + 2 * row + i % 2];
@@ -256,14 +211,42 @@ DEVICE void score(Shared& shared, const Arguments& op) {
   }
 }
 
+// `position` is the token's row in RoPE's table.
+DEVICE void copy_queries(Shared& shared, const Arguments& op, Job job, int position) {
+  const u32 own = member_here();
+#pragma unroll 1
+  for (int head = own / 8; head < HEADS; head += 16) {
+    const u16* source = op.queries + job.token() * op.query_stride + own % 8 * 8 +
+                        min(job.first_head() + head, op.heads - 1) * CHANNELS;
+#pragma unroll
+    for (int channel = 0; channel < CHANNELS; channel += 64)
+      copy_16(&shared.queries.chunk(head, channel + own % 8 * 8), source + channel);
+  }
+  if (ROTATED && own < ROTARY / 4)
+    copy_16(job.angles(shared) + 4 * own, op.rope_table + i64(position) * ROTARY + 4 * own);
+  barrier_arrive_after_copies(&shared.queries_copied);
+}
+
+// It also copies each job's queries, as soon as the last keys of the one before have been scored.
 DEVICE void follow(Shared& shared, const Arguments& op) {
+  const auto position_of = [&](Job job) {
+    return ROTATED && job.exists(op) ? op.rope_positions[job.token()] : 0;
+  };
   Cursor<STAGES> at;
   Cursor<1> handed_at;
-  for (Job job{whole_jobs(op)}; job.exists(op); job = job.next()) {
+  Job job{whole_jobs(op)};
+  if (!op.early) pdl_wait();
+  int position = position_of(job);
+  pdl_wait();
+  copy_queries(shared, op, job, position);
+  for (; job.exists(op); job = job.next()) {
+    position = position_of(job.next());
     Sums<1> sums;
     float4 factors;
     for (bool closes = false; !closes; at.advance()) {
       shared.ring.await_full(at), shared.handed.await_full(handed_at);
+      closes = shared.closes[at.stage];
+      if (closes && job.next().exists(op)) copy_queries(shared, op, job.next(), position);
       u32 weights[4][4];
 #pragma unroll
       for (int k = 0; k < 4; ++k) {
@@ -271,7 +254,7 @@ DEVICE void follow(Shared& shared, const Arguments& op) {
 #pragma unroll
         for (int i = 0; i < 4; ++i) weights[k][i] = word(four, i);
       }
-      factors = shared.factors[member()], closes = shared.closes[at.stage];
+      factors = shared.factors[member()];
       shared.handed.release(handed_at), handed_at.advance();
       sums.add(weights, factors, shared.keys[at.stage]);
       shared.ring.release(at);
@@ -284,22 +267,25 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) __cluster_dims__(SPLITS
     mqa_wgmma(MQA_PARAMETERS) {
   Shared& shared = *reinterpret_cast<Shared*>(shared_memory());
   const Arguments op{MQA_ARGUMENTS};
-  if (threadIdx.x == 0)
-    shared.ring.init(2 * WARPGROUP, 8), shared.handed.init(WARPGROUP, 4), shared.query_ring.init(1, 4);
+  if (threadIdx.x == 0) {
+    shared.ring.init((1 + COPIES) * LOADERS, 8), shared.handed.init(WARPGROUP, 4);
+    barrier_init(&shared.queries_copied, WARPGROUP);
+  }
   __syncthreads();
   const int role = warp_id() / 4;
-  if (role == 2) {
+  if (role >= 2) {
     give_up_registers<LOADER_REGISTERS>();
     load(shared, op);
-    if (SPLITS > 1 && whole_jobs(op) + blockIdx.x / SPLITS < op.tokens * HEAD_GROUPS) cluster_sync();
   } else if (role == 1) {
     take_registers<FOLLOWER_REGISTERS>();
-    pdl_wait();
     follow(shared, op);
   } else {
     take_registers<SCORER_REGISTERS>();
     pdl_wait();
     score(shared, op);
   }
-  if (SPLITS > 1) cluster_leave();
+  if constexpr (SPLITS > 1) {
+    const Job last{whole_jobs(op), whole_jobs(op) / gridDim.x};
+    if (last.exists(op)) merge(shared, op, last);
+  }
 }
