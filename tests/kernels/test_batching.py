@@ -50,6 +50,12 @@ def test_gather_lays_out_decodes_padding_and_chunks(batcher, tables, ints):
     assert gathered.decode_lengths.tolist() == [5, 0, 3]
 
 
+def test_a_placeholder_takes_the_place_of_every_draft(batcher, tables, ints):
+    gathered = batcher.gather(tables, ints([1, 0, 2]), 3, ints([[3, 1], [3, 2]]), placeholder=9)
+    assert gathered.token_ids.tolist() == [14, 9, 9, 0, 0, 0, 22, 9, 9, 31, 31]
+    assert gathered.token_slots.tolist() == [1, 1, 1, 0, 0, 0, 2, 2, 2, 3, 3]
+
+
 def test_gather_can_start_among_the_drafts(batcher, tables, ints):
     gathered = batcher.gather(tables, ints([1, 0]), 1, ints([]).view(0, 2), skip=2)
     assert (gathered.token_ids.tolist(), gathered.decode_lengths.tolist()) == ([16, 0], [6, 0])

@@ -136,8 +136,10 @@ class BatchBuilder:
         prefill = self._prefill(plan, key, for_graph=True) if key.chunk_tokens else None
         return Layout(key.decodes, key.query_len, key.tokens, True, prefill, key)
 
-    def build(self, layout: Layout, decode_slots: Tensor, skip: int = 0) -> Batch:
-        """Each decode starts `skip` positions past its newest token."""
+    def build(
+        self, layout: Layout, decode_slots: Tensor, skip: int = 0, placeholder: int | None = None
+    ) -> Batch:
+        """Each decode starts `skip` positions past its newest token. A `placeholder` replaces its drafts."""
         prefill, tables, query_len = layout.prefill, self._state.tables, layout.query_len
         chunk_tokens = prefill.tokens if prefill else self._no_chunk_tokens
         tail = layout.tail and Tail(self.build(layout.tail[0], decode_slots), layout.tail[1])
@@ -146,7 +148,7 @@ class BatchBuilder:
             first, second = layout.halves
             padding = decode_slots.new_zeros(second.decodes)
             halves = Halves(self.build(first, decode_slots), self.build(second, padding))
-        gathered = self._batcher.gather(tables, decode_slots, query_len, chunk_tokens, skip)
+        gathered = self._batcher.gather(tables, decode_slots, query_len, chunk_tokens, skip, placeholder)
         return Batch(
             positions=gathered.positions,
             rope_positions=gathered.rope_positions,

@@ -14,6 +14,7 @@ from torch import Tensor
 from moeserve.engine.runner.batch import BatchBuilder, ForwardOutput, Layout
 from moeserve.engine.runner.images import StepImages
 from moeserve.engine.runner.state import SlotState
+from moeserve.engine.runner.transfer import ALIGNMENT
 from moeserve.layers.batch import Batch
 from moeserve.layers.decoder import DecoderOutput
 from moeserve.models.base import BlockDraftHead, DraftHead, Model
@@ -112,22 +113,25 @@ class BlockDrafter(HeadDrafter):
         slots, count, width = step.sampling_slots, step.layout.query_len - 1, self._max_drafts
         if not count:
             return None
-        ahead = state.ahead(slots, width)
-        state.tables.history[ahead] = (slots[:, None] != 0).int() * self._head.placeholder
-        block = batches.build(_of_sampling_slots(step, width), slots)
+        block = batches.build(_of_sampling_slots(step, width), slots, placeholder=self._head.placeholder)
+        positions = _aligned_rows(block.positions.view(-1, width).T[:count])
         hidden = (
             self._head(block).unflatten(0, (-1, width)).transpose(0, 1)[:count].contiguous().flatten(0, 1)
         )
-        logits = self._head.logits(hidden).unflatten(0, (count, -1))
-        positions = block.positions.view(-1, width).T.contiguous()
         drafts = [block.token_ids[::width]]
-        for depth in range(count):
-            biased = self._head.bias(drafts[-1]).add_(logits[depth])
-            drafts.append(self._choose(biased, slots, positions[depth].clone(), state))
+        for logits, position in zip(self._head.logits(hidden).chunk(count), positions, strict=True):
+            drafts.append(self._choose(self._head.bias(logits, drafts[-1]), slots, position, state))
         tokens = torch.stack(drafts)
-        state.tables.history[ahead[0], ahead[1][:, :count]] = tokens[1:].T
+        state.tables.history[:, 1:][slots, positions] = tokens[1:]
         confidences = self._head.confidence(hidden, tokens[:-1].flatten())
         return None if confidences is None else confidences.view(count, -1)
+
+
+def _aligned_rows(values: Tensor) -> Tensor:
+    """A copy of a matrix, any row of which a kernel can take without being compiled anew."""
+    rows, columns = values.shape
+    padding = -columns % (ALIGNMENT // values.itemsize)
+    return values.new_empty(rows, columns + padding)[:, :columns].copy_(values)
 
 
 def _of_sampling_slots(step: ForwardOutput, query_len: int) -> Layout:

@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
-from torch.nn.functional import embedding
 
 from moeserve.errors import StartupError
 from moeserve.layers.attention.compressed_sparse import CompressedSparseAttention
@@ -22,10 +21,10 @@ from moeserve.layers.norm import rms_norm
 from moeserve.layers.residual.mhc import MhcConnection
 from moeserve.models.base import BlockDraftHead
 from moeserve_kernels.formats.activations import Activations, plain
-from moeserve_kernels.formats.weights import DenseWeight
 from moeserve_kernels.ops.attention.mla import RowLists
 from moeserve_kernels.ops.attention.rotary import CACHE_WRITER
 from moeserve_kernels.ops.attention.window.reference import WindowCaches, WindowPlan, WindowPlanner
+from moeserve_kernels.ops.step.markov_bias import MARKOV_BIAS, MarkovBiasSpec
 
 if TYPE_CHECKING:
     from moeserve.models.deepseek_v4 import DeepseekV4
@@ -107,16 +106,17 @@ class DsparkHead(BlockDraftHead):
         self.main_norm = rms_norm(first / "main_norm", hidden_size, eps, self.wkv.input_format)
         self.writers = [build.kernel(CACHE_WRITER, each.prologue.spec.writer) for each in self.attentions]
 
-        self.markov_embed, markov_head = (
+        markov_embed, markov_head = (
             last.tensor(f"markov_head.{name}.weight", config.vocab_size, rank, dtype=dtype)
             for name in ("embed", "head")
         )
-        self.markov_head = linear(last, DenseWeight(markov_head), float32_output=True)
+        rough = build.target.device.type != "cpu"  # as the output head is
+        self.markov = build.kernel(MARKOV_BIAS, MarkovBiasSpec(markov_embed, markov_head, rough))
 
         self.confidence_weights: tuple[Tensor, Tensor] | None = None  # for the hidden state, and by token
         if build.source.has(last.name("confidence_head.proj.weight")):
             (weight,) = last.tensor("confidence_head.proj.weight", 1, hidden_size + rank)
-            self.confidence_weights = weight[:hidden_size], self.markov_embed.float() @ weight[hidden_size:]
+            self.confidence_weights = weight[:hidden_size], markov_embed.float() @ weight[hidden_size:]
 
     def fill(self, taps: Sequence[Tensor], batch: Batch) -> None:
         rows = self.wkv(self.main_norm(self.main_proj(torch.cat(tuple(taps), dim=1))))
@@ -134,8 +134,8 @@ class DsparkHead(BlockDraftHead):
     def logits(self, hidden: Tensor) -> Tensor:
         return self.output(plain(self.norm(hidden)))
 
-    def bias(self, previous: Tensor) -> Tensor:
-        return self.markov_head(embedding(previous, self.markov_embed))
+    def bias(self, logits: Tensor, previous: Tensor) -> Tensor:
+        return self.markov(logits, previous)
 
     def confidence(self, hidden: Tensor, previous: Tensor) -> Tensor | None:
         if self.confidence_weights is None:

@@ -23,9 +23,10 @@ def _probe(batcher: Batcher, spec: BatcherSpec) -> list[Tensor]:
     pages = [[slot * (page + 7) for page in range(8)] for slot in range(4)]
     tables = SlotTables(ints(history), ints([0, 5, 2, 2]), ints(pages), ints([0, -3, 0, 40]))
     gathered = batcher.gather(tables, ints([2, 1, 0]), 3, ints([[3, 0], [3, 1]]))
+    block = batcher.gather(tables, ints([2, 0]), 3, ints([[3, 1]]), placeholder=30)
     accepted = ints([9, 9, 9, 9])
     batcher.accept(tables, ints([2, 1, 0, 3]), 3, 3, ints([11, 20, 0, 6, 7, 21, 0, 0, 0, 22]), accepted)
-    return [result.float() for result in (*gathered, *tables, accepted)]
+    return [result.float() for result in (*gathered, *block, *tables, accepted)]
 
 
 BATCHER = Operation("batching", (TritonBatcher,), Batcher, lambda spec: f"pages of {spec.page_size}", _probe)

@@ -44,17 +44,21 @@ class Batcher(Kernel[BatcherSpec]):
         self.page_size = spec.page_size
 
     def gather(
-        self, tables: SlotTables, decode_slots: Tensor, width: int, chunk_tokens: Tensor, skip: int = 0
-    ) -> Gathered:
+        self, tables: SlotTables, decode_slots: Tensor, width: int, chunk_tokens: Tensor, skip: int = 0,
+        placeholder: int | None = None,
+    ) -> Gathered:  # fmt: skip
         """Lay out `width` tokens for each decode, from `skip` past its newest, and then the chunks' tokens.
 
-        `chunk_tokens` is [tokens, 2]: a slot and a position.
+        `chunk_tokens` is [tokens, 2]: a slot and a position. A `placeholder` takes the place of every draft.
         """
         lengths = torch.where(decode_slots != 0, tables.lengths[decode_slots] - 1 + skip + width, 0)
         offsets = torch.arange(-width, 0, dtype=torch.int32, device=lengths.device)
         slots = torch.cat((decode_slots[:, None].expand(-1, width).flatten(), chunk_tokens[:, 0]))
         positions = torch.cat(((lengths[:, None] + offsets).clamp(min=0).flatten(), chunk_tokens[:, 1]))
         tokens = tables.history[slots, positions]
+        if placeholder is not None:
+            drafts = tokens[: len(decode_slots) * width].view(-1, width)[:, 1:]
+            drafts.copy_((decode_slots[:, None] != 0) * placeholder)
         rows = (
             tables.page_table[slots, positions // self.page_size] * self.page_size
             + positions % self.page_size

@@ -13,12 +13,20 @@ BLOCK = 128
 
 
 @triton.jit(
-    do_not_specialize=["history_stride", "table_stride", "num_decodes", "width", "skip", "num_tokens"]
+    do_not_specialize=[
+        "history_stride",
+        "table_stride",
+        "num_decodes",
+        "width",
+        "skip",
+        "placeholder",
+        "num_tokens",
+    ]
 )
 def gather_tokens(
     history, lengths, page_table, rope_shifts, decode_slots, chunk_tokens,
     token_ids, token_slots, positions, rope_positions, cache_rows, decode_lengths,
-    history_stride, table_stride, num_decodes, width, skip, num_tokens,
+    history_stride, table_stride, num_decodes, width, skip, placeholder, num_tokens,
     PAGE: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     pdl_wait(PDL)
@@ -32,6 +40,7 @@ def gather_tokens(
     slot += tl.load(pairs, mask=chunked, other=0)
     position = tl.maximum(length - width + index % width, 0) + tl.load(pairs + 1, mask=chunked, other=0)
     token = tl.load(history + slot.to(tl.int64) * history_stride + position)
+    token = tl.where(decoding & (slot != 0) & (index % width > 0) & (placeholder >= 0), placeholder, token)
     page = tl.load(page_table + slot.to(tl.int64) * table_stride + position // PAGE)
     shift = tl.load(rope_shifts + slot)
     tl.store(token_ids + index, tl.maximum(token, 0), mask=inside)
@@ -67,16 +76,17 @@ def accept_tokens(
 
 class TritonBatcher(TritonKernel[BatcherSpec], Batcher):
     def gather(
-        self, tables: SlotTables, decode_slots: Tensor, width: int, chunk_tokens: Tensor, skip: int = 0
-    ) -> Gathered:
+        self, tables: SlotTables, decode_slots: Tensor, width: int, chunk_tokens: Tensor, skip: int = 0,
+        placeholder: int | None = None,
+    ) -> Gathered:  # fmt: skip
         decodes = len(decode_slots)
         tokens = decodes * width + len(chunk_tokens)
         gathered = Gathered(*(decode_slots.new_empty(size) for size in (*[tokens] * 5, decodes)))
         launch(
             gather_tokens, (triton.cdiv(tokens, BLOCK),), self.target,
             *tables, decode_slots, chunk_tokens, *gathered,
-            tables.history.stride(0), tables.page_table.stride(0), decodes, width, skip, tokens,
-            PAGE=self.page_size, BLOCK=BLOCK,
+            tables.history.stride(0), tables.page_table.stride(0), decodes, width, skip,
+            -1 if placeholder is None else placeholder, tokens, PAGE=self.page_size, BLOCK=BLOCK,
         )  # fmt: skip
         return gathered
 
