@@ -34,6 +34,24 @@ def start_beside(
     return output, join
 
 
+def defer_beside(work: Callable[[], T], device: torch.device, stream: str = "side") -> Callable[[], T]:
+    """As `on_side_stream`, for graphs. The join launches `work`, which waits only for what precedes this.
+
+    A graph whose side branch is captured after the main one loses less time at the join.
+    """
+    main, second = torch.cuda.current_stream(device), _stream(device, stream)
+    began = main.record_event()
+
+    def join() -> T:
+        second.wait_event(began)
+        with torch.cuda.stream(second):
+            output = work()
+        main.wait_stream(second)
+        return output
+
+    return join
+
+
 def on_side_stream(work: Callable[[], T], device: torch.device) -> Callable[[], T]:
     """As `start_beside`, for an output that is needed only after the join."""
     return start_beside(work, device)[1]

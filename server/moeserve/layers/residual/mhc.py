@@ -8,7 +8,7 @@ from torch.nn.functional import pad
 
 from moeserve.layers.builder import Builder
 from moeserve.layers.decoder import DecoderBlock, Residual, Sublayer
-from moeserve.layers.side_stream import start_beside
+from moeserve.layers.side_stream import defer_beside
 from moeserve_kernels.formats.activations import Activations, Fp8Format
 from moeserve_kernels.ops.residual.mhc import MHC, Mhc, MhcSpec
 from moeserve_kernels.ops.residual.norm import NormSpec
@@ -33,7 +33,12 @@ class MhcConnection:
         if self.final:
             return normed
         if streams.is_cuda and len(streams) <= FEW_TOKENS and torch.cuda.is_current_stream_capturing():
-            residual.mix, residual.join = start_beside(make_mix, streams.device, "mhc")
+            finish = defer_beside(make_mix, streams.device, "mhc")
+
+            def join() -> None:
+                residual.mix, residual.join = finish(), lambda: None
+
+            residual.join = join
         else:
             residual.mix = make_mix()
         return normed
