@@ -97,6 +97,15 @@ def test_it_follows_contexts_that_grow_and_shrink(costs):
         assert reached > 0.95 * best_speedup(draft_cost, chances)
 
 
+def test_a_length_that_is_a_little_better_is_kept():
+    """Its gain is about the margin, and each return to it would verify drafts that were never made."""
+    chances, draft_cost = [0.8] * MOST, 0.121
+    lengths = lengths_for(draft_cost)
+    with patch.object(lengths, "note", wraps=lengths.note) as note:
+        speedup(lengths, 32, draft_cost, chances, 1000)
+    assert sum(call.args[0].num_drafts == MOST for call in note.call_args_list) > 750
+
+
 def test_the_budget_caps_it():
     lengths = lengths_for(0.01, budget=64)
     assert [lengths.choose(running) for running in (0, 8, 9, 16, 32, 33)] == [7, 7, 3, 3, 1, 0]

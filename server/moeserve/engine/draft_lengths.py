@@ -12,7 +12,8 @@ import numpy as np
 from moeserve.engine.interface import StepShape
 from moeserve.scheduler.plan import Capacity, StepPlan, StepResult
 
-# A longer draft must promise this much more, since costs are only estimates.
+# A longer draft must promise this much more, since costs are only estimates. Once chosen, it need only stay
+# the best, or noise would keep swapping two lengths that are this far apart.
 MARGIN = 1.03
 # A length that seems worse is tried for a few steps now and then, at the cost of this share of the time.
 TRIAL_STEPS = 4
@@ -128,7 +129,7 @@ class DraftLengths:
         self._budget = min(token_budget, capacity.max_step_tokens)
         self._lengths = capacity.draft_lengths
         self._waited: defaultdict[Kind, float] = defaultdict(float)  # seconds of other lengths since it ran
-        self._last_length = self._trial_length = self._trial_steps = 0
+        self._best = self._last_length = self._trial_length = self._trial_steps = 0
 
     def longest(self, running: int) -> int:
         return max(n for n in self._lengths if not n or max(running, 1) * (1 + n) <= self._budget)
@@ -158,8 +159,9 @@ class DraftLengths:
         seconds = {n: self._costs.seconds(n, running) for n in self._costs.lengths if n <= longest}
         best, best_rate = 0, 0.0
         for length, cost in seconds.items():
-            if tokens[length] / cost > best_rate * MARGIN:
+            if tokens[length] / cost > best_rate * (1 if length == self._best else MARGIN):
                 best, best_rate = length, tokens[length] / cost
+        self._best = best
         for length, estimate in seconds.items():
             cost = min(estimate, seconds[best] * max((1 + length) / (1 + best), 1))  # it may be out of date
             # Changing lengths wastes about one more step, whose drafts were not made or not verified.
