@@ -38,7 +38,8 @@ IN_BF16 = {
     "qwen3_5_moe": "lm_head *.in_proj_a *.in_proj_b mtp.fc",
     "qwen4_exp": "lm_head *_attn.* *.shared_expert.* *.ple.*_proj *hyper_connection* mtp.fc_*",
 }
-LOADS = "1x1024x256x1,32x1024x256x32,256x128x96x256"
+# Replies must be long. With short ones, the median moves by a tenth with the step that its prompt arrives in.
+LOADS = "1x1024x256x1,32x1024x256x32,256x1024x256x256"
 PAGE, CONTEXT = 64, 33000
 WARM_UP_TOKENS = 24
 PROMPT_WORDS = 4096  # the load tester takes a second to read a whole vocabulary
