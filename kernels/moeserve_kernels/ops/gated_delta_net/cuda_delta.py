@@ -18,6 +18,7 @@ LOG_LENGTH = 16
 MOST_DRAFTS, MOST_TAPS = 64, 5
 # However short, a chunk takes up to two tiles of scratch memory, so this bounds what a step of many needs.
 CHUNKS_AT_ONCE = 32
+FINISHING_CTAS = 4  # on each SM
 # The sizes of the structs in delta_state.cuh and delta_tiles.cuh, which the kernels assert.
 UPDATE_BYTES, KEY_TILE_BYTES, HEAD_TILE_BYTES = 528, 32768, 33280
 
@@ -35,19 +36,23 @@ class CudaDeltaNet(DeltaNet):
         log_bytes = most_updates * UPDATE_BYTES
         head_bytes = 4 * DIM * DIM + 128 * triton.cdiv(16 + log_bytes, 128)
         self.slot_size = (spec.heads * head_bytes + 2 * (taps + spec.drafts) * channels) // 4
-        self._kernel = kernel = partial(
+        kernel = partial(
             shared_kernel, KEY_HEADS=spec.key_heads, HEADS=spec.heads, TAPS=taps, DRAFTS=spec.drafts,
             MOST_UPDATES=most_updates, SLOT_BYTES=4 * self.slot_size, CAPABILITY=target.capability,
         )  # fmt: skip
-        gated_norm = partial(
+        self._gated_norm = gated_norm = partial(
             kernel, EPS=float(spec.eps), SILU=spec.gate == "silu", FP8_OUTPUT=self.output_format is not None,
-            POWER_OF_TWO=bool(self.output_format and self.output_format.power_of_two), THREADS=256,
+            POWER_OF_TWO=bool(self.output_format and self.output_format.power_of_two),
         )  # fmt: skip
         self._decode = gated_norm(  # with room for its `Shared`, which it asserts
             "ops/gated_delta_net/delta_decode.cu",
+            THREADS=256,
             SHARED_BYTES=log_bytes + 4 * UPDATE_BYTES + 2304 * taps + 10400,
         )
-        self._finish = gated_norm("ops/gated_delta_net/delta_finish.cu", SHARED_BYTES=0)
+        self._finish = gated_norm(
+            "ops/gated_delta_net/delta_finish.cu", MOST_SPLIT=self._most_split, CTAS_PER_SM=FINISHING_CTAS,
+            THREADS=256, SHARED_BYTES=0,
+        )  # fmt: skip
         self._prepare = kernel(
             "ops/gated_delta_net/delta_prepare.cu", KEY_TILE_BYTES=KEY_TILE_BYTES,
             HEAD_TILE_BYTES=HEAD_TILE_BYTES, THREADS=128,
@@ -93,25 +98,27 @@ class CudaDeltaNet(DeltaNet):
         key_tiles = qkvz.new_empty(tiles, spec.key_heads, KEY_TILE_BYTES, dtype=torch.uint8)
         head_tiles = qkvz.new_empty(tiles, spec.heads, HEAD_TILE_BYTES, dtype=torch.uint8)
         reads = qkvz.new_empty(len(qkvz), spec.heads * DIM, dtype=torch.float16)
+        rows = qkvz, qkvz.stride(0)
+        results = reads, spec.norm, output.tensors[0], output.scales
+        finishing = min(
+            triton.cdiv(len(chunks.tokens) * spec.heads, 32), FINISHING_CTAS * self.target.num_sms
+        )
         for chunk in range(0, len(chunks.slots), CHUNKS_AT_ONCE):
-            slots = chunks.slots[chunk : chunk + CHUNKS_AT_ONCE]
+            slots, starts = chunks.slots[chunk : chunk + CHUNKS_AT_ONCE], chunks.starts[chunk:]
             own_cuts = None if cuts is None else cuts[chunk:]
-            runs = pool, slots, chunks.lengths[chunk:], chunks.starts[chunk:], own_cuts, len(slots)
+            runs = pool, slots, chunks.lengths[chunk:], starts, own_cuts, len(slots)
             self._prepare(
-                (2 * spec.key_heads, tiles), qkvz, qkvz.stride(0), ba, ba.stride(0), *runs, spec.taps,
-                spec.rates, spec.biases, key_tiles, head_tiles, reads,
+                (2 * spec.key_heads, tiles), *rows, ba, ba.stride(0), *runs, spec.taps, spec.rates,
+                spec.biases, key_tiles, head_tiles, reads,
             )  # fmt: skip
-            grid = self._scan_ctas(len(slots) * spec.heads), 1
-            self._scan(grid, qkvz, qkvz.stride(0), *runs, snapshots, key_tiles, head_tiles, reads)
-        first, tokens = chunks.tokens.start, len(chunks.tokens)
-        self._finish(
-            (triton.cdiv(tokens * spec.heads, 32), 1), reads[first:], qkvz[first:, spec.taps.shape[1] :],
-            qkvz.stride(0), tokens, spec.norm, output.tensors[0][first:],
-            None if output.scales is None else output.scales[first:],
-        )  # fmt: skip
+            ctas = spec.heads * max(len(slots), 2 * min(len(slots), self._most_split))
+            self._scan((ctas, 1), *rows, *runs, snapshots, key_tiles, head_tiles, *results)
+            self._finish((finishing, 1), *rows, slots, starts, len(slots), *results)
 
-    def _scan_ctas(self, heads: int) -> int:
-        return 2 * heads
+    @property
+    def _most_split(self) -> int:
+        """The most chunks whose heads the scan splits over two CTAs."""
+        return CHUNKS_AT_ONCE
 
 
 class HopperDeltaNet(CudaDeltaNet):
@@ -119,14 +126,15 @@ class HopperDeltaNet(CudaDeltaNet):
 
     def __init__(self, spec: DeltaNetSpec, target: Target) -> None:
         super().__init__(spec, target)
-        self._scan = self._kernel(
-            "ops/gated_delta_net/delta_scan_wgmma.cu", NUM_SMS=target.num_sms, THREADS=384,
-            SHARED_BYTES=196 * 1024,
+        self._scan = self._gated_norm(
+            "ops/gated_delta_net/delta_scan_wgmma.cu", MOST_SPLIT=self._most_split, THREADS=384,
+            SHARED_BYTES=214 * 1024,
         )  # fmt: skip
 
     @classmethod
     def refusal(cls, spec: DeltaNetSpec, target: Target) -> str | None:
         return hopper_refusal(target) or super().refusal(spec, target)
 
-    def _scan_ctas(self, heads: int) -> int:
-        return max(heads, min(2 * heads, self.target.num_sms))
+    @property
+    def _most_split(self) -> int:
+        return self.target.num_sms // (2 * self.spec.heads)

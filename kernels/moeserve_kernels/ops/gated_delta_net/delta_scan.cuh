@@ -47,10 +47,16 @@ struct Matrix {
   }
 };
 
-// `reads` is the tile's first row, at this warp's channels. `head` is not read before `await_head` is called.
-template <typename Cores, typename Wait>
-DEVICE void scan_tile(Matrix& matrix, const KeyTile& keys, const HeadTile& head, u16* reads, int present,
-                      Wait await_head) {
+// Where a warp puts its channels of what a tile's queries read.
+struct Reads {
+  u16* first;
+  int stride, present;
+};
+
+// `head` is not read before `await_head` is called. `await_room` gives the `Reads`.
+template <typename Cores, typename Wait, typename Room>
+DEVICE void scan_tile(Matrix& matrix, const KeyTile& keys, const HeadTile& head, Wait await_head,
+                      Room await_room) {
   float errors[TILE / 2], read[TILE / 2], corrections[TILE / 2];
   u32 before[DIM / 16][4], operand[TILE / 16][4], lasting[TILE / 16][4];
 #pragma unroll
@@ -101,6 +107,7 @@ DEVICE void scan_tile(Matrix& matrix, const KeyTile& keys, const HeadTile& head,
     lasting[i / 4][i % 4] = to_f16_pair(corrections[2 * i] * fade.x, corrections[2 * i + 1] * fade.y);
   }
   Cores::start_update(matrix.cells, lasting, keys.keys);
+  const Reads reads = await_room();
 
   Cores::template wait<1>();
   pin(read), pin(operand);
@@ -109,7 +116,8 @@ DEVICE void scan_tile(Matrix& matrix, const KeyTile& keys, const HeadTile& head,
     const uint2 channels = {transpose_8x8(to_f16_pair(read[4 * i], read[4 * i + 1])),
                             transpose_8x8(to_f16_pair(read[4 * i + 2], read[4 * i + 3]))};
     const int token = 8 * i + quad();
-    if (token < present) reinterpret_cast<uint2*>(reads + token * HEADS * DIM)[quad_lane()] = channels;
+    if (token < reads.present)
+      reinterpret_cast<uint2*>(reads.first + token * reads.stride)[quad_lane()] = channels;
   }
   Cores::template wait<0>();
   pin(matrix.cells), pin(lasting);
@@ -125,7 +133,7 @@ DEVICE void keep_inputs(Slot& slot, const Chunk& chunk, int end, int head, const
   }
 }
 
-// A warp's whole work. `take_tile(matrix, tile, reads, present)` is to call `scan_tile`.
+// A warp's whole work. `take_tile(matrix, tile, reads)` is to call `scan_tile`.
 template <typename Take>
 DEVICE void scan_chunk(const Chunk& chunk, int head, int first_value, Slot* pool, Slot* snapshots,
                        const u16* qkvz, int stride, u16* reads, Take take_tile) {
@@ -141,7 +149,7 @@ DEVICE void scan_chunk(const Chunk& chunk, int head, int first_value, Slot* pool
 #pragma unroll 1
   for (int tile = 0; tile < chunk.tiles(); ++tile) {
     const int begin = chunk.begin(tile);
-    take_tile(matrix, tile, reads + i64(begin) * HEADS * DIM, chunk.end(tile) - begin);
+    take_tile(matrix, tile, Reads{reads + i64(begin) * HEADS * DIM, HEADS * DIM, chunk.end(tile) - begin});
     if (tile + 1 == chunk.tiles_before_cut())
       matrix.store(snapshots[chunk.snapshot].heads[head], chunk.past + chunk.cut);
   }

@@ -52,7 +52,7 @@ DEVICE void fetch(T& shared, const T* global) {
 extern "C" __global__ void __launch_bounds__(THREADS)
     delta_scan_mma(const u16* qkvz, int stride, Slot* pool, const int* slots, const int* lengths,
                    const int* starts, const int* cuts, int, Slot* snapshots, const KeyTile* key_tiles,
-                   const HeadTile* head_tiles, u16* reads) {
+                   const HeadTile* head_tiles, u16* reads, const float*, u8*, float*) {
   static_assert(THREADS == WARPGROUP && sizeof(Shared) <= SHARED_BYTES);
   Shared& shared = *reinterpret_cast<Shared*>(shared_memory());
   const Chunk chunk = Chunks{slots, lengths, starts, cuts}[blockIdx.x / 2 / HEADS];
@@ -63,13 +63,14 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   key_tiles += i64(chunk.first_tile) * KEY_HEADS + head / SHARING;
   head_tiles += i64(chunk.first_tile) * HEADS + head;
   fetch(shared.keys[0], key_tiles);
-  const auto take_tile = [&](Matrix& matrix, int tile, u16* reads, int present) {
+  const auto take_tile = [&](Matrix& matrix, int tile, Reads reads) {
     await_copies(), __syncthreads();
     fetch(shared.head, head_tiles + i64(tile) * HEADS);
-    scan_tile<Mma>(matrix, shared.keys[tile % 2], shared.head, reads, present, [&] {
+    const auto await_head = [&] {
       await_copies(), __syncthreads();
       if (tile + 1 < chunk.tiles()) fetch(shared.keys[1 - tile % 2], key_tiles + i64(tile + 1) * KEY_HEADS);
-    });
+    };
+    scan_tile<Mma>(matrix, shared.keys[tile % 2], shared.head, await_head, [&] { return reads; });
   };
   scan_chunk(chunk, head, 16 * (blockIdx.x % 2 * 4 + warp_id()), pool, snapshots, qkvz, stride, reads,
              take_tile);

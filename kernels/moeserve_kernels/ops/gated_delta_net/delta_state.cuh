@@ -22,7 +22,7 @@ struct alignas(16) Update {
 // Entries at or past the next token's position are rejected drafts.
 struct alignas(128) HeadState {
   float4 matrix[DIM / 16][DIM / 8][32];  // by warp, by eight keys, and by lane
-  int applied[2];          // for each half of the rows, since two CTAs may scan a head
+  int applied[2];                        // for each half of the rows, since two CTAs may scan a head
   Update log[MOST_UPDATES];
 
   DEVICE int pending(int position, int half = 0) const {
@@ -45,7 +45,7 @@ DEVICE int first_channel(int head, int part) {
   return (part * KEY_HEADS + (part < 2 ? head / SHARING : head)) * DIM;
 }
 
-DEVICE float sigmoid(float x) { return __fdividef(1, 1 + fast_exp2(-LOG2_E * x)); }
+DEVICE float sigmoid(float x) { return fast_inverse(1 + fast_exp2(-LOG2_E * x)); }
 
 template <bool SILU>
 DEVICE float output_gate(float z) {
