@@ -10,6 +10,8 @@ from msgspec.structs import replace
 from moeserve.checkpoint.dummy import DummyWeights
 from moeserve.engine.runner.drafts import HeadDrafter
 from moeserve.ipc.protocol import SamplingParams
+from moeserve.layers.vocabulary import MOST_RESCORED
+from moeserve_kernels.core.operation import probe_rows
 from moeserve_kernels.core.target import Target
 from moeserve_kernels.ops.step.draft_pruning import PrunerSpec
 from tests.models import test_deepseek_full_width as deepseek
@@ -78,6 +80,7 @@ def draft_logits(runner):
     engine = Offline(runner, max_step_tokens=1500)
     with (
         patch.object(runner, "graphs", {}),
+        patch("moeserve.layers.vocabulary.MOST_RESCORED", 0),  # FP4's noise would hide the head's own errors
         patch.object(runner._parts.sampler, "choose", token),
         patch.object(HeadDrafter, "_choose", draft),
         patch.object(runner._parts.pruner, "spec", PrunerSpec(runner.capacity.max_drafts, least_chance=0)),
@@ -100,6 +103,17 @@ def test_its_drafts_match_the_references(served):
     plain, eager = Target(torch.device("cuda")), "--enforce-eager --max-num-batched-tokens 1500"
     oracles = [draft_logits(build(eager, target)) for target in (plain, plain.exact())]
     assert_errors_near_the_references(draft_logits(runner), *oracles)
+
+
+@pytest.mark.parametrize("served", ["Flash-Next"], indirect=True)
+def test_a_few_drafts_get_the_models_own_best_scores(served):
+    parts = served[0]._parts
+    if not (target := parts.sampler.target).runs_hopper_kernels:
+        pytest.skip("needs Hopper")
+    hidden = probe_rows(target, MOST_RESCORED, qwen.FLASH_NEXT["hidden_size"])
+    ours, exact = parts.drafter._head.output(hidden), parts.model.head(hidden)
+    assert not torch.allclose(ours, exact, rtol=1e-2)
+    torch.testing.assert_close(ours.amax(dim=1), exact.amax(dim=1), rtol=1e-3, atol=0)
 
 
 def test_graph_replay_equals_eager_mode(served):

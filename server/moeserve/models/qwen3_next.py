@@ -155,7 +155,7 @@ class QwenMtpHead(DraftHead):
 
     def __init__(self, model: Qwen3Next, root: Builder) -> None:
         hidden_size, build = model.config.hidden_size, root / "mtp"
-        self.output = model.head.for_drafts(root)
+        self.output = model.head.for_single_drafts(root)
         self.norms = model.norm(build / "pre_fc_norm_embedding"), model.norm(build / "pre_fc_norm_hidden")
         self.fc = linear(build, build.weight("fc", hidden_size, 2 * hidden_size))
         layer = model.layer(build / "layers.0", None)

@@ -7,6 +7,7 @@ from moeserve_kernels.ops.attention.block_sparse import BLOCK_ATTENTION
 from moeserve_kernels.ops.gated_delta_net import DELTA_NET
 from moeserve_kernels.ops.moe.shared_gate import SHARED_GATE, SharedGateSpec
 from moeserve_kernels.ops.residual.gated_hc import GATED_HC
+from moeserve_kernels.ops.step.rescoring import RESCORING, RescoringSpec
 from tests.support.qwen import block_attention_spec, delta_spec, gated_spec
 
 
@@ -16,6 +17,7 @@ def launch_all(target):
         (SHARED_GATE, SharedGateSpec(torch.ones(2048))),
         (BLOCK_ATTENTION, replace(block_attention_spec(target, 24, 2, 256, 512, 64, gated=True), drafts=3)),
         (GATED_HC, gated_spec(target, 2560, 320)),
+        (RESCORING, RescoringSpec(2000, 2560)),
     ]
     for operation, spec in cases:
         kernel = next(kernel for kernel in operation.kernels if not kernel.refusal(spec, target))

@@ -21,7 +21,7 @@ class Qwen4MtpHead(StreamsMtpHead):
     def __init__(self, model: "Qwen4", root: Builder, layer: DecoderLayer) -> None:
         config, build = model.config, root / "mtp"
         hidden_size, eps = config.hidden_size, config.rms_norm_eps
-        self.output = model.head.for_drafts(root)
+        self.output = model.head.for_single_drafts(root)
         self.fc_embedding, self.fc_hidden = (
             linear(build, build.weight(name, hidden_size, hidden_size))
             for name in ("fc_embedding", "fc_hidden")
