@@ -51,14 +51,18 @@ DEVICE void multiply_fp4_by_warp(float (&totals)[SIDES][SUMS], const Stage& stag
       x[i / 2][i % 2] = *reinterpret_cast<const uint4*>(stage.x[half] + i / 2 * 1024 +
                                                         swizzled(quad(), 2 * quad_lane() + i % 2));
 #pragma unroll
-    for (int j = 0; j < 4 * SIDES; ++j) {
-      const int side = j % SIDES, step = j / SIDES;
-      u32 fragment[4];
-      widen_fp4(word(codes[side], step), fp4_scales(scales[side], half), fragment);
+    for (int j = 0; j < 2 * SIDES; ++j) {
+      // Two words trade half their fragments, so that each multiply's inputs lie in neighbouring registers.
+      const int side = j % SIDES, step = j / SIDES * 2;
+      u32 first[4], second[4];
+      widen_fp4(word(codes[side], step), fp4_scales(scales[side], half), first);
+      widen_fp4(word(codes[side], step + 1), fp4_scales(scales[side], half), second);
 #pragma unroll
-      for (int i = 0; i < HEIGHT / 8; ++i) {
-        auto& sums = *reinterpret_cast<float (*)[4]>(totals[side] + 4 * i);
-        mma_bf16(sums, fragment, word(x[i][0], step), word(x[i][1], step));
+      for (int i = 0; i < HEIGHT / 4; ++i) {
+        auto& sums = *reinterpret_cast<float (*)[4]>(totals[side] + i / 2 * 4);
+        const int k = i % 2 * 2;
+        mma_bf16(sums, {first[k], first[k + 1], second[k], second[k + 1]}, word(x[i / 2][i % 2], step),
+                 word(x[i / 2][i % 2], step + 1));
       }
     }
   }
