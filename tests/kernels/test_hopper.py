@@ -126,6 +126,30 @@ def test_swapped_tiles_that_the_busiest_experts_overflow(target, monkeypatch, fo
 
 
 @pytest.mark.parametrize(
+    ("format", "tile"),
+    [
+        ("nvfp4", PersistentTile(16, 128, 2, 2, by_warp=True)),
+        ("fp8", PersistentTile(16, 128, 2)),
+        pytest.param("nvfp4", PersistentTile(16, 128, 2, 2), marks=SLOW),
+        pytest.param("fp8-channel", PersistentTile(16, 128, 2, 2), marks=SLOW),
+        pytest.param("mxfp4-ue8m0", PersistentTile(16, 128, 2, 2), marks=SLOW),
+    ],
+)
+def test_chained_gemms_give_the_bits_of_two_launches(target, monkeypatch, format, tile):
+    """The busiest experts have two tiles of rows. A launch without any must also leave the counters zero."""
+    force(monkeypatch, tile)
+    spec = experts_spec(format, 6, 256, 512, 3, target.device)
+    experts, run = HopperExperts(spec, target), run_on(31, spec)
+    assert experts.chained.tile(GemmLoad(32, 96))
+    first = run(experts)
+    nowhere = torch.full((31, 3), -1, dtype=torch.int32, device=target.device)
+    experts.unweighted(with_outliers(target, 31, 512), nowhere)
+    second = run(experts)
+    monkeypatch.setattr(experts.chained, "tile", lambda _: None)
+    assert torch.equal(first, run(experts)) and torch.equal(first, second)
+
+
+@pytest.mark.parametrize(
     ("format", "tile", "tokens"),
     [
         ("fp8", PersistentTile(128, 128, 2), 70),
@@ -288,6 +312,17 @@ STEPS = [
 def test_attention_with_nan_in_unused_cache(target, shape, deterministic):
     spec, target = attention_spec(target, **shape), replace(target, deterministic=deterministic)
     assert_steps_match(HopperAttention, spec, target, run_steps((266, 28, 4), STEPS))
+
+
+@pytest.mark.parametrize("format", ["fp8", "nvfp4"])
+def test_weights_are_prefetched_only_if_most_experts_will_be_read(target, format):
+    spec = experts_spec(format, 16, 128, 256, 2, target.device)
+    experts = HopperExperts(spec, target)
+    assert experts.likely_reads(7) is None
+    assert HopperExperts(replace(spec, live_share=0.5), target).likely_reads(8) is None
+    blocks = experts.likely_reads(8)
+    assert blocks.data_ptr() == experts.gate_up.weights[0].data_ptr()
+    assert blocks.shape[1] % 16 == 0 and blocks.stride(0) % 16 == 0
 
 
 def test_repacking_in_pieces_gives_the_same_bytes(monkeypatch):

@@ -48,6 +48,14 @@ def test_chooses_the_reference_experts_and_weights(kernel, target, family):
     torch.testing.assert_close(ours.weights, expected.weights, rtol=1e-4, atol=1e-7)
 
 
+def test_prefetching_leaves_the_routing_alone(kernel, target):
+    router, x = kernel(router_spec(target, "qwen3"), target), probe_rows(target, 6, 128)
+    live = torch.ones(6, dtype=torch.int32, device=target.device)
+    expected = router(x, live)
+    router.likely_reads = lambda _: live.new_zeros(400, 64).view(torch.uint8)[::2]
+    assert all(map(torch.equal, router(x, live), expected))
+
+
 def test_a_shared_expert_is_every_live_tokens_last(kernel, target):
     x, gate = probe_rows(target, 3, 128), probe_rows(target, 128, seed=3) / 8
     spec = router_spec(target, "qwen3")

@@ -86,6 +86,8 @@ class MixtureOfExperts(ExchangingSublayer, NormReader):
             peers = meshes.links.all_to_all(build.target, *packet) if meshes.links else None
             stages = _stages(build, placement, route, self.input_format)
             self.dispatch = Dispatcher(meshes, stages, self.experts, peers, build.path)
+        elif not shared:  # else memory has the shared expert to read meanwhile
+            route.likely_reads = self.experts.likely_reads
         whole = PersistentMoeSpec(route, self.experts, spec, beside_shared=shared is not None)
         self.persistent = None if self.locate or self.weighs_inputs else _persistent(build, whole)
 

@@ -6,8 +6,10 @@ from moeserve_kernels.core.operation import probe_rows
 from moeserve_kernels.core.synthetic import random_weight
 from moeserve_kernels.ops.attention.gqa.hopper_attention import HopperAttention
 from moeserve_kernels.ops.gemm import LinearSpec, MlpSpec
+from moeserve_kernels.ops.gemm.base import ExpertGroups
 from moeserve_kernels.ops.gemm.hopper_bf16 import HopperBf16Linear
 from moeserve_kernels.ops.gemm.hopper_linear import HopperLinear, HopperMlp
+from moeserve_kernels.ops.gemm.hopper_tiles import PersistentTile
 from moeserve_kernels.ops.moe.experts.fused import HopperExperts
 from moeserve_kernels.ops.moe.persistent import HopperPersistentMoe, PersistentMoeSpec
 from moeserve_kernels.ops.moe.routing import RouterSpec, RoutingRule
@@ -26,6 +28,11 @@ def launch_all(target):
         experts = HopperExperts(spec, target)
         for tokens in (1, 8, 2048):
             run_on(tokens, spec)(experts)
+        tile = (
+            PersistentTile(16, 128, 2, 2, by_warp=True) if format == "nvfp4" else PersistentTile(16, 128, 2)
+        )
+        groups = ExpertGroups(torch.zeros(8, 8, dtype=torch.int32))
+        experts.chained(probe_rows(target, 8, 2048), groups, tile)
         dense = HopperMlp(MlpSpec(spec.gate[0], spec.up[0], spec.down[0]), target)
         for tokens in (1, 64):
             dense(probe_rows(target, tokens, 2048))

@@ -219,6 +219,18 @@ DEVICE bool flag_is_raised(const u32* flag) {
   return v;
 }
 
+// Whoever sees the count in `await_count` also sees what this thread had written or seen.
+DEVICE void count_up(u32* count) {
+  asm volatile("red.release.gpu.global.add.u32 [%0], 1;" ::"l"(count) : "memory");
+}
+
+DEVICE void await_count(const u32* count, u32 least) {
+  u32 v;
+  do {
+    asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(v) : "l"(count) : "memory");
+  } while (v < least);
+}
+
 // Into L2.
 DEVICE void prefetch_bulk(const void* global, int bytes) {
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(global), "r"(bytes));

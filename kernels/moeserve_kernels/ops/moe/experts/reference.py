@@ -52,6 +52,10 @@ class Experts(Kernel[ExpertsSpec]):
         ones = torch.ones(len(topk_ids), 1, device=topk_ids.device)
         return torch.stack([self(rows, Routing(ids, ones)) for ids in topk_ids.split(1, dim=1)], dim=1)
 
+    def likely_reads(self, tokens: int) -> Tensor | None:
+        """Rows of bytes that are worth fetching into L2 before the routing of so many tokens is known."""
+        return None
+
     def weights_of(self, expert: int) -> list[Tensor]:
         """Views of all that is stored for one expert. After writing to them, call `reload`."""
         weights = self.spec.gate[expert], self.spec.up[expert], self.spec.down[expert]

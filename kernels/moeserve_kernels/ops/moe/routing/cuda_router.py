@@ -16,6 +16,7 @@ MOST_TOKENS = 32
 LANES = 32
 CHOOSING_WARPS = 4  # in a CTA, so that each has a scheduler to itself
 MOST_SPLITS = 4
+PREFETCHING_CTAS = 88
 
 
 class CudaRouter(TritonRouter):
@@ -56,18 +57,12 @@ class CudaRouter(TritonRouter):
             "ops/moe/routing/router.cu", **tile.constants(gated=False), **top_k_constants(spec),
             N=len(self.rows), K=x.shape[1], CHOOSING_WARPS=CHOOSING_WARPS, CAPABILITY=self.target.capability,
         )  # fmt: skip
+        blocks = self.likely_reads(len(x))
+        prefetch = (None, 0, 0, 0) if blocks is None else (blocks, *blocks.shape, blocks.stride(0))
         kernel(
-            (ctas, 1),
-            x,
-            2 * x.stride(0),
-            len(x),
-            self.rows,
-            spec.bias,
-            live,
-            given,
-            self._mailboxes,
-            *routing,
-        )
+            (ctas + PREFETCHING_CTAS * (blocks is not None), 1), x, 2 * x.stride(0), len(x), self.rows,
+            spec.bias, live, given, self._mailboxes, *routing, *prefetch,
+        )  # fmt: skip
         return routing
 
 

@@ -1,5 +1,6 @@
 """Expert routing in plain torch."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -49,6 +50,8 @@ class Router(Kernel[RouterSpec]):
     def __init__(self, spec: RouterSpec, target: Target) -> None:
         super().__init__(spec, target)
         self.spec = spec
+        # For a number of tokens, rows of bytes that will probably be read next. A kernel may prefetch them.
+        self.likely_reads: Callable[[int], Tensor | None] = lambda _: None
 
     def __call__(self, x: Tensor, live: Tensor, chosen: Tensor | None = None) -> Routing:
         """Rows where the int32 `live` is 0 go nowhere. `chosen` [tokens, top_k] replaces the choice."""

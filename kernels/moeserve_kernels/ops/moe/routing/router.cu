@@ -4,6 +4,9 @@
 // The first CTAs run a split-K GEMV, and post their partial logits to `mailbox`. Later CTAs have a warp for
 // each token, which polls for its logits, chooses, and empties the mailbox for the next launch. CTAs start in
 // order, so a polling one never keeps a posting one off the card.
+//
+// The last CTAs, if any, fetch blocks of the experts' weights into L2. They start beside the kernel ahead of
+// the norm, and memory has little else to do from then until the routing is known.
 #include "ops/gemm/gemv_bf16.cuh"
 #include "ops/moe/routing/top_k.cuh"
 
@@ -11,7 +14,8 @@ constexpr int GEMV_CTAS = ceil_div(N, BLOCK_N) * SPLITS;
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1)
     router(const u8* x, int x_stride, int tokens, const u8* weights, const float* biases, const int* live,
-           const int* given, Mailbox* mailboxes, int* topk_ids, float* topk_weights) {
+           const int* given, Mailbox* mailboxes, int* topk_ids, float* topk_weights, const u8* blocks,
+           int block_count, int block_bytes, int block_stride) {
   if (blockIdx.x < GEMV_CTAS) {
     static_assert(sizeof(Sums[K_WARPS]) <= SHARED_BYTES);
     auto& sums = *reinterpret_cast<Sums(*)[K_WARPS]>(shared_memory());
@@ -20,6 +24,14 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
       const int token = i / BLOCK_N, expert = first_output() + i % BLOCK_N;
       if (expert < EXPERTS + SHARED)
         post(place_of(mailboxes[token], split(), expert), total_of(sums, 0, token, i % BLOCK_N));
+    }
+    return;
+  }
+
+  if (const int first = GEMV_CTAS + ceil_div(tokens, CHOOSING_WARPS); blockIdx.x >= first) {
+    if constexpr (CAPABILITY >= 90) {
+      for (int i = blockIdx.x - first; i < block_count && threadIdx.x == 0; i += gridDim.x - first)
+        prefetch_bulk(blocks + i * block_stride, block_bytes);
     }
     return;
   }

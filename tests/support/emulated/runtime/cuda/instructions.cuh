@@ -29,6 +29,10 @@ inline uint2 load_relaxed(const uint2* global) { return *global; }
 inline void store_relaxed(u32* global, u32 v) { *global = v; }
 inline void raise_flag(u32* flag) { *flag = 1; }
 inline bool flag_is_raised(const u32* flag) { return *flag; }
+inline void count_up(u32* count) { ++*count; }
+inline void await_count(const u32* count, u32 least) {
+  cpu::wait_until([=] { return *count >= least; });
+}
 inline int warp_max(int x) {
   const auto lanes = cpu::exchange(x);
   for (int lane = 0; lane < 32; ++lane) x = max(x, lanes(lane));
