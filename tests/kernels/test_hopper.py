@@ -126,24 +126,24 @@ def test_swapped_tiles_that_the_busiest_experts_overflow(target, monkeypatch, fo
 
 
 @pytest.mark.parametrize(
-    ("format", "tile"),
+    ("format", "tile", "tokens"),
     [
-        ("nvfp4", PersistentTile(16, 128, 2, 2, by_warp=True)),
-        ("fp8", PersistentTile(16, 128, 2)),
-        pytest.param("nvfp4", PersistentTile(16, 128, 2, 2), marks=SLOW),
-        pytest.param("fp8-channel", PersistentTile(16, 128, 2, 2), marks=SLOW),
-        pytest.param("mxfp4-ue8m0", PersistentTile(16, 128, 2, 2), marks=SLOW),
+        ("nvfp4", PersistentTile(16, 128, 2, 2, by_warp=True), 31),
+        ("fp8", PersistentTile(16, 128, 2), 35),
+        pytest.param("nvfp4", PersistentTile(16, 128, 2, 2), 35, marks=SLOW),
+        pytest.param("fp8-channel", PersistentTile(16, 128, 2, 2), 31, marks=SLOW),
+        pytest.param("mxfp4-ue8m0", PersistentTile(16, 128, 2, 2), 31, marks=SLOW),
     ],
 )
-def test_chained_gemms_give_the_bits_of_two_launches(target, monkeypatch, format, tile):
+def test_chained_gemms_give_the_bits_of_two_launches(target, monkeypatch, format, tile, tokens):
     """The busiest experts have two tiles of rows. A launch without any must also leave the counters zero."""
     force(monkeypatch, tile)
     spec = experts_spec(format, 6, 256, 512, 3, target.device)
-    experts, run = HopperExperts(spec, target), run_on(31, spec)
-    assert experts.chained.tile(GemmLoad(32, 96))
+    experts, run = HopperExperts(spec, target), run_on(tokens, spec)
+    assert experts.chained.tile(GemmLoad(tokens, 3 * tokens))
     first = run(experts)
-    nowhere = torch.full((31, 3), -1, dtype=torch.int32, device=target.device)
-    experts.unweighted(with_outliers(target, 31, 512), nowhere)
+    nowhere = torch.full((tokens, 3), -1, dtype=torch.int32, device=target.device)
+    experts.unweighted(with_outliers(target, tokens, 512), nowhere)
     second = run(experts)
     monkeypatch.setattr(experts.chained, "tile", lambda _: None)
     assert torch.equal(first, run(experts)) and torch.equal(first, second)

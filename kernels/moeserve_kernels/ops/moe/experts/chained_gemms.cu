@@ -1,9 +1,9 @@
-// Both GEMMs of the experts in one launch, for up to 32 tokens. The hidden size is K and an expert's width is
-// N. Bound by the weights' bytes, which stream without a pause between the two.
+// Both GEMMs of the experts in one launch, for a few rows of each. The hidden size is K and an expert's width
+// is N. Bound by the weights' bytes, which stream without a pause between the two.
 //
 // Equal shares of the tiles take very unequal times, so CTAs draw tickets for them: first those of gate and
-// up, then those of down. A tile of down waits only for its own expert's channels. Their tickets were
-// drawn earlier, by CTAs that are running, so nothing can deadlock. The sums are those of swap_ab.cu.
+// up, then those of down. A tile of down waits only for its own expert's channels. Their tickets were drawn
+// earlier, by CTAs that are running, so nothing can deadlock. The sums are those of swap_ab.cu.
 #include "ops/gemm/swap_ab_mma.cuh"
 
 constexpr int UP_TILES = N / 128, DOWN_TILES = K / 256;  // for every BLOCK_M rows of an expert

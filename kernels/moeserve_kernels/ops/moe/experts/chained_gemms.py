@@ -15,7 +15,7 @@ from moeserve_kernels.ops.gemm.hopper_tiles import MULTIPLYING_WARPS, Persistent
 from moeserve_kernels.runtime.cuda.launch import shared_bytes_each, shared_kernel
 
 BLOCK_M = 16
-MOST_TOKENS = 32
+MOST_TOKENS = 128
 
 
 class ChainedGemms:
