@@ -222,8 +222,7 @@ def test_long_rows_share_tiles_only_in_few_waves(target, monkeypatch, tiles, sha
     force(monkeypatch, tile := PersistentTile(16, 128, 1))
     spec = LinearSpec(random_weight("fp8", 128 * tiles, 65 * 128, device=target.device))
     in_waves, at_once = (HopperLinear(spec, replace(target, num_sms=ctas)) for ctas in (2, tiles))
-    sums, flags, _ = in_waves.gemm._extras(tile)
-    monkeypatch.setattr(in_waves.gemm, "_extras", lambda _: (sums.fill_(torch.nan), flags, None))
+    sums, _ = watch_hand_overs(monkeypatch, in_waves.gemm, tile)
     x = in_format(with_outliers(target, 13, 65 * 128), in_waves.input_format)
     assert torch.equal(in_waves(x), at_once(x))
     assert bool(sums.isfinite().any()) == shares
