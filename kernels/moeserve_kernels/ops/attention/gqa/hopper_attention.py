@@ -52,7 +52,8 @@ def _constants(spec: AttentionSpec, output_format: Fp8Format | None) -> dict[str
 
 def _cache_rows(cache: Tensor, spec: AttentionSpec, keys: int) -> TensorMap:
     """In boxes of up to `keys`. Rows under 128 bytes are never read this way, but need a valid map."""
-    return TensorMap(cache.view(-1, max(spec.head_dim, 128 // cache.itemsize)), min(spec.page_size, keys))
+    rows = cache.view(-1, max(spec.head_dim, 128 // cache.itemsize))
+    return TensorMap(rows, min(spec.page_size, keys), prefetches=False)
 
 
 class HopperPrefill:
