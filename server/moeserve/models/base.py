@@ -82,8 +82,8 @@ class BlockDraftHead(ABC):
         """Float32 scores for the token after each of those."""
 
     @abstractmethod
-    def bias(self, previous: Tensor) -> Tensor:
-        """The logit bias for a position, given the token that was sampled just before it."""
+    def bias(self, logits: Tensor, previous: Tensor) -> Tensor:
+        """One position's logits with their bias, given the token that was sampled just before it."""
 
     @abstractmethod
     def confidence(self, hidden: Tensor, previous: Tensor) -> Tensor | None:
