@@ -127,19 +127,19 @@ class Decoder:
                 if output is not None:
                     output = output if summed else self.group.all_reduce(output, site)
                     layer.attention.connection.add(residual, output)
+                if index - 1 in taps:
+                    tapped.append(self._tap(residual))
                 layer.inject(residual.streams, batch)
                 output = None
             for block in layer.attention, layer.mlp:
                 output = yield from self._run_block(block, residual, output, summed, batch, site)
                 residual.join()
                 summed = False
-            if index in taps:
-                assert output is not None
-                output, summed = self.group.all_reduce(output, site), True
-                copy = Residual(residual.streams.clone(), residual.mix)
-                layer.mlp.connection.add(copy, output)
-                tapped.append(copy.streams.mean(dim=1) if self.streams else copy.streams)
+                if block is layer.attention and index - 1 in taps and not layer.inject:
+                    tapped.append(self._tap(residual))
         hidden = plain(self._connect(self.final, residual, output, summed, "the final norm"))
+        if len(self.layers) - 1 in taps:
+            tapped.append(self._tap(residual))
         if tail and batch is tail.batch:
             hidden = embedded.index_copy_(0, tail.tokens, hidden)
         return DecoderOutput(hidden, residual.streams, tapped)
@@ -191,6 +191,10 @@ class Decoder:
         if summed or output is None:
             return connection(residual, output)
         return self.sum_and_connect(connection, residual, output, site)
+
+    def _tap(self, residual: Residual) -> Tensor:
+        """A layer is tapped once the next connection has added its output."""
+        return residual.streams.mean(dim=1) if self.streams else residual.streams.clone()
 
     def _start(self, embedded: Tensor) -> Residual:
         """Each stream begins as the embedding, unless they are given apart."""
