@@ -300,7 +300,9 @@ def _persistent_fp4_tile(shape: HopperShape, tokens: float, groups: float, targe
             _steps(shape, tile, tokens, target) * tile.sides * max(400 + 4 * tile.block_m, 8 * tile.block_m)
         )
 
-    if not shape.experts:
+    if not shape.experts and tokens <= 16 and shape.outputs > 512 * target.num_sms:
+        best = PersistentTile(16, 128, 2, ctas_per_sm=2)  # an output head, with tiles enough for both
+    elif not shape.experts:
         best = min(_persistent_tiles(shape), key=cost)
     elif shape.w4a8 and 8 < tokens <= 24:
         best = PersistentTile(32, 128, 2, ctas_per_sm=2)
