@@ -36,8 +36,9 @@ class Acceptance:
 
     decay = 0.95  # what is kept of a position's counts in a step that tries it
     idle_decay = 0.99  # and in one that does not
-    # A prior is worth half a draft. As counts fade it takes over, and an abandoned position is tried again.
-    prior_weight = 0.5
+    # What a prior is worth in drafts. As counts fade it takes over, and an abandoned position is tried again.
+    # Later positions are seldom reached, so without more weight a few misses would abandon them.
+    first_weight, later_weight = 0.5, 2.0
     first_prior = 1.0
 
     def __init__(self, max_drafts: int) -> None:
@@ -53,10 +54,10 @@ class Acceptance:
         self._add(reached[:-1] + unknown, reached[1:] + unknown)
 
     def chances(self) -> list[float]:
-        chances, prior = [], self.first_prior
+        chances, prior, weight = [], self.first_prior, self.first_weight
         for tried, right in zip(self._tried, self._right, strict=True):
-            chances.append((right + self.prior_weight * prior) / (tried + self.prior_weight))
-            prior = (1 + chances[-1]) / 2
+            chances.append((right + weight * prior) / (tried + weight))
+            prior, weight = (1 + chances[-1]) / 2, self.later_weight
         return chances
 
     def _add(self, tried: Sequence[int], right: Sequence[int]) -> None:
@@ -70,7 +71,7 @@ class HindsightAcceptance(Acceptance):
     """For n-gram lookup, which drafts in every step: drafts count even if no step verified them."""
 
     decay = 0.9  # copying starts and stops within a reply
-    first_prior = 0.0
+    first_prior, later_weight = 0.0, 0.5
     watched = 16  # sequences
 
     def __init__(self, max_drafts: int) -> None:
