@@ -12,7 +12,8 @@ import numpy as np
 from moeserve.engine.interface import StepShape
 from moeserve.scheduler.plan import Capacity, StepPlan, StepResult
 
-# A longer draft must promise this much more, since costs are only estimates.
+# A longer draft must promise this much more, since costs are only estimates. Once chosen, it need only stay
+# the best, or noise would keep swapping two lengths that are this far apart.
 MARGIN = 1.03
 # A length that seems worse is tried for a few steps now and then, at the cost of this share of the time.
 TRIAL_STEPS = 4
@@ -35,8 +36,9 @@ class Acceptance:
 
     decay = 0.95  # what is kept of a position's counts in a step that tries it
     idle_decay = 0.99  # and in one that does not
-    # A prior is worth half a draft. As counts fade it takes over, and an abandoned position is tried again.
-    prior_weight = 0.5
+    # What a prior is worth in drafts. As counts fade it takes over, and an abandoned position is tried again.
+    # Later positions are seldom reached, so without more weight a few misses would abandon them.
+    first_weight, later_weight = 0.5, 2.0
     first_prior = 1.0
 
     def __init__(self, max_drafts: int) -> None:
@@ -52,10 +54,10 @@ class Acceptance:
         self._add(reached[:-1] + unknown, reached[1:] + unknown)
 
     def chances(self) -> list[float]:
-        chances, prior = [], self.first_prior
+        chances, prior, weight = [], self.first_prior, self.first_weight
         for tried, right in zip(self._tried, self._right, strict=True):
-            chances.append((right + self.prior_weight * prior) / (tried + self.prior_weight))
-            prior = (1 + chances[-1]) / 2
+            chances.append((right + weight * prior) / (tried + weight))
+            prior, weight = (1 + chances[-1]) / 2, self.later_weight
         return chances
 
     def _add(self, tried: Sequence[int], right: Sequence[int]) -> None:
@@ -69,7 +71,7 @@ class HindsightAcceptance(Acceptance):
     """For n-gram lookup, which drafts in every step: drafts count even if no step verified them."""
 
     decay = 0.9  # copying starts and stops within a reply
-    first_prior = 0.0
+    first_prior, later_weight = 0.0, 0.5
     watched = 16  # sequences
 
     def __init__(self, max_drafts: int) -> None:
@@ -128,7 +130,7 @@ class DraftLengths:
         self._budget = min(token_budget, capacity.max_step_tokens)
         self._lengths = capacity.draft_lengths
         self._waited: defaultdict[Kind, float] = defaultdict(float)  # seconds of other lengths since it ran
-        self._last_length = self._trial_length = self._trial_steps = 0
+        self._best = self._last_length = self._trial_length = self._trial_steps = 0
 
     def longest(self, running: int) -> int:
         return max(n for n in self._lengths if not n or max(running, 1) * (1 + n) <= self._budget)
@@ -158,8 +160,9 @@ class DraftLengths:
         seconds = {n: self._costs.seconds(n, running) for n in self._costs.lengths if n <= longest}
         best, best_rate = 0, 0.0
         for length, cost in seconds.items():
-            if tokens[length] / cost > best_rate * MARGIN:
+            if tokens[length] / cost > best_rate * (1 if length == self._best else MARGIN):
                 best, best_rate = length, tokens[length] / cost
+        self._best = best
         for length, estimate in seconds.items():
             cost = min(estimate, seconds[best] * max((1 + length) / (1 + best), 1))  # it may be out of date
             # Changing lengths wastes about one more step, whose drafts were not made or not verified.

@@ -29,6 +29,10 @@ inline uint2 load_relaxed(const uint2* global) { return *global; }
 inline void store_relaxed(u32* global, u32 v) { *global = v; }
 inline void raise_flag(u32* flag) { *flag = 1; }
 inline bool flag_is_raised(const u32* flag) { return *flag; }
+inline void count_up(u32* count) { ++*count; }
+inline void await_count(const u32* count, u32 least) {
+  cpu::wait_until([=] { return *count >= least; });
+}
 inline int warp_max(int x) {
   const auto lanes = cpu::exchange(x);
   for (int lane = 0; lane < 32; ++lane) x = max(x, lanes(lane));
@@ -43,6 +47,7 @@ void wgmma_wait() {
 inline void pin(float&) {}
 inline void pin(u32&) {}
 inline u32 mask_or(u32 bits, u32 mask, u32 extra) { return bits & mask | extra; }
+inline float fast_tanh(float x) { return std::tanh(x); }
 inline float fast_inverse(float x) { return 1 / x; }
 inline float fast_exp2(float x) { return std::exp2(x); }
 
