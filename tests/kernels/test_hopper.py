@@ -202,7 +202,7 @@ def test_shared_tiles_whose_rows_lie_past_2_to_the_31(target, monkeypatch, tile)
     """Only the last rows have an expert, so a CPU never touches the memory of the others."""
     force(monkeypatch, tile)
     gemm, live = HopperGemm(random_weight("fp8", 1, 1280, 1280, device=target.device), target), 40
-    sums, flags = watch_hand_overs(monkeypatch, gemm, tile)
+    sums, _ = watch_hand_overs(monkeypatch, gemm, tile)
     x = in_format(with_outliers(target, live, 1280), gemm.input_format)
 
     def last_rows(tokens):
