@@ -211,7 +211,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, 3)
   static_assert(sizeof(KeyTile) == KEY_TILE_BYTES && sizeof(HeadTile) == HEAD_TILE_BYTES);
   Shared& shared = *reinterpret_cast<Shared*>(shared_memory());
   const Chunks chunks = {slots, lengths, starts, cuts};
-  const int key_head = blockIdx.x % KEY_HEADS, first_head = key_head * SHARING, warp = warp_id();
+  const int key_head = blockIdx.x % KEY_HEADS, first_head = key_head * SHARING;
+  // Later rows have more to solve, so CTAs differ in which scheduler's warp takes them.
+  const int warp = (warp_id() + blockIdx.x + blockIdx.y) % 4;
   int index = -1;
   for (int begun = 32; begun == 32; index += begun) {
     const int next = index + 1 + lane_id();
@@ -244,10 +246,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 3)
   }
 
   ask_for(first_head, 0), ask_for(first_head, 1);
-  for (int i = warp; i < SHARING; i += 4) {
-    prepare_gates(shared, i, ba + i64(start + tile.begin) * ba_stride + first_head + i, ba_stride,
-                  end - tile.begin, rates[first_head + i], biases[first_head + i], results[i]);
-  }
+  const u16* own_ba = ba + i64(start + min(tile.begin + int(threadIdx.x) / 2, end - 1)) * ba_stride;
+  prefetch_to_l2(own_ba + threadIdx.x % 2 * HEADS + first_head);
   KeyTile& result = key_tiles[i64(blockIdx.y) * KEY_HEADS + key_head];
 #pragma unroll 1
   for (int is_key = 0; is_key < 2; ++is_key) {
@@ -264,6 +264,11 @@ extern "C" __global__ void __launch_bounds__(THREADS, 3)
   }
   __syncthreads();
 
+  // The first warps have fewer products, and so time for the gates.
+  for (int i = warp; i < SHARING; i += 4) {
+    prepare_gates(shared, i, ba + i64(start + tile.begin) * ba_stride + first_head + i, ba_stride,
+                  end - tile.begin, rates[first_head + i], biases[first_head + i], results[i]);
+  }
   Block key_products[4], query_products[4];
 #pragma unroll 2
   for (int step = 0; step < DIM / 16; ++step) {
@@ -277,6 +282,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 3)
       query_products[block].add_product(queries, {earlier.x, earlier.z, earlier.y, earlier.w});
     }
   }
+  __syncthreads();
 #pragma unroll 1
   for (int i = 0; i < SHARING; ++i) solve(shared, i, warp, key_products, query_products, results[i]);
 }

@@ -80,12 +80,14 @@ DEVICE void feed_and_finish(Shared& shared, const Chunk& chunk, int head, bool s
     barrier_wait(shared.ring.emptied + at.stage, at.parity);
     fetch(tile + STAGES, at.stage);
     if (split) continue;
-#pragma unroll
+#pragma unroll 2
     for (int pass = 0; pass < PASSES; ++pass) {
       const int row = pass * AT_ONCE + own, step = chunk.begin(tile) + row;
       const Share reads = Share::of(shared.reads[row]);
       if (pass == PASSES - 1) barrier_arrive(&shared.taken);
-      finish(reads, gates[pass], chunk.start + step, head, step < chunk.end(tile));
+      finish(reads, gates[0], chunk.start + step, head, step < chunk.end(tile));
+#pragma unroll
+      for (int i = 1; i < PASSES; ++i) gates[i - 1] = gates[i];  // registers take no run-time index
     }
   }
 }
