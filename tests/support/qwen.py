@@ -9,10 +9,15 @@ from safetensors.torch import load_file, save_file
 
 from moeserve.engine.runner.drafts import NgramDrafter
 from moeserve_kernels.core.operation import probe_rows
+from moeserve_kernels.core.synthetic import random_weight
 from moeserve_kernels.formats.rope import Rope
 from moeserve_kernels.ops.attention.block_sparse import BlockAttentionSpec
 from moeserve_kernels.ops.attention.gqa import AttentionSpec
 from moeserve_kernels.ops.gated_delta_net import DeltaNetSpec
+from moeserve_kernels.ops.gemm import MlpSpec
+from moeserve_kernels.ops.moe.experts import ExpertsSpec
+from moeserve_kernels.ops.moe.experts.fused import HopperExperts
+from moeserve_kernels.ops.moe.few_tokens import FewTokenExpertsSpec
 from moeserve_kernels.ops.residual.gated_hc import GatedHcSpec
 from tests.support.checkpoints import write_checkpoint
 from tests.support.deepseek import NGRAM_DRAFTS
@@ -135,3 +140,13 @@ def gated_spec(target, channels, rank, format=None):
     down = probe_rows(target, rank + 8, 4 * channels, seed=6) * (4 * channels) ** -0.5
     gains = 1 + 0.3 * probe_rows(target, 4, channels, seed=5).float()
     return GatedHcSpec(gains, 1e-6, down.bfloat16(), up.bfloat16(), format)
+
+
+def few_token_spec(target, count, width, hidden_size, top_k):
+    shapes = list(enumerate([(width, hidden_size), (width, hidden_size), (hidden_size, width)]))
+    routed, shared = (
+        [random_weight(format, *stack, *shape, device=target.device, seed=seed) for seed, shape in shapes]
+        for format, stack in (("fp8", [count]), ("bf16", []))
+    )
+    experts, gate = ExpertsSpec(*routed, top_k=top_k), probe_rows(target, hidden_size, seed=5) / 32
+    return FewTokenExpertsSpec(HopperExperts(experts, target), experts, MlpSpec(*shared), gate)

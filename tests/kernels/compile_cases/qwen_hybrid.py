@@ -5,10 +5,12 @@ import torch
 from moeserve_kernels.formats.activations import Fp8Format
 from moeserve_kernels.ops.attention.block_sparse import BLOCK_ATTENTION
 from moeserve_kernels.ops.gated_delta_net import DELTA_NET
+from moeserve_kernels.ops.moe.few_tokens import HopperFewTokenExperts
+from moeserve_kernels.ops.moe.routing import Routing
 from moeserve_kernels.ops.moe.shared_gate import SHARED_GATE, SharedGateSpec
 from moeserve_kernels.ops.residual.gated_hc import GATED_HC
 from moeserve_kernels.ops.step.rescoring import RESCORING, RescoringSpec
-from tests.support.qwen import block_attention_spec, delta_spec, gated_spec
+from tests.support.qwen import block_attention_spec, delta_spec, few_token_spec, gated_spec
 
 
 def launch_all(target):
@@ -22,3 +24,7 @@ def launch_all(target):
     for operation, spec in cases:
         kernel = next(kernel for kernel in operation.kernels if not kernel.refusal(spec, target))
         operation.probe(kernel(spec, target), spec)
+    if target.capability == 90:
+        card, routing = replace(target, num_sms=132), Routing(torch.zeros(4, 10).int(), torch.ones(4, 10))
+        experts = HopperFewTokenExperts(few_token_spec(card, 2, 640, 2560, 10), card)
+        experts(torch.ones(4, 2560, dtype=card.dtype), routing)

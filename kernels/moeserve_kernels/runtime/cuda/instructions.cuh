@@ -27,6 +27,10 @@ DEVICE void pdl_wait() {
 #endif
 }
 
+// As `pdl_wait`, but the next kernel starts only when this one ends. An SM changes its split between L1 and
+// shared memory only while it is empty, so this gives L1 back after a kernel that took nearly all of it.
+DEVICE void pdl_wait_alone() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+
 // Lets the next kernel start before the previous one ends, and fetch its weights meanwhile.
 DEVICE void pdl_trigger() {
 #if __CUDA_ARCH__ >= 900

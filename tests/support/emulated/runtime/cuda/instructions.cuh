@@ -15,6 +15,7 @@ using i64 = long long;
 inline u8* shared_memory() { return cpu::block().shared; }
 inline u32 shared_address(const void* pointer) { return static_cast<const u8*>(pointer) - shared_memory(); }
 inline void pdl_wait() {}
+inline void pdl_wait_alone() {}
 inline void pdl_trigger() {}
 template <int>
 void give_up_registers() {}
