@@ -106,6 +106,14 @@ def test_a_length_that_is_a_little_better_is_kept():
     assert sum(call.args[0].num_drafts == MOST for call in note.call_args_list) > 750
 
 
+def test_a_lone_requests_unlucky_runs_do_not_shorten_its_drafts():
+    """Three drafts are 6% better than one, and it has few tries to tell by."""
+    lengths = lengths_for(0.2)
+    with patch.object(lengths, "note", wraps=lengths.note) as note:
+        speedup(lengths, 1, 0.2, [0.645] * MOST, 2000)
+    assert sum(call.args[0].num_drafts == 3 for call in note.call_args_list) > 1400
+
+
 def test_the_budget_caps_it():
     lengths = lengths_for(0.01, budget=64)
     assert [lengths.choose(running) for running in (0, 8, 9, 16, 32, 33)] == [7, 7, 3, 3, 1, 0]

@@ -12,8 +12,7 @@ import numpy as np
 from moeserve.engine.interface import StepShape
 from moeserve.scheduler.plan import Capacity, StepPlan, StepResult
 
-# A longer draft must promise this much more, since costs are only estimates. Once chosen, it need only stay
-# the best, or noise would keep swapping two lengths that are this far apart.
+# Another length must promise this much more, since all are only estimates and changing wastes a step.
 MARGIN = 1.03
 # A length that seems worse is tried for a few steps now and then, at the cost of this share of the time.
 TRIAL_STEPS = 4
@@ -158,15 +157,12 @@ class DraftLengths:
             return self._trial_length
         tokens = list(accumulate(accumulate(self._acceptance.chances(), mul), initial=1.0))
         seconds = {n: self._costs.seconds(n, running) for n in self._costs.lengths if n <= longest}
-        best, best_rate = 0, 0.0
-        for length, cost in seconds.items():
-            if tokens[length] / cost > best_rate * (1 if length == self._best else MARGIN):
-                best, best_rate = length, tokens[length] / cost
-        self._best = best
+        rates = {length: tokens[length] / cost for length, cost in seconds.items()}
+        best = self._best = max(rates, key=lambda n: rates[n] * (MARGIN if n == self._best else 1))
         for length, estimate in seconds.items():
             cost = min(estimate, seconds[best] * max((1 + length) / (1 + best), 1))  # it may be out of date
             # Changing lengths wastes about one more step, whose drafts were not made or not verified.
-            loss = TRIAL_STEPS * max(cost - tokens[length] / best_rate, 0) + seconds[best]
+            loss = TRIAL_STEPS * max(cost - tokens[length] / rates[best], 0) + seconds[best]
             if length != best and TRIAL_SHARE * self._waited[kind := Kind.of(length, running)] >= loss:
                 self._waited[kind], self._trial_length, self._trial_steps = 0, length, TRIAL_STEPS
                 return length
