@@ -21,9 +21,15 @@ from moeserve.parallel.placement import LONGEST_ROUND, Placement
 from moeserve.parallel.rebalance import MovableLayer
 from moeserve_kernels.formats.activations import Activations, Fp8Format, plain
 from moeserve_kernels.formats.weights import append_expert
-from moeserve_kernels.ops.gemm.reference import fp4_input_scale
+from moeserve_kernels.ops.gemm.reference import MlpSpec, fp4_input_scale
 from moeserve_kernels.ops.moe.dispatch import EXPERT_MAP, PERMUTE, ExpertMapSpec, PermuteSpec
 from moeserve_kernels.ops.moe.experts import EXPERTS, Experts, ExpertsSpec, Shared
+from moeserve_kernels.ops.moe.few_tokens import (
+    FEW_TOKEN_EXPERTS,
+    FewTokenExperts,
+    FewTokenExpertsSpec,
+    HopperFewTokenExperts,
+)
 from moeserve_kernels.ops.moe.persistent import (
     PERSISTENT_MOE,
     HopperPersistentMoe,
@@ -65,8 +71,12 @@ class MixtureOfExperts(ExchangingSublayer, NormReader):
         shared: SharedExpert | None = None,
         limit: float | None = None,
         weights: MlpWeights | None = None,
+        gated_shared: tuple[MlpSpec, Tensor] | None = None,
     ) -> None:
-        """`build` is at the module that holds the experts' weights, which are read unless given."""
+        """`build` is at the module that holds the experts' weights, which are read unless given.
+
+        `gated_shared` has the weights of `shared` and of its sigmoid gate, if it has one.
+        """
         count, hidden_size = route.spec.weight.shape
         meshes, top_k = build.meshes, route.spec.width
         placement = meshes.placement(build.path, count)
@@ -89,9 +99,16 @@ class MixtureOfExperts(ExchangingSublayer, NormReader):
         elif not shared:  # else memory has the shared expert to read meanwhile
             route.likely_reads = self.experts.likely_reads
         whole = PersistentMoeSpec(route, self.experts, spec, beside_shared=shared is not None)
-        self.persistent = None if self.locate or self.weighs_inputs else _persistent(build, whole)
+        self.few_tokens, self.persistent = None, None
+        if not (self.locate or self.weighs_inputs):
+            if gated_shared:
+                self.few_tokens = _few_tokens(build, FewTokenExpertsSpec(self.experts, spec, *gated_shared))
+            self.persistent = None if self.few_tokens else _persistent(build, whole)
 
     def run(self, x: Activations, batch: Batch) -> Resumable[Tensor]:
+        if self.few_tokens and 0 < len(batch.token_slots) <= self.few_tokens.most_tokens:
+            x = plain(x).contiguous()
+            return self.few_tokens(x, self.routed(x, batch)[1])
         shared = self._start_shared(x, batch)
         if persistent := self._persistent_for(batch):
             return persistent(plain(x), batch.token_slots, self.chosen(batch), shared)
@@ -156,8 +173,17 @@ def with_gated_shared_expert(
     mlp, gating = gated_mlp(build, shared), build.kernel(SHARED_GATE, SharedGateSpec(gate.float()))
     route = router(build / "gate", count, hidden_size, rule)
     return MixtureOfExperts(
-        build / "experts", route, width, lambda x: gating(mlp(x), plain(x)), weights=weights
-    )
+        build / "experts", route, width, lambda x: gating(mlp(x), plain(x)), weights=weights,
+        gated_shared=(MlpSpec(*shared), gate),
+    )  # fmt: skip
+
+
+def _few_tokens(build: Builder, spec: FewTokenExpertsSpec) -> FewTokenExperts | None:
+    """Two launches for the routed experts and the shared one, where a kernel offers that."""
+    if HopperFewTokenExperts.refusal(spec, build.target):
+        return None
+    kernel = build.kernel(FEW_TOKEN_EXPERTS, spec)
+    return kernel if kernel.most_tokens else None
 
 
 def _persistent(build: Builder, spec: PersistentMoeSpec) -> PersistentMoe | None:

@@ -14,6 +14,7 @@ from moeserve_kernels.core.operation import K, Operation, Spec
 from moeserve_kernels.core.selection import Selector
 from moeserve_kernels.formats.rope import Rope
 from moeserve_kernels.ops.moe.experts import EXPERTS
+from moeserve_kernels.ops.moe.few_tokens import FEW_TOKEN_EXPERTS
 from moeserve_kernels.ops.moe.persistent import PERSISTENT_MOE
 from moeserve_kernels.ops.moe.routing import RouterSpec
 
@@ -29,7 +30,7 @@ class WeighingSelector(Selector):
     def build(self, operation: Operation[Spec, K], spec: Spec) -> K:
         if operation.name == EXPERTS.name:
             self.expert_bytes += _weigh(spec)
-        elif operation.name != PERSISTENT_MOE.name:  # it reads the weights of other kernels
+        elif operation not in (PERSISTENT_MOE, FEW_TOKEN_EXPERTS):  # they read the weights of other kernels
             self.dense_bytes += _weigh(spec)
         if isinstance(spec, RouterSpec) and not self.routed_share:  # a draft head's may differ
             self.routed_share = spec.rule.top_k / len(spec.weight)
