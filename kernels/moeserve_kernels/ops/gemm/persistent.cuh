@@ -9,7 +9,9 @@
 constexpr int TILE_OUTPUTS = GATED ? BLOCK_N : SIDES * BLOCK_N;
 constexpr int COLUMN_TILES = (N + TILE_OUTPUTS - 1) / TILE_OUTPUTS;
 // With swapped operands, a tile multiplies its own tokens only, rounded up to a multiple of this.
-constexpr int HEIGHT_STEP = !(SWAP_AB && (ROUTED || BY_WARP)) ? BLOCK_M : BLOCK_M <= 32 ? 8 : 16;
+constexpr int HEIGHT_STEP = !(SWAP_AB && (ROUTED || BY_WARP)) ? BLOCK_M
+                            : BLOCK_M <= (W4A8 ? 80 : 32)     ? 8
+                                                              : 16;
 constexpr int LOADERS = THREADS - 32 * MULTIPLYING_WARPS;  // the producer's threads
 // The widest dense tiles lose a twentieth of their speed to gathering, so `Operands::x` is then a tensor map.
 constexpr bool X_BY_TMA = !(ROUTED || SWAP_AB) && BLOCK_M == 128 && SIDES * BLOCK_N == 256;
@@ -19,8 +21,8 @@ constexpr int BAND = 8;
 constexpr int ROWS_OF_ONE_TILE = 64;
 // Whether a step takes longer the more rows it has, since arithmetic binds it and not the weights' bytes.
 constexpr bool UNEVEN_STEPS = ROUTED && W4A8 && BLOCK_M > 32;
-// The producer lists its tiles for the multiplying warps, whose K loop then need not hold one in registers.
-constexpr bool LISTS_TILES = PERSISTENT && SWAP_AB;
+// An expert's tile takes long to find, so the producer lists those it found for the multiplying warps.
+constexpr bool LISTS_TILES = ROUTED && SWAP_AB;
 constexpr int LISTED_TILES = 16;
 
 struct alignas(1024) Stage {
@@ -186,7 +188,7 @@ DEVICE void start_early(Shared& shared, const Operands& op) {
   for (int number = 0, taken = 0; taken < STAGES && number < count_turns(shared); ++number) {
     const Tile tile = find_tile(shared, op, number);
     if (LISTS_TILES && lane_id() == 0) shared.tiles[number] = tile;
-    __syncwarp();
+    if (LISTS_TILES) __syncwarp();
     const Panel panel = Panel::of(weights_of(op, side), tile, side);
     const int block = tile.first_block + stage - taken;
     if (stage >= taken && stage < STAGES && block < tile.end_block)
@@ -277,6 +279,14 @@ DEVICE void prefetch_down(const Shared& shared, const Operands& op) {
 // Supplied by the weight format: sums a tile's blocks, and stores the results or hands them over.
 DEVICE void multiply_tile(Shared& shared, const Operands& op, const Tile& tile, int warp, Cursor<STAGES>& at);
 
+// The K loop then need not hold the tile in registers.
+DEVICE const Tile& parked(const Tile& tile, Tile& place) {
+  __syncwarp();
+  if (lane_id() == 0) place = tile;
+  __syncwarp();
+  return place;
+}
+
 DEVICE void run_gemm(const Operands& op) {
   static_assert(BLOCK_M <= LOADERS && STAGES >= 2 && sizeof(Shared) <= SHARED_BYTES);
   Shared& shared = *reinterpret_cast<Shared*>(shared_memory());
@@ -296,7 +306,7 @@ DEVICE void run_gemm(const Operands& op) {
   if (warp >= MULTIPLYING_WARPS) {
     if constexpr (CTAS_PER_SM == 1) give_up_registers<40>();
     load_tiles(shared, op, warp - MULTIPLYING_WARPS);
-    if (ROUTED && GATED && (W4A8 || BLOCK_M <= 32) && warp == MULTIPLYING_WARPS) prefetch_down(shared, op);
+    if (ROUTED && GATED && BLOCK_M <= 32 && warp == MULTIPLYING_WARPS) prefetch_down(shared, op);
   } else {
     if constexpr (CTAS_PER_SM == 1) take_registers<232>();
     Cursor<STAGES> at;
@@ -306,7 +316,8 @@ DEVICE void run_gemm(const Operands& op) {
         shared.ring.await_full(at);
         multiply_tile(shared, op, shared.tiles[number % LISTED_TILES], warp, at);
       } else {
-        multiply_tile(shared, op, find_tile(shared, op, number), warp, at);
+        const Tile tile = find_tile(shared, op, number);
+        multiply_tile(shared, op, PERSISTENT && SWAP_AB ? parked(tile, shared.tiles[warp]) : tile, warp, at);
       }
     }
   }

@@ -32,7 +32,7 @@ DEVICE void promote(float (&totals)[SIDES][SUMS], float (&sums)[SIDES_AT_ONCE<HE
     const float scale[2][2] = {{four.x, four.y}, {four.z, four.w}};
 #pragma unroll
     for (int nth = 0; nth < 8 * SIDES_AT_ONCE<HEIGHT>; ++nth) {
-      const int i = in_token_order(nth), side = i / 8, sum = 8 * run + i % 8;
+      const int i = W4A8 ? in_token_order(nth) : nth, side = i / 8, sum = 8 * run + i % 8;
       if (sum >= HEIGHT / 2) continue;
       float& total = totals[first + side][sum];
       total = fmaf(sums[side][sum], scale[i % 8 / 4][i % 2] * weight_scales[side], total);

@@ -116,11 +116,11 @@ DEVICE void store_tile(Shared& shared, const Operands& op, const Tile& tile,
   if constexpr (STAGED) quantize_staged(shared, op, tile, lookups);
 }
 
-// Registers lie in two banks, even and odd, and vector loads fix a value's bank. Sums and their scales come
-// in the same order, so totals are handed over in the other, or a promotion would read one bank three times.
+// Registers lie in two banks, even and odd, and vector loads fix a value's bank. With MXFP4, sums and scales
+// come in the same order. Totals are handed over in the other, or a promotion would read one bank thrice.
 DEVICE void swap_neighbours(float (&totals)[SIDES][SUMS]) {
 #pragma unroll
-  for (int i = 0; i < (BF16_MMA ? 0 : SIDES * SUMS); i += 2) {
+  for (int i = 0; i < (W4A8 ? SIDES * SUMS : 0); i += 2) {
     float* pair = totals[i / SUMS] + i % SUMS;
     const float first = pair[0];
     pair[0] = pair[1], pair[1] = first;

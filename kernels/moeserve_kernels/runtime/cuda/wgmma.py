@@ -1,6 +1,6 @@
 """Writes the wrappers of the warpgroup multiply, whose operand list grows with the tile's width."""
 
-WIDTHS = (8, 16, 24, 32, 48, 64, 72, 80, 96, 112, 128, 256)
+WIDTHS = (8, 16, 24, 32, 40, 48, 56, 64, 72, 80, 96, 112, 128, 256)
 
 WRAPPER = """
 {template}DEVICE void {name}(float (&d)[{count}], {a}, u64 b, bool accumulate) {{
