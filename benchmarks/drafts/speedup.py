@@ -39,7 +39,7 @@ IN_BF16 = {
     "qwen4_exp": "lm_head *_attn.* *.shared_expert.* *.ple.*_proj *hyper_connection* mtp.fc_*",
 }
 # Replies must be long. With short ones, the median moves by a tenth with the step that its prompt arrives in.
-LOADS = "1x1024x256x1,32x1024x256x32,256x1024x256x256"
+LOADS = "1x1024x256x4,32x1024x256x32,256x1024x256x256"
 PAGE, CONTEXT = 64, 33000
 WARM_UP_TOKENS = 24
 PROMPT_WORDS = 4096  # the load tester takes a second to read a whole vocabulary
