@@ -112,7 +112,6 @@ class Decoder:
     def _run(self, embedded: Tensor, batch: Batch, taps: Collection[int]) -> Resumable[DecoderOutput]:
         residual, output, tail = self._start(embedded), None, batch.tail
         tapped: list[Tensor] = []
-        summed = True  # whether `output` is more than this rank's part
         for index, layer in enumerate(self.layers):
             site = f"layer {index}"
             if tail and self.sliding and index == self.sliding.first:
@@ -125,19 +124,17 @@ class Decoder:
                 output, tapped, batch = kept(output), list(map(kept, tapped)), tail.batch
             if layer.inject:
                 if output is not None:
-                    output = output if summed else self.group.all_reduce(output, site)
-                    layer.attention.connection.add(residual, output)
+                    layer.attention.connection.add(residual, self.group.all_reduce(output, site))
                 if index - 1 in taps:
                     tapped.append(self._tap(residual))
                 layer.inject(residual.streams, batch)
                 output = None
             for block in layer.attention, layer.mlp:
-                output = yield from self._run_block(block, residual, output, summed, batch, site)
+                output = yield from self._run_block(block, residual, output, batch, site)
                 residual.join()
-                summed = False
                 if block is layer.attention and index - 1 in taps and not layer.inject:
                     tapped.append(self._tap(residual))
-        hidden = plain(self._connect(self.final, residual, output, summed, "the final norm"))
+        hidden = plain(self._connect(self.final, residual, output, "the final norm"))
         if len(self.layers) - 1 in taps:
             tapped.append(self._tap(residual))
         if tail and batch is tail.batch:
@@ -165,13 +162,7 @@ class Decoder:
         return None
 
     def _run_block(
-        self,
-        block: DecoderBlock,
-        residual: Residual,
-        output: Tensor | None,
-        summed: bool,
-        batch: Batch,
-        site: str,
+        self, block: DecoderBlock, residual: Residual, output: Tensor | None, batch: Batch, site: str
     ) -> Resumable[Tensor]:
         alone = self.group.size == 1
         if (
@@ -180,16 +171,16 @@ class Decoder:
             and (fused := self.run_fused(block, residual, output, batch)) is not None
         ):
             return fused
-        x = self._connect(block.connection, residual, output, summed, site)
+        x = self._connect(block.connection, residual, output, site)
         if isinstance(block.sublayer, ExchangingSublayer):
             return (yield from block.sublayer.run(x, batch))
         return block.sublayer(x, batch)
 
     def _connect(
-        self, connection: Connection, residual: Residual, output: Tensor | None, summed: bool, site: str
+        self, connection: Connection, residual: Residual, output: Tensor | None, site: str
     ) -> Activations:
-        if summed or output is None:
-            return connection(residual, output)
+        if output is None:
+            return connection(residual, None)
         return self.sum_and_connect(connection, residual, output, site)
 
     def _tap(self, residual: Residual) -> Tensor:
