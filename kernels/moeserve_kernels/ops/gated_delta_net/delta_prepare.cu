@@ -46,7 +46,7 @@ DEVICE void convolve(const Tile& tile, const float* taps, int head, Emit emit) {
         const u32 pair = word(rows[row + tap], i / 2);
         x[i] = fmaf(i % 2 ? second_of(pair) : first_of(pair), weights[tap][i], x[i]);
       }
-      x[i] = fmaf(0.5f * x[i], fast_tanh(0.5f * x[i]), 0.5f * x[i]);  // SiLU, about as exact as FP16 holds
+      x[i] *= sigmoid(x[i]);
     }
     emit(threadIdx.x / 16 * 8 + row, x);
   }

@@ -406,12 +406,6 @@ DEVICE u32 mask_or(u32 bits, u32 mask, u32 extra) {
   return result;
 }
 
-// To 11 bits.
-DEVICE float fast_tanh(float x) {
-  asm("tanh.approx.f32 %0, %0;" : "+f"(x));
-  return x;
-}
-
 DEVICE float fast_inverse(float x) {
   asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;

@@ -48,7 +48,6 @@ void wgmma_wait() {
 inline void pin(float&) {}
 inline void pin(u32&) {}
 inline u32 mask_or(u32 bits, u32 mask, u32 extra) { return bits & mask | extra; }
-inline float fast_tanh(float x) { return std::tanh(x); }
 inline float fast_inverse(float x) { return 1 / x; }
 inline float fast_exp2(float x) { return std::exp2(x); }
 
