@@ -237,7 +237,7 @@ def test_experts_with_shared_tiles_of_uneven_heights(target, monkeypatch, format
 
 @pytest.mark.parametrize(
     ("block_m", "count", "tokens"),
-    [(80, 4, 110), pytest.param(64, 35, 70, marks=SLOW), pytest.param(128, 4, 170, marks=SLOW)],
+    [(80, 4, 110), pytest.param(80, 35, 70, marks=SLOW), pytest.param(128, 4, 170, marks=SLOW)],
 )
 def test_mxfp4_experts_shared_by_cost_have_the_bits_of_whole_tiles(
     target, monkeypatch, block_m, count, tokens

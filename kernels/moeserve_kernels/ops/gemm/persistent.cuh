@@ -20,7 +20,7 @@ constexpr int BAND = 8;
 // Up to this many rows for an average expert, weights are rarely read twice, so L2 need not keep them.
 constexpr int ROWS_OF_ONE_TILE = 64;
 // Whether a step takes longer the more rows it has, since arithmetic binds it and not the weights' bytes.
-constexpr bool UNEVEN_STEPS = ROUTED && W4A8 && BLOCK_M > 32;
+constexpr bool UNEVEN_STEPS = ROUTED && W4A8 && BLOCK_M > 64;
 // An expert's tile takes long to find, so the producer lists those it found for the multiplying warps.
 constexpr bool LISTS_TILES = ROUTED && SWAP_AB;
 constexpr int LISTED_TILES = 16;
