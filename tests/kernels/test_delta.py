@@ -67,7 +67,7 @@ def test_it_passes_the_self_check(target, request, kernel, heads, options):
     ("kernel", "heads", "lengths"),
     [
         pytest.param(ChunkedDeltaNet, (1, 1, 32), (64, 1, 0, 70), id="small"),
-        pytest.param(HopperDeltaNet, (1, 1, 128), (64, 1, 0, 270), marks=slow, id="small, hopper"),
+        pytest.param(HopperDeltaNet, (2, 4, 128), (64, 1, 0, 270), marks=slow, id="small, hopper"),
         pytest.param(ChunkedDeltaNet, (16, 32, 128), (64, 1, 0, 1500, 63, 129), marks=gpu, id="real"),
         pytest.param(HopperDeltaNet, (16, 32, 128), (64, 1, 0, 1500, 63, 129), marks=gpu, id="real, hopper"),
         pytest.param(CudaDeltaNet, (16, 32, 128), (64, 1, 0, 1500, 63, 129), marks=gpu, id="real, cuda"),

@@ -83,7 +83,7 @@ def test_reference_equals_attention_over_expanded_keys(target):
         {"interleaved": False},
         {"rank": 256, "key_dim": 48},  # absorb_q then has several programs for each head
         {"kv_scale": 0.03, "output_format": Fp8Format(32), "page_size": 24},
-        {"selected": 36},  # only the first step is short enough to be expanded
+        {"selected": 36, "heads": 8},  # only the first step is short enough to be expanded
     ],
     ids=str,
 )
@@ -129,9 +129,9 @@ def test_deterministic_mode_cuts_long_contexts(target):
     target = replace(target, deterministic=True)
     spec = mla_spec(target, **TINY, positions=1100)
     pages = ScatteredPages((1100, 600), spec.page_size, target.device)
-    batch = pages.batch(decodes=[(1, 1100), (2, 600)])
 
     def probe(mla, _):
+        batch = pages.batch(decodes=[(1, 1100), (2, 600)])  # a pass that only compiles spoils its plans
         cache = LatentCache.poisoned(pages.num_pages, mla.cache_format, spec.page_size, target.device)
         rows = torch.arange(pages.num_pages * spec.page_size, device=target.device)
         cache.write(rows, probe_rows(target, len(rows), 80))

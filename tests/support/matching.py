@@ -13,4 +13,5 @@ def assert_matches(kernel_class, reference_class, spec, target, run):
         compile_ahead(lambda: run(kernel))
     truth = as_seen(run(reference_class(spec, target.exact())))
     reference = as_seen(run(reference_class(spec, target)))
-    assert excess_error(as_seen(run(kernel)), reference, truth) is None
+    excess = excess_error(as_seen(run(kernel)), reference, truth)
+    assert excess is None, excess
