@@ -48,7 +48,7 @@ PLAIN, DRAFTS, NONE_ACCEPTED = "plain", "drafts", "none accepted"
 # Files in the checkpoint's folder. The rank answers an order with a report, and then deletes the order.
 WEIGHT_SETS, ORDER, REPORT = "weight-sets", "order", "report"
 ROUTING_EVERY = 8  # steps
-# As with the card to itself, so that slots and packed weights do not depend on what the other servers leave.
+# As on an H200, so that slots and packed weights are the same in both builds.
 SPARE_BYTES = 100 * GIB
 
 
@@ -185,7 +185,7 @@ class Rank:
         with (
             patch("moeserve.loader.model_loader.DummyWeights", TokenRouted),
             patch("moeserve.engine.startup.build.load_model", self._census.load_model),
-            patch.object(step_costs, "time_steps", return_value=()),  # other servers may be starting
+            patch.object(step_costs, "time_steps", return_value=()),  # `_switch` does, once both are built
             patch.object(Memory, "spare", return_value=SPARE_BYTES),
             sharing_weights(int(self._file(WEIGHT_SETS).read_text())),
             sharing_caches() as self._caches,

@@ -2,8 +2,8 @@
 
     python -m benchmarks.drafts.speedup [PRESET ...]
 
-Each checkpoint gets a server with random weights and a draft head. They start together, and are then timed
-one at a time, over HTTP. Loads are written as for `benchmarks.race`.
+Each checkpoint in turn gets a server with random weights and a draft head, which is timed over HTTP.
+Loads are written as for `benchmarks.race`.
 """
 
 import argparse
@@ -11,8 +11,8 @@ import json
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import product
 from pathlib import Path
@@ -108,7 +108,7 @@ class Server:
 
     def _pause(self, seconds: float) -> None:
         if self.process.poll() is not None:
-            raise SystemExit("Its server stopped.")
+            raise SystemExit(f"The server of {self.name} stopped.")
         time.sleep(seconds)
 
 
@@ -127,11 +127,9 @@ def serve_flags(name: str, loads: list[str]) -> list[str]:
 
 
 @contextmanager
-def started(name: str, port: int, options: argparse.Namespace) -> Iterator[Server]:
-    preset, url = (
-        PRESETS[name].cut(options.layers, options.experts).with_draft_head(),
-        f"http://127.0.0.1:{port}",
-    )
+def started(name: str, options: argparse.Namespace) -> Iterator[Server]:
+    preset = PRESETS[name].cut(options.layers, options.experts).with_draft_head()
+    port, url = options.port, f"http://127.0.0.1:{options.port}"
     if race.is_healthy(url):
         raise SystemExit(f"Another server answers at {url}: choose another --port.")
     with TemporaryDirectory() as temporary:
@@ -150,34 +148,19 @@ def started(name: str, port: int, options: argparse.Namespace) -> Iterator[Serve
                 process.terminate()
 
 
+def rows_of(name: str, options: argparse.Namespace) -> list[str]:
+    with started(name, options) as server:
+        server.wait_until_healthy()
+        server.warm_up()
+        for load, mode in product(options.loads, (PLAIN, DRAFTS, NONE_ACCEPTED)):
+            server.measure(load, mode, options.passes)
+        return [server.row(load) for load in options.loads]
+
+
 def speedup(options: argparse.Namespace) -> None:
-    """A server that fails is dropped, so that the others' figures are not lost."""
-    with ExitStack() as held:
-        names = list(options.presets or RECIPES)
-        servers = [
-            held.enter_context(started(name, options.port + 2 * n, options)) for n, name in enumerate(names)
-        ]
-
-        def with_each(work: Callable[..., None], *args: object) -> None:
-            for server in servers[:]:
-                try:
-                    work(server, *args)
-                except (SystemExit, OSError) as error:
-                    print(f"{server.name} failed: {error}", flush=True)
-                    servers.remove(server)
-
-        with_each(Server.wait_until_healthy)
-        with_each(Server.warm_up)
-        for modes in (PLAIN, DRAFTS), (NONE_ACCEPTED,):
-            for load, mode in product(options.loads, modes):
-                with_each(Server.measure, load, mode, options.passes)
-        print(
-            "| Checkpoint | Requests | Median TPOT | Gain | Tokens a step | Experts touched | None accepted |"
-        )
-        print("|---|--:|--:|--:|--:|--:|--:|")
-        print(*(server.row(load) for server in servers for load in options.loads), sep="\n", flush=True)
-    if len(servers) < len(names):
-        raise SystemExit(1)
+    rows = [row for name in options.presets or RECIPES for row in rows_of(name, options)]
+    print("| Checkpoint | Requests | Median TPOT | Gain | Tokens a step | Experts touched | None accepted |")
+    print("|---|--:|--:|--:|--:|--:|--:|", *rows, sep="\n")
 
 
 def parse(argv: list[str]) -> argparse.Namespace:
@@ -189,7 +172,7 @@ def parse(argv: list[str]) -> argparse.Namespace:
     add("--weight-sets", type=int, default=4, help="that layers take turns with, or 0 (default: %(default)s)")
     add("--layers", type=int, help="fewer layers, for a quick check")
     add("--experts", type=int, help="another number of routed experts in each layer")
-    add("--port", type=int, default=8000, help="the first of two for each server")
+    add("--port", type=int, default=8000, help="for HTTP; gRPC takes the next")
     options = parser.parse_args(argv)
     if unknown := set(options.presets) - set(RECIPES):
         parser.error(f"{unknown.pop()} has no published acceptance: choose from {', '.join(RECIPES)}")
