@@ -217,7 +217,7 @@ class HopperBf16Mlp(TritonMlp):
     name = "hopper-bf16"
 
     def __init__(self, spec: MlpSpec, target: Target) -> None:
-        gate, up, down = (_values(weight, target) for weight in (spec.gate, spec.up, spec.down))
+        gate, up, down = (dense_values(weight, target) for weight in (spec.gate, spec.up, spec.down))
         super().__init__(MlpSpec(DenseWeight(gate), DenseWeight(up), DenseWeight(down), spec.limit), target)
         self.few_tokens = FewTokenGemm(gate, target, up, spec.limit), FewTokenGemm(down, target)
 
@@ -233,6 +233,6 @@ class HopperBf16Mlp(TritonMlp):
         return x
 
 
-def _values(weight: Weight, target: Target) -> Tensor:
+def dense_values(weight: Weight, target: Target) -> Tensor:
     assert isinstance(weight, DenseWeight)
     return weight.values.to(target.dtype).contiguous()

@@ -122,7 +122,7 @@ class HopperGemm(Gemm[HopperTile]):
         # The GEMV can quantise rows as it reads them, which saves a launch but slows a long GEMV.
         short = isinstance(tile, GemvTile) and load.rows * self.outputs * self.inputs <= SHORT_GEMV
         wanted = None if short and not isinstance(rows, Fp8Activations) else self.input_format
-        x, x_scales = self._inputs(rows, wanted)
+        x, x_scales = self.input_tensors(rows, wanted)
         fuses = self._quantizes_output(tile) and feeds and feeds.group == BLOCK and self.outputs % BLOCK == 0
         output = self._buffer(tokens, groups, feeds if fuses else None)
         result = output.tensors[0]
@@ -153,7 +153,9 @@ class HopperGemm(Gemm[HopperTile]):
     ) -> Tensor:
         """Each token's sum of its rows' results times `weights`."""
         tokens, top_k = groups.experts.shape
-        x, x_scales = self._inputs(rows, self.input_format if isinstance(rows, Fp8Activations) else None)
+        x, x_scales = self.input_tensors(
+            rows, self.input_format if isinstance(rows, Fp8Activations) else None
+        )
         output = torch.empty(tokens, self.outputs, dtype=self.target.dtype, device=x.device)
         _combine_kernel((*self.constants, ("FP8_INPUT", x_scales is not None)), top_k, tile)(
             (self._slices // tile.slices, tokens), x, x_scales, x.stride(0) * x.itemsize, tokens,
@@ -161,11 +163,17 @@ class HopperGemm(Gemm[HopperTile]):
         )  # fmt: skip
         return output
 
-    def _inputs(self, rows: Activations, format: Fp8Format | None) -> tuple[Tensor, Tensor | None]:
+    def input_tensors(self, rows: Activations, format: Fp8Format | None) -> tuple[Tensor, Tensor | None]:
+        """The values and, with a `format`, their scales."""
         rows = to_format(rows, format, self.target)
         if isinstance(rows, Fp8Activations):
             return aligned(rows.values), rows.scales.contiguous()
         return aligned(rows), None
+
+    def has_format_of(self, other: "HopperGemm") -> bool:
+        """Whether one kernel can multiply by the weights of both."""
+        ours, theirs = dict(self.constants), dict(other.constants)
+        return all(ours[name] == theirs[name] for name in ("FP4", "W4A8", "ROW_SCALED", "POWER_OF_TWO"))
 
     def precedes(self, down: "HopperGemm") -> None:
         """Lets the experts' gate and up prefetch the weights of `down`."""

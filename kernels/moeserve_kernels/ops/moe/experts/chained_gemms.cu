@@ -8,9 +8,6 @@
 
 constexpr int UP_TILES = N / 128, DOWN_TILES = K / 256;  // for every BLOCK_M rows of an expert
 constexpr int DOWN_BLOCKS = N / 128, BLOCK_BYTES = 128 * ROW_BYTES;
-// The producer lists its tiles in `Shared::tiles`, and is at most a ring ahead of their readers.
-constexpr int LISTED = sizeof(Shared::tiles) / sizeof(Tile);
-static_assert(STAGES <= (LISTED - 2) * DOWN_BLOCKS && STAGES <= (LISTED - 2) * BLOCKS);
 static_assert(BLOCK_M == 16 && GATED && STAGED == FP8_INPUT && sizeof(Shared) <= SHARED_BYTES);
 constexpr int PRODUCER = MULTIPLYING_WARPS, ANNOUNCER = PRODUCER + 1;  // the other two warps
 
@@ -113,11 +110,12 @@ DEVICE void produce(Shared& shared, const Operands& op, const Down& down, Progre
   u32 turn = 0;
 #pragma unroll 1
   for (; (ticket = __shfl_sync(ALL_LANES, drawn, 0)) < tiles; drawn = progress.draw())
-    load_tile(shared, op, down, progress, tile_of(shared.groups, ticket), shared.tiles[turn++ % LISTED], at);
+    load_tile(shared, op, down, progress, tile_of(shared.groups, ticket), shared.tiles[turn++ % LISTED_TILES],
+              at);
 
   // A tile of down without rows ends the list.
   u64* filled = shared.ring.await_empty(at);
-  if (lane_id() == 0) shared.tiles[turn % LISTED] = {.first_output = N}, barrier_arrive(filled);
+  if (lane_id() == 0) shared.tiles[turn % LISTED_TILES] = {.first_output = N}, barrier_arrive(filled);
   barrier_arrive(filled);
   // Each CTA draws one ticket too many, after its last wait.
   if (ticket != tiles + CTAS - 1) return;
@@ -178,7 +176,7 @@ DEVICE void announce(const Shared& shared, Progress& progress) {
 #pragma unroll 1
   for (u32 turn = 0;; ++turn) {
     meet_announcer();
-    const Tile& tile = shared.tiles[turn % LISTED];
+    const Tile& tile = shared.tiles[turn % LISTED_TILES];
     if (is_down(tile)) return;
     if (lane_id() == 0) count_up(progress.stored + tile.expert);
     __syncwarp();
@@ -191,7 +189,7 @@ DEVICE void consume(Shared& shared, const Operands& op, const Down& down, int wa
 #pragma unroll 1
   for (u32 turn = 0;; ++turn) {
     shared.ring.await_full(at);
-    const Tile tile = shared.tiles[turn % LISTED];
+    const Tile tile = shared.tiles[turn % LISTED_TILES];
     if (is_down(tile) && !dismissed) meet_announcer(), dismissed = true;
     if (tile.rows == 0) return;
     float totals[SIDES][SUMS] = {}, row_scales[SIDES][2];

@@ -5,10 +5,8 @@ import math
 import torch
 from torch import Tensor
 
-from moeserve_kernels.formats.activations import ActivationBuffer, Activations, Fp8Activations
-from moeserve_kernels.formats.triton_quantize import to_format
+from moeserve_kernels.formats.activations import ActivationBuffer, Activations
 from moeserve_kernels.ops.gemm.base import ExpertGroups, GemmLoad
-from moeserve_kernels.ops.gemm.hopper_bf16 import aligned
 from moeserve_kernels.ops.gemm.hopper_layout import BLOCK
 from moeserve_kernels.ops.gemm.hopper_linear import LANES, HopperGemm
 from moeserve_kernels.ops.gemm.hopper_tiles import MULTIPLYING_WARPS, PersistentTile
@@ -16,6 +14,7 @@ from moeserve_kernels.runtime.cuda.launch import shared_bytes_each, shared_kerne
 
 BLOCK_M = 16
 MOST_TOKENS = 128
+TICKET_WORDS = 32  # of `Progress`, ahead of each expert's count
 
 
 class ChainedGemms:
@@ -23,10 +22,8 @@ class ChainedGemms:
 
     def __init__(self, gate_up: HopperGemm, down: HopperGemm) -> None:
         self._gate_up, self._down = gate_up, down
-        first, second = dict(gate_up.constants), dict(down.constants)
-        alike = all(first[name] == second[name] for name in ("FP4", "W4A8", "ROW_SCALED", "POWER_OF_TWO"))
-        self._suited = alike and down.outputs % (2 * BLOCK) == 0 and down.inputs > BLOCK
-        self._progress = gate_up.weights[0].new_zeros(32 + gate_up.experts, dtype=torch.int32)
+        self._suited = gate_up.has_format_of(down) and down.outputs % (2 * BLOCK) == 0 and down.inputs > BLOCK
+        self._progress = gate_up.weights[0].new_zeros(TICKET_WORDS + gate_up.experts, dtype=torch.int32)
 
     def tile(self, load: GemmLoad) -> PersistentTile | None:
         """The one that both GEMMs have for this load, if one launch can run them with it."""
@@ -42,11 +39,7 @@ class ChainedGemms:
         """A row of results for each top-k id. Rows of no expert are garbage."""
         gate_up, down, target = self._gate_up, self._down, self._gate_up.target
         (tokens, top_k), ctas = groups.experts.shape, target.num_sms * tile.ctas_per_sm
-        rows = to_format(rows, gate_up.input_format, target)
-        if isinstance(rows, Fp8Activations):
-            x, x_scales = aligned(rows.values), rows.scales.contiguous()
-        else:
-            x, x_scales = aligned(rows), None
+        x, x_scales = gate_up.input_tensors(rows, gate_up.input_format)
         hidden = ActivationBuffer(
             (tokens * top_k, down.inputs), target.device, down.input_format, keep_plain=False
         )

@@ -70,10 +70,7 @@ class HopperPersistentMoe(PersistentMoe):
     def refusal(cls, spec: PersistentMoeSpec, target: Target) -> str | None:
         if not (isinstance(spec.router, CudaRouter) and isinstance(spec.experts, HopperExperts)):
             return "needs the CUDA router and the Hopper experts"
-        gate, down = dict(spec.experts.gate_up.constants), dict(spec.experts.down.constants)
-        if gate["W4A8"] or any(
-            gate[name] != down[name] for name in ("FP4", "W4A8", "ROW_SCALED", "POWER_OF_TWO")
-        ):
+        if spec.experts.gate_up.shape.w4a8 or not spec.experts.gate_up.has_format_of(spec.experts.down):
             return "needs one weight format throughout, with FP8 inputs only for FP8 weights"
         _, width, hidden_size = spec.experts_spec.gate.shape
         warps, channels = splitting_warps(hidden_size, MOST_WARPS), spec.router.spec.width * width
