@@ -19,11 +19,8 @@ def _describe(spec: FewTokenExpertsSpec) -> str:
 
 def _probe(experts: FewTokenExperts, spec: FewTokenExpertsSpec) -> list[Tensor]:
     """The tokens share most of their experts, which span the first to the last. One id goes nowhere."""
-    target, top_k, (count, _, channels) = (
-        experts.target,
-        spec.experts_spec.top_k,
-        spec.experts_spec.gate.shape,
-    )
+    target, top_k = experts.target, spec.experts_spec.top_k
+    count, _, channels = spec.experts_spec.gate.shape
     sample = torch.linspace(0, count - 1, min(count, top_k + 2)).round().int().tolist()
     sample += [-1] * (top_k + 3 - len(sample))
     results = []
@@ -36,5 +33,5 @@ def _probe(experts: FewTokenExperts, spec: FewTokenExpertsSpec) -> list[Tensor]:
 
 
 FEW_TOKEN_EXPERTS = Operation(
-    "few-token experts", (HopperFewTokenExperts,), FewTokenExperts, _describe, _probe
+    "few-token-experts", (HopperFewTokenExperts,), FewTokenExperts, _describe, _probe
 )

@@ -1,11 +1,14 @@
 """Launches few_up.cu and few_down.cu."""
 
+from collections.abc import Mapping
+
 import torch
 from torch import Tensor
 
 from moeserve_kernels.core.target import Target
-from moeserve_kernels.formats.weights import DenseWeight, Weight
-from moeserve_kernels.ops.gemm.gemv_ring import splitting_warps
+from moeserve_kernels.formats.weights import DenseWeight
+from moeserve_kernels.ops.gemm.gemv_ring import ring_bytes, splitting_warps
+from moeserve_kernels.ops.gemm.hopper_bf16 import dense_values
 from moeserve_kernels.ops.gemm.hopper_layout import BLOCK
 from moeserve_kernels.ops.gemm.hopper_tiles import lone_splits
 from moeserve_kernels.ops.moe.experts.fused import HopperExperts
@@ -29,7 +32,7 @@ class HopperFewTokenExperts(FewTokenExperts):
         assert isinstance(spec.experts, HopperExperts)
         self.target, gate_up = target, spec.experts.gate_up
         self._gate_up, self._down = gate_up.stored(), spec.experts.down.stored()[:2]
-        shared = [_values(weight, target) for weight in (spec.shared.gate, spec.shared.up, spec.shared.down)]
+        shared = [dense_values(w, target) for w in (spec.shared.gate, spec.shared.up, spec.shared.down)]
         self._shared_weights = *shared, spec.shared_gate.clone()  # bulk copies need it aligned
         self._shared_down = TensorMap(shared[2])
         self._width, top_k = gate_up.outputs, spec.experts_spec.top_k
@@ -63,8 +66,9 @@ class HopperFewTokenExperts(FewTokenExperts):
         panels, blocks = (size // BLOCK for size in shared.down.shape)
         if routed.top_k > MOST_TOP_K or panels > 2 * splitting_warps(BLOCK * panels, MOST_WARPS):
             return f"needs a top-k of at most {MOST_TOP_K}, and a hidden size that splits evenly over warps"
-        # A cluster has a CTA for each token. In few_up.cu, a CTA takes at most seven shared channels.
-        most = min(lone_splits(panels, target), 7 * target.num_sms // BLOCK)
+        # A cluster has a CTA for each block, and needs one for each token.
+        channels = _most_shared_channels(dict(spec.experts.gate_up.constants)) * target.num_sms
+        most = min(lone_splits(panels, target), channels // BLOCK)
         if not MOST_TOKENS <= blocks <= most or panels * blocks < LEAST_FILL * target.num_sms:
             return "needs experts with nearly one block of weights for each SM"
         return None
@@ -80,6 +84,10 @@ class HopperFewTokenExperts(FewTokenExperts):
         return output
 
 
-def _values(weight: Weight, target: Target) -> Tensor:
-    assert isinstance(weight, DenseWeight)
-    return weight.values.to(target.dtype).contiguous()
+def _most_shared_channels(gemm: Mapping[str, float]) -> int:
+    """Of the shared expert, for a CTA of few_up.cu. Each takes two rows of `Shared`, and the gate one."""
+    inputs = int(gemm["K"])
+    warps = splitting_warps(inputs, MOST_WARPS)
+    sums, roster = 2 * warps * MOST_TOKENS * 36 * 4, 512
+    rows = (UP_BYTES - ring_bytes(gemm, warps, DEPTH) - sums - roster) // (2 * (inputs + 16))
+    return min((rows - 1) // 2, 7)  # with the gate's, they are eight rows of a multiply
