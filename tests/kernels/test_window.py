@@ -103,6 +103,15 @@ def test_a_peak_may_lag_far_behind_the_scores(target, hopper):
     assert_step_matches(attention, (400,), {"decodes": [(1, 400)], "width": 2}, top_k=330)
 
 
+def test_a_slow_warp_keeps_its_angles_through_jobs_of_one_tile(target, hopper, monkeypatch):
+    """The follower's second warp rotates results back, while its first copies the angles of later jobs."""
+    monkeypatch.setenv("EMULATED_SLOW_WARP", "5")
+    spec = window_spec(target, **MODELS["V4.1 window"], heads=32, ring=35, output_format=None)
+    attention = HopperWindowAttention(spec, replace(target, num_sms=1))
+    force(attention, "wgmma", 1)
+    assert_step_matches(attention, (9, 30, 3), {"decodes": [(1, 9), (2, 30), (3, 3)]})
+
+
 def test_a_last_wave_is_split(target, hopper):
     spec = window_spec(target, **MODELS["V4.1"], heads=17, ring=35)
     attention = HopperWindowAttention(spec, replace(target, num_sms=2))

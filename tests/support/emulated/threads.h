@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <bit>
 #include <cmath>
+#include <cstdlib>
 #include <cstring>
 #include <functional>
 #include <utility>
@@ -115,8 +116,10 @@ inline void resume_thread() {
   if (!thread().finished && !_setjmp(scheduler)) _longjmp(thread().place, 1);
 }
 
-// False if the cluster deadlocks.
+// False if the cluster deadlocks. To expose races, a test may name a warp that runs only when no other can.
 inline bool run_cluster(unsigned first_block) {
+  const char* named = std::getenv("EMULATED_SLOW_WARP");
+  const int slow_warp = named ? std::atoi(named) : -1;
   const auto for_each_thread = [&](auto work) {
     for (blockIdx.x = first_block; blockIdx.x < first_block + CLUSTER; ++blockIdx.x) {
       for (threadIdx.x = 0; threadIdx.x < THREADS; ++threadIdx.x) work();
@@ -129,7 +132,10 @@ inline bool run_cluster(unsigned first_block) {
   for_each_thread(start_thread);
   do {
     progressed = false;
-    for_each_thread(resume_thread);
+    for_each_thread([&] {
+      if (int(threadIdx.x / 32) != slow_warp) resume_thread();
+    });
+    if (!progressed) for_each_thread(resume_thread);
   } while (progressed);
   bool finished = true;
   for_each_thread([&] { finished &= thread().finished; });

@@ -4,7 +4,8 @@
 
 constexpr int HEADS = 64, STRIPS = CHANNELS / 64, STAGES = 2;
 constexpr int LOADERS = 2 * WARPGROUP;
-constexpr int KEPT_ANGLES = 2;  // jobs: the next one's arrive before this one's results are rotated back
+// In jobs. While one warp rotates a job's results back, another may copy the angles of the job after next.
+constexpr int KEPT_ANGLES = 4;
 
 // A row's other strips are BF16, and are copied as they are.
 template <RowFormat FORMAT>
