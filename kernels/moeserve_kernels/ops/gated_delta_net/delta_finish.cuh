@@ -40,11 +40,10 @@ struct Finisher {
     const float shrink = inverse_rms(sum_over<8>(squares[0] + squares[1]), EPS);
     const i64 row = token * HEADS + head;
     if constexpr (FP8_OUTPUT) {
-      float scale = fmaxf(max_over<8>(fmaxf(peaks[0], peaks[1])) * shrink, 1e-10f) * (1.0f / 448);
-      if (POWER_OF_TWO) scale = __uint_as_float((__float_as_uint(scale) + 0x7FFFFF) & ~0x7FFFFFu);
+      const float peak = max_over<8>(fmaxf(peaks[0], peaks[1])) * shrink;
+      const float scale = fp8_scale<POWER_OF_TWO>(fmaxf(peak, SMALLEST_PEAK));
       const float factor = shrink * fast_inverse(scale);
-      const auto two = [&](int i) -> u32 { return to_fp8_pair(x[i] * factor, x[i + 1] * factor); };
-      const auto four = [&](int i) { return two(i) | two(i + 2) << 16; };
+      const auto four = [&](int i) { return to_fp8_word(x + i, factor); };
       uint2 bytes[2] = {{four(0), four(4)}, {four(8), four(12)}};
       uint2* own = reinterpret_cast<uint2*>(output) + row * 16;
       if (live) own[Share::run(0)] = bytes[0], own[Share::run(1)] = bytes[1];

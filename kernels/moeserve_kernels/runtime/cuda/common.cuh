@@ -130,15 +130,27 @@ DEVICE float first_of(u32 bf16_pair) { return __uint_as_float(bf16_pair << 16); 
 
 DEVICE float second_of(u32 bf16_pair) { return __uint_as_float(bf16_pair & 0xFFFF0000); }
 
+constexpr float SMALLEST_PEAK = 1e-10f;
+
+// Of a group whose largest magnitude is `peak`, which is at least SMALLEST_PEAK.
+template <bool POWER_OF_TWO>
+DEVICE float fp8_scale(float peak) {
+  const float scale = peak * (1.0f / 448);
+  return POWER_OF_TWO ? __uint_as_float((__float_as_uint(scale) + 0x7FFFFF) & ~0x7FFFFFu) : scale;
+}
+
+DEVICE u32 to_fp8_word(const float* x, float factor) {
+  return to_fp8_pair(x[0] * factor, x[1] * factor) | u32(to_fp8_pair(x[2] * factor, x[3] * factor)) << 16;
+}
+
 // Quantises the group of 128 channels that neighbouring lanes hold as BF16 pairs, as `quantize_rows` does.
 // Returns the group's scale.
 template <bool POWER_OF_TWO, int PAIRS>
 DEVICE float quantize_group(const u32 (&pairs)[PAIRS], u16 (&quantized)[PAIRS]) {
-  float peak = 1e-10f;
+  float peak = SMALLEST_PEAK;
 #pragma unroll
   for (u32 pair : pairs) peak = fmaxf(peak, fmaxf(fabsf(first_of(pair)), fabsf(second_of(pair))));
-  float scale = max_over<64 / PAIRS>(peak) * (1.0f / 448);
-  if (POWER_OF_TWO) scale = __uint_as_float((__float_as_uint(scale) + 0x7FFFFF) & ~0x7FFFFFu);
+  const float scale = fp8_scale<POWER_OF_TWO>(max_over<64 / PAIRS>(peak));
   const float inverse = __frcp_rn(scale);
 #pragma unroll
   for (int i = 0; i < PAIRS; ++i)

@@ -17,20 +17,13 @@ DEVICE float largest(const float* values) {
     return fmaxf(largest<COUNT / 2>(values), largest<COUNT / 2>(values + COUNT / 2));
 }
 
-// As in `quantize_group`. Results go from float32 straight to FP8, which takes half the instructions.
-DEVICE float fp8_scale(float peak) {
-  const float scale = fmaxf(peak, 1e-10f) * (1.0f / 448);
-  return POWER_OF_TWO ? __uint_as_float((__float_as_uint(scale) + 0x7FFFFF) & ~0x7FFFFFu) : scale;
-}
-
-DEVICE u32 to_fp8_word(const float* x, float factor) {
-  return to_fp8_pair(x[0] * factor, x[1] * factor) | u32(to_fp8_pair(x[2] * factor, x[3] * factor)) << 16;
-}
+// Results go from float32 straight to FP8, in half the instructions that `quantize_group` takes.
+DEVICE float output_scale(float peak) { return fp8_scale<POWER_OF_TWO>(fmaxf(peak, SMALLEST_PEAK)); }
 
 // Stores `factor` times a quad's 128 channels. A lane has two of every eight, and trades for runs of eight.
 DEVICE void store_group(const Arguments& op, u64 start, const float (&x)[32], float factor, bool live) {
   if constexpr (FP8_OUTPUT) {
-    const float scale = fp8_scale(quad_max(largest<32>(x)) * factor);
+    const float scale = output_scale(quad_max(largest<32>(x)) * factor);
     const u32 own = member_here() % 4;
     const bool upper = own & 2, odd = own & 1;
     const u32 kept_bytes = (odd ? 0x7632 : 0x5410) ^ (upper ? 0x4444 : 0), order = odd ? 0x4444 : 0;
@@ -109,7 +102,7 @@ struct Merged {
   DEVICE void store(const Arguments& op, Job job) const {
     const bool live = job.first_head() + head < op.heads;
     const u64 start = (u64(job.token()) * op.heads + job.first_head() + head) * VALUE_DIM + channel;
-    const float scale = FP8_OUTPUT ? fp8_scale(max_over<LANES>(largest<8 * RUNS>(values))) : 1;
+    const float scale = FP8_OUTPUT ? output_scale(max_over<LANES>(largest<8 * RUNS>(values))) : 1;
     if (!live) return;
     if (FP8_OUTPUT && lane_id() % LANES == 0) op.output_scales[start / 128] = scale;
 #pragma unroll
