@@ -100,6 +100,7 @@ def test_sequences_that_begin_alike_are_grouped(target):
     [
         pytest.param(NARROW, 2, marks=slow, id="drafts in one set of rows"),
         pytest.param(NARROW | {"heads": 7}, 6, marks=slow, id="drafts"),
+        pytest.param(NARROW | {"heads": 12, "page_size": 128}, 6, marks=slow, id="drafts in two groups"),
         pytest.param(WIDE | FP8_CACHE, 1, id="wide fp8 cache"),
         pytest.param(QWEN3_30B, 1, marks=gpu, id="qwen3-30b"),
         pytest.param(QWEN3_30B | FP8_CACHE, 3, marks=gpu, id="qwen3-30b fp8 cache"),
