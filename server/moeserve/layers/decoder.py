@@ -45,7 +45,7 @@ class ExchangingSublayer(ABC):
 class Residual:
     streams: Tensor  # [tokens, hidden size], or [tokens, streams, hidden size] under hyper-connections
     mix: Tensor | None = None  # how the running sublayer's output will be added, if the rule needs to know
-    join: Callable[[], object] = lambda: None  # waits for `mix`, which may be made beside the sublayer
+    join: Callable[[], object] = lambda: None  # sets `mix`, if that is made beside the sublayer
 
 
 class Connection(Protocol):

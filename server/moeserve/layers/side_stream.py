@@ -37,7 +37,8 @@ def start_beside(
 def defer_beside(work: Callable[[], T], device: torch.device, stream: str = "side") -> Callable[[], T]:
     """As `on_side_stream`, for graphs. The join launches `work`, which waits only for what precedes this.
 
-    A graph whose side branch is captured after the main one loses less time at the join.
+    A graph whose side branch is captured after the main one loses less time at the join. Join before the next
+    call, whose work could otherwise take the memory of an output that is still being read.
     """
     main, second = torch.cuda.current_stream(device), _stream(device, stream)
     began = main.record_event()
