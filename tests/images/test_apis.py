@@ -13,13 +13,14 @@ import pytest
 from jinja2.sandbox import SandboxedEnvironment
 from msgspec.structs import replace
 from PIL.PngImagePlugin import PngImageFile
+from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import smart_resize
 
 from moeserve.api.grpc.requests import chat_of
 from moeserve.config.api import Limits
 from moeserve.frontend.images import loader
 from moeserve.frontend.images.placing import ImageFile
 from moeserve.frontend.request import GenerationRequest
-from moeserve.ipc.images import QwenImageFormat
+from moeserve.ipc.images import DeepseekImageFormat, QwenImageFormat
 from moeserve.v1 import inference_pb2 as pb
 from tests.support.scripted_api import TOKENIZER, encode, serving, until
 from tests.support.vision import picture, saved
@@ -165,6 +166,10 @@ async def test_an_image_in_the_history_is_decoded_once_for_each_salt(server):
         ([user({"type": "video_url", "video_url": {"url": "data:,"}})], {}, "`video_url`"),
         ([user(WIDE, role="system"), user("Hi")], {}, "system message cannot hold an image"),
         ([user(WIDE)], {"truncate_prompt_tokens": 5}, "cannot cut a prompt with images"),
+        ([user(WIDE)], {"mm_processor_kwargs": {"max_pixel": 1024}}, "unknown field `max_pixel`"),
+        ([user(WIDE)], {"mm_processor_kwargs": {"max_pixels": 0}}, "mm_processor_kwargs is not valid"),
+        ([user(WIDE)], {"mm_processor_kwargs": {"min_pixels": 2**63}}, "mm_processor_kwargs is not valid"),
+        ([user(WIDE)], {"mm_processor_kwargs": {"min_pixels": 2**25}}, "--mm-processor-kwargs allow 16,384"),
         ([user(WIDE, "x" * 4080)], {}, "maximum context length"),
     ],
 )
@@ -172,6 +177,43 @@ async def test_a_refusal_names_its_cause(server, messages, fields, problem):
     response = await chat(server, *messages, **fields)
     assert response.status_code == 400 and problem in response.json()["error"]["message"]
     assert not server.engine.submitted
+
+
+async def test_an_image_in_anthropics_system_prompt_is_refused(server):
+    image = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": encoded(WIDE)}}
+    response = await chat(server, user("Hi"), path="/v1/messages", system=[image], max_tokens=4)
+    assert response.status_code == 400 and "system message cannot hold an image" in response.text
+
+
+@pytest.mark.parametrize(
+    "kwargs",
+    [
+        {"max_pixels": 9216},
+        {"min_pixels": 200_000, "max_pixels": 2**40},
+        {"size": {"shortest_edge": 1024, "longest_edge": 30_000}},
+    ],
+)
+async def test_a_request_bounds_its_own_images_as_in_transformers(server, kwargs):
+    image = picture(320, 224)
+    size = kwargs.get("size", {})
+    bounds = kwargs.get("min_pixels", 1024), kwargs.get("max_pixels") or size["longest_edge"]
+    height, width = smart_resize(224, 320, 32, *bounds)
+    given = [{"role": "user", "content": [{"type": "input_image", "image_url": data_url(image)}]}]
+    await chat(server, user(image), mm_processor_kwargs=kwargs)
+    await chat(server, path="/v1/responses", input=given, mm_processor_kwargs=kwargs)
+    await chat(server, user(image))
+    sizes = [(each.images[0].width, each.images[0].height) for each in server.engine.submitted]
+    assert sizes == [(width, height), (width, height), (320, 224)] and sizes[0] != sizes[2]
+    counted = await chat(server, user(image), path="/tokenize", mm_processor_kwargs=kwargs)
+    assert counted.json()["tokens"] == list(server.engine.submitted[0].prompt)
+
+
+async def test_deepseek_refuses_a_requests_bounds_unless_it_has_no_image():
+    async with serving(image_format=DeepseekImageFormat(*encode("#"), 14, 3, 1024, 1024)) as server:
+        fields = {"mm_processor_kwargs": {"max_pixels": 9216}}
+        refused = (await chat(server, user(WIDE), **fields)).json()["error"]
+        assert refused["param"] == "mm_processor_kwargs" and "vision_config" in refused["message"]
+        assert (await chat(server, user("Hi"), **fields)).status_code == 200
 
 
 async def test_a_refused_request_is_freed_without_the_collector(server):

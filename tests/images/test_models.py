@@ -213,7 +213,7 @@ def test_qwens_settings_are_followed_or_refused_by_name(tmp_path):
     flags = '--mm-processor-kwargs {"max_pixels":9216,"videos_kwargs":{"size":{"longest_edge":1}}}'
     format = runner_for(tmp_path, flags).capacity.encoder.format
     assert format.fit(500, 500) == (96, 96)
-    with pytest.raises(StartupError, match="do_convert_rgb"):
+    with pytest.raises(StartupError, match=r"kwargs is not valid: .*do_convert_rgb"):
         runner_for(tmp_path, '--mm-processor-kwargs {"do_convert_rgb":false}')
     deeper = json.dumps({"vision_config": TOWER | {"deepstack_visual_indexes": [1]}}, separators=",:")
     with pytest.raises(StartupError, match="deepstack_visual_indexes"):

@@ -2,15 +2,18 @@
 
 import math
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any
 
-from msgspec import Struct
+from msgspec import Meta, Struct, convert
 from msgspec.structs import replace
 
 # What a rank keeps of recent images' pixels, over all API processes.
 KEPT_PIXEL_BYTES = 2**30
 # A rank works on a larger image in slices, so that other streams can go on between them.
 SLICE_TOKENS = 2048
+
+Area = Annotated[int, Meta(gt=0, lt=2**53)]
 
 
 class Image(Struct, frozen=True, array_like=True):
@@ -41,6 +44,32 @@ class Image(Struct, frozen=True, array_like=True):
         return self.size_bytes * min(index, self.slices) // self.slices
 
 
+class Edges(Struct, frozen=True):
+    """Areas, despite their names."""
+
+    shortest_edge: Area | None = None
+    longest_edge: Area | None = None
+
+
+class PixelBounds(Struct, frozen=True):
+    """Both of the ways in which Qwen's image processor is told how large an image may be."""
+
+    size: Edges = Edges()
+    min_pixels: Area | None = None
+    max_pixels: Area | None = None
+
+    def over(self, least: int, most: int) -> tuple[int, int]:
+        size = self.size
+        return self.min_pixels or size.shortest_edge or least, self.max_pixels or size.longest_edge or most
+
+
+class ProcessorKwargs(PixelBounds, frozen=True, forbid_unknown_fields=True):
+    # These concern video, which is not read.
+    fps: float | None = None
+    do_sample_frames: bool | None = None
+    videos_kwargs: dict[str, object] | None = None
+
+
 class QwenImageFormat(Struct, frozen=True, tag=True):
     """An image is stretched to whole cells, and each cell is a token."""
 
@@ -50,6 +79,11 @@ class QwenImageFormat(Struct, frozen=True, tag=True):
     cell: int  # pixels on a side
     min_pixels: int
     max_pixels: int
+
+    def with_kwargs(self, kwargs: Mapping[str, Any]) -> "QwenImageFormat":
+        """Applies the server's or a request's `mm_processor_kwargs`, or raises ValueError."""
+        least, most = convert(kwargs, ProcessorKwargs, strict=False).over(self.min_pixels, self.max_pixels)
+        return replace(self, min_pixels=least, max_pixels=most)
 
     def fit(self, width: int, height: int) -> tuple[int, int]:
         if max(width, height) > 200 * min(width, height):
@@ -89,6 +123,11 @@ class DeepseekImageFormat(Struct, frozen=True, tag=True):
     max_aspect: float | None = None  # a wider image is squeezed
     opening: tuple[int, ...] = ()
     closing: tuple[int, ...] = ()
+
+    def with_kwargs(self, kwargs: Mapping[str, Any]) -> "DeepseekImageFormat":
+        if kwargs:
+            raise ValueError("this model's vision_config alone sets the sizes")
+        return self
 
     def fit(self, width: float, height: float) -> tuple[int, int]:
         patch, token, inner = self.cell, self.cell * self.merge, self.max_tokens - 2

@@ -24,6 +24,7 @@ _CHAT_FIELDS = (
     "thinking",
     "response_format",
     "chat_template_kwargs",
+    "mm_processor_kwargs",
     "add_generation_prompt",
     "continue_final_message",
 )
@@ -39,6 +40,7 @@ class TokenizeRequest(Struct):
     thinking: ThinkingSwitch | None = None
     response_format: ResponseFormat | None = None
     chat_template_kwargs: dict[str, Any] | None = None
+    mm_processor_kwargs: dict[str, Any] | None = None
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
     add_special_tokens: bool | None = None

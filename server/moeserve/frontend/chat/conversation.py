@@ -77,6 +77,7 @@ class Chat(Struct, frozen=True):
     parallel_tool_calls: bool = True
     reasoning_effort: str | int | None = None  # "none" turns thinking off, anything else turns it on
     template_kwargs: dict[str, Any] = {}
+    processor_kwargs: dict[str, Any] = {}  # for resizing its images
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     allowed_tools: frozenset[str] | None = None  # the prompt shows every tool, but only these may be called

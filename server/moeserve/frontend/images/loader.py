@@ -6,11 +6,11 @@ Headers come first. Pixels are decoded only once the whole prompt is known to fi
 import asyncio
 import contextlib
 import math
-from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from hashlib import sha256
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from msgspec.structs import replace
 
@@ -31,6 +31,7 @@ THREADS_FOR_ONE_REQUEST = 4
 # Larger images take hundreds of megabytes each, so they have fewer threads, of their own.
 ORDINARY_PIXELS = 2**24
 LOW_DETAIL_SIDE = 512  # what OpenAI's `detail: low` means
+KWARGS_FIELD = "mm_processor_kwargs"
 
 
 class ImageLoader:
@@ -53,7 +54,10 @@ class ImageLoader:
             return chat, None
         if format is None and not any(source.required for source in sources):
             return replace(chat, messages=[replace(each, images=()) for each in chat.messages]), None
-        images = await self.read(sources, format, salt, charge)
+        for each in chat.messages:
+            if format and each.images and each.role not in ("user", "tool", "assistant"):
+                raise InvalidRequest(f"A {each.role} message cannot hold an image.", each.images[0].field)
+        images = await self.read(sources, format, salt, charge, chat.processor_kwargs)
         return images.mark(chat, self._variables), images
 
     async def read(
@@ -62,6 +66,7 @@ class ImageLoader:
         format: ImageFormat | None,
         salt: str | None,
         charge: Callable[[int], None],
+        processor_kwargs: Mapping[str, Any] | None = None,
     ) -> PromptImages:
         """Fetch each image and read its header."""
         field = sources[0].field
@@ -73,6 +78,10 @@ class ImageLoader:
         if len(sources) > (most := self._most_images):
             message = f"{field} has {len(sources)} images, but --limit-mm-per-prompt allows {most}."
             raise InvalidRequest(message, field)
+        try:
+            asked = format.with_kwargs(processor_kwargs or {})
+        except ValueError as error:
+            raise InvalidRequest(f"{KWARGS_FIELD} is not valid: {error}.", KWARGS_FIELD) from None
         fetcher, threads = Fetcher(self._settings, charge), asyncio.Semaphore(THREADS_FOR_ONE_REQUEST)
 
         async def read_one(number: int, source: ImageSource) -> ImageFile:
@@ -80,7 +89,14 @@ class ImageLoader:
                 if isinstance(source.data, str) and source.data[:5].lower() != "data:":
                     source = replace(source, data=await fetcher.fetch(source.data))
                 async with threads:
-                    return await run_in(self._ordinary, partial(self._header, number, source, format, salt))
+                    file = await run_in(self._ordinary, partial(self._header, number, source, asked, salt))
+                # The ranks set memory aside for the server's own bounds.
+                if (tokens := file.image.tokens) > format.max_tokens:
+                    raise BadImage(
+                        f"would be {tokens:,} tokens with these {KWARGS_FIELD}, "
+                        f"but the server's --mm-processor-kwargs allow {format.max_tokens:,}"
+                    )
+                return file
 
         files = await _all(read_one(number, each) for number, each in enumerate(sources, 1))
         return PromptImages(format, field, files)

@@ -74,8 +74,6 @@ class PromptImages:
         return token_ids, images
 
     def _marked(self, message: Message, indices: Iterator[int], labels: bool) -> Message:
-        if message.role not in ("user", "tool", "assistant"):
-            raise InvalidRequest(f"A {message.role} message cannot hold an image.", self.field_name)
         parts = list(message.parts or (message.content,))
         for source, index in zip(message.images, indices, strict=False):
             label = f"Picture {index + 1}: " if labels else ""

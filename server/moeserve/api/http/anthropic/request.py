@@ -102,9 +102,10 @@ class CountTokensRequest(SamplingFields, kw_only=True):
         )
 
     def _system(self) -> list[Message]:
-        texts = (_BILLING_LINE.sub("", str(part)) for part in read_parts(self.system, "system"))
+        given = read_parts(self.system, "system")
+        cleaned = (_BILLING_LINE.sub("", part) if isinstance(part, str) else part for part in given)
         transcript = Transcript("system")
-        if parts := [text for text in texts if text]:
+        if parts := [part for part in cleaned if part]:
             transcript.add("system", parts)
         return transcript.finish()
 

@@ -37,6 +37,7 @@ class ResponseRequest(SamplingFields, kw_only=True):
     truncation: Literal["auto", "disabled"] | None = None
     metadata: dict[str, str] | None = None
     chat_template_kwargs: dict[str, Any] | None = None
+    mm_processor_kwargs: dict[str, Any] | None = None
     prompt_cache_options: CacheOptions | None = None
     conversation: Unsupported = None
     prompt: Unsupported = None
@@ -92,6 +93,7 @@ class ResponseRequest(SamplingFields, kw_only=True):
             reasoning_effort=efforts[-1] if efforts else None,
             template_kwargs=(_ALL_TURNS if context == "all_turns" else {})
             | (self.chat_template_kwargs or {}),
+            processor_kwargs=self.mm_processor_kwargs or {},
             constraint=formats[-1].constraint() if formats else None,
         )
 
