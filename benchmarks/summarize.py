@@ -136,7 +136,7 @@ def chart(races: list[Race]) -> Figure:
     panels[0].set_yticks(range(len(loads)), [LOADS.get(load, load) for load in loads], size=9)
     panels[0].set_xlim(0, 1.25 * max(1, *(max(race.ratios().values()) for race in charted)))
     panels[0].invert_yaxis()
-    title = f"Total tokens a second ÷ {CHARTED_PEER}'s, on an H200. Red is a loss; a gap was not raced."
+    title = f"Total tokens a second ÷ {CHARTED_PEER}'s, on an H200. Red is a loss; a gap has no figure."
     figure.suptitle(title, size=11, x=0.01, ha="left")
     return figure
 
