@@ -208,6 +208,12 @@ def test_inspect_counts_the_tower(tmp_path, capsys):
     assert seeing["memory"]["weight_bytes"] > blind["memory"]["weight_bytes"] + tower.num_parameters()
 
 
+def test_deepseek_refuses_processor_kwargs(tmp_path):
+    write_seeing_v41(tmp_path)
+    with pytest.raises(StartupError, match=r"--mm-processor-kwargs .*vision_config"):
+        runner_for(tmp_path, '--mm-processor-kwargs {"max_pixels":9216}')
+
+
 def test_qwens_settings_are_followed_or_refused_by_name(tmp_path):
     write_seeing(tmp_path, "qwen3_5_moe_text")
     flags = '--mm-processor-kwargs {"max_pixels":9216,"videos_kwargs":{"size":{"longest_edge":1}}}'

@@ -14,13 +14,14 @@ from torch import Tensor
 from torch.nn.functional import linear
 
 from moeserve.errors import StartupError
-from moeserve.ipc.images import ImageFormat
+from moeserve.ipc.images import DeepseekImageFormat, ImageFormat, QwenImageFormat
 from moeserve.layers.builder import Builder
 from moeserve.models.vision.mrope import MRope
 from moeserve_kernels.ops.attention.vision import VISION_ATTENTION, VisionAttentionSpec
 
 Size = Annotated[int, msgspec.Meta(gt=0)]
 Config = TypeVar("Config")
+Format = TypeVar("Format", QwenImageFormat, DeepseekImageFormat)
 Module = Callable[[Tensor], Tensor]
 
 
@@ -28,6 +29,12 @@ class VisionSettings(NamedTuple):
     config: Mapping[str, Any]  # config.json
     processor: Mapping[str, Any]  # the checkpoint's settings for its image processor
     overrides: Mapping[str, Any]  # --mm-processor-kwargs
+
+    def overridden(self, format: Format) -> Format:
+        try:
+            return format.with_kwargs(self.overrides)
+        except ValueError as error:
+            raise StartupError(f"--mm-processor-kwargs is not valid: {error}.") from None
 
 
 def typed(values: Any, kind: type[Config], what: str) -> Config:
